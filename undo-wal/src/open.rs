@@ -1,0 +1,169 @@
+//! Finds the end of a log and makes it safe to append to.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::error::{Error, Result, during};
+use crate::frame::{self, Frame, Kind};
+use crate::scan::Survey;
+use crate::segment::{self, Segment};
+use crate::storage::{Backend, Directory, Storage};
+use crate::{Position, Wal};
+
+/// How to open a log.
+#[derive(Clone, Debug)]
+pub struct Options {
+    segment_size: u32,
+    backend: Backend,
+    durable: Option<Position>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Options { segment_size: 16 << 20, backend: Backend::Auto, durable: None }
+    }
+}
+
+impl Options {
+    /// The size of new segments: 16 MiB by default, and between 256 bytes and 1 GiB. A larger entry gets a larger one.
+    #[must_use]
+    pub fn segment_size(mut self, bytes: u32) -> Self {
+        self.segment_size = bytes.clamp(256, 1 << 30);
+        self
+    }
+
+    /// How [`Options::open`] writes.
+    #[must_use]
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.backend = backend;
+        self
+    }
+
+    /// A value of [`Wal::end`] that is known to have been flushed. Opening checks the log from there, and reads
+    /// nothing before it. Without one it checks the last two segments.
+    #[must_use]
+    pub fn durable_to(mut self, position: Position) -> Self {
+        self.durable = Some(position);
+        self
+    }
+
+    /// Opens the log in `dir`, making both if need be. Fails if the log is open elsewhere.
+    pub fn open(&self, dir: impl AsRef<Path>) -> Result<Wal> {
+        self.open_in(Arc::new(Directory::open(dir, self.backend).map_err(during("open the log's directory"))?))
+    }
+
+    /// Opens the log in `storage`, making it if need be.
+    pub fn open_in(&self, storage: Arc<dyn Storage>) -> Result<Wal> {
+        let mut numbers = segment::numbers(&*storage)?;
+        let Some(&last) = numbers.last() else {
+            if let Some(position) = self.durable.filter(|&position| position != Position::FIRST) {
+                return Err(Error::Missing(position.segment()));
+            }
+            let first = Arc::new(Segment::create(&*storage, 1, self.segment_size)?);
+            return Ok(Wal::new(storage, self.segment_size, &[1], first, segment::HEADER, segment::HEADER));
+        };
+        let before_last = last.checked_sub(1).filter(|number| numbers.contains(number));
+        let from = self.durable.unwrap_or(Position::new(before_last.unwrap_or(last), segment::HEADER));
+        let mut current = Arc::new(Segment::open(&*storage, from.segment(), false)?);
+        let mut survey = Survey::of(&current, from.offset())?;
+        loop {
+            let next = (current.number < last).then(|| Segment::open(&*storage, current.number + 1, false));
+            let next = next.transpose()?.map(Arc::new);
+            let next_survey = next.as_ref().map(|next| Survey::of(next, segment::HEADER)).transpose()?;
+            let following = match (&next, &next_survey) {
+                (Some(next), Some(survey)) if next.number == last && survey.written == segment::HEADER => Next::Unused,
+                (Some(_), _) => Next::Used,
+                (None, _) => Next::Absent,
+            };
+            match judge(&survey, following) {
+                Verdict::Damaged => return Err(Error::Damaged(current.at(survey.end))),
+                Verdict::NextIsMissing => return Err(Error::Missing(current.number + 1)),
+                Verdict::GoesOn => {
+                    if following == Next::Unused {
+                        rewrite(&current, survey.durable, survey.end + frame::HEADER as u32)?;
+                    }
+                    (current, survey) = next.zip(next_survey).ok_or(Error::Missing(last))?;
+                }
+                Verdict::Ends => break,
+            }
+        }
+        if current.number < last {
+            storage.remove(&segment::name(last)).map_err(during("remove an unused log segment"))?;
+            numbers.pop();
+        }
+        if survey.written == segment::HEADER {
+            // A killed process may have named this segment without syncing the name.
+            storage.sync().map_err(during("sync the log's directory"))?;
+        }
+        settle(&current, &survey)?;
+        let zeroed = current.file.data_end().map_err(during("read the log"))?.min(current.len.into()) as u32;
+        Ok(Wal::new(storage, self.segment_size, &numbers, current, survey.end, zeroed))
+    }
+}
+
+/// The state of the segment after the one being judged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Next {
+    Absent,
+    Unused,
+    Used,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Verdict {
+    GoesOn,
+    Ends,
+    Damaged,
+    NextIsMissing,
+}
+
+/// The next segment is made before the marker that points to it, and used only once that marker is durable.
+fn judge(survey: &Survey, next: Next) -> Verdict {
+    match (survey.marker == Some(Kind::Next), next) {
+        _ if survey.durable > survey.end => Verdict::Damaged,
+        (true, Next::Absent) => Verdict::NextIsMissing,
+        (true, _) => Verdict::GoesOn,
+        (false, Next::Used) => Verdict::Damaged,
+        (false, _) => Verdict::Ends,
+    }
+}
+
+/// Makes the entries that were read durable, and erases what follows them, lest a later append line up with it.
+fn settle(segment: &Segment, survey: &Survey) -> Result<()> {
+    let sealed_end = survey.end + frame::HEADER as u32;
+    let is_sealed = survey.marker == Some(Kind::Seal) && survey.written <= sealed_end;
+    if is_sealed || survey.written == segment::HEADER {
+        return Ok(());
+    }
+    let write = |bytes: &[u8], offset: u32| segment.file.write_at(bytes, offset.into());
+    write(&vec![0; (survey.written - survey.end) as usize], survey.end).map_err(during("erase a torn log tail"))?;
+    rewrite(segment, survey.durable, survey.end)?;
+    let seal = Frame { kind: Kind::Seal, durable: survey.end }.encode(segment.salt, segment.at(survey.end));
+    write(&seal, survey.end).map_err(during("write the log"))
+}
+
+/// A sync alone is not enough: after a failed one the kernel keeps the pages and calls them clean.
+fn rewrite(segment: &Segment, from: u32, to: u32) -> Result<()> {
+    let bytes = segment.read(from, (to - from) as usize)?;
+    segment.file.write_and_sync(&bytes, from.into()).map_err(during("flush the log"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_tail_has_its_verdict() {
+        use Verdict::*;
+        for (marker, verdicts) in [
+            (None, [Ends, Ends, Damaged]),
+            (Some(Kind::Seal), [Ends, Ends, Damaged]),
+            (Some(Kind::Next), [NextIsMissing, GoesOn, GoesOn]),
+        ] {
+            for (next, verdict) in [Next::Absent, Next::Unused, Next::Used].into_iter().zip(verdicts) {
+                assert_eq!(judge(&Survey { end: 64, marker, durable: 64, written: 99 }, next), verdict);
+                assert_eq!(judge(&Survey { end: 64, marker, durable: 65, written: 99 }, next), Damaged);
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Reading entries back, from memory or from a segment.
+
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::frame::{self, Frame, Kind};
+use crate::scan::Scanner;
+use crate::segment::{self, Segment};
+use crate::{Position, Wal};
+
+/// Mapped pages count as the process's memory, so few segments stay mapped.
+const MAPPED: usize = 3;
+
+enum Source {
+    Memory(Vec<u8>),
+    Disk(Arc<Segment>),
+}
+
+impl Wal {
+    /// The entry at a position that [`Wal::append`] gave, flushed or not.
+    pub fn read(&self, position: Position) -> Result<Vec<u8>> {
+        match self.source(position)? {
+            Source::Memory(entry) => Ok(entry),
+            Source::Disk(segment) => match Scanner::new(segment, position.offset()).next()? {
+                Some((Frame { kind: Kind::Entry { .. }, .. }, entry)) => Ok(entry.to_vec()),
+                _ => Err(Error::Damaged(position)),
+            },
+        }
+    }
+
+    /// The entries from `from` to the present end, in order, each with its position.
+    pub fn entries(&self, from: Position) -> Entries<'_> {
+        let state = self.state.lock();
+        Entries { wal: self, next: from, written: state.written, end: state.end(), scanner: None }
+    }
+
+    fn source(&self, position: Position) -> Result<Source> {
+        let state = self.state.lock();
+        if position >= state.end() {
+            return Err(Error::NoEntry(position));
+        }
+        if position.segment() != state.active.number {
+            drop(state);
+            return self.sealed(position.segment()).map(Source::Disk);
+        }
+        let (bytes, start) = match state.leading.as_ref().or(state.unwritten.as_ref()) {
+            _ if position < state.written => return Ok(Source::Disk(state.active.clone())),
+            _ if position >= state.buffered => (&state.buffer, state.buffered),
+            Some(bytes) => (&**bytes, state.written),
+            None => return Err(Error::NoEntry(position)),
+        };
+        let bytes = &bytes[(position.offset() - start.offset()) as usize..];
+        match Frame::decode(bytes, state.active.salt, position).map(|frame| frame.kind) {
+            Some(Kind::Entry { len, .. }) => Ok(Source::Memory(bytes[frame::HEADER..][..len as usize].to_vec())),
+            _ => Err(Error::NoEntry(position)),
+        }
+    }
+
+    fn sealed(&self, number: u32) -> Result<Arc<Segment>> {
+        let mut mapped = self.mapped.lock();
+        let segment = match mapped.iter().position(|segment| segment.number == number).and_then(|i| mapped.remove(i)) {
+            Some(segment) => segment,
+            None => Arc::new(Segment::open(&*self.storage, number, true)?),
+        };
+        mapped.push_front(segment.clone());
+        mapped.truncate(MAPPED);
+        Ok(segment)
+    }
+}
+
+/// The iterator of [`Wal::entries`]. It ends after its first error.
+#[derive(Debug)]
+pub struct Entries<'a> {
+    wal: &'a Wal,
+    next: Position,
+    /// Bytes before this were final when the iterator was made, so the scanner may read them ahead.
+    written: Position,
+    end: Position,
+    scanner: Option<Scanner>,
+}
+
+impl Entries<'_> {
+    fn advance(&mut self) -> Result<Option<(Position, Vec<u8>)>> {
+        while self.next < self.end {
+            let at = self.next;
+            let scanner = match self.scanner.take().filter(|_| at < self.written) {
+                Some(scanner) => scanner,
+                None => match self.wal.source(at)? {
+                    Source::Disk(segment) => Scanner::new(segment, at.offset()),
+                    Source::Memory(entry) => {
+                        self.next = at.plus(frame::HEADER + entry.len());
+                        return Ok(Some((at, entry)));
+                    }
+                },
+            };
+            match self.scanner.insert(scanner).next()? {
+                Some((Frame { kind: Kind::Entry { .. }, .. }, entry)) => {
+                    self.next = at.plus(frame::HEADER + entry.len());
+                    return Ok(Some((at, entry.to_vec())));
+                }
+                Some((Frame { kind: Kind::Next, .. }, _)) => {
+                    (self.next, self.scanner) = (Position::new(at.segment() + 1, segment::HEADER), None);
+                }
+                _ => return Err(Error::Damaged(at)),
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Iterator for Entries<'_> {
+    type Item = Result<(Position, Vec<u8>)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.advance().inspect_err(|_| self.next = self.end).transpose()
+    }
+}

@@ -1,0 +1,62 @@
+//! Where a log keeps its files: a real [`Directory`], or anything else that implements [`Storage`].
+
+mod directory;
+mod mapped;
+mod uring;
+
+use std::fmt::Debug;
+use std::io;
+use std::sync::Arc;
+
+pub use directory::{Backend, Directory};
+
+/// A flat set of named files. A new, changed or removed name is durable only after [`Storage::sync`].
+pub trait Storage: Debug + Send + Sync {
+    /// Every name.
+    fn list(&self) -> io::Result<Vec<String>>;
+
+    /// Makes a file of `reserve` zeros that can be overwritten on a full disk. It replaces any file of that name.
+    fn create(&self, name: &str, reserve: u64) -> io::Result<Arc<dyn File>>;
+
+    /// Opens a file.
+    fn open(&self, name: &str) -> io::Result<Arc<dyn File>>;
+
+    /// Opens a file that nothing will write to again, for reading.
+    fn open_sealed(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        self.open(name)
+    }
+
+    /// Renames a file in one step, replacing any file named `to`.
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+
+    /// Removes a name. Open files stay readable.
+    fn remove(&self, name: &str) -> io::Result<()>;
+
+    /// Makes the names durable.
+    fn sync(&self) -> io::Result<()>;
+
+    /// A word for how files are written, for status reports.
+    fn backend(&self) -> &'static str {
+        "sync"
+    }
+}
+
+/// A file of a [`Storage`].
+pub trait File: Debug + Send + Sync {
+    /// The length in bytes.
+    fn size(&self) -> io::Result<u64>;
+
+    /// Fills `buffer` from `offset`, or fails.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+
+    /// Writes all of `bytes` at `offset`.
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+
+    /// Writes all of `bytes` at `offset`, then makes the whole file's contents durable.
+    fn write_and_sync(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+
+    /// An offset from which the file holds only zeros.
+    fn data_end(&self) -> io::Result<u64> {
+        self.size()
+    }
+}
