@@ -54,6 +54,13 @@ const LITTERS: u8 = 2;
 const LINGERS: u8 = 4;
 const BARE: u8 = 8;
 
+impl Change {
+    /// The size of the record that holds this change.
+    pub fn encoded_len(&self) -> usize {
+        20 + self.key.len() + self.image.len()
+    }
+}
+
 impl Record {
     /// Appends the record's bytes to `out`. On an error `out` is unchanged.
     pub fn encode(&self, out: &mut Vec<u8>) -> Result<(), Error> {

@@ -33,6 +33,9 @@ proptest! {
     fn a_record_comes_back(xid: u64, body in body()) {
         let (record, mut bytes) = (Record::new(Xid::new(xid), body), Vec::new());
         record.encode(&mut bytes)?;
+        if let Body::Change(change) = &record.body {
+            prop_assert_eq!(change.encoded_len(), bytes.len());
+        }
         prop_assert_eq!(Record::decode(bytes.into())?, record);
     }
 

@@ -1,0 +1,57 @@
+//! Checkpoints, which bound both the index's memory and what recovery reads, and free what nothing needs.
+
+use std::collections::BTreeSet;
+
+use crate::error::Result;
+use crate::index::Live;
+use crate::journal::Journal;
+use crate::manifest::Manifest;
+
+impl Journal {
+    /// Takes a checkpoint if, once it is this caller's turn, `is_due` still wants one. Transactions go on meanwhile.
+    pub(crate) fn checkpoint(&self, is_due: impl Fn() -> bool) -> Result<()> {
+        let mut next_run = self.checkpointing.lock();
+        if !is_due() {
+            return Ok(());
+        }
+        let (mut manifest, live, needed, tail_bytes, freed_bytes);
+        {
+            let _order = self.order.lock();
+            self.index.freeze();
+            let replay_from = self.wal.end();
+            let table = self.table.lock();
+            let txns = table.txns.iter().filter(|(_, txn)| txn.logged.outlives_a_crash());
+            manifest = Manifest {
+                replay_from,
+                next_xid: table.next_xid,
+                next_run: *next_run + 1,
+                runs: Vec::new(),
+                txns: txns.map(|(&xid, txn)| (xid, txn.logged.clone())).collect(),
+                protected: table.protected.clone(),
+            };
+            // I6. This takes in more than the manifest does: a commit that is not yet durable still has readers.
+            let holders = || table.txns.iter().filter(|(_, txn)| txn.logged.head.is_some());
+            live = Live {
+                owners: holders().map(|(&xid, _)| xid).collect(),
+                records: holders().map(|(_, txn)| txn.logged.records).sum(),
+            };
+            needed = holders().flat_map(|(_, txn)| txn.logged.segments.iter().copied()).collect::<BTreeSet<u32>>();
+            (tail_bytes, freed_bytes) = (table.tail_bytes, table.freed_bytes);
+        }
+        self.wal.flush()?;
+        // A failed checkpoint may yet be the one on disk, so its run's number is never used again.
+        *next_run += 1;
+        let runs = self.index.write_frozen(*next_run - 1, &live)?;
+        manifest.runs = runs.iter().map(|run| run.info.clone()).collect();
+        manifest.store(&*self.storage)?;
+        self.index.install(runs);
+        {
+            let mut table = self.table.lock();
+            table.tail_bytes -= tail_bytes;
+            table.freed_bytes -= freed_bytes;
+        }
+        metrics::counter!("undo_checkpoints_total").increment(1);
+        self.index.remove_unused_runs()?;
+        Ok(self.wal.prune(manifest.replay_from, |segment| needed.contains(&segment))?)
+    }
+}

@@ -1,0 +1,37 @@
+use std::time::Duration;
+
+/// The engine's settings. Start from [`Config::default`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// A transaction with at least this many bytes of undo is reverted in the background; a smaller one by the
+    /// caller of `rollback`. Default 65536; 0 always defers.
+    pub instant_abort_threshold: u64,
+    /// How long a step waits for other transactions. Default 10 s.
+    pub lock_timeout: Duration,
+    /// The most undo that one transaction may log, in bytes. Default: no limit.
+    pub max_undo_bytes: Option<u64>,
+    /// How much log makes a checkpoint due. It bounds both memory and what recovery reads. Default 1 MiB.
+    pub checkpoint_bytes: u64,
+    /// The size of a log segment. Default 4 MiB.
+    pub segment_size: u32,
+    /// How many records a revert undoes between two durable notes of its progress. Default 8192.
+    pub revert_slice: usize,
+    /// With more ended transactions than this waiting for the workers, `begin` does one slice of their work first.
+    /// Default 4096.
+    pub max_backlog: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Config {
+            instant_abort_threshold: 65536,
+            lock_timeout: Duration::from_secs(10),
+            max_undo_bytes: None,
+            checkpoint_bytes: 1 << 20,
+            segment_size: 4 << 20,
+            revert_slice: 8192,
+            max_backlog: 4096,
+        }
+    }
+}

@@ -1,0 +1,75 @@
+use std::io;
+
+use undo_record::Xid;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why the engine refused or failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The log failed.
+    #[error(transparent)]
+    Log(#[from] undo_wal::Error),
+    /// A record is too large to log, or does not decode.
+    #[error(transparent)]
+    Record(#[from] undo_record::Error),
+    /// The operating system refused.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// One of the engine's files does not read back. Holds which, and where.
+    #[error("{0} is damaged")]
+    Damaged(String),
+    /// A later release wrote one of the engine's files.
+    #[error("{file} has format version {version}, which is newer than this release reads")]
+    Version {
+        /// Which file.
+        file: String,
+        /// Its version.
+        version: u32,
+    },
+    /// This transaction held a lock for longer than the caller would wait.
+    #[error("timed out waiting for transaction {0}")]
+    LockTimeout(Xid),
+    /// This transaction is itself waiting for the caller.
+    #[error("deadlock with transaction {0}")]
+    Deadlock(Xid),
+    /// An earlier call failed, with this message.
+    #[error("the transaction has failed and must be rolled back: {0}")]
+    Failed(String),
+    /// No prepared transaction has this name.
+    #[error("no transaction is prepared as {0:?}")]
+    UnknownGid(String),
+    /// A prepared transaction already has this name.
+    #[error("a transaction is already prepared as {0:?}")]
+    DuplicateGid(String),
+    /// The transaction has no savepoint of this name.
+    #[error("there is no savepoint {0:?}")]
+    UnknownSavepoint(String),
+    /// Only a transaction whose revert or clean-up is failing can be abandoned.
+    #[error("transaction {0} is not waiting to be reverted or cleaned up")]
+    NotPending(Xid),
+    /// A stated limit was passed.
+    #[error("{what} is over the limit of {limit}")]
+    Limit {
+        /// What was limited.
+        what: &'static str,
+        /// The limit.
+        limit: u64,
+    },
+    /// Undo or clean-up failed. It stays pending and is retried; reads are right meanwhile.
+    #[error("transaction {xid} cannot be finished: {cause}")]
+    RevertFailed {
+        /// Whose it is.
+        xid: Xid,
+        /// The message of the failure.
+        cause: String,
+    },
+    /// The log failed while it held the decision. The next recovery settles it one way or the other.
+    #[error("the outcome is unknown until recovery: {0}")]
+    OutcomeUnknown(undo_wal::Error),
+    /// Passes through a closure given to [`crate::Transaction::plan`] or [`crate::Engine::read`], which then runs
+    /// the closure again. No caller receives it.
+    #[error("the step must start again")]
+    Again,
+}

@@ -1,0 +1,78 @@
+//! The log together with all that is derived from it: the transaction table and the version index.
+//!
+//! A record enters all three under one lock, which a checkpoint also takes, so no checkpoint sees half of one.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use undo_record::{Body, Lsn, Record, Xid};
+use undo_wal::storage::Storage;
+use undo_wal::{Position, Wal};
+
+use crate::error::{Error, Result};
+use crate::index::{Entry, Index};
+use crate::table::{Logged, Table};
+
+/// What the log adds to each record.
+pub(crate) const FRAMING: u64 = 16;
+
+#[derive(Debug)]
+pub(crate) struct Journal {
+    pub(crate) storage: Arc<dyn Storage>,
+    pub(crate) wal: Wal,
+    pub(crate) table: Mutex<Table>,
+    pub(crate) index: Index,
+    /// Orders appends and checkpoints. It guards the buffer that records are encoded in.
+    pub(crate) order: Mutex<Vec<u8>>,
+    /// Held for the whole of a checkpoint. It guards the number of the next index run.
+    pub(crate) checkpointing: Mutex<u64>,
+}
+
+impl Journal {
+    /// Logs a record, without flushing it.
+    pub(crate) fn append(&self, xid: Xid, body: Body) -> Result<Lsn> {
+        let record = Record::new(xid, body);
+        let mut bytes = self.order.lock();
+        bytes.clear();
+        record.encode(&mut bytes)?;
+        let position = self.wal.append(&bytes)?;
+        self.note(position, record, bytes.len())
+    }
+
+    /// Brings the table and the index up to a record that is in the log.
+    pub(crate) fn note(&self, position: Position, record: Record, len: usize) -> Result<Lsn> {
+        let lsn = Lsn::new(position.into()).ok_or(undo_wal::Error::NoEntry(position))?;
+        self.table.lock().note(lsn, &record, len as u64 + FRAMING);
+        match record.body {
+            Body::Change(change) if change.first => {
+                self.index.insert(&change.key, Entry { xid: record.xid, lsn, bare: change.bare });
+            }
+            Body::Release(key) => self.index.insert(&key, Entry { xid: Xid::NONE, lsn, bare: true }),
+            _ => {}
+        }
+        Ok(lsn)
+    }
+
+    pub(crate) fn flush_to(&self, lsn: Lsn) -> Result<(), undo_wal::Error> {
+        self.wal.flush_to(lsn.get().into())
+    }
+
+    /// A record of `xid`'s chain, and the link to the one before it.
+    pub(crate) fn read_link(&self, xid: Xid, lsn: Lsn) -> Result<(Body, Option<Lsn>)> {
+        let position = Position::from(lsn.get());
+        let record = Record::decode(self.wal.read(position)?.into())?;
+        match record.body {
+            Body::Change(undo_record::Change { prev, .. }) | Body::Rewound { prev, .. }
+                if record.xid == xid && prev < Some(lsn) =>
+            {
+                Ok((record.body, prev))
+            }
+            _ => Err(Error::Damaged(format!("the chain of transaction {xid} at {position}"))),
+        }
+    }
+
+    /// Reads something from what the log says of `xid`.
+    pub(crate) fn logged<T: Default>(&self, xid: Xid, get: impl FnOnce(&Logged) -> T) -> T {
+        self.table.lock().txns.get(&xid).map(|txn| get(&txn.logged)).unwrap_or_default()
+    }
+}

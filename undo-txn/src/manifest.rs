@@ -1,0 +1,136 @@
+//! The checkpoint file: everything that recovery would otherwise have to read the whole log for.
+
+use std::io;
+
+use bytes::{Buf, BufMut, Bytes, TryGetError};
+use undo_record::{Lsn, Xid};
+use undo_wal::Position;
+use undo_wal::storage::Storage;
+
+use crate::Phase;
+use crate::error::{Error, Result};
+use crate::index::{Extent, RunInfo};
+use crate::table::Logged;
+
+const NAME: &str = "checkpoint";
+const UNFINISHED: &str = "checkpoint.tmp";
+const MAGIC: &[u8; 8] = b"UNDO-CKP";
+const VERSION: u32 = 1;
+const PHASES: [Phase; 5] = [Phase::Active, Phase::Prepared, Phase::Committed, Phase::Aborted, Phase::Reverted];
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Manifest {
+    pub(crate) replay_from: Position,
+    pub(crate) next_xid: u64,
+    pub(crate) next_run: u64,
+    pub(crate) runs: Vec<RunInfo>,
+    pub(crate) txns: Vec<(Xid, Logged)>,
+    pub(crate) protected: Vec<Bytes>,
+}
+
+impl Manifest {
+    /// The latest checkpoint. Before the first, it is as if one stood at the start of the log.
+    pub(crate) fn load(storage: &dyn Storage) -> Result<Manifest> {
+        let file = match storage.open(NAME) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let (runs, txns, protected) = Default::default();
+                return Ok(Manifest { replay_from: Position::FIRST, next_xid: 1, next_run: 1, runs, txns, protected });
+            }
+            opened => opened?,
+        };
+        let mut bytes = vec![0; file.size()? as usize];
+        file.read_at(&mut bytes, 0)?;
+        let damaged = || Error::Damaged("the checkpoint".into());
+        let (body, crc) = bytes.split_last_chunk().ok_or_else(damaged)?;
+        let mut body =
+            body.strip_prefix(MAGIC).filter(|_| crc32fast::hash(body).to_le_bytes() == *crc).ok_or_else(damaged)?;
+        match body.try_get_u32_le().map_err(|_| damaged())? {
+            VERSION => decode(&mut body).ok().filter(|_| body.is_empty()).ok_or_else(damaged),
+            version => Err(Error::Version { file: "the checkpoint".into(), version }),
+        }
+    }
+
+    /// Replaces the checkpoint, durably and in one step.
+    pub(crate) fn store(&self, storage: &dyn Storage) -> io::Result<()> {
+        let mut bytes = [MAGIC, &VERSION.to_le_bytes()[..]].concat();
+        self.encode(&mut bytes);
+        bytes.put_u32_le(crc32fast::hash(&bytes));
+        storage.create(UNFINISHED, 0)?.write_and_sync(&bytes, 0)?;
+        if !self.runs.is_empty() {
+            // The names of the runs must be durable before a checkpoint that lists them is.
+            storage.sync()?;
+        }
+        storage.rename(UNFINISHED, NAME)?;
+        storage.sync()
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        let put = |out: &mut Vec<u8>, numbers: &[u64]| numbers.iter().for_each(|&number| out.put_u64_le(number));
+        let put_bytes = |out: &mut Vec<u8>, bytes: &[u8]| {
+            out.put_u64_le(bytes.len() as u64);
+            out.put_slice(bytes);
+        };
+        put(out, &[self.replay_from.into(), self.next_xid, self.next_run, self.runs.len() as u64]);
+        for run in &self.runs {
+            put(out, &[run.number, run.entries, run.root.offset, run.root.len, run.height]);
+            put(out, &[run.filter_offset, run.filter_lines, run.oldest.get(), run.newest.get()]);
+        }
+        put(out, &[self.txns.len() as u64]);
+        for (xid, txn) in &self.txns {
+            put(out, &[xid.get(), Lsn::or_zero(txn.head), Lsn::or_zero(txn.next), txn.records, txn.applied]);
+            put(out, &[txn.bytes, txn.last_active, txn.undo_began]);
+            let phase = PHASES.iter().take_while(|&&phase| phase != txn.phase).count();
+            out.put_slice(&[phase as u8, txn.litters.into(), txn.lingers.into()]);
+            put_bytes(out, &txn.gid);
+            put(out, &[txn.segments.len() as u64]);
+            txn.segments.iter().for_each(|&segment| out.put_u32_le(segment));
+        }
+        put(out, &[self.protected.len() as u64]);
+        self.protected.iter().for_each(|image| put_bytes(out, image));
+    }
+}
+
+type Decoded<T> = Result<T, TryGetError>;
+
+fn numbers<const N: usize>(input: &mut &[u8]) -> Decoded<[u64; N]> {
+    let mut numbers = [0; N];
+    numbers.iter_mut().try_for_each(|number| input.try_get_u64_le().map(|read| *number = read))?;
+    Ok(numbers)
+}
+
+fn list<T>(input: &mut &[u8], item: impl Fn(&mut &[u8]) -> Decoded<T>) -> Decoded<Vec<T>> {
+    (0..input.try_get_u64_le()?).map(|_| item(input)).collect()
+}
+
+fn bytes(input: &mut &[u8]) -> Decoded<Bytes> {
+    list(input, |input| input.try_get_u8()).map(Bytes::from)
+}
+
+fn decode(input: &mut &[u8]) -> Decoded<Manifest> {
+    let [replay_from, next_xid, next_run] = numbers(input)?;
+    let runs = list(input, |input| {
+        let [number, entries, offset, len, height, filter_offset, filter_lines, oldest, newest] = numbers(input)?;
+        let (root, oldest, newest) = (Extent { offset, len }, Xid::new(oldest), Xid::new(newest));
+        Ok(RunInfo { number, entries, root, height, filter_offset, filter_lines, oldest, newest })
+    })?;
+    let txns = list(input, |input| {
+        let [xid, head, next, records, applied, size, last_active, undo_began] = numbers(input)?;
+        let phase = usize::from(input.try_get_u8()?);
+        let txn = Logged {
+            phase: *PHASES.get(phase).ok_or(TryGetError { requested: phase, available: PHASES.len() })?,
+            litters: input.try_get_u8()? != 0,
+            lingers: input.try_get_u8()? != 0,
+            gid: bytes(input)?,
+            segments: list(input, |input| input.try_get_u32_le())?,
+            head: Lsn::new(head),
+            next: Lsn::new(next),
+            records,
+            applied,
+            bytes: size,
+            last_active,
+            undo_began,
+        };
+        Ok((Xid::new(xid), txn))
+    })?;
+    Ok(Manifest { replay_from: replay_from.into(), next_xid, next_run, runs, txns, protected: list(input, bytes)? })
+}

@@ -1,0 +1,138 @@
+//! Taking keys and logging their before-images.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::ops::Deref;
+
+use bytes::Bytes;
+use undo_record::{Body, Change, Xid};
+
+use crate::journal::FRAMING;
+use crate::transaction::Chain;
+use crate::{Error, Holder, ResourceManager, Standing, View};
+
+/// What stands between a plan and its keys.
+#[derive(Debug, Default)]
+pub(crate) struct Obstacles {
+    /// The open transaction met first.
+    pub(crate) open: Option<Xid>,
+    /// Keys of aborted transactions, in the order met.
+    pub(crate) aborted: BTreeMap<Xid, Vec<(Bytes, Holder)>>,
+}
+
+/// A transaction's means to take keys, within [`crate::Transaction::plan`]. It is also a [`View`].
+///
+/// When a key is not to be had at once, its method fails. Pass the error on: the transaction waits or restores the
+/// key, and runs the closure again. Once a plan is blocked it logs nothing more, but further claims are noted, so
+/// that the keys of an aborted transaction can be restored together.
+pub struct Plan<'a, R> {
+    pub(crate) view: &'a View<'a, R>,
+    pub(crate) chain: &'a RefCell<Chain>,
+    pub(crate) obstacles: &'a RefCell<Obstacles>,
+    pub(crate) logged: Cell<u64>,
+}
+
+impl<'a, R> Deref for Plan<'a, R> {
+    type Target = View<'a, R>;
+
+    fn deref(&self) -> &View<'a, R> {
+        self.view
+    }
+}
+
+impl<R: ResourceManager> Plan<'_, R> {
+    /// Locks `key` and logs what `image` returns, unless the transaction has done so since its last savepoint.
+    pub fn save(&self, key: &[u8], image: impl FnOnce() -> Result<Vec<u8>, R::Error>) -> Result<(), R::Error> {
+        let own = self.claim(key)?.filter(|own| !own.bare);
+        if own.is_some_and(|own| self.chain.borrow().covers(key, own.lsn)) {
+            return Ok(());
+        }
+        self.log(key, Some(image()?), own.is_none())?;
+        if own.is_some() {
+            self.chain.borrow_mut().note_saved_again(key);
+        }
+        Ok(())
+    }
+
+    /// Locks `key` and logs `image`, even if the key has one, so that a rollback to a savepoint retraces each step.
+    pub fn save_step(&self, key: &[u8], image: Vec<u8>) -> Result<(), R::Error> {
+        let is_first = self.claim(key)?.is_none_or(|own| own.bare);
+        self.log(key, Some(image), is_first)
+    }
+
+    /// Locks `key` against other writers, with no image. The key can later be saved.
+    pub fn lock(&self, key: &[u8]) -> Result<(), R::Error> {
+        self.claim(key)?.map_or_else(|| self.log(key, None, true), |_| Ok(()))
+    }
+
+    /// Makes sure that `key`'s live data is committed or the transaction's own, without locking it.
+    ///
+    /// Returns the transaction's own hold on it, if it has one.
+    pub fn claim(&self, key: &[u8]) -> Result<Option<Holder>, R::Error> {
+        let Some(holder) = self.holder(key)? else { return Ok(None) };
+        if holder.xid == self.xid() {
+            return Ok(Some(holder));
+        }
+        self.wait_for(&holder)?;
+        if !holder.has_changed_it() {
+            return Ok(None);
+        }
+        self.obstacles.borrow_mut().aborted.entry(holder.xid).or_default().push((Bytes::copy_from_slice(key), holder));
+        Err(Error::Again.into())
+    }
+
+    /// Waits for `holder` if it is another transaction, and open.
+    pub fn wait_for(&self, holder: &Holder) -> Result<(), R::Error> {
+        if holder.standing != Standing::Open || holder.xid == self.xid() {
+            return Ok(());
+        }
+        self.obstacles.borrow_mut().open.get_or_insert(holder.xid);
+        Err(Error::Again.into())
+    }
+
+    /// Whether some key could not be had at once.
+    pub fn is_blocked(&self) -> bool {
+        let obstacles = self.obstacles.borrow();
+        obstacles.open.is_some() || !obstacles.aborted.is_empty()
+    }
+
+    /// Whether no savepoint stands between now and when the transaction logged `own`.
+    pub fn is_since_savepoint(&self, own: &Holder) -> bool {
+        self.chain.borrow().is_since_savepoint(own.lsn)
+    }
+
+    /// The bytes of undo that this plan has logged.
+    pub fn logged_bytes(&self) -> u64 {
+        self.logged.get()
+    }
+
+    /// Has [`ResourceManager::clean_up`] run when the transaction has ended. It holds from the next record on.
+    pub fn needs_clean_up(&self) {
+        self.chain.borrow_mut().litters = true;
+    }
+
+    /// Also delays that clean-up until every transaction aborted before this one ended is reverted. Until then this
+    /// transaction's keys stay visible as [`Standing::Lingering`].
+    pub fn linger(&self) {
+        let mut chain = self.chain.borrow_mut();
+        (chain.litters, chain.lingers) = (true, true);
+    }
+
+    fn log(&self, key: &[u8], image: Option<Vec<u8>>, first: bool) -> Result<(), R::Error> {
+        if self.is_blocked() {
+            return Err(Error::Again.into());
+        }
+        let (core, mut chain) = (self.view.core, self.chain.borrow_mut());
+        let bare = image.is_none();
+        let mut change = Change::new(chain.head, Bytes::copy_from_slice(key), image.unwrap_or_default().into());
+        (change.first, change.bare, change.litters, change.lingers) = (first, bare, chain.litters, chain.lingers);
+        let size = change.encoded_len() as u64 + FRAMING;
+        if let Some(limit) = core.config.max_undo_bytes.filter(|&limit| chain.bytes + size > limit) {
+            return Err(Error::Limit { what: "the transaction's undo, in bytes,", limit }.into());
+        }
+        chain.head = Some(core.journal.append(self.xid(), Body::Change(change))?);
+        chain.bytes += size;
+        self.logged.set(self.logged.get() + size);
+        Ok(())
+    }
+}

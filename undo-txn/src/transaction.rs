@@ -1,0 +1,251 @@
+//! A transaction at work. Savepoints are in `savepoint`, and its end in `decide`.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use undo_record::{Body, Lsn, Xid};
+
+use crate::engine::Core;
+use crate::plan::Obstacles;
+use crate::{Error, Plan, ResourceManager, View};
+
+/// How stale the time in the log may be while a transaction changes things, in nanoseconds.
+const CLOCK_PERIOD: u64 = 500_000_000;
+/// Past this many keys saved again since a savepoint, they are forgotten, and may get a needless further image.
+const SAVED_AGAIN_LIMIT: usize = 4096;
+
+/// A transaction's side of its chain of records.
+#[derive(Debug, Default)]
+pub(crate) struct Chain {
+    pub(crate) head: Option<Lsn>,
+    pub(crate) bytes: u64,
+    pub(crate) litters: bool,
+    pub(crate) lingers: bool,
+    /// Each savepoint's name, and the head of the chain at it. Oldest first.
+    pub(crate) savepoints: Vec<(String, Option<Lsn>)>,
+    /// The index knows only a key's oldest image. These keys have a newer one, since the last savepoint.
+    pub(crate) saved_again: HashSet<Box<[u8]>>,
+    /// Images up to here do not serve the newest savepoint. It never falls, as undone records serve none.
+    pub(crate) mark: Option<Lsn>,
+}
+
+impl Chain {
+    /// Whether `key`, whose oldest image is at `oldest`, may change without a new one.
+    pub(crate) fn covers(&self, key: &[u8], oldest: Lsn) -> bool {
+        self.is_since_savepoint(oldest) || self.saved_again.contains(key)
+    }
+
+    pub(crate) fn is_since_savepoint(&self, lsn: Lsn) -> bool {
+        Some(lsn) > self.mark || self.savepoints.is_empty()
+    }
+
+    pub(crate) fn note_saved_again(&mut self, key: &[u8]) {
+        if self.saved_again.len() == SAVED_AGAIN_LIMIT {
+            self.saved_again.clear();
+        }
+        self.saved_again.insert(key.into());
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Health {
+    Working,
+    /// A rollback to a savepoint can still mend it.
+    Failed(String),
+    /// Changes from before any savepoint may not be on the disk.
+    Doomed(String),
+    Ended,
+}
+
+/// A transaction. Dropping it rolls it back.
+///
+/// A change has two steps: [`Transaction::plan`] takes keys and logs their images, and [`Transaction::apply`]
+/// flushes the log and makes the change. After an error in either, only a rollback is accepted.
+pub struct Transaction<R: ResourceManager> {
+    pub(crate) core: Arc<Core<R>>,
+    pub(crate) xid: Xid,
+    pub(crate) chain: RefCell<Chain>,
+    pub(crate) dirty: R::Dirty,
+    pub(crate) health: Health,
+    pub(crate) threshold: u64,
+    lock_timeout: Duration,
+    /// The size of the chain when its changes were last synced.
+    forced_at: u64,
+    /// The last time that it logged, and where.
+    clock: Option<(u64, Lsn)>,
+}
+
+impl<R: ResourceManager> std::fmt::Debug for Transaction<R> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Transaction").field("xid", &self.xid).field("health", &self.health).finish_non_exhaustive()
+    }
+}
+
+impl<R: ResourceManager> Transaction<R> {
+    pub(crate) fn new(core: Arc<Core<R>>, xid: Xid) -> Self {
+        Transaction {
+            xid,
+            chain: RefCell::default(),
+            dirty: R::Dirty::default(),
+            health: Health::Working,
+            threshold: core.config.instant_abort_threshold,
+            lock_timeout: core.config.lock_timeout,
+            forced_at: 0,
+            clock: None,
+            core,
+        }
+    }
+
+    /// Its number.
+    pub fn xid(&self) -> Xid {
+        self.xid
+    }
+
+    /// Overrides [`crate::Config::instant_abort_threshold`].
+    pub fn set_instant_abort_threshold(&mut self, bytes: u64) {
+        self.threshold = bytes;
+    }
+
+    /// Overrides [`crate::Config::lock_timeout`].
+    pub fn set_lock_timeout(&mut self, timeout: Duration) {
+        self.lock_timeout = timeout;
+    }
+
+    /// Runs `read` while nothing changes, with a view that sees this transaction's changes. It may be run twice.
+    pub fn read<T>(&self, read: impl FnMut(&View<R>) -> Result<T, R::Error>) -> Result<T, R::Error> {
+        self.check()?;
+        self.core.read(self.xid, read)
+    }
+
+    /// Runs `plan` to take keys and log their images, again and again until it is not blocked. It must not change
+    /// the resource.
+    pub fn plan<T>(&mut self, mut plan: impl FnMut(&Plan<R>) -> Result<T, R::Error>) -> Result<T, R::Error> {
+        self.guarded(|this| {
+            this.keep_bounded()?;
+            let mut deadline = None;
+            loop {
+                let obstacles = RefCell::<Obstacles>::default();
+                let result = this.core.exclusively(this.xid, |view| {
+                    plan(&Plan { view, chain: &this.chain, obstacles: &obstacles, logged: Cell::new(0) })
+                });
+                match (result, obstacles.into_inner()) {
+                    (Err(_), Obstacles { aborted, .. }) if !aborted.is_empty() => {
+                        aborted.into_iter().try_for_each(|(owner, keys)| this.core.restore_keys(owner, &keys))?;
+                    }
+                    (Err(_), Obstacles { open: Some(owner), .. }) => {
+                        let deadline = *deadline.get_or_insert_with(|| Instant::now().checked_add(this.lock_timeout));
+                        this.core.wait_for(this.xid, owner, deadline)?;
+                    }
+                    (result, _) => return result,
+                }
+            }
+        })
+    }
+
+    /// Makes the images logged so far durable, then runs `change`, which may change the keys that were saved and
+    /// must note them in the `Dirty` that it is given.
+    pub fn apply<T>(
+        &mut self,
+        change: impl FnOnce(&View<R>, &mut R::Dirty) -> Result<T, R::Error>,
+    ) -> Result<T, R::Error> {
+        self.guarded(|this| {
+            this.flush()?;
+            this.apply_unflushed(change)
+        })
+    }
+
+    /// Like [`Transaction::apply`], for a change that needs no undo if the power fails first, because it lies
+    /// within something that the transaction has made. The images logged so far outlive only the process.
+    pub fn apply_within_own<T>(
+        &mut self,
+        change: impl FnOnce(&View<R>, &mut R::Dirty) -> Result<T, R::Error>,
+    ) -> Result<T, R::Error> {
+        self.guarded(|this| {
+            this.keep_alive()?;
+            this.core.journal.wal.write_out().map_err(Error::from)?;
+            this.apply_unflushed(change)
+        })
+    }
+
+    fn apply_unflushed<T>(
+        &mut self,
+        change: impl FnOnce(&View<R>, &mut R::Dirty) -> Result<T, R::Error>,
+    ) -> Result<T, R::Error> {
+        let result = self.core.exclusively(self.xid, |view| change(view, &mut self.dirty));
+        // The change may have been slow, and must not look like someone else's later edit.
+        let ticked = self.tick();
+        result.and_then(|value| ticked.map(|_| value))
+    }
+
+    /// Logs the time if it is due. Call it a few times a second while saved keys change outside of `apply`.
+    pub fn keep_alive(&mut self) -> Result<(), R::Error> {
+        Ok(self.tick()?.map_or(Ok(()), |lsn| self.core.journal.flush_to(lsn)).map_err(Error::from)?)
+    }
+
+    /// Marks the transaction as failed, as an error in one of its own calls would.
+    pub fn fail(&mut self, cause: &dyn std::fmt::Display) {
+        if let Health::Working = self.health {
+            self.health = Health::Failed(cause.to_string());
+        }
+    }
+
+    /// Fails unless the transaction can go on.
+    pub fn check(&self) -> Result<(), R::Error> {
+        match &self.health {
+            Health::Working => Ok(()),
+            Health::Failed(cause) | Health::Doomed(cause) => Err(Error::Failed(cause.clone()).into()),
+            Health::Ended => Err(Error::Failed("it has ended".into()).into()),
+        }
+    }
+
+    /// Runs `work` if the transaction can go on. An error fails the transaction, and so does a panic.
+    pub(crate) fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T, R::Error>) -> Result<T, R::Error> {
+        self.check()?;
+        self.health = Health::Failed(String::new());
+        let result = work(self);
+        if let Health::Failed(_) = self.health {
+            self.health = result.as_ref().map_or_else(|error| Health::Failed(error.to_string()), |_| Health::Working);
+        }
+        result
+    }
+
+    /// I1: log first.
+    pub(crate) fn flush(&mut self) -> Result<(), R::Error> {
+        let newest = self.tick()?.max(self.chain.get_mut().head);
+        Ok(newest.map_or(Ok(()), |lsn| self.core.journal.flush_to(lsn)).map_err(Error::from)?)
+    }
+
+    /// Logs the time if it is due, and returns where the last time is.
+    pub(crate) fn tick(&mut self) -> Result<Option<Lsn>, R::Error> {
+        let now = self.core.now();
+        if self.chain.get_mut().head.is_some() && self.clock.is_none_or(|(last, _)| now.abs_diff(last) > CLOCK_PERIOD) {
+            self.clock = Some((now, self.core.journal.append(self.xid, Body::Clock(now))?));
+        }
+        Ok(self.clock.map(|(_, lsn)| lsn))
+    }
+
+    /// Makes the changes so far durable.
+    pub(crate) fn force(&mut self) -> Result<(), R::Error> {
+        self.forced_at = self.chain.get_mut().bytes;
+        let synced = self.core.resource.sync(std::mem::take(&mut self.dirty));
+        synced.inspect_err(|error| self.health = Health::Doomed(error.to_string()))
+    }
+
+    /// Bounds the log's tail, the index's memory, and the unsynced changes that the first writer after an abort
+    /// would have to wait for. A large transaction pays for this itself; a small one only if no worker has.
+    fn keep_bounded(&mut self) -> Result<(), R::Error> {
+        let (budget, bytes) = (self.core.config.checkpoint_bytes, self.chain.get_mut().bytes);
+        if bytes - self.forced_at >= budget {
+            self.force()?;
+        }
+        let journal = &self.core.journal;
+        let due_at = if bytes >= budget / 16 { budget } else { budget.saturating_mul(2) };
+        let is_due = || journal.table.lock().tail_bytes >= due_at;
+        if is_due() {
+            journal.checkpoint(is_due)?;
+        }
+        Ok(())
+    }
+}

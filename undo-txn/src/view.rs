@@ -1,0 +1,173 @@
+//! What a resource manager can ask of the index while it holds the latch.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+use undo_record::{Body, Lsn, Xid};
+
+use crate::engine::Core;
+use crate::index::Entry;
+use crate::{Error, Phase, ResourceManager};
+
+/// How the owner of a key stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Standing {
+    /// Active or prepared.
+    Open,
+    /// Aborted, and the key is not yet restored.
+    Aborted,
+    /// Aborted. The key is restored, but others of its keys are not.
+    Restored,
+    /// Committed or reverted, and its clean-up waits for an aborted transaction.
+    Lingering,
+    /// Committed or reverted, and about to be cleaned up.
+    Ended,
+}
+
+/// A transaction that has logged a key, and is not yet forgotten.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Holder {
+    /// The transaction.
+    pub xid: Xid,
+    /// How it stands.
+    pub standing: Standing,
+    pub(crate) lsn: Lsn,
+    pub(crate) bare: bool,
+}
+
+impl Holder {
+    /// Whether the committed state of the key is this holder's before-image, and perhaps not the live data.
+    pub fn has_changed_it(&self) -> bool {
+        !self.bare && matches!(self.standing, Standing::Open | Standing::Aborted)
+    }
+
+    /// Orders holders by when they logged their keys.
+    pub fn sequence(&self) -> u64 {
+        self.lsn.get()
+    }
+}
+
+/// The engine while nothing changes but what the holder of the view does.
+pub struct View<'a, R> {
+    pub(crate) core: &'a Core<R>,
+    xid: Xid,
+    exclusive: bool,
+    pub(crate) wants_exclusive: Cell<bool>,
+}
+
+impl<'a, R: ResourceManager> View<'a, R> {
+    pub(crate) fn new(core: &'a Core<R>, xid: Xid, exclusive: bool) -> Self {
+        View { core, xid, exclusive, wants_exclusive: Cell::new(false) }
+    }
+
+    /// The transaction whose own changes this view sees, or [`Xid::NONE`].
+    pub fn xid(&self) -> Xid {
+        self.xid
+    }
+
+    /// The resource.
+    pub fn resource(&self) -> &'a R {
+        &self.core.resource
+    }
+
+    /// What a reader must use in place of `key`'s live data, if another transaction has changed it.
+    pub fn before_image(&self, key: &[u8]) -> Result<Option<Bytes>, R::Error> {
+        let holder = self.holder(key)?.filter(|holder| holder.xid != self.xid && holder.has_changed_it());
+        holder.map(|holder| self.image(&holder)).transpose()
+    }
+
+    /// Who last logged `key`.
+    pub fn holder(&self, key: &[u8]) -> Result<Option<Holder>, R::Error> {
+        Ok(self.core.journal.index.get(key)?.and_then(|entry| self.holder_of(entry)))
+    }
+
+    /// The first `limit` keys from `from` on that start with `prefix` and whose holder `wanted` accepts, in order.
+    pub fn scan(
+        &self,
+        prefix: &[u8],
+        from: &[u8],
+        limit: usize,
+        wanted: impl Fn(&Holder) -> bool,
+    ) -> Result<Vec<(Bytes, Holder)>, R::Error> {
+        Ok(self.core.journal.index.scan(prefix, from, limit, |entry| self.holder_of(entry).filter(&wanted))?)
+    }
+
+    /// The holder's oldest image of its key.
+    pub fn image(&self, holder: &Holder) -> Result<Bytes, R::Error> {
+        match self.core.journal.read_link(holder.xid, holder.lsn)? {
+            (Body::Change(change), _) => Ok(change.image),
+            _ => Err(Error::Damaged(format!("the index entry for transaction {}", holder.xid)).into()),
+        }
+    }
+
+    /// Whether other callers are waiting, so that long work should give up the latch and go on in a new call.
+    pub fn is_contended(&self) -> bool {
+        self.core.waiting.load(Ordering::Relaxed) > 0
+    }
+
+    /// Announces a temporary change that belongs to no transaction, such as lifting a permission.
+    ///
+    /// `image` is made durable. [`ResourceManager::mend`] receives it at [`View::mend_to`] with the returned mark,
+    /// when the view ends, or after a crash, so nobody else ever sees the change.
+    pub fn protect(&self, image: &[u8]) -> Result<usize, R::Error> {
+        if !self.exclusive {
+            self.wants_exclusive.set(true);
+            return Err(Error::Again.into());
+        }
+        let depth = self.core.journal.table.lock().protected.len();
+        let lsn = self.core.append_urgently(Xid::NONE, Body::Protect(Bytes::copy_from_slice(image)))?;
+        self.core.journal.flush_to(lsn).map_err(Error::from)?;
+        Ok(depth)
+    }
+
+    /// The image of the newest temporary change that is still in force.
+    pub fn protected(&self) -> Option<Bytes> {
+        self.core.journal.table.lock().protected.last().cloned()
+    }
+
+    /// Takes back the temporary changes from `mark` on, newest first.
+    pub fn mend_to(&self, mark: usize) -> Result<(), R::Error> {
+        loop {
+            let (image, depth) = match &self.core.journal.table.lock().protected[..] {
+                [rest @ .., image] if rest.len() >= mark => (image.clone(), rest.len() as u32),
+                _ => return Ok(()),
+            };
+            self.core.resource.mend(self, &image)?;
+            // Flushed, or a crash could mend it again over what someone has done since.
+            let lsn = self.core.append_urgently(Xid::NONE, Body::Mended(depth))?;
+            self.core.journal.flush_to(lsn).map_err(Error::from)?;
+        }
+    }
+
+    /// Shows `visit` the key and image of each key that this view's transaction has changed, newest first.
+    pub fn changes(&self, mut visit: impl FnMut(&[u8], Bytes) -> Result<(), R::Error>) -> Result<(), R::Error> {
+        let mut next = self.core.journal.logged(self.xid, |logged| logged.head);
+        while let Some(lsn) = next {
+            let body;
+            (body, next) = self.core.journal.read_link(self.xid, lsn)?;
+            if let Body::Change(change) = body
+                && change.first
+                && !change.bare
+            {
+                visit(&change.key, change.image)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn holder_of(&self, entry: Entry) -> Option<Holder> {
+        let table = self.core.journal.table.lock();
+        let txn = table.txns.get(&entry.xid)?;
+        let standing = match txn.phase {
+            Phase::Active | Phase::Prepared => Standing::Open,
+            Phase::Aborted if Some(entry.lsn) <= txn.logged.next => Standing::Aborted,
+            Phase::Aborted => Standing::Restored,
+            _ if table.lingers_for(txn).is_some() => Standing::Lingering,
+            _ => Standing::Ended,
+        };
+        Some(Holder { xid: entry.xid, standing, lsn: entry.lsn, bare: entry.bare })
+    }
+}
