@@ -1,1 +1,61 @@
-//! x
+//! Crash-safe transactions over ordinary files, changed in place, with constant-time rollback and recovery.
+//!
+//! ```
+//! # let root = tempfile::tempdir()?;
+//! let store = undo_fs::Store::open(&root)?;
+//!
+//! let mut txn = store.begin();
+//! txn.mkdir("etc")?;
+//! txn.put("etc/app.conf", "port = 80\n")?;
+//! txn.commit()?;
+//!
+//! let mut txn = store.begin();
+//! txn.remove_tree("etc")?;
+//! txn.rollback()?; // Or crash.
+//! assert_eq!(store.read("etc/app.conf")?, b"port = 80\n");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Calls through the store see only committed data and their own changes. Programs that read the directory directly
+//! see uncommitted changes too, and see a large rollback only when it is reverted: [`Store::drain`] waits for that.
+#![forbid(unsafe_code)]
+
+mod ballast;
+mod describe;
+mod diff;
+mod dirty;
+#[doc(hidden)]
+#[allow(missing_docs, reason = "most methods are the system call of their name")]
+pub mod disk;
+mod error;
+mod files;
+mod home;
+mod image;
+mod key;
+mod locate;
+mod metadata;
+mod object;
+mod op;
+mod options;
+mod plan;
+mod read;
+mod reader;
+mod stash;
+mod store;
+mod transaction;
+mod tree;
+mod undo;
+mod walk;
+
+pub use describe::describe;
+pub use error::{Error, ErrorKind, Result};
+pub use home::{HOME, find_root};
+pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};
+pub use op::{Extent, Op, RenameFlag};
+pub use options::Options;
+pub use reader::Reader;
+pub use store::Store;
+pub use transaction::Transaction;
+pub use undo_recovery::Mode as RecoveryMode;
+pub use undo_txn::{Phase, Recovery, Rollback, Status, TransactionStatus, Xid};
+pub use undo_wal::storage::Backend;

@@ -1,0 +1,63 @@
+//! Forcing changes to the disk.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::disk::{Disk, Handle};
+use crate::key::Id;
+use crate::object::Obj;
+use crate::{FileType, Result};
+
+/// Up to this many objects are synced one by one, which does not wait for other programs' data.
+const FEW: usize = 32;
+
+/// What has been changed and not yet synced.
+#[derive(Debug, Default)]
+pub(crate) struct Dirty {
+    few: Vec<(Id, Handle)>,
+    everything: bool,
+    /// How many syncs had failed before the first change.
+    failures: Option<u64>,
+    /// The file that undo wrote to last, open for writing.
+    pub(crate) last_written: Option<Obj>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Syncer {
+    /// The kernel reports a lost write once, to whoever syncs first. It may have been anyone's.
+    failures: AtomicU64,
+    syncing_everything: Mutex<()>,
+}
+
+impl Syncer {
+    /// Call it before changing `obj`.
+    pub(crate) fn touch(&self, disk: &dyn Disk, dirty: &mut Dirty, obj: &Obj) {
+        dirty.failures.get_or_insert_with(|| self.failures.load(Ordering::SeqCst));
+        if dirty.everything || dirty.few.iter().any(|(id, _)| *id == obj.id()) {
+            return;
+        }
+        let can_be_opened = matches!(obj.stat.kind, FileType::File | FileType::Dir);
+        if can_be_opened && dirty.few.len() < FEW && (dirty.few.len() < 4 || !disk.is_short_of_handles()) {
+            dirty.few.push((obj.id(), obj.node.clone()));
+        } else {
+            (dirty.everything, dirty.few) = (true, Vec::new());
+        }
+    }
+
+    pub(crate) fn sync(&self, disk: &dyn Disk, dirty: Dirty) -> Result<()> {
+        let Some(failures) = dirty.failures else { return Ok(()) };
+        let count = |_: &std::io::Error| _ = self.failures.fetch_add(1, Ordering::SeqCst);
+        let nodes: Vec<Handle> = dirty.few.into_iter().map(|(_, node)| node).collect();
+        if dirty.everything || !disk.sync(&nodes).inspect_err(count)? {
+            let _alone = self.syncing_everything.lock();
+            disk.sync_everything().inspect_err(count)?;
+        }
+        if self.failures.load(Ordering::SeqCst) != failures {
+            return Err(
+                std::io::Error::other("a sync has failed since these changes were made, so they may be lost").into()
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,344 @@
+//! The real system calls. A handle is an `O_PATH` descriptor; calls that take none go through `/proc/self/fd`.
+
+use std::any::Any;
+use std::fs::File;
+use std::io;
+use std::ops::{ControlFlow, Range};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
+
+use rustix::buffer::spare_capacity;
+use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
+use rustix::io::Errno;
+use rustix::path::DecInt;
+use rustix::process::{self, Gid, Resource, Uid};
+
+use super::{Disk, Handle, Node, Stat};
+use crate::{FileType, RenameFlag, Timestamp};
+
+const OVERLAYFS: u32 = 0x794C_7630;
+/// The kernel's limit for one value, and for one list of names.
+const XATTR_MAX: usize = 65536;
+
+/// Descriptors are the process's, so all its stores share the count.
+static OPEN_HANDLES: AtomicU64 = AtomicU64::new(0);
+
+/// The filesystem under a real directory.
+#[derive(Debug)]
+pub struct Linux {
+    path: PathBuf,
+    root: Handle,
+    /// `syncfs` reports the write errors since this was opened.
+    for_syncfs: OwnedFd,
+    handle_budget: u64,
+    uid: u32,
+}
+
+#[derive(Debug)]
+struct Mount {
+    descriptors: OwnedFd,
+    place: (u64, u32, u32),
+    is_overlay: bool,
+}
+
+#[derive(Debug)]
+struct Object {
+    file: File,
+    is_open: bool,
+    mount: Arc<Mount>,
+}
+
+fn statx(fd: impl std::os::fd::AsFd) -> io::Result<fs::Statx> {
+    Ok(fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID)?)
+}
+
+fn place(stat: &fs::Statx) -> (u64, u32, u32) {
+    (stat.stx_mnt_id, stat.stx_dev_major, stat.stx_dev_minor)
+}
+
+fn convert(stat: &fs::Statx) -> Stat {
+    let time = |time: fs::StatxTimestamp| Timestamp { sec: time.tv_sec, nsec: time.tv_nsec };
+    Stat {
+        kind: match fs::FileType::from_raw_mode(stat.stx_mode.into()) {
+            fs::FileType::RegularFile => FileType::File,
+            fs::FileType::Directory => FileType::Dir,
+            fs::FileType::Symlink => FileType::Symlink,
+            _ => FileType::Other,
+        },
+        mode: u32::from(stat.stx_mode) & 0o7777,
+        uid: stat.stx_uid,
+        gid: stat.stx_gid,
+        size: stat.stx_size,
+        ino: stat.stx_ino,
+        nlink: stat.stx_nlink.into(),
+        born: time(stat.stx_btime),
+        mtime: time(stat.stx_mtime),
+        ctime: time(stat.stx_ctime),
+    }
+}
+
+impl Linux {
+    pub fn open(root: &Path) -> io::Result<Linux> {
+        let path = root.canonicalize()?;
+        let open_dir = |path: &Path, flags| fs::open(path, flags | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+        let for_syncfs = open_dir(&path, OFlags::RDONLY)?;
+        let stat = statx(&for_syncfs)?;
+        if stat.stx_mask & StatxFlags::BTIME.bits() == 0 {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "its filesystem records no birth times"));
+        }
+        let descriptors = open_dir("/proc/self/fd".as_ref(), OFlags::PATH)
+            .map_err(|cause| io::Error::other(format!("/proc must be mounted: {cause}")))?;
+        let is_overlay = fs::fstatfs(&for_syncfs)?.f_type as u32 == OVERLAYFS;
+        let mount = Arc::new(Mount { descriptors, place: place(&stat), is_overlay });
+        Ok(Linux {
+            root: Object::wrap(for_syncfs.try_clone()?, true, &mount),
+            handle_budget: process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4,
+            uid: process::geteuid().as_raw(),
+            for_syncfs,
+            path,
+        })
+    }
+}
+
+impl Disk for Linux {
+    fn root(&self) -> Handle {
+        self.root.clone()
+    }
+
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn uid(&self) -> u32 {
+        self.uid
+    }
+
+    fn may_use_group(&self, gid: u32) -> bool {
+        let is_it = |group: &Gid| group.as_raw() == gid;
+        self.uid == 0 || is_it(&process::getegid()) || process::getgroups().is_ok_and(|all| all.iter().any(is_it))
+    }
+
+    fn now(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn is_short_of_handles(&self) -> bool {
+        OPEN_HANDLES.load(Ordering::Relaxed) > self.handle_budget
+    }
+
+    fn sync(&self, nodes: &[Handle]) -> io::Result<bool> {
+        for node in nodes {
+            let object = Object::of(&**node)?;
+            if object.is_open {
+                object.file.sync_all()?;
+            } else if let Ok(fd) = object.reopen(OFlags::RDONLY | OFlags::NONBLOCK) {
+                fs::fsync(fd)?;
+            } else {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn sync_everything(&self) -> io::Result<()> {
+        Ok(fs::syncfs(&self.for_syncfs)?)
+    }
+}
+
+impl Object {
+    fn wrap(fd: OwnedFd, is_open: bool, mount: &Arc<Mount>) -> Handle {
+        OPEN_HANDLES.fetch_add(1, Ordering::Relaxed);
+        Arc::new(Object { file: fd.into(), is_open, mount: mount.clone() })
+    }
+
+    fn of(node: &dyn Node) -> io::Result<&Object> {
+        (node as &dyn Any).downcast_ref().ok_or(Errno::XDEV.into())
+    }
+
+    fn reopen(&self, flags: OFlags) -> io::Result<OwnedFd> {
+        Ok(fs::openat(&self.mount.descriptors, DecInt::from_fd(&self.file), flags | OFlags::CLOEXEC, Mode::empty())?)
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/self/fd/{}", self.file.as_raw_fd())
+    }
+
+    fn set_times(&self, last_access: fs::Timespec, last_modification: fs::Timespec) -> rustix::io::Result<()> {
+        fs::utimensat(&self.file, c"", &fs::Timestamps { last_access, last_modification }, AtFlags::EMPTY_PATH)
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        OPEN_HANDLES.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+const UNCHANGED: fs::Timespec = fs::Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT };
+
+/// Tries a small buffer first, as the kernel allocates one of the same size.
+fn sized(mut read: impl FnMut(&mut Vec<u8>) -> rustix::io::Result<usize>) -> rustix::io::Result<Vec<u8>> {
+    let mut attempt = |capacity| {
+        let mut buffer = Vec::with_capacity(capacity);
+        read(&mut buffer).map(|_| buffer)
+    };
+    attempt(256).or_else(|error| if error == Errno::RANGE { attempt(XATTR_MAX) } else { Err(error) })
+}
+
+impl Node for Object {
+    fn stat(&self) -> io::Result<Stat> {
+        statx(&self.file).map(|stat| convert(&stat))
+    }
+
+    fn lookup(&self, name: &[u8]) -> io::Result<(Handle, Stat)> {
+        let fd = fs::openat(&self.file, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        let stat = statx(&fd)?;
+        // The files of one overlay may show the devices of its layers.
+        if stat.stx_mnt_id != self.mount.place.0 || place(&stat) != self.mount.place && !self.mount.is_overlay {
+            return Err(Errno::XDEV.into());
+        }
+        Ok((Object::wrap(fd, false, &self.mount), convert(&stat)))
+    }
+
+    /// An overlay copies an object up at its first change, and the copy has a new birth time.
+    fn settle(&self) -> io::Result<bool> {
+        if !self.mount.is_overlay {
+            return Ok(false);
+        }
+        let atime = statx(&self.file)?.stx_atime;
+        match self.set_times(fs::Timespec { tv_sec: atime.tv_sec, tv_nsec: atime.tv_nsec.into() }, UNCHANGED) {
+            // Someone else's. Whoever may write to it may still set its times to now.
+            Err(Errno::PERM) => {
+                let now = fs::Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+                self.set_times(now, now).or_else(|error| if error == Errno::ACCESS { Ok(()) } else { Err(error) })?;
+            }
+            copied => copied?,
+        }
+        Ok(true)
+    }
+
+    fn names(&self, visit: &mut dyn FnMut(&[u8]) -> ControlFlow<()>) -> io::Result<()> {
+        for entry in fs::Dir::new(self.reopen(OFlags::RDONLY | OFlags::DIRECTORY)?)? {
+            let entry = entry?;
+            let name = entry.file_name().to_bytes();
+            if name != b"." && name != b".." && visit(name).is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn target(&self) -> io::Result<Vec<u8>> {
+        Ok(fs::readlinkat(&self.file, c"", Vec::new())?.into_bytes())
+    }
+
+    fn xattr_names(&self) -> io::Result<Vec<Vec<u8>>> {
+        let list = sized(|buffer| match self.is_open {
+            true => fs::flistxattr(&self.file, spare_capacity(buffer)),
+            false => fs::listxattr(self.path(), spare_capacity(buffer)),
+        });
+        let list = list.or_else(|error| if error == Errno::OPNOTSUPP { Ok(Vec::new()) } else { Err(error) })?;
+        Ok(list.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(Vec::from).collect())
+    }
+
+    fn xattr(&self, name: &[u8]) -> io::Result<Vec<u8>> {
+        Ok(sized(|buffer| fs::getxattr(self.path(), name, spare_capacity(buffer)))?)
+    }
+
+    fn set_xattr(&self, name: &[u8], value: Option<&[u8]>) -> io::Result<()> {
+        Ok(match value {
+            Some(value) => fs::setxattr(self.path(), name, value, fs::XattrFlags::empty()),
+            None => fs::removexattr(self.path(), name),
+        }?)
+    }
+
+    fn chmod(&self, mode: u32) -> io::Result<()> {
+        let (name, mode) = (DecInt::from_fd(&self.file), Mode::from_raw_mode(mode));
+        Ok(fs::chmodat(&self.mount.descriptors, name, mode, AtFlags::empty())?)
+    }
+
+    fn chown(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
+        let (uid, gid) = (uid.filter(|&uid| uid != u32::MAX), gid.filter(|&gid| gid != u32::MAX));
+        Ok(fs::chownat(&self.file, c"", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?)
+    }
+
+    fn set_mtime(&self, mtime: Timestamp) -> io::Result<()> {
+        Ok(self.set_times(UNCHANGED, fs::Timespec { tv_sec: mtime.sec, tv_nsec: mtime.nsec.into() })?)
+    }
+
+    fn make_file(&self, mode: u32) -> io::Result<Handle> {
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        Ok(Object::wrap(fs::openat(&self.file, c".", flags, Mode::from_raw_mode(mode))?, true, &self.mount))
+    }
+
+    fn make_dir(&self, name: &[u8], mode: u32) -> io::Result<()> {
+        Ok(fs::mkdirat(&self.file, name, Mode::from_raw_mode(mode))?)
+    }
+
+    fn make_symlink(&self, name: &[u8], target: &[u8]) -> io::Result<()> {
+        Ok(fs::symlinkat(target, &self.file, name)?)
+    }
+
+    fn link(&self, name: &[u8], node: &dyn Node) -> io::Result<()> {
+        let source = DecInt::from_fd(&Object::of(node)?.file);
+        Ok(fs::linkat(&self.mount.descriptors, source, &self.file, name, AtFlags::SYMLINK_FOLLOW)?)
+    }
+
+    fn rename(&self, name: &[u8], to: &dyn Node, to_name: &[u8], flag: RenameFlag) -> io::Result<()> {
+        let flags = match flag {
+            RenameFlag::Replace => fs::RenameFlags::empty(),
+            RenameFlag::NoReplace => fs::RenameFlags::NOREPLACE,
+            RenameFlag::Exchange => fs::RenameFlags::EXCHANGE,
+        };
+        Ok(fs::renameat_with(&self.file, name, &Object::of(to)?.file, to_name, flags)?)
+    }
+
+    fn unlink(&self, name: &[u8]) -> io::Result<()> {
+        Ok(fs::unlinkat(&self.file, name, AtFlags::empty())?)
+    }
+
+    fn remove_dir(&self, name: &[u8]) -> io::Result<()> {
+        Ok(fs::unlinkat(&self.file, name, AtFlags::REMOVEDIR)?)
+    }
+
+    fn open(&self, write: bool) -> io::Result<Handle> {
+        Ok(Object::wrap(self.reopen(if write { OFlags::WRONLY } else { OFlags::RDONLY })?, true, &self.mount))
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let mut filled = 0;
+        while filled < buffer.len() {
+            match rustix::io::retry_on_intr(|| {
+                rustix::io::pread(&self.file, &mut buffer[filled..], offset + filled as u64)
+            })? {
+                0 => break,
+                read => filled += read,
+            }
+        }
+        Ok(filled)
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.file.write_all_at(bytes, offset)
+    }
+
+    fn set_len(&self, len: u64) -> io::Result<()> {
+        Ok(fs::ftruncate(&self.file, len)?)
+    }
+
+    fn punch_hole(&self, range: Range<u64>) -> io::Result<()> {
+        let flags = fs::FallocateFlags::PUNCH_HOLE | fs::FallocateFlags::KEEP_SIZE;
+        Ok(fs::fallocate(&self.file, flags, range.start, range.end - range.start)?)
+    }
+
+    fn next_data(&self, offset: u64) -> io::Result<Option<u64>> {
+        match fs::seek(&self.file, fs::SeekFrom::Data(offset)) {
+            Err(Errno::NXIO) => Ok(None),
+            found => Ok(Some(found?)),
+        }
+    }
+}

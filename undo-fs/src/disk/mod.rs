@@ -1,0 +1,126 @@
+//! The system calls of this crate, as traits, so that tests can run it on a simulated disk.
+//!
+//! It is not part of the stable interface. Each method fails as the call that it is named after does.
+
+mod linux;
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::io;
+use std::ops::{ControlFlow, Range};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+pub use linux::Linux;
+
+use crate::{FileType, RenameFlag, Timestamp, Xattrs};
+
+/// Refers to one object wherever it moves, so no path is ever resolved twice.
+pub type Handle = Arc<dyn Node>;
+
+/// What `statx` says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stat {
+    pub kind: FileType,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub size: u64,
+    pub ino: u64,
+    pub nlink: u64,
+    pub born: Timestamp,
+    pub mtime: Timestamp,
+    pub ctime: Timestamp,
+}
+
+/// The filesystem under a root, and the process that uses it.
+pub trait Disk: Debug + Send + Sync {
+    fn root(&self) -> Handle;
+
+    /// The root's absolute path, with no symlink in it.
+    fn path(&self) -> &Path;
+
+    fn uid(&self) -> u32;
+
+    /// Whether the process may give a file of its own to this group.
+    fn may_use_group(&self, gid: u32) -> bool;
+
+    fn now(&self) -> SystemTime;
+
+    /// Whether so many handles are open that work should go in smaller steps.
+    fn is_short_of_handles(&self) -> bool;
+
+    /// Syncs each of `nodes`. False if one cannot be opened for that.
+    fn sync(&self, nodes: &[Handle]) -> io::Result<bool>;
+
+    fn sync_everything(&self) -> io::Result<()>;
+}
+
+/// A file, directory, symlink or other object. No method follows a symlink.
+pub trait Node: Any + Debug + Send + Sync {
+    fn stat(&self) -> io::Result<Stat>;
+
+    /// Fails with `EXDEV` at another mount or subvolume.
+    fn lookup(&self, name: &[u8]) -> io::Result<(Handle, Stat)>;
+
+    /// Readies the object for a change. Returns whether that may have changed its identity.
+    fn settle(&self) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// `visit` may remove the entry that it is shown.
+    fn names(&self, visit: &mut dyn FnMut(&[u8]) -> ControlFlow<()>) -> io::Result<()>;
+
+    fn target(&self) -> io::Result<Vec<u8>>;
+
+    fn xattr_names(&self) -> io::Result<Vec<Vec<u8>>>;
+
+    fn xattr(&self, name: &[u8]) -> io::Result<Vec<u8>>;
+
+    /// `None` removes it.
+    fn set_xattr(&self, name: &[u8], value: Option<&[u8]>) -> io::Result<()>;
+
+    fn chmod(&self, mode: u32) -> io::Result<()>;
+
+    fn chown(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()>;
+
+    fn set_mtime(&self, mtime: Timestamp) -> io::Result<()>;
+
+    /// An open file with no name, which inherits from this directory.
+    fn make_file(&self, mode: u32) -> io::Result<Handle>;
+
+    fn make_dir(&self, name: &[u8], mode: u32) -> io::Result<()>;
+
+    fn make_symlink(&self, name: &[u8], target: &[u8]) -> io::Result<()>;
+
+    fn link(&self, name: &[u8], node: &dyn Node) -> io::Result<()>;
+
+    fn rename(&self, name: &[u8], to: &dyn Node, to_name: &[u8], flag: RenameFlag) -> io::Result<()>;
+
+    fn unlink(&self, name: &[u8]) -> io::Result<()>;
+
+    fn remove_dir(&self, name: &[u8]) -> io::Result<()>;
+
+    /// Opens a regular file for reading, or for writing. The methods below need such a handle.
+    fn open(&self, write: bool) -> io::Result<Handle>;
+
+    /// Stops short only at the end of the file.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+
+    fn set_len(&self, len: u64) -> io::Result<()>;
+
+    fn punch_hole(&self, range: Range<u64>) -> io::Result<()>;
+
+    /// The first offset from `offset` on that is not in a hole.
+    fn next_data(&self, offset: u64) -> io::Result<Option<u64>>;
+}
+
+impl dyn Node {
+    /// Every extended attribute.
+    pub fn xattrs(&self) -> io::Result<Xattrs> {
+        self.xattr_names()?.into_iter().map(|name| self.xattr(&name).map(|value| (name, value))).collect()
+    }
+}

@@ -1,0 +1,145 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+
+/// The result of this crate's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call was refused or failed. [`Error::kind`] sorts them.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Says where another error happened.
+    #[error("{path:?}{}: {cause}", to.as_ref().map(|to| format!(" to {to:?}")).unwrap_or_default())]
+    #[non_exhaustive]
+    At {
+        /// The path, as the caller gave it.
+        path: PathBuf,
+        /// The second path of a rename or a link.
+        to: Option<PathBuf>,
+        /// The operation's place in its batch.
+        index: Option<usize>,
+        /// What happened.
+        cause: Box<Error>,
+    },
+    /// The operating system refused, or would have.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// The engine refused or failed.
+    #[error(transparent)]
+    Engine(#[from] undo_txn::Error),
+    /// An argument makes no sense, for this reason.
+    #[error("{0}")]
+    Invalid(&'static str),
+    /// The path does not stay beneath the root, for this reason.
+    #[error("{0}")]
+    OutsideRoot(&'static str),
+    /// An `expect` found this instead.
+    #[error("not as expected: {0}")]
+    ExpectationFailed(&'static str),
+    /// Another process, or another [`crate::Store`] of this one, has the root open.
+    #[error("the store is in use")]
+    Busy,
+    /// The store cannot be opened safely, for this reason. Nothing was changed.
+    #[error("{0}")]
+    Refused(String),
+    /// Something that undo or a read needs was removed or moved by another program.
+    #[error("{0} is missing: another program has moved or removed it")]
+    Missing(String),
+}
+
+/// The kinds of [`Error`] that a caller may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The operating system refused, or stored data cannot be used.
+    Io,
+    /// An argument makes no sense.
+    Invalid,
+    /// A path does not stay beneath the root.
+    OutsideRoot,
+    /// Another transaction held a lock for too long. Roll back and try again.
+    LockTimeout,
+    /// Two transactions were waiting for each other. Roll back and try again.
+    Deadlock,
+    /// An earlier call failed the transaction.
+    TransactionFailed,
+    /// No prepared transaction has that name.
+    UnknownGid,
+    /// A prepared transaction already has that name.
+    DuplicateGid,
+    /// There is no such savepoint.
+    UnknownSavepoint,
+    /// An `expect` found something else.
+    ExpectationFailed,
+    /// A stated limit was passed.
+    Limit,
+    /// Undo failed, and stays pending.
+    RevertFailed,
+    /// Only the next recovery can tell whether the transaction committed.
+    OutcomeUnknown,
+    /// The store is open elsewhere.
+    Busy,
+}
+
+impl Error {
+    /// Its kind.
+    pub fn kind(&self) -> ErrorKind {
+        use undo_txn::Error as Engine;
+        match self {
+            Error::At { cause, .. } => cause.kind(),
+            Error::Invalid(_) | Error::Engine(Engine::NotPending(_)) => ErrorKind::Invalid,
+            Error::OutsideRoot(_) => ErrorKind::OutsideRoot,
+            Error::ExpectationFailed(_) => ErrorKind::ExpectationFailed,
+            Error::Busy => ErrorKind::Busy,
+            Error::Engine(Engine::LockTimeout(_)) => ErrorKind::LockTimeout,
+            Error::Engine(Engine::Deadlock(_)) => ErrorKind::Deadlock,
+            Error::Engine(Engine::Failed(_)) => ErrorKind::TransactionFailed,
+            Error::Engine(Engine::UnknownGid(_)) => ErrorKind::UnknownGid,
+            Error::Engine(Engine::DuplicateGid(_)) => ErrorKind::DuplicateGid,
+            Error::Engine(Engine::UnknownSavepoint(_)) => ErrorKind::UnknownSavepoint,
+            Error::Engine(Engine::Limit { .. }) => ErrorKind::Limit,
+            Error::Engine(Engine::RevertFailed { .. }) => ErrorKind::RevertFailed,
+            Error::Engine(Engine::OutcomeUnknown(_)) => ErrorKind::OutcomeUnknown,
+            _ => ErrorKind::Io,
+        }
+    }
+
+    /// The `errno` behind it, if there is one.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        match self {
+            Error::At { cause, .. } => cause.raw_os_error(),
+            Error::Io(cause)
+            | Error::Engine(undo_txn::Error::Io(cause) | undo_txn::Error::Log(undo_wal::Error::Io { cause, .. })) => {
+                cause.raw_os_error()
+            }
+            _ => None,
+        }
+    }
+
+    /// Which operation of a batch failed, counting from 0.
+    pub fn index(&self) -> Option<usize> {
+        if let Error::At { index, .. } = self { *index } else { None }
+    }
+
+    pub(crate) fn is(&self, errno: Errno) -> bool {
+        self.raw_os_error() == Some(errno.raw_os_error())
+    }
+
+    pub(crate) fn at(self, path: impl AsRef<Path>) -> Error {
+        Error::At { path: path.as_ref().into(), to: None, index: None, cause: Box::new(self) }
+    }
+}
+
+pub(crate) fn errno<T>(errno: Errno) -> Result<T> {
+    Err(Error::Io(errno.into()))
+}
+
+/// Turns one expected `errno` into `None`.
+pub(crate) fn unless<T>(errno: Errno, result: Result<T, impl Into<Error>>) -> Result<Option<T>> {
+    match result.map_err(Into::into) {
+        Err(error) if error.is(errno) => Ok(None),
+        result => result.map(Some),
+    }
+}

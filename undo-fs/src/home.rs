@@ -1,0 +1,93 @@
+//! The directory `.undo/`, and the marker that says which format and which tree it belongs to.
+
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+
+use crate::disk::Disk;
+use crate::error::unless;
+use crate::key::Id;
+use crate::object::Obj;
+use crate::{Error, RenameFlag, Result};
+
+/// The name of the store's own directory in the root.
+pub const HOME: &str = ".undo";
+const MARKER: &str = "format";
+const VERSION: u32 = 1;
+const WAY_OUT: &str = "to keep the tree as it is now, move .undo out of it; .undo/stash holds what was removed";
+
+/// The nearest directory from `dir` upward that has a store. `dir` should be absolute and free of symlinks.
+pub fn find_root(dir: &Path) -> Option<PathBuf> {
+    // Another user's store cannot be looked into, and still counts.
+    let has_store = |dir: &&Path| dir.join(HOME).is_dir() && dir.join(HOME).join(MARKER).try_exists().unwrap_or(true);
+    dir.ancestors().find(has_store).map(Into::into)
+}
+
+#[derive(Debug)]
+pub(crate) struct Home {
+    pub(crate) root: Obj,
+    pub(crate) dir: Obj,
+}
+
+impl Home {
+    pub(crate) fn open(disk: &dyn Disk) -> Result<Home> {
+        let node = disk.root();
+        node.settle()?;
+        let root = Obj::top(node.clone(), node.stat()?, Id::ROOT, b"");
+        let Obj { node, stat, .. } = root.own_dir(HOME.as_bytes())?;
+        Ok(Home { root, dir: Obj::top(node, stat, Id::of(&stat), HOME.as_bytes()) })
+    }
+
+    pub(crate) fn stash(&self) -> Result<Obj> {
+        self.dir.own_dir(b"stash")
+    }
+
+    /// What the marker of this very tree says.
+    fn own_marker(&self) -> String {
+        format!("undo-store {VERSION}\nroot {}\n", Id::of(&self.root.stat))
+    }
+
+    /// Checks what can be checked before the log is opened. Returns whether the marker is this tree's.
+    pub(crate) fn check(&self, has_log: bool) -> Result<bool> {
+        let mut text = vec![0; 256];
+        let marker = self.dir.lookup(MARKER.as_bytes())?;
+        let len = marker.as_ref().map_or(Ok(0), |marker| marker.node.open(false)?.read_at(&mut text, 0))?;
+        let text = String::from_utf8_lossy(&text[..len]);
+        let version = text.lines().next().and_then(|line| line.strip_prefix("undo-store ")?.parse::<u32>().ok());
+        if let Some(version) = version.filter(|&version| version > VERSION) {
+            return Err(undo_txn::Error::Version { file: format!("{HOME}/{MARKER}"), version }.into());
+        }
+        let has_stash =
+            || self.dir.lookup(b"stash")?.map_or(Ok(false), |stash| stash.all_names(|_| Ok(false)).map(|empty| !empty));
+        if !has_log && (marker.is_some() || has_stash()?) {
+            return Err(Error::Refused(format!(
+                "the log in {HOME}/log is missing, so unfinished work cannot be undone; {WAY_OUT}"
+            )));
+        }
+        Ok(text == self.own_marker())
+    }
+
+    /// Makes the store this tree's, if it is new or a copy.
+    pub(crate) fn claim(&self, disk: &dyn Disk, has_unfinished_work: bool) -> Result<()> {
+        if has_unfinished_work {
+            return Err(Error::Refused(format!(
+                "this is a copy of a tree with unfinished transactions, and undo cannot tell the copied files apart; \
+                 finish them in the original and copy it again, or, {WAY_OUT}"
+            )));
+        }
+        let sync =
+            |obj: &Obj| if disk.sync(std::slice::from_ref(&obj.node))? { Ok(()) } else { disk.sync_everything() };
+        // The marker promises a log, so the log's directory is durable first.
+        sync(&self.root)?;
+        sync(&self.dir)?;
+        for (name, text) in [(".gitignore", "*\n".into()), (MARKER, self.own_marker())] {
+            let (dir, file) = (&*self.dir.node, self.dir.node.make_file(0o600)?);
+            file.write_at(text.as_bytes(), 0)?;
+            disk.sync(std::slice::from_ref(&file))?;
+            unless(Errno::NOENT, dir.unlink(b"new"))?;
+            dir.link(b"new", &*file)?;
+            dir.rename(b"new", dir, name.as_bytes(), RenameFlag::Replace)?;
+        }
+        Ok(sync(&self.dir)?)
+    }
+}

@@ -1,0 +1,202 @@
+//! The before-images of the keys, and their encoding. docs/format.md gives the layout.
+
+use bytes::{Buf, BufMut};
+
+use crate::key::{Id, Place};
+use crate::{Result, Timestamp, Xattrs};
+
+/// What a slot holds, and where the transaction is about to move that, if not to the stash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SlotImage<'a> {
+    pub(crate) occupant: Option<Id>,
+    pub(crate) moves_to: Option<Place<'a>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Attributes {
+    pub(crate) mode: u32,
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+    pub(crate) size: u64,
+    pub(crate) mtime: Timestamp,
+    pub(crate) xattrs: Xattrs,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    /// The transaction made the object, so there is nothing to go back to.
+    Made {
+        is_dir: bool,
+    },
+    Was(Attributes),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct ObjectImage<'a> {
+    pub(crate) place: Place<'a>,
+    pub(crate) state: State,
+}
+
+/// `None` is a hole. The bytes stop short at the end of the file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct BlockImage<'a>(pub(crate) Option<&'a [u8]>);
+
+/// Takes back a temporary change.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct MendImage<'a> {
+    pub(crate) id: Id,
+    pub(crate) mode: u32,
+    /// Present if more than the mode may change.
+    pub(crate) rest: Option<Attributes>,
+    /// The object's place, then its parent's, and so on: no transaction need have noted them.
+    pub(crate) trail: Vec<Place<'a>>,
+}
+
+pub(crate) trait Image<'a>: Sized {
+    fn put(&self, out: &mut Vec<u8>);
+
+    fn take(input: &mut &'a [u8]) -> Option<Self>;
+
+    fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::with_capacity(96);
+        self.put(&mut out);
+        out
+    }
+
+    fn decode(mut input: &'a [u8]) -> Result<Self> {
+        let image = Self::take(&mut input).filter(|_| input.is_empty());
+        Ok(image.ok_or_else(|| undo_txn::Error::Damaged("a before-image".into()))?)
+    }
+}
+
+impl<'a> Image<'a> for &'a [u8] {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.put_u32_le(self.len() as u32);
+        out.put_slice(self);
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        let len = input.try_get_u32_le().ok()?;
+        input.split_off(..len as usize)
+    }
+}
+
+impl<'a, T: Image<'a>> Image<'a> for Option<T> {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.put_u8(self.is_some().into());
+        self.iter().for_each(|value| value.put(out));
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        match input.try_get_u8().ok()? {
+            0 => Some(None),
+            1 => T::take(input).map(Some),
+            _ => None,
+        }
+    }
+}
+
+impl Image<'_> for Id {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.put_slice(&self.0);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        input.split_off(..16)?.try_into().ok().map(Id)
+    }
+}
+
+impl<'a> Image<'a> for Place<'a> {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.dir.put(out);
+        Image::put(&self.name, out);
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        Some(Place { dir: Image::take(input)?, name: Image::take(input)? })
+    }
+}
+
+impl<'a> Image<'a> for SlotImage<'a> {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.occupant.put(out);
+        self.moves_to.put(out);
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        Some(SlotImage { occupant: Image::take(input)?, moves_to: Image::take(input)? })
+    }
+}
+
+impl Image<'_> for Attributes {
+    fn put(&self, out: &mut Vec<u8>) {
+        [self.mode, self.uid, self.gid].into_iter().for_each(|number| out.put_u32_le(number));
+        out.put_u64_le(self.size);
+        out.put_i64_le(self.mtime.sec);
+        out.put_u32_le(self.mtime.nsec);
+        out.put_u32_le(self.xattrs.len() as u32);
+        self.xattrs.iter().flat_map(|(name, value)| [name, value]).for_each(|bytes| Image::put(&&bytes[..], out));
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        let owned = |input: &mut &[u8]| <&[u8] as Image>::take(input).map(Vec::from);
+        Some(Attributes {
+            mode: input.try_get_u32_le().ok()?,
+            uid: input.try_get_u32_le().ok()?,
+            gid: input.try_get_u32_le().ok()?,
+            size: input.try_get_u64_le().ok()?,
+            mtime: Timestamp { sec: input.try_get_i64_le().ok()?, nsec: input.try_get_u32_le().ok()? },
+            xattrs: (0..input.try_get_u32_le().ok()?).map(|_| owned(input).zip(owned(input))).collect::<Option<_>>()?,
+        })
+    }
+}
+
+impl<'a> Image<'a> for ObjectImage<'a> {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.place.put(out);
+        match &self.state {
+            State::Made { is_dir } => out.put_u8(u8::from(*is_dir)),
+            State::Was(attributes) => {
+                out.put_u8(2);
+                attributes.put(out);
+            }
+        }
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        let place = Image::take(input)?;
+        let state = match input.try_get_u8().ok()? {
+            tag @ (0 | 1) => State::Made { is_dir: tag == 1 },
+            2 => State::Was(Image::take(input)?),
+            _ => return None,
+        };
+        Some(ObjectImage { place, state })
+    }
+}
+
+impl<'a> Image<'a> for BlockImage<'a> {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.0.put(out);
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        <Option<&[u8]> as Image>::take(input)
+            .filter(|bytes| bytes.map_or(0, <[u8]>::len) as u64 <= crate::key::BLOCK)
+            .map(BlockImage)
+    }
+}
+
+impl<'a> Image<'a> for MendImage<'a> {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.id.put(out);
+        out.put_u32_le(self.mode);
+        self.rest.put(out);
+        self.trail.iter().for_each(|place| place.put(out));
+    }
+
+    fn take(input: &mut &'a [u8]) -> Option<Self> {
+        let (id, mode, rest) = (Image::take(input)?, input.try_get_u32_le().ok()?, Image::take(input)?);
+        let trail = std::iter::from_fn(|| (!input.is_empty()).then(|| Image::take(input))).collect::<Option<_>>()?;
+        Some(MendImage { id, mode, rest, trail })
+    }
+}

@@ -1,0 +1,182 @@
+//! A handle together with the way that led to it.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use crate::disk::{Handle, Node, Stat};
+use crate::error::unless;
+use crate::image::Attributes;
+use crate::key::{Id, Place};
+use crate::{FileType, Result, Xattrs};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Obj {
+    pub(crate) node: Handle,
+    /// As of the lookup.
+    pub(crate) stat: Stat,
+    pub(crate) trail: Arc<Trail>,
+}
+
+/// An object and its ancestors, up to the root or to a directory of the store's own.
+#[derive(Debug)]
+pub(crate) struct Trail {
+    pub(crate) id: Id,
+    pub(crate) name: Box<[u8]>,
+    pub(crate) parent: Option<Arc<Trail>>,
+}
+
+pub(crate) fn path_of(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+pub(crate) fn into_path(bytes: Vec<u8>) -> PathBuf {
+    OsString::from_vec(bytes).into()
+}
+
+pub(crate) fn bytes_of(path: &Path) -> &[u8] {
+    path.as_os_str().as_bytes()
+}
+
+impl Trail {
+    /// Itself first.
+    pub(crate) fn ancestry(&self) -> impl Iterator<Item = &Trail> {
+        std::iter::successors(Some(self), |trail| trail.parent.as_deref())
+    }
+
+    pub(crate) fn place(&self) -> Place<'_> {
+        Place { dir: self.parent.as_ref().map_or(Id::ROOT, |parent| parent.id), name: &self.name }
+    }
+
+    pub(crate) fn is_in_tree(&self) -> bool {
+        self.ancestry().last().is_some_and(|top| top.id == Id::ROOT)
+    }
+
+    /// Empty for the root.
+    pub(crate) fn path(&self) -> PathBuf {
+        let names: Vec<&Path> = self.ancestry().map(|trail| path_of(&trail.name)).collect();
+        names.into_iter().rev().collect()
+    }
+}
+
+impl Obj {
+    pub(crate) fn top(node: Handle, stat: Stat, id: Id, name: &[u8]) -> Obj {
+        Obj { node, stat, trail: Arc::new(Trail { id, name: name.into(), parent: None }) }
+    }
+
+    pub(crate) fn id(&self) -> Id {
+        self.trail.id
+    }
+
+    pub(crate) fn is_dir(&self) -> bool {
+        self.stat.kind == FileType::Dir
+    }
+
+    pub(crate) fn slot<'a>(&self, name: &'a [u8]) -> Place<'a> {
+        Place { dir: self.id(), name }
+    }
+
+    /// `node`, as this directory's entry `name`.
+    pub(crate) fn entry(&self, name: &[u8], node: Handle, stat: Stat) -> Obj {
+        Obj {
+            node,
+            stat,
+            trail: Arc::new(Trail { id: Id::of(&stat), name: name.into(), parent: Some(self.trail.clone()) }),
+        }
+    }
+
+    /// What the disk has under `name`.
+    pub(crate) fn lookup(&self, name: &[u8]) -> Result<Option<Obj>> {
+        Ok(unless(Errno::NOENT, self.node.lookup(name))?.map(|(node, stat)| self.entry(name, node, stat)))
+    }
+
+    /// The store's own directory `name`, made if need be.
+    pub(crate) fn own_dir(&self, name: &[u8]) -> Result<Obj> {
+        let (node, stat) = match unless(Errno::NOENT, self.node.lookup(name))? {
+            Some(found) => found,
+            None => {
+                unless(Errno::EXIST, self.node.make_dir(name, 0o700))?;
+                self.node.lookup(name)?
+            }
+        };
+        if stat.kind != FileType::Dir {
+            return Err(crate::Error::Io(Errno::NOTDIR.into()).at(self.trail.path().join(path_of(name))));
+        }
+        Ok(self.entry(name, node, stat))
+    }
+
+    pub(crate) fn names(&self) -> io::Result<Vec<Vec<u8>>> {
+        let mut names = Vec::new();
+        self.node.names(&mut |name| {
+            names.push(name.into());
+            std::ops::ControlFlow::Continue(())
+        })?;
+        names.sort();
+        Ok(names)
+    }
+
+    /// Shows `visit` each name for as long as it returns true. Returns whether it always did.
+    pub(crate) fn all_names(&self, mut visit: impl FnMut(&[u8]) -> Result<bool>) -> Result<bool> {
+        let mut outcome = Ok(true);
+        self.node.names(&mut |name| {
+            outcome = visit(name);
+            if matches!(outcome, Ok(true)) {
+                std::ops::ControlFlow::Continue(())
+            } else {
+                std::ops::ControlFlow::Break(())
+            }
+        })?;
+        outcome
+    }
+}
+
+impl Attributes {
+    pub(crate) fn new(stat: &Stat, xattrs: Xattrs) -> Attributes {
+        Attributes { mode: stat.mode, uid: stat.uid, gid: stat.gid, size: stat.size, mtime: stat.mtime, xattrs }
+    }
+
+    /// Gives `node` this owner, these xattrs and this mode. The order matters: a chown clears setuid bits and
+    /// capabilities, and an ACL rewrites the mode.
+    pub(crate) fn impose(&self, node: &dyn Node) -> Result<Stat> {
+        let mut stat = node.stat()?;
+        let mut mode_is_known = true;
+        if (stat.uid, stat.gid) != (self.uid, self.gid) {
+            node.chown(Some(self.uid), Some(self.gid))?;
+            mode_is_known = false;
+        }
+        match self.impose_xattrs(node) {
+            // An owner needs permission to read and write its own xattrs.
+            Err(error) if error.is(Errno::ACCESS) && stat.kind != FileType::Symlink => {
+                node.chmod(stat.mode | 0o600)?;
+                self.impose_xattrs(node)?;
+                mode_is_known = false;
+            }
+            changed => mode_is_known &= !changed?,
+        }
+        if !mode_is_known {
+            stat = node.stat()?;
+        }
+        if stat.mode != self.mode && stat.kind != FileType::Symlink {
+            node.chmod(self.mode)?;
+        }
+        Ok(stat)
+    }
+
+    /// Returns whether it changed any. It removes before it sets, as the room for them is limited.
+    fn impose_xattrs(&self, node: &dyn Node) -> Result<bool> {
+        let present = node.xattrs()?;
+        for (name, value) in &present {
+            if self.xattrs.get(name).is_none_or(|wanted| wanted.len() < value.len() && name.starts_with(b"user.")) {
+                node.set_xattr(name, None)?;
+            }
+        }
+        for (name, value) in self.xattrs.iter().filter(|(name, value)| present.get(*name) != Some(value)) {
+            node.set_xattr(name, Some(value))?;
+        }
+        Ok(present != self.xattrs)
+    }
+}

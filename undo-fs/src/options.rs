@@ -1,0 +1,127 @@
+//! Opening a store.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use undo_recovery::Mode;
+use undo_txn::{Config, Engine, Phase};
+use undo_wal::storage::{Backend, Directory, Storage};
+
+use crate::ballast::Ballast;
+use crate::disk::{Disk, Linux};
+use crate::files::Files;
+use crate::home::{HOME, Home, find_root};
+use crate::{Error, Result, Store};
+
+/// How to open a [`Store`].
+#[derive(Clone, Debug)]
+pub struct Options {
+    config: Config,
+    workers: usize,
+    recovery: Mode,
+    backend: Backend,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Options { config: Config::default(), workers: 2, recovery: Mode::Deferred, backend: Backend::Auto }
+    }
+}
+
+impl Options {
+    /// How many threads revert and clean up in the background. Default 2.
+    pub fn workers(self, workers: usize) -> Self {
+        Options { workers, ..self }
+    }
+
+    /// Whether what a crash caught is undone after opening, which is the default, or before.
+    pub fn recovery(self, recovery: Mode) -> Self {
+        Options { recovery, ..self }
+    }
+
+    /// How the log is written.
+    pub fn backend(self, backend: Backend) -> Self {
+        Options { backend, ..self }
+    }
+
+    /// A transaction with this many bytes of undo or more is reverted in the background. Default 65536.
+    pub fn instant_abort_threshold(mut self, bytes: u64) -> Self {
+        self.config.instant_abort_threshold = bytes;
+        self
+    }
+
+    /// How long a change waits for other transactions. Default 10 s.
+    pub fn lock_timeout(mut self, timeout: Duration) -> Self {
+        self.config.lock_timeout = timeout;
+        self
+    }
+
+    /// The most undo that one transaction may log. Default: no limit.
+    pub fn max_undo_bytes(mut self, bytes: Option<u64>) -> Self {
+        self.config.max_undo_bytes = bytes;
+        self
+    }
+
+    /// For tests: replaces all the engine's settings.
+    #[doc(hidden)]
+    pub fn config(self, config: Config) -> Self {
+        Options { config, ..self }
+    }
+
+    /// Opens and recovers the store of `root`, making the directory and the store if need be.
+    ///
+    /// Fails with [`crate::ErrorKind::Busy`] while it is open elsewhere.
+    pub fn open(&self, root: impl AsRef<Path>) -> Result<Store> {
+        let root = root.as_ref();
+        let open = || {
+            make_root(&std::path::absolute(root)?)?;
+            let disk = Arc::new(Linux::open(root)?);
+            let log = disk.path().join(HOME).join("log");
+            self.open_on(disk, || Ok(Arc::new(Directory::open(log, self.backend)?)))
+        };
+        open().map_err(|error| error.at(root))
+    }
+
+    /// For tests: opens a store on any disk. `open_log` must also lock the store.
+    #[doc(hidden)]
+    pub fn open_on(
+        &self,
+        disk: Arc<dyn Disk>,
+        open_log: impl FnOnce() -> io::Result<Arc<dyn Storage>>,
+    ) -> Result<Store> {
+        let home = Home::open(&*disk)?;
+        let log = open_log()
+            .map_err(|error| if error.kind() == io::ErrorKind::WouldBlock { Error::Busy } else { error.into() })?;
+        let is_marked = home.check(log.list()?.iter().any(|name| name.ends_with(".seg")))?;
+        // Enough for a new segment, and for some restores.
+        let ballast = Ballast::new(log.clone(), u64::from(self.config.segment_size) * 3 / 2);
+        let inspect = |engine: &Engine<Files>| {
+            if is_marked {
+                return Ok(());
+            }
+            let is_unfinished =
+                |txn: &undo_txn::TransactionStatus| matches!(txn.phase, Phase::Aborted | Phase::Prepared);
+            let Files { home, disk, .. } = engine.resource();
+            home.claim(&**disk, engine.status().transactions.iter().any(is_unfinished))
+        };
+        let engine =
+            undo_recovery::recover(log, Files::new(disk, home, ballast)?, self.config.clone(), self.recovery, inspect)?;
+        Store::start(engine, self.workers)
+    }
+}
+
+/// Durably makes `root` if it is missing, unless it would lie within another root.
+fn make_root(root: &Path) -> Result<()> {
+    let missing = root.ancestors().take_while(|dir| !dir.exists()).count();
+    let existing = root.ancestors().nth(missing).unwrap_or(root).canonicalize()?;
+    if let Some(outer) = if missing > 0 { Some(&*existing) } else { existing.parent() }.and_then(find_root) {
+        return Err(Error::Refused(format!("it lies within the root {outer:?}, and roots cannot nest")));
+    }
+    if missing > 0 {
+        std::fs::create_dir_all(root)?;
+        root.ancestors().take(missing + 1).try_for_each(|dir| std::fs::File::open(dir)?.sync_all())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,129 @@
+//! Turning operations into changes: a batch is logged, flushed once, and then applied.
+//!
+//! A batch ends where an operation needs the result of an earlier one, or at its budget.
+
+mod content;
+mod names;
+mod planner;
+mod step;
+
+use std::io::Read;
+
+use undo_txn::{Plan, Transaction};
+
+use crate::files::Files;
+use crate::tree::Tree;
+use crate::{Error, Op, Result};
+use planner::{Cursor, Planner};
+use step::Step;
+
+const MAX_OPS: usize = 512;
+const MAX_LOGGED: u64 = 256 << 10;
+
+/// An error, and the operation that it belongs to.
+struct Fault(usize, Error);
+
+/// Applies operations to one transaction.
+pub(crate) struct Driver<'a> {
+    pub(crate) txn: &'a mut Transaction<Files>,
+    /// What the only operation, a `put`, takes its data from.
+    pub(crate) source: Option<&'a mut dyn Read>,
+    /// An error that has changed nothing leaves the transaction working.
+    pub(crate) is_lenient: bool,
+    /// Names filled since the log was last flushed, in directories of the transaction's own.
+    pub(crate) unflushed: &'a mut u32,
+}
+
+/// After a power cut, so many of the newest names in a directory that the transaction made may be rescued.
+const MAX_UNFLUSHED: u32 = 64;
+
+struct Batch<'a> {
+    steps: Vec<(usize, Step<'a>)>,
+    /// Where the next batch starts.
+    next: Cursor,
+    refusal: Option<Fault>,
+}
+
+impl Driver<'_> {
+    pub(crate) fn run(mut self, ops: &[Op]) -> Result<()> {
+        self.txn.check()?;
+        let mut cursor = Cursor::default();
+        while cursor.index < ops.len() {
+            cursor = self.run_batch(ops, cursor).map_err(|Fault(index, cause)| {
+                let error = ops[index].blame(index, cause);
+                if !self.is_lenient {
+                    self.txn.fail(&error);
+                }
+                error
+            })?;
+        }
+        Ok(())
+    }
+
+    fn run_batch(&mut self, ops: &[Op], from: Cursor) -> Result<Cursor, Fault> {
+        let first = |error| Fault(from.index, error);
+        let Batch { mut steps, next, refusal } = self.txn.plan(|plan| plan_batch(plan, ops, from)).map_err(first)?;
+        if let Some(refusal) = refusal {
+            return Err(refusal);
+        } else if steps.is_empty() {
+            return Ok(next);
+        }
+        for (index, step) in &mut steps {
+            step.fill(self.source.take()).map_err(|error| Fault(*index, error))?;
+        }
+        let (mut index, mut made) = (from.index, Vec::new());
+        let needs_flush = steps.iter().any(|(_, step)| step.needs_flush()) || *self.unflushed >= MAX_UNFLUSHED;
+        *self.unflushed = if needs_flush { 0 } else { *self.unflushed + steps.len() as u32 };
+        let change = |view: &undo_txn::View<Files>, dirty: &mut _| {
+            let tree = Tree::new(view);
+            for (step_index, step) in steps {
+                index = step_index;
+                let mut has_begun = false;
+                match step.apply(&tree, dirty, &mut has_begun) {
+                    Ok(new) => made.extend(new),
+                    Err(error) if has_begun => return Err(error),
+                    Err(error) => return Ok(Err(error)),
+                }
+            }
+            Ok(Ok(()))
+        };
+        let applied = if needs_flush { self.txn.apply(change) } else { self.txn.apply_within_own(change) };
+        let logged = if made.is_empty() || applied.is_err() {
+            Ok(())
+        } else {
+            self.txn.plan(|plan| made.iter().try_for_each(|obj| Planner::new(plan).log_made(obj)))
+        };
+        applied.flatten().and(logged).map(|()| next).map_err(|error| Fault(index, error))
+    }
+}
+
+fn plan_batch<'a>(plan: &Plan<Files>, ops: &'a [Op], from: Cursor) -> Result<Batch<'a>> {
+    let (planner, mut batch) = (Planner::new(plan), Batch { steps: Vec::new(), next: from, refusal: None });
+    let end = ops.len().min(from.index + MAX_OPS);
+    while batch.next.index < end {
+        let (index, mut cursor) = (batch.next.index, batch.next);
+        match planner.plan(&ops[index], &mut cursor) {
+            Ok(step) => batch.steps.extend(step.map(|step| (index, step))),
+            Err(again) if plan.is_blocked() && batch.next == from => {
+                // The keys that the next operations need are restored with the same sync.
+                for op in &ops[index + 1..end] {
+                    let _also_blocked = planner.plan(op, &mut Cursor::default());
+                }
+                return Err(again);
+            }
+            // A read of the disk may need what the steps so far will do, even to fail in the right way.
+            Err(_) if batch.next != from => break,
+            Err(error) => {
+                batch.refusal = Some(Fault(index, error));
+                break;
+            }
+        }
+        let is_finished = !std::mem::take(&mut cursor.has_more);
+        batch.next = if is_finished { Cursor { index: index + 1, ..Cursor::default() } } else { cursor };
+        let is_crowded = batch.steps.len() >= 4 && plan.resource().disk.is_short_of_handles();
+        if !is_finished || is_crowded || plan.logged_bytes() >= MAX_LOGGED {
+            break;
+        }
+    }
+    Ok(batch)
+}

@@ -1,0 +1,183 @@
+//! Planning the operations that fill, move or empty a name.
+
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use super::planner::{Cursor, Planner};
+use super::step::{NewFile, Step};
+use crate::error::errno;
+use crate::key::{self, Id, Key, Place, Role};
+use crate::object::Obj;
+use crate::walk::Target;
+use crate::{FileType, RenameFlag, Result};
+
+type Planned<'o> = Result<Option<Step<'o>>>;
+
+fn free(target: Target, is_for_dir: bool) -> Result<Target> {
+    match target.reached()? {
+        Target { found: Some(_), .. } => errno(Errno::EXIST),
+        Target { must_be_dir: true, .. } if !is_for_dir => errno(Errno::NOENT),
+        target => Ok(target),
+    }
+}
+
+fn contains(outer: &Obj, inner: &Obj) -> bool {
+    inner.trail.ancestry().any(|step| step.id == outer.id())
+}
+
+impl Planner<'_> {
+    /// Readies `obj` to leave its place, for `to` or for the stash.
+    fn uproot(&self, obj: &Obj, to: Option<Place>) -> Result<()> {
+        if obj.id() == Id::ROOT {
+            return errno(Errno::BUSY);
+        }
+        self.claim(Key::Object(obj.id()))?;
+        if self.outwait_users(obj)? {
+            self.plan.linger();
+        }
+        std::iter::once(obj.trail.place()).chain(to).try_for_each(|place| self.note(obj.id(), Role::Moved, place))
+    }
+
+    pub(super) fn create<'o>(&self, target: Target, data: &'o [u8], mode: Option<u32>, replaces: bool) -> Planned<'o> {
+        let target = target.reached()?;
+        let old = match &target.found {
+            _ if target.must_be_dir && !target.name.is_empty() => return errno(Errno::ISDIR),
+            Some(_) if !replaces => return errno(Errno::EXIST),
+            Some(old) if old.is_dir() => return errno(Errno::ISDIR),
+            old => old.as_ref(),
+        };
+        old.map_or(Ok(()), |old| self.uproot(old, None))?;
+        if self.plan.is_blocked() {
+            return Ok(None);
+        }
+        let inherited =
+            old.filter(|old| old.stat.kind == FileType::File).map(|old| self.tree.attributes(old)).transpose()?;
+        let mode = mode.or(inherited.as_ref().map(|old| old.mode)).unwrap_or(0o644);
+        let node = target.dir.node.make_file(mode & 0o777)?;
+        let file = target.dir.entry(&target.name, node.clone(), node.stat()?);
+        self.log_made(&file)?;
+        self.save_slot(target.place(), old, None)?;
+        let replaced = old.map(Obj::id);
+        Ok(Some(Step::Place(NewFile { dir: target.dir, file, data, mode, inherited, replaced })))
+    }
+
+    /// For what can be made only in place. Its identity is logged just afterwards.
+    fn intend(&self, target: &Target, link_target: Option<&[u8]>) -> Result<()> {
+        self.note(Id::intended(link_target), Role::Intended, target.place())?;
+        self.save_slot(target.place(), None, None)
+    }
+
+    pub(super) fn mkdir<'o>(
+        &self,
+        target: Target,
+        mode: Option<u32>,
+        parents: bool,
+        cursor: &mut Cursor,
+    ) -> Planned<'o> {
+        if parents && target.found.as_ref().is_some_and(Obj::is_dir) {
+            return Ok(None);
+        }
+        let target = if parents && !target.is_last { target } else { free(target, true)? };
+        self.intend(&target, None)?;
+        (cursor.has_more, cursor.done) = (!target.is_last, cursor.done + 1);
+        Ok(Some(Step::MakeDir(target.dir, target.name, mode.filter(|_| target.is_last).unwrap_or(0o755))))
+    }
+
+    pub(super) fn symlink<'o>(&self, target: Target, text: &'o [u8]) -> Planned<'o> {
+        let target = free(target, false)?;
+        self.intend(&target, Some(text))?;
+        Ok(Some(Step::MakeSymlink(target.dir, target.name, text)))
+    }
+
+    pub(super) fn announce<'o>(&self, target: Target, text: Option<&[u8]>) -> Planned<'o> {
+        let target = free(target, true)?;
+        self.intend(&target, text)?;
+        Ok(Some(Step::Allow { needs_flush: !self.is_fresh(target.dir.id())?, obj: target.dir }))
+    }
+
+    pub(super) fn adopt<'o>(&self, obj: &Obj) -> Planned<'o> {
+        // Anything else has a past that undo must keep.
+        if self.tree.first_occupant(obj.trail.place())?.is_none()
+            || self.tree.has_note(obj.id(), Role::Moved, obj.trail.place())?
+        {
+            return Err(crate::Error::Invalid("it was not announced"));
+        }
+        self.log_made(obj)?;
+        Ok(Some(Step::Allow { needs_flush: false, obj: obj.clone() }))
+    }
+
+    pub(super) fn link<'o>(&self, from: Target, to: &Path) -> Planned<'o> {
+        let obj = from.existing()?;
+        let to = free(self.resolve(to)?, false)?;
+        if obj.is_dir() {
+            return errno(Errno::PERM);
+        }
+        self.uproot(obj, Some(to.place()))?;
+        self.plan.lock(&Key::Slot(from.place()).encode())?;
+        self.save_slot(to.place(), None, None)?;
+        Ok(Some(Step::Link(to.dir, to.name, obj.clone())))
+    }
+
+    /// The checks come in the order of the kernel's, so the errors are the same.
+    pub(super) fn rename<'o>(&self, from: Target, to: &Path, flag: RenameFlag) -> Planned<'o> {
+        let (from, to) = (from.reached()?, self.resolve(to)?.reached()?);
+        if from.name.is_empty() || to.name.is_empty() {
+            return errno(Errno::BUSY);
+        }
+        let Some(obj) = &from.found else { return errno(Errno::NOENT) };
+        let swaps = flag == RenameFlag::Exchange;
+        let error = match &to.found {
+            Some(_) if flag == RenameFlag::NoReplace => Some(Errno::EXIST),
+            None if swaps => Some(Errno::NOENT),
+            Some(other) if swaps && to.must_be_dir && !other.is_dir() => Some(Errno::NOTDIR),
+            _ if !obj.is_dir() && (from.must_be_dir || to.must_be_dir && !swaps) => Some(Errno::NOTDIR),
+            _ if contains(obj, &to.dir) => Some(Errno::INVAL),
+            Some(other) if contains(other, &from.dir) => Some(if swaps { Errno::INVAL } else { Errno::NOTEMPTY }),
+            Some(other) if other.id() == obj.id() => return Ok(None),
+            Some(other) if !swaps && obj.is_dir() && !other.is_dir() => Some(Errno::NOTDIR),
+            Some(other) if !swaps && !obj.is_dir() && other.is_dir() => Some(Errno::ISDIR),
+            _ => None,
+        };
+        error.map_or(Ok(()), errno)?;
+        if let Some(other) = &to.found {
+            if other.is_dir() && !swaps {
+                self.must_be_empty(other)?;
+            }
+            self.uproot(other, Some(from.place()))?;
+        }
+        self.uproot(obj, Some(to.place()))?;
+        // Undo goes backwards, so it meets the source first, and moves the object straight back.
+        self.save_slot(to.place(), to.found.as_ref(), swaps.then(|| from.place()))?;
+        self.save_slot(from.place(), Some(obj), Some(to.place()))?;
+        Ok(Some(Step::Rename { from, to, swaps }))
+    }
+
+    fn must_be_empty(&self, dir: &Obj) -> Result<()> {
+        self.must_be_settled(&key::slots_of(dir.id()))?;
+        self.claim(Key::Object(dir.id()))?;
+        self.outwait_users(dir)?;
+        let page = self.tree.insist(&[dir], || self.tree.entries(dir, None, 0))?;
+        if page.more { errno(Errno::NOTEMPTY) } else { Ok(()) }
+    }
+
+    pub(super) fn unlink<'o>(&self, target: Target) -> Planned<'o> {
+        if target.existing()?.is_dir() { errno(Errno::ISDIR) } else { self.remove(&target) }
+    }
+
+    pub(super) fn rmdir<'o>(&self, target: Target) -> Planned<'o> {
+        match target.existing()? {
+            obj if !obj.is_dir() => return errno(Errno::NOTDIR),
+            obj if obj.id() != Id::ROOT => self.must_be_empty(obj)?,
+            _ => {}
+        }
+        self.remove(&target)
+    }
+
+    pub(super) fn remove<'o>(&self, target: &Target) -> Planned<'o> {
+        let obj = target.existing()?;
+        self.uproot(obj, None)?;
+        self.save_slot(target.place(), Some(obj), None)?;
+        Ok(Some(Step::Remove(target.dir.clone(), obj.clone())))
+    }
+}

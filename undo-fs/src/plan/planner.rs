@@ -1,0 +1,228 @@
+//! A writer's view of the tree: it takes each key that it looks at, so what it finds on the disk is right.
+
+use std::cell::RefCell;
+use std::path::Path;
+
+use foldhash::{HashMap, HashSet};
+use rustix::io::Errno;
+use undo_txn::{Plan, Standing};
+
+use super::step::{Change, Step};
+use crate::error::errno;
+use crate::files::Files;
+use crate::image::{Image, ObjectImage, SlotImage, State};
+use crate::key::{self, Id, Key, Place, Role};
+use crate::object::{Obj, bytes_of};
+use crate::op::Extent;
+use crate::tree::Tree;
+use crate::walk::{Guide, Split, Target};
+use crate::{Error, FileType, Op, Result};
+
+/// How far the operations have got. A large one takes several batches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Cursor {
+    pub(super) index: usize,
+    /// Within the operation. Its meaning is the operation's own.
+    pub(super) done: u64,
+    /// Set by an operation that is not finished.
+    pub(super) has_more: bool,
+}
+
+pub(super) struct Planner<'a> {
+    pub(super) plan: &'a Plan<'a, Files>,
+    pub(super) tree: Tree<'a>,
+    /// Keys that this batch is going to change, and the prefixes of the directories whose entries it will.
+    pending: RefCell<HashSet<Vec<u8>>>,
+    parents: RefCell<HashMap<Vec<u8>, Obj>>,
+}
+
+impl Guide for Planner<'_> {
+    fn files(&self) -> &Files {
+        self.tree.files
+    }
+
+    fn top(&self) -> Result<Obj> {
+        self.tree.root()
+    }
+
+    fn child(&self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
+        self.claim(Key::Slot(dir.slot(name)))?;
+        match dir.lookup(name)? {
+            Some(obj) if obj.node.settle()? => dir.lookup(name),
+            found => Ok(found),
+        }
+    }
+
+    fn pass(&self, obj: &Obj) -> Result<()> {
+        self.claim(Key::Object(obj.id()))?;
+        // Once blocked nothing can be logged, but the claims further down are still worth collecting.
+        if self.plan.is_blocked() { Ok(()) } else { self.note(obj.id(), Role::Pinned, obj.trail.place()) }
+    }
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(plan: &'a Plan<'a, Files>) -> Self {
+        Planner { plan, tree: Tree::new(plan), pending: RefCell::default(), parents: RefCell::default() }
+    }
+
+    /// Logs what `op` needs. If it fails nothing has changed, and it may be tried again in the next batch.
+    pub(super) fn plan<'o>(&self, op: &'o Op, cursor: &mut Cursor) -> Result<Option<Step<'o>>> {
+        op.check()?;
+        let target = self.resolve(op.paths().0)?;
+        match op {
+            Op::Create { data, mode, .. } => self.create(target, data, *mode, false),
+            Op::Put { data, mode, .. } => self.create(target, data, *mode, true),
+            Op::Write { data, offset, .. } => self.write(target.regular_file()?, data, *offset, cursor),
+            Op::Truncate { length, .. } => self.truncate(target.regular_file()?, *length, cursor),
+            Op::Chmod { mode, .. } => self.alter(target, Change::Mode(*mode)),
+            Op::Chown { uid, gid, .. } => self.alter(target, Change::Owner(*uid, *gid)),
+            Op::SetMtime { mtime, .. } => self.alter(target, Change::Mtime(*mtime)),
+            Op::SetXattr { name, data, .. } => self.alter(target, Change::Xattr(name, Some(data))),
+            Op::RemoveXattr { name, .. } => self.alter(target, Change::Xattr(name, None)),
+            Op::Mkdir { mode, parents, .. } => self.mkdir(target, *mode, *parents, cursor),
+            Op::Symlink { target: text, .. } => self.symlink(target, bytes_of(text)),
+            Op::Link { to, .. } => self.link(target, to),
+            Op::Rename { to, flag, .. } => self.rename(target, to, *flag),
+            Op::Unlink { .. } => self.unlink(target),
+            Op::Rmdir { .. } => self.rmdir(target),
+            Op::RemoveTree { .. } => self.remove(&target),
+            Op::Lock { .. } => self.lock(&target).map(|()| None),
+            Op::Expect { data, .. } => self.expect(&target, data.as_deref()).map(|()| None),
+            Op::Announce { target: text, .. } => self.announce(target, text.as_deref().map(bytes_of)),
+            Op::Adopt { .. } => self.adopt(target.existing()?),
+            Op::Expose { extent, .. } => self.expose(target.existing()?, *extent, cursor),
+        }
+    }
+
+    pub(super) fn resolve(&self, path: &Path) -> Result<Target> {
+        let split = Split::new(path)?;
+        if let Some(dir) = self.parents.borrow().get(split.parent) {
+            return split.finish(self, dir.clone());
+        }
+        match split.find_parent(self)? {
+            Ok(dir) => {
+                self.parents.borrow_mut().insert(split.parent.into(), dir.clone());
+                split.finish(self, dir)
+            }
+            Err(missing) => Ok(*missing),
+        }
+    }
+
+    /// Fails, which ends the batch, if an earlier operation of it is going to change `key`.
+    pub(super) fn must_be_settled(&self, key: &[u8]) -> Result<()> {
+        if self.pending.borrow().contains(key) { Err(undo_txn::Error::Again.into()) } else { Ok(()) }
+    }
+
+    pub(super) fn claim(&self, key: Key) -> Result<Option<undo_txn::Holder>> {
+        let key = key.encode();
+        self.must_be_settled(&key)?;
+        self.plan.claim(&key)
+    }
+
+    pub(super) fn note(&self, id: Id, role: Role, place: Place) -> Result<()> {
+        self.plan.lock(&Key::Note { id, xid: self.plan.xid(), role, place }.encode())
+    }
+
+    /// Waits for the open transactions that use `obj`. Returns whether an aborted one may yet have to find it.
+    pub(super) fn outwait_users(&self, obj: &Obj) -> Result<bool> {
+        let (notes, mut is_sought) = (key::notes_of(obj.id()), false);
+        let is_anothers =
+            |holder: &undo_txn::Holder| holder.xid != self.plan.xid() && holder.standing != Standing::Ended;
+        self.tree.find_key(&notes, &notes, is_anothers, |_, holder| {
+            is_sought = true;
+            self.plan.wait_for(holder).map(|()| None::<()>)
+        })?;
+        Ok(is_sought)
+    }
+
+    pub(super) fn save_slot(&self, place: Place, occupant: Option<&Obj>, moves_to: Option<Place>) -> Result<()> {
+        let key = Key::Slot(place).encode();
+        self.plan.needs_clean_up();
+        self.plan.save_step(&key, SlotImage { occupant: occupant.map(Obj::id), moves_to }.encode())?;
+        if occupant.is_some_and(|obj| obj.stat.kind != FileType::File) {
+            self.parents.borrow_mut().clear();
+        }
+        self.pending.borrow_mut().extend([key, key::slots_of(place.dir)]);
+        Ok(())
+    }
+
+    /// Returns whether its contents need no images, as the transaction has made it since its last savepoint.
+    pub(super) fn save_object(&self, obj: &Obj) -> Result<bool> {
+        let key = Key::Object(obj.id()).encode();
+        self.must_be_settled(&key)?;
+        let mut is_new_image = false;
+        self.plan.save(&key, || {
+            is_new_image = true;
+            Ok(ObjectImage { place: obj.trail.place(), state: State::Was(self.tree.attributes(obj)?) }.encode())
+        })?;
+        if obj.is_dir() {
+            self.parents.borrow_mut().clear();
+        }
+        self.pending.borrow_mut().insert(key);
+        Ok(!is_new_image && self.is_fresh(obj.id())?)
+    }
+
+    pub(super) fn is_fresh(&self, id: Id) -> Result<bool> {
+        let own = self.plan.claim(&Key::Object(id).encode())?;
+        Ok(own.is_some_and(|own| self.plan.is_since_savepoint(&own)) && self.tree.has_made(id)?)
+    }
+
+    pub(super) fn log_made(&self, obj: &Obj) -> Result<()> {
+        let image = ObjectImage { place: obj.trail.place(), state: State::Made { is_dir: obj.is_dir() } };
+        self.plan.save_step(&Key::Object(obj.id()).encode(), image.encode())
+    }
+
+    fn alter<'o>(&self, target: Target, change: Change<'o>) -> Result<Option<Step<'o>>> {
+        let obj = target.existing()?;
+        match change {
+            Change::Mode(_) if obj.stat.kind == FileType::Symlink => return errno(Errno::LOOP),
+            Change::Owner(_, Some(gid)) if gid != obj.stat.gid && !self.files().disk.may_use_group(obj.stat.gid) => {
+                self.claim(Key::Object(obj.id()))?;
+                // Undo could not give it back to its group.
+                return errno(Errno::PERM);
+            }
+            Change::Mtime(_) => self.save_metadata(obj, Extent::Time),
+            _ => self.save_metadata(obj, Extent::Attributes),
+        }?;
+        Ok(Some(Step::Alter(obj.clone(), change)))
+    }
+
+    /// Returns what [`Planner::save_object`] does.
+    pub(super) fn save_metadata(&self, obj: &Obj, extent: Extent) -> Result<bool> {
+        if obj.is_dir() && extent == Extent::Attributes {
+            self.outwait_users(obj)?;
+        }
+        let is_fresh = self.save_object(obj)?;
+        match extent {
+            Extent::Time if !is_fresh => self.note(obj.id(), Role::Dated, obj.trail.place())?,
+            Extent::Content if !is_fresh => self.note(obj.id(), Role::Written, obj.trail.place())?,
+            _ => {}
+        }
+        Ok(is_fresh)
+    }
+
+    fn lock(&self, target: &Target) -> Result<()> {
+        if let Some(obj) = &target.found {
+            self.claim(Key::Object(obj.id()))?;
+            self.plan.lock(&Key::Object(obj.id()).encode())?;
+        }
+        self.plan.lock(&Key::Slot(target.place()).encode())
+    }
+
+    fn expect(&self, target: &Target, data: Option<&[u8]>) -> Result<()> {
+        self.lock(target)?;
+        let instead = match (&target.found, data) {
+            (None, None) => return Ok(()),
+            (None, Some(_)) => "it does not exist",
+            (Some(_), None) => "it exists",
+            (Some(obj), Some(_)) if obj.stat.kind != FileType::File => "it is not a regular file",
+            (Some(obj), Some(data))
+                if obj.stat.size == data.len() as u64 && self.tree.read_file(obj, 0, data.len())?.0 == data =>
+            {
+                return Ok(());
+            }
+            (Some(_), Some(_)) => "it holds other data",
+        };
+        Err(Error::ExpectationFailed(instead))
+    }
+}

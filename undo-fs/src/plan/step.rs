@@ -1,0 +1,169 @@
+//! The system calls that make a planned change. Only planning makes a step, and only a flush lets it run.
+
+use std::io::{self, Read};
+
+use crate::dirty::Dirty;
+use crate::disk::Node;
+use crate::image::Attributes;
+use crate::key::Id;
+use crate::object::Obj;
+use crate::tree::Tree;
+use crate::walk::Target;
+use crate::{RenameFlag, Result, Timestamp};
+
+const SETGID: u32 = 0o2000;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Change<'a> {
+    Mode(u32),
+    Owner(Option<u32>, Option<u32>),
+    Mtime(Timestamp),
+    Xattr(&'a [u8], Option<&'a [u8]>),
+}
+
+/// A file that has no name yet.
+#[derive(Debug)]
+pub(super) struct NewFile<'a> {
+    pub(super) dir: Obj,
+    pub(super) file: Obj,
+    pub(super) data: &'a [u8],
+    pub(super) mode: u32,
+    pub(super) inherited: Option<Attributes>,
+    pub(super) replaced: Option<Id>,
+}
+
+#[derive(Debug)]
+pub(super) enum Step<'a> {
+    Place(NewFile<'a>),
+    MakeDir(Obj, Vec<u8>, u32),
+    MakeSymlink(Obj, Vec<u8>, &'a [u8]),
+    Link(Obj, Vec<u8>, Obj),
+    Rename {
+        from: Target,
+        to: Target,
+        swaps: bool,
+    },
+    Remove(Obj, Obj),
+    Alter(Obj, Change<'a>),
+    Write(Obj, &'a [u8], u64),
+    SetLen(Obj, u64),
+    /// The caller makes the change itself.
+    Allow {
+        obj: Obj,
+        needs_flush: bool,
+    },
+}
+
+/// Gives a new object what the umask took from `mode`. A default ACL takes the place of the umask, and stands.
+fn unmask(dir: &Obj, node: &dyn Node, has: u32, mode: u32) -> Result<()> {
+    let has_default_acl =
+        || dir.node.xattr_names().map(|names| names.iter().any(|name| name == b"system.posix_acl_default"));
+    let wanted = if has & 0o777 != mode & 0o777 && has_default_acl()? { has & 0o777 | mode & 0o7000 } else { mode };
+    Ok(if wanted == has { Ok(()) } else { node.chmod(wanted) }?)
+}
+
+struct Appender<'a>(&'a dyn Node, u64);
+
+impl io::Write for Appender<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write_at(bytes, self.1)?;
+        self.1 += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Step<'_> {
+    pub(super) fn needs_flush(&self) -> bool {
+        !matches!(self, Step::Allow { needs_flush: false, .. })
+    }
+
+    /// Fills a new file. Nobody can see it yet, so this needs neither the log nor the latch.
+    pub(super) fn fill(&mut self, source: Option<&mut dyn Read>) -> Result<()> {
+        let Step::Place(NewFile { dir, file, data, mode, inherited, .. }) = self else { return Ok(()) };
+        match source {
+            Some(source) => {
+                drop(io::copy(&mut io::BufReader::with_capacity(1 << 20, source), &mut Appender(&*file.node, 0))?)
+            }
+            None => file.node.write_at(data, 0)?,
+        }
+        match inherited.take() {
+            Some(old) => Attributes { mode: *mode, ..old }.impose(&*file.node).map(drop),
+            None => unmask(dir, &*file.node, file.stat.mode, *mode),
+        }
+    }
+
+    /// Returns the object that it made in place, if any. Sets `has_begun` once a failure would leave half a change.
+    pub(super) fn apply(self, tree: &Tree, dirty: &mut Dirty, has_begun: &mut bool) -> Result<Option<Obj>> {
+        let (files, xid) = (tree.files, tree.view.xid());
+        let just_made = |dir: &Obj, name: &[u8]| dir.node.lookup(name).map(|(node, stat)| dir.entry(name, node, stat));
+        match self {
+            Step::Place(NewFile { dir, file, replaced: None, .. }) => {
+                files.touch(dirty, [&file, &dir]);
+                dir.node.link(&file.trail.name, &*file.node)?;
+            }
+            Step::Place(NewFile { dir, file, replaced: Some(old), .. }) => {
+                let shelf = files.stash.make_shelf(xid)?;
+                files.touch(dirty, [&file, &dir, &shelf.0, &files.stash.top]);
+                // One exchange then puts the new file in its place, and the old one under its name in the stash.
+                let name = shelf.add(old, |name| Ok(shelf.0.node.link(name, &*file.node)?))?;
+                shelf.0.node.rename(&name, &*dir.node, &file.trail.name, RenameFlag::Exchange)?;
+            }
+            Step::MakeDir(dir, name, mode) => {
+                files.touch(dirty, [&dir]);
+                dir.node.make_dir(&name, mode)?;
+                *has_begun = true;
+                let made = just_made(&dir, &name)?;
+                files.touch(dirty, [&made]);
+                unmask(&dir, &*made.node, made.stat.mode, mode | made.stat.mode & SETGID)?;
+                return Ok(Some(made));
+            }
+            Step::MakeSymlink(dir, name, target) => {
+                files.touch(dirty, [&dir]);
+                dir.node.make_symlink(&name, target)?;
+                *has_begun = true;
+                let made = just_made(&dir, &name)?;
+                files.touch(dirty, [&made]);
+                return Ok(Some(made));
+            }
+            Step::Link(dir, name, obj) => {
+                files.touch(dirty, [&obj, &dir]);
+                dir.node.link(&name, &*obj.node)?;
+            }
+            Step::Rename { from, to, swaps } => {
+                files.touch(dirty, [&from.dir, &to.dir]);
+                let flag = if to.found.is_some() { RenameFlag::Exchange } else { RenameFlag::NoReplace };
+                let rename = || Ok(from.dir.node.rename(&from.name, &*to.dir.node, &to.name, flag)?);
+                let Some(old) = to.found.as_ref().filter(|_| !swaps) else { return rename().map(|()| None) };
+                // By way of an exchange, so that the destination is never missing.
+                tree.insist(&[old][..usize::from(old.is_dir())], rename)?;
+                *has_begun = true;
+                tree.park(xid, &from.dir, &from.dir.entry(&from.name, old.node.clone(), old.stat), false, dirty)?;
+            }
+            Step::Remove(dir, obj) => tree.park(xid, &dir, &obj, false, dirty)?,
+            Step::Alter(obj, change) => {
+                files.touch(dirty, [&obj]);
+                match change {
+                    Change::Mode(mode) => obj.node.chmod(mode),
+                    Change::Owner(uid, gid) => obj.node.chown(uid, gid),
+                    Change::Mtime(mtime) => obj.node.set_mtime(mtime),
+                    Change::Xattr(name, value) => obj.node.set_xattr(name, value),
+                }?;
+            }
+            Step::Write(file, data, offset) => {
+                files.touch(dirty, [&file]);
+                *has_begun = true;
+                file.node.write_at(data, offset)?;
+            }
+            Step::SetLen(file, length) => {
+                files.touch(dirty, [&file]);
+                file.node.set_len(length)?;
+            }
+            Step::Allow { obj, .. } => files.touch(dirty, [&obj]),
+        }
+        Ok(None)
+    }
+}

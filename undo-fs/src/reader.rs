@@ -1,0 +1,93 @@
+//! The reads that a store, a transaction and a prepared transaction share.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use undo_txn::{Engine, View};
+
+use crate::files::Files;
+use crate::object::bytes_of;
+use crate::tree::Tree;
+use crate::{Change, Metadata, Page, Result};
+
+/// Reads the tree: the committed state, and the changes of the transaction that it came from, if any.
+///
+/// Each call sees what is committed when it runs. None waits for a transaction, and none fails one.
+#[derive(Clone, Copy, Debug)]
+pub struct Reader<'a>(pub(crate) Viewpoint<'a>);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Viewpoint<'a> {
+    Committed(&'a Engine<Files>),
+    Open(&'a undo_txn::Transaction<Files>),
+    Prepared(&'a Engine<Files>, &'a str),
+}
+
+impl<'a> Reader<'a> {
+    fn look<T>(self, read: impl Fn(&Tree) -> Result<T>) -> Result<T> {
+        let read = |view: &View<Files>| read(&Tree::new(view));
+        match self.0 {
+            Viewpoint::Committed(engine) => engine.read(read),
+            Viewpoint::Open(txn) => txn.read(read),
+            Viewpoint::Prepared(engine, gid) => engine.read_prepared(gid, read),
+        }
+    }
+
+    fn look_at<T>(self, path: &Path, read: impl Fn(&Tree, &Path) -> Result<T>) -> Result<T> {
+        self.look(|tree| read(tree, path).map_err(|error| error.at(path)))
+    }
+
+    /// An object's metadata. A symlink is not followed.
+    pub fn stat(self, path: impl AsRef<Path>) -> Result<Metadata> {
+        self.look_at(path.as_ref(), |tree, path| tree.stat(path))
+    }
+
+    /// A whole file.
+    pub fn read(self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        self.read_at(path, 0, usize::MAX).map(|(data, _)| data)
+    }
+
+    /// Up to `len` bytes from `offset`, and whether they reach the end of the file.
+    pub fn read_at(self, path: impl AsRef<Path>, offset: u64, len: usize) -> Result<(Vec<u8>, bool)> {
+        self.look_at(path.as_ref(), |tree, path| tree.read(path, offset, len))
+    }
+
+    /// Streams a file. A commit may fall between two of its reads, unless the transaction has locked the file.
+    pub fn open(self, path: impl Into<PathBuf>) -> Result<impl io::Read + 'a> {
+        let path = path.into();
+        self.read_at(&path, 0, 0)?;
+        Ok(io::BufReader::with_capacity(1 << 20, Stream { reader: self, path, offset: 0 }))
+    }
+
+    /// A directory's names, in byte order. The root is `"."`.
+    pub fn list(self, path: impl AsRef<Path>) -> Result<Vec<std::ffi::OsString>> {
+        self.list_page(path, None, usize::MAX).map(|page| page.items)
+    }
+
+    /// The first `limit` names that sort after `after`.
+    pub fn list_page(self, path: impl AsRef<Path>, after: Option<&OsStr>, limit: usize) -> Result<Page> {
+        self.look_at(path.as_ref(), |tree, path| tree.list(path, after.map(OsStr::as_bytes), limit))
+    }
+
+    /// The first `limit` of the transaction's changes whose paths sort after `after`. It reads all its records.
+    pub fn diff(self, after: Option<&Path>, limit: usize) -> Result<Page<Change>> {
+        self.look(|tree| tree.diff(after.map(bytes_of), limit))
+    }
+}
+
+struct Stream<'a> {
+    reader: Reader<'a>,
+    path: PathBuf,
+    offset: u64,
+}
+
+impl io::Read for Stream<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let (data, _) = self.reader.read_at(&self.path, self.offset, buffer.len()).map_err(io::Error::other)?;
+        buffer[..data.len()].copy_from_slice(&data);
+        self.offset += data.len() as u64;
+        Ok(data.len())
+    }
+}

@@ -1,0 +1,124 @@
+//! The handle of an open store.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use undo_txn::{Engine, Rollback, Status, Xid};
+use undo_worker::Pool;
+
+use crate::files::Files;
+use crate::reader::Viewpoint;
+use crate::{Options, Reader, Result, Transaction};
+
+/// The most paths that [`Store::rescued`] returns.
+const MAX_RESCUED: usize = 10_000;
+
+/// A directory tree with transactions. Clones share it, and any thread may use it.
+///
+/// Dropping the last clone stops the workers at once, and the next opening resumes their work. Call
+/// [`Store::drain`] first if other programs are to read the directory.
+#[derive(Clone, Debug)]
+pub struct Store(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    engine: Engine<Files>,
+    pool: Option<Pool<Files>>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.pool = None;
+        if let Err(error) = self.engine.flush() {
+            tracing::warn!(%error, "the store was not closed cleanly; the next opening recovers it");
+        }
+    }
+}
+
+impl Store {
+    /// Opens the store of `root` with default [`Options`], making both if need be.
+    pub fn open(root: impl AsRef<Path>) -> Result<Store> {
+        Options::default().open(root)
+    }
+
+    pub(crate) fn start(engine: Engine<Files>, workers: usize) -> Result<Store> {
+        let store = Store(Arc::new(Shared { pool: Some(Pool::start(&engine, workers)?), engine }));
+        store.replenish();
+        Ok(store)
+    }
+
+    fn replenish(&self) {
+        self.0.engine.resource().ballast.replenish(|| undo_txn::internal::has_backlog(&self.0.engine));
+    }
+
+    /// The root's absolute path.
+    pub fn root(&self) -> &Path {
+        self.0.engine.resource().disk.path()
+    }
+
+    /// Starts a transaction.
+    pub fn begin(&self) -> Transaction {
+        self.replenish();
+        Transaction::new(self.0.engine.begin())
+    }
+
+    /// Reads the committed state.
+    pub fn reader(&self) -> Reader<'_> {
+        Reader(Viewpoint::Committed(&self.0.engine))
+    }
+
+    /// Reads a whole file: see [`Store::reader`].
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        self.reader().read(path)
+    }
+
+    /// Reads the committed state with the changes of the transaction that is prepared as `gid`.
+    pub fn prepared<'a>(&'a self, gid: &'a str) -> Reader<'a> {
+        Reader(Viewpoint::Prepared(&self.0.engine, gid))
+    }
+
+    /// Commits the transaction that is prepared as `gid`.
+    pub fn commit_prepared(&self, gid: &str) -> Result<()> {
+        self.0.engine.commit_prepared(gid)
+    }
+
+    /// Rolls back the transaction that is prepared as `gid`. With `wait`, the directory is restored on return.
+    pub fn rollback_prepared(&self, gid: &str, wait: bool) -> Result<Rollback> {
+        self.0.engine.rollback_prepared(gid, wait)
+    }
+
+    /// Returns when every transaction that has ended is durably reverted and cleaned up, with or without workers.
+    ///
+    /// Fails with [`crate::ErrorKind::RevertFailed`], after finishing the rest, if one cannot be.
+    pub fn drain(&self) -> Result<()> {
+        self.0.engine.drain()
+    }
+
+    /// Gives up on a revert or clean-up that keeps failing. What cannot be put back goes to `.undo/rescued/`.
+    pub fn abandon(&self, xid: Xid) -> Result<()> {
+        self.0.engine.abandon(xid)
+    }
+
+    /// Takes a checkpoint now. The store also takes them by itself.
+    pub fn checkpoint(&self) -> Result<()> {
+        self.0.engine.checkpoint()
+    }
+
+    /// The transactions that are not yet finished, the last recovery, and the space in use.
+    pub fn status(&self) -> Status {
+        self.0.engine.status()
+    }
+
+    /// What is in `.undo/rescued/`, relative to the root: the newest 10,000. The store never removes these.
+    pub fn rescued(&self) -> Result<Vec<PathBuf>> {
+        self.0.engine.resource().rescued(MAX_RESCUED)
+    }
+
+    /// For tests: runs the `pick`th of the jobs that are due, for as long as `go_on` says. False if there is none.
+    #[doc(hidden)]
+    pub fn work(&self, pick: usize, go_on: &dyn Fn() -> bool) -> bool {
+        let jobs = undo_txn::internal::due(&self.0.engine, 16);
+        let job = pick.checked_rem(jobs.len()).map(|index| jobs[index].clone());
+        job.map(|job| undo_txn::internal::run(&self.0.engine, job, go_on)).is_some()
+    }
+}

@@ -1,0 +1,260 @@
+//! The handle of a transaction.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use undo_txn::{Rollback, Xid};
+
+use crate::files::Files;
+use crate::plan::Driver;
+use crate::reader::Viewpoint;
+use crate::{Op, Reader, RenameFlag, Result, Timestamp};
+
+/// A set of changes that happen wholly or not at all. Dropping it rolls it back.
+///
+/// After a failed change it accepts only a rollback, whole or to a savepoint. Each method that changes something
+/// costs a flush of the log, so give many changes to [`Transaction::apply`] at once.
+#[derive(Debug)]
+pub struct Transaction {
+    inner: undo_txn::Transaction<Files>,
+    unflushed: u32,
+}
+
+impl Transaction {
+    pub(crate) fn new(inner: undo_txn::Transaction<Files>) -> Self {
+        Transaction { inner, unflushed: 0 }
+    }
+
+    /// Its number.
+    pub fn xid(&self) -> Xid {
+        self.inner.xid()
+    }
+
+    /// Overrides [`crate::Options::instant_abort_threshold`].
+    pub fn set_instant_abort_threshold(&mut self, bytes: u64) {
+        self.inner.set_instant_abort_threshold(bytes);
+    }
+
+    /// Overrides [`crate::Options::lock_timeout`].
+    pub fn set_lock_timeout(&mut self, timeout: Duration) {
+        self.inner.set_lock_timeout(timeout);
+    }
+
+    /// Reads the committed state with this transaction's changes.
+    pub fn reader(&self) -> Reader<'_> {
+        Reader(Viewpoint::Open(&self.inner))
+    }
+
+    /// Reads a whole file: see [`Transaction::reader`].
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        self.reader().read(path)
+    }
+
+    fn drive(&mut self, ops: &[Op], source: Option<&mut dyn Read>, is_lenient: bool) -> Result<()> {
+        let source = source.map(|source| source as &mut dyn Read);
+        Driver { txn: &mut self.inner, source, is_lenient, unflushed: &mut self.unflushed }.run(ops)
+    }
+
+    /// Applies operations in order. [`crate::Error::index`] says which one failed.
+    pub fn apply(&mut self, ops: &[Op]) -> Result<()> {
+        self.drive(ops, None, false)
+    }
+
+    /// Applies a `Create`, `Put` or `Write` with data of any size from `source`, in place of its own.
+    pub fn apply_from(&mut self, op: Op, mut source: impl Read) -> Result<()> {
+        const PART: u64 = 4 << 20;
+        let (path, mut offset) = match op {
+            Op::Create { .. } | Op::Put { .. } => return self.drive(&[op], Some(&mut source), false),
+            Op::Write { path, offset, .. } => (path, offset),
+            _ => {
+                return Err(op.blame(0, crate::Error::Invalid("it takes no stream")))
+                    .inspect_err(|error| self.fail(error));
+            }
+        };
+        loop {
+            let mut data = Vec::new();
+            let read = source.by_ref().take(PART).read_to_end(&mut data);
+            let part = Op::Write { path: path.clone(), data, offset };
+            let len = read.map_err(|error| part.blame(0, error.into())).inspect_err(|error| self.fail(error))? as u64;
+            self.apply(&[part])?;
+            offset = offset.map(|offset| offset + len);
+            if len < PART {
+                return Ok(());
+            }
+        }
+    }
+
+    /// For `undo-exec`: applies one operation. A refusal that has changed nothing leaves the transaction working.
+    #[doc(hidden)]
+    pub fn attempt(&mut self, op: &Op) -> Result<()> {
+        self.drive(std::slice::from_ref(op), None, true)
+    }
+
+    /// For `undo-exec`: call it a few times a second while exposed files may change. It fails if the transaction has.
+    #[doc(hidden)]
+    pub fn keep_alive(&mut self) -> Result<()> {
+        self.inner.check().and_then(|()| self.inner.keep_alive())
+    }
+
+    /// Marks the transaction as failed, as a failed change would.
+    pub fn fail(&mut self, cause: &dyn std::fmt::Display) {
+        self.inner.fail(cause);
+    }
+
+    /// Fails if the transaction has.
+    pub fn check(&self) -> Result<()> {
+        self.inner.check()
+    }
+
+    /// See [`Op::Create`].
+    pub fn create(&mut self, path: impl Into<PathBuf>, data: impl Into<Vec<u8>>) -> Result<()> {
+        self.apply(&[Op::Create { path: path.into(), data: data.into(), mode: None }])
+    }
+
+    /// See [`Op::Put`].
+    pub fn put(&mut self, path: impl Into<PathBuf>, data: impl Into<Vec<u8>>) -> Result<()> {
+        self.apply(&[Op::Put { path: path.into(), data: data.into(), mode: None }])
+    }
+
+    /// Like [`Transaction::put`], with data of any size.
+    pub fn put_from(&mut self, path: impl Into<PathBuf>, source: impl Read) -> Result<()> {
+        self.apply_from(Op::Put { path: path.into(), data: Vec::new(), mode: None }, source)
+    }
+
+    /// Writes in place at `offset`.
+    pub fn write_at(&mut self, path: impl Into<PathBuf>, data: impl Into<Vec<u8>>, offset: u64) -> Result<()> {
+        self.apply(&[Op::Write { path: path.into(), data: data.into(), offset: Some(offset) }])
+    }
+
+    /// Writes at the end of a file.
+    pub fn append(&mut self, path: impl Into<PathBuf>, data: impl Into<Vec<u8>>) -> Result<()> {
+        self.apply(&[Op::Write { path: path.into(), data: data.into(), offset: None }])
+    }
+
+    /// See [`Op::Truncate`].
+    pub fn truncate(&mut self, path: impl Into<PathBuf>, length: u64) -> Result<()> {
+        self.apply(&[Op::Truncate { path: path.into(), length }])
+    }
+
+    /// See [`Op::Chmod`].
+    pub fn chmod(&mut self, path: impl Into<PathBuf>, mode: u32) -> Result<()> {
+        self.apply(&[Op::Chmod { path: path.into(), mode }])
+    }
+
+    /// See [`Op::Chown`].
+    pub fn chown(&mut self, path: impl Into<PathBuf>, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
+        self.apply(&[Op::Chown { path: path.into(), uid, gid }])
+    }
+
+    /// See [`Op::SetMtime`].
+    pub fn set_mtime(&mut self, path: impl Into<PathBuf>, mtime: impl Into<Timestamp>) -> Result<()> {
+        self.apply(&[Op::SetMtime { path: path.into(), mtime: mtime.into() }])
+    }
+
+    /// See [`Op::SetXattr`].
+    pub fn set_xattr(
+        &mut self,
+        path: impl Into<PathBuf>,
+        name: impl Into<Vec<u8>>,
+        data: impl Into<Vec<u8>>,
+    ) -> Result<()> {
+        self.apply(&[Op::SetXattr { path: path.into(), name: name.into(), data: data.into() }])
+    }
+
+    /// See [`Op::RemoveXattr`].
+    pub fn remove_xattr(&mut self, path: impl Into<PathBuf>, name: impl Into<Vec<u8>>) -> Result<()> {
+        self.apply(&[Op::RemoveXattr { path: path.into(), name: name.into() }])
+    }
+
+    /// See [`Op::Mkdir`].
+    pub fn mkdir(&mut self, path: impl Into<PathBuf>) -> Result<()> {
+        self.apply(&[Op::Mkdir { path: path.into(), mode: None, parents: false }])
+    }
+
+    /// Makes a directory and those on the way to it, where they are missing.
+    pub fn mkdir_all(&mut self, path: impl Into<PathBuf>) -> Result<()> {
+        self.apply(&[Op::Mkdir { path: path.into(), mode: None, parents: true }])
+    }
+
+    /// Makes `path` a symlink to `target`. The order is that of `std::os::unix::fs::symlink`.
+    pub fn symlink(&mut self, target: impl Into<PathBuf>, path: impl Into<PathBuf>) -> Result<()> {
+        self.apply(&[Op::Symlink { path: path.into(), target: target.into() }])
+    }
+
+    /// See [`Op::Link`].
+    pub fn link(&mut self, from: impl Into<PathBuf>, to: impl Into<PathBuf>) -> Result<()> {
+        self.apply(&[Op::Link { from: from.into(), to: to.into() }])
+    }
+
+    /// Renames, replacing what `to` holds. [`Op::Rename`] has other ways.
+    pub fn rename(&mut self, from: impl Into<PathBuf>, to: impl Into<PathBuf>) -> Result<()> {
+        self.apply(&[Op::Rename { from: from.into(), to: to.into(), flag: RenameFlag::Replace }])
+    }
+
+    /// See [`Op::Unlink`].
+    pub fn unlink(&mut self, path: impl Into<PathBuf>) -> Result<()> {
+        self.apply(&[Op::Unlink { path: path.into() }])
+    }
+
+    /// See [`Op::Rmdir`].
+    pub fn rmdir(&mut self, path: impl Into<PathBuf>) -> Result<()> {
+        self.apply(&[Op::Rmdir { path: path.into() }])
+    }
+
+    /// See [`Op::RemoveTree`].
+    pub fn remove_tree(&mut self, path: impl Into<PathBuf>) -> Result<()> {
+        self.apply(&[Op::RemoveTree { path: path.into() }])
+    }
+
+    /// See [`Op::Lock`].
+    pub fn lock(&mut self, path: impl Into<PathBuf>) -> Result<()> {
+        self.apply(&[Op::Lock { path: path.into() }])
+    }
+
+    /// See [`Op::Expect`].
+    pub fn expect(&mut self, path: impl Into<PathBuf>, data: Option<&[u8]>) -> Result<()> {
+        self.apply(&[Op::Expect { path: path.into(), data: data.map(Into::into) }])
+    }
+
+    /// Marks the present state. A name may be used again, and then means its newest use.
+    pub fn savepoint(&mut self, name: &str) -> Result<()> {
+        self.inner.savepoint(name)
+    }
+
+    /// Undoes the changes since a savepoint, and lets a failed transaction go on. The savepoint and all locks stay.
+    pub fn rollback_to(&mut self, name: &str) -> Result<()> {
+        self.inner.rollback_to(name)
+    }
+
+    /// Forgets a savepoint and those after it. The changes stay.
+    pub fn release(&mut self, name: &str) -> Result<()> {
+        self.inner.release(name)
+    }
+
+    /// Makes the changes durable and visible. After any error but [`crate::ErrorKind::OutcomeUnknown`] they are
+    /// rolled back.
+    pub fn commit(self) -> Result<()> {
+        self.inner.commit()
+    }
+
+    /// Makes the changes durable, and leaves the decision to [`crate::Store::commit_prepared`] or
+    /// [`crate::Store::rollback_prepared`], after any number of crashes.
+    ///
+    /// On success this handle is spent, and dropping it does nothing. On an error the transaction has failed.
+    pub fn prepare(&mut self, gid: &str) -> Result<()> {
+        self.inner.prepare(gid)
+    }
+
+    /// Undoes the changes. From its return every call through the store sees the committed state.
+    ///
+    /// From the instant-abort threshold up it takes constant time, and the directory itself is restored later.
+    pub fn rollback(self) -> Result<Rollback> {
+        self.inner.rollback()
+    }
+
+    /// Like [`Transaction::rollback`], but returns only when the directory itself is durably restored.
+    pub fn rollback_and_wait(self) -> Result<Rollback> {
+        self.inner.rollback_and_wait()
+    }
+}

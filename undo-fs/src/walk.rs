@@ -1,0 +1,173 @@
+//! Resolving a path, one component at a time, without ever leaving the root.
+
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use crate::error::errno;
+use crate::files::Files;
+use crate::home::HOME;
+use crate::key::{Id, Place};
+use crate::object::{Obj, bytes_of, path_of};
+use crate::{Error, FileType, Result};
+
+const MAX_DEPTH: usize = 256;
+const MAX_PATH: usize = 4095;
+const MAX_SYMLINKS: usize = 40;
+const IS_HOME: Error = Error::OutsideRoot("the store's own directory cannot be reached");
+
+/// Says what a name holds: for a reader, or for a writer.
+pub(crate) trait Guide {
+    fn files(&self) -> &Files;
+
+    fn top(&self) -> Result<Obj>;
+
+    fn child(&self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>>;
+
+    /// Called for each directory and symlink that the path goes through.
+    fn pass(&self, _: &Obj) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Where a path leads.
+#[derive(Debug)]
+pub(crate) struct Target {
+    pub(crate) dir: Obj,
+    /// Empty for the root.
+    pub(crate) name: Vec<u8>,
+    pub(crate) found: Option<Obj>,
+    /// False if `name` is a directory on the way, and missing.
+    pub(crate) is_last: bool,
+    /// The path ends in a slash.
+    pub(crate) must_be_dir: bool,
+}
+
+impl Target {
+    pub(crate) fn place(&self) -> Place<'_> {
+        self.dir.slot(&self.name)
+    }
+
+    pub(crate) fn reached(self) -> Result<Target> {
+        if self.is_last { Ok(self) } else { errno(Errno::NOENT) }
+    }
+
+    pub(crate) fn existing(&self) -> Result<&Obj> {
+        match &self.found {
+            None => errno(Errno::NOENT),
+            Some(obj) if self.must_be_dir && !obj.is_dir() => errno(Errno::NOTDIR),
+            Some(obj) => Ok(obj),
+        }
+    }
+
+    pub(crate) fn regular_file(&self) -> Result<&Obj> {
+        let obj = self.existing()?;
+        match obj.stat.kind {
+            FileType::File => Ok(obj),
+            FileType::Dir => errno(Errno::ISDIR),
+            FileType::Symlink => errno(Errno::LOOP),
+            FileType::Other => errno(Errno::INVAL),
+        }
+    }
+}
+
+/// A path that is fit to resolve.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Split<'a> {
+    pub(crate) parent: &'a [u8],
+    name: &'a [u8],
+    must_be_dir: bool,
+}
+
+fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
+}
+
+fn too_deep<T>() -> Result<T> {
+    Err(undo_txn::Error::Limit { what: "the path's depth", limit: MAX_DEPTH as u64 }.into())
+}
+
+impl<'a> Split<'a> {
+    pub(crate) fn new(path: &'a Path) -> Result<Split<'a>> {
+        let path = bytes_of(path);
+        match path {
+            [] => return errno(Errno::NOENT),
+            [b'/', ..] => return Err(Error::OutsideRoot("a path must be relative to the root")),
+            _ if path.contains(&0) => return Err(Error::Invalid("a path cannot hold a NUL byte")),
+            _ if components(path).any(|name| name == b"..") => {
+                return Err(Error::OutsideRoot("a path cannot hold \"..\""));
+            }
+            _ if path.len() > 2 * MAX_DEPTH && components(path).count() > MAX_DEPTH => return too_deep(),
+            _ if path.len() > MAX_PATH => return errno(Errno::NAMETOOLONG),
+            _ => {}
+        }
+        let Some(name) = components(path).next_back() else {
+            return Ok(Split { parent: b"", name: b"", must_be_dir: true });
+        };
+        let start = name.as_ptr().addr() - path.as_ptr().addr();
+        Ok(Split { parent: &path[..start], name, must_be_dir: start + name.len() < path.len() })
+    }
+
+    /// The directory that holds the last component, or the first missing one on the way to it.
+    pub(crate) fn find_parent(&self, guide: &impl Guide) -> Result<Result<Obj, Box<Target>>> {
+        let (mut dir, mut above, mut symlinks) = (guide.top()?, Vec::new(), 0);
+        let mut rest: Vec<Vec<u8>> = components(self.parent).rev().map(Vec::from).collect();
+        guide.pass(&dir)?;
+        while let Some(name) = rest.pop() {
+            const LEAVES: Error = Error::OutsideRoot("a symlink on the way leaves the root");
+            if name == b".." {
+                dir = above.pop().ok_or(LEAVES)?;
+                continue;
+            }
+            let Some(child) = child(guide, &dir, &name)? else {
+                return Ok(Err(Box::new(Target { dir, name, found: None, is_last: false, must_be_dir: true })));
+            };
+            match child.stat.kind {
+                FileType::Dir if above.len() == MAX_DEPTH => return too_deep(),
+                FileType::Dir => {
+                    guide.pass(&child)?;
+                    above.push(std::mem::replace(&mut dir, child));
+                }
+                FileType::Symlink if symlinks == MAX_SYMLINKS => return errno(Errno::LOOP),
+                FileType::Symlink => {
+                    guide.pass(&child)?;
+                    symlinks += 1;
+                    let target = child.node.target()?;
+                    let mut target = path_of(&target);
+                    if target.is_absolute() {
+                        target = target.strip_prefix(guide.files().disk.path()).map_err(|_| LEAVES)?;
+                        dir = above.drain(..).next().unwrap_or(dir);
+                    }
+                    rest.extend(components(bytes_of(target)).rev().map(Vec::from));
+                }
+                FileType::File | FileType::Other => return errno(Errno::NOTDIR),
+            }
+        }
+        Ok(Ok(dir))
+    }
+
+    pub(crate) fn finish(&self, guide: &impl Guide, dir: Obj) -> Result<Target> {
+        let found = if self.name.is_empty() { Some(guide.top()?) } else { child(guide, &dir, self.name)? };
+        Ok(Target { dir, name: self.name.into(), found, is_last: true, must_be_dir: self.must_be_dir })
+    }
+}
+
+fn child(guide: &impl Guide, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
+    if is_home(dir, name) {
+        return Err(IS_HOME);
+    }
+    match guide.child(dir, name)? {
+        // A directory that ignores case has other names for it.
+        Some(obj) if obj.id() == guide.files().home.dir.id() => Err(IS_HOME),
+        child => Ok(child),
+    }
+}
+
+pub(crate) fn is_home(dir: &Obj, name: &[u8]) -> bool {
+    dir.id() == Id::ROOT && name == HOME.as_bytes()
+}
+
+pub(crate) fn resolve(guide: &impl Guide, path: &Path) -> Result<Target> {
+    let split = Split::new(path)?;
+    split.find_parent(guide)?.map_or_else(|missing| Ok(*missing), |dir| split.finish(guide, dir))
+}
