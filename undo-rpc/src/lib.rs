@@ -1,1 +1,35 @@
-//! x
+//! The protocol of the undo daemon, JSON-RPC 2.0 on a Unix socket: its [`Server`], its [`Client`], and [`Plan`] files.
+//!
+//! ```
+//! use undo_rpc::{Client, Op, Server};
+//!
+//! # let root = tempfile::tempdir()?;
+//! let store = undo_fs::Store::open(&root)?;
+//! let _server = Server::start(&store, root.path().join(".undo/socket"))?;
+//!
+//! let mut client = Client::find(&root)?.expect("a server runs there");
+//! client.begin()?;
+//! client.apply([Op::Put { path: "motd".into(), data: "hello".into(), mode: None }])?;
+//! client.commit()?;
+//! assert_eq!(client.read("motd", 0, None)?.data.0, b"hello");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod bytes;
+mod client;
+mod error;
+mod op;
+mod plan;
+pub mod reply;
+mod request;
+mod server;
+mod session;
+mod socket;
+
+pub use bytes::{Bytes, Mode};
+pub use client::Client;
+pub use error::{Error, Kind, Result};
+pub use plan::Plan;
+pub use server::{Server, serve};
+pub use undo_fs::{Op, RenameFlag, Timestamp};

@@ -86,7 +86,7 @@ impl Step<'_> {
         let Step::Place(NewFile { dir, file, data, mode, inherited, .. }) = self else { return Ok(()) };
         match source {
             Some(source) => {
-                drop(io::copy(&mut io::BufReader::with_capacity(1 << 20, source), &mut Appender(&*file.node, 0))?)
+                io::copy(&mut io::BufReader::with_capacity(1 << 20, source), &mut Appender(&*file.node, 0))?;
             }
             None => file.node.write_at(data, 0)?,
         }

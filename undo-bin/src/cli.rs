@@ -1,0 +1,154 @@
+//! The commands and their flags.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use undo_fs::{Backend, Options, RecoveryMode};
+
+const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed with nothing changed; 2 bad usage; 3 undo is still pending, or \
+                           something was rescued; 4 the commit's outcome is unknown until recovery.";
+
+/// Crash-safe transactions over ordinary files.
+#[derive(Debug, Parser)]
+#[command(name = "undo-bin", version, after_help = EXIT_STATUS)]
+pub(crate) struct Cli {
+    #[command(flatten)]
+    pub(crate) global: Global,
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Global {
+    /// The directory to work in [default: the nearest one upward that has a store, else the current one]
+    #[arg(long, global = true, value_name = "DIR", env = "UNDO_ROOT")]
+    pub(crate) root: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Apply a plan as one transaction
+    Apply {
+        /// A JSON array or JSON Lines of operations; - for standard input
+        plan: PathBuf,
+        /// Hold the changes under this name, for `commit` or `rollback` to decide
+        #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        hold: Option<String>,
+    },
+    /// Show what a held transaction changed
+    Diff {
+        /// The name it is held under
+        id: String,
+        /// Print a unified diff
+        #[arg(long, conflicts_with = "json")]
+        patch: bool,
+    },
+    /// Keep a held transaction's changes
+    Commit {
+        /// The name it is held under
+        id: String,
+    },
+    /// Undo a held transaction's changes
+    Rollback {
+        /// The name it is held under
+        id: String,
+    },
+    /// Serve the root on a Unix socket until SIGTERM or SIGINT
+    Daemon(Daemon),
+    /// Show transactions, revert progress and the space that they hold
+    Status,
+    /// Recover, and wait until nothing is left to revert
+    Recover,
+    /// Give up on a revert that keeps failing; what is left of it goes to .undo/rescued/
+    Abandon {
+        /// The transaction's number, as `status` shows it
+        xid: u64,
+    },
+    /// Print the log without changing anything, also when it is damaged
+    Dump,
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page
+    Man,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Daemon {
+    /// Where to listen [default: DIR/.undo/socket]
+    #[arg(long, value_name = "PATH", env = "UNDO_SOCKET")]
+    pub(crate) socket: Option<PathBuf>,
+    /// Where to serve Prometheus metrics, or `off` [default: 127.0.0.1:9464]
+    #[arg(long, value_name = "ADDR", env = "UNDO_METRICS", value_parser = metrics_address)]
+    pub(crate) metrics: Option<Metrics>,
+    /// Threads that revert in the background; 0 for none
+    #[arg(long, value_name = "N", env = "UNDO_WORKERS", default_value_t = 2, value_parser = clap::value_parser!(u16).range(..=256))]
+    workers: u16,
+    /// A transaction with this much undo or more is reverted in the background; 0 always defers
+    #[arg(long, value_name = "BYTES", env = "UNDO_INSTANT_ABORT_THRESHOLD", default_value_t = 65536)]
+    instant_abort_threshold: u64,
+    /// When to undo what a crash caught
+    #[arg(long, env = "UNDO_RECOVERY", default_value = "deferred")]
+    recovery: Recovery,
+    /// How to write the log
+    #[arg(long, env = "UNDO_IO", default_value = "auto")]
+    io: Io,
+    /// Refuse an operation that takes its transaction's undo past this size
+    #[arg(long, value_name = "BYTES", env = "UNDO_MAX_UNDO_BYTES")]
+    max_undo_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Metrics {
+    Off,
+    At(SocketAddr),
+}
+
+fn metrics_address(text: &str) -> Result<Metrics, &'static str> {
+    use std::net::ToSocketAddrs;
+    let address = || text.to_socket_addrs().ok()?.next().map(Metrics::At);
+    if text == "off" { Some(Metrics::Off) } else { address() }
+        .ok_or("expected HOST:PORT, such as 127.0.0.1:9464, or off")
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Recovery {
+    /// After opening
+    Deferred,
+    /// Before opening, for programs that read the directory directly
+    Blocking,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Io {
+    /// io_uring where the kernel allows it
+    Auto,
+    /// io_uring, or fail
+    Uring,
+    /// pwrite and fdatasync
+    Sync,
+}
+
+impl Daemon {
+    pub(crate) fn options(&self) -> Options {
+        Options::default()
+            .workers(self.workers.into())
+            .instant_abort_threshold(self.instant_abort_threshold)
+            .max_undo_bytes(self.max_undo_bytes)
+            .recovery(match self.recovery {
+                Recovery::Deferred => RecoveryMode::Deferred,
+                Recovery::Blocking => RecoveryMode::Blocking,
+            })
+            .backend(match self.io {
+                Io::Auto => Backend::Auto,
+                Io::Uring => Backend::Uring,
+                Io::Sync => Backend::Sync,
+            })
+    }
+}

@@ -1,0 +1,162 @@
+//! The one-shot commands.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use undo_rpc::reply::{Change, How};
+use undo_rpc::{Client, Plan};
+
+use crate::cli::Global;
+use crate::output::{self, Usage, count, say, shown};
+use crate::root::{self, Root};
+
+pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<u8> {
+    let chosen = root::choose(global)?;
+    if global.root.is_none() && chosen != std::env::current_dir()? {
+        return Err(Usage(format!(
+            "this directory is below the root {chosen:?}; pass --root to say that paths start there"
+        ))
+        .into());
+    }
+    let name = || if path == "-" { "the plan".into() } else { shown(path.as_os_str().as_encoded_bytes()) };
+    let bar = output::progress_bar("applying");
+    let input: Box<dyn Read> = if path == "-" {
+        Box::new(io::stdin())
+    } else {
+        let mut file = File::open(path).with_context(name)?;
+        // A plan that can be read twice is refused for a typo before anything is touched.
+        if file.metadata()?.is_file() {
+            bar.set_length(Plan::new(&file).check().with_context(name)? as u64);
+            file.rewind()?;
+        }
+        Box::new(file)
+    };
+    let root = Root::open(global)?;
+    let work = || {
+        let mut client = root.client()?;
+        // However it ends, the undo is left to `finish`, which shows its progress.
+        client.begin_with(Some(0), None)?;
+        let applied = Plan::new(input).apply(&mut client, &root.path, |done| bar.set_position(done as u64));
+        drop(bar);
+        let decided = applied.with_context(name).and_then(|applied| {
+            hold.map_or_else(|| Ok(()), |id| client.prepare(id))?;
+            Ok(applied)
+        });
+        let applied = decided.inspect_err(|_| roll_back_quietly(&mut client))?;
+        let operations = count(applied as u64, "operation");
+        match hold {
+            Some(id) => say(
+                root.json,
+                json!({ "applied": applied, "held": id }),
+                format_args!("holding {operations} as {id:?}"),
+            ),
+            None => {
+                client.commit()?;
+                say(root.json, json!({ "applied": applied }), format_args!("committed {operations}"));
+            }
+        }
+        Ok(())
+    };
+    root.conclude(work())
+}
+
+/// Closing the connection would roll back too, but a drain on another could overtake that.
+fn roll_back_quietly(client: &mut Client) {
+    if let Err(error) = client.rollback(false) {
+        tracing::debug!(%error, "the drain that follows reports what is pending");
+    }
+}
+
+/// All the changes of the open transaction, or of a held one.
+pub(crate) fn changes(client: &mut Client, id: Option<&str>) -> Result<Vec<Change>> {
+    let mut changes: Vec<Change> = Vec::new();
+    loop {
+        let page = client.diff(changes.last().map(|last| last.path.clone()), id)?;
+        changes.extend(page.changes);
+        if !page.more {
+            return Ok(changes);
+        }
+    }
+}
+
+pub(crate) fn print_changes(changes: &[Change], json: bool) -> io::Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    if json {
+        writeln!(out, "{}", json!({ "changes": changes }))?;
+    }
+    for Change { path, change, from, .. } in changes.iter().filter(|_| !json) {
+        let verb = match change {
+            How::Added => "added",
+            How::Removed => "removed",
+            How::Modified => "modified",
+            How::Renamed => "renamed",
+        };
+        let from = from.as_ref().map(|from| format!("{} -> ", shown(&from.0))).unwrap_or_default();
+        writeln!(out, "{verb:<9}{from}{}", shown(&path.0))?;
+    }
+    out.flush()
+}
+
+pub(crate) fn diff(root: &Root, id: &str, as_patch: bool) -> Result<u8> {
+    let work = || {
+        let mut client = root.client()?;
+        let changes = changes(&mut client, Some(id))?;
+        if as_patch { crate::patch::print(&mut client, id, changes) } else { Ok(print_changes(&changes, root.json)?) }
+    };
+    root.conclude(work())
+}
+
+pub(crate) fn commit(root: &Root, id: &str) -> Result<u8> {
+    let committed = root.client()?.commit_prepared(id);
+    root.conclude(
+        committed
+            .map(|()| say(root.json, json!({ "committed": id }), format_args!("committed {id:?}")))
+            .map_err(Into::into),
+    )
+}
+
+pub(crate) fn rollback(root: &Root, id: &str) -> Result<u8> {
+    let outcome = root.client()?.rollback_prepared(id, false);
+    let report = |_| say(root.json, json!({ "rolled_back": id }), format_args!("rolled back {id:?}"));
+    root.conclude(outcome.map(report).map_err(Into::into))
+}
+
+pub(crate) fn abandon(root: &Root, xid: u64) -> Result<u8> {
+    let report = |()| say(root.json, json!({ "abandoned": xid }), format_args!("transaction {xid} is finished"));
+    root.conclude(root.client()?.abandon(xid).map(report).map_err(Into::into))
+}
+
+pub(crate) fn recover(global: &Global) -> Result<u8> {
+    let chosen = root::choose(global)?;
+    // A crash can come before the store is made.
+    if chosen.is_dir() && !chosen.join(undo_fs::HOME).try_exists()? {
+        say(
+            global.json,
+            json!({ "transactions": 0, "records": 0 }),
+            format_args!("{chosen:?} has no store: nothing to recover"),
+        );
+        return Ok(crate::status::DONE);
+    }
+    let root = Root::open(global)?;
+    let pending = || -> Result<(u64, u64)> {
+        let reverting = root.client()?.status()?.reverting;
+        Ok((reverting.len() as u64, reverting.iter().map(|txn| txn.records - txn.applied).sum()))
+    };
+    let (before, status, after) = (pending()?, root.finish(), pending()?);
+    let (transactions, records) = (before.0.saturating_sub(after.0), before.1.saturating_sub(after.1));
+    let text = format_args!("rolled back {} ({})", count(transactions, "transaction"), count(records, "record"));
+    say(root.json, json!({ "transactions": transactions, "records": records }), text);
+    Ok(status)
+}
+
+pub(crate) fn show_status(root: &Root) -> Result<u8> {
+    // Without a daemon nothing else would finish what a crash left, and only trying shows whether it can be.
+    let exit = if root.store.is_some() { root.finish() } else { crate::status::DONE };
+    let status = root.client()?.status()?;
+    let text = if root.json { json!(status).to_string() } else { output::status_text(root, &status) };
+    writeln!(io::stdout(), "{text}")?;
+    Ok(exit)
+}

@@ -1,0 +1,141 @@
+//! A held transaction's changes as a unified diff.
+
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use similar::TextDiff;
+use undo_rpc::Client;
+use undo_rpc::reply::{Change, How, Stat, Type};
+
+use crate::output::{shown, without_controls};
+
+/// One side of a change: a path, in the committed tree or in the held one.
+struct Side<'a> {
+    path: PathBuf,
+    held: Option<&'a str>,
+    stat: Stat,
+}
+
+struct Printer<'a> {
+    client: &'a mut Client,
+    out: BufWriter<io::StdoutLock<'static>>,
+}
+
+pub(crate) fn print(client: &mut Client, id: &str, changes: Vec<Change>) -> Result<()> {
+    let mut printer = Printer { client, out: BufWriter::new(io::stdout().lock()) };
+    // A change beneath a renamed directory has its old version under the old name.
+    let renames: std::collections::HashMap<PathBuf, PathBuf> =
+        changes.iter().filter_map(|change| Some((change.path.clone().into(), change.from.clone()?.into()))).collect();
+    let old_path = |path: &Path| {
+        let renamed = path
+            .ancestors()
+            .find_map(|dir| Some(renames.get(dir)?.iter().chain(path.strip_prefix(dir).ok()?).collect()));
+        renamed.unwrap_or_else(|| path.to_path_buf())
+    };
+    for Change { path, change, .. } in changes {
+        let path = PathBuf::from(path);
+        let old = match change {
+            How::Added => None,
+            How::Removed => printer.side(path.clone(), None)?,
+            How::Modified | How::Renamed => printer.side(old_path(&path), None)?,
+        };
+        let new = if change == How::Removed { None } else { printer.side(path, Some(id))? };
+        printer.pair(old, new)?;
+    }
+    Ok(printer.out.flush()?)
+}
+
+fn label(prefix: &str, side: &Side) -> String {
+    shown(Path::new(prefix).join(&side.path).as_os_str().as_encoded_bytes())
+}
+
+fn git_mode(side: &Side) -> u32 {
+    match side.stat.kind {
+        Type::Symlink => 0o120_000,
+        Type::Dir => 0o040_000 | side.stat.mode.0,
+        Type::File | Type::Other => 0o100_000 | side.stat.mode.0,
+    }
+}
+
+impl Printer<'_> {
+    fn side<'a>(&mut self, path: PathBuf, held: Option<&'a str>) -> Result<Option<Side<'a>>> {
+        let is_absent = |errno| {
+            matches!(io::Error::from_raw_os_error(errno).kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+        };
+        match self.client.stat(&path, held) {
+            Err(error) if error.errno.is_some_and(is_absent) => Ok(None),
+            stat => Ok(Some(Side { stat: stat?, path, held })),
+        }
+    }
+
+    /// `None` if it is not text, or is too large to read at once.
+    fn text(&mut self, side: &Option<Side>) -> Result<Option<String>> {
+        let bytes = match side {
+            Some(Side { path, held, stat }) if stat.kind == Type::File => {
+                Some(self.client.read(path, 0, *held)?).filter(|read| read.eof).map(|read| read.data.0)
+            }
+            side => Some(side.as_ref().and_then(|side| side.stat.target.clone()).unwrap_or_default().0),
+        };
+        Ok(bytes.filter(|bytes| !bytes.contains(&0)).and_then(|bytes| String::from_utf8(bytes).ok()))
+    }
+
+    fn removed_entries(&mut self, dir: &Path) -> Result<()> {
+        let (mut after, mut more) = (None, true);
+        while more {
+            let page = self.client.list(dir, after, None)?;
+            (after, more) = (page.names.last().cloned(), page.more);
+            for name in page.names {
+                let old = self.side(dir.join(PathBuf::from(name)), None)?;
+                self.pair(old, None)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn pair(&mut self, old: Option<Side>, new: Option<Side>) -> Result<()> {
+        let is_dir = |side: &Side| side.stat.kind == Type::Dir;
+        let (first, last) = match (&old, &new) {
+            (Some(a), Some(b)) if a.stat.kind != b.stat.kind => {
+                return self.pair(old, None).and_then(|()| self.pair(None, new));
+            }
+            (Some(dir), None) if is_dir(dir) => return self.removed_entries(&dir.path),
+            (None, Some(dir)) if is_dir(dir) => return Ok(()),
+            (Some(a), Some(b)) => (a, b),
+            (Some(only), None) | (None, Some(only)) => (only, only),
+            (None, None) => return Ok(()),
+        };
+        let (a, b) = (label("a", first), label("b", last));
+        let mut header = match (&old, &new) {
+            (None, _) => format!("new file mode {:06o}\n", git_mode(last)),
+            (_, None) => format!("deleted file mode {:06o}\n", git_mode(first)),
+            _ if git_mode(first) != git_mode(last) => {
+                format!("old mode {:06o}\nnew mode {:06o}\n", git_mode(first), git_mode(last))
+            }
+            _ => String::new(),
+        };
+        if first.path != last.path {
+            header += &format!("rename from {}\nrename to {}\n", label("", first), label("", last));
+        }
+        let name =
+            |side: &Option<Side>, label: &str| if side.is_some() { label.to_owned() } else { "/dev/null".into() };
+        let body = match (self.text(&old)?, self.text(&new)?) {
+            (Some(before), Some(after)) => {
+                let diff = TextDiff::configure().timeout(std::time::Duration::from_secs(5)).diff_lines(&before, &after);
+                diff.unified_diff().header(&name(&old, &a), &name(&new, &b)).to_string()
+            }
+            _ if old.is_some()
+                && new.is_some()
+                && (&first.stat.ino, &first.stat.mtime) == (&last.stat.ino, &last.stat.mtime) =>
+            {
+                String::new()
+            }
+            _ => format!("Binary files {} and {} differ\n", name(&old, &a), name(&new, &b)),
+        };
+        let body = if io::stdout().is_terminal() { without_controls(&body, &['\n', '\t']) } else { body };
+        if !header.is_empty() || !body.is_empty() {
+            write!(self.out, "diff --git {a} {b}\n{header}{body}")?;
+        }
+        Ok(())
+    }
+}

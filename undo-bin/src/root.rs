@@ -1,0 +1,131 @@
+//! Which root a command means, and reaching its store: through the daemon, or by opening it.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use undo_fs::{ErrorKind, HOME, Options, Store};
+use undo_rpc::Client;
+
+use crate::cli::Global;
+use crate::output::{self, note, shown};
+use crate::status;
+
+pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
+    if let Some(root) = &global.root {
+        return Ok(root.clone());
+    }
+    let here = std::env::current_dir().context("cannot find the current directory")?;
+    Ok(undo_fs::find_root(&here).unwrap_or(here))
+}
+
+/// The root, for a command that must not make a store.
+pub(crate) fn with_store(global: &Global) -> Result<PathBuf> {
+    let root = choose(global)?;
+    ensure!(root.join(HOME).try_exists().with_context(|| format!("{root:?}"))?, "{root:?} has no store");
+    Ok(root)
+}
+
+/// Opens the store, waiting for any one-shot command that has it. Gives a connection instead if a daemon has it.
+pub(crate) fn open_or_connect(root: &Path, options: &Options) -> Result<Result<Store, Client>> {
+    let mut has_waited = false;
+    loop {
+        if let Some(client) = Client::find(root).with_context(|| format!("{:?}", root.join(HOME)))? {
+            return Ok(Err(client));
+        }
+        match options.open(root) {
+            Err(error) if error.kind() == ErrorKind::Busy => {}
+            opened => return Ok(Ok(opened?)),
+        }
+        if !std::mem::replace(&mut has_waited, true) {
+            note(format_args!("waiting for another process to finish with {root:?}"));
+        }
+    }
+}
+
+/// The store of a one-shot command.
+pub(crate) struct Root {
+    /// Absolute, and free of symlinks.
+    pub(crate) path: PathBuf,
+    pub(crate) json: bool,
+    /// `None` if a daemon has it.
+    pub(crate) store: Option<Store>,
+    rescued_before: HashSet<Vec<u8>>,
+}
+
+impl Root {
+    pub(crate) fn existing(global: &Global) -> Result<Root> {
+        with_store(global).and_then(|_| Root::open(global))
+    }
+
+    /// Makes the store if need be, but not the directory.
+    pub(crate) fn open(global: &Global) -> Result<Root> {
+        let path = choose(global)?;
+        let path = path.canonicalize().with_context(|| format!("{path:?}"))?;
+        let store = open_or_connect(&path, &Options::default().workers(0))?.ok();
+        let mut root = Root { path, json: global.json, store, rescued_before: HashSet::new() };
+        root.rescued_before = root.client()?.status()?.rescued.into_iter().map(|path| path.0).collect();
+        Ok(root)
+    }
+
+    /// A new session.
+    pub(crate) fn client(&self) -> Result<Client> {
+        match &self.store {
+            Some(store) => Ok(Client::local(store)),
+            None => Client::find(&self.path)?.context("the daemon has stopped"),
+        }
+    }
+
+    /// Waits until the directory itself is right, with a progress bar on a terminal if that takes long.
+    pub(crate) fn drain(&self) -> Result<()> {
+        let (mut client, (done, is_done)) = (self.client()?, mpsc::channel::<()>());
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                let (bar, mut watcher) = (output::progress_bar("undoing"), None);
+                while !bar.is_hidden()
+                    && is_done.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout)
+                {
+                    // Whatever stops the watcher stops the drain too, which reports it.
+                    let Ok(Ok(status)) = watcher.get_or_insert_with(|| self.client()).as_mut().map(Client::status)
+                    else {
+                        break;
+                    };
+                    let left: u64 = status.reverting.iter().map(|txn| txn.records - txn.applied).sum();
+                    let total = bar.length().unwrap_or(0).max(left);
+                    bar.set_length(total);
+                    bar.set_position(total - left);
+                }
+            });
+            let drained = client.drain();
+            drop(done);
+            Ok(drained?)
+        })
+    }
+
+    /// Drains, and reports what needs the user's attention. Returns the exit status for a command that worked.
+    pub(crate) fn finish(&self) -> u8 {
+        let drained = self.drain();
+        let rescued = self.client().and_then(|mut client| Ok(client.status()?.rescued));
+        let mut status = status::DONE;
+        for path in rescued.iter().flatten().filter(|path| !self.rescued_before.contains(&path.0)) {
+            note(format_args!("rescued {}", shown(&path.0)));
+            status = status::NEEDS_ATTENTION;
+        }
+        if let Err(error) = drained.and(rescued) {
+            note(format_args!("undo is still pending: {error:#}"));
+            note("fix the cause and run `undo-bin recover`, or give up with `undo-bin abandon XID`");
+            status = status::NEEDS_ATTENTION;
+        }
+        status
+    }
+
+    /// Finishes, whether or not the command worked.
+    pub(crate) fn conclude(&self, outcome: Result<()>) -> Result<u8> {
+        Ok(match outcome.map_err(|error| output::report(&error, self.json)) {
+            Err(status::OUTCOME_UNKNOWN) => status::OUTCOME_UNKNOWN,
+            outcome => self.finish().max(outcome.err().unwrap_or(status::DONE)),
+        })
+    }
+}

@@ -1,0 +1,240 @@
+//! The client.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use undo_fs::{Op, Store};
+
+use crate::error::WireError;
+use crate::op::{Attempt, Fields};
+use crate::reply::{Changes, Data, Names, RolledBack, Root, Stat, Status};
+use crate::request::Request;
+use crate::session::Session;
+use crate::{Bytes, Error, Kind, Result, socket};
+
+const UPLOAD_PART: u64 = 4 << 20;
+
+/// One connection to a daemon, or the same methods on a store of this process. Dropping it rolls back its transaction.
+///
+/// The methods are those of the protocol. A read with a `gid` sees the changes of that prepared transaction.
+#[derive(Debug)]
+pub struct Client(Link);
+
+#[derive(Debug)]
+enum Link {
+    Local(Box<Session>),
+    Remote(BufReader<UnixStream>),
+}
+
+#[derive(Deserialize)]
+struct Answer<T> {
+    result: Option<T>,
+    error: Option<WireError>,
+}
+
+fn exchange<T: DeserializeOwned>(stream: &mut BufReader<UnixStream>, line: &str) -> io::Result<Answer<T>> {
+    // A daemon that refuses a line says why, and hangs up without reading it all.
+    let (sent, mut answer) = (stream.get_mut().write_all(line.as_bytes()), Vec::new());
+    if stream.read_until(b'\n', &mut answer)? == 0 {
+        return sent.and(Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up")));
+    }
+    Ok(serde_json::from_slice(&answer)?)
+}
+
+impl Client {
+    /// Connects to a daemon's socket.
+    pub fn connect(socket: impl AsRef<Path>) -> io::Result<Client> {
+        Ok(Client(Link::Remote(BufReader::new(socket::connect(socket.as_ref())?))))
+    }
+
+    /// Connects to the daemon of `root`, if one is running.
+    pub fn find(root: impl AsRef<Path>) -> Result<Option<Client>> {
+        use io::ErrorKind::{ConnectionRefused, NotADirectory, NotFound};
+        let mut client = match socket::pointer(root.as_ref()).read_link().and_then(Client::connect) {
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory | ConnectionRefused) => return Ok(None),
+            connected => connected?,
+        };
+        // The pointer may be stale, or have been copied with the tree.
+        let (served, meta) = match client.call::<Root>(Request::Root {}) {
+            Err(error) if error.kind == Kind::Io => return Ok(None),
+            served => (served?, root.as_ref().metadata()?),
+        };
+        Ok(((served.dev, served.ino) == (meta.dev().to_string(), meta.ino().to_string())).then_some(client))
+    }
+
+    /// A client that calls `store` directly.
+    pub fn local(store: &Store) -> Client {
+        Client(Link::Local(Box::new(Session::new(store.clone()))))
+    }
+
+    fn call<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
+        let stream = match &mut self.0 {
+            Link::Remote(stream) => stream,
+            Link::Local(session) => {
+                let value = session.handle(request.class(), Ok(request))?;
+                return serde_json::from_value(value).map_err(|error| Error::unparsed(&error));
+            }
+        };
+        match exchange(stream, &request.encode()?) {
+            Ok(Answer { error: Some(error), .. }) => Err(error.into()),
+            Ok(Answer { result, .. }) => {
+                result.ok_or_else(|| Error::new(Kind::Io, "the daemon's answer has no result"))
+            }
+            Err(error) => {
+                use Request::{Commit, CommitPrepared, Prepare, RollbackPrepared};
+                let decides =
+                    matches!(request, Commit {} | Prepare { .. } | CommitPrepared { .. } | RollbackPrepared { .. });
+                Err(Error::new(
+                    if decides { Kind::OutcomeUnknown } else { Kind::Io },
+                    format!("lost the daemon: {error}"),
+                ))
+            }
+        }
+    }
+
+    fn tell(&mut self, request: Request) -> Result<()> {
+        self.call::<IgnoredAny>(request).map(drop)
+    }
+
+    /// Starts a transaction, and returns its number.
+    pub fn begin(&mut self) -> Result<u64> {
+        self.begin_with(None, None)
+    }
+
+    /// Starts a transaction with settings of its own.
+    pub fn begin_with(&mut self, instant_abort_threshold: Option<u64>, lock_timeout: Option<Duration>) -> Result<u64> {
+        #[derive(Deserialize)]
+        struct Begun {
+            xid: u64,
+        }
+        let lock_timeout_ms = lock_timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX));
+        self.call(Request::Begin { instant_abort_threshold, lock_timeout_ms }).map(|begun: Begun| begun.xid)
+    }
+
+    /// Applies operations. Outside a transaction they are one by themselves, and a lost daemon leaves it unknown
+    /// whether that committed.
+    pub fn apply(&mut self, ops: impl Into<Vec<Op>>) -> Result<()> {
+        self.tell(Request::Apply { ops: ops.into() })
+    }
+
+    /// Applies a `Create`, `Put` or `Write` with data of any size from `source`. After an error, roll back.
+    pub fn apply_from(&mut self, op: Op, mut source: impl Read) -> Result<()> {
+        if let Link::Local(session) = &mut self.0 {
+            return session.apply_from(op, &mut source);
+        }
+        let op = Box::new(Fields::of(op)?);
+        loop {
+            let mut data = Vec::new();
+            let len = source.by_ref().take(UPLOAD_PART).read_to_end(&mut data).inspect_err(|_| {
+                // A refused request discards the upload, and fails the transaction as any failed change does.
+                let _refused = self.tell(Request::ApplyUpload { op: Box::default() });
+            })?;
+            self.tell(Request::Upload { data: Bytes(data) })?;
+            if (len as u64) < UPLOAD_PART {
+                return self.tell(Request::ApplyUpload { op });
+            }
+        }
+    }
+
+    /// See [`undo_fs::Transaction::attempt`].
+    #[doc(hidden)]
+    pub fn attempt(&mut self, op: &Op) -> Result<()> {
+        self.tell(Request::Attempt { what: Attempt::of(op)? })
+    }
+
+    /// See [`undo_fs::Transaction::keep_alive`].
+    #[doc(hidden)]
+    pub fn keep_alive(&mut self) -> Result<()> {
+        self.tell(Request::KeepAlive {})
+    }
+
+    /// Commits.
+    pub fn commit(&mut self) -> Result<()> {
+        self.tell(Request::Commit {})
+    }
+
+    /// Rolls back. With `wait`, the directory itself is restored on return.
+    pub fn rollback(&mut self, wait: bool) -> Result<RolledBack> {
+        self.call(Request::Rollback { wait: Some(wait) })
+    }
+
+    /// Sets a savepoint.
+    pub fn savepoint(&mut self, name: &str) -> Result<()> {
+        self.tell(Request::Savepoint { name: name.into() })
+    }
+
+    /// Goes back to a savepoint.
+    pub fn rollback_to(&mut self, name: &str) -> Result<()> {
+        self.tell(Request::RollbackTo { name: name.into() })
+    }
+
+    /// Forgets a savepoint.
+    pub fn release(&mut self, name: &str) -> Result<()> {
+        self.tell(Request::Release { name: name.into() })
+    }
+
+    /// Prepares the transaction, which then outlives this connection.
+    pub fn prepare(&mut self, gid: &str) -> Result<()> {
+        self.tell(Request::Prepare { gid: gid.into() })
+    }
+
+    /// Commits a prepared transaction.
+    pub fn commit_prepared(&mut self, gid: &str) -> Result<()> {
+        self.tell(Request::CommitPrepared { gid: gid.into() })
+    }
+
+    /// Rolls back a prepared transaction.
+    pub fn rollback_prepared(&mut self, gid: &str, wait: bool) -> Result<RolledBack> {
+        self.call(Request::RollbackPrepared { gid: gid.into(), wait: Some(wait) })
+    }
+
+    /// An object's metadata.
+    pub fn stat(&mut self, path: impl AsRef<Path>, gid: Option<&str>) -> Result<Stat> {
+        self.call(Request::Stat { path: path.as_ref().into(), gid: gid.map(Into::into) })
+    }
+
+    /// Up to 16 MiB of a file, from `offset`.
+    pub fn read(&mut self, path: impl AsRef<Path>, offset: u64, gid: Option<&str>) -> Result<Data> {
+        self.call(Request::Read {
+            path: path.as_ref().into(),
+            offset: Some(offset),
+            length: None,
+            gid: gid.map(Into::into),
+        })
+    }
+
+    /// A page of a directory's names.
+    pub fn list(&mut self, path: impl AsRef<Path>, after: Option<Bytes>, gid: Option<&str>) -> Result<Names> {
+        self.call(Request::List { path: path.as_ref().into(), after, limit: None, gid: gid.map(Into::into) })
+    }
+
+    /// A page of the changes of the open transaction, or of a prepared one.
+    pub fn diff(&mut self, after: Option<Bytes>, gid: Option<&str>) -> Result<Changes> {
+        self.call(Request::Diff { gid: gid.map(Into::into), after, limit: Some(usize::MAX) })
+    }
+
+    /// Takes a checkpoint.
+    pub fn checkpoint(&mut self) -> Result<()> {
+        self.tell(Request::Checkpoint {})
+    }
+
+    /// Waits until nothing is left to revert or clean up.
+    pub fn drain(&mut self) -> Result<()> {
+        self.tell(Request::Drain {})
+    }
+
+    /// Gives up on a revert that keeps failing.
+    pub fn abandon(&mut self, xid: u64) -> Result<()> {
+        self.tell(Request::Abandon { xid })
+    }
+
+    /// What the store is doing and holding.
+    pub fn status(&mut self) -> Result<Status> {
+        self.call(Request::Status {})
+    }
+}

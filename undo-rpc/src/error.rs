@@ -1,0 +1,153 @@
+use std::fmt::Display;
+
+use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+
+/// The result of this crate's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An error as the protocol carries it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct Error {
+    /// Its kind.
+    pub kind: Kind,
+    /// Names the path and the cause.
+    pub message: String,
+    /// The `errno` behind it, if there is one.
+    pub errno: Option<i32>,
+    /// Which of `ops` failed, counting from 0.
+    pub index: Option<usize>,
+    pub(crate) code: i32,
+}
+
+/// The kinds of [`Error`]. Most are those of [`undo_fs::ErrorKind`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "undo-fs explains them")]
+pub enum Kind {
+    Invalid,
+    OutsideRoot,
+    LockTimeout,
+    Deadlock,
+    /// The method needs an open transaction.
+    NoTransaction,
+    TransactionFailed,
+    UnknownGid,
+    DuplicateGid,
+    UnknownSavepoint,
+    ExpectationFailed,
+    Limit,
+    RevertFailed,
+    /// Also when the connection broke while a decision was under way.
+    OutcomeUnknown,
+    /// Also any kind that a later release adds.
+    #[serde(other)]
+    Io,
+}
+
+pub(crate) const PARSE_ERROR: i32 = -32700;
+pub(crate) const INVALID_REQUEST: i32 = -32600;
+pub(crate) const METHOD_NOT_FOUND: i32 = -32601;
+const INVALID_PARAMS: i32 = -32602;
+const SERVER_ERROR: i32 = -32000;
+/// A message may quote what the client sent.
+const MAX_MESSAGE: usize = 16 << 10;
+
+impl Error {
+    pub(crate) fn new(kind: Kind, message: impl Display) -> Error {
+        let (mut message, code) =
+            (message.to_string(), if kind == Kind::Invalid { INVALID_PARAMS } else { SERVER_ERROR });
+        if message.len() > MAX_MESSAGE {
+            let cut = message.floor_char_boundary(MAX_MESSAGE / 2)
+                ..message.floor_char_boundary(message.len() - MAX_MESSAGE / 2);
+            message.replace_range(cut, "…");
+        }
+        Error { kind, message, errno: None, index: None, code }
+    }
+
+    /// Without serde_json's position, which counts from the start of a part.
+    pub(crate) fn unparsed(error: &serde_json::Error) -> Error {
+        let (text, position) = (error.to_string(), format!(" at line {} column {}", error.line(), error.column()));
+        Error::new(if error.is_io() { Kind::Io } else { Kind::Invalid }, text.strip_suffix(&position).unwrap_or(&text))
+    }
+
+    pub(crate) fn within(self, context: impl Display) -> Error {
+        Error { message: format!("{context}: {}", self.message), ..self }
+    }
+}
+
+impl From<undo_fs::Error> for Error {
+    fn from(error: undo_fs::Error) -> Self {
+        use undo_fs::ErrorKind as Fs;
+        let kind = match error.kind() {
+            Fs::Invalid => Kind::Invalid,
+            Fs::OutsideRoot => Kind::OutsideRoot,
+            Fs::LockTimeout => Kind::LockTimeout,
+            Fs::Deadlock => Kind::Deadlock,
+            Fs::TransactionFailed => Kind::TransactionFailed,
+            Fs::UnknownGid => Kind::UnknownGid,
+            Fs::DuplicateGid => Kind::DuplicateGid,
+            Fs::UnknownSavepoint => Kind::UnknownSavepoint,
+            Fs::ExpectationFailed => Kind::ExpectationFailed,
+            Fs::Limit => Kind::Limit,
+            Fs::RevertFailed => Kind::RevertFailed,
+            Fs::OutcomeUnknown => Kind::OutcomeUnknown,
+            _ => Kind::Io,
+        };
+        Error { errno: error.raw_os_error(), index: error.index(), ..Error::new(kind, &error) }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Error { errno: error.raw_os_error(), ..Error::new(Kind::Io, &error) }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct WireError {
+    code: i32,
+    message: String,
+    data: Details,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Details {
+    kind: Kind,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    errno: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+}
+
+fn errno_name(errno: i32) -> String {
+    format!("{:?}", Errno::from_raw(errno))
+}
+
+impl From<Error> for WireError {
+    fn from(Error { kind, message, errno, index, code }: Error) -> Self {
+        WireError { code, message, data: Details { kind, errno: errno.map(errno_name), index } }
+    }
+}
+
+impl From<WireError> for Error {
+    fn from(WireError { code, message, data: Details { kind, errno, index } }: WireError) -> Self {
+        Error {
+            kind,
+            message,
+            errno: errno.and_then(|name| (1..256).find(|&errno| errno_name(errno) == name)),
+            index,
+            code,
+        }
+    }
+}
+
+/// It serialises as the protocol's error object.
+impl Serialize for Error {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        WireError::from(self.clone()).serialize(serializer)
+    }
+}

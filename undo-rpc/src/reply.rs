@@ -1,0 +1,151 @@
+//! The results of the methods. Their fields are those of the protocol, and a later release may add more.
+#![allow(missing_docs, reason = "docs/protocol.md explains each field")]
+
+use serde::{Deserialize, Serialize};
+use undo_fs::{ChangeKind, FileType, Phase, Timestamp};
+
+use crate::{Bytes, Mode};
+
+macro_rules! replies {
+    ($($(#[$meta:meta])* $name:ident { $($(#[$field_meta:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        $(#[$meta])*
+        #[non_exhaustive]
+        pub struct $name { $($(#[$field_meta])* pub $field: $type),* }
+    )*};
+}
+
+replies! {
+    #[serde(deny_unknown_fields)]
+    Time { sec: i64, #[serde(default)] nsec: u32 }
+    Xattr { name: Bytes, data: Bytes }
+    /// Of `stat`.
+    Stat {
+        #[serde(rename = "type")] kind: Type, mode: Mode, uid: u32, gid: u32, size: u64, ino: String, nlink: u64, mtime: Time,
+        #[serde(skip_serializing_if = "Option::is_none")] target: Option<Bytes>, xattrs: Vec<Xattr>,
+    }
+    /// Of `read`.
+    Data { data: Bytes, eof: bool }
+    /// Of `list`.
+    Names { names: Vec<Bytes>, more: bool }
+    Change { path: Bytes, change: How, #[serde(skip_serializing_if = "Option::is_none")] from: Option<Bytes> }
+    /// Of `diff`.
+    Changes { changes: Vec<Change>, more: bool }
+    /// Of `rollback` and `rollback_prepared`.
+    RolledBack { deferred: bool, records: u64 }
+    /// One transaction in a [`Status`].
+    Transaction {
+        xid: u64, #[serde(skip_serializing_if = "Option::is_none")] gid: Option<String>,
+        records: u64, applied: u64, undo_bytes: u64, held_bytes: u64,
+        #[serde(skip_serializing_if = "Option::is_none")] waits_for: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")] error: Option<String>,
+    }
+    Recovery { losers: u64, records_replayed: u64, applied_before_open: u64, seconds: f64 }
+    Wal { backend: String, bytes: u64, index_bytes: u64 }
+    /// Of `status`.
+    Status {
+        active: Vec<Transaction>, prepared: Vec<Transaction>, reverting: Vec<Transaction>, cleaning: Vec<Transaction>,
+        rescued: Vec<Bytes>, recovery: Recovery, wal: Wal,
+    }
+    /// Of `root`.
+    Root { path: Bytes, dev: String, ino: String }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Type {
+    File,
+    Dir,
+    Symlink,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum How {
+    Added,
+    Removed,
+    Modified,
+    Renamed,
+}
+
+impl From<Timestamp> for Time {
+    fn from(Timestamp { sec, nsec }: Timestamp) -> Self {
+        Time { sec, nsec }
+    }
+}
+
+impl From<undo_fs::Metadata> for Stat {
+    fn from(meta: undo_fs::Metadata) -> Self {
+        Stat {
+            kind: match meta.kind {
+                FileType::File => Type::File,
+                FileType::Dir => Type::Dir,
+                FileType::Symlink => Type::Symlink,
+                FileType::Other => Type::Other,
+            },
+            mode: Mode(meta.mode),
+            uid: meta.uid,
+            gid: meta.gid,
+            size: meta.size,
+            ino: meta.ino.to_string(),
+            nlink: meta.nlink,
+            mtime: meta.mtime.into(),
+            target: meta.target.as_deref().map(Into::into),
+            xattrs: meta
+                .xattrs
+                .into_iter()
+                .map(|(name, data)| Xattr { name: Bytes(name), data: Bytes(data) })
+                .collect(),
+        }
+    }
+}
+
+impl From<undo_fs::Change> for Change {
+    fn from(change: undo_fs::Change) -> Self {
+        let (how, from) = match change.kind {
+            ChangeKind::Added => (How::Added, None),
+            ChangeKind::Removed => (How::Removed, None),
+            ChangeKind::Modified => (How::Modified, None),
+            ChangeKind::Renamed(from) => (How::Renamed, Some((&*from).into())),
+        };
+        Change { path: (&*change.path).into(), change: how, from }
+    }
+}
+
+impl From<undo_fs::Rollback> for RolledBack {
+    fn from(rollback: undo_fs::Rollback) -> Self {
+        RolledBack { deferred: rollback.deferred, records: rollback.records }
+    }
+}
+
+impl Status {
+    pub(crate) fn of(store: &undo_fs::Store) -> crate::Result<Status> {
+        let status = store.status();
+        let in_phase = |phases: &[Phase]| {
+            let chosen = status.transactions.iter().filter(|txn| phases.contains(&txn.phase));
+            chosen
+                .map(|txn| Transaction {
+                    xid: txn.xid.get(),
+                    gid: txn.gid.clone().or_else(|| (txn.phase == Phase::Prepared).then(String::new)),
+                    records: txn.records,
+                    applied: txn.applied,
+                    undo_bytes: txn.undo_bytes,
+                    held_bytes: txn.held_bytes,
+                    waits_for: txn.waits_for.map(|xid| xid.get()),
+                    error: txn.error.clone(),
+                })
+                .collect()
+        };
+        let undo_fs::Recovery { losers, records_replayed, applied_before_open, duration, .. } = status.recovery;
+        Ok(Status {
+            active: in_phase(&[Phase::Active]),
+            prepared: in_phase(&[Phase::Prepared]),
+            reverting: in_phase(&[Phase::Aborted]),
+            cleaning: in_phase(&[Phase::Committed, Phase::Reverted]),
+            rescued: store.rescued()?.iter().map(|path| (&**path).into()).collect(),
+            recovery: Recovery { losers, records_replayed, applied_before_open, seconds: duration.as_secs_f64() },
+            wal: Wal { backend: status.log_backend.into(), bytes: status.log_bytes, index_bytes: status.index_bytes },
+        })
+    }
+}

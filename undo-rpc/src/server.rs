@@ -1,0 +1,165 @@
+//! The server: a thread for each connection.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use serde::Serialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use undo_fs::Store;
+
+use crate::request::{Incoming, MAX_LINE};
+use crate::session::Session;
+use crate::{Error, Kind, Result, socket};
+
+const MAX_CONNECTIONS: usize = 4096;
+/// How long a stopping server waits for calls that are under way.
+const PATIENCE: Duration = Duration::from_millis(300);
+/// A connection keeps a buffer of this size between requests.
+const KEPT_BUFFER: usize = 1 << 20;
+
+/// Serves a store on a Unix socket. Dropping it closes the connections, which rolls their transactions back.
+#[derive(Debug)]
+pub struct Server {
+    shared: Arc<Shared>,
+    acceptor: Option<JoinHandle<()>>,
+    files: [PathBuf; 2],
+}
+
+#[derive(Debug)]
+struct Shared {
+    listener: UnixListener,
+    connections: Mutex<HashMap<u64, Arc<UnixStream>>>,
+    closed: Condvar,
+}
+
+impl Server {
+    /// Listens at `path`, with mode 0600, and leaves that path in the store for [`crate::Client::find`].
+    pub fn start(store: &Store, path: impl AsRef<Path>) -> io::Result<Server> {
+        let (path, pointer) = (std::path::absolute(path)?, socket::pointer(store.root()));
+        let listener = socket::listen(&path)?;
+        // A link that is already right is left, so that a restart needs no free space.
+        if pointer.read_link().ok().as_ref() != Some(&path) {
+            remove(&pointer)?;
+            std::os::unix::fs::symlink(&path, &pointer)?;
+        }
+        let shared = Arc::new(Shared { listener, connections: Mutex::default(), closed: Condvar::new() });
+        let (accepting, store) = (shared.clone(), store.clone());
+        let acceptor = thread::Builder::new().name("undo-accept".into()).spawn(move || accepting.accept(&store))?;
+        Ok(Server { shared, acceptor: Some(acceptor), files: [pointer, path] })
+    }
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    std::fs::remove_file(path)
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let stopped =
+            rustix::net::shutdown(&self.shared.listener, rustix::net::Shutdown::Both).map_err(io::Error::from);
+        let is_joined = stopped.is_ok() && self.acceptor.take().is_some_and(|thread| thread.join().is_ok());
+        let mut connections = self.shared.connections.lock();
+        let hung_up = connections.values().map(|stream| stream.shutdown(Shutdown::Both));
+        for error in hung_up.chain(self.files.iter().map(|file| remove(file))).chain([stopped]).filter_map(Result::err)
+        {
+            tracing::warn!(%error, is_joined, "while stopping the server");
+        }
+        self.shared.closed.wait_while_for(&mut connections, |open| !open.is_empty(), PATIENCE);
+    }
+}
+
+impl Shared {
+    fn accept(self: &Arc<Self>, store: &Store) {
+        for (number, stream) in (0..).zip(self.listener.incoming()) {
+            match stream.and_then(|stream| self.admit(number, Arc::new(stream), store.clone())) {
+                Ok(()) => {}
+                // The listener has been shut down.
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
+                Err(error) => {
+                    tracing::warn!(%error, "a connection could not be served");
+                    thread::sleep(Duration::from_millis(10));
+                }
+            }
+        }
+    }
+
+    fn admit(self: &Arc<Self>, number: u64, stream: Arc<UnixStream>, store: Store) -> io::Result<()> {
+        let mut connections = self.connections.lock();
+        if connections.len() >= MAX_CONNECTIONS {
+            return answer(
+                &mut &*stream,
+                None,
+                Err(Error::new(Kind::Limit, format!("the limit of {MAX_CONNECTIONS} connections is reached"))),
+            );
+        }
+        let (shared, own) = (self.clone(), stream.clone());
+        thread::Builder::new().name("undo-session".into()).spawn(move || {
+            // A panic ends the session like any other failure, and must not leave the client waiting.
+            let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(store, &*own, &*own)));
+            if let Ok(Err(error)) = served {
+                tracing::debug!(%error, "a connection broke");
+            }
+            shared.connections.lock().remove(&number);
+            shared.closed.notify_all();
+        })?;
+        connections.insert(number, stream);
+        Ok(())
+    }
+}
+
+/// Serves one connection on any pair of streams, until its input ends. Its open transaction is then rolled back.
+pub fn serve(store: Store, input: impl Read, mut output: impl Write) -> io::Result<()> {
+    let (mut session, mut input, mut line) =
+        (Session::new(store), BufReader::with_capacity(64 << 10, input), Vec::new());
+    loop {
+        line.clear();
+        line.shrink_to(KEPT_BUFFER);
+        if input.by_ref().take(MAX_LINE as u64 + 1).read_until(b'\n', &mut line)? == 0 {
+            return Ok(());
+        }
+        let incoming = match line.strip_suffix(b"\n").unwrap_or(&line) {
+            line if line.len() > MAX_LINE => Err(Error::new(Kind::Limit, "a request line is over the limit of 64 MiB")),
+            line if line.trim_ascii().is_empty() => continue,
+            line => Incoming::parse(line.strip_prefix(crate::plan::BYTE_ORDER_MARK).unwrap_or(line)),
+        };
+        match incoming {
+            Ok(Incoming { id, class, request }) => answer(&mut output, id, session.handle(class, request))?,
+            Err(error) => {
+                drop(session);
+                return answer(&mut output, None, Err(error));
+            }
+        }
+    }
+}
+
+fn answer(output: &mut impl Write, id: Option<&RawValue>, outcome: Result<Value>) -> io::Result<()> {
+    #[derive(Serialize)]
+    #[serde(rename_all = "snake_case")]
+    enum Outcome {
+        Result(Value),
+        Error(Error),
+    }
+    #[derive(Serialize)]
+    struct Answer<'a> {
+        jsonrpc: &'static str,
+        id: Option<&'a RawValue>,
+        #[serde(flatten)]
+        outcome: Outcome,
+    }
+    let mut line = serde_json::to_vec(&Answer {
+        jsonrpc: "2.0",
+        id,
+        outcome: outcome.map_or_else(Outcome::Error, Outcome::Result),
+    })?;
+    line.push(b'\n');
+    output.write_all(&line)
+}
