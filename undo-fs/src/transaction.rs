@@ -31,6 +31,11 @@ impl Transaction {
         self.inner.xid()
     }
 
+    /// See [`crate::Store::root`].
+    pub fn root(&self) -> &Path {
+        self.inner.resource().disk.path()
+    }
+
     /// Overrides [`crate::Options::instant_abort_threshold`].
     pub fn set_instant_abort_threshold(&mut self, bytes: u64) {
         self.inner.set_instant_abort_threshold(bytes);

@@ -1,6 +1,7 @@
 //! The client.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -151,6 +152,12 @@ impl Client {
     #[doc(hidden)]
     pub fn keep_alive(&mut self) -> Result<()> {
         self.tell(Request::KeepAlive {})
+    }
+
+    /// For `undo-exec`: the connection to the daemon, if the store is not in this process.
+    #[doc(hidden)]
+    pub fn connection(&self) -> Option<BorrowedFd<'_>> {
+        if let Link::Remote(stream) = &self.0 { Some(stream.get_ref().as_fd()) } else { None }
     }
 
     /// Commits.

@@ -103,6 +103,11 @@ impl<R: ResourceManager> Transaction<R> {
         self.xid
     }
 
+    /// The engine's resource manager.
+    pub fn resource(&self) -> &R {
+        &self.core.resource
+    }
+
     /// Overrides [`crate::Config::instant_abort_threshold`].
     pub fn set_instant_abort_threshold(&mut self, bytes: u64) {
         self.threshold = bytes;
