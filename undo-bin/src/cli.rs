@@ -31,6 +31,8 @@ pub(crate) struct Global {
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
+    /// Run a command as one transaction: keep its changes if it succeeds, else undo them
+    Run(crate::run::Run),
     /// Apply a plan as one transaction
     Apply {
         /// A JSON array or JSON Lines of operations; - for standard input

@@ -64,7 +64,7 @@ pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<
 }
 
 /// Closing the connection would roll back too, but a drain on another could overtake that.
-fn roll_back_quietly(client: &mut Client) {
+pub(crate) fn roll_back_quietly(client: &mut Client) {
     if let Err(error) = client.rollback(false) {
         tracing::debug!(%error, "the drain that follows reports what is pending");
     }

@@ -8,6 +8,7 @@ mod monitor;
 mod output;
 mod patch;
 mod root;
+mod run;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -42,6 +43,7 @@ fn main() -> ExitCode {
 fn dispatch(global: &Global, command: Command) -> Result<u8> {
     let existing = || Root::existing(global);
     match command {
+        Command::Run(flags) => Ok(run::run(global, &flags)),
         Command::Apply { plan, hold } => commands::apply(global, &plan, hold.as_deref()),
         Command::Diff { id, patch } => commands::diff(&existing()?, &id, patch),
         Command::Commit { id } => commands::commit(&existing()?, &id),

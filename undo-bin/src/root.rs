@@ -30,6 +30,10 @@ pub(crate) fn with_store(global: &Global) -> Result<PathBuf> {
 
 /// Opens the store, waiting for any one-shot command that has it. Gives a connection instead if a daemon has it.
 pub(crate) fn open_or_connect(root: &Path, options: &Options) -> Result<Result<Store, Client>> {
+    ensure!(
+        !undo_exec::is_supervised(root),
+        "this is inside `undo-bin run` on {root:?}, whose transaction is open until its command ends"
+    );
     let mut has_waited = false;
     loop {
         if let Some(client) = Client::find(root).with_context(|| format!("{:?}", root.join(HOME)))? {

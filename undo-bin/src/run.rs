@@ -1,0 +1,200 @@
+//! `undo-bin run`: a command inside a transaction.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use serde_json::json;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use undo_rpc::reply::{Change, How};
+use undo_rpc::{Client, Op};
+
+use crate::cli::Global;
+use crate::commands::{changes, print_changes, roll_back_quietly};
+use crate::output::{self, note, say};
+use crate::root::Root;
+use crate::status;
+
+const OWN_FAILURE: u8 = 125;
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+const HELP: &str = "Only what lies beneath the root is undone. Changes outside it pass through, as does everything \
+                    else that the command does: this is not a sandbox.\n\n\
+                    Exit status: the command's; 128+N if signal N ended it; 126 or 127 if it cannot be executed or \
+                    found; 125 if undo-bin itself failed, or the undo needs attention.";
+
+#[derive(Debug, Args)]
+#[command(after_help = HELP)]
+pub(crate) struct Run {
+    /// Hold a successful command's changes under this name, for `commit` or `rollback` to decide
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    hold: Option<String>,
+    /// Run the command, list its changes, and undo them
+    #[arg(long, conflicts_with = "hold")]
+    dry_run: bool,
+    /// Kill the processes that a successful command leaves running, instead of waiting for them
+    #[arg(long)]
+    kill_leftovers: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// A client's open transaction.
+struct Open<'a> {
+    root: &'a Path,
+    client: &'a mut Client,
+}
+
+impl undo_exec::Transaction for Open<'_> {
+    fn root(&self) -> &Path {
+        self.root
+    }
+
+    fn attempt(&mut self, op: &Op) -> io::Result<()> {
+        self.client
+            .attempt(op)
+            .map_err(|error| error.errno.map_or_else(|| io::Error::other(error), io::Error::from_raw_os_error))
+    }
+
+    fn keep_alive(&mut self) -> io::Result<()> {
+        self.client.keep_alive().map_err(io::Error::other)
+    }
+
+    fn connection(&self) -> Option<BorrowedFd<'_>> {
+        self.client.connection()
+    }
+}
+
+/// What became of the changes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate<'a> {
+    Committed,
+    Held(&'a str),
+    RolledBack,
+}
+
+/// A command that ran to its end.
+struct Outcome<'a> {
+    status: ExitStatus,
+    changes: Vec<Change>,
+    fate: Fate<'a>,
+}
+
+pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
+    let (root, mut client) = match begin(global, flags) {
+        Ok(begun) => begun,
+        Err(error) => return failure(&error, global.json),
+    };
+    let outcome = transact(&root, &mut client, flags).inspect_err(|_| roll_back_quietly(&mut client));
+    let outcome = outcome.map_err(|error| failure(&error, root.json));
+    let is_tidy = root.finish() == status::DONE;
+    match outcome {
+        Ok(outcome) => {
+            // A commit stands, whatever is left to tidy.
+            let is_whole = is_tidy || outcome.fate != Fate::RolledBack;
+            outcome.report(root.json, flags.dry_run, is_whole);
+            if is_whole { exit_status(outcome.status) } else { OWN_FAILURE }
+        }
+        Err(status) if is_tidy => status,
+        Err(_) => OWN_FAILURE,
+    }
+}
+
+fn begin(global: &Global, flags: &Run) -> Result<(Root, Client)> {
+    let root = Root::open(global)?;
+    // The command reads the directory directly.
+    root.drain().context("the command was not run, because an earlier undo is still pending")?;
+    let mut client = root.client()?;
+    if let Some(id) = &flags.hold {
+        let is_taken = client.status()?.prepared.iter().any(|held| held.gid.as_ref() == Some(id));
+        ensure!(!is_taken, "the command was not run, because a transaction is already held as {id:?}");
+    }
+    // However it ends, the undo is left to `finish`, which shows its progress.
+    client.begin_with(Some(0), None)?;
+    Ok((root, client))
+}
+
+fn transact<'a>(root: &Root, client: &mut Client, flags: &'a Run) -> Result<Outcome<'a>> {
+    let (program, args) = flags.command.split_first().context("no command was given")?;
+    let command = undo_exec::Command::new(program).args(args).kill_leftovers(flags.kill_leftovers);
+    let status = command.stop_on(catch_signals()?).status(&mut Open { root: &root.path, client })?;
+    let changes = changes(client, None)?;
+    let fate = match &flags.hold {
+        _ if flags.dry_run || !status.success() => client.rollback(false).map(|_| Fate::RolledBack),
+        Some(id) => client.prepare(id).map(|()| Fate::Held(id)),
+        None => client.commit().map(|()| Fate::Committed),
+    }?;
+    Ok(Outcome { status, changes, fate })
+}
+
+/// A signal that is ignored, as under `nohup`, stays so: the command inherits that, and would not a handler.
+fn catch_signals() -> Result<Arc<AtomicUsize>> {
+    let status = std::fs::read("/proc/self/status").context("/proc/self/status")?;
+    let ignored = String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let caught = Arc::new(AtomicUsize::new(0));
+    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
+        if ignored.unwrap_or(0) & 1 << (signal - 1) == 0 {
+            signal_hook::flag::register_usize(signal, caught.clone(), signal as usize)?;
+        }
+    }
+    Ok(caught)
+}
+
+/// Reports a failure, and returns its exit status.
+fn failure(error: &anyhow::Error, as_json: bool) -> u8 {
+    output::report(error, as_json);
+    match error.downcast_ref() {
+        Some(undo_exec::Error::Exec { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => NOT_FOUND,
+        Some(undo_exec::Error::Exec { .. }) => CANNOT_EXECUTE,
+        _ => OWN_FAILURE,
+    }
+}
+
+fn exit_status(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).map_or(OWN_FAILURE, |code| code as u8)
+}
+
+impl Outcome<'_> {
+    fn report(&self, as_json: bool, lists_changes: bool, is_whole: bool) {
+        let kinds = [How::Added, How::Modified, How::Renamed, How::Removed];
+        let [added, modified, renamed, removed] =
+            kinds.map(|kind| self.changes.iter().filter(|change| change.change == kind).count());
+        let counts = [(added, "added"), (modified, "modified"), (renamed, "renamed"), (removed, "removed")];
+        let counts: Vec<_> = counts.iter().filter(|(n, _)| *n > 0).map(|(n, verb)| format!("{n} {verb}")).collect();
+        let counts = if counts.is_empty() { "no changes".into() } else { counts.join(", ") };
+        let (outcome, text) = match self.fate {
+            Fate::Committed => ("committed", "committed".into()),
+            Fate::Held(id) => ("held", format!("holding as {id:?}")),
+            Fate::RolledBack if !is_whole => ("needs_attention", "rolled back, but see above".into()),
+            Fate::RolledBack if self.status.success() => ("rolled_back", "dry run, rolled back".into()),
+            Fate::RolledBack => ("rolled_back", format!("the command failed ({}), rolled back", self.status)),
+        };
+        if as_json {
+            let mut value = json!({
+                "outcome": outcome, "status": exit_status(self.status),
+                "added": added, "modified": modified, "renamed": renamed, "removed": removed,
+            });
+            if let Fate::Held(id) = self.fate {
+                value["held"] = json!(id);
+            } else if lists_changes {
+                value["changes"] = json!(self.changes);
+            }
+            return say(true, value, text);
+        }
+        if lists_changes && let Err(error) = print_changes(&self.changes, false) {
+            note(format_args!("cannot list the changes: {error}"));
+        }
+        note(format_args!("{text}: {counts}"));
+    }
+}

@@ -1,0 +1,257 @@
+//! A stopped call's arguments, copied from its thread and put in one form for each family.
+
+use libc::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW};
+use rustix::fs::{Mode, OFlags, ResolveFlags, Timespec, Timestamps};
+use rustix::io::{Errno, Result};
+use undo_fs::RenameFlag;
+
+use crate::caller::Caller;
+use crate::filter::CHANGING_FLAGS;
+use crate::table::Syscall;
+
+const XATTR_NAME_SIZE: usize = 256;
+const XATTR_SIZE_MAX: u64 = 65536;
+const PAGE: u64 = 4096;
+
+/// A path, and the descriptor that it is relative to.
+#[derive(Debug)]
+pub(crate) struct At {
+    pub(crate) dir: i32,
+    pub(crate) path: Vec<u8>,
+}
+
+/// An object that exists.
+#[derive(Debug)]
+pub(crate) enum Subject {
+    Descriptor(i32),
+    Path { at: At, follows: bool },
+}
+
+#[derive(Debug)]
+pub(crate) struct Open {
+    pub(crate) at: At,
+    pub(crate) flags: OFlags,
+    pub(crate) mode: u32,
+    pub(crate) resolve: ResolveFlags,
+}
+
+#[derive(Debug)]
+pub(crate) enum New {
+    Dir { mode: u32 },
+    Node { mode: u32, device: u32 },
+    Symlink { target: Vec<u8> },
+    Socket,
+}
+
+#[derive(Debug)]
+pub(crate) enum Change {
+    Length(i64),
+    Mode(u32),
+    /// `u32::MAX` leaves one as it is.
+    Owner(u32, u32),
+    Times(Timestamps),
+    SetXattr {
+        name: Vec<u8>,
+        value: Vec<u8>,
+        flags: u32,
+    },
+    RemoveXattr {
+        name: Vec<u8>,
+    },
+    /// Inode flags and the like, which undo does not restore.
+    Irreversible,
+}
+
+#[derive(Debug)]
+pub(crate) enum Call {
+    Open(Open),
+    Make(At, New),
+    Link(Subject, At),
+    /// No flag for a whiteout.
+    Rename(At, At, Option<RenameFlag>),
+    Unlink(At),
+    Rmdir(At),
+    Alter(Subject, Change),
+    /// It changes no file.
+    Harmless,
+}
+
+impl Call {
+    pub(crate) fn decode(caller: &Caller, syscall: Syscall, [a, b, c, d, e, f]: [u64; 6]) -> Result<Call> {
+        use Syscall::*;
+        const CWD: u64 = AT_FDCWD as u64;
+        const NOFOLLOW: u64 = AT_SYMLINK_NOFOLLOW as u64;
+        let at = |dir, path| at(caller, dir, path);
+        let alter = |dir, path, flags, change| Ok(Call::Alter(subject(caller, dir, path, flags)?, change));
+        let alter_open = |fd: u64, change| match fd as i32 {
+            ..0 => Err(Errno::BADF),
+            fd => Ok(Call::Alter(Subject::Descriptor(fd), change)),
+        };
+        // These calls take a null path for the descriptor itself.
+        let alter_either = |dir, path, flags, change| match path {
+            0 if dir as i32 != AT_FDCWD => alter_open(dir, change),
+            _ => alter(dir, path, flags, change),
+        };
+        let owner = |uid, gid| Change::Owner(uid as u32, gid as u32);
+        let remove_xattr = |name| xattr_name(caller, name).map(|name| Change::RemoveXattr { name });
+        match syscall {
+            Open => open(caller, CWD, a, b, c, 0),
+            Creat => open(caller, CWD, a, (libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC) as u64, b, 0),
+            Openat => open(caller, a, b, c, d, 0),
+            Openat2 => open_how(caller, a, b, c, d),
+            OpenByHandleAt => Err(Errno::PERM),
+            Mkdir => Ok(Call::Make(at(CWD, a)?, New::Dir { mode: b as u32 })),
+            Mkdirat => Ok(Call::Make(at(a, b)?, New::Dir { mode: c as u32 })),
+            Mknod => Ok(Call::Make(at(CWD, a)?, New::Node { mode: b as u32, device: c as u32 })),
+            Mknodat => Ok(Call::Make(at(a, b)?, New::Node { mode: c as u32, device: d as u32 })),
+            Symlink => Ok(Call::Make(at(CWD, b)?, New::Symlink { target: caller.path(a)? })),
+            Symlinkat => Ok(Call::Make(at(b, c)?, New::Symlink { target: caller.path(a)? })),
+            Bind => bind(caller, b, c as i32),
+            Link => Ok(Call::Link(subject(caller, CWD, a, NOFOLLOW)?, at(CWD, b)?)),
+            Linkat if e as i32 & !(libc::AT_SYMLINK_FOLLOW | AT_EMPTY_PATH) != 0 => Err(Errno::INVAL),
+            Linkat => {
+                let stays = if e as i32 & libc::AT_SYMLINK_FOLLOW == 0 { NOFOLLOW } else { 0 };
+                Ok(Call::Link(subject(caller, a, b, stays | e & AT_EMPTY_PATH as u64)?, at(c, d)?))
+            }
+            Rename => Ok(Call::Rename(at(CWD, a)?, at(CWD, b)?, Some(RenameFlag::Replace))),
+            Renameat => Ok(Call::Rename(at(a, b)?, at(c, d)?, Some(RenameFlag::Replace))),
+            Renameat2 => rename_flag(e as u32).and_then(|flag| Ok(Call::Rename(at(a, b)?, at(c, d)?, flag))),
+            Unlink => at(CWD, a).map(Call::Unlink),
+            Rmdir => at(CWD, a).map(Call::Rmdir),
+            Unlinkat => match c as i32 {
+                0 => at(a, b).map(Call::Unlink),
+                libc::AT_REMOVEDIR => at(a, b).map(Call::Rmdir),
+                _ => Err(Errno::INVAL),
+            },
+            Truncate if (b as i64) < 0 => Err(Errno::INVAL),
+            Truncate => alter(CWD, a, 0, Change::Length(b as i64)),
+            Chmod => alter(CWD, a, 0, Change::Mode(b as u32)),
+            Fchmod => alter_open(a, Change::Mode(b as u32)),
+            Fchmodat => alter(a, b, 0, Change::Mode(c as u32)),
+            Fchmodat2 => alter(a, b, d, Change::Mode(c as u32)),
+            Chown => alter(CWD, a, 0, owner(b, c)),
+            Lchown => alter(CWD, a, NOFOLLOW, owner(b, c)),
+            Fchown => alter_open(a, owner(b, c)),
+            Fchownat => alter(a, b, e, owner(c, d)),
+            Utime => alter(CWD, a, 0, times(caller, b, None)?),
+            Utimes => alter(CWD, a, 0, times(caller, b, Some(1000))?),
+            Futimesat => alter_either(a, b, 0, times(caller, c, Some(1000))?),
+            Utimensat => match times(caller, c, Some(1))? {
+                Change::Times(Timestamps { last_access, last_modification })
+                    if [last_access.tv_nsec, last_modification.tv_nsec] == [libc::UTIME_OMIT; 2] =>
+                {
+                    Ok(Call::Harmless)
+                }
+                change => alter_either(a, b, d, change),
+            },
+            Setxattr => alter(CWD, a, 0, set_xattr(caller, b, c, d, e)?),
+            Lsetxattr => alter(CWD, a, NOFOLLOW, set_xattr(caller, b, c, d, e)?),
+            Fsetxattr => alter_open(a, set_xattr(caller, b, c, d, e)?),
+            Setxattrat => {
+                let [value, size_and_flags] = extensible(caller, e, f)?;
+                alter_either(a, b, c, set_xattr(caller, d, value, size_and_flags & 0xffff_ffff, size_and_flags >> 32)?)
+            }
+            Removexattr => alter(CWD, a, 0, remove_xattr(b)?),
+            Lremovexattr => alter(CWD, a, NOFOLLOW, remove_xattr(b)?),
+            Fremovexattr => alter_open(a, remove_xattr(b)?),
+            Removexattrat => alter_either(a, b, c, remove_xattr(d)?),
+            Ioctl => alter_open(a, Change::Irreversible),
+            FileSetattr => alter_either(a, b, e, Change::Irreversible),
+        }
+    }
+}
+
+fn at(caller: &Caller, dir: u64, path: u64) -> Result<At> {
+    Ok(At { dir: dir as i32, path: caller.path(path)? })
+}
+
+fn subject(caller: &Caller, dir: u64, path: u64, flags: u64) -> Result<Subject> {
+    let flags = flags as i32;
+    if flags & !(AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) != 0 {
+        return Err(Errno::INVAL);
+    }
+    Ok(match at(caller, dir, path)? {
+        at if at.path.is_empty() && flags & AT_EMPTY_PATH != 0 => Subject::Descriptor(at.dir),
+        at => Subject::Path { at, follows: flags & AT_SYMLINK_NOFOLLOW == 0 },
+    })
+}
+
+fn open(caller: &Caller, dir: u64, path: u64, flags: u64, mode: u64, resolve: u64) -> Result<Call> {
+    let (flags, resolve) = (OFlags::from_bits_retain(flags as u32), ResolveFlags::from_bits_retain(resolve));
+    if flags.bits() & CHANGING_FLAGS == 0 || flags.contains(OFlags::PATH) {
+        Ok(Call::Harmless)
+    } else if flags.contains(OFlags::CREATE | OFlags::DIRECTORY) {
+        Err(Errno::INVAL)
+    } else {
+        Ok(Call::Open(Open { at: at(caller, dir, path)?, flags, mode: mode as u32 & 0o7777, resolve }))
+    }
+}
+
+fn open_how(caller: &Caller, dir: u64, path: u64, how: u64, size: u64) -> Result<Call> {
+    let [flags, mode, resolve] = extensible(caller, how, size)?;
+    let (Ok(short_flags), Ok(short_mode)) = (flags.try_into(), mode.try_into()) else { return Err(Errno::INVAL) };
+    let (oflags, restrictions) = (OFlags::from_bits_retain(short_flags), ResolveFlags::from_bits_retain(resolve));
+    // The kernel checks the rest before it looks at the path, and an empty one opens nothing.
+    match rustix::fs::openat2(rustix::fs::CWD, c"", oflags, Mode::from_bits_retain(short_mode), restrictions) {
+        Ok(_) | Err(Errno::NOENT) => open(caller, dir, path, flags, mode, resolve),
+        Err(errno) => Err(errno),
+    }
+}
+
+/// A structure that newer programs may pass with more fields, as long as those are zero.
+fn extensible<const N: usize>(caller: &Caller, address: u64, size: u64) -> Result<[u64; N]> {
+    if size < 8 * N as u64 {
+        Err(Errno::INVAL)
+    } else if size > PAGE || caller.bytes(address, size as usize)?[8 * N..].iter().any(|&byte| byte != 0) {
+        Err(Errno::TOOBIG)
+    } else {
+        caller.words(address)
+    }
+}
+
+fn bind(caller: &Caller, address: u64, len: i32) -> Result<Call> {
+    let len = usize::try_from(len).ok().filter(|&len| len <= size_of::<libc::sockaddr_un>());
+    let address = len.map_or(Ok(Vec::new()), |len| caller.bytes(address, len))?;
+    let path = address.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes());
+    // An abstract name starts with a NUL.
+    Ok(match path.and_then(|path| path.split(|&byte| byte == 0).next()) {
+        None | Some([]) => Call::Harmless,
+        Some(path) => Call::Make(At { dir: AT_FDCWD, path: path.into() }, New::Socket),
+    })
+}
+
+fn rename_flag(flags: u32) -> Result<Option<RenameFlag>> {
+    match flags {
+        0 => Ok(Some(RenameFlag::Replace)),
+        libc::RENAME_NOREPLACE => Ok(Some(RenameFlag::NoReplace)),
+        libc::RENAME_EXCHANGE => Ok(Some(RenameFlag::Exchange)),
+        _ if flags & !libc::RENAME_NOREPLACE == libc::RENAME_WHITEOUT => Ok(None),
+        _ => Err(Errno::INVAL),
+    }
+}
+
+/// Each of the two times is in seconds, followed by a fraction if that has a `unit`, in nanoseconds.
+fn times(caller: &Caller, address: u64, unit: Option<i64>) -> Result<Change> {
+    let time = |seconds: u64, nanoseconds| Timespec { tv_sec: seconds as i64, tv_nsec: nanoseconds };
+    let [last_access, last_modification] = match unit {
+        _ if address == 0 => [time(0, libc::UTIME_NOW); 2],
+        None => caller.words(address)?.map(|seconds| time(seconds, 0)),
+        Some(unit) => {
+            let [a, a_fraction, m, m_fraction] = caller.words(address)?;
+            [(a, a_fraction), (m, m_fraction)].map(|(seconds, part)| time(seconds, (part as i64).saturating_mul(unit)))
+        }
+    };
+    Ok(Change::Times(Timestamps { last_access, last_modification }))
+}
+
+fn xattr_name(caller: &Caller, address: u64) -> Result<Vec<u8>> {
+    caller.string(address, XATTR_NAME_SIZE, Errno::RANGE)
+}
+
+fn set_xattr(caller: &Caller, name: u64, value: u64, size: u64, flags: u64) -> Result<Change> {
+    let name = xattr_name(caller, name)?;
+    if size > XATTR_SIZE_MAX {
+        return Err(Errno::TOOBIG);
+    }
+    Ok(Change::SetXattr { name, value: caller.bytes(value, size as usize)?, flags: flags as u32 })
+}

@@ -1,0 +1,102 @@
+//! The thread that made a call: its memory, its directories and descriptors, and who it is.
+
+use std::cell::OnceCell;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, Result};
+
+use crate::credentials::{Credentials, Proc, Status};
+use crate::root::{Object, Stat};
+use crate::sys;
+
+pub(crate) const PATH_MAX: usize = 4096;
+
+pub(crate) struct Caller<'a> {
+    pub(crate) proc: &'a Proc,
+    pub(crate) thread: u32,
+    status: OnceCell<Status>,
+}
+
+fn no_such_descriptor(errno: Errno) -> Errno {
+    if errno == Errno::NOENT { Errno::BADF } else { errno }
+}
+
+impl<'a> Caller<'a> {
+    pub(crate) fn new(proc: &'a Proc, thread: u32) -> Self {
+        Caller { proc, thread, status: OnceCell::new() }
+    }
+
+    pub(crate) fn bytes(&self, address: u64, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        sys::read_memory(self.thread, address, &mut bytes).map(|()| bytes)
+    }
+
+    pub(crate) fn words<const N: usize>(&self, address: u64) -> Result<[u64; N]> {
+        let mut words = [[0; 8]; N];
+        sys::read_memory(self.thread, address, words.as_flattened_mut())?;
+        Ok(words.map(u64::from_ne_bytes))
+    }
+
+    /// A C string that must fit in `size` bytes with its NUL.
+    pub(crate) fn string(&self, address: u64, size: usize, too_long: Errno) -> Result<Vec<u8>> {
+        // It divides the size of a page, so no part reaches into one that the string does not.
+        const PART: u64 = 512;
+        let mut text = Vec::new();
+        while text.len() < size {
+            let (start, from) = (text.len(), address.wrapping_add(text.len() as u64));
+            text.resize(size.min(start + (PART - from % PART) as usize), 0);
+            sys::read_memory(self.thread, from, &mut text[start..])?;
+            if let Some(len) = text[start..].iter().position(|&byte| byte == 0) {
+                text.truncate(start + len);
+                return Ok(text);
+            }
+        }
+        Err(too_long)
+    }
+
+    pub(crate) fn path(&self, address: u64) -> Result<Vec<u8>> {
+        self.string(address, PATH_MAX, Errno::NAMETOOLONG)
+    }
+
+    fn link_to(&self, fd: i32) -> String {
+        if fd == libc::AT_FDCWD { format!("{}/cwd", self.thread) } else { format!("{}/fd/{fd}", self.thread) }
+    }
+
+    /// What its descriptor `fd` refers to, or its working directory for `AT_FDCWD`.
+    pub(crate) fn descriptor(&self, fd: i32) -> Result<OwnedFd> {
+        self.proc.open(&self.link_to(fd)).map_err(no_such_descriptor)
+    }
+
+    pub(crate) fn stat(&self, fd: i32) -> Result<Stat> {
+        Stat::following(&self.proc.dir, &self.link_to(fd)).map_err(no_such_descriptor)
+    }
+
+    pub(crate) fn root(&self) -> Result<OwnedFd> {
+        self.proc.open(&format!("{}/root", self.thread))
+    }
+
+    /// What `/proc/self` or `/proc/thread-self` is to it.
+    pub(crate) fn own_directory(&self, of_thread: bool) -> Result<Object> {
+        let process = self.status()?.process;
+        let path = if of_thread { format!("{process}/task/{}", self.thread) } else { process.to_string() };
+        Object::new(rustix::fs::openat(&self.proc.dir, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
+    }
+
+    pub(crate) fn status(&self) -> Result<&Status> {
+        match self.status.get() {
+            Some(status) => Ok(status),
+            None => self.proc.status(self.thread).map(|status| self.status.get_or_init(|| status)),
+        }
+    }
+
+    pub(crate) fn credentials(&self) -> Result<&Credentials> {
+        // Under a filter, a process with no capability cannot become anyone else.
+        Ok(if self.proc.is_privileged() { &self.status()?.credentials } else { &self.proc.own.credentials })
+    }
+
+    /// Runs `call` with the caller's access to files.
+    pub(crate) fn act<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.proc.act_as(self.credentials()?, call)
+    }
+}

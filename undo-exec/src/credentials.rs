@@ -1,0 +1,175 @@
+//! Who a thread is, as `/proc` tells it, and acting with its access to files.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use rustix::fs::{Gid, Mode, OFlags};
+use rustix::io::{Errno, Result};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
+
+use crate::root::Stat;
+use crate::sys;
+
+/// What decides a thread's access to files.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Credentials {
+    pub(crate) uid: u32,
+    gid: u32,
+    groups: Vec<u32>,
+    capabilities: CapabilitySet,
+}
+
+impl Credentials {
+    pub(crate) fn owns(&self, stat: &Stat) -> bool {
+        self.uid == stat.uid || self.capabilities.contains(CapabilitySet::FOWNER)
+    }
+
+    pub(crate) fn may_give_to_group(&self, gid: u32) -> bool {
+        self.gid == gid || self.groups.contains(&gid) || self.capabilities.contains(CapabilitySet::CHOWN)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Status {
+    pub(crate) process: u32,
+    pub(crate) umask: u32,
+    pub(crate) credentials: Credentials,
+}
+
+impl Status {
+    fn read(file: &OwnedFd) -> Result<Status> {
+        let mut text = Vec::with_capacity(4096);
+        // A second read would make the text anew, so one must take it all.
+        while rustix::io::pread(file, rustix::buffer::spare_capacity(&mut text), 0)? == text.capacity() {
+            text = Vec::with_capacity(4 * text.capacity());
+        }
+        // A thread that is exiting has no umask.
+        Status::parse(&text).ok_or(Errno::SRCH)
+    }
+
+    /// The fields are asked for in the order that they come in.
+    fn parse(text: &[u8]) -> Option<Status> {
+        let mut lines = text.split(|&byte| byte == b'\n');
+        let mut field = |name: &str| {
+            let value = lines.find_map(|line| line.strip_prefix(name.as_bytes()))?;
+            Some(str::from_utf8(value).ok()?.split_ascii_whitespace())
+        };
+        let umask = u32::from_str_radix(field("Umask:")?.next()?, 8).ok()?;
+        let process = field("Tgid:")?.next()?.parse().ok()?;
+        let (uid, gid) = (field("Uid:")?.nth(3)?.parse().ok()?, field("Gid:")?.nth(3)?.parse().ok()?);
+        let groups = field("Groups:")?.map(|group| group.parse().ok()).collect::<Option<_>>()?;
+        let capabilities = CapabilitySet::from_bits_retain(u64::from_str_radix(field("CapEff:")?.next()?, 16).ok()?);
+        Some(Status { process, umask, credentials: Credentials { uid, gid, groups, capabilities } })
+    }
+}
+
+/// `/proc`, and the supervising thread's own standing.
+pub(crate) struct Proc {
+    pub(crate) dir: OwnedFd,
+    pub(crate) own: Status,
+    pub(crate) own_descriptors: OwnedFd,
+    own_capabilities: CapabilitySets,
+    /// Calls come in runs from one thread, and opening its status costs as much as reading it.
+    last_status: RefCell<Option<(u32, OwnedFd)>>,
+    is_stuck: Cell<bool>,
+}
+
+impl Proc {
+    pub(crate) fn new() -> io::Result<Proc> {
+        if std::fs::read_link("/proc/self").ok() != Some(std::process::id().to_string().into()) {
+            return Err(io::Error::other("/proc is not mounted, or is that of another PID namespace"));
+        }
+        let open = |path: &str, flags| rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
+        Ok(Proc {
+            dir: open("/proc", OFlags::PATH)?,
+            own: Status::read(&open("/proc/thread-self/status", OFlags::RDONLY)?)?,
+            own_descriptors: open("/proc/thread-self/fd", OFlags::PATH)?,
+            own_capabilities: thread::capabilities(None)?,
+            last_status: RefCell::default(),
+            is_stuck: Cell::new(false),
+        })
+    }
+
+    pub(crate) fn open(&self, link: &str) -> Result<OwnedFd> {
+        rustix::fs::openat(&self.dir, link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+    }
+
+    /// Where one of this process's descriptors is now.
+    pub(crate) fn path_of(&self, fd: impl AsFd) -> Result<Vec<u8>> {
+        let name = rustix::path::DecInt::from_fd(fd);
+        Ok(rustix::fs::readlinkat(&self.own_descriptors, name, Vec::new())?.into_bytes())
+    }
+
+    pub(crate) fn status(&self, thread: u32) -> Result<Status> {
+        let mut last = self.last_status.borrow_mut();
+        let mut status = match last.as_ref().filter(|last| last.0 == thread).map(|last| Status::read(&last.1)) {
+            // The number may have passed to a new thread.
+            None | Some(Err(Errno::SRCH)) => {
+                let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+                let file = rustix::fs::openat(&self.dir, format!("{thread}/status"), flags, Mode::empty())?;
+                Status::read(&last.insert((thread, file)).1)
+            }
+            Some(status) => status,
+        }?;
+        // Capabilities in another user namespace do not count in this one.
+        if status.credentials != self.own.credentials && !status.credentials.capabilities.is_empty() {
+            let theirs = Stat::following(&self.dir, &format!("{thread}/ns/user"));
+            if theirs.map(|stat| stat.ino) != Stat::following(&self.dir, "self/ns/user").map(|stat| stat.ino) {
+                status.credentials.capabilities = CapabilitySet::empty();
+            }
+        }
+        Ok(status)
+    }
+
+    pub(crate) fn is_privileged(&self) -> bool {
+        !self.own_capabilities.permitted.is_empty()
+    }
+
+    /// Whether the thread has failed to get its own credentials back, and so cannot go on.
+    pub(crate) fn is_stuck(&self) -> bool {
+        self.is_stuck.get()
+    }
+
+    pub(crate) fn act_as<T>(&self, who: &Credentials, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        if *who == self.own.credentials {
+            return call();
+        }
+        let changes_groups = who.groups != self.own.credentials.groups;
+        let result = self.assume(who, changes_groups).and_then(|()| call());
+        let back = thread::set_capabilities(None, self.own_capabilities);
+        back.and_then(|()| self.assume(&self.own.credentials, changes_groups))
+            .inspect_err(|_| self.is_stuck.set(true))?;
+        result
+    }
+
+    fn assume(&self, who: &Credentials, changes_groups: bool) -> Result<()> {
+        if changes_groups {
+            thread::set_thread_groups(&who.groups.iter().map(|&gid| Gid::from_raw(gid)).collect::<Vec<_>>())?;
+        }
+        sys::set_fs_ids(who.uid, who.gid)?;
+        let effective = who.capabilities & self.own_capabilities.permitted;
+        thread::set_capabilities(None, CapabilitySets { effective, ..self.own_capabilities })
+    }
+}
+
+/// A path that leads to what `fd` refers to, even to a symlink, for the calls that refuse an `O_PATH` descriptor.
+pub(crate) fn link_to(fd: impl AsFd) -> String {
+    format!("/proc/thread-self/fd/{}", fd.as_fd().as_raw_fd())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_gives_the_ids_that_count_for_files() {
+        let text = b"Name:\t\xffUid: 9\nUmask:\t0027\nTgid:\t41\nUid:\t1\t2\t3\t4\nGid:\t5\t6\t7\t8\n\
+                     Groups:\t10 11 \nCapEff:\t0000000000000009\n";
+        let Status { process, umask, credentials } = Status::parse(text).unwrap();
+        assert_eq!((process, umask), (41, 0o27));
+        let capabilities = CapabilitySet::CHOWN | CapabilitySet::FOWNER;
+        assert_eq!(credentials, Credentials { uid: 4, gid: 8, groups: vec![10, 11], capabilities });
+        assert!(Status::parse(&text[..40]).is_none());
+    }
+}

@@ -1,0 +1,47 @@
+//! Runs an unmodified command inside a transaction, so that all it changes beneath the root is kept or undone as one.
+//!
+//! ```
+//! # let root = tempfile::tempdir()?;
+//! let config = root.path().join("app.conf");
+//! std::fs::write(&config, "port = 80\n")?;
+//!
+//! let store = undo_fs::Store::open(&root)?;
+//! store.drain()?; // The command reads the directory directly.
+//! let mut txn = store.begin();
+//! let status = undo_exec::Command::new("sh")
+//!     .args(["-c", "sed -i s/80/8080/ app.conf && exit 1"])
+//!     .current_dir(&root)
+//!     .status(&mut txn)?;
+//! if status.success() {
+//!     txn.commit()?;
+//! } else {
+//!     txn.rollback_and_wait()?;
+//! }
+//! assert_eq!(std::fs::read_to_string(&config)?, "port = 80\n");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A seccomp filter stops the calls that change files. The calling thread supervises: it has each change logged, and
+//! then makes or allows it. Reads, writes and `mmap` are never stopped. That needs Linux 5.19 on x86-64 or AArch64,
+//! and no privilege, mount or namespace.
+//!
+//! It is not a sandbox. Changes outside the root pass through, and are not undone.
+
+mod call;
+mod caller;
+mod command;
+mod credentials;
+mod error;
+mod filter;
+mod resolve;
+mod root;
+mod serve;
+mod supervise;
+mod sys;
+mod table;
+mod transaction;
+
+pub use command::Command;
+pub use error::Error;
+pub use root::is_supervised;
+pub use transaction::Transaction;

@@ -1,0 +1,132 @@
+//! Changes to an object that exists: its length, mode, owner, times and xattrs.
+
+use rustix::fs::{self, Access, AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid, XattrFlags};
+use rustix::io::Errno;
+use undo_fs::{Extent, Op};
+
+use super::{DONE, Request, Served, Stop};
+use crate::call::{Change, Subject};
+use crate::credentials::link_to;
+use crate::root::{Object, Place, Stat};
+use crate::sys::Reply;
+
+/// How much of an object undo can already restore.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Saved {
+    pub(super) is_made: bool,
+    content: bool,
+    time: bool,
+    attributes: bool,
+}
+
+impl Saved {
+    pub(super) const MADE: Saved = Saved { is_made: true, content: true, time: true, attributes: true };
+
+    fn flag(&mut self, extent: Extent) -> &mut bool {
+        match extent {
+            Extent::Content => &mut self.content,
+            Extent::Time => &mut self.time,
+            Extent::Attributes => &mut self.attributes,
+        }
+    }
+
+    fn covers(mut self, extent: Extent) -> bool {
+        self.content || *self.flag(extent)
+    }
+}
+
+impl Request<'_> {
+    pub(super) fn saved(&self, stat: &Stat) -> Saved {
+        let saved = self.saved.get(&stat.ino).filter(|_| stat.device == self.root.dir.stat.device);
+        saved.copied().unwrap_or_default()
+    }
+
+    /// Readies `object` for a change. Returns false if it is none of the transaction's business.
+    pub(super) fn expose(&mut self, object: &Object, extent: Extent) -> Served<bool> {
+        if self.saved(&object.stat).covers(extent) {
+            return Ok(true);
+        } else if object.stat.links == 0 {
+            return Ok(false);
+        }
+        let path = match self.place_of(object)? {
+            Place::Outside => return Ok(false),
+            Place::Inside(path) => path,
+            // The store saves only what has a path, and undo would put this back as it finds it.
+            Place::Removed | Place::Home => return Err(Errno::PERM.into()),
+        };
+        if extent == Extent::Content {
+            // A file is not worth saving whole for a call that is going to fail.
+            self.caller.act(|| fs::accessat(CWD, link_to(&object.fd), Access::WRITE_OK, AtFlags::EACCESS))?;
+        }
+        match self.attempt(Op::Expose { path: path.clone(), extent }) {
+            Ok(()) if self.root.holds(&path, &object.stat) => {}
+            Ok(()) | Err(Stop::Fail(Errno::NOENT)) => return Err(Stop::Again),
+            Err(stop) => return Err(stop),
+        }
+        *self.saved.entry(object.stat.ino).or_default().flag(extent) = true;
+        Ok(true)
+    }
+
+    pub(super) fn alter(&mut self, subject: &Subject, change: &Change) -> Served {
+        if let Subject::Descriptor(fd) = *subject
+            && !matches!(change, Change::Irreversible)
+            && self.saved(&self.caller.stat(fd)?).is_made
+        {
+            return Ok(Reply::Continue);
+        }
+        let object = self.find(subject)?;
+        let extent = match *change {
+            Change::Irreversible => return self.unless_inside(&object, Errno::OPNOTSUPP),
+            Change::Length(_) if object.stat.is_dir() => return Err(Errno::ISDIR.into()),
+            Change::Length(_) if object.stat.kind != FileType::RegularFile => return Err(Errno::INVAL.into()),
+            Change::Length(_) => Extent::Content,
+            Change::Times(_) => Extent::Time,
+            Change::Owner(_, gid) if self.is_one_way(&object.stat, gid) => {
+                return self.unless_inside(&object, Errno::PERM);
+            }
+            _ => Extent::Attributes,
+        };
+        if !self.expose(&object, extent)? || matches!(subject, Subject::Descriptor(_)) {
+            return Ok(Reply::Continue);
+        }
+        self.caller.act(|| apply(&object, change))?;
+        Ok(DONE)
+    }
+
+    /// Whether undo could not give the object back to its group.
+    fn is_one_way(&self, stat: &Stat, new_gid: u32) -> bool {
+        ![u32::MAX, stat.gid].contains(&new_gid)
+            && !self.caller.proc.own.credentials.may_give_to_group(stat.gid)
+            && !self.saved(stat).is_made
+    }
+
+    fn unless_inside(&self, object: &Object, errno: Errno) -> Served {
+        match self.place_of(object)? {
+            Place::Outside => Ok(Reply::Continue),
+            Place::Home => Err(Errno::PERM.into()),
+            Place::Inside(_) | Place::Removed => Err(errno.into()),
+        }
+    }
+}
+
+fn apply(object: &Object, change: &Change) -> rustix::io::Result<()> {
+    let link = link_to(&object.fd);
+    match change {
+        Change::Length(length) => {
+            fs::ftruncate(fs::open(link, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?, *length as u64)
+        }
+        Change::Mode(_) if object.stat.kind == FileType::Symlink => Err(Errno::OPNOTSUPP),
+        Change::Mode(mode) => fs::chmod(link, Mode::from_bits_retain(mode & 0o7777)),
+        &Change::Owner(uid, gid) => {
+            let (uid, gid) =
+                ((uid != u32::MAX).then(|| Uid::from_raw(uid)), (gid != u32::MAX).then(|| Gid::from_raw(gid)));
+            fs::chownat(&object.fd, c"", uid, gid, AtFlags::EMPTY_PATH)
+        }
+        Change::Times(times) => fs::utimensat(CWD, link, times, AtFlags::empty()),
+        Change::SetXattr { name, value, flags } => {
+            fs::setxattr(link, &name[..], value, XattrFlags::from_bits_retain(*flags))
+        }
+        Change::RemoveXattr { name } => fs::removexattr(link, &name[..]),
+        Change::Irreversible => Err(Errno::OPNOTSUPP),
+    }
+}

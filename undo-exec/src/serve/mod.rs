@@ -1,0 +1,146 @@
+//! Answering one stopped call.
+//!
+//! The supervisor itself makes each change that names a path beneath the root, on the very object that it has had
+//! logged. Were the kernel to resolve the path again, another thread's rename could put an unlogged object there.
+//! For the same reason a path that does not resolve fails here, and is not passed on.
+
+mod alter;
+mod make;
+mod names;
+mod open;
+
+use std::io;
+
+use foldhash::HashMap;
+use rustix::io::Errno;
+use undo_fs::Op;
+
+use crate::call::{Call, Subject};
+use crate::caller::Caller;
+use crate::credentials::Proc;
+use crate::resolve::{Entry, Walk};
+use crate::root::{Object, Place, Root};
+use crate::sys::{Listener, Notification, Reply};
+use crate::table::Syscall;
+use crate::{Error, Transaction};
+use alter::Saved;
+
+/// How often a call starts again because other transactions keep changing what its path leads to.
+const MAX_TRIES: usize = 16;
+
+/// Why a call gets no ordinary reply.
+enum Stop {
+    Fail(Errno),
+    /// While it waited for a lock, its path came to lead elsewhere.
+    Again,
+    Fatal(io::Error),
+}
+
+impl From<Errno> for Stop {
+    fn from(errno: Errno) -> Stop {
+        Stop::Fail(errno)
+    }
+}
+
+type Served<T = Reply> = Result<T, Stop>;
+
+const DONE: Reply = Reply::Return(0);
+
+pub(crate) struct Server<'a> {
+    txn: &'a mut dyn Transaction,
+    proc: Proc,
+    root: Root,
+    /// By inode. The stash keeps each of them alive, so no number is reused.
+    saved: HashMap<u64, Saved>,
+    has_warned: bool,
+}
+
+/// One call, and all that serving it takes.
+struct Request<'a> {
+    txn: &'a mut dyn Transaction,
+    root: &'a Root,
+    saved: &'a mut HashMap<u64, Saved>,
+    caller: &'a Caller<'a>,
+    listener: &'a Listener,
+    notification: &'a Notification,
+}
+
+impl<'a> Server<'a> {
+    pub(crate) fn new(txn: &'a mut dyn Transaction) -> io::Result<Self> {
+        let proc = Proc::new()?;
+        Ok(Server { root: Root::open(&proc, txn.root())?, txn, proc, saved: HashMap::default(), has_warned: false })
+    }
+
+    pub(crate) fn root(&self) -> &Root {
+        &self.root
+    }
+
+    pub(crate) fn keep_alive(&mut self) -> Result<(), Error> {
+        self.txn.keep_alive().map_err(Error::Transaction)
+    }
+
+    pub(crate) fn serve(&mut self, listener: &Listener, notification: &Notification) -> Result<(), Error> {
+        let caller = &Caller::new(&self.proc, notification.thread);
+        let syscall = Syscall::from_number(notification.number).ok_or(Errno::NOSYS);
+        let call = syscall.and_then(|syscall| Call::decode(caller, syscall, notification.args));
+        if matches!(call, Err(Errno::PERM)) && !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!(pid = caller.thread, "a process whose memory cannot be read may change no file");
+        }
+        let (txn, root, saved) = (&mut *self.txn, &self.root, &mut self.saved);
+        let mut request = Request { txn, root, saved, caller, listener, notification };
+        let served = call.map_err(Stop::Fail).and_then(|call| {
+            let mut tries = std::iter::repeat_with(|| request.answer(&call)).take(MAX_TRIES);
+            tries.find(|served| !matches!(served, Err(Stop::Again))).unwrap_or(Err(Stop::Again))
+        });
+        let reply = match served {
+            _ if self.proc.is_stuck() => Err(Error::Supervisor(io::Error::other("its credentials are lost"))),
+            Ok(reply) => Ok(reply),
+            Err(Stop::Fail(errno)) => Ok(Reply::Fail(errno)),
+            Err(Stop::Again) => Ok(Reply::Fail(Errno::STALE)),
+            Err(Stop::Fatal(cause)) => Err(Error::Transaction(cause)),
+        }?;
+        listener.reply(notification, reply).map_err(Error::supervisor)
+    }
+}
+
+impl Request<'_> {
+    fn answer(&mut self, call: &Call) -> Served {
+        match call {
+            Call::Open(open) => self.open(open),
+            Call::Make(at, new) => self.make(at, new),
+            Call::Link(from, to) => self.link(from, to),
+            Call::Rename(from, to, flag) => self.rename(from, to, *flag),
+            Call::Unlink(at) => self.remove(at, false),
+            Call::Rmdir(at) => self.remove(at, true),
+            Call::Alter(subject, change) => self.alter(subject, change),
+            Call::Harmless => Ok(Reply::Continue),
+        }
+    }
+
+    fn attempt(&mut self, op: Op) -> Served<()> {
+        self.listener.confirm(self.notification)?;
+        self.txn.attempt(&op).map_err(|error| Errno::from_io_error(&error).map_or(Stop::Fatal(error), Stop::Fail))
+    }
+
+    fn find(&self, subject: &Subject) -> Served<Object> {
+        Ok(match subject {
+            Subject::Descriptor(fd) => Object::new(self.caller.descriptor(*fd)?),
+            Subject::Path { at, follows } => Walk::new(self.caller, at).find(*follows)?.existing(),
+        }?)
+    }
+
+    fn place_of(&self, object: &Object) -> Served<Place> {
+        Ok(self.root.place_of(self.caller.proc, object)?)
+    }
+
+    /// The path in the root of a name that is to be filled or emptied, or `None` if it is outside.
+    fn path_of(&self, entry: &Entry) -> Served<Option<std::path::PathBuf>> {
+        match self.place_of(&entry.dir)?.join(&entry.name) {
+            Place::Outside => Ok(None),
+            Place::Inside(_) if entry.dir.stat.links == 0 => Err(Errno::NOENT.into()),
+            Place::Inside(path) => Ok(Some(path)),
+            Place::Removed => Err(Errno::NOENT.into()),
+            Place::Home => Err(Errno::PERM.into()),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Linking, renaming and removing. The store does these with its own access, so the caller's is checked first.
+
+use std::path::PathBuf;
+
+use rustix::fs::{self, Access, AtFlags, CWD, FileType};
+use rustix::io::{Errno, Result};
+use undo_fs::{Op, RenameFlag};
+
+use super::{DONE, Request, Served};
+use crate::call::{At, Subject};
+use crate::credentials::link_to;
+use crate::resolve::{Entry, STICKY, Walk};
+use crate::root::{Object, Place, Stat};
+use crate::sys::Reply;
+
+/// The store treats a trailing slash as the kernel does.
+fn as_given(mut path: PathBuf, entry: &Entry) -> PathBuf {
+    if entry.must_be_dir {
+        path.as_mut_os_string().push("/");
+    }
+    path
+}
+
+impl Request<'_> {
+    pub(super) fn remove(&mut self, at: &At, is_rmdir: bool) -> Served {
+        let entry = Walk::new(self.caller, at).entry()?;
+        if entry.is_dots() {
+            return Ok(Reply::Continue);
+        }
+        let Some(path) = self.path_of(&entry)? else { return Ok(Reply::Continue) };
+        let victim = self.occupant(&entry)?.ok_or(Errno::NOENT)?;
+        if is_rmdir || !entry.must_be_dir {
+            self.may_change(&entry, Some(&victim))?;
+        }
+        self.attempt(if is_rmdir { Op::Rmdir { path } } else { Op::Unlink { path: as_given(path, &entry) } })?;
+        Ok(DONE)
+    }
+
+    pub(super) fn rename(&mut self, from: &At, to: &At, flag: Option<RenameFlag>) -> Served {
+        let (from, to) = (Walk::new(self.caller, from).entry()?, Walk::new(self.caller, to).entry()?);
+        if from.is_dots() || to.is_dots() {
+            return Ok(Reply::Continue);
+        } else if from.dir.stat.mount != to.dir.stat.mount {
+            return Err(Errno::XDEV.into());
+        }
+        let paths = (self.path_of(&from)?, self.path_of(&to)?);
+        let (moved, replaced) = (self.occupant(&from)?.ok_or(Errno::NOENT)?, self.occupant(&to)?);
+        let swapped = replaced.filter(|_| flag == Some(RenameFlag::Exchange));
+        let (from_path, to_path) = match paths {
+            (Some(from), Some(to)) => (from, to),
+            // Recovery looks for the store where it was.
+            (None, None) if [moved].iter().chain(&swapped).any(|dir| self.root.lies_in(dir)) => {
+                return Err(Errno::BUSY.into());
+            }
+            (None, None) => return Ok(Reply::Continue),
+            _ => return Err(Errno::XDEV.into()),
+        };
+        let flag = flag.ok_or(Errno::INVAL)?;
+        let changes_nothing = match replaced {
+            Some(replaced) => flag == RenameFlag::NoReplace || replaced.is(&moved),
+            None => flag == RenameFlag::Exchange,
+        };
+        if !changes_nothing {
+            self.may_change(&from, Some(&moved))?;
+            self.may_change(&to, replaced.as_ref())?;
+            // A directory that changes its parent has its `..` rewritten.
+            for (entry, stat) in [(&from, Some(moved)), (&to, swapped)] {
+                if stat.is_some_and(|stat| stat.is_dir()) && !from.dir.stat.is(&to.dir.stat) {
+                    self.may_access(&entry.dir, &entry.name, Access::WRITE_OK)?;
+                }
+            }
+        }
+        self.attempt(Op::Rename { from: as_given(from_path, &from), to: as_given(to_path, &to), flag })?;
+        Ok(DONE)
+    }
+
+    pub(super) fn link(&mut self, from: &Subject, to: &At) -> Served {
+        let (object, entry) = (self.find(from)?, Walk::new(self.caller, to).entry()?);
+        self.must_be_free(&entry, false)?;
+        let (place, to) = (self.place_of(&object)?, self.path_of(&entry)?);
+        let is_unnamed = object.stat.links == 0;
+        let (from, to) = match (place, to) {
+            (Place::Home, _) => return Err(Errno::PERM.into()),
+            (Place::Removed, _) => return Err(Errno::NOENT.into()),
+            (place, None) if place == Place::Outside && !self.saved(&object.stat).is_made || is_unnamed => {
+                return Ok(Reply::Continue);
+            }
+            (Place::Inside(from), Some(to)) if self.root.holds(&from, &object.stat) => (from, to),
+            // An `O_TMPFILE` has no past to keep, and its descriptor shows no path even once it has one.
+            (_, Some(to)) if is_unnamed || self.saved(&object.stat).is_made => {
+                let link =
+                    |_| fs::linkat(CWD, link_to(&object.fd), &entry.dir.fd, &entry.name[..], AtFlags::SYMLINK_FOLLOW);
+                return self.create(&entry, &to, 0, None, link).map(|()| DONE);
+            }
+            _ => return Err(Errno::XDEV.into()),
+        };
+        self.may_link(&object)?;
+        self.may_change(&entry, None)?;
+        self.attempt(Op::Link { from, to })?;
+        Ok(DONE)
+    }
+
+    fn may_access(&self, dir: &Object, name: &[u8], access: Access) -> Result<()> {
+        self.caller.act(|| fs::accessat(&dir.fd, name, access, AtFlags::EACCESS))
+    }
+
+    /// The kernel's `may_create` and `may_delete`.
+    fn may_change(&self, entry: &Entry, victim: Option<&Stat>) -> Result<()> {
+        self.may_access(&entry.dir, b".", Access::WRITE_OK | Access::EXEC_OK)?;
+        let (who, dir) = (self.caller.credentials()?, &entry.dir.stat);
+        let is_guarded = |victim| dir.mode & STICKY != 0 && who.uid != dir.uid && !who.owns(victim);
+        if victim.is_some_and(is_guarded) { Err(Errno::PERM) } else { Ok(()) }
+    }
+
+    /// The kernel's `may_linkat`.
+    fn may_link(&self, object: &Object) -> Result<()> {
+        const SETUID: u32 = 0o4000;
+        const RUNS_SETGID: u32 = 0o2010;
+        let Stat { kind, mode, .. } = object.stat;
+        let access = || fs::accessat(CWD, link_to(&object.fd), Access::READ_OK | Access::WRITE_OK, AtFlags::EACCESS);
+        let is_plain = kind == FileType::RegularFile && mode & SETUID == 0 && mode & RUNS_SETGID != RUNS_SETGID;
+        let is_allowed = self.caller.credentials()?.owns(&object.stat)
+            || is_plain && self.caller.act(access).is_ok()
+            // If the setting cannot be read, the store is too little privileged to get past the kernel's own check.
+            || !std::fs::read("/proc/sys/fs/protected_hardlinks").is_ok_and(|setting| setting.starts_with(b"1"));
+        if is_allowed { Ok(()) } else { Err(Errno::PERM) }
+    }
+}

@@ -1,0 +1,77 @@
+//! The socket between the supervisor and the keeper. Nothing here allocates, so a forked child may use it.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::io::{Errno, Result, retry_on_intr};
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Message {
+    /// From the command, before `exec`: the filter is installed, and its listener comes with this.
+    Protected,
+    /// From the command, in place of `exec`: the filter was refused with this `errno`.
+    Unprotected(i32),
+    /// From the keeper: the command has ended with this wait status.
+    Ended(i32),
+    /// From the keeper: no descendant is left.
+    AllGone,
+    /// To the keeper: send the command this signal.
+    Signal(i32),
+    /// To the keeper: kill every descendant. The socket's closing says the same.
+    KillAll,
+}
+
+pub(super) fn pair() -> Result<(OwnedFd, OwnedFd)> {
+    net::socketpair(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, net::SocketFlags::CLOEXEC, None)
+}
+
+pub(super) fn send(socket: BorrowedFd, message: Message, fd: Option<BorrowedFd>) -> Result<()> {
+    let (tag, value) = match message {
+        Message::Protected => (0, 0),
+        Message::Unprotected(errno) => (1, errno),
+        Message::Ended(status) => (2, status),
+        Message::AllGone => (3, 0),
+        Message::Signal(signal) => (4, signal),
+        Message::KillAll => (5, 0),
+    };
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if fd.is_some() && !control.push(SendAncillaryMessage::ScmRights(fd.as_slice())) {
+        return Err(Errno::NOBUFS);
+    }
+    let (tag, value) = ([tag], value.to_ne_bytes());
+    let parts = [IoSlice::new(&tag), IoSlice::new(&value)];
+    retry_on_intr(|| net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL)).map(drop)
+}
+
+/// `None` once the other end is closed.
+pub(super) fn receive(socket: BorrowedFd, flags: RecvFlags) -> Result<Option<(Message, Option<OwnedFd>)>> {
+    let (mut bytes, mut space) = ([0; 5], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let len = loop {
+        match net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags | RecvFlags::CMSG_CLOEXEC) {
+            // A reset says, once, that the other end left a message unread. Its own messages follow.
+            Err(Errno::INTR | Errno::CONNRESET) => {}
+            received => break received?.bytes,
+        }
+    };
+    let [tag, value @ ..] = bytes;
+    let value = i32::from_ne_bytes(value);
+    let message = match tag {
+        _ if len == 0 => return Ok(None),
+        0 => Message::Protected,
+        1 => Message::Unprotected(value),
+        2 => Message::Ended(value),
+        3 => Message::AllGone,
+        4 => Message::Signal(value),
+        _ => Message::KillAll,
+    };
+    let fd = control.drain().find_map(|part| match part {
+        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+        _ => None,
+    });
+    Ok(Some((message, fd)))
+}

@@ -1,0 +1,169 @@
+//! The keeper: the process that outlives the command's last descendant, and keeps the transaction open until then.
+//!
+//! A descriptor that is open for writing works on after the supervisor has died. So the keeper holds the store's
+//! lock or the daemon's connection, and as a subreaper it is the parent of every orphan. When the supervisor's
+//! socket closes it kills them all, and only then exits.
+//!
+//! It is a fork of a process with threads, so nothing here may allocate, lock or panic.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags, RawDir};
+use rustix::io::{Errno, Result};
+use rustix::net::RecvFlags;
+use rustix::process::{self, Pid, Signal, WaitOptions};
+
+use super::channel::{self, Message};
+use super::check;
+
+/// How long to wait before looking for children again: gaining an orphan raises no signal.
+const RESCAN: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+
+/// The signal state that the command is to start with.
+pub(super) struct Inherited {
+    mask: libc::sigset_t,
+    on_child: libc::sighandler_t,
+}
+
+/// Blocks every signal. Returns a descriptor that is readable when a child has ended.
+pub(super) fn take_signals() -> Result<(OwnedFd, Inherited)> {
+    // SAFETY: zeroes are a valid `sigset_t`, each pointer is to a live one, and `signalfd` makes a new descriptor.
+    unsafe {
+        let [mut all, mut child, mut mask] = [std::mem::zeroed::<libc::sigset_t>(); 3];
+        check(libc::sigfillset(&mut all))?;
+        check(libc::sigaddset(&mut child, libc::SIGCHLD))?;
+        check(libc::sigprocmask(libc::SIG_SETMASK, &all, &mut mask))?;
+        // If it were ignored, the command's status would be lost.
+        let on_child = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        let fd = check(libc::signalfd(-1, &child, libc::SFD_CLOEXEC))?;
+        Ok((OwnedFd::from_raw_fd(fd as RawFd), Inherited { mask, on_child }))
+    }
+}
+
+impl Inherited {
+    pub(super) fn restore(&self) -> Result<()> {
+        // SAFETY: no handler is installed, and the mask is one that the kernel gave.
+        unsafe {
+            if self.on_child == libc::SIG_IGN {
+                libc::signal(libc::SIGCHLD, libc::SIG_IGN);
+            }
+            check(libc::sigprocmask(libc::SIG_SETMASK, &self.mask, std::ptr::null_mut())).map(drop)
+        }
+    }
+}
+
+/// `held` is sorted, and includes `socket`.
+pub(super) fn keep(command: i32, socket: BorrowedFd, signals: OwnedFd, held: &[RawFd]) -> ! {
+    // Out of reach of what kills the supervisor's group, or every process of its name.
+    let detached = process::setpgid(None, None).and(rustix::thread::set_name(c"undo-keeper"));
+    let closed = close_all_but(held, signals.as_raw_fd());
+    let mut state = State { command: Pid::from_raw(command), socket, is_killing: detached.and(closed).is_err() };
+    // The keeper has nobody to tell of an error, and must not leave while a descendant lives. So it kills them.
+    loop {
+        match state.step(&signals) {
+            Ok(true) => break,
+            Ok(false) => {}
+            Err(_) => {
+                state.is_killing = true;
+                let _perhaps_early = rustix::thread::nanosleep(&RESCAN);
+            }
+        }
+    }
+    let told = channel::send(socket, Message::AllGone, None);
+    // SAFETY: it runs none of the supervisor's exit handlers.
+    unsafe { libc::_exit(told.is_err().into()) }
+}
+
+struct State<'a> {
+    /// Until it is reaped, after which its number may be another's.
+    command: Option<Pid>,
+    socket: BorrowedFd<'a>,
+    is_killing: bool,
+}
+
+impl State<'_> {
+    /// Returns whether no descendant is left.
+    fn step(&mut self, signals: &OwnedFd) -> Result<bool> {
+        loop {
+            match process::wait(WaitOptions::NOHANG | WaitOptions::from_bits_retain(libc::__WALL as u32)) {
+                Ok(Some((pid, status))) if Some(pid) == self.command => {
+                    self.command = None;
+                    channel::send(self.socket, Message::Ended(status.as_raw()), None)?;
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => break,
+                Err(Errno::CHILD) => return Ok(true),
+                Err(errno) => return Err(errno),
+            }
+        }
+        let mut fds = [PollFd::new(signals, PollFlags::IN), PollFd::new(&self.socket, PollFlags::IN)];
+        if self.is_killing {
+            kill_children()?;
+            poll(&mut fds[..1], Some(&RESCAN))?;
+        } else {
+            poll(&mut fds, None)?;
+        }
+        let [has_signal, has_message] = fds.map(|fd| !fd.revents().is_empty());
+        if has_signal {
+            rustix::io::read(signals, &mut [0; size_of::<libc::signalfd_siginfo>()])?;
+        }
+        if has_message {
+            match channel::receive(self.socket, RecvFlags::empty())? {
+                Some((Message::Signal(signal), _)) => {
+                    let signal = Signal::from_named_raw(signal).ok_or(Errno::INVAL)?;
+                    self.command.map_or(Ok(()), |command| process::kill_process(command, signal))?;
+                }
+                _ => self.is_killing = true,
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// Only children: no other process can reap one, so its number cannot be reused. Theirs become ours as they die.
+fn kill_children() -> Result<()> {
+    let proc = rustix::fs::open(c"/proc", OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?;
+    let (me, mut buffer) = (process::getpid(), [MaybeUninit::uninit(); 8192]);
+    let (mut entries, mut killed) = (RawDir::new(&proc, &mut buffer), Ok(()));
+    while let Some(entry) = entries.next() {
+        let entry = entry?;
+        if let Some(pid) = pid_in(entry.file_name().to_bytes())
+            && parent_of(&proc, entry.file_name()) == Some(me)
+        {
+            killed = killed.and(process::kill_process(pid, Signal::KILL));
+        }
+    }
+    killed
+}
+
+fn pid_in(digits: &[u8]) -> Option<Pid> {
+    Pid::from_raw(str::from_utf8(digits).ok()?.parse().ok().filter(|&pid| pid > 0)?)
+}
+
+/// `None` if the process has gone, or is hidden from us.
+fn parent_of(proc: &OwnedFd, pid: &CStr) -> Option<Pid> {
+    let dir = rustix::fs::openat(proc, pid, OFlags::PATH, Mode::empty()).ok()?;
+    let mut text = [0; 256];
+    let len =
+        rustix::io::read(rustix::fs::openat(dir, c"stat", OFlags::RDONLY, Mode::empty()).ok()?, &mut text).ok()?;
+    // "PID (NAME) STATE PARENT …", where the name may hold anything.
+    let after_name = text.get(..len)?.rsplit(|&byte| byte == b')').next()?;
+    pid_in(after_name.split(|&byte| byte == b' ').nth(2)?)
+}
+
+/// A pipe that stayed open here would keep its reader waiting.
+fn close_all_but(held: &[RawFd], also: RawFd) -> Result<()> {
+    let (below, above) = held.split_at(held.partition_point(|&fd| fd < also));
+    let mut first = 0;
+    for &kept in below.iter().chain([&also]).chain(above).chain([&RawFd::MAX]) {
+        if first < kept {
+            // SAFETY: the keeper never returns to the code that owns these descriptors.
+            check(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
+        }
+        first = kept.saturating_add(1);
+    }
+    Ok(())
+}

@@ -1,0 +1,129 @@
+//! Starting the command under its filter, as the child of a keeper.
+//!
+//! ```text
+//! supervisor ── fork ──▶ keeper ── fork, filter, exec ──▶ command
+//! ```
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+
+use libc::sock_filter;
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use rustix::process::Signal;
+
+use super::channel::{self, Message};
+use super::{Listener, check, keeper};
+use crate::Error;
+
+/// The supervisor's handle on the keeper. Dropping it kills all descendants, and waits until they are gone.
+#[derive(Debug)]
+pub(crate) struct Keeper {
+    process: Child,
+    socket: OwnedFd,
+}
+
+impl Keeper {
+    /// A keeper that has ended needs no orders, and [`Keeper::receive`] says how it did.
+    pub(crate) fn send(&self, message: Message) -> io::Result<()> {
+        match channel::send(self.socket.as_fd(), message, None) {
+            Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
+            sent => Ok(sent?),
+        }
+    }
+
+    /// `None` once the keeper has ended.
+    pub(crate) fn receive(&self) -> io::Result<Option<Message>> {
+        Ok(channel::receive(self.socket.as_fd(), RecvFlags::empty())?.map(|received| received.0))
+    }
+}
+
+impl AsFd for Keeper {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        let told = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write).map_err(io::Error::from);
+        match told.and_then(|()| self.process.wait()) {
+            // Where SIGCHLD is ignored, that is how a wait ends.
+            Err(error) if error.raw_os_error() != Some(libc::ECHILD) => {
+                tracing::warn!(%error, "cannot wait for the command's processes");
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Starts `command` under `filter`. The keeper keeps the descriptors in `held` open for as long as it lives.
+pub(crate) fn spawn(
+    mut command: Command,
+    filter: Vec<sock_filter>,
+    mut held: Vec<RawFd>,
+) -> Result<(Keeper, Listener), Error> {
+    let (socket, theirs) = channel::pair().map_err(Error::supervisor)?;
+    held.push(theirs.as_raw_fd());
+    held.sort_unstable();
+    // SAFETY: `split` runs in the child of a process with threads, so it and all that it calls only make system
+    // calls: they neither allocate nor lock.
+    unsafe { command.pre_exec(move || Ok(split(theirs.as_fd(), &filter, &held)?)) };
+    // This returns once the command has called `exec`, and the keeper has closed what it does not hold.
+    let spawned = command.spawn();
+    let program = command.get_program().to_owned();
+    drop(command);
+    let first = channel::receive(socket.as_fd(), RecvFlags::DONTWAIT);
+    match (spawned.map(|process| Keeper { process, socket }), first) {
+        (Ok(keeper), Ok(Some((Message::Protected, Some(fd))))) => {
+            Ok((keeper, Listener::new(fd).map_err(Error::supervisor)?))
+        }
+        (Err(cause), Ok(Some((Message::Protected, _)))) => Err(Error::Exec { program, cause }),
+        (_, Ok(Some((Message::Unprotected(libc::EBUSY), _)))) => Err(Error::Nested),
+        (_, Ok(Some((Message::Unprotected(errno), _)))) => Err(Error::Unprotected(io::Error::from_raw_os_error(errno))),
+        (Err(cause), _) => Err(Error::Supervisor(cause)),
+        (Ok(_), _) => Err(Error::Unprotected(io::Error::other("the process ended while it installed the filter"))),
+    }
+}
+
+/// Forks. The parent becomes the keeper, and never returns; the child returns under the filter.
+fn split(socket: BorrowedFd, filter: &[sock_filter], held: &[RawFd]) -> rustix::io::Result<()> {
+    let keeper = rustix::process::getpid();
+    rustix::process::set_child_subreaper(Some(keeper))?;
+    let (signals, inherited) = keeper::take_signals()?;
+    // SAFETY: this process has one thread, and both sides go on as carefully as after the first fork.
+    let command = check(unsafe { libc::fork() })?;
+    if command != 0 {
+        keeper::keep(command as i32, socket, signals, held);
+    }
+    // In case the keeper is itself killed.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    if rustix::process::getppid() != Some(keeper) {
+        return Err(Errno::SRCH);
+    }
+    match install(filter) {
+        Ok(listener) => channel::send(socket, Message::Protected, Some(listener.as_fd()))?,
+        Err(errno) => return channel::send(socket, Message::Unprotected(errno.raw_os_error()), None).and(Err(errno)),
+    }
+    inherited.restore()
+}
+
+fn install(filter: &[sock_filter]) -> rustix::io::Result<OwnedFd> {
+    // Without WAIT_KILLABLE_RECV a signal could restart a call that the supervisor has already made. Without
+    // SPEC_ALLOW some kernels slow the command down with mitigations meant for sandboxes.
+    const FLAGS: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER
+        | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+        | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
+    // SAFETY: the kernel only reads `program` and the instructions that it points to, which outlive the call.
+    let try_it = || check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, FLAGS, &program) });
+    let fd = match try_it() {
+        // Only a privileged process may have a filter and still gain from setuid programs.
+        Err(Errno::ACCESS) => rustix::thread::set_no_new_privs(true).and_then(|()| try_it()),
+        installed => installed,
+    }?;
+    // SAFETY: the call has just made this descriptor, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}

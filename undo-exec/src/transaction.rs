@@ -1,0 +1,43 @@
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+
+use undo_fs::Op;
+
+/// What a [`crate::Command`] needs of an open transaction, whether the store is in this process or in a daemon.
+pub trait Transaction {
+    /// The store's root.
+    fn root(&self) -> &Path;
+
+    /// Applies one operation.
+    ///
+    /// An error with a [`raw_os_error`](io::Error::raw_os_error) is a refusal: the command gets that `errno`, and
+    /// goes on. Any other error stops the command.
+    fn attempt(&mut self, op: &Op) -> io::Result<()>;
+
+    /// Records that the command may still be writing. Must fail if the transaction has.
+    fn keep_alive(&mut self) -> io::Result<()>;
+
+    /// The descriptor whose closing rolls the transaction back, if the store is in another process.
+    ///
+    /// It is kept open until the command's last process is gone, even if this process is killed. So is the lock of
+    /// a store in this process, which need not be named here.
+    fn connection(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}
+
+impl Transaction for undo_fs::Transaction {
+    fn root(&self) -> &Path {
+        self.root()
+    }
+
+    fn attempt(&mut self, op: &Op) -> io::Result<()> {
+        self.attempt(op)
+            .map_err(|error| error.raw_os_error().map_or_else(|| io::Error::other(error), io::Error::from_raw_os_error))
+    }
+
+    fn keep_alive(&mut self) -> io::Result<()> {
+        self.keep_alive().map_err(io::Error::other)
+    }
+}
