@@ -1,0 +1,83 @@
+//! Comparing a tree with what it should hold. Each check returns the first difference.
+
+use std::fmt::Debug;
+use std::io;
+
+use undo_fs::{FileType, HOME, Reader};
+
+use crate::Machine;
+use crate::object::{Object, Snapshot};
+
+fn same<T: PartialEq + Debug>(path: &str, found: T, wanted: T) -> Result<(), String> {
+    if found == wanted { Ok(()) } else { Err(format!("{path:?} has {found:?}, and should have {wanted:?}")) }
+}
+
+/// Checks that reads through the store give `wanted`.
+pub fn check_reads(reader: Reader, wanted: &Snapshot) -> Result<(), String> {
+    check_reads_as(0, reader, wanted)
+}
+
+/// Leaves out what the modes in `wanted` hide from `uid`.
+pub(crate) fn check_reads_as(uid: u32, reader: Reader, wanted: &Snapshot) -> Result<(), String> {
+    let may = |object: &Object, access: u32| uid == 0 || object.mode & access != 0;
+    let failed = |error: undo_fs::Error| format!("a read failed: {error}");
+    for (path, object) in &wanted.0 {
+        if !path.match_indices('/').all(|(end, _)| may(&wanted.0[&path[..end]], 0o100)) {
+            continue;
+        }
+        let stat = reader.stat(path).map_err(failed)?;
+        let found = (stat.kind, stat.ino, stat.mode, stat.uid, stat.gid);
+        same(path, found, (object.kind, object.ino, object.mode, object.uid, object.gid))?;
+        if !object.is_dir() {
+            same(path, (stat.mtime, stat.size), (object.mtime, object.content.size + object.target.len() as u64))?;
+        }
+        if !may(object, 0o400) {
+            continue;
+        }
+        same(path, &stat.xattrs, &object.xattrs)?;
+        match object.kind {
+            FileType::Dir => {
+                let prefix = if path == "." { String::new() } else { format!("{path}/") };
+                let below = wanted.0.range(prefix.clone()..).map_while(|(path, _)| path.strip_prefix(&prefix));
+                let names = below.filter(|name| *name != "." && !name.contains('/')).map(Into::into).collect();
+                same(path, reader.list(path).map_err(failed)?, names)?;
+            }
+            FileType::File => {
+                let (found, bytes) = (reader.read(path).map_err(failed)?, object.content.bytes());
+                if found != bytes {
+                    let at = found.iter().zip(&bytes).take_while(|(found, wanted)| found == wanted).count();
+                    same(path, (at, found.get(at)), (at, bytes.get(at)))?;
+                }
+            }
+            _ => same(path, stat.target.unwrap_or_default().as_os_str().as_encoded_bytes(), &object.target)?,
+        }
+    }
+    Ok(())
+}
+
+/// Checks that the disk itself holds `wanted`, holes and all.
+pub(crate) fn check_tree(machine: &Machine, wanted: &Snapshot) -> Result<(), String> {
+    let found = machine.snapshot();
+    same("the disk", found.0.keys().collect::<Vec<_>>(), wanted.0.keys().collect())?;
+    for ((path, found), wanted) in found.0.iter().zip(wanted.0.values()).filter(|((_, found), wanted)| found != wanted)
+    {
+        let mtime = if found.is_dir() { wanted.mtime } else { found.mtime };
+        same(path, &Object { mtime, ..(**found).clone() }, wanted).map_err(|cause| format!("on the disk, {cause}"))?;
+    }
+    Ok(())
+}
+
+/// Checks that the disk itself holds `wanted`, that the stash is empty, and that nothing was rescued.
+pub fn check_disk(machine: &Machine, wanted: &Snapshot) -> Result<(), String> {
+    check_tree(machine, wanted)?;
+    match ["stash", "rescued"].map(|name| format!("{HOME}/{name}")).iter().find(|dir| !machine.list(dir).is_empty()) {
+        Some(dir) => Err(format!("{dir} is not empty: {}", machine.outline(dir))),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn is_denial(error: &undo_fs::Error) -> bool {
+    error
+        .raw_os_error()
+        .is_some_and(|errno| io::Error::from_raw_os_error(errno).kind() == io::ErrorKind::PermissionDenied)
+}

@@ -1,0 +1,301 @@
+//! The simulated machine: a volume for the tree, one for the log, a clock, and a plan of what goes wrong.
+
+mod change;
+mod kernel;
+mod node;
+mod storage;
+mod volume;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use std::{fmt, io};
+
+use fastrand::Rng;
+use parking_lot::{Mutex, MutexGuard};
+use rustix::io::Errno;
+use undo_fs::{HOME, Options, Store, Timestamp};
+
+use crate::object::{Snapshot, join};
+use change::{Change, NodeId, ROOT};
+use volume::Volume;
+
+/// How a machine stops.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Crash {
+    /// The process dies. What it has not synced stays readable, and unsynced.
+    Kill,
+    /// The power fails.
+    PowerCut {
+        /// The chance that an unsynced change to the log survives.
+        log: f32,
+        /// The same for the tree.
+        tree: f32,
+        /// Whether a renamed file can be left under both names, as on btrfs.
+        doubles: bool,
+    },
+}
+
+impl Crash {
+    /// Loses all that is not synced.
+    pub const LOSE_ALL: Crash = Crash::PowerCut { log: 0.0, tree: 0.0, doubles: false };
+    /// Keeps every change to the tree, and no unsynced record of one.
+    pub const LOSE_LOG: Crash = Crash::PowerCut { log: 0.0, tree: 1.0, doubles: false };
+    /// Keeps every record, and no unsynced change to the tree.
+    pub const LOSE_TREE: Crash = Crash::PowerCut { log: 1.0, tree: 0.0, doubles: false };
+    /// Keeps about half of everything.
+    pub const LOSE_HALF: Crash = Crash::PowerCut { log: 0.5, tree: 0.5, doubles: true };
+    /// One of each sort.
+    pub const ALL: [Crash; 5] = [Crash::Kill, Crash::LOSE_ALL, Crash::LOSE_LOG, Crash::LOSE_TREE, Crash::LOSE_HALF];
+}
+
+/// Calls that are going to fail.
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    /// How many calls succeed first.
+    pub after: u64,
+    /// How many fail then.
+    pub times: u64,
+    /// `ENOSPC`, which spares reads, in place of `EIO`.
+    pub is_full: bool,
+}
+
+/// The work that a machine has been given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// Calls of any kind.
+    pub calls: u64,
+    /// Bytes read from any file.
+    pub bytes_read: u64,
+    /// Syncs of any kind.
+    pub flushes: u64,
+    /// Syncs of the whole filesystem.
+    pub full_syncs: u64,
+    /// Calls that were made to fail.
+    pub faults: u64,
+    /// Those of them that were to write or sync the log's files.
+    pub log_faults: u64,
+}
+
+/// A machine's disks and page cache at one moment.
+#[derive(Clone)]
+pub struct Image {
+    tree: Volume,
+    log: Volume,
+    now: SystemTime,
+    uid: u32,
+    history: Option<Vec<Arc<str>>>,
+}
+
+impl Image {
+    /// A machine that starts from what `crash` leaves of this one. `seed` decides what is left to chance.
+    pub fn restart(&self, crash: Crash, seed: u64) -> Machine {
+        let (mut rng, history) = (Rng::with_seed(seed), self.history.clone());
+        let mut image = match crash {
+            Crash::Kill => self.clone(),
+            Crash::PowerCut { log, tree, doubles } => {
+                let (log, tree) = (self.log.cut(log, false, &mut rng), self.tree.cut(tree, doubles, &mut rng));
+                Image { log, tree, history, ..*self }
+            }
+        };
+        image.now += Duration::from_millis(1);
+        let machine = Machine::start(image, rng);
+        machine.note(|| format!("CRASH {crash:?}, which leaves {}", machine.lock().image.tree.outline(ROOT)));
+        machine
+    }
+}
+
+/// What a call does, which decides how it can fail and whether a crash before it differs from one after.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Call {
+    Read,
+    Change,
+    LogWrite,
+}
+
+struct State {
+    image: Image,
+    rng: Rng,
+    counts: Counts,
+    fault: Option<Fault>,
+    /// Objects that refuse every change.
+    frozen: Vec<NodeId>,
+    capture_chance: f32,
+    captured: Vec<Image>,
+    is_off: bool,
+}
+
+impl State {
+    fn call(&mut self, call: Call) -> io::Result<()> {
+        if self.is_off {
+            return Err(Errno::IO.into());
+        }
+        self.counts.calls += 1;
+        if call != Call::Read && self.rng.f32() < self.capture_chance {
+            self.captured.push(self.image.clone());
+        }
+        match &mut self.fault {
+            Some(fault) if fault.is_full && call == Call::Read => Ok(()),
+            Some(Fault { after: after @ 1.., .. }) => {
+                *after -= 1;
+                Ok(())
+            }
+            Some(Fault { times: times @ 1.., is_full, .. }) => {
+                *times -= 1;
+                let errno = if *is_full { Errno::NOSPC } else { Errno::IO };
+                self.counts.faults += 1;
+                self.counts.log_faults += u64::from(call == Call::LogWrite);
+                self.note(|| format!("    FAULT {errno}"));
+                Err(errno.into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn note(&mut self, line: impl FnOnce() -> String) {
+        if let Some(history) = &mut self.image.history {
+            history.push(line().into());
+        }
+    }
+
+    fn now(&self) -> Timestamp {
+        self.image.now.into()
+    }
+
+    fn change_tree(&mut self, change: Change) {
+        self.note(|| format!("    {change:?}"));
+        self.image.tree.change(change, self.image.now.into());
+    }
+}
+
+/// A simulated computer, with one tree on it. Clones share it.
+#[derive(Clone)]
+pub struct Machine(Arc<Mutex<State>>);
+
+impl fmt::Debug for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Machine")
+    }
+}
+
+impl Machine {
+    /// A machine with an empty tree, whose process runs as `uid`. Any but 0 is held to the owner's permissions.
+    pub fn new(uid: u32) -> Machine {
+        let now = SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000);
+        let volume = Volume::new(uid, now.into());
+        Machine::start(Image { tree: volume.clone(), log: volume, now, uid, history: None }, Rng::with_seed(0))
+    }
+
+    fn start(image: Image, rng: Rng) -> Machine {
+        let (counts, fault, frozen, capture_chance, captured, is_off) = Default::default();
+        Machine(Arc::new(Mutex::new(State { image, rng, counts, fault, frozen, capture_chance, captured, is_off })))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock()
+    }
+
+    fn call(&self, call: Call) -> io::Result<MutexGuard<'_, State>> {
+        let mut state = self.lock();
+        state.call(call).map(|()| state)
+    }
+
+    /// Opens the store, with no workers.
+    pub fn open(&self, options: &Options) -> undo_fs::Result<Store> {
+        options.clone().workers(0).open_on(Arc::new(self.clone()), || Ok(Arc::new(self.clone())))
+    }
+
+    /// The disks as they are now.
+    pub fn image(&self) -> Image {
+        self.lock().image.clone()
+    }
+
+    /// From now on, takes an image with this chance before each call that writes or syncs.
+    pub fn capture(&self, chance: f32) {
+        self.lock().capture_chance = chance;
+    }
+
+    /// Runs `work` with no images taken.
+    pub(crate) fn uncaptured<T>(&self, work: impl FnOnce() -> T) -> T {
+        let chance = std::mem::take(&mut self.lock().capture_chance);
+        let result = work();
+        self.capture(chance);
+        result
+    }
+
+    /// Hands over the images taken so far.
+    pub fn captured(&self) -> Vec<Image> {
+        std::mem::take(&mut self.lock().captured)
+    }
+
+    /// Replaces the plan of which calls fail.
+    pub fn fail(&self, fault: Option<Fault>) {
+        self.lock().fault = fault;
+    }
+
+    /// Makes the objects at `paths`, and no others, refuse changes as `chattr +i` does.
+    pub fn freeze(&self, paths: &[&str]) {
+        let mut state = self.lock();
+        state.frozen = paths.iter().filter_map(|path| state.image.tree.resolve(path)).collect();
+    }
+
+    /// The work done since the machine started.
+    pub fn counts(&self) -> Counts {
+        self.lock().counts
+    }
+
+    /// Moves the clock, which otherwise stands still. Returns the new time.
+    pub fn wait(&self, time: Duration) -> Timestamp {
+        let mut state = self.lock();
+        state.image.now += time;
+        state.now()
+    }
+
+    /// The tree as a program that reads it directly sees it, less the store's own directory.
+    pub fn snapshot(&self) -> Snapshot {
+        let (state, mut snapshot) = (self.lock(), Snapshot::default());
+        let mut rest = vec![(".".to_string(), ROOT)];
+        while let Some((path, id)) = rest.pop() {
+            let inode = state.image.tree.inode(id);
+            let entries = inode.entries.iter().filter(|(name, _)| id != ROOT || *name != HOME);
+            rest.extend(entries.map(|(name, &child)| (join(&path, name), child)));
+            snapshot.0.insert(path, inode.object.clone());
+        }
+        snapshot
+    }
+
+    /// The names in the directory at `path`, if there is one.
+    pub fn list(&self, path: &str) -> Vec<String> {
+        let tree = &self.lock().image.tree;
+        tree.resolve(path).into_iter().flat_map(|dir| tree.inode(dir).entries.keys().cloned()).collect()
+    }
+
+    pub(crate) fn outline(&self, path: &str) -> String {
+        let tree = &self.lock().image.tree;
+        tree.resolve(path).map(|id| tree.outline(id)).unwrap_or_default()
+    }
+
+    pub(crate) fn ino(&self, path: &str) -> Option<u64> {
+        let tree = &self.lock().image.tree;
+        tree.resolve(path).map(|id| tree.inode(id).object.ino)
+    }
+
+    /// Fails every later call, so that dropping a store costs nothing.
+    pub(crate) fn switch_off(&self) {
+        self.lock().is_off = true;
+    }
+
+    pub(crate) fn keep_history(&self) {
+        self.lock().image.history = Some(Vec::new());
+    }
+
+    pub(crate) fn note(&self, line: impl FnOnce() -> String) {
+        if self.lock().image.history.is_some() {
+            let line = line();
+            self.lock().note(|| line);
+        }
+    }
+
+    pub(crate) fn history(&self) -> String {
+        self.lock().image.history.as_ref().map(|lines| lines.join("\n")).unwrap_or_default()
+    }
+}

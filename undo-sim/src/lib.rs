@@ -1,0 +1,27 @@
+//! A deterministic simulator of crashes and disk faults, under the real log, index, engine, recovery and `undo-fs`.
+//!
+//! A seed decides a workload, where it crashes, what each crash keeps, and which calls fail. After each recovery the
+//! tree is compared with a model that shares no code with the engine.
+//!
+//! ```
+//! let report = undo_sim::run_seed(1)?;
+//! assert!(report.recoveries > 0);
+//! # Ok::<(), undo_sim::Failure>(())
+//! ```
+//!
+//! [`Machine`] is the simulated disk by itself, for tests that follow a script.
+#![forbid(unsafe_code)]
+
+mod actions;
+mod check;
+mod disk;
+mod life;
+mod model;
+mod object;
+mod seed;
+mod workload;
+
+pub use check::{check_disk, check_reads};
+pub use disk::{Counts, Crash, Fault, Image, Machine};
+pub use object::Snapshot;
+pub use seed::{Failure, Report, run_seed};

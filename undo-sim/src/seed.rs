@@ -1,0 +1,115 @@
+//! One seed: its settings, and what came of it.
+
+use std::panic::catch_unwind;
+use std::time::Duration;
+
+use fastrand::Rng;
+use undo_txn::Config;
+
+use crate::Machine;
+use crate::life;
+use crate::model::{Layer, Promised};
+use crate::workload::{Mix, one_of};
+
+/// What a seed has exercised. The same seed always gives the same report.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Report {
+    /// Crashes after which the store was opened and checked.
+    pub recoveries: u64,
+    /// Those of them that interrupted a recovery, or the work after one.
+    pub nested: u64,
+    /// Acknowledged commits.
+    pub commits: u64,
+    /// Operations applied.
+    pub operations: u64,
+    /// Calls that were made to fail.
+    pub faults: u64,
+    /// Calls to the disk.
+    pub calls: u64,
+}
+
+/// A broken promise. [`run_seed`] with the same seed breaks it again.
+#[derive(Debug, thiserror::Error)]
+#[error("seed {seed}: {cause}")]
+#[non_exhaustive]
+pub struct Failure {
+    /// The seed.
+    pub seed: u64,
+    /// What was wrong.
+    pub cause: String,
+    /// The actions, changes to the disk and crashes that led there, one a line.
+    pub history: String,
+}
+
+/// What every life of a seed shares.
+pub(crate) struct World {
+    pub(crate) seed: u64,
+    pub(crate) rng: Rng,
+    pub(crate) report: Report,
+    pub(crate) config: Config,
+    pub(crate) mix: Mix,
+    pub(crate) uid: u32,
+    /// The most transactions that are open at once.
+    pub(crate) crowd: usize,
+    pub(crate) fault_chance: f32,
+    /// Whether a power cut can leave a file under two names.
+    pub(crate) doubles: bool,
+    /// Whether minutes can pass, so that undo looks out for other programs' edits.
+    pub(crate) dawdles: bool,
+    /// A short workload crashes at every step, and a long one at random.
+    pub(crate) is_long: bool,
+    pub(crate) next_id: u64,
+}
+
+impl World {
+    fn new(seed: u64) -> World {
+        let (mut rng, mut config) = (Rng::with_seed(seed), Config::default());
+        config.lock_timeout = Duration::ZERO;
+        config.instant_abort_threshold = one_of(&mut rng, &[0, 0, 600]);
+        config.checkpoint_bytes = one_of(&mut rng, &[400, 3000, 20_000, 1 << 20]);
+        config.segment_size = one_of(&mut rng, &[512, 2048, 8192, 8192]);
+        config.revert_slice = one_of(&mut rng, &[1, 3, 8, 8192]);
+        World {
+            seed,
+            config,
+            report: Report::default(),
+            mix: Mix::new(&mut rng),
+            uid: one_of(&mut rng, &[0, 0, 1000]),
+            crowd: rng.usize(1..=3),
+            fault_chance: one_of(&mut rng, &[0.0, 0.0, 0.15]),
+            doubles: rng.u8(..3) == 0,
+            dawdles: rng.u8(..3) == 0,
+            is_long: rng.bool(),
+            next_id: 0,
+            rng,
+        }
+    }
+
+    pub(crate) fn chance(&mut self, chance: f32) -> bool {
+        self.rng.f32() < chance
+    }
+}
+
+/// Runs the workload of `seed`, with a few hundred crashes.
+pub fn run_seed(seed: u64) -> Result<Report, Failure> {
+    // Keeping a history is slow, so only a seed that has failed gets one.
+    attempt(seed, false).map_err(|failure| attempt(seed, true).err().unwrap_or(failure))
+}
+
+fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
+    let run = || {
+        let mut world = World::new(seed);
+        let machine = Machine::new(world.uid);
+        if keeps_history {
+            machine.keep_history();
+        }
+        machine.note(|| format!("uid {}, {:?}", world.uid, world.config));
+        let promised = Promised { tree: Layer::root(&machine.snapshot()), prepared: Default::default(), edition: 0 };
+        life::live(&mut world, machine, &[promised], 0).map(|()| world.report)
+    };
+    catch_unwind(run).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Failure { seed, cause: format!("panic: {}", text.unwrap_or_default()), history: String::new() })
+    })
+}
