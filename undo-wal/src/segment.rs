@@ -1,6 +1,5 @@
 //! One file of the log: its name and its header.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
 
@@ -38,7 +37,7 @@ pub(crate) struct Segment {
 impl Segment {
     /// Makes a durable, empty segment.
     pub(crate) fn create(storage: &dyn Storage, number: u32, len: u32) -> Result<Segment> {
-        let salt = RandomState::new().hash_one(number);
+        let salt = storage.salt();
         let mut header = [MAGIC, &VERSION.to_le_bytes()[..], &number.to_le_bytes(), &salt.to_le_bytes()].concat();
         header.extend(len.to_le_bytes());
         header.extend(crc32fast::hash(&header).to_le_bytes());

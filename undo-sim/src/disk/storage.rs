@@ -70,6 +70,10 @@ impl Storage for Machine {
         state.image.log.sync(Some(ROOT));
         Ok(())
     }
+
+    fn salt(&self) -> u64 {
+        self.lock().rng.u64(..)
+    }
 }
 
 impl File for LogFile {

@@ -5,6 +5,7 @@ mod mapped;
 mod uring;
 
 use std::fmt::Debug;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
 
@@ -34,6 +35,11 @@ pub trait Storage: Debug + Send + Sync {
 
     /// Makes the names durable.
     fn sync(&self) -> io::Result<()>;
+
+    /// A number that nobody can foresee, for the checksums of a new segment. A simulator replays its own.
+    fn salt(&self) -> u64 {
+        RandomState::new().hash_one(())
+    }
 
     /// A word for how files are written, for status reports.
     fn backend(&self) -> &'static str {
