@@ -13,6 +13,8 @@ use crate::{Error, RenameFlag, Result};
 /// The name of the store's own directory in the root.
 pub const HOME: &str = ".undo";
 const MARKER: &str = "format";
+/// It stands while the marker may be visible and not yet durable.
+const CLAIMING: &[u8] = b"claiming";
 const VERSION: u32 = 1;
 const WAY_OUT: &str = "to keep the tree as it is now, move .undo out of it; .undo/stash holds what was removed";
 
@@ -75,11 +77,10 @@ impl Home {
                  finish them in the original and copy it again, or, {WAY_OUT}"
             )));
         }
-        let sync =
-            |obj: &Obj| if disk.sync(std::slice::from_ref(&obj.node))? { Ok(()) } else { disk.sync_everything() };
+        self.dir.own_dir(CLAIMING)?;
         // The marker promises a log, so the log's directory is durable first.
-        sync(&self.root)?;
-        sync(&self.dir)?;
+        sync(disk, &self.root)?;
+        sync(disk, &self.dir)?;
         for (name, text) in [(".gitignore", "*\n".into()), (MARKER, self.own_marker())] {
             let (dir, file) = (&*self.dir.node, self.dir.node.make_file(0o600)?);
             file.write_at(text.as_bytes(), 0)?;
@@ -88,6 +89,19 @@ impl Home {
             dir.link(b"new", &*file)?;
             dir.rename(b"new", dir, name.as_bytes(), RenameFlag::Replace)?;
         }
-        Ok(sync(&self.dir)?)
+        self.finish_claim(disk)
     }
+
+    /// Makes the marker durable, if a claim has not got that far. Work must not be logged in a tree that can lose it.
+    pub(crate) fn finish_claim(&self, disk: &dyn Disk) -> Result<()> {
+        if self.dir.lookup(CLAIMING)?.is_some() {
+            sync(disk, &self.dir)?;
+            self.dir.node.remove_dir(CLAIMING)?;
+        }
+        Ok(())
+    }
+}
+
+fn sync(disk: &dyn Disk, obj: &Obj) -> std::io::Result<()> {
+    if disk.sync(std::slice::from_ref(&obj.node))? { Ok(()) } else { disk.sync_everything() }
 }

@@ -98,12 +98,12 @@ impl Options {
         // Enough for a new segment, and for some restores.
         let ballast = Ballast::new(log.clone(), u64::from(self.config.segment_size) * 3 / 2);
         let inspect = |engine: &Engine<Files>| {
+            let Files { home, disk, .. } = engine.resource();
             if is_marked {
-                return Ok(());
+                return home.finish_claim(&**disk);
             }
             let is_unfinished =
                 |txn: &undo_txn::TransactionStatus| matches!(txn.phase, Phase::Aborted | Phase::Prepared);
-            let Files { home, disk, .. } = engine.resource();
             home.claim(&**disk, engine.status().transactions.iter().any(is_unfinished))
         };
         let engine =
