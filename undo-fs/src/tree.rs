@@ -82,12 +82,13 @@ impl<'a> Tree<'a> {
         own.map(|own| self.view.image(&own)).transpose()
     }
 
-    pub(crate) fn own_state(&self, id: Id) -> Result<Option<State>> {
-        self.own_image(Key::Object(id))?.map(|image| Ok(ObjectImage::decode(&image)?.state)).transpose()
-    }
-
+    /// It stays true once the revert has passed that record: the object may be in a slot that was logged earlier.
     pub(crate) fn has_made(&self, id: Id) -> Result<bool> {
-        Ok(matches!(self.own_state(id)?, Some(State::Made { .. })))
+        let holder = self.view.holder(&Key::Object(id).encode())?;
+        let Some(own) = holder.filter(|holder| holder.xid == self.view.xid() && holder.has_image()) else {
+            return Ok(false);
+        };
+        Ok(matches!(ObjectImage::decode(&self.view.image(&own)?)?.state, State::Made { .. }))
     }
 
     /// What the slot held before this view's transaction changed it, if it has.

@@ -130,6 +130,10 @@ impl<R: ResourceManager> Plan<'_, R> {
         if let Some(limit) = core.config.max_undo_bytes.filter(|&limit| chain.bytes + size > limit) {
             return Err(Error::Limit { what: "the transaction's undo, in bytes,", limit }.into());
         }
+        if self.logged.get() == 0 {
+            // The time comes first, or a crash could leave images of what seems to be changed after the last one.
+            chain.tick(core, self.xid())?;
+        }
         chain.head = Some(core.journal.append(self.xid(), Body::Change(change))?);
         chain.bytes += size;
         self.logged.set(self.logged.get() + size);

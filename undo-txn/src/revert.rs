@@ -186,7 +186,6 @@ impl<R: ResourceManager> Core<R> {
                 self.journal.flush_to(lsn).map_err(Error::from)?;
             }
         }
-        // With no time logged, the transaction stopped before its first change.
         Ok(time_of(stopped)..time_of(began))
     }
 }

@@ -43,7 +43,8 @@ pub(crate) struct Logged {
 impl Logged {
     /// Whether a recovery would still have something to do for it.
     pub(crate) fn outlives_a_crash(&self) -> bool {
-        self.head.is_some() && (self.litters || !self.phase.has_ended()) || self.phase == Phase::Prepared
+        let has_begun = self.head.is_some() || self.last_active > 0;
+        has_begun && (self.litters || !self.phase.has_ended()) || self.phase == Phase::Prepared
     }
 }
 
@@ -117,7 +118,7 @@ impl Table {
             Body::Protect(image) => return self.protected.push(image.clone()),
             Body::Mended(depth) => return self.protected.truncate(*depth as usize),
             Body::Forget => return self.forget(record.xid),
-            Body::Change(_) | Body::Prepare(_) => drop(self.txns.entry(record.xid).or_default()),
+            Body::Change(_) | Body::Prepare(_) | Body::Clock(_) => drop(self.txns.entry(record.xid).or_default()),
             _ => {}
         }
         let Some(Txn { logged, .. }) = self.txns.get_mut(&record.xid) else { return };

@@ -29,9 +29,20 @@ pub(crate) struct Chain {
     pub(crate) saved_again: HashSet<Box<[u8]>>,
     /// Images up to here do not serve the newest savepoint. It never falls, as undone records serve none.
     pub(crate) mark: Option<Lsn>,
+    /// The last time that it logged, and where.
+    clock: Option<(u64, Lsn)>,
 }
 
 impl Chain {
+    /// Logs the time if it is due, and returns where the last time is.
+    pub(crate) fn tick<R: ResourceManager>(&mut self, core: &Core<R>, xid: Xid) -> Result<Lsn, Error> {
+        let now = core.now();
+        match self.clock {
+            Some((last, lsn)) if now.abs_diff(last) <= CLOCK_PERIOD => Ok(lsn),
+            _ => Ok(self.clock.insert((now, core.journal.append(xid, Body::Clock(now))?)).1),
+        }
+    }
+
     /// Whether `key`, whose oldest image is at `oldest`, may change without a new one.
     pub(crate) fn covers(&self, key: &[u8], oldest: Lsn) -> bool {
         self.is_since_savepoint(oldest) || self.saved_again.contains(key)
@@ -73,8 +84,6 @@ pub struct Transaction<R: ResourceManager> {
     lock_timeout: Duration,
     /// The size of the chain when its changes were last synced.
     forced_at: u64,
-    /// The last time that it logged, and where.
-    clock: Option<(u64, Lsn)>,
 }
 
 impl<R: ResourceManager> std::fmt::Debug for Transaction<R> {
@@ -93,7 +102,6 @@ impl<R: ResourceManager> Transaction<R> {
             threshold: core.config.instant_abort_threshold,
             lock_timeout: core.config.lock_timeout,
             forced_at: 0,
-            clock: None,
             core,
         }
     }
@@ -222,13 +230,10 @@ impl<R: ResourceManager> Transaction<R> {
         Ok(newest.map_or(Ok(()), |lsn| self.core.journal.flush_to(lsn)).map_err(Error::from)?)
     }
 
-    /// Logs the time if it is due, and returns where the last time is.
+    /// [`Chain::tick`], unless it has logged nothing.
     pub(crate) fn tick(&mut self) -> Result<Option<Lsn>, R::Error> {
-        let now = self.core.now();
-        if self.chain.get_mut().head.is_some() && self.clock.is_none_or(|(last, _)| now.abs_diff(last) > CLOCK_PERIOD) {
-            self.clock = Some((now, self.core.journal.append(self.xid, Body::Clock(now))?));
-        }
-        Ok(self.clock.map(|(_, lsn)| lsn))
+        let chain = self.chain.get_mut();
+        Ok(chain.head.map(|_| chain.tick(&self.core, self.xid)).transpose()?)
     }
 
     /// Makes the changes so far durable.

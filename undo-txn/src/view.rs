@@ -44,6 +44,11 @@ impl Holder {
         !self.bare && matches!(self.standing, Standing::Open | Standing::Aborted)
     }
 
+    /// Whether it has logged an image of the key, and not only locked it.
+    pub fn has_image(&self) -> bool {
+        !self.bare
+    }
+
     /// Orders holders by when they logged their keys.
     pub fn sequence(&self) -> u64 {
         self.lsn.get()
