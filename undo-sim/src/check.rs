@@ -69,9 +69,24 @@ pub(crate) fn check_tree(machine: &Machine, wanted: &Snapshot) -> Result<(), Str
 
 /// Checks that the disk itself holds `wanted`, that the stash is empty, and that nothing was rescued.
 pub fn check_disk(machine: &Machine, wanted: &Snapshot) -> Result<(), String> {
+    check_drained(machine, wanted, false)
+}
+
+/// Undo knows a later edit only by a file's times, and keeps a copy when in doubt. The store can raise that doubt
+/// itself: other transactions' undo and clean-up move a ctime, and undo that is cut short leaves a new mtime. So if
+/// `is_late`, when seconds may have passed since a transaction stopped, copies may be rescued, but nothing else.
+pub(crate) fn check_drained(machine: &Machine, wanted: &Snapshot, is_late: bool) -> Result<(), String> {
     check_tree(machine, wanted)?;
-    match ["stash", "rescued"].map(|name| format!("{HOME}/{name}")).iter().find(|dir| !machine.list(dir).is_empty()) {
-        Some(dir) => Err(format!("{dir} is not empty: {}", machine.outline(dir))),
+    let within = |dir: String| machine.list(&dir).into_iter().map(move |name| format!("{dir}/{name}"));
+    let rescued = within(format!("{HOME}/rescued")).flat_map(within);
+    let is_copy = |path: &str| {
+        let stat = machine.node(path).and_then(|node| node.stat());
+        let is_image = [".unrestored", ".old-blocks", ".old-metadata"].iter().any(|suffix| path.ends_with(suffix));
+        !is_image && stat.is_ok_and(|stat| (stat.kind, stat.mode) == (FileType::File, 0o600))
+    };
+    let rescued = rescued.filter(|path| !(is_late && is_copy(path)));
+    match within(format!("{HOME}/stash")).chain(rescued).next() {
+        Some(path) => Err(format!("{path} is left: {}", machine.outline(&path))),
         None => Ok(()),
     }
 }

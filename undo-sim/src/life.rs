@@ -8,7 +8,7 @@ use std::time::Duration;
 use undo_fs::{Options, Phase, RecoveryMode, Store};
 
 use crate::actions::Open;
-use crate::check::{check_disk, check_reads_as};
+use crate::check::{check_drained, check_reads_as};
 use crate::model::Promised;
 use crate::seed::World;
 use crate::workload::one_of;
@@ -167,12 +167,13 @@ impl Life<'_> {
         let drained = self.store.drain();
         drained.map_err(|error| self.world.failure(&self.machine, format!("drain failed: {error}")))?;
         let trees: Vec<_> = self.candidates().iter().map(|promised| promised.tree.snapshot()).collect();
-        let wanted = trees.iter().find(|tree| check_disk(&self.machine, tree).is_ok());
+        let wanted = trees.iter().find(|tree| check_drained(&self.machine, tree, self.world.dawdles).is_ok());
         let (machine, wanted) = match wanted {
             Some(wanted) => (self.machine.image().restart(Crash::LOSE_ALL, 0), wanted),
             None => (self.machine.clone(), &trees[0]),
         };
-        check_disk(&machine, wanted).map_err(|cause| self.world.failure(&machine, format!("after drain, {cause}")))?;
+        check_drained(&machine, wanted, self.world.dawdles)
+            .map_err(|cause| self.world.failure(&machine, format!("after drain, {cause}")))?;
         if let Some(left) = self.store.status().transactions.first() {
             return Err(self.world.failure(&self.machine, format!("drain has left {left:?}")));
         }

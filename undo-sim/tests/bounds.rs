@@ -1,0 +1,95 @@
+//! What must not grow with a transaction, shown by counting the calls that reach the disk.
+
+mod common;
+
+use common::{Outcome, changes, small_tree};
+use undo_fs::{Op, Options, RenameFlag, Store, Transaction};
+use undo_sim::{Counts, Crash, Machine};
+use undo_txn::Config;
+
+const CHECKPOINT_BYTES: u64 = 32 << 10;
+
+fn options() -> Options {
+    let mut config = Config::default();
+    (config.checkpoint_bytes, config.segment_size) = (CHECKPOINT_BYTES, 64 << 10);
+    Options::default().config(config)
+}
+
+fn path(number: usize) -> String {
+    format!("{}/{number}", number % 64)
+}
+
+/// An open transaction that has changed `files` committed files, in four ways by turns.
+fn large_transaction(files: usize) -> Outcome<(Machine, Store, Transaction)> {
+    let machine = Machine::new(0);
+    let store = machine.open(&options())?;
+    let mut txn = store.begin();
+    (0..64).try_for_each(|dir| txn.mkdir(dir.to_string()))?;
+    let create = |number| Op::Create { path: path(number).into(), data: vec![1; usize::from(number < 64)], mode: None };
+    txn.apply(&(0..files).map(create).collect::<Vec<_>>())?;
+    txn.commit()?;
+    store.drain()?;
+    let change = |number| match (number % 4, path(number).into()) {
+        (0, path) => Op::Chmod { path, mode: 0o600 },
+        (1, path) => Op::Unlink { path },
+        (2, path) => Op::Truncate { path, length: 7 },
+        (_, from) => Op::Rename { from, to: path(files + number).into(), flag: RenameFlag::NoReplace },
+    };
+    let mut txn = store.begin();
+    txn.apply(&(0..files).map(change).collect::<Vec<_>>())?;
+    Ok((machine, store, txn))
+}
+
+/// The work of opening after a crash and reading four changed files, and the records replayed.
+fn recovery(machine: &Machine, crash: Crash) -> Outcome<(Counts, u64)> {
+    let machine = machine.image().restart(crash, 0);
+    let store = machine.open(&options())?;
+    for number in 0..4 {
+        assert_eq!((store.read(path(number))?, store.reader().stat(path(number))?.mode), (vec![1], 0o644));
+    }
+    let recovery = store.status().recovery;
+    assert_eq!((recovery.losers, recovery.applied_before_open), (1, 0));
+    Ok((machine.counts(), recovery.records_replayed))
+}
+
+#[test]
+fn rollback_and_recovery_cost_the_same_at_any_size() -> Outcome {
+    for files in [2000, 60_000] {
+        let (machine, store, txn) = large_transaction(files)?;
+        for crash in [Crash::Kill, Crash::LOSE_LOG] {
+            // Where the last checkpoint fell decides the exact figures, so both sizes are held to one bound.
+            let (counts, replayed) = recovery(&machine, crash)?;
+            assert!(replayed <= 2000, "{files} files: {replayed} records");
+            assert!(counts.bytes_read <= 512 << 10 && counts.calls <= 200, "{files} files: {counts:?}");
+            assert!(counts.flushes <= 2, "{files} files: {counts:?}");
+        }
+        let before = machine.counts();
+        let rollback = txn.rollback()?;
+        assert_eq!(machine.counts(), before);
+        assert!(rollback.deferred && rollback.records >= files as u64);
+
+        let mut txn = store.begin();
+        txn.append(path(1), [2])?;
+        txn.commit()?;
+        let Counts { calls, flushes, .. } = machine.counts();
+        assert!(calls - before.calls <= 200 && flushes - before.flushes <= 20, "{files} files: the first write");
+        assert_eq!(store.read(path(1))?, [1, 2]);
+    }
+    Ok(())
+}
+
+#[test]
+fn scenario_26_a_small_commit_syncs_only_what_it_changed() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let (before, old) = (machine.counts(), machine.node("other")?.stat()?.size);
+    machine.node("other")?.write_at(&[1; 1 << 16], 0)?;
+    let mut txn = store.begin();
+    txn.apply(&changes())?;
+    txn.commit()?;
+    store.drain()?;
+    assert_eq!(machine.counts().full_syncs, before.full_syncs);
+    let machine = machine.image().restart(Crash::LOSE_ALL, 0);
+    assert_eq!(machine.node("other")?.stat()?.size, old, "the other program's data is still unsynced");
+    assert_eq!(machine.open(&common::options())?.read("replaced")?, b"new");
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! Calls that fail.
+
+mod common;
+
+use common::{Outcome, changes, options, recovers_to, restarts, small_tree, survives_as};
+use undo_fs::{ErrorKind, Phase, Store};
+use undo_sim::{Crash, Fault, check_disk, check_reads};
+
+fn pending(store: &Store) -> Vec<(Phase, bool)> {
+    store.status().transactions.iter().map(|txn| (txn.phase, txn.error.is_some())).collect()
+}
+
+#[test]
+fn scenario_20_a_denied_restore_is_reported_survives_a_restart_and_holds_up_no_other() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let old = machine.snapshot();
+    for path in ["edited", "other"] {
+        let mut txn = store.begin();
+        txn.chmod(path, 0o400)?;
+        txn.rollback()?;
+    }
+    machine.freeze(&["edited"]);
+    let error = store.drain().expect_err("the file refuses every change");
+    assert_eq!(error.kind(), ErrorKind::RevertFailed);
+    assert!(error.to_string().contains("edited"), "{error}");
+    assert_eq!(pending(&store), [(Phase::Aborted, true)]);
+    assert_eq!(machine.node("other")?.stat()?.mode, 0o644);
+    check_reads(store.reader(), &old)?;
+
+    let machine = machine.image().restart(Crash::LOSE_LOG, 0);
+    machine.freeze(&["edited"]);
+    let store = machine.open(&options())?;
+    check_reads(store.reader(), &old)?;
+    assert!(store.work(0, &|| true));
+    assert_eq!(pending(&store), [(Phase::Aborted, true)]);
+    let mut txn = store.begin();
+    txn.chmod("other", 0o644)?;
+    txn.commit()?;
+    assert_eq!(store.begin().chmod("edited", 0o600).map_err(|error| error.kind()), Err(ErrorKind::RevertFailed));
+
+    machine.freeze(&[]);
+    // The workers' next try comes by itself, once its back-off is over.
+    while pending(&store).contains(&(Phase::Aborted, true)) {
+        store.work(0, &|| true);
+        std::thread::yield_now();
+    }
+    store.drain()?;
+    Ok(check_disk(&machine, &old)?)
+}
+
+#[test]
+fn scenario_21_a_fault_at_any_call_of_a_commit_leaves_all_or_nothing() -> Outcome {
+    let (mut refused, mut unknown) = (0, 0);
+    for (is_full, times) in [(false, 1), (true, 1), (false, u64::MAX), (true, u64::MAX)] {
+        for after in 0.. {
+            let (machine, store) = small_tree()?;
+            let (old, mut txn) = (machine.snapshot(), store.begin());
+            machine.fail(Some(Fault { after, times, is_full }));
+            let (applied, new) = (txn.apply(&changes()), machine.snapshot());
+            let outcome = applied.and_then(|()| txn.commit());
+            machine.fail(None);
+            if machine.counts().faults == 0 {
+                break;
+            }
+            match outcome.map_err(|error| error.kind()) {
+                Ok(()) => survives_as(&machine, &new)?,
+                Err(ErrorKind::OutcomeUnknown) => {
+                    unknown += 1;
+                    for machine in restarts(&[machine.image()]) {
+                        let is_new = machine.open(&options())?.read("replaced")? == b"new";
+                        recovers_to(&machine, if is_new { &new } else { &old })?;
+                    }
+                }
+                Err(_) => {
+                    refused += 1;
+                    check_reads(store.reader(), &old)?;
+                    survives_as(&machine, &old)?;
+                }
+            }
+        }
+    }
+    assert!(refused > 100 && unknown > 0, "{refused} and {unknown}");
+    Ok(())
+}

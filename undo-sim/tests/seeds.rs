@@ -1,0 +1,23 @@
+//! A short run of the simulator.
+
+use undo_sim::{Failure, run_seed};
+
+#[test]
+fn random_workloads_keep_every_promise() -> Result<(), Failure> {
+    let reports = (0..16).map(run_seed).collect::<Result<Vec<_>, _>>()?;
+    let total = |count: fn(&undo_sim::Report) -> u64| reports.iter().map(count).sum::<u64>();
+    assert!(total(|report| report.recoveries) > 4000);
+    assert!(total(|report| report.nested) > 1000);
+    assert!(total(|report| report.commits) > 50);
+    assert!(total(|report| report.faults) > 20);
+    Ok(())
+}
+
+#[test]
+fn a_seed_replays_exactly_on_any_thread() -> Result<(), Failure> {
+    for seed in 100..102 {
+        let elsewhere = std::thread::spawn(move || run_seed(seed));
+        assert_eq!(run_seed(seed)?, elsewhere.join().expect("a seed catches its panics")?);
+    }
+    Ok(())
+}
