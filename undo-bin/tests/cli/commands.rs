@@ -1,0 +1,139 @@
+//! The one-shot commands, alone and beside a daemon.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::support::{Daemon, run, snapshot, undo_bin, wait_until};
+
+fn lines(ops: impl IntoIterator<Item = Value>) -> String {
+    ops.into_iter().map(|op| format!("{op}\n")).collect()
+}
+
+/// A tree of 3,000 files, and a plan that changes each.
+fn large_plan(root: &Path) -> String {
+    lines((0..3000).map(|i| {
+        let path = format!("d{}/f{i}", i % 10);
+        fs::create_dir_all(root.join(&path).parent().unwrap())
+            .and_then(|()| fs::write(root.join(&path), &path))
+            .unwrap();
+        match i % 4 {
+            0 => json!({ "op": "put", "path": path, "data": "new" }),
+            1 => json!({ "op": "write", "path": path, "data": "new", "offset": 1 }),
+            2 => json!({ "op": "rename", "from": path, "to": format!("moved{i}") }),
+            _ => json!({ "op": "unlink", "path": path }),
+        }
+    }))
+}
+
+#[test]
+fn a_large_plan_fails_or_is_killed_without_a_trace_and_then_commits() {
+    let dir = tempfile::tempdir().unwrap();
+    let root = dir.path();
+    let (plan, before) = (large_plan(root), snapshot(root));
+    let (code, text) = run(root, &["apply", "-"], &format!("{plan}{}", json!({ "op": "rmdir", "path": "d0" })));
+    assert_eq!((code, text.trim()), (1, "undo-bin: the plan: line 3001: \"d0\": Directory not empty (os error 39)"));
+    assert_eq!(snapshot(root), before);
+
+    let mut child = Daemon(undo_bin(root, &["apply", "-"]).spawn().unwrap());
+    child.0.stdin.as_mut().unwrap().write_all(plan.as_bytes()).unwrap();
+    wait_until(|| root.join("moved1002").exists().then_some(()));
+    drop(child);
+    let (code, text) = run(root, &["recover"], "");
+    assert!(code == 0 && text.starts_with("rolled back 1 transaction"), "{text}");
+    assert_eq!(snapshot(root), before);
+
+    assert_eq!(run(root, &["--json", "apply", "-"], &plan), (0, "{\"applied\":3000}\n".into()));
+    assert_eq!(fs::read_to_string(root.join("d1/f1")).unwrap(), "dnew1");
+    assert_eq!(fs::read_dir(root.join(".undo/stash")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_held_plan_is_reviewed_and_decided() {
+    for has_daemon in [false, true] {
+        let dir = tempfile::tempdir().unwrap();
+        let root = dir.path();
+        fs::create_dir(root.join("old")).and_then(|()| fs::write(root.join("old/f"), "gone\n")).unwrap();
+        fs::write(root.join("conf"), "a\nb\n").unwrap();
+        let (before, _daemon) = (snapshot(root), has_daemon.then(|| Daemon::start(root, &[])));
+        let plan = lines([
+            json!({ "op": "write", "path": "conf", "data": "c", "offset": 2 }),
+            json!({ "op": "remove_tree", "path": "old" }),
+            json!({ "op": "create", "path": "odd\u{1b}[2J" }),
+        ]);
+        assert_eq!(run(root, &["apply", "--hold", "v2", "-"], &plan).0, 0);
+        assert_eq!(run(root, &["diff", "v2"], "").1, "modified conf\nadded    \"odd\\u{1b}[2J\"\nremoved  old\n");
+        let patch = run(root, &["diff", "--patch", "v2"], "").1;
+        assert!(
+            patch.contains("--- a/conf\n+++ b/conf\n@@ -1,2 +1,2 @@\n a\n-b\n+c\n")
+                && patch.contains("a/old/f\n+++ /dev/null"),
+            "{patch}"
+        );
+        assert!(run(root, &["status"], "").1.contains("held      transaction 1 \"v2\""));
+        assert_eq!(run(root, &["rollback", "v2"], "").0, 0);
+        assert_eq!(snapshot(root), before);
+        assert_eq!(run(root, &["commit", "v2"], ""), (1, "undo-bin: no transaction is prepared as \"v2\"\n".into()));
+        assert_eq!([run(root, &["apply", "--hold", "v2", "-"], &plan).0, run(root, &["commit", "v2"], "").0], [0, 0]);
+        assert_eq!(fs::read_to_string(root.join("conf")).unwrap(), "a\nc\n");
+    }
+}
+
+#[test]
+fn exit_statuses_tell_usage_rescues_and_pending_undo_apart() {
+    let dir = tempfile::tempdir().unwrap();
+    let root = dir.path();
+    assert_eq!([run(root, &["status"], "").0, run(root, &["apply", "--root", "typo", "-"], "").0], [1, 1]);
+    assert_eq!(fs::read_dir(root).unwrap().count(), 0);
+
+    assert_eq!(run(root, &["apply", "--hold", "h", "-"], r#"{"op": "mkdir", "path": "sub"}"#).0, 0);
+    assert_eq!(run(&root.join("sub"), &["apply", "-"], "").0, 2);
+    fs::write(root.join("sub/theirs"), "").unwrap();
+    let (code, text) = run(root, &["rollback", "h"], "");
+    assert!(code == 3 && text.contains("rescued .undo/rescued/1/sub%theirs"), "{text}");
+
+    fs::write(root.join("f"), "").unwrap();
+    assert_eq!(run(root, &["apply", "--hold", "h", "-"], r#"{"op": "unlink", "path": "f"}"#).0, 0);
+    fs::remove_dir_all(root.join(".undo/stash/2")).unwrap();
+    assert_eq!(
+        [["rollback", "h"], ["recover", "--json"], ["abandon", "2"], ["recover", "--json"]]
+            .map(|args| run(root, &args, "").0),
+        [3, 3, 3, 0]
+    );
+}
+
+#[test]
+fn dump_reads_past_damage_and_changes_nothing() {
+    let dir = tempfile::tempdir().unwrap();
+    assert_eq!(run(dir.path(), &["apply", "-"], r#"{"op": "mkdir", "path": "d"}"#).0, 0);
+    let segment = dir.path().join(".undo/log/0000000001.seg");
+    let mut bytes = fs::read(&segment).unwrap();
+    bytes[55] ^= 1;
+    fs::write(&segment, &bytes).unwrap();
+    let (code, text) = run(dir.path(), &["dump"], "");
+    assert!(
+        code == 1
+            && text.contains("0000000001.seg:32")
+            && text.contains("\"d\" in 0-0 was free")
+            && text.contains("commit"),
+        "{text}"
+    );
+    assert!(fs::read(&segment).unwrap() == bytes);
+}
+
+#[test]
+fn scenario_11_a_second_daemon_refuses_and_one_shot_commands_take_turns() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("log"), "").unwrap();
+    std::thread::scope(|scope| {
+        let append =
+            || assert_eq!(run(dir.path(), &["apply", "-"], r#"{"op": "write", "path": "log", "data": "x"}"#).0, 0);
+        (0..4).for_each(|_| _ = scope.spawn(append));
+    });
+    let (_daemon, mut client) = Daemon::start(dir.path(), &[]);
+    let (code, text) = run(dir.path(), &["daemon", "--metrics", "off"], "");
+    assert!(code == 1 && text.contains("already serves"), "{text}");
+    assert_eq!(client.read("log", 0, None).unwrap().data.0, b"xxxx");
+    assert!(run(dir.path(), &["status"], "").1.contains("served by a daemon"));
+}

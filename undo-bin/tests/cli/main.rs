@@ -1,0 +1,7 @@
+//! The built program, as its users run it.
+#![allow(clippy::unwrap_used, reason = "tests")]
+
+mod bank;
+mod commands;
+mod daemon;
+mod support;

@@ -1,0 +1,61 @@
+//! Running the program.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use undo_rpc::Client;
+
+pub(crate) fn undo_bin(root: &Path, args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_undo-bin"));
+    command.current_dir(root).args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+/// The exit status, and what it printed on stdout and then on stderr.
+pub(crate) fn run(root: &Path, args: &[&str], input: &str) -> (i32, String) {
+    let mut child = undo_bin(root, args).spawn().unwrap();
+    let fed = child.stdin.take().unwrap().write_all(input.as_bytes());
+    let output = child.wait_with_output().unwrap();
+    assert!(fed.is_ok() || !output.status.success());
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+/// Every name, with its type, mode, owner, inode, and, but for directories, its mtime and a checksum.
+pub(crate) fn snapshot(root: &Path) -> String {
+    let script = r"find . -name .undo -prune -o -type d -printf '%p %m %U %i\n' -o -printf '%p %y %m %U %i %T@\n' | sort
+                   find . -name .undo -prune -o -type f -exec cksum {} + | sort";
+    String::from_utf8(Command::new("sh").args(["-c", script]).current_dir(root).output().unwrap().stdout).unwrap()
+}
+
+pub(crate) fn wait_until<T>(mut poll: impl FnMut() -> Option<T>) -> T {
+    let attempts = (0..30_000).inspect(|_| std::thread::sleep(std::time::Duration::from_millis(2)));
+    attempts.into_iter().find_map(|_| poll()).expect("it never happened")
+}
+
+/// Dropping it is a SIGKILL.
+pub(crate) struct Daemon(pub(crate) Child);
+
+impl Daemon {
+    pub(crate) fn start(root: &Path, flags: &[&str]) -> (Daemon, Client) {
+        Daemon::spawn(root, undo_bin(root, &["daemon"]).env("UNDO_METRICS", "off").args(flags))
+    }
+
+    pub(crate) fn spawn(root: &Path, command: &mut Command) -> (Daemon, Client) {
+        (Daemon(command.spawn().unwrap()), wait_until(|| Client::find(root).unwrap()))
+    }
+
+    /// Sends SIGTERM, and returns the log.
+    pub(crate) fn stop(mut self) -> String {
+        rustix::process::kill_process(rustix::process::Pid::from_child(&self.0), rustix::process::Signal::TERM)
+            .unwrap();
+        assert!(self.0.wait().unwrap().success());
+        std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap()
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).unwrap();
+    }
+}

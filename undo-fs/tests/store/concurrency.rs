@@ -1,0 +1,66 @@
+//! Who waits for whom.
+
+use std::sync::Barrier;
+use std::time::Duration;
+
+use undo_fs::{ErrorKind, Result, Transaction};
+
+use crate::support::{Fixture, assert_same, through};
+
+#[test]
+fn conflicting_changes_wait_and_others_do_not() {
+    type Change = fn(&mut Transaction) -> Result<()>;
+    let cases: [(Change, Change, bool); 9] = [
+        (|txn| txn.append("d/a", "x"), |txn| txn.chmod("d/a", 0o600), true),
+        (|txn| txn.lock("d/a"), |txn| txn.put("d/a", ""), true),
+        (|txn| txn.lock("d/new"), |txn| txn.create("d/new", ""), true),
+        (|txn| txn.append("d/a", "x"), |txn| txn.rename("d", "e"), true),
+        (|txn| txn.append("d/a", "x"), |txn| txn.chmod("d", 0o700), true),
+        (|txn| txn.remove_tree("d"), |txn| txn.append("d/a", "x"), true),
+        (|txn| txn.chmod("d", 0o700), |txn| txn.create("d/new", ""), true),
+        (|txn| txn.unlink("d/a"), |txn| txn.rename("d/b", "d/c"), false),
+        (|txn| txn.mkdir("d/x"), |txn| txn.mkdir("d/y"), false),
+    ];
+    let fixture = Fixture::new(&["d/a", "d/b"]);
+    let before = fixture.on_disk();
+    for (number, (first, second, conflicts)) in cases.into_iter().enumerate() {
+        let mut holder = fixture.store.begin();
+        first(&mut holder).unwrap();
+        let outcome = second(&mut fixture.store.begin()).map_err(|error| error.kind());
+        assert_eq!(outcome, if conflicts { Err(ErrorKind::LockTimeout) } else { Ok(()) }, "case {number}");
+        assert_same(&before, &through(fixture.store.reader()), "a reader");
+        drop(holder);
+        second(&mut fixture.store.begin()).unwrap();
+    }
+    fixture.assert_settles_to(&before);
+}
+
+#[test]
+fn of_two_in_a_deadlock_one_is_refused_and_the_other_goes_on() {
+    let (fixture, both_hold) = (Fixture::new(&["a", "b"]), Barrier::new(2));
+    let cross = |first, second| {
+        let mut txn = fixture.store.begin();
+        txn.set_lock_timeout(Duration::MAX);
+        txn.lock(first).unwrap();
+        both_hold.wait();
+        txn.lock(second).err().map(|error| error.kind())
+    };
+    let outcomes = std::thread::scope(|scope| {
+        [scope.spawn(|| cross("a", "b")), scope.spawn(|| cross("b", "a"))].map(|t| t.join().unwrap())
+    });
+    assert!(outcomes.contains(&None) && outcomes.contains(&Some(ErrorKind::Deadlock)), "{outcomes:?}");
+}
+
+#[test]
+fn a_prepared_transaction_keeps_its_locks_and_its_name_across_a_restart() {
+    let fixture = Fixture::new(&["a"]);
+    let mut txn = fixture.store.begin();
+    txn.put("a", "new").and_then(|()| txn.prepare("p")).unwrap();
+    let fixture = fixture.crash(txn);
+    assert_eq!(fixture.store.begin().unlink("a").unwrap_err().kind(), ErrorKind::LockTimeout);
+    assert_eq!(fixture.store.begin().prepare("p").unwrap_err().kind(), ErrorKind::DuplicateGid);
+    assert_eq!([fixture.store.read("a").unwrap(), fixture.store.prepared("p").read("a").unwrap()], [&b"a"[..], b"new"]);
+    fixture.store.commit_prepared("p").unwrap();
+    assert_eq!(fixture.store.rollback_prepared("p", true).unwrap_err().kind(), ErrorKind::UnknownGid);
+    assert_eq!(fixture.store.read("a").unwrap(), b"new");
+}

@@ -1,0 +1,12 @@
+//! The store on a real filesystem.
+#![allow(clippy::unwrap_used, reason = "tests")]
+
+mod bounds;
+mod concurrency;
+mod damage;
+mod diff;
+mod model;
+mod operations;
+mod others_work;
+mod support;
+mod twin;

@@ -1,0 +1,82 @@
+//! Undo never destroys what is not its transaction's.
+
+use std::fs;
+use std::time::Duration;
+
+use undo_fs::ErrorKind;
+
+use crate::support::{Fixture, assert_same, options};
+
+#[test]
+fn scenario_08_one_commits_and_one_aborts_in_the_same_directory() {
+    let fixture = Fixture::new(&["d/a", "d/b"]);
+    let (mut loser, mut winner) = (fixture.store.begin(), fixture.store.begin());
+    loser.put("d/a", "lost").and_then(|()| loser.create("d/x", "lost")).unwrap();
+    winner.put("d/b", "won").and_then(|()| winner.create("d/y", "won")).unwrap();
+    winner.commit().and_then(|()| loser.rollback_and_wait()).unwrap();
+    let data: Vec<_> = fixture.on_disk().into_values().map(|facts| String::from_utf8(facts.data).unwrap()).collect();
+    assert_eq!(data, ["", "d/a", "won", "won"]);
+}
+
+#[test]
+fn scenario_09_a_plain_programs_files_are_rescued() {
+    let fixture = Fixture::new(&["old"]);
+    let (before, mut txn) = (fixture.on_disk(), fixture.store.begin());
+    txn.mkdir_all("new/deep")
+        .and_then(|()| txn.create("new/deep/ours", "ours"))
+        .and_then(|()| txn.unlink("old"))
+        .unwrap();
+    fs::write(fixture.path("new/deep/theirs"), "in a new directory").unwrap();
+    fs::write(fixture.path("old"), "at a freed name").unwrap();
+    txn.rollback_and_wait().unwrap();
+    assert_same(&before, &fixture.on_disk(), "after the rollback");
+    assert_eq!(fixture.rescued(), ["in a new directory", "at a freed name"]);
+    assert!(fixture.store.rescued().unwrap()[0].ends_with("new%deep%theirs"));
+}
+
+#[test]
+fn scenario_10_edits_between_a_crash_and_its_recovery_are_kept() {
+    let fixture = Fixture::new(&["chmodded", "put", "unedited", "written"]);
+    let (mut want, mut txn) = (fixture.on_disk(), fixture.store.begin());
+    txn.append("written", "!").and_then(|()| txn.append("unedited", "!")).unwrap();
+    txn.put("put", "ours").and_then(|()| txn.chmod("chmodded", 0o600)).unwrap();
+    let Fixture { store, dir } = fixture;
+    drop((txn, store));
+    // Just past the time within which a change counts as the transaction's own.
+    std::thread::sleep(Duration::from_millis(3200));
+    for name in ["chmodded", "put", "written"] {
+        fs::write(dir.path().join(name), format!("edit of {name}")).unwrap();
+    }
+    let fixture = Fixture { store: options().open(&dir).unwrap(), dir };
+    fixture.store.drain().unwrap();
+    assert_eq!(fixture.rescued(), ["edit of put", "edit of written"]);
+    // Undo has only the mode to restore there, so the edit stays in place.
+    let (got, chmodded) = (fixture.on_disk(), want.first_entry().unwrap().into_mut());
+    (chmodded.data, chmodded.mtime) = ("edit of chmodded".into(), got.values().next().unwrap().mtime);
+    assert_same(&want, &got, "after recovery");
+}
+
+#[test]
+fn scenario_11_a_root_has_one_owner_and_roots_do_not_nest() {
+    let fixture = Fixture::new(&["sub/"]);
+    assert_eq!(options().open(&fixture.dir).unwrap_err().kind(), ErrorKind::Busy);
+    for inner in ["sub", "sub/not/yet"] {
+        assert!(options().open(fixture.path(inner)).unwrap_err().to_string().contains("roots cannot nest"));
+    }
+    assert_eq!(fs::read_dir(fixture.path("sub")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_copy_of_a_tree_opens_unless_it_has_unfinished_work() {
+    let (fixture, copies) = (Fixture::new(&["a"]), tempfile::tempdir().unwrap());
+    let copy = |name: &str| {
+        let to = copies.path().join(name);
+        assert!(std::process::Command::new("cp").arg("-a").args([fixture.dir.path(), &to]).status().unwrap().success());
+        options().open(to)
+    };
+    fixture.commit(|txn| txn.put("a", "new"));
+    assert_eq!(copy("clean").unwrap().read("a").unwrap(), b"new");
+    let mut txn = fixture.store.begin();
+    txn.unlink("a").unwrap();
+    assert!(copy("unfinished").unwrap_err().to_string().contains("this is a copy"));
+}
