@@ -1,1 +1,48 @@
-fn main() {}
+//! Benchmarks, long tests and packaging.
+
+mod bench;
+mod daemon;
+mod dist;
+mod fuzz;
+mod postgres;
+mod prometheus;
+mod shell;
+mod sim;
+mod torture;
+
+use clap::Parser;
+
+/// Benchmarks, long tests and packaging.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Measure rollback and recovery against the size of the transaction, and more if asked
+    Bench(bench::Args),
+    /// Crash the engine on a simulated disk
+    Sim(sim::Args),
+    /// Cut the power under a working daemon, on loop images (needs root)
+    PowerCut(torture::PowerCut),
+    /// Kill a working daemon every few seconds, and check that its use of resources stays level
+    Soak(torture::Soak),
+    /// Fuzz the record codec, the segment reader and the protocol
+    Fuzz(fuzz::Args),
+    /// Kill the PostgreSQL example at each step, against a temporary cluster
+    Postgres,
+    /// Check the metrics and the alert rules with promtool and a real Prometheus
+    Prometheus,
+    /// Pack the program and the crates into target/dist, and check that the crates work by themselves
+    Dist,
+}
+
+fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::Bench(args) => bench::run(&args),
+        Task::Sim(args) => sim::run(&args),
+        Task::PowerCut(args) => torture::power_cut(&args),
+        Task::Soak(args) => torture::soak(&args),
+        Task::Fuzz(args) => fuzz::run(&args),
+        Task::Postgres => postgres::run(),
+        Task::Prometheus => prometheus::run(),
+        Task::Dist => dist::run(),
+    }
+}

@@ -1,0 +1,146 @@
+//! The benchmarks. Each prints a table, and writes it as TSV.
+
+mod commands;
+mod databases;
+mod plot;
+mod recovery;
+mod rollback;
+mod table;
+mod workload;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{self, Run};
+use table::Table;
+use workload::{Bench, Workload};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// What to measure
+    #[arg(default_values = ["rollback", "knee", "recovery"])]
+    parts: Vec<Part>,
+    /// Go up to 1,000,000 operations
+    #[arg(long)]
+    million: bool,
+    /// The numbers of operations
+    #[arg(long, value_delimiter = ',', default_value = "200,2000,4000,8000,32000,128000", value_parser = clap::value_parser!(u32).range(1..))]
+    sizes: Vec<u32>,
+    /// Trials of each; a figure is their median
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    trials: u32,
+    /// A directory on the filesystem to measure [default: target]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// Where the TSV files and the plots go [default: target/bench]
+    #[arg(long)]
+    out: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Part {
+    /// ROLLBACK against N, at three thresholds
+    Rollback,
+    /// A fine sweep of N around the default threshold
+    Knee,
+    /// The restart after SIGKILL against N, in both recovery modes
+    Recovery,
+    /// The same two curves for SQLite, MariaDB and PostgreSQL, where they are installed
+    Databases,
+    /// The log and commits, beside other crates (built apart, at first use)
+    Peers,
+    /// Commands under `undo-bin run`, beside the bare commands
+    Commands,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let (program, out) = (shell::undo_bin()?, args.out.clone().unwrap_or(shell::target_dir().join("bench")));
+    std::fs::create_dir_all(&out)?;
+    let scratch = tempfile::tempdir_in(args.dir.clone().unwrap_or(shell::target_dir()))?;
+    let mut sizes: Vec<usize> =
+        args.sizes.iter().map(|&n| n as usize).chain(args.million.then_some(1_000_000)).collect();
+    sizes.sort();
+    sizes.dedup();
+    let wants = |part| args.parts.contains(&part);
+    let bench = Bench::new(program, scratch.path().join("tree"), args.trials as usize);
+    let mut is_valid = true;
+    let mut report = |table: Table| {
+        is_valid &= table.is_valid();
+        table.publish(&out).map(|()| table)
+    };
+
+    let rollbacks = wants(Part::Rollback).then(|| rollback::sweep(&bench, &sizes).and_then(&mut report)).transpose()?;
+    if wants(Part::Knee) {
+        report(rollback::knee(&bench)?)?;
+    }
+    let recoveries =
+        wants(Part::Recovery).then(|| recovery::sweep(&bench, &sizes).and_then(&mut report)).transpose()?;
+    let databases = wants(Part::Databases)
+        .then(|| databases::sweep(scratch.path(), &sizes, bench.trials).and_then(&mut report))
+        .transpose()?;
+    if let (Some(rollbacks), Some(recoveries)) = (&rollbacks, &recoveries) {
+        report(headline(rollbacks, recoveries, sizes[sizes.len() - 1]))?;
+        plot::draw(&out, rollbacks, recoveries, databases.as_ref())?;
+    }
+    if wants(Part::Peers) {
+        report(peers(scratch.path(), &bench, args.million)?)?;
+    }
+    if wants(Part::Commands) {
+        report(commands::measure(&bench, scratch.path())?)?;
+    }
+    println!("The tables and plots are in {}", out.display());
+    ensure!(is_valid, "some trials left wrong files, and are marked invalid");
+    Ok(())
+}
+
+fn headline(rollbacks: &Table, recoveries: &Table, largest: usize) -> Table {
+    let mut table = Table::new("headline", "Ratios within this run, on distinct files", &["what", "figure", "target"]);
+    let distinct = Workload::Distinct.name();
+    let rollback = |threshold, n: usize| rollbacks.number(&[distinct, threshold, &n.to_string()], "rollback_ms");
+    let restart = |mode, n: usize| recoveries.number(&[distinct, mode, &n.to_string()], "first_read_ms");
+    let peak = [rollbacks, recoveries]
+        .iter()
+        .flat_map(|table| table.curve(&[distinct], "peak_mib"))
+        .map(|(_, mib)| mib)
+        .reduce(f64::max);
+    let rows = [
+        (
+            format!("deferred ROLLBACK at {largest} over that at 4000"),
+            rollback("1", largest).zip(rollback("1", 4000)).map(|(a, b)| a / b),
+            "at most 2",
+        ),
+        (
+            "inline ROLLBACK over deferred, at 32000".into(),
+            rollback("1000000000", 32000).zip(rollback("1", 32000)).map(|(a, b)| a / b),
+            "at least 200",
+        ),
+        (
+            format!("first read after a crash at {largest}, less a clean start's, ms"),
+            restart("deferred", largest).zip(restart("clean start", 0)).map(|(a, b)| a - b),
+            "at most 10",
+        ),
+        ("the daemon's peak memory, MiB".into(), peak, "under 128"),
+    ];
+    for (what, figure, target) in rows {
+        figure.inspect(|&figure| table.push([what, table::figure(figure), target.into()]));
+    }
+    table
+}
+
+/// The peers' crates stay out of the workspace, so they are a program of their own.
+fn peers(scratch: &Path, bench: &Bench, million: bool) -> Result<Table> {
+    let mut command = shell::cargo();
+    command
+        .args(["run", "--release", "--manifest-path", "xtask/peers/Cargo.toml", "--target-dir"])
+        .arg(shell::target_dir().join("peers"));
+    command.arg("--").arg(scratch).arg(bench.trials.to_string()).arg(if million { "1000000" } else { "100000" });
+    let text = command.stderr(std::process::Stdio::inherit()).text()?;
+    let mut table = Table::new(
+        "peers",
+        "Beside the peers, with the same durability",
+        &["work", "unit", "ours", "spread", "beside", "theirs", "ratio", "target"],
+    );
+    text.lines().for_each(|line| table.push(line.split('\t').map(String::from)));
+    Ok(table)
+}

@@ -1,0 +1,52 @@
+//! Runs the simulator for as long as asked.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use anyhow::Result;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Stop after this many crash recoveries
+    #[arg(long, default_value_t = 100_000)]
+    recoveries: u64,
+    /// Stop after this many seconds instead
+    #[arg(long)]
+    seconds: Option<u64>,
+    /// The first seed. With `--recoveries 1`, it replays that seed alone
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Threads [default: one for each core]
+    #[arg(long)]
+    threads: Option<usize>,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let (next, done, failed, started) =
+        (AtomicU64::new(args.seed), AtomicU64::new(0), AtomicU64::new(0), Instant::now());
+    let goal = args.seconds.unwrap_or(args.recoveries);
+    let reached = || args.seconds.map_or(done.load(Relaxed), |_| started.elapsed().as_secs());
+    let bar = crate::shell::progress(goal);
+    let work = || -> Result<()> {
+        while reached() < goal && failed.load(Relaxed) == 0 {
+            let report = undo_sim::run_seed(next.fetch_add(1, Relaxed)).inspect_err(|_| failed.store(1, Relaxed))?;
+            done.fetch_add(report.recoveries, Relaxed);
+            bar.set_position(reached());
+        }
+        Ok(())
+    };
+    let threads = if goal == 1 { 1 } else { args.threads.unwrap_or(std::thread::available_parallelism()?.get()) };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })?;
+    let (done, seconds) = (done.into_inner(), started.elapsed().as_secs());
+    println!(
+        "{done} crash recoveries from seeds {}..{} in {seconds} s: nothing lost, nothing half done",
+        args.seed,
+        next.into_inner()
+    );
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! A filesystem in a loop image, which can lose its power.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+
+use crate::shell::{Process, Run, cmd, retry};
+
+/// The same request on ext4, XFS and btrfs.
+const SHUTDOWN: libc::Ioctl = 0x8004_587D_u32 as libc::Ioctl;
+const WITHOUT_FLUSH: u32 = 2;
+
+pub(super) struct Image(tempfile::TempDir);
+
+impl Image {
+    pub(super) fn new(filesystem: &str) -> Result<Image> {
+        let dir = tempfile::tempdir()?;
+        File::create(dir.path().join("image"))?.set_len(2 << 30)?;
+        cmd!(format!("mkfs.{filesystem}"), "-q", dir.path().join("image")).text()?;
+        std::fs::create_dir(dir.path().join("mount"))?;
+        let image = Image(dir);
+        image.mount().map(|()| image)
+    }
+
+    pub(super) fn mount_point(&self) -> PathBuf {
+        self.0.path().join("mount")
+    }
+
+    fn mount(&self) -> Result<()> {
+        cmd!("mount", "-o", "loop", self.0.path().join("image"), self.mount_point()).run()
+    }
+
+    fn unmount(&self) -> Result<()> {
+        if cmd!("mountpoint", "-q", self.mount_point()).status()?.code() == Some(32) {
+            return Ok(());
+        }
+        // A dead process's io_uring holds its files for a moment.
+        retry(Duration::from_millis(10), || cmd!("umount", self.mount_point()).text().map(drop))
+    }
+
+    pub(super) fn remount(&self) -> Result<()> {
+        self.unmount().and_then(|()| self.mount())
+    }
+
+    /// Drops all that is not flushed. `daemon` is stopped first, so that it acknowledges nothing afterwards.
+    pub(super) fn cut_power(&self, daemon: &Process, neighbour_syncs: bool) -> Result<()> {
+        daemon.signal(Signal::STOP)?;
+        let until = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        rustix::process::waitid(WaitId::Pid(Pid::from_child(&daemon.0)), until)?;
+        if neighbour_syncs {
+            // This commits the filesystem's journal, and so keeps changes whose undo records were not flushed.
+            let mut neighbour = File::create(self.mount_point().join("neighbour"))?;
+            neighbour.write_all(b"x").and_then(|()| neighbour.sync_all())?;
+        }
+        let mounted = File::open(self.mount_point())?;
+        let device = |file: &File| rustix::fs::fstat(file).map(|stat| stat.st_dev);
+        ensure!(device(&mounted)? != device(&File::open(self.0.path())?)?, "the image is not mounted");
+        // SAFETY: the request reads one `u32` through the pointer, which is valid for the call.
+        let result = unsafe { libc::ioctl(mounted.as_raw_fd(), SHUTDOWN, &WITHOUT_FLUSH) };
+        ensure!(result == 0, "cannot shut the image down: {}", std::io::Error::last_os_error());
+        Ok(())
+    }
+}
+
+impl Drop for Image {
+    fn drop(&mut self) {
+        if let Err(error) = self.unmount() {
+            eprintln!("{error:#}");
+        }
+    }
+}

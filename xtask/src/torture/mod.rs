@@ -1,0 +1,160 @@
+//! A real daemon under a mixed load, crashed again and again.
+
+mod image;
+mod runner;
+mod writer;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use undo_rpc::Client;
+
+use crate::daemon::Daemon;
+use crate::shell::{self, Run, cmd};
+use image::Image;
+use runner::Runner;
+use writer::Writer;
+
+#[derive(clap::Args)]
+pub(crate) struct PowerCut {
+    /// The filesystems
+    #[arg(default_values = ["ext4", "xfs", "btrfs"], value_parser = ["ext4", "xfs", "btrfs"])]
+    filesystems: Vec<String>,
+    /// Cuts on each
+    #[arg(long, default_value_t = 30)]
+    cuts: u64,
+    /// Decides the load, though not its timing
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Soak {
+    /// How long
+    #[arg(long, default_value_t = 600)]
+    seconds: u64,
+}
+
+/// The clients, each with what it knows that the tree must hold.
+struct Load {
+    program: PathBuf,
+    root: PathBuf,
+    writers: Vec<Writer>,
+    runner: Runner,
+    rng: Rng,
+}
+
+impl Load {
+    fn new(program: &Path, root: PathBuf, seed: u64) -> Result<Load> {
+        let mut rng = Rng::with_seed(seed);
+        writer::SHARED_DIRS.iter().try_for_each(|dir| std::fs::create_dir_all(root.join(dir)))?;
+        let (writers, runner) = ((0..4).map(|number| Writer::new(number, rng.fork())).collect(), Runner::new(&root)?);
+        cmd!("sync", "-f", &root).run()?;
+        Ok(Load { program: program.into(), root, writers, runner, rng })
+    }
+
+    /// Recovers, checks the tree, works for `time`, and ends with `crash`.
+    fn round(&mut self, time: Duration, crash: impl FnOnce(&Daemon) -> Result<()>) -> Result<()> {
+        let io = if self.rng.bool() { "auto" } else { "sync" };
+        let mut daemon =
+            Daemon::start(&self.program, &self.root, &["--io", io, "--workers", &self.rng.u8(..3).to_string()])?;
+        self.check(&mut daemon.client)?;
+        let crashed = std::sync::atomic::AtomicBool::new(false);
+        let has_crashed = || crashed.load(std::sync::atomic::Ordering::SeqCst);
+        // Only an error before the crash is a fault.
+        let excuse = |error: anyhow::Error| if has_crashed() { Ok(()) } else { Err(error) };
+        std::thread::scope(|scope| {
+            let mut threads = Vec::new();
+            for writer in &mut self.writers {
+                let mut client = Client::find(&self.root)?.context("no daemon")?;
+                threads.push(scope.spawn(move || excuse(writer.work(&mut client))));
+            }
+            threads.push(scope.spawn(|| self.runner.work(&self.program, &self.root, has_crashed).or_else(excuse)));
+            std::thread::sleep(time);
+            crashed.store(true, std::sync::atomic::Ordering::SeqCst);
+            let crashed = crash(&daemon);
+            drop(daemon);
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))?;
+            crashed
+        })
+    }
+
+    fn check(&mut self, client: &mut Client) -> Result<()> {
+        self.writers.iter_mut().try_for_each(|writer| writer.check(client))?;
+        self.runner.check(client)?;
+        // Otherwise the next crash may come in the middle of this recovery's undo.
+        if self.rng.bool() {
+            client.drain()?;
+            self.writers.iter().try_for_each(|writer| writer.check_directory(&self.root))?;
+            self.runner.check_directory(&self.root)?;
+            ensure!(
+                std::fs::read_dir(self.root.join(".undo/stash"))?.count() == 0,
+                "the stash is not empty after a drain"
+            );
+        }
+        // What a command has just made in a new directory may be rescued after a power cut.
+        let rescued = client.status()?.rescued.into_iter().map(PathBuf::from);
+        let strays: Vec<_> = rescued.filter(|path| !path.to_string_lossy().contains("by-command")).collect();
+        ensure!(strays.is_empty(), "undo did not know its own files: {strays:?}");
+        Ok(())
+    }
+
+    fn summary(&self) -> String {
+        let commits: u64 = self.writers.iter().map(|writer| writer.commits).sum();
+        format!("{commits} commits and {} commands: nothing lost, nothing half done", self.runner.version)
+    }
+}
+
+pub(crate) fn power_cut(args: &PowerCut) -> Result<()> {
+    if !shell::is_root() {
+        println!("power-cut: skipped, since loop images need root");
+        return Ok(());
+    }
+    let program = shell::undo_bin()?;
+    for filesystem in &args.filesystems {
+        let (image, bar) = (Image::new(filesystem)?, shell::progress(args.cuts));
+        let mut load = Load::new(&program, image.mount_point().join("root"), args.seed)?;
+        // The last round checks the cut before it.
+        for cut in 0..=args.cuts {
+            let (time, neighbour_syncs) = (Duration::from_micros(load.rng.u64(..120_000)), load.rng.bool());
+            let round = load.round(time, |daemon| image.cut_power(&daemon.process, neighbour_syncs));
+            round.and_then(|()| image.remount()).with_context(|| format!("{filesystem}, after {cut} cuts"))?;
+            bar.inc(1);
+        }
+        drop(bar);
+        println!("{} power cuts on {filesystem}, {}", args.cuts, load.summary());
+    }
+    Ok(())
+}
+
+pub(crate) fn soak(args: &Soak) -> Result<()> {
+    let (dir, bar) = (tempfile::tempdir()?, shell::progress(args.seconds));
+    let mut load = Load::new(&shell::undo_bin()?, dir.path().into(), 1)?;
+    let (started, mut samples) = (Instant::now(), Vec::new());
+    while started.elapsed().as_secs() < args.seconds || samples.len() < 3 {
+        let (time, mut sample) = (Duration::from_millis(load.rng.u64(1000..5000)), [0.; 3]);
+        load.round(time, |daemon| {
+            (sample[0], sample[1]) = (daemon.peak_memory()?, daemon.descriptors()? as f64);
+            Ok(())
+        })?;
+        // Ended transactions wait for clean-up up to a bound, and are not a leak.
+        cmd!(&load.program, "recover", "--root", dir.path()).text()?;
+        sample[2] =
+            cmd!("du", "-sk", dir.path()).text()?.split('\t').next().unwrap_or_default().parse::<f64>()? / 1024.;
+        samples.push(sample);
+        bar.set_position(started.elapsed().as_secs());
+    }
+    drop(bar);
+    println!("{} kills, {}", samples.len(), load.summary());
+    for (column, name) in ["memory, MiB", "descriptors", "disk, MiB"].into_iter().enumerate() {
+        let peak = |part: &[[f64; 3]]| part.iter().map(|sample| sample[column]).fold(0., f64::max);
+        let (first, last) = (peak(&samples[..samples.len() / 3]), peak(&samples[samples.len() * 2 / 3..]));
+        println!("{name}: at most {first:.0} in the first third, and {last:.0} in the last");
+        ensure!(last <= first * 1.5, "{name} is not level");
+    }
+    Ok(())
+}
