@@ -1,0 +1,11 @@
+//! Programs built on the undo crates.
+
+pub mod records;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/embedding.md")]
+struct Embedding;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/resource-manager.md")]
+struct ResourceManager;

@@ -1,0 +1,114 @@
+//! Large transactions: their cost, how it grows, and what their revert does to others.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use undo_fs::{Op, Phase, Store, Transaction};
+
+use crate::harness::{Figures, Harness, row, seconds, sync};
+
+const BATCHED: usize = 32_000;
+
+fn path(file: usize) -> PathBuf {
+    format!("d{}/f{file}", file / 1000).into()
+}
+
+fn chmods(store: &Store, n: usize, mode: u32) -> Result<Transaction> {
+    let mut txn = store.begin();
+    for start in (0..n).step_by(2000) {
+        txn.apply(&(start..n.min(start + 2000)).map(|file| Op::Chmod { path: path(file), mode }).collect::<Vec<_>>())?;
+    }
+    Ok(txn)
+}
+
+/// Relative paths, as the store has, so that neither pays for the way to the root.
+fn raw(root: &Path, mode: u32) -> Result<()> {
+    let dir = fs::File::open(root)?;
+    (0..BATCHED)
+        .try_for_each(|file| rustix::fs::chmodat(&dir, path(file), mode.into(), rustix::fs::AtFlags::empty()))?;
+    sync(root)
+}
+
+fn resident_mib() -> Result<f64> {
+    let pages: f64 = fs::read_to_string("/proc/self/statm")?.split(' ').nth(1).context("no statm")?.parse()?;
+    Ok(pages / 256.)
+}
+
+/// The 99th percentile of small commits, in ms, over those that start while `go_on` says so.
+fn p99(store: &Store, mut go_on: impl FnMut(usize) -> bool) -> Result<f64> {
+    let mut times = Vec::new();
+    while go_on(times.len()) {
+        let mut txn = store.begin();
+        times.push(
+            1e3 * seconds(|| Ok(txn.write_at("small", [times.len() as u8; 4096], 0).and_then(|()| txn.commit())?))?,
+        );
+    }
+    ensure!(times.len() >= 100, "the revert ended after only {} commits", times.len());
+    times.sort_by(f64::total_cmp);
+    Ok(times[times.len() * 99 / 100])
+}
+
+pub fn measure(harness: &Harness, largest: usize) -> Result<()> {
+    let dir = tempfile::tempdir_in(&harness.scratch)?;
+    let root = dir.path();
+    fs::write(root.join("small"), [0; 4096])?;
+    for file in 0..largest {
+        if file % 1000 == 0 {
+            fs::create_dir(root.join(path(file).with_file_name("")))?;
+        }
+        fs::File::create(root.join(path(file)))?.set_permissions(fs::Permissions::from_mode(0o644))?;
+    }
+    let store = Store::open(root)?;
+    sync(root)?;
+    let revert = |txn: Transaction| {
+        let took = seconds(|| Ok(txn.rollback_and_wait().map(drop)?))?;
+        ensure!(root.join(path(0)).metadata()?.mode() & 0o777 == 0o644, "the revert left a wrong mode");
+        Ok(took)
+    };
+    let [commit, plain, reverts] = harness.race([
+        ("commit", &|_| Ok(1e3 * seconds(|| Ok(chmods(&store, BATCHED, 0o600)?.commit()?))?)),
+        ("raw calls, syncfs", &|_| Ok(1e3 * seconds(|| raw(root, 0o644))?)),
+        ("revert", &|_| Ok(1e3 * revert(chmods(&store, BATCHED, 0o600)?)?)),
+    ])?;
+    row("32,000 chmods and their commit", "ms", &commit, &plain, "at most 4");
+    row("reverting them", "ms", &reverts, &plain, "at most 3");
+
+    let during_revert = || {
+        chmods(&store, largest, 0o600)?.rollback()?;
+        let p99 = p99(&store, |count| {
+            count < 5000 && store.status().transactions.iter().any(|txn| txn.phase == Phase::Aborted)
+        })?;
+        Ok(store.drain().map(|()| p99)?)
+    };
+    let [busy, idle] =
+        harness.race([("busy", &|_| during_revert()), ("no revert", &|_| p99(&store, |count| count < 5000))])?;
+    row(&format!("commit p99 while {largest} records revert"), "ms", &busy, &idle, "at most 3");
+
+    let cost = |name, n: usize| -> Result<[Figures; 2]> {
+        let [mut time, mut memory] = [(); 2].map(|()| Figures(name, Vec::new()));
+        for _ in 0..harness.trials.min(3) {
+            let mut open = None;
+            time.1.push(seconds(|| chmods(&store, n, 0o600).map(|txn| open = Some(txn)))? * 1e6 / n as f64);
+            memory.1.push(resident_mib()?);
+            open.map(revert).transpose()?;
+        }
+        Ok([time, memory])
+    };
+    let base = cost("10,000 operations", 10_000)?;
+    let report = |what: &str, [time, memory]: [Figures; 2]| {
+        row(&format!("time per chmod, {what}"), "us", &time, &base[0], "-");
+        row(&format!("resident memory, {what}"), "MiB", &memory, &base[1], "-");
+    };
+    for n in [100_000, 1_000_000].into_iter().filter(|&n| n <= largest) {
+        report(&format!("{n} operations"), cost("", n)?);
+    }
+    let open = |file| {
+        let mut txn = store.begin();
+        txn.chmod(path(largest - 1 - file), 0o600).map(|()| txn)
+    };
+    let _live = (0..1000).map(open).collect::<Result<Vec<_>, _>>()?;
+    report("10,000 beside 1,000 live transactions", cost("", 10_000)?);
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! Durable transactions that replace files of 4 KiB.
+
+use std::path::Path;
+
+use anyhow::Result;
+use undo_fs::{Op, Store};
+
+use crate::harness::{Harness, faster, rate, row, sync};
+
+fn data(count: u64) -> Vec<u8> {
+    vec![count as u8 | 1; 4096]
+}
+
+fn make_files(dir: &Path, count: usize) -> Result<Vec<String>> {
+    let names: Vec<String> = (0..count).map(|file| format!("f{file}")).collect();
+    names.iter().try_for_each(|name| std::fs::write(dir.join(name), data(0)))?;
+    sync(dir).map(|()| names)
+}
+
+fn put(name: &str, count: u64) -> Op {
+    Op::Put { path: name.into(), data: data(count), mode: None }
+}
+
+fn write(name: &str, count: u64) -> Op {
+    Op::Write { path: name.into(), data: data(count), offset: Some(0) }
+}
+
+/// The clean-up is timed too.
+fn ours(dir: &Path, files: usize, threads: usize, op: fn(&str, u64) -> Op) -> Result<f64> {
+    let (store, names) = (Store::open(dir)?, make_files(dir, files * threads)?);
+    let commit = |thread: usize, count| {
+        let mut txn = store.begin();
+        txn.apply(&names[thread * files..][..files].iter().map(|name| op(name, count)).collect::<Vec<_>>())?;
+        Ok(txn.commit()?)
+    };
+    rate(threads, commit, || Ok(store.drain()?))
+}
+
+fn fstx(dir: &Path, files: usize) -> Result<f64> {
+    let names = make_files(dir, files)?;
+    let commit = |_, count| {
+        let mut txn = fstx::Transaction::begin(dir)?;
+        names.iter().try_for_each(|name| txn.write(name, data(count)))?;
+        Ok(txn.commit()?)
+    };
+    rate(1, commit, || Ok(()))
+}
+
+fn fs_transaction(dir: &Path, files: usize) -> Result<f64> {
+    let names = make_files(dir, files)?;
+    let commit = |_, count| {
+        let mut change = fs_transaction::ChangeSet::new();
+        names.iter().for_each(|name| _ = change.write(name, data(count)));
+        Ok(fs_transaction::exec::block_on(change.apply(&fs_transaction::StdFs, dir))?)
+    };
+    rate(1, commit, || Ok(()))
+}
+
+pub fn measure(harness: &Harness) -> Result<()> {
+    for (files, put_target, write_target) in [(1, 1., 1.5), (10, 2., 8.), (1000, 2., 10.)] {
+        let [puts, writes, first, second] = harness.race([
+            ("put", &|dir| ours(dir, files, 1, put)),
+            ("write", &|dir| ours(dir, files, 1, write)),
+            ("fstx", &|dir| fstx(dir, files)),
+            ("fs-transaction", &|dir| fs_transaction(dir, files)),
+        ])?;
+        let best = faster(first, second);
+        row(&format!("commit put, files: {files}"), "/s", &puts, &best, &format!("at least {put_target}"));
+        row(&format!("commit write, files: {files}"), "/s", &writes, &best, &format!("at least {write_target}"));
+    }
+    for (name, op) in [("put", put as fn(&str, u64) -> Op), ("write", write)] {
+        let [many, one] =
+            harness.race([("16", &|dir| ours(dir, 1, 16, op)), ("our 1 thread", &|dir| ours(dir, 1, 1, op))])?;
+        row(&format!("commit {name} of 1 file, 16 threads"), "/s", &many, &one, "at least 3");
+    }
+    Ok(())
+}

@@ -1,0 +1,21 @@
+//! Measures the log and the store beside their peers, and prints rows of TSV.
+//!
+//! Usage: peers SCRATCH_DIR TRIALS LARGEST_N [log|commits|bulk]
+
+mod bulk;
+mod commits;
+mod harness;
+mod log;
+
+use anyhow::{Result, bail};
+
+fn main() -> Result<()> {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let [scratch, trials, largest, only @ ..] = &args[..] else { bail!("run it with `cargo xtask bench peers`") };
+    let harness = harness::Harness { scratch: scratch.into(), trials: trials.parse()? };
+    let wants = |part: &str| only.is_empty() || only.iter().any(|name| name == part);
+    wants("log").then(|| log::measure(&harness)).transpose()?;
+    wants("commits").then(|| commits::measure(&harness)).transpose()?;
+    wants("bulk").then(|| bulk::measure(&harness, largest.parse()?)).transpose()?;
+    Ok(())
+}
