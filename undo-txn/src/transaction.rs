@@ -139,6 +139,8 @@ impl<R: ResourceManager> Transaction<R> {
             this.keep_bounded()?;
             let mut deadline = None;
             loop {
+                // Even a plan can move a ctime, by lifting a permission.
+                this.tick()?;
                 let obstacles = RefCell::<Obstacles>::default();
                 let result = this.core.exclusively(this.xid, |view| {
                     plan(&Plan { view, chain: &this.chain, obstacles: &obstacles, logged: Cell::new(0) })
