@@ -20,13 +20,17 @@ pub(crate) struct Open {
     has_failed: bool,
 }
 
-/// Takes a checkpoint between the logging of a `put` and its change.
-struct Interrupting<'a>(&'a Store, &'a [u8]);
+/// Takes a checkpoint or drains, between the logging of a `put` and its change.
+struct Interrupting<'a> {
+    store: &'a Store,
+    drains: bool,
+    data: &'a [u8],
+}
 
 impl Read for Interrupting<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.checkpoint().map_err(io::Error::other)?;
-        self.1.read(buffer)
+        if self.drains { self.store.drain() } else { self.store.checkpoint() }.map_err(io::Error::other)?;
+        self.data.read(buffer)
     }
 }
 
@@ -48,9 +52,8 @@ impl Life<'_> {
         let Open { has_failed, ref savepoints, .. } = self.open[index];
         let has_savepoint = !savepoints.is_empty();
         match self.world.rng.u8(..100) {
-            0..8 => self.work(),
             8..11 => self.tolerate("checkpoint", self.store.checkpoint()).map(drop),
-            11..13 => self.drain(),
+            11..13 if !self.is_beside_a_worker => self.drain(),
             13..18 if !self.promised.prepared.is_empty() => self.decide(),
             18..28 | 50.. if has_savepoint && (has_failed || self.world.chance(0.2)) => self.roll_back_to(index),
             _ if has_failed => self.roll_back(index),
@@ -92,13 +95,13 @@ impl Life<'_> {
 
     fn begin(&mut self) {
         let mut txn = self.store.begin();
-        txn.set_instant_abort_threshold(one_of(&mut self.world.rng, &[0, 0, u64::MAX]));
+        txn.set_instant_abort_threshold(one_of(&mut self.world.rng, &[0, 0, 0, u64::MAX]));
         self.open.push(Open { txn, changes: Layer::default(), savepoints: Vec::new(), has_failed: false });
     }
 
     fn apply(&mut self, index: usize, mix: Option<Mix>) -> Outcome {
         let (world, open) = (&mut *self.world, &mut self.open[index]);
-        let len = if mix.is_some() { 8 } else { one_of(&mut world.rng, &[1, 1, 2, 3, 6]) };
+        let len = if mix.is_some() { world.rng.usize(4..14) } else { one_of(&mut world.rng, &[1, 1, 2, 3, 6]) };
         let may_fail = mix.is_none() && world.chance(0.05);
         let (view, changes) = (self.promised.tree.with(&open.changes), open.changes.clone());
         let mut editor =
@@ -107,7 +110,8 @@ impl Life<'_> {
         self.machine.note(|| format!("{} applies {}", open.txn.xid(), describe(&ops)));
         let result = match &ops[..] {
             [op @ (Op::Put { data, .. } | Op::Create { data, .. })] if world.rng.bool() => {
-                open.txn.apply_from(op.clone(), Interrupting(&self.store, data))
+                let drains = !self.is_beside_a_worker && world.rng.bool();
+                open.txn.apply_from(op.clone(), Interrupting { store: &self.store, drains, data })
             }
             ops => open.txn.apply(ops),
         };
@@ -166,10 +170,10 @@ impl Life<'_> {
 
     /// Takes in the result of a call that, if it succeeds, makes `change` to what is promised.
     fn settle(&mut self, result: undo_fs::Result<()>, change: impl FnOnce(&mut Promised)) -> Result<bool, String> {
-        let mut next = Promised { edition: self.promised.edition + 1, ..self.promised.clone() };
+        let mut next = self.promised.clone();
         change(&mut next);
         match &result {
-            Ok(()) => self.promised = next,
+            Ok(()) => self.promise(next),
             Err(error) if error.kind() == ErrorKind::OutcomeUnknown => self.in_doubt = Some(next),
             Err(_) => self.is_reverted = false,
         }
@@ -189,7 +193,8 @@ impl Life<'_> {
 
     fn prepare(&mut self, index: usize) -> Outcome {
         let Open { mut txn, changes, .. } = self.open.remove(index);
-        let gid = format!("g{}", self.promised.edition);
+        self.world.next_id += 1;
+        let gid = format!("g{}", self.world.next_id);
         self.machine.note(|| format!("{} prepares as {gid}", txn.xid()));
         self.settle(txn.prepare(&gid), |next| drop(next.prepared.insert(gid, changes))).map(drop)
     }
@@ -216,20 +221,7 @@ impl Life<'_> {
         self.settle(result, change).map(drop)
     }
 
-    /// A slice of background work, which may be cut short.
-    fn work(&mut self) -> Outcome {
-        // When failed work is due again depends on the real clock, which no seed can replay.
-        if self.machine.counts().faults > 0 {
-            return self.drain();
-        }
-        let (pick, left) = (self.world.rng.usize(..16), std::cell::Cell::new(self.world.rng.i32(1..20)));
-        self.machine.note(|| format!("a worker takes job {pick} for {} steps", left.get()));
-        self.store.work(pick, &|| left.replace(left.get() - 1) > 0);
-        let error = self.store.status().transactions.into_iter().find_map(|txn| txn.error);
-        error.filter(|_| self.machine.counts().faults == 0).map_or(Ok(()), |error| Err(format!("work failed: {error}")))
-    }
-
-    fn drain(&mut self) -> Outcome {
+    pub(crate) fn drain(&mut self) -> Outcome {
         self.machine.note(|| "drain".into());
         self.is_reverted = self.tolerate("drain", self.store.drain())?.is_some();
         self.edit_directly()
@@ -267,7 +259,8 @@ impl Life<'_> {
                 io::Result::Ok(())
             })
             .map_err(|error| format!("a direct edit failed: {error}"))?;
-        self.promised = Promised { tree: editor.view, edition: self.promised.edition + 1, ..self.promised.clone() };
+        let next = Promised { tree: editor.view, ..self.promised.clone() };
+        self.promise(next);
         Ok(())
     }
 }

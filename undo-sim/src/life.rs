@@ -3,6 +3,7 @@
 //! No crash interrupts a life. The machine takes images of its disks on the way, and each image starts a life of its
 //! own, which must find what was promised before the interrupted action or what was promised after it.
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use undo_fs::{Options, Phase, RecoveryMode, Store};
@@ -24,7 +25,11 @@ pub(crate) struct Life<'a> {
     pub(crate) promised: Promised,
     /// What holds instead if the decision that the log failed on did reach the disk.
     pub(crate) in_doubt: Option<Promised>,
+    /// What was promised when the present step began, if it has changed that.
+    earlier: Option<Promised>,
     pub(crate) open: Vec<Open>,
+    /// A worker has paused in the middle of a job, so a drain would wait for ever.
+    pub(crate) is_beside_a_worker: bool,
     /// Whether every rollback so far is known to be reverted.
     pub(crate) is_reverted: bool,
     /// How many crashes came before.
@@ -57,7 +62,9 @@ pub(crate) fn live(world: &mut World, machine: Machine, candidates: &[Promised],
     // Two can fit if they differ only in holes, or in what the user may not read.
     let in_doubt = fitting.next().map(|(other, _)| other.clone());
     let is_reverted = mode == RecoveryMode::Blocking;
-    let mut life = Life { world, machine, store, promised, in_doubt, open: Vec::new(), is_reverted, depth };
+    let (earlier, open, is_beside_a_worker) = Default::default();
+    let mut life =
+        Life { world, machine, store, promised, in_doubt, earlier, open, is_beside_a_worker, is_reverted, depth };
     let outcome = life.run();
     let counts = life.machine.counts();
     life.world.report.calls += counts.calls;
@@ -117,11 +124,7 @@ impl Life<'_> {
         if self.depth == 0 {
             self.step(Life::populate)?;
         }
-        for _ in 0..actions {
-            if self.in_doubt.is_none() && self.machine.counts().log_faults == 0 {
-                self.step(Life::act)?;
-            }
-        }
+        self.carry_on(actions)?;
         let is_in_doubt = self.in_doubt.is_some() && self.machine.counts().faults > 0;
         if is_in_doubt || self.machine.counts().log_faults > 0 {
             // A log that has failed takes nothing more, so only a restart helps.
@@ -130,17 +133,61 @@ impl Life<'_> {
         self.finish()
     }
 
+    fn carry_on(&mut self, actions: usize) -> Result<(), Failure> {
+        for _ in 0..actions {
+            if self.in_doubt.is_some() || self.machine.counts().log_faults > 0 {
+                break;
+            } else if !self.world.chance(self.world.work_chance) {
+                self.step(Life::act)?;
+            } else if self.machine.counts().faults == 0 {
+                self.work()?;
+            } else if !self.is_beside_a_worker {
+                // When failed work is due again depends on the real clock, which no seed can replay.
+                self.step(Life::drain)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A slice of background work. It may be cut short, or pause with its changes unsynced while others go on.
+    fn work(&mut self) -> Result<(), Failure> {
+        let (pick, steps, pauses) = (self.world.rng.usize(..16), self.world.rng.i32(0..12), self.world.rng.bool());
+        self.machine.note(|| format!("a worker takes job {pick} for {steps} steps; pauses: {pauses}"));
+        let (store, was_beside_one) = (self.store.clone(), std::mem::replace(&mut self.is_beside_a_worker, true));
+        let reverts = store.status().transactions.iter().any(|txn| txn.phase == Phase::Aborted);
+        let state = RefCell::new((&mut *self, steps, Ok(())));
+        store.work(pick, &|| {
+            let (life, left, outcome) = &mut *state.borrow_mut();
+            *left -= 1;
+            // A revert holds the latch as it asks, but never just after it was told to stop.
+            if pauses && *left == -1 - i32::from(reverts) {
+                *outcome = life.carry_on(6);
+                life.machine.note(|| "the worker goes on".into());
+            }
+            *left >= 0 || pauses && (*left < -1 || !reverts)
+        });
+        state.into_inner().2?;
+        self.is_beside_a_worker = was_beside_one;
+        self.step(|life| match store.status().transactions.into_iter().find_map(|txn| txn.error) {
+            Some(error) if life.machine.counts().faults == 0 => Err(format!("work failed: {error}")),
+            _ => Ok(()),
+        })
+    }
+
+    pub(crate) fn promise(&mut self, next: Promised) {
+        self.earlier = Some(std::mem::replace(&mut self.promised, next));
+    }
+
     fn candidates(&self) -> Vec<Promised> {
         [&self.promised].into_iter().chain(&self.in_doubt).cloned().collect()
     }
 
     /// Runs `action`, and then the lives that start from crashes within it.
     fn step(&mut self, action: impl FnOnce(&mut Self) -> Result<(), String>) -> Result<(), Failure> {
-        let (before, edition) = (self.promised.clone(), self.promised.edition);
         action(self).map_err(|cause| self.world.failure(&self.machine, cause))?;
         let mut candidates = self.candidates();
         let after = candidates.len();
-        candidates.extend((self.promised.edition != edition).then_some(before));
+        candidates.extend(self.earlier.take());
         self.world.follow_crashes(&self.machine, &candidates, self.depth)?;
         // Once an action has returned, what came before it is no longer good enough.
         if self.world.chance(if self.depth == 0 { 0.5 } else { 0.02 }) {

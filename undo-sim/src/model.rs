@@ -27,8 +27,6 @@ pub(crate) struct Layer {
 pub(crate) struct Promised {
     pub(crate) tree: Layer,
     pub(crate) prepared: BTreeMap<String, Layer>,
-    /// Counts the changes to the two.
-    pub(crate) edition: u64,
 }
 
 impl Layer {

@@ -53,6 +53,8 @@ pub(crate) struct World {
     /// The most transactions that are open at once.
     pub(crate) crowd: usize,
     pub(crate) fault_chance: f32,
+    /// How often the workers get a turn. When it is seldom, aborted transactions pile up.
+    pub(crate) work_chance: f32,
     /// Whether a power cut can leave a file under two names.
     pub(crate) doubles: bool,
     /// Whether minutes can pass, so that undo looks out for other programs' edits.
@@ -78,6 +80,7 @@ impl World {
             uid: one_of(&mut rng, &[0, 0, 1000]),
             crowd: rng.usize(1..=3),
             fault_chance: one_of(&mut rng, &[0.0, 0.0, 0.15]),
+            work_chance: one_of(&mut rng, &[0.03, 0.1, 0.2]),
             doubles: rng.u8(..3) == 0,
             dawdles: rng.u8(..3) == 0,
             is_long: rng.bool(),
@@ -105,7 +108,7 @@ fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
             machine.keep_history();
         }
         machine.note(|| format!("uid {}, {:?}", world.uid, world.config));
-        let promised = Promised { tree: Layer::root(&machine.snapshot()), prepared: Default::default(), edition: 0 };
+        let promised = Promised { tree: Layer::root(&machine.snapshot()), prepared: Default::default() };
         life::live(&mut world, machine, &[promised], 0).map(|()| world.report)
     };
     catch_unwind(run).unwrap_or_else(|panic| {
