@@ -125,6 +125,10 @@ impl Life<'_> {
             self.step(Life::populate)?;
         }
         self.carry_on(actions)?;
+        if let Some(fault) = self.world.fault().filter(|_| self.can_go_on()) {
+            self.machine.fail(Some(fault));
+            self.step(Life::drain)?;
+        }
         let is_in_doubt = self.in_doubt.is_some() && self.machine.counts().faults > 0;
         if is_in_doubt || self.machine.counts().log_faults > 0 {
             // A log that has failed takes nothing more, so only a restart helps.
@@ -133,9 +137,13 @@ impl Life<'_> {
         self.finish()
     }
 
+    fn can_go_on(&self) -> bool {
+        self.in_doubt.is_none() && self.machine.counts().log_faults == 0
+    }
+
     fn carry_on(&mut self, actions: usize) -> Result<(), Failure> {
         for _ in 0..actions {
-            if self.in_doubt.is_some() || self.machine.counts().log_faults > 0 {
+            if !self.can_go_on() {
                 break;
             } else if !self.world.chance(self.world.work_chance) {
                 self.step(Life::act)?;

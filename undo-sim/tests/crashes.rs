@@ -3,9 +3,10 @@
 mod common;
 
 use std::io::{self, Read};
+use std::time::Duration;
 
 use common::{Outcome, changes, options, recovers_to, restarts, small_tree, survives_as};
-use undo_fs::{Phase, Store};
+use undo_fs::{Op, Options, Phase, Store};
 use undo_sim::{Crash, Machine, check_disk, check_reads};
 
 #[test]
@@ -139,4 +140,32 @@ fn a_store_whose_making_was_killed_is_durable_before_it_takes_work() -> Outcome 
         survives_as(&machine, &empty)?;
     }
     Ok(())
+}
+
+/// The seeded workloads are too small to reach the limits at which these go in parts.
+#[test]
+fn operations_that_take_several_batches_are_undone_from_any_point() -> Outcome {
+    let machine = Machine::new(0);
+    let options = Options::default().instant_abort_threshold(0);
+    let store = machine.open(&options)?;
+    let mut txn = store.begin();
+    txn.create("large", (0..600_000).map(|number: u32| (number % 251) as u8).collect::<Vec<_>>())?;
+    txn.mkdir_all("deep/".repeat(40))?;
+    (0..300).try_for_each(|number| txn.create(format!("deep/{number}"), ""))?;
+    txn.commit()?;
+    store.drain()?;
+    machine.wait(Duration::from_millis(1));
+    let (old, mut txn) = (machine.snapshot(), store.begin());
+    machine.capture(1.0);
+    txn.write_at("large", vec![1; 300_000], 450_000)?;
+    txn.truncate("large", 5)?;
+    machine.capture(0.004);
+    txn.apply(&(0..300).map(|number| Op::Unlink { path: format!("deep/{number}").into() }).collect::<Vec<_>>())?;
+    txn.remove_tree("deep")?;
+    txn.mkdir_all("new/".repeat(40))?;
+    txn.rollback_and_wait()?;
+    check_disk(&machine, &old)?;
+    let images = machine.captured();
+    let crashes = Crash::ALL.into_iter().cycle();
+    images.iter().zip(crashes).try_for_each(|(image, crash)| recovers_to(&image.restart(crash, 0), &old))
 }

@@ -82,3 +82,31 @@ fn scenario_21_a_fault_at_any_call_of_a_commit_leaves_all_or_nothing() -> Outcom
     assert!(refused > 100 && unknown > 0, "{refused} and {unknown}");
     Ok(())
 }
+
+#[test]
+fn a_failed_sync_also_fails_the_transactions_whose_writes_it_may_have_lost() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let (old, mut writer, mut linker) = (machine.snapshot(), store.begin(), store.begin());
+    (0..8).try_for_each(|offset| writer.write_at("edited", "!", offset))?;
+    // A symlink can be synced only with the whole filesystem, and the kernel reports a lost write only once.
+    linker.symlink("target", "link")?;
+    machine.fail(Some(Fault { after: 0, times: 1, is_full: false }));
+    assert!(linker.commit().is_err());
+    assert!(writer.commit().is_err());
+    survives_as(&machine, &old)
+}
+
+#[test]
+fn a_log_that_has_failed_takes_nothing_more() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let (old, mut txn) = (machine.snapshot(), store.begin());
+    txn.lock("edited")?;
+    machine.fail(Some(Fault { after: 1, times: 1, is_full: false }));
+    assert!(store.checkpoint().is_err());
+    assert_eq!(machine.counts().log_faults, 1);
+    let flushes = machine.counts().flushes;
+    assert!(store.checkpoint().is_err() && txn.chmod("edited", 0o600).is_err());
+    assert_eq!(machine.counts().flushes, flushes);
+    check_reads(store.reader(), &old)?;
+    survives_as(&machine, &old)
+}
