@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use undo_fs::disk::Disk;
 use undo_fs::{ErrorKind, FileType, Op, Store, Transaction};
 
-use crate::check::{check_reads_as, check_tree, is_denial};
+use crate::check::{check_reads_as, check_tree, is_due_denial};
 use crate::life::Life;
 use crate::model::{Editor, Layer, Promised};
 use crate::workload::{Mix, one_of};
@@ -124,10 +124,12 @@ impl Life<'_> {
             }
             Err(error) => {
                 open.has_failed = true;
+                editor.view = self.promised.tree.with(&open.changes);
+                ops[..error.index().unwrap_or(0)].iter().for_each(|op| _ = editor.apply(op));
                 let is_crowded = self.open.len() + self.promised.prepared.len() > 1;
                 let is_due = !is_valid && error.index() == Some(ops.len() - 1)
                     || error.kind() == ErrorKind::LockTimeout && is_crowded
-                    || world.uid != 0 && is_denial(&error);
+                    || world.uid != 0 && is_due_denial(&error, &editor.view.snapshot());
                 self.machine.note(|| format!("  refused: {error}"));
                 if !is_due {
                     self.tolerate::<()>("an operation", Err(error))?;

@@ -1,8 +1,9 @@
 //! Comparing a tree with what it should hold. Each check returns the first difference.
 
 use std::fmt::Debug;
-use std::io;
+use std::path::Path;
 
+use rustix::io::Errno;
 use undo_fs::{FileType, HOME, Reader};
 
 use crate::Machine;
@@ -91,8 +92,11 @@ pub(crate) fn check_drained(machine: &Machine, wanted: &Snapshot, is_late: bool)
     }
 }
 
-pub(crate) fn is_denial(error: &undo_fs::Error) -> bool {
-    error
-        .raw_os_error()
-        .is_some_and(|errno| io::Error::from_raw_os_error(errno).kind() == io::ErrorKind::PermissionDenied)
+/// Whether `error` is a denial that some mode in `tree` accounts for, on the way to the paths that it names.
+pub(crate) fn is_due_denial(error: &undo_fs::Error, tree: &Snapshot) -> bool {
+    let undo_fs::Error::At { path, to, .. } = error else { return false };
+    let on_the_way = [path].into_iter().chain(to).flat_map(|path| path.ancestors()).chain([Path::new(".")]);
+    let is_restricted = |object: &Object| !object.mode & if object.is_dir() { 0o700 } else { 0o600 } != 0;
+    error.raw_os_error() == Some(Errno::ACCESS.raw_os_error())
+        && on_the_way.filter_map(|path| tree.0.get(path.to_str()?)).any(|object| is_restricted(object))
 }

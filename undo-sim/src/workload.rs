@@ -63,7 +63,10 @@ impl Dice<'_> {
     fn op(&mut self, kind: usize) -> Op {
         let is_file = |it: &Object| it.kind == FileType::File;
         let (old, file, name) = (self.existing(|_| true), self.existing(is_file), self.name());
+        let old = if (9..=11).contains(&kind) && self.rng.u8(..12) == 0 { ".".into() } else { old };
         match kind {
+            // No store can be opened in a root that its user may not read.
+            8 if self.rng.u8(..12) == 0 => Op::Chmod { path: ".".into(), mode: self.mode(true) | 0o500 },
             0 => Op::Create { path: name, data: self.data(), mode: self.rng.bool().then(|| self.mode(false)) },
             1 if self.rng.u8(..5) == 0 => Op::Mkdir { path: name.join("a"), mode: None, parents: true },
             1 => Op::Mkdir { path: name, mode: self.rng.bool().then(|| self.mode(true)), parents: false },
