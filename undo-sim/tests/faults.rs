@@ -2,8 +2,10 @@
 
 mod common;
 
+use std::cell::Cell;
+
 use common::{Outcome, changes, options, recovers_to, restarts, small_tree, survives_as};
-use undo_fs::{ErrorKind, Phase, Store};
+use undo_fs::{ErrorKind, Options, Phase, Store};
 use undo_sim::{Crash, Fault, check_disk, check_reads};
 
 fn pending(store: &Store) -> Vec<(Phase, bool)> {
@@ -109,4 +111,52 @@ fn a_log_that_has_failed_takes_nothing_more() -> Outcome {
     assert_eq!(machine.counts().flushes, flushes);
     check_reads(store.reader(), &old)?;
     survives_as(&machine, &old)
+}
+
+/// Has a writer restore an aborted block, with a fault at each of its calls in turn. `around` runs the writer.
+fn fail_a_writers_restore(around: impl Fn(&Store, &dyn Fn())) -> Outcome {
+    for is_full in [false, true] {
+        for after in 0.. {
+            let (machine, store) = small_tree()?;
+            drop(store);
+            // Slices so large that one holds several transactions.
+            let (old, store) = (machine.snapshot(), machine.open(&Options::default().instant_abort_threshold(0))?);
+            store.begin().write_at("edited", "aborted", 0)?;
+            around(&store, &|| {
+                let mut txn = store.begin();
+                machine.fail(Some(Fault { after, times: 1, is_full }));
+                _ = txn.write_at("edited", "also aborted", 0);
+                machine.fail(None);
+            });
+            if machine.counts().faults == 0 {
+                assert!(after > 5);
+                break;
+            }
+            check_reads(store.reader(), &old)?;
+            survives_as(&machine, &old)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_restore_that_is_tried_again_on_a_full_disk_keeps_the_mtime() -> Outcome {
+    fail_a_writers_restore(|_, write| write())
+}
+
+#[test]
+fn a_worker_does_not_vouch_for_keys_that_a_writer_has_since_half_restored() -> Outcome {
+    fail_a_writers_restore(|store, write| {
+        // The worker asks before each transaction, unlatched, and after each record.
+        let records = store.status().transactions[0].records;
+        _ = store.begin().lock("other");
+        let asked = Cell::new(0);
+        store.work(0, &|| {
+            asked.set(asked.get() + 1);
+            if asked.get() == records + 2 {
+                write();
+            }
+            true
+        });
+    })
 }

@@ -1,10 +1,12 @@
 //! Restoring the keys of aborted transactions: in slices down the chain, or at once for a writer that needs one.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use undo_record::{Body, Lsn, Xid};
 
 use crate::engine::{Core, time_of};
@@ -57,8 +59,13 @@ impl<R: ResourceManager> Core<R> {
         failures
     }
 
+    fn gate(&self, xid: Xid) -> Option<Arc<Mutex<bool>>> {
+        self.journal.table.lock().txns.get(&xid).map(|txn| txn.gate.clone())
+    }
+
     fn walk(&self, xid: Xid, progress: &mut Progress, slice: &mut Slice<R>) -> Result<(), R::Error> {
-        let Some(gate) = self.journal.table.lock().txns.get(&xid).map(|txn| txn.gate.clone()) else { return Ok(()) };
+        let Some(gate) = self.gate(xid) else { return Ok(()) };
+        *gate.lock() = false;
         while progress.next.is_some() && slice.budget > 0 && (slice.go_on)() {
             let gate = gate.lock();
             let unattended = self.begin_undo(xid)?;
@@ -125,43 +132,48 @@ impl<R: ResourceManager> Core<R> {
             return Ok(());
         }
         self.resource.sync(dirty)?;
+        let mut reverted = Vec::new();
         for &(xid, Progress { next, applied }) in advanced {
+            // A writer may be restoring the same keys again, and has synced that by the time it leaves the gate.
+            let Some(gate) = self.gate(xid) else { continue };
+            let is_disturbed = gate.lock();
+            if *is_disturbed {
+                continue;
+            }
             let before = self.journal.logged(xid, |logged| logged.applied);
             self.append_urgently(xid, Body::Progress { next, applied })?;
             metrics::counter!("undo_reverted_records_total").increment(applied - before);
+            reverted.extend(next.is_none().then_some((xid, applied)));
         }
         self.journal.wal.flush().map_err(Error::from)?;
-        for (xid, progress) in advanced.iter().filter(|(_, progress)| progress.next.is_none()) {
-            tracing::debug!(%xid, records = progress.applied, "reverted");
-            self.publish(*xid, Phase::Reverted);
+        for (xid, records) in reverted {
+            tracing::debug!(%xid, records, "reverted");
+            self.publish(xid, Phase::Reverted);
         }
         Ok(())
     }
 
     /// Restores keys of an aborted transaction for a writer, and releases them.
     pub(crate) fn restore_keys(&self, owner: Xid, keys: &[(Bytes, Holder)]) -> Result<(), R::Error> {
-        let Some(gate) = self.journal.table.lock().txns.get(&owner).map(|txn| txn.gate.clone()) else { return Ok(()) };
+        let Some(gate) = self.gate(owner) else { return Ok(()) };
         // Until the keys are released, a worker would take them to be its own, and could disturb them.
-        let _gate = self.ahead_of_workers(|| gate.lock());
+        let mut is_disturbed = self.ahead_of_workers(|| gate.lock());
         let still_held = |view: &View<R>, key: &[u8], holder: &Holder| -> Result<bool, R::Error> {
             Ok(view.holder(key)?.is_some_and(|now| now.lsn == holder.lsn && now.standing == Standing::Aborted))
         };
         let restore = || -> Result<(), R::Error> {
             let (unattended, mut dirty) = (Some(self.begin_undo(owner)?), R::Dirty::default());
-            self.exclusively(owner, |view| {
+            let mut restore_all = |view: &View<R>| {
                 for (key, holder) in keys {
                     if still_held(view, key, holder)? {
-                        let undo = Undo {
-                            xid: owner,
-                            key: key.clone(),
-                            image: view.image(holder)?,
-                            unattended: unattended.clone(),
-                        };
-                        self.with_room(|| self.resource.restore(view, &undo, &mut dirty))?;
+                        let (key, image, unattended) = (key.clone(), view.image(holder)?, unattended.clone());
+                        self.resource.restore(view, &Undo { xid: owner, key, image, unattended }, &mut dirty)?;
                     }
                 }
                 Ok(())
-            })?;
+            };
+            // A second try starts from the first key: one that failed halfway may have disturbed those before it.
+            self.exclusively(owner, |view| self.with_room(|| restore_all(view)))?;
             // I5. The release needs no flush: it precedes the writer's own record, which gets one.
             self.resource.sync(dirty)?;
             self.exclusively(owner, |view| {
@@ -173,7 +185,9 @@ impl<R: ResourceManager> Core<R> {
                 Ok(())
             })
         };
-        restore().map_err(|error| Error::RevertFailed { xid: owner, cause: error.to_string() }.into())
+        let restored = restore();
+        *is_disturbed |= restored.is_err();
+        restored.map_err(|error| Error::RevertFailed { xid: owner, cause: error.to_string() }.into())
     }
 
     /// Logs when undo began, if it has not yet. Call it with the transaction's gate held.

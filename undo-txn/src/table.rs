@@ -68,7 +68,10 @@ pub(crate) struct Txn {
     pub(crate) failure: Option<Failure>,
     pub(crate) aborted_at: Option<Instant>,
     /// Held while its keys are being restored. A writer keeps it until the keys it restored are released.
-    pub(crate) gate: Arc<Mutex<()>>,
+    ///
+    /// It guards whether a writer's restore has failed since the present slice began. That may have left half done
+    /// what the slice had finished, so the slice must not log its progress.
+    pub(crate) gate: Arc<Mutex<bool>>,
 }
 
 #[derive(Debug)]
