@@ -16,7 +16,7 @@ use crate::workload::one_of;
 use crate::{Crash, Failure, Fault, Machine};
 
 /// The chance of a crash at each step of a life that follows one crash, two, and so on.
-const CRASH_AGAIN: [f32; 3] = [0.012, 0.012, 0.008];
+const CRASH_AGAIN: [f32; 3] = [0.006, 0.005, 0.004];
 
 pub(crate) struct Life<'a> {
     pub(crate) world: &'a mut World,

@@ -79,7 +79,7 @@ impl World {
             mix: Mix::new(&mut rng),
             uid: one_of(&mut rng, &[0, 0, 1000]),
             crowd: rng.usize(1..=3),
-            fault_chance: one_of(&mut rng, &[0.0, 0.05, 0.2]),
+            fault_chance: one_of(&mut rng, &[0.0, 0.05, 0.2, 0.3]),
             work_chance: one_of(&mut rng, &[0.03, 0.1, 0.2]),
             doubles: rng.u8(..3) == 0,
             dawdles: rng.u8(..3) == 0,
