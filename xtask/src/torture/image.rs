@@ -19,9 +19,9 @@ const WITHOUT_FLUSH: u32 = 2;
 pub(super) struct Image(tempfile::TempDir);
 
 impl Image {
-    pub(super) fn new(filesystem: &str) -> Result<Image> {
+    pub(super) fn new(filesystem: &str, size: u64) -> Result<Image> {
         let dir = tempfile::tempdir()?;
-        File::create(dir.path().join("image"))?.set_len(2 << 30)?;
+        File::create(dir.path().join("image"))?.set_len(size)?;
         cmd!(format!("mkfs.{filesystem}"), "-q", dir.path().join("image")).text()?;
         std::fs::create_dir(dir.path().join("mount"))?;
         let image = Image(dir);

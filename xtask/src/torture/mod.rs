@@ -1,5 +1,6 @@
 //! A real daemon under a mixed load, crashed again and again.
 
+mod full_disk;
 mod image;
 mod runner;
 mod writer;
@@ -116,7 +117,7 @@ pub(crate) fn power_cut(args: &PowerCut) -> Result<()> {
     }
     let program = shell::undo_bin()?;
     for filesystem in &args.filesystems {
-        let (image, bar) = (Image::new(filesystem)?, shell::progress(args.cuts));
+        let (image, bar) = (Image::new(filesystem, 2 << 30)?, shell::progress(args.cuts));
         let mut load = Load::new(&program, image.mount_point().join("root"), args.seed)?;
         // The last round checks the cut before it.
         for cut in 0..=args.cuts {
@@ -127,6 +128,8 @@ pub(crate) fn power_cut(args: &PowerCut) -> Result<()> {
         }
         drop(bar);
         println!("{} power cuts on {filesystem}, {}", args.cuts, load.summary());
+        full_disk::check(&program, filesystem).with_context(|| format!("a full {filesystem}"))?;
+        println!("a full {filesystem} opens, rolls back and reads correctly");
     }
     Ok(())
 }

@@ -1,0 +1,31 @@
+//! The manual's `console` examples print what it says that they do. `UNDO_BIN` names another build to try.
+#![allow(clippy::unwrap_used, reason = "tests")]
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// Runs the page's examples in one shell, in an empty directory. Returns how many commands they have.
+fn try_page(page: &Path) -> usize {
+    let text = std::fs::read_to_string(page).unwrap();
+    let has_socat = Command::new("socat").arg("-V").output().is_ok();
+    let blocks = text.split("```console\n").skip(1).map(|rest| rest.split("```").next().unwrap());
+    let transcript: String = blocks.filter(|block| has_socat || !block.contains("socat")).collect();
+    let commands: Vec<&str> = transcript.lines().filter_map(|line| line.strip_prefix("$ ")).collect();
+    let script = commands.iter().enumerate().map(|(i, command)| format!("printf '$ %s\\n' \"${{{i}}}\"\n{command}\n"));
+
+    let program = std::env::var_os("UNDO_BIN").map_or(env!("CARGO_BIN_EXE_undo-bin").into(), PathBuf::from);
+    let path = format!("{}:{}", program.parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let (dir, script) = (tempfile::tempdir().unwrap(), format!("exec 2>&1\n{}", script.collect::<String>()));
+    let output =
+        Command::new("sh").args(["-c", &script]).args(&commands).env("PATH", path).current_dir(&dir).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), transcript, "{page:?}");
+    commands.len()
+}
+
+#[test]
+fn the_examples_print_what_the_manual_says() {
+    let top = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let pages = top.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
+    assert!(try_page(&top.join("README.md")) > 0);
+    assert!(pages.map(|page| try_page(&page)).sum::<usize>() > 0);
+}
