@@ -7,7 +7,7 @@ use std::time::Duration;
 use undo_txn::{Rollback, Xid};
 
 use crate::files::Files;
-use crate::plan::Driver;
+use crate::plan::{Driver, Parents};
 use crate::reader::Viewpoint;
 use crate::{Op, Reader, RenameFlag, Result, Timestamp};
 
@@ -19,11 +19,12 @@ use crate::{Op, Reader, RenameFlag, Result, Timestamp};
 pub struct Transaction {
     inner: undo_txn::Transaction<Files>,
     unflushed: u32,
+    parents: Parents,
 }
 
 impl Transaction {
     pub(crate) fn new(inner: undo_txn::Transaction<Files>) -> Self {
-        Transaction { inner, unflushed: 0 }
+        Transaction { inner, unflushed: 0, parents: Parents::default() }
     }
 
     /// Its number.
@@ -58,7 +59,8 @@ impl Transaction {
 
     fn drive(&mut self, ops: &[Op], source: Option<&mut dyn Read>, is_lenient: bool) -> Result<()> {
         let source = source.map(|source| source as &mut dyn Read);
-        Driver { txn: &mut self.inner, source, is_lenient, unflushed: &mut self.unflushed }.run(ops)
+        let Transaction { inner: txn, unflushed, parents } = self;
+        Driver { txn, source, is_lenient, unflushed, parents }.run(ops)
     }
 
     /// Applies operations in order. [`crate::Error::index`] says which one failed.
@@ -99,6 +101,8 @@ impl Transaction {
     /// For `undo-exec`: call it a few times a second while exposed files may change. It fails if the transaction has.
     #[doc(hidden)]
     pub fn keep_alive(&mut self) -> Result<()> {
+        // No pin holds back another program.
+        self.parents.clear();
         self.inner.check().and_then(|()| self.inner.keep_alive())
     }
 
@@ -229,6 +233,7 @@ impl Transaction {
 
     /// Undoes the changes since a savepoint, and lets a failed transaction go on. The savepoint and all locks stay.
     pub fn rollback_to(&mut self, name: &str) -> Result<()> {
+        self.parents.clear();
         self.inner.rollback_to(name)
     }
 

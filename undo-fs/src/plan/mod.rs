@@ -14,10 +14,12 @@ use undo_txn::{Plan, Transaction};
 use crate::files::Files;
 use crate::tree::Tree;
 use crate::{Error, Op, Result};
+pub(crate) use planner::Parents;
 use planner::{Cursor, Planner};
 use step::Step;
 
 const MAX_OPS: usize = 512;
+const MAX_KEPT_PARENTS: usize = 4;
 const MAX_LOGGED: u64 = 256 << 10;
 
 /// An error, and the operation that it belongs to.
@@ -32,6 +34,8 @@ pub(crate) struct Driver<'a> {
     pub(crate) is_lenient: bool,
     /// Names filled since the log was last flushed, in directories of the transaction's own.
     pub(crate) unflushed: &'a mut u32,
+    /// What lenient calls have resolved. They come one operation at a time, mostly in the same few directories.
+    pub(crate) parents: &'a mut Parents,
 }
 
 /// After a power cut, so many of the newest names in a directory that the transaction made may be rescued.
@@ -42,6 +46,7 @@ struct Batch<'a> {
     /// Where the next batch starts.
     next: Cursor,
     refusal: Option<Fault>,
+    parents: Parents,
 }
 
 impl Driver<'_> {
@@ -62,7 +67,12 @@ impl Driver<'_> {
 
     fn run_batch(&mut self, ops: &[Op], from: Cursor) -> Result<Cursor, Fault> {
         let first = |error| Fault(from.index, error);
-        let Batch { mut steps, next, refusal } = self.txn.plan(|plan| plan_batch(plan, ops, from)).map_err(first)?;
+        let mut parents = Some(std::mem::take(self.parents)).filter(|_| self.is_lenient);
+        let planned = self.txn.plan(|plan| plan_batch(plan, ops, from, parents.take().unwrap_or_default()));
+        let Batch { mut steps, next, refusal, parents } = planned.map_err(first)?;
+        if self.is_lenient && parents.len() <= MAX_KEPT_PARENTS {
+            *self.parents = parents;
+        }
         if let Some(refusal) = refusal {
             return Err(refusal);
         } else if steps.is_empty() {
@@ -97,8 +107,10 @@ impl Driver<'_> {
     }
 }
 
-fn plan_batch<'a>(plan: &Plan<Files>, ops: &'a [Op], from: Cursor) -> Result<Batch<'a>> {
-    let (planner, mut batch) = (Planner::new(plan), Batch { steps: Vec::new(), next: from, refusal: None });
+fn plan_batch<'a>(plan: &Plan<Files>, ops: &'a [Op], from: Cursor, parents: Parents) -> Result<Batch<'a>> {
+    let mut batch = Batch { steps: Vec::new(), next: from, refusal: None, parents: Parents::default() };
+    let planner = Planner::new(plan);
+    planner.parents.replace(parents);
     let end = ops.len().min(from.index + MAX_OPS);
     while batch.next.index < end {
         let (index, mut cursor) = (batch.next.index, batch.next);
@@ -124,6 +136,10 @@ fn plan_batch<'a>(plan: &Plan<Files>, ops: &'a [Op], from: Cursor) -> Result<Bat
         if !is_finished || is_crowded || plan.logged_bytes() >= MAX_LOGGED {
             break;
         }
+    }
+    // A blocked plan pins nothing.
+    if !plan.is_blocked() {
+        batch.parents = planner.parents.take();
     }
     Ok(batch)
 }

@@ -33,8 +33,11 @@ pub(super) struct Planner<'a> {
     pub(super) tree: Tree<'a>,
     /// Keys that this batch is going to change, and the prefixes of the directories whose entries it will.
     pending: RefCell<HashSet<Vec<u8>>>,
-    parents: RefCell<HashMap<Vec<u8>, Obj>>,
+    pub(super) parents: RefCell<Parents>,
 }
+
+/// Directories by their paths. The way to each is pinned, so no other transaction can change it.
+pub(crate) type Parents = HashMap<Vec<u8>, Obj>;
 
 impl Guide for Planner<'_> {
     fn files(&self) -> &Files {
