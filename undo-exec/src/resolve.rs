@@ -45,6 +45,14 @@ impl Found {
     }
 }
 
+/// How the last component is taken.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Last {
+    pub(crate) follows: bool,
+    /// `O_CREAT`, which refuses a trailing slash before it looks.
+    pub(crate) creates: bool,
+}
+
 /// The resolution of one path.
 pub(crate) struct Walk<'a> {
     caller: &'a Caller<'a>,
@@ -80,9 +88,9 @@ impl<'a> Walk<'a> {
     }
 
     /// Resolves it all. A symlink that leads nowhere gives the name that it leads to.
-    pub(crate) fn find(mut self, follows: bool) -> Result<Found> {
+    pub(crate) fn find(mut self, last: Last) -> Result<Found> {
         let entry = self.entry_from(None, &self.at.path)?;
-        self.enter(entry, follows)
+        self.enter(entry, last)
     }
 
     fn top(&self) -> Result<OwnedFd> {
@@ -115,12 +123,16 @@ impl<'a> Walk<'a> {
             }
         }
         names.iter().try_fold(Object::new(start)?, |dir, name| {
-            self.enter(Entry { dir, name: name.to_vec(), must_be_dir: true }, true)?.existing()
+            self.enter(Entry { dir, name: name.to_vec(), must_be_dir: true }, Last { follows: true, creates: false })?
+                .existing()
         })
     }
 
-    fn enter(&mut self, entry: Entry, follows: bool) -> Result<Found> {
+    fn enter(&mut self, entry: Entry, last: Last) -> Result<Found> {
         let Entry { dir, name, must_be_dir } = &entry;
+        if last.creates && *must_be_dir {
+            return self.caller.act(|| Stat::at(&dir.fd, c".")).and(Err(Errno::ISDIR));
+        }
         if name == b".." && Stat::of(self.top()?).map(|top| top.is(&dir.stat) && top.mount == dir.stat.mount)? {
             return Ok(Found::Object(entry.dir));
         }
@@ -136,17 +148,16 @@ impl<'a> Walk<'a> {
         };
         let must_be_dir = *must_be_dir;
         let found = match object.stat.kind {
-            FileType::Symlink if follows || must_be_dir => self.follow(entry, &object)?,
+            FileType::Symlink if last.follows || must_be_dir => self.follow(entry, &object, last)?,
             _ => Found::Object(object),
         };
         match found {
             Found::Object(object) if must_be_dir && !object.stat.is_dir() => Err(Errno::NOTDIR),
-            Found::Nothing(entry) if must_be_dir => Ok(Found::Nothing(Entry { must_be_dir, ..entry })),
             found => Ok(found),
         }
     }
 
-    fn follow(&mut self, Entry { dir, name, .. }: Entry, link: &Object) -> Result<Found> {
+    fn follow(&mut self, Entry { dir, name, .. }: Entry, link: &Object, last: Last) -> Result<Found> {
         self.symlinks += 1;
         if self.symlinks > MAX_SYMLINKS {
             return Err(Errno::LOOP);
@@ -167,7 +178,7 @@ impl<'a> Walk<'a> {
         }
         let target = rustix::fs::readlinkat(&link.fd, c"", Vec::new())?;
         let entry = self.entry_from(Some(dir.fd), target.as_bytes())?;
-        self.enter(entry, true)
+        self.enter(entry, Last { follows: true, ..last })
     }
 }
 

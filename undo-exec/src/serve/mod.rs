@@ -18,7 +18,7 @@ use undo_fs::Op;
 use crate::call::{Call, Subject};
 use crate::caller::Caller;
 use crate::credentials::Proc;
-use crate::resolve::{Entry, Walk};
+use crate::resolve::{Entry, Last, Walk};
 use crate::root::{Object, Place, Root};
 use crate::sys::{Listener, Notification, Reply};
 use crate::table::Syscall;
@@ -125,7 +125,9 @@ impl Request<'_> {
     fn find(&self, subject: &Subject) -> Served<Object> {
         Ok(match subject {
             Subject::Descriptor(fd) => Object::new(self.caller.descriptor(*fd)?),
-            Subject::Path { at, follows } => Walk::new(self.caller, at).find(*follows)?.existing(),
+            Subject::Path { at, follows } => {
+                Walk::new(self.caller, at).find(Last { follows: *follows, creates: false })?.existing()
+            }
         }?)
     }
 

@@ -37,14 +37,15 @@ impl Request<'_> {
     }
 
     pub(super) fn rename(&mut self, from: &At, to: &At, flag: Option<RenameFlag>) -> Served {
-        let (from, to) = (Walk::new(self.caller, from).entry()?, Walk::new(self.caller, to).entry()?);
+        let look = |at| Walk::new(self.caller, at).entry().and_then(|entry| Ok((self.occupant(&entry)?, entry)));
+        let ((moved, from), (replaced, to)) = (look(from)?, look(to)?);
         if from.is_dots() || to.is_dots() {
             return Ok(Reply::Continue);
         } else if from.dir.stat.mount != to.dir.stat.mount {
             return Err(Errno::XDEV.into());
         }
         let paths = (self.path_of(&from)?, self.path_of(&to)?);
-        let (moved, replaced) = (self.occupant(&from)?.ok_or(Errno::NOENT)?, self.occupant(&to)?);
+        let moved = moved.ok_or(Errno::NOENT)?;
         let swapped = replaced.filter(|_| flag == Some(RenameFlag::Exchange));
         let (from_path, to_path) = match paths {
             (Some(from), Some(to)) => (from, to),
@@ -60,12 +61,18 @@ impl Request<'_> {
             Some(replaced) => flag == RenameFlag::NoReplace || replaced.is(&moved),
             None => flag == RenameFlag::Exchange,
         };
-        if !changes_nothing {
+        // The store refuses that, and the kernel does before it asks for permission.
+        let is_misshapen = from_path != to_path && (to_path.starts_with(&from_path) || from_path.starts_with(&to_path))
+            || from.must_be_dir && !moved.is_dir()
+            || to.must_be_dir && !swapped.unwrap_or(moved).is_dir();
+        if !changes_nothing && !is_misshapen {
             self.may_change(&from, Some(&moved))?;
             self.may_change(&to, replaced.as_ref())?;
+            let is_wrong_kind = swapped.is_none() && replaced.is_some_and(|replaced| !replaced.is_dir());
+            let changes_parent = !from.dir.stat.is(&to.dir.stat);
             // A directory that changes its parent has its `..` rewritten.
             for (entry, stat) in [(&from, Some(moved)), (&to, swapped)] {
-                if stat.is_some_and(|stat| stat.is_dir()) && !from.dir.stat.is(&to.dir.stat) {
+                if stat.is_some_and(|stat| stat.is_dir()) && changes_parent && !is_wrong_kind {
                     self.may_access(&entry.dir, &entry.name, Access::WRITE_OK)?;
                 }
             }

@@ -9,7 +9,7 @@ use undo_fs::{Extent, Op};
 use super::{Request, Served, Stop};
 use crate::call::Open;
 use crate::credentials::link_to;
-use crate::resolve::{Entry, Found, Walk};
+use crate::resolve::{Entry, Found, Last, Walk};
 use crate::root::{Object, Place};
 use crate::sys::Reply;
 
@@ -18,14 +18,9 @@ impl Request<'_> {
         let (creates, must_be_new) =
             (open.flags.contains(OFlags::CREATE), open.flags.contains(OFlags::CREATE | OFlags::EXCL));
         let follows = !must_be_new && !open.flags.contains(OFlags::NOFOLLOW);
-        if creates && open.at.path.ends_with(b"/") {
-            // The kernel refuses that, with an error that depends on the rest of the path.
-            return Ok(Reply::Continue);
-        }
-        match Walk::new(self.caller, &open.at).restricted(open.resolve, follows)?.find(follows)? {
+        match Walk::new(self.caller, &open.at).restricted(open.resolve, follows)?.find(Last { follows, creates })? {
             Found::Object(_) if must_be_new => Err(Errno::EXIST.into()),
             Found::Object(object) => self.open_existing(&object, open.flags),
-            Found::Nothing(entry) if creates && entry.must_be_dir => Err(Errno::ISDIR.into()),
             Found::Nothing(entry) if creates => self.open_new(&entry, open),
             Found::Nothing(_) => Err(Errno::NOENT.into()),
         }

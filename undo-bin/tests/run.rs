@@ -1,0 +1,259 @@
+//! `undo-bin run`, as a user meets it.
+#![allow(clippy::unwrap_used, reason = "a test's helper fails its test")]
+
+#[path = "../../undo-exec/tests/common/tree.rs"]
+#[allow(dead_code, reason = "it is shared")]
+mod tree;
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+
+use rustix::process::{Pid, Signal};
+use rustix::pty::{self, OpenptFlags};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tree::Tree;
+
+const UNDO_BIN: &str = env!("CARGO_BIN_EXE_undo-bin");
+
+/// It writes through a descriptor that is already open, from a session of its own, and prints its process's number.
+const WRITER: &str =
+    "setsid sh -c 'trap \"\" HUP INT TERM; exec 3>>log; echo x >&3; echo $$; while :; do echo x >&3; done' &";
+
+struct Site {
+    dir: TempDir,
+    root: PathBuf,
+    before: Tree,
+    daemon: Option<Child>,
+}
+
+impl Site {
+    fn new() -> Site {
+        let dir = tempfile::tempdir().unwrap();
+        let root = dir.path().join("root");
+        fs::create_dir(&root).unwrap();
+        for name in ["conf", "log", "mapped"] {
+            fs::write(root.join(name), "old\n").unwrap();
+        }
+        Site { before: Tree::read(&root).unwrap(), dir, root, daemon: None }
+    }
+
+    fn alone_and_with_a_daemon() -> [Site; 2] {
+        let mut served = Site::new();
+        served.daemon = Some(served.undo(&["daemon", "--metrics", "off"]).stderr(Stdio::null()).spawn().unwrap());
+        while undo_rpc::Client::find(&served.root).unwrap().is_none() {
+            assert!(served.daemon.as_mut().unwrap().try_wait().unwrap().is_none());
+            std::thread::yield_now();
+        }
+        [Site::new(), served]
+    }
+
+    fn command(&self, program: impl AsRef<Path>) -> Command {
+        let mut command = Command::new(program.as_ref());
+        command.current_dir(&self.root).env("UNDO_ROOT", &self.root).env("UNDO_BIN", UNDO_BIN).stdin(Stdio::null());
+        command
+    }
+
+    fn undo(&self, args: &[&str]) -> Command {
+        let mut command = self.command(UNDO_BIN);
+        command.args(args);
+        command
+    }
+
+    /// The exit status, standard output and standard error.
+    fn call(&self, args: &[&str]) -> (i32, String, String) {
+        outcome(self.undo(args).output().unwrap())
+    }
+
+    fn sh(&self, script: &str) -> (i32, String, String) {
+        self.call(&["run", "--", "sh", "-c", script])
+    }
+
+    /// Starts a run, and returns once it has printed a line.
+    fn start(&self, script: &str) -> (Child, String) {
+        let mut command = self.undo(&["run", "--", "sh", "-c", script]);
+        command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let (mut child, mut line) = (command.spawn().unwrap(), String::new());
+        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        (child, line.trim().into())
+    }
+
+    fn compile(&self, source: &str, flags: &[&str]) -> PathBuf {
+        let (c, program) = (self.dir.path().join("program.c"), self.dir.path().join("program"));
+        fs::write(&c, source).unwrap();
+        assert!(Command::new("cc").args(flags).arg(c).arg("-o").arg(&program).status().unwrap().success());
+        program
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.root.join(name)).unwrap()
+    }
+
+    fn assert_unchanged(&self) {
+        assert_eq!(self.before.differences(&Tree::read(&self.root).unwrap()), "");
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        if let Some(daemon) = &mut self.daemon {
+            daemon.kill().and_then(|()| daemon.wait()).unwrap();
+        }
+    }
+}
+
+fn outcome(Output { status, stdout, stderr }: Output) -> (i32, String, String) {
+    (status.code().unwrap(), String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap())
+}
+
+fn assert_gone(pid: &str) {
+    assert!(!Path::new("/proc").join(pid.parse::<u32>().unwrap().to_string()).exists());
+}
+
+#[test]
+fn scenario_28_sed_redirection_mmap_and_a_static_binary_are_undone() {
+    for site in Site::alone_and_with_a_daemon() {
+        site.compile(include_str!("programs/static_mmap.c"), &["-static", "-nostdlib", "-fno-stack-protector"]);
+        let script = "sed -i s/old/new/ conf && echo more >> log && echo made > new && ../program && cat *";
+        let (status, out, err) = site.sh(&format!("{script}; exit 7"));
+        assert_eq!((status, &*out), (7, "new\nold\nmore\nMld\nmade\n"));
+        assert_eq!(err, "undo-bin: the command failed (exit status: 7), rolled back: 1 added, 3 modified\n");
+        site.assert_unchanged();
+
+        assert_eq!(site.sh(script), (0, out, "undo-bin: committed: 1 added, 3 modified\n".into()));
+        assert_eq!(site.read("mapped"), "Mld\n");
+    }
+}
+
+#[test]
+fn scenario_29_a_background_child_cannot_write_after_rollback() {
+    for site in Site::alone_and_with_a_daemon() {
+        let (mut run, writer) = site.start(&format!("{WRITER} read line; exit 1"));
+        assert_eq!(run.wait().unwrap().code(), Some(1));
+        assert_gone(&writer);
+        site.assert_unchanged();
+    }
+}
+
+#[test]
+fn scenario_29_a_background_child_cannot_write_after_the_supervisor_is_killed() {
+    for site in Site::alone_and_with_a_daemon() {
+        for kill in [rustix::process::kill_process, rustix::process::kill_process_group] {
+            let (mut run, writer) = site.start(&format!("{WRITER} wait"));
+            kill(Pid::from_child(&run), Signal::KILL).unwrap();
+            run.wait().unwrap();
+            // A daemon ends the transaction in its own time.
+            while serde_json::from_str::<Value>(&site.call(&["status", "--json"]).1).unwrap()["active"] != json!([]) {}
+            assert_gone(&writer);
+            assert_eq!(site.call(&["recover"]).0, 0);
+            site.assert_unchanged();
+        }
+    }
+}
+
+#[test]
+fn scenario_30_without_the_filter_the_command_is_not_run() {
+    let site = Site::new();
+    let mut command = site.command(site.compile(include_str!("programs/without_seccomp.c"), &[]));
+    let (status, out, err) =
+        outcome(command.args([UNDO_BIN, "run", "sh", "-c", "echo ran; rm conf"]).output().unwrap());
+    assert_eq!((status, &*out), (125, ""));
+    assert!(err.contains("the command was not run: it needs seccomp"), "{err}");
+    site.assert_unchanged();
+}
+
+#[test]
+fn scenario_31_ctrl_c_rolls_back_and_the_command_keeps_its_terminal() {
+    let (site, flags) = (Site::new(), OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
+    let mut keyboard = File::from(pty::openpt(flags).unwrap());
+    pty::unlockpt(&keyboard).unwrap();
+    let terminal = pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap();
+    // Even a command that takes Ctrl-C for success is rolled back.
+    let script = "trap 'exit 0' INT; read line < /dev/tty; echo $line > conf; test -t 0 && cat conf; read line";
+    let mut command = site.command("env");
+    command.args(["--default-signal=INT", "setsid", "--ctty", UNDO_BIN, "run", "sh", "-c", script]);
+    let mut run = command.stdin(terminal).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+
+    let mut echoed = [0; 6];
+    keyboard.write_all(b"typed\n").unwrap();
+    run.stdout.as_mut().unwrap().read_exact(&mut echoed).unwrap();
+    assert_eq!(&echoed, b"typed\n");
+    keyboard.write_all(b"\x03").unwrap();
+    assert_eq!(run.wait().unwrap().code(), Some(130));
+    site.assert_unchanged();
+}
+
+#[test]
+fn sigterm_ends_even_a_command_that_ignores_it() {
+    let site = Site::new();
+    let (run, _) = site.start("trap '' TERM; rm conf; echo ready; while :; do sleep 1; done");
+    rustix::process::kill_process(Pid::from_child(&run), Signal::TERM).unwrap();
+    assert_eq!(run.wait_with_output().unwrap().status.code(), Some(143));
+    site.assert_unchanged();
+}
+
+#[test]
+fn what_a_successful_command_leaves_running_is_awaited_or_killed() {
+    let site = Site::new();
+    assert_eq!(site.sh("(while kill -0 $$; do :; done 2>/dev/null; echo late > conf) &").0, 0);
+    assert_eq!(site.read("conf"), "late\n");
+    let (status, pid, _) = site.call(&["run", "--kill-leftovers", "sh", "-c", "sleep 1000 & echo $!"]);
+    assert_eq!(status, 0);
+    assert_gone(pid.trim());
+}
+
+#[test]
+fn exit_statuses_are_those_of_a_shell() {
+    let site = Site::new();
+    assert_eq!(site.sh("rm conf; kill -KILL $$").0, 137);
+    assert_eq!(site.call(&["run", "./conf"]).0, 126);
+    let (status, _, err) = site.call(&["run", "no\x1bsuch"]);
+    assert_eq!((status, &*err), (127, "undo-bin: \"no\\u{1b}such\": No such file or directory (os error 2)\n"));
+    assert_eq!(site.call(&["run", "--root", "missing", "true"]).0, 125);
+    assert_eq!(site.call(&["run"]).0, 2);
+    site.assert_unchanged();
+}
+
+#[test]
+fn a_dry_run_lists_its_changes_and_keeps_none() {
+    let site = Site::new();
+    let (status, out, _) = site.call(&["run", "--dry-run", "sh", "-c", "mv conf moved; rm log"]);
+    assert_eq!((status, &*out), (0, "removed  log\nrenamed  conf -> moved\n"));
+    let report: Value = serde_json::from_str(&site.call(&["run", "--json", "--dry-run", "rm", "log"]).1).unwrap();
+    assert_eq!((&report["outcome"], &report["removed"]), (&json!("rolled_back"), &json!(1)));
+    assert_eq!(report["changes"], json!([{ "path": "log", "change": "removed" }]));
+    site.assert_unchanged();
+}
+
+#[test]
+fn a_held_run_is_reviewed_and_decided_later() {
+    for site in Site::alone_and_with_a_daemon() {
+        let hold = |script| site.call(&["run", "--hold", "edit", "sh", "-c", script]);
+        assert_eq!(hold("echo new > conf").0, 0);
+        assert!(site.call(&["diff", "--patch", "edit"]).1.contains("\n-old\n+new\n"));
+        let (status, out, _) = hold("echo ran");
+        assert_eq!((status, &*out), (125, ""));
+        assert_eq!(site.call(&["rollback", "edit"]).0, 0);
+        site.assert_unchanged();
+        assert_eq!((hold("echo new > conf").0, site.call(&["commit", "edit"]).0), (0, 0));
+        assert_eq!(site.read("conf"), "new\n");
+    }
+}
+
+#[test]
+fn undo_bin_inside_a_run_is_refused_and_does_not_hang() {
+    for site in Site::alone_and_with_a_daemon() {
+        for (args, expected, reason) in [
+            ("run touch inner", 125, "inside `undo-bin run`"),
+            ("recover", 1, "inside `undo-bin run`"),
+            ("run --root ../other touch inner", 125, "cannot be nested"),
+        ] {
+            let (status, _, err) = site.sh(&format!("mkdir -p ../other; env -i \"$UNDO_BIN\" {args}"));
+            assert!(status == expected && err.contains(reason), "{args}: {status}, {err}");
+        }
+        site.assert_unchanged();
+    }
+}

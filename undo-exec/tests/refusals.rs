@@ -1,0 +1,100 @@
+//! Where a command does not get what it would natively, and what it cannot get past.
+#![allow(clippy::unwrap_used, reason = "a test's helper fails its test")]
+
+mod common;
+
+use std::path::Path;
+
+use common::{Scene, program};
+use rustix::fs::{self, Mode, OFlags};
+use rustix::io::Errno;
+use undo_exec::{Command, Error};
+use undo_fs::Store;
+
+fn open(path: &str) -> rustix::io::Result<()> {
+    fs::open(path, OFlags::WRONLY | OFlags::CREATE, Mode::RWXU).map(drop)
+}
+
+#[test]
+fn the_store_cannot_be_changed() {
+    program(|out, _| {
+        fs::symlink(".undo", "alias").unwrap();
+        let results = [
+            open(".undo/new"),
+            open("alias/format"),
+            fs::unlink(".undo/format"),
+            fs::rmdir(".undo"),
+            fs::rename(".undo", "moved"),
+            fs::rename("f", ".undo/f"),
+            fs::link(".undo/format", "copy"),
+            fs::chmod(".undo", Mode::empty()),
+        ];
+        assert_eq!(results, [Err(Errno::PERM); 8]);
+        out.note("supervised", [".", "../outside"].map(|root| undo_exec::is_supervised(Path::new(root))));
+    });
+    let scene = Scene::new(0);
+    assert_eq!(scene.run(false), "supervised: [true, false]\n");
+    assert!(!undo_exec::is_supervised(&scene.root));
+}
+
+#[test]
+fn nothing_crosses_the_edge_of_the_root_and_the_outside_passes_through() {
+    program(|_, _| {
+        let crossings =
+            [fs::rename("f", "out/f"), fs::rename("out/o", "o"), fs::link("f", "out/f"), fs::link("out/o", "o")];
+        assert_eq!(crossings, [Err(Errno::XDEV); 4]);
+        assert_eq!(fs::rename("../root", "../moved"), Err(Errno::BUSY));
+        fs::rename("out/o", "out/renamed").unwrap();
+    });
+    let scene = Scene::new(0);
+    scene.run(false);
+    assert!(scene.root.join("../outside/renamed").exists());
+}
+
+#[test]
+#[allow(unsafe_code, reason = "raw system calls")]
+fn what_undo_could_not_see_or_restore_is_refused() {
+    program(|out, _| {
+        let file = std::fs::File::open("f").unwrap();
+        assert_eq!(fs::ioctl_setflags(&file, fs::IFlags::NODUMP), Err(Errno::OPNOTSUPP));
+        fs::unlink("f").unwrap();
+        assert_eq!(fs::fchmod(&file, Mode::empty()), Err(Errno::PERM));
+        for number in [libc::SYS_io_uring_setup, libc::SYS_mkdirat] {
+            // SAFETY: both calls check their pointers.
+            let result = unsafe { libc::syscall(number, 1, 0, 0) };
+            out.note(result, std::io::Error::last_os_error().raw_os_error().unwrap());
+        }
+    });
+    assert_eq!(Scene::new(0).run(false), format!("-1: {}\n-1: {}\n", libc::ENOSYS, libc::EFAULT));
+}
+
+#[test]
+fn a_rename_cannot_slip_an_unsaved_file_under_an_open() {
+    program(|_, _| {
+        let renamer = std::thread::spawn(|| (0..200).for_each(|n| fs::rename(format!("d/{n}"), "f").unwrap()));
+        while !renamer.is_finished() {
+            std::fs::write("f", "overwritten").unwrap();
+            fs::chmod("f", Mode::RWXU).unwrap();
+        }
+        renamer.join().unwrap();
+    });
+    let scene = Scene::new(0);
+    (0..200).for_each(|n| std::fs::write(scene.root.join(format!("d/{n}")), n.to_string()).unwrap());
+    scene.run(false);
+    assert_eq!(std::fs::read(scene.root.join("d/199")).unwrap(), b"199");
+}
+
+#[test]
+fn a_transaction_that_fails_stops_its_command() {
+    let scene = Scene::new(0);
+    let (before, store) = (scene.tree(), Store::open(&scene.root).unwrap());
+    let (mut holder, mut txn) = (store.begin(), store.begin());
+    holder.lock("f").unwrap();
+    txn.set_lock_timeout(std::time::Duration::ZERO);
+    let script = "echo a > new; echo b > f; echo c > ../outside/went-on";
+    let result = Command::new("sh").args(["-c", script]).current_dir(&scene.root).status(&mut txn);
+    assert!(matches!(result, Err(Error::Transaction(_))), "{result:?}");
+    txn.rollback_and_wait().unwrap();
+    assert_eq!(before.differences(&scene.tree()), "");
+    assert!(!scene.root.join("../outside/went-on").exists());
+}
