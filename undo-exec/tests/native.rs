@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use common::{Transcript, assert_same_as_native, program};
 use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, RenameFlags, ResolveFlags, Uid, XattrFlags};
+use rustix::io::Errno;
 use rustix::process;
 
 const NOBODY: u32 = 65534;
@@ -59,7 +60,12 @@ fn random_call(out: &mut Transcript, rng: &mut fastrand::Rng) {
         }
         10..13 => {
             let flags = rng.choice([RenameFlags::empty(), RenameFlags::NOREPLACE, RenameFlags::EXCHANGE]).unwrap();
-            out.note(format!("rename {a} {b} {flags:?}"), fs::renameat_with(CWD, &a, CWD, &b, flags));
+            // Kernels differ in which error they give when a trailing slash is not the only fault.
+            let has_slash = a.ends_with('/') || b.ends_with('/');
+            let either = |errno| {
+                if has_slash && matches!(errno, Errno::INVAL | Errno::NOTEMPTY) { Errno::NOTDIR } else { errno }
+            };
+            out.note(format!("rename {a} {b} {flags:?}"), fs::renameat_with(CWD, &a, CWD, &b, flags).map_err(either));
         }
         13 => out.note(format!("unlink {a}"), fs::unlink(&a)),
         14 => out.note(format!("rmdir {a}"), fs::rmdir(&a)),
