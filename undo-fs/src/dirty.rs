@@ -23,6 +23,18 @@ pub(crate) struct Dirty {
     pub(crate) last_written: Option<Obj>,
 }
 
+impl Dirty {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.failures.is_none()
+    }
+
+    pub(crate) fn absorb(&mut self, other: Dirty) {
+        self.few.extend(other.few);
+        self.everything |= other.everything;
+        self.failures = self.failures.into_iter().chain(other.failures).min();
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Syncer {
     /// The kernel reports a lost write once, to whoever syncs first. It may have been anyone's.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use undo_txn::{Rollback, Xid};
 
+use crate::dirty::Dirty;
 use crate::files::Files;
 use crate::plan::{Driver, Parents};
 use crate::reader::Viewpoint;
@@ -20,11 +21,12 @@ pub struct Transaction {
     inner: undo_txn::Transaction<Files>,
     unflushed: u32,
     parents: Parents,
+    lent: Dirty,
 }
 
 impl Transaction {
     pub(crate) fn new(inner: undo_txn::Transaction<Files>) -> Self {
-        Transaction { inner, unflushed: 0, parents: Parents::default() }
+        Transaction { inner, unflushed: 0, parents: Parents::default(), lent: Dirty::default() }
     }
 
     /// Its number.
@@ -59,8 +61,8 @@ impl Transaction {
 
     fn drive(&mut self, ops: &[Op], source: Option<&mut dyn Read>, is_lenient: bool) -> Result<()> {
         let source = source.map(|source| source as &mut dyn Read);
-        let Transaction { inner: txn, unflushed, parents } = self;
-        Driver { txn, source, is_lenient, unflushed, parents }.run(ops)
+        let Transaction { inner: txn, unflushed, parents, lent } = self;
+        Driver { txn, source, is_lenient, unflushed, parents, lent }.run(ops)
     }
 
     /// Applies operations in order. [`crate::Error::index`] says which one failed.
@@ -244,7 +246,8 @@ impl Transaction {
 
     /// Makes the changes durable and visible. After any error but [`crate::ErrorKind::OutcomeUnknown`] they are
     /// rolled back.
-    pub fn commit(self) -> Result<()> {
+    pub fn commit(mut self) -> Result<()> {
+        self.take_back_lent()?;
         self.inner.commit()
     }
 
@@ -253,7 +256,19 @@ impl Transaction {
     ///
     /// On success this handle is spent, and dropping it does nothing. On an error the transaction has failed.
     pub fn prepare(&mut self, gid: &str) -> Result<()> {
+        self.take_back_lent()?;
         self.inner.prepare(gid)
+    }
+
+    /// Has the next sync take in what another program was allowed to change.
+    fn take_back_lent(&mut self) -> Result<()> {
+        if self.lent.is_empty() {
+            return Ok(());
+        }
+        self.inner.apply_within_own(|_, dirty| {
+            dirty.absorb(std::mem::take(&mut self.lent));
+            Ok(())
+        })
     }
 
     /// Undoes the changes. From its return every call through the store sees the committed state.

@@ -11,6 +11,7 @@ use std::io::Read;
 
 use undo_txn::{Plan, Transaction};
 
+use crate::dirty::Dirty;
 use crate::files::Files;
 use crate::tree::Tree;
 use crate::{Error, Op, Result};
@@ -36,6 +37,8 @@ pub(crate) struct Driver<'a> {
     pub(crate) unflushed: &'a mut u32,
     /// What lenient calls have resolved. They come one operation at a time, mostly in the same few directories.
     pub(crate) parents: &'a mut Parents,
+    /// What another program may change until the transaction ends, so that no earlier sync settles it.
+    pub(crate) lent: &'a mut Dirty,
 }
 
 /// After a power cut, so many of the newest names in a directory that the transaction made may be rescued.
@@ -84,11 +87,12 @@ impl Driver<'_> {
         let (mut index, mut made) = (from.index, Vec::new());
         let needs_flush = steps.iter().any(|(_, step)| step.needs_flush()) || *self.unflushed >= MAX_UNFLUSHED;
         *self.unflushed = if needs_flush { 0 } else { *self.unflushed + steps.len() as u32 };
-        let change = |view: &undo_txn::View<Files>, dirty: &mut _| {
+        let change = |view: &undo_txn::View<Files>, dirty: &mut Dirty| {
             let tree = Tree::new(view);
             for (step_index, step) in steps {
                 index = step_index;
                 let mut has_begun = false;
+                let dirty = if matches!(step, Step::Allow { .. }) { &mut *self.lent } else { &mut *dirty };
                 match step.apply(&tree, dirty, &mut has_begun) {
                     Ok(new) => made.extend(new),
                     Err(error) if has_begun => return Err(error),
