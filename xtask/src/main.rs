@@ -6,6 +6,7 @@ mod dist;
 mod fuzz;
 mod postgres;
 mod prometheus;
+mod real_commands;
 mod shell;
 mod sim;
 mod torture;
@@ -24,6 +25,8 @@ enum Task {
     PowerCut(torture::PowerCut),
     /// Kill a working daemon every few seconds, and check that its use of resources stays level
     Soak(torture::Soak),
+    /// Run tar, git, pip and others natively and under `undo-bin run`, and compare what they leave
+    RealCommands,
     /// Fuzz the record codec, the segment reader and the protocol
     Fuzz(fuzz::Args),
     /// Kill the PostgreSQL example at each step, against a temporary cluster
@@ -40,6 +43,7 @@ fn main() -> anyhow::Result<()> {
         Task::Sim(args) => sim::run(&args),
         Task::PowerCut(args) => torture::power_cut(&args),
         Task::Soak(args) => torture::soak(&args),
+        Task::RealCommands => real_commands::run(&shell::undo_bin()?),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Postgres => postgres::run(),
         Task::Prometheus => prometheus::run(),

@@ -33,7 +33,13 @@ const CASES: [Case; 7] = [
         command: "tar xf ../files.tar",
         volatile: &[],
     },
-    Case { name: "rm -rf", tool: "rm", setup: "cp -a ../files/p[0-2] start", command: "rm -rf p0 p1 p2", volatile: &[] },
+    Case {
+        name: "rm -rf",
+        tool: "rm",
+        setup: "cp -a ../files/p[0-2] start",
+        command: "rm -rf p0 p1 p2",
+        volatile: &[],
+    },
     Case {
         name: "rsync --delete",
         tool: "rsync",
