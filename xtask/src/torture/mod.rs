@@ -6,6 +6,8 @@ mod runner;
 mod writer;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -56,25 +58,38 @@ impl Load {
         Ok(Load { program: program.into(), root, writers, runner, rng })
     }
 
-    /// Recovers, checks the tree, works for `time`, and ends with `crash`.
+    /// Recovers, checks the tree, works for a few transactions and then for `time`, and ends with `crash`.
     fn round(&mut self, time: Duration, crash: impl FnOnce(&Daemon) -> Result<()>) -> Result<()> {
         let io = if self.rng.bool() { "auto" } else { "sync" };
         let mut daemon =
             Daemon::start(&self.program, &self.root, &["--io", io, "--workers", &self.rng.u8(..3).to_string()])?;
         self.check(&mut daemon.client)?;
-        let crashed = std::sync::atomic::AtomicBool::new(false);
-        let has_crashed = || crashed.load(std::sync::atomic::Ordering::SeqCst);
+        let (crashed, (ended, endings)) = (AtomicBool::new(false), mpsc::channel());
+        let has_crashed = || crashed.load(Ordering::SeqCst);
         // Only an error before the crash is a fault.
-        let excuse = |error: anyhow::Error| if has_crashed() { Ok(()) } else { Err(error) };
-        std::thread::scope(|scope| {
-            let mut threads = Vec::new();
-            for writer in &mut self.writers {
-                let mut client = Client::find(&self.root)?.context("no daemon")?;
-                threads.push(scope.spawn(move || excuse(writer.work(&mut client))));
+        let repeat = |is_command, step: &mut dyn FnMut() -> Result<()>| {
+            while !has_crashed() {
+                let outcome = step();
+                ended.send(outcome.is_ok().then_some(is_command))?;
+                outcome.or_else(|error| if has_crashed() { Ok(()) } else { Err(error) })?;
             }
-            threads.push(scope.spawn(|| self.runner.work(&self.program, &self.root, has_crashed).or_else(excuse)));
+            anyhow::Ok(())
+        };
+        let clients =
+            self.writers.iter().map(|_| Client::find(&self.root)?.context("no daemon")).collect::<Result<Vec<_>>>()?;
+        // Counting keeps the crashes spread over the work, however fast the machine is.
+        let (waits_for_a_command, transactions) = (self.rng.u8(..4) == 0, self.rng.usize(..12));
+        std::thread::scope(|scope| {
+            let mut threads =
+                vec![scope.spawn(|| repeat(true, &mut || self.runner.upgrade(&self.program, &self.root)))];
+            for (writer, mut client) in self.writers.iter_mut().zip(clients) {
+                threads.push(scope.spawn(move || repeat(false, &mut || writer.transact(&mut client))));
+            }
+            let counted =
+                endings.iter().map_while(|ending| ending).filter(|&is_command| is_command == waits_for_a_command);
+            counted.take(if waits_for_a_command { 1 } else { transactions }).for_each(drop);
             std::thread::sleep(time);
-            crashed.store(true, std::sync::atomic::Ordering::SeqCst);
+            crashed.store(true, Ordering::SeqCst);
             let crashed = crash(&daemon);
             drop(daemon);
             threads
@@ -121,7 +136,7 @@ pub(crate) fn power_cut(args: &PowerCut) -> Result<()> {
         let mut load = Load::new(&program, image.mount_point().join("root"), args.seed)?;
         // The last round checks the cut before it.
         for cut in 0..=args.cuts {
-            let (time, neighbour_syncs) = (Duration::from_micros(load.rng.u64(..120_000)), load.rng.bool());
+            let (time, neighbour_syncs) = (Duration::from_micros(load.rng.u64(..10_000)), load.rng.bool());
             let round = load.round(time, |daemon| image.cut_power(&daemon.process, neighbour_syncs));
             round.and_then(|()| image.remount()).with_context(|| format!("{filesystem}, after {cut} cuts"))?;
             bar.inc(1);

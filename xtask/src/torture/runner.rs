@@ -33,19 +33,17 @@ impl Runner {
         Ok(Runner { version: 0, attempts: 0, is_in_doubt: false })
     }
 
-    pub(super) fn work(&mut self, program: &Path, root: &Path, has_crashed: impl Fn() -> bool) -> Result<()> {
-        while !has_crashed() {
-            self.attempts += 1;
-            self.is_in_doubt = !self.attempts.is_multiple_of(3);
-            let status = if self.is_in_doubt { 0 } else { 7 };
-            let args = [self.version, self.version + 1, status].map(|number| number.to_string());
-            let output = cmd!(program, "run", "--root", root, "--", "sh", "-c", UPGRADE, "sh")
-                .args(args)
-                .current_dir(root)
-                .output()?;
-            ensure!(output.status.code() == Some(status as i32), "run: {}", String::from_utf8_lossy(&output.stderr));
-            self.version += u64::from(std::mem::take(&mut self.is_in_doubt));
-        }
+    pub(super) fn upgrade(&mut self, program: &Path, root: &Path) -> Result<()> {
+        self.attempts += 1;
+        self.is_in_doubt = !self.attempts.is_multiple_of(3);
+        let status = if self.is_in_doubt { 0 } else { 7 };
+        let args = [self.version, self.version + 1, status].map(|number| number.to_string());
+        let output = cmd!(program, "run", "--root", root, "--", "sh", "-c", UPGRADE, "sh")
+            .args(args)
+            .current_dir(root)
+            .output()?;
+        ensure!(output.status.code() == Some(status as i32), "run: {}", String::from_utf8_lossy(&output.stderr));
+        self.version += u64::from(std::mem::take(&mut self.is_in_doubt));
         Ok(())
     }
 

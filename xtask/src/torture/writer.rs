@@ -147,16 +147,7 @@ impl Writer {
         Ok(client.apply((0..size).filter_map(|_| self.draw(tree)).collect::<Vec<_>>())?)
     }
 
-    /// Goes on until something fails.
-    pub(super) fn work(&mut self, client: &mut Client) -> anyhow::Error {
-        loop {
-            if let Err(error) = self.transact(client) {
-                return error;
-            }
-        }
-    }
-
-    fn transact(&mut self, client: &mut Client) -> Result<()> {
+    pub(super) fn transact(&mut self, client: &mut Client) -> Result<()> {
         let mut tree = self.committed.clone();
         client.begin_with(self.rng.bool().then_some(0), Some(std::time::Duration::from_secs(600)))?;
         self.batch(client, &mut tree)?;
