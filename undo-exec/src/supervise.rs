@@ -98,7 +98,7 @@ fn serve_to_the_end(
 impl Ending<'_> {
     fn requested_stop(&self) -> Option<i32> {
         let signal = self.policy.stop.load(Ordering::Relaxed);
-        (signal != 0).then(|| if signal <= 64 { signal as i32 } else { libc::SIGKILL })
+        (signal != 0).then_some(if signal <= 64 { signal as i32 } else { libc::SIGKILL })
     }
 
     fn advance(&mut self, now: Instant) -> io::Result<()> {
