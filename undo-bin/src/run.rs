@@ -85,7 +85,8 @@ enum Fate<'a> {
 /// A command that ran to its end.
 struct Outcome<'a> {
     status: ExitStatus,
-    changes: Vec<Change>,
+    /// `None` if they could not be listed.
+    changes: Option<Vec<Change>>,
     fate: Fate<'a>,
 }
 
@@ -127,7 +128,14 @@ fn transact<'a>(root: &Root, client: &mut Client, flags: &'a Run) -> Result<Outc
     let (program, args) = flags.command.split_first().context("no command was given")?;
     let command = undo_exec::Command::new(program).args(args).kill_leftovers(flags.kill_leftovers);
     let status = command.stop_on(catch_signals()?).status(&mut Open { root: &root.path, client })?;
-    let changes = changes(client, None)?;
+    let changes = match changes(client, None) {
+        // A summary is not worth the command's work.
+        Err(error) if !flags.dry_run => {
+            note(format_args!("cannot count the changes: {error:#}"));
+            None
+        }
+        changes => Some(changes?),
+    };
     let fate = match &flags.hold {
         _ if flags.dry_run || !status.success() => client.rollback(false).map(|_| Fate::RolledBack),
         Some(id) => client.prepare(id).map(|()| Fate::Held(id)),
@@ -168,11 +176,16 @@ fn exit_status(status: ExitStatus) -> u8 {
 impl Outcome<'_> {
     fn report(&self, as_json: bool, lists_changes: bool, is_whole: bool) {
         let kinds = [How::Added, How::Modified, How::Renamed, How::Removed];
-        let [added, modified, renamed, removed] =
-            kinds.map(|kind| self.changes.iter().filter(|change| change.change == kind).count());
+        let count = |kind| Some(self.changes.as_ref()?.iter().filter(|change| change.change == kind).count());
+        let [added, modified, renamed, removed] = kinds.map(count);
         let counts = [(added, "added"), (modified, "modified"), (renamed, "renamed"), (removed, "removed")];
-        let counts: Vec<_> = counts.iter().filter(|(n, _)| *n > 0).map(|(n, verb)| format!("{n} {verb}")).collect();
-        let counts = if counts.is_empty() { "no changes".into() } else { counts.join(", ") };
+        let counts: Vec<_> =
+            counts.iter().filter_map(|(n, verb)| Some(format!("{} {verb}", n.filter(|&n| n > 0)?))).collect();
+        let counts = match self.changes {
+            None => "changes not counted".into(),
+            Some(_) if counts.is_empty() => "no changes".into(),
+            Some(_) => counts.join(", "),
+        };
         let (outcome, text) = match self.fate {
             Fate::Committed => ("committed", "committed".into()),
             Fate::Held(id) => ("held", format!("holding as {id:?}")),
@@ -192,7 +205,7 @@ impl Outcome<'_> {
             }
             return say(true, value, text);
         }
-        if lists_changes && let Err(error) = print_changes(&self.changes, false) {
+        if lists_changes && let Err(error) = print_changes(self.changes.as_deref().unwrap_or_default(), false) {
             note(format_args!("cannot list the changes: {error}"));
         }
         note(format_args!("{text}: {counts}"));
