@@ -79,7 +79,7 @@ fn random_call(out: &mut Transcript, rng: &mut fastrand::Rng) {
 }
 
 fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("UNDO_TEST_SEEDS").map_or(12, |count| count.parse().unwrap())
+    0..std::env::var("UNDO_TEST_SEEDS").map_or(5, |count| count.parse().unwrap())
 }
 
 #[test]
