@@ -114,6 +114,12 @@ impl Store {
         self.0.engine.resource().rescued(MAX_RESCUED)
     }
 
+    /// For `undo-rpc`: frees the space that is set aside for a full disk. Returns whether there was any.
+    #[doc(hidden)]
+    pub fn make_room(&self) -> bool {
+        self.0.engine.resource().ballast.release()
+    }
+
     /// For tests: runs the `pick`th of the jobs that are due, for as long as `go_on` says. False if there is none.
     #[doc(hidden)]
     pub fn work(&self, pick: usize, go_on: &dyn Fn() -> bool) -> bool {

@@ -44,12 +44,15 @@ impl Server {
     /// Listens at `path`, with mode 0600, and leaves that path in the store for [`crate::Client::find`].
     pub fn start(store: &Store, path: impl AsRef<Path>) -> io::Result<Server> {
         let (path, pointer) = (std::path::absolute(path)?, socket::pointer(store.root()));
-        let listener = socket::listen(&path)?;
-        // A link that is already right is left, so that a restart needs no free space.
-        if pointer.read_link().ok().as_ref() != Some(&path) {
+        let listen = || {
+            let listener = socket::listen(&path)?;
             remove(&pointer)?;
-            std::os::unix::fs::symlink(&path, &pointer)?;
-        }
+            std::os::unix::fs::symlink(&path, &pointer).map(|()| listener)
+        };
+        let is_full =
+            |error: &io::Error| matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+        let listener =
+            listen().or_else(|error| if is_full(&error) && store.make_room() { listen() } else { Err(error) })?;
         let shared = Arc::new(Shared { listener, connections: Mutex::default(), closed: Condvar::new() });
         let (accepting, store) = (shared.clone(), store.clone());
         let acceptor = thread::Builder::new().name("undo-accept".into()).spawn(move || accepting.accept(&store))?;
