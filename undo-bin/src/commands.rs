@@ -1,7 +1,8 @@
 //! The one-shot commands.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Seek, Write};
+use std::io::{self, BufWriter, Seek, Write};
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,6 +13,7 @@ use undo_rpc::{Client, Plan};
 use crate::cli::Global;
 use crate::output::{self, Usage, count, say, shown};
 use crate::root::{self, Root};
+use crate::signals::{self, Interruptible};
 
 pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<u8> {
     let chosen = root::choose(global)?;
@@ -23,8 +25,8 @@ pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<
     }
     let name = || if path == "-" { "the plan".into() } else { shown(path.as_os_str().as_encoded_bytes()) };
     let bar = output::progress_bar("applying");
-    let input: Box<dyn Read> = if path == "-" {
-        Box::new(io::stdin())
+    let input = if path == "-" {
+        File::from(io::stdin().as_fd().try_clone_to_owned()?)
     } else {
         let mut file = File::open(path).with_context(name)?;
         // A plan that can be read twice is refused for a typo before anything is touched.
@@ -32,13 +34,14 @@ pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<
             bar.set_length(Plan::new(&file).check().with_context(name)? as u64);
             file.rewind()?;
         }
-        Box::new(file)
+        file
     };
     let root = Root::open(global)?;
     let work = || {
         let mut client = root.client()?;
         // However it ends, the undo is left to `finish`, which shows its progress.
         client.begin_with(Some(0), None)?;
+        let input = Interruptible(input, signals::catch()?);
         let applied = Plan::new(input).apply(&mut client, &root.path, |done| bar.set_position(done as u64));
         drop(bar);
         let decided = applied.with_context(name).and_then(|applied| {

@@ -9,6 +9,7 @@ mod output;
 mod patch;
 mod root;
 mod run;
+mod signals;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -6,13 +6,10 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::json;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use undo_rpc::reply::{Change, How};
 use undo_rpc::{Client, Op};
 
@@ -20,7 +17,7 @@ use crate::cli::Global;
 use crate::commands::{changes, print_changes, roll_back_quietly};
 use crate::output::{self, note, say};
 use crate::root::Root;
-use crate::status;
+use crate::{signals, status};
 
 const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
@@ -127,7 +124,7 @@ fn begin(global: &Global, flags: &Run) -> Result<(Root, Client)> {
 fn transact<'a>(root: &Root, client: &mut Client, flags: &'a Run) -> Result<Outcome<'a>> {
     let (program, args) = flags.command.split_first().context("no command was given")?;
     let command = undo_exec::Command::new(program).args(args).kill_leftovers(flags.kill_leftovers);
-    let status = command.stop_on(catch_signals()?).status(&mut Open { root: &root.path, client })?;
+    let status = command.stop_on(signals::catch()?).status(&mut Open { root: &root.path, client })?;
     let changes = match changes(client, None) {
         // A summary is not worth the command's work.
         Err(error) if !flags.dry_run => {
@@ -142,21 +139,6 @@ fn transact<'a>(root: &Root, client: &mut Client, flags: &'a Run) -> Result<Outc
         None => client.commit().map(|()| Fate::Committed),
     }?;
     Ok(Outcome { status, changes, fate })
-}
-
-/// A signal that is ignored, as under `nohup`, stays so: the command inherits that, and would not a handler.
-fn catch_signals() -> Result<Arc<AtomicUsize>> {
-    let status = std::fs::read("/proc/self/status").context("/proc/self/status")?;
-    let ignored = String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    let caught = Arc::new(AtomicUsize::new(0));
-    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
-        if ignored.unwrap_or(0) & 1 << (signal - 1) == 0 {
-            signal_hook::flag::register_usize(signal, caught.clone(), signal as usize)?;
-        }
-    }
-    Ok(caught)
 }
 
 /// Reports a failure, and returns its exit status.

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
 
 /// What kind of object a name holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FileType {
     /// A regular file.
     File,
@@ -22,7 +22,7 @@ pub enum FileType {
 }
 
 /// A file time, as the kernel keeps it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Timestamp {
     /// Whole seconds since 1970, rounded down.
     pub sec: i64,

@@ -87,7 +87,7 @@ impl<R: Read> Plan<R> {
                 let blame = |error: io::Error| at_line(line, Error::from(error).within(format!("source {source:?}")));
                 let (head, rest) = open_source(&source).map_err(blame)?;
                 size += head.len() as u64;
-                stream = rest;
+                stream = rest.map(|rest| Box::new(rest) as _);
                 data_of(&mut op).into_iter().for_each(|data| data.clone_from(&head));
             }
             if size > BATCH_BYTES && matches!(op, Op::Create { .. } | Op::Put { .. } | Op::Write { .. }) {
@@ -193,13 +193,13 @@ fn data_of(op: &mut Op) -> Option<&mut Vec<u8>> {
 }
 
 /// The start of a file, and the rest if it is large.
-fn open_source(path: &Path) -> io::Result<(Vec<u8>, Option<Box<dyn Read>>)> {
+fn open_source(path: &Path) -> io::Result<(Vec<u8>, Option<io::Take<File>>)> {
     let (file, mut head) = (File::open(path)?, Vec::new());
     let meta = file.metadata()?;
     let len = (&file).take(BATCH_BYTES + 1).read_to_end(&mut head)? as u64;
     // A file that is appended to itself must come to an end.
     let rest = if meta.is_file() && meta.len() > 0 { meta.len().saturating_sub(len) } else { u64::MAX };
-    Ok((head, (len > BATCH_BYTES).then(|| Box::new(file.take(rest)) as Box<dyn Read>)))
+    Ok((head, (len > BATCH_BYTES).then(|| file.take(rest))))
 }
 
 struct Batch<'a> {

@@ -29,7 +29,7 @@ fn large_plan(root: &Path) -> String {
 }
 
 #[test]
-fn a_large_plan_fails_or_is_killed_without_a_trace_and_then_commits() {
+fn a_large_plan_fails_is_stopped_or_is_killed_without_a_trace_and_then_commits() {
     let dir = tempfile::tempdir().unwrap();
     let root = dir.path();
     let (plan, before) = (large_plan(root), snapshot(root));
@@ -37,10 +37,17 @@ fn a_large_plan_fails_or_is_killed_without_a_trace_and_then_commits() {
     assert_eq!((code, text.trim()), (1, "undo-bin: the plan: line 3001: \"d0\": Directory not empty (os error 39)"));
     assert_eq!(snapshot(root), before);
 
-    let mut child = Daemon(undo_bin(root, &["apply", "-"]).spawn().unwrap());
-    child.0.stdin.as_mut().unwrap().write_all(plan.as_bytes()).unwrap();
-    wait_until(|| root.join("moved1002").exists().then_some(()));
-    drop(child);
+    let halfway = || {
+        let mut child = Daemon(undo_bin(root, &["apply", "-"]).spawn().unwrap());
+        child.0.stdin.as_mut().unwrap().write_all(plan.as_bytes()).unwrap();
+        wait_until(|| root.join("moved1002").exists().then_some(()));
+        child
+    };
+    let mut stopped = halfway();
+    stopped.terminate();
+    assert_eq!((stopped.0.wait().unwrap().code(), snapshot(root)), (Some(1), before.clone()));
+
+    drop(halfway());
     let (code, text) = run(root, &["recover"], "");
     assert!(code == 0 && text.starts_with("rolled back 1 transaction"), "{text}");
     assert_eq!(snapshot(root), before);

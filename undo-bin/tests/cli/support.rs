@@ -45,10 +45,14 @@ impl Daemon {
         (Daemon(command.spawn().unwrap()), wait_until(|| Client::find(root).unwrap()))
     }
 
-    /// Sends SIGTERM, and returns the log.
-    pub(crate) fn stop(mut self) -> String {
+    pub(crate) fn terminate(&self) {
         rustix::process::kill_process(rustix::process::Pid::from_child(&self.0), rustix::process::Signal::TERM)
             .unwrap();
+    }
+
+    /// Sends SIGTERM, and returns the log.
+    pub(crate) fn stop(mut self) -> String {
+        self.terminate();
         assert!(self.0.wait().unwrap().success());
         std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap()
     }
