@@ -1,5 +1,6 @@
 //! A held transaction's changes as a unified diff.
 
+use std::collections::HashSet;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
@@ -20,10 +21,13 @@ struct Side<'a> {
 struct Printer<'a> {
     client: &'a mut Client,
     out: BufWriter<io::StdoutLock<'static>>,
+    /// Old paths that are renamed, or already shown as deleted.
+    accounted_for: HashSet<PathBuf>,
 }
 
 pub(crate) fn print(client: &mut Client, id: &str, changes: Vec<Change>) -> Result<()> {
-    let mut printer = Printer { client, out: BufWriter::new(io::stdout().lock()) };
+    let accounted_for = changes.iter().filter_map(|change| Some(change.from.clone()?.into())).collect();
+    let mut printer = Printer { client, out: BufWriter::new(io::stdout().lock()), accounted_for };
     // A change beneath a renamed directory has its old version under the old name.
     let renames: std::collections::HashMap<PathBuf, PathBuf> =
         changes.iter().filter_map(|change| Some((change.path.clone().into(), change.from.clone()?.into()))).collect();
@@ -35,6 +39,10 @@ pub(crate) fn print(client: &mut Client, id: &str, changes: Vec<Change>) -> Resu
     };
     for Change { path, change, .. } in changes {
         let path = PathBuf::from(path);
+        if change == How::Renamed {
+            let replaced = printer.side(path.clone(), None)?;
+            printer.pair(replaced, None)?;
+        }
         let old = match change {
             How::Added => None,
             How::Removed => printer.side(path.clone(), None)?,
@@ -99,6 +107,7 @@ impl Printer<'_> {
             (Some(a), Some(b)) if a.stat.kind != b.stat.kind => {
                 return self.pair(old, None).and_then(|()| self.pair(None, new));
             }
+            (Some(gone), None) if !self.accounted_for.insert(gone.path.clone()) => return Ok(()),
             (Some(dir), None) if is_dir(dir) => return self.removed_entries(&dir.path),
             (None, Some(dir)) if is_dir(dir) => return Ok(()),
             (Some(a), Some(b)) => (a, b),
@@ -121,8 +130,13 @@ impl Printer<'_> {
             |side: &Option<Side>, label: &str| if side.is_some() { label.to_owned() } else { "/dev/null".into() };
         let body = match (self.text(&old)?, self.text(&new)?) {
             (Some(before), Some(after)) => {
-                let diff = TextDiff::configure().timeout(std::time::Duration::from_secs(5)).diff_lines(&before, &after);
-                diff.unified_diff().header(&name(&old, &a), &name(&new, &b)).to_string()
+                // Only a line feed ends a line, and a tab ends a name that holds a space.
+                let [before, after] = [&before, &after].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
+                let [a, b] =
+                    [name(&old, &a), name(&new, &b)].map(|name| if name.contains(' ') { name + "\t" } else { name });
+                let mut config = TextDiff::configure();
+                config.timeout(std::time::Duration::from_secs(5)).newline_terminated(true);
+                config.diff_slices(&before, &after).unified_diff().header(&a, &b).to_string()
             }
             _ if old.is_some()
                 && new.is_some()

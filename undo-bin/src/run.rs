@@ -110,8 +110,11 @@ pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
 fn begin(global: &Global, flags: &Run) -> Result<(Root, Client)> {
     let root = Root::open(global)?;
     // The command reads the directory directly.
-    root.drain().context("the command was not run, because an earlier undo is still pending")?;
-    let mut client = root.client()?;
+    let (drained, mut client) = (root.drain(), root.client()?);
+    // A clean-up that fails leaves the directory right.
+    if drained.is_err() && !client.status()?.reverting.is_empty() {
+        drained.context("the command was not run, because an earlier undo is still pending")?;
+    }
     if let Some(id) = &flags.hold {
         let is_taken = client.status()?.prepared.iter().any(|held| held.gid.as_ref() == Some(id));
         ensure!(!is_taken, "the command was not run, because a transaction is already held as {id:?}");

@@ -60,6 +60,7 @@ impl ResourceManager for Files {
     }
 
     fn sync(&self, dirty: Dirty) -> Result<()> {
+        self.home.must_exist()?;
         self.syncer.sync(&*self.disk, dirty)
     }
 
@@ -83,6 +84,10 @@ impl ResourceManager for Files {
 
     fn make_room(&self, error: &Error) -> bool {
         (error.is(Errno::NOSPC) || error.is(Errno::DQUOT)) && self.ballast.release()
+    }
+
+    fn before_undo(&self, stopped: SystemTime) {
+        self.outwait_clock(stopped);
     }
 
     fn now(&self) -> SystemTime {

@@ -25,6 +25,11 @@ pub fn find_root(dir: &Path) -> Option<PathBuf> {
     dir.ancestors().find(has_store).map(Into::into)
 }
 
+/// Whether `dir` has a store. What keeps this from finding out stops the caller's next call too.
+pub(crate) fn is_root(dir: &Obj) -> bool {
+    dir.node.lookup(HOME.as_bytes()).is_ok_and(|(home, _)| home.lookup(MARKER.as_bytes()).is_ok())
+}
+
 #[derive(Debug)]
 pub(crate) struct Home {
     pub(crate) root: Obj,
@@ -38,6 +43,11 @@ impl Home {
         let root = Obj::top(node.clone(), node.stat()?, Id::ROOT, b"");
         let Obj { node, stat, .. } = root.own_dir(HOME.as_bytes())?;
         Ok(Home { root, dir: Obj::top(node, stat, Id::of(&stat), HOME.as_bytes()) })
+    }
+
+    /// A log that has been deleted still takes writes, and no recovery would find them.
+    pub(crate) fn must_exist(&self) -> Result<()> {
+        if self.dir.node.stat()?.nlink == 0 { Err(Error::Missing(HOME.into())) } else { Ok(()) }
     }
 
     pub(crate) fn stash(&self) -> Result<Obj> {

@@ -1,6 +1,7 @@
 //! Opening a store.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -78,6 +79,13 @@ impl Options {
         let open = || {
             make_root(&std::path::absolute(root)?)?;
             let disk = Arc::new(Linux::open(root)?);
+            // Files that root made in another user's store would lock that user out.
+            let owner = disk.path().join(HOME).metadata().map_or(disk.uid(), |home| home.uid());
+            if owner != disk.uid() {
+                return Err(Error::Refused(format!(
+                    "its store belongs to user {owner}, and only that user may open it"
+                )));
+            }
             let log = disk.path().join(HOME).join("log");
             self.open_on(disk, || Ok(Arc::new(Directory::open(log, self.backend)?)))
         };
@@ -117,7 +125,9 @@ fn make_root(root: &Path) -> Result<()> {
     let missing = root.ancestors().take_while(|dir| !dir.exists()).count();
     let existing = root.ancestors().nth(missing).unwrap_or(root).canonicalize()?;
     if let Some(outer) = if missing > 0 { Some(&*existing) } else { existing.parent() }.and_then(find_root) {
-        return Err(Error::Refused(format!("it lies within the root {outer:?}, and roots cannot nest")));
+        return Err(Error::Refused(format!(
+            "it lies within the root {outer:?}, and roots cannot nest; if that one is a mistake, and idle, remove its {HOME}"
+        )));
     }
     if missing > 0 {
         std::fs::create_dir_all(root)?;

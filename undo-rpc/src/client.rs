@@ -124,10 +124,11 @@ impl Client {
     }
 
     /// Applies a `Create`, `Put` or `Write` with data of any size from `source`. After an error, roll back.
-    pub fn apply_from(&mut self, op: Op, mut source: impl Read) -> Result<()> {
+    pub fn apply_from(&mut self, mut op: Op, mut source: impl Read) -> Result<()> {
         if let Link::Local(session) = &mut self.0 {
             return session.apply_from(op, &mut source);
         }
+        crate::plan::data_of(&mut op).map(std::mem::take);
         let op = Box::new(Fields::of(op)?);
         loop {
             let mut data = Vec::new();

@@ -182,7 +182,7 @@ impl<R: Read> Plan<R> {
     }
 }
 
-fn data_of(op: &mut Op) -> Option<&mut Vec<u8>> {
+pub(crate) fn data_of(op: &mut Op) -> Option<&mut Vec<u8>> {
     match op {
         Op::Create { data, .. } | Op::Put { data, .. } | Op::Write { data, .. } | Op::SetXattr { data, .. } => {
             Some(data)

@@ -89,6 +89,7 @@ pub(crate) enum Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Class {
     Begin,
+    Upload,
     /// Its failure leaves the transaction as it is.
     Harmless,
     Other,
@@ -130,7 +131,8 @@ pub(crate) struct Incoming<'a> {
 
 fn class_of(method: &str) -> Class {
     match method {
-        "begin" => Class::Begin,
+        _ if method.trim().eq_ignore_ascii_case("begin") => Class::Begin,
+        "upload" => Class::Upload,
         "stat" | "read" | "list" | "diff" | "status" | "root" | "attempt" => Class::Harmless,
         _ => Class::Other,
     }
@@ -207,6 +209,7 @@ impl Request {
         use Request::{Attempt, Begin, Diff, List, Read, Root, Stat, Status};
         match self {
             Begin { .. } => Class::Begin,
+            Request::Upload { .. } => Class::Upload,
             Stat { .. } | Read { .. } | List { .. } | Diff { .. } | Status {} | Root {} | Attempt { .. } => {
                 Class::Harmless
             }

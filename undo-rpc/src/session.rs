@@ -23,7 +23,8 @@ pub(crate) struct Session {
     txn: Option<Transaction>,
     /// Why `begin` failed. What follows it in a pipeline must not run as transactions of their own.
     failed_begin: Option<String>,
-    upload: Option<File>,
+    /// An error here is why a part is missing. The rest must not pass for the whole.
+    upload: Option<Result<File>>,
     store: Store,
 }
 
@@ -50,13 +51,15 @@ impl Session {
     }
 
     fn note_failure(&mut self, class: Class, error: &Error) {
+        if class == Class::Upload || class != Class::Harmless && self.upload.is_some() {
+            self.upload = Some(Err(error.clone().within("the upload is incomplete")));
+        }
         match (&mut self.txn, class) {
-            (_, Class::Harmless) => return,
+            (_, Class::Harmless) => {}
             (Some(txn), _) => txn.fail(error),
             (None, Class::Begin) => _ = self.failed_begin.get_or_insert_with(|| error.to_string()),
-            (None, Class::Other) => {}
+            (None, _) => {}
         }
-        self.upload = None;
     }
 
     fn check(&self) -> Result<()> {
@@ -93,9 +96,13 @@ impl Session {
 
     fn dispatch(&mut self, request: Request) -> Result<Value> {
         let health = self.check();
+        if let Request::Commit {} | Request::Prepare { .. } | Request::Rollback { .. } | Request::RollbackTo { .. } =
+            request
+        {
+            self.upload = None;
+        }
         match request {
             Request::Rollback { wait } => {
-                self.upload = None;
                 let rollback = match (self.txn.take(), self.failed_begin.take()) {
                     (Some(txn), _) if wait == Some(true) => txn.rollback_and_wait()?,
                     (Some(txn), _) => txn.rollback()?,
@@ -143,16 +150,18 @@ impl Session {
             Request::Drain {} => self.store.drain()?,
             Request::Abandon { xid } => self.store.abandon(Xid::new(xid))?,
             Request::Upload { data } => {
-                let file = self
-                    .upload
-                    .take()
-                    .map_or_else(|| tempfile::tempfile_in(self.store.root().join(undo_fs::HOME)), Ok)?;
-                self.upload.insert(file).write_all(&data.0)?;
+                let start = || Ok(tempfile::tempfile_in(self.store.root().join(undo_fs::HOME))?);
+                let mut file = self.upload.take().unwrap_or_else(start)?;
+                file.write_all(&data.0)?;
+                self.upload = Some(Ok(file));
             }
             Request::ApplyUpload { op } => {
                 let mut file =
-                    self.upload.take().ok_or_else(|| Error::new(Kind::Invalid, "nothing has been uploaded"))?;
-                let op = op.into_op()?;
+                    self.upload.take().ok_or_else(|| Error::new(Kind::Invalid, "nothing has been uploaded"))??;
+                let mut op = op.into_op()?;
+                if crate::plan::data_of(&mut op).is_some_and(|data| !data.is_empty()) {
+                    return Err(Error::new(Kind::Invalid, "`data` must be empty, since the upload takes its place"));
+                }
                 file.rewind()?;
                 self.change(|txn| txn.apply_from(op, file))?;
             }

@@ -42,7 +42,8 @@ fn assert_outcomes(lines: &[String], kinds: &str, committed: &[&str]) {
 #[test]
 fn a_pipeline_cannot_commit_half_a_plan() {
     let failed = "transaction_failed";
-    let bad_begins = [request("begin", json!({ "typo": 1 })), r#"{"jsonrpc":"2.0","method":"begin"}"#.into()];
+    let bad_begins =
+        [call("BEGIN"), request("begin", json!({ "typo": 1 })), r#"{"jsonrpc":"2.0","method":"begin"}"#.into()];
     for begin in bad_begins {
         assert_outcomes(&[begin, put("a"), call("commit"), put("b")], &format!("invalid {failed} {failed} ok"), &["b"]);
     }
@@ -103,4 +104,14 @@ fn bytes_that_are_not_utf8_travel_as_base64_both_ways() {
     assert_eq!(answers[1]["result"], json!({ "data": odd, "eof": true }));
     assert_eq!(answers[2]["result"], json!({ "names": [odd], "more": false }));
     assert_eq!((&answers[3]["result"]["mode"], &answers[3]["result"]["type"]), (&json!("4750"), &json!("file")));
+}
+
+#[test]
+fn an_upload_is_applied_whole_or_not_at_all() {
+    let upload = |data: Value| request("upload", json!({ "data": data }));
+    let finish = |path, data| request("apply_upload", json!({ "op": { "op": "put", "path": path, "data": data } }));
+    let (good, bad) = (upload(json!("part")), upload(json!({ "base64": "?" })));
+    let lines = [bad, good.clone(), finish("a", ""), good.clone(), finish("b", "own"), good.clone(), finish("c", "")];
+    assert_outcomes(&lines, "invalid invalid invalid ok invalid ok ok", &["c"]);
+    assert_outcomes(&[call("begin"), good, call("commit"), finish("stale", "")], "ok ok ok invalid", &[]);
 }

@@ -55,6 +55,11 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
         false
     }
 
+    /// Called before the time is taken at which undo begins, with the transaction's last sign of life.
+    fn before_undo(&self, stopped: SystemTime) {
+        let _ = stopped;
+    }
+
     /// The time, by the clock that stamps the resource's changes.
     fn now(&self) -> SystemTime {
         SystemTime::now()

@@ -194,6 +194,7 @@ impl<R: ResourceManager> Core<R> {
     fn begin_undo(&self, xid: Xid) -> Result<Range<SystemTime>, R::Error> {
         let (stopped, mut began) = self.journal.logged(xid, |logged| (logged.last_active, logged.undo_began));
         if began == 0 {
+            self.resource.before_undo(time_of(stopped));
             began = self.now();
             let lsn = self.append_urgently(xid, Body::UndoBegan(began))?;
             if began.saturating_sub(stopped) > PROMPT {

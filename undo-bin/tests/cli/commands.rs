@@ -144,3 +144,41 @@ fn scenario_11_a_second_daemon_refuses_and_one_shot_commands_take_turns() {
     assert_eq!(client.read("log", 0, None).unwrap().data.0, b"xxxx");
     assert!(run(dir.path(), &["status"], "").1.contains("served by a daemon"));
 }
+
+#[test]
+fn a_patch_shows_each_old_file_once() {
+    let dir = tempfile::tempdir().unwrap();
+    let set_up = "mkdir old; echo 1 > old/gone; echo 2 > old/moved; echo 3 > victim";
+    assert_eq!(run(dir.path(), &["run", "--", "sh", "-c", set_up], "").0, 0);
+    assert_eq!(run(dir.path(), &["run", "--hold", "h", "--", "sh", "-c", "mv old/moved victim; rm -r old"], "").0, 0);
+    let patch = run(dir.path(), &["diff", "--patch", "h"], "").1;
+    let headers: Vec<&str> = patch.lines().filter_map(|line| line.strip_prefix("diff --git ")).collect();
+    assert_eq!(headers, ["a/old/gone b/old/gone", "a/victim b/victim", "a/old/moved b/victim"]);
+}
+
+/// It needs root to set up, and without root it has nothing to try.
+#[test]
+fn an_ordinary_user_is_refused_what_it_could_not_undo_and_root_its_store() {
+    use std::os::unix::process::CommandExt;
+    if !rustix::process::geteuid().is_root() {
+        return;
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let set_up = format!(
+        "cp {} bin; chown 65534 .; mkdir -m 1777 sticky; touch theirs setuid setgid; chown 65534:0 setgid
+         chmod 666 theirs; chmod 4777 setuid; chmod 2775 setgid",
+        env!("CARGO_BIN_EXE_undo-bin")
+    );
+    assert!(std::process::Command::new("sh").args(["-ec", &set_up]).current_dir(&dir).status().unwrap().success());
+    for op in [
+        json!({ "op": "link", "from": "theirs", "to": "sticky/link" }),
+        json!({ "op": "write", "path": "setuid", "data": "x" }),
+        json!({ "op": "chmod", "path": "setgid", "mode": "0700" }),
+    ] {
+        fs::write(dir.path().join("plan"), op.to_string()).unwrap();
+        let mut command = std::process::Command::new(dir.path().join("bin"));
+        let output = command.args(["apply", "plan"]).current_dir(&dir).uid(65534).gid(65534).output().unwrap();
+        assert!(output.status.code() == Some(1) && output.stderr.ends_with(b"(os error 1)\n"), "{output:?}");
+    }
+    assert!(run(dir.path(), &["status"], "").1.contains("belongs to user 65534"));
+}

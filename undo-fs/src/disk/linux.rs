@@ -1,6 +1,7 @@
 //! The real system calls. A handle is an `O_PATH` descriptor; calls that take none go through `/proc/self/fd`.
 
 use std::any::Any;
+use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::ops::{ControlFlow, Range};
@@ -9,8 +10,9 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
@@ -20,6 +22,8 @@ use rustix::process::{self, Gid, Resource, Uid};
 use super::{Disk, Handle, Node, Stat};
 use crate::{FileType, RenameFlag, Timestamp};
 
+const BTRFS: u32 = 0x9123_683E;
+const MAX_KNOWN_DURABLE: usize = 4096;
 const OVERLAYFS: u32 = 0x794C_7630;
 /// The kernel's limit for one value, and for one list of names.
 const XATTR_MAX: usize = 65536;
@@ -38,11 +42,15 @@ pub struct Linux {
     uid: u32,
 }
 
+type Identities = HashSet<(u64, Timestamp)>;
+
 #[derive(Debug)]
 struct Mount {
     descriptors: OwnedFd,
     place: (u64, u32, u32),
     is_overlay: bool,
+    /// On btrfs: the root, and the directories that [`Object::anchor`] has synced.
+    anchored: Option<(OwnedFd, Mutex<Identities>)>,
 }
 
 #[derive(Debug)]
@@ -92,8 +100,10 @@ impl Linux {
         }
         let descriptors = open_dir("/proc/self/fd".as_ref(), OFlags::PATH)
             .map_err(|cause| io::Error::other(format!("/proc must be mounted: {cause}")))?;
-        let is_overlay = fs::fstatfs(&for_syncfs)?.f_type as u32 == OVERLAYFS;
-        let mount = Arc::new(Mount { descriptors, place: place(&stat), is_overlay });
+        let kind = fs::fstatfs(&for_syncfs)?.f_type as u32;
+        let anchored =
+            (kind == BTRFS).then(|| for_syncfs.try_clone()).transpose()?.map(|root| (root, Mutex::default()));
+        let mount = Arc::new(Mount { descriptors, place: place(&stat), is_overlay: kind == OVERLAYFS, anchored });
         Ok(Linux {
             root: Object::wrap(for_syncfs.try_clone()?, true, &mount),
             handle_budget: process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4,
@@ -124,6 +134,10 @@ impl Disk for Linux {
 
     fn now(&self) -> SystemTime {
         SystemTime::now()
+    }
+
+    fn pause(&self, time: Duration) {
+        std::thread::sleep(time);
     }
 
     fn is_short_of_handles(&self) -> bool {
@@ -161,6 +175,21 @@ impl Object {
 
     fn reopen(&self, flags: OFlags) -> io::Result<OwnedFd> {
         Ok(fs::openat(&self.mount.descriptors, DecInt::from_fd(&self.file), flags | OFlags::CLOEXEC, Mode::empty())?)
+    }
+
+    /// Makes this directory durable before something moves into it. Otherwise, on btrfs, a sync of a new file at
+    /// the old name saves the move without its destination, and a power cut then loses what was moved.
+    fn anchor(&self) -> io::Result<()> {
+        let Some((root, anchored)) = &self.mount.anchored else { return Ok(()) };
+        let (stat, mut anchored) = (self.stat()?, anchored.lock());
+        if !anchored.contains(&(stat.ino, stat.born)) {
+            self.reopen(OFlags::RDONLY).map_or_else(|_| fs::syncfs(root), fs::fsync)?;
+            if anchored.len() == MAX_KNOWN_DURABLE {
+                anchored.clear();
+            }
+            anchored.insert((stat.ino, stat.born));
+        }
+        Ok(())
     }
 
     fn path(&self) -> String {
@@ -294,7 +323,12 @@ impl Node for Object {
             RenameFlag::NoReplace => fs::RenameFlags::NOREPLACE,
             RenameFlag::Exchange => fs::RenameFlags::EXCHANGE,
         };
-        Ok(fs::renameat_with(&self.file, name, &Object::of(to)?.file, to_name, flags)?)
+        let to = Object::of(to)?;
+        if !std::ptr::eq(self, to) {
+            to.anchor()?;
+            (flag == RenameFlag::Exchange).then(|| self.anchor()).transpose()?;
+        }
+        Ok(fs::renameat_with(&self.file, name, &to.file, to_name, flags)?)
     }
 
     fn unlink(&self, name: &[u8]) -> io::Result<()> {

@@ -48,6 +48,9 @@ pub trait Disk: Debug + Send + Sync {
 
     fn now(&self) -> SystemTime;
 
+    /// Lets time pass, where file times come from a clock that lags.
+    fn pause(&self, _: std::time::Duration) {}
+
     /// Whether so many handles are open that work should go in smaller steps.
     fn is_short_of_handles(&self) -> bool;
 

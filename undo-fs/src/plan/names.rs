@@ -110,7 +110,9 @@ impl Planner<'_> {
     pub(super) fn link<'o>(&self, from: Target, to: &Path) -> Planned<'o> {
         let obj = from.existing()?;
         let to = free(self.resolve(to)?, false)?;
-        if obj.is_dir() {
+        // In a sticky directory, undo could remove the link only if this user owned one of the two.
+        let user = self.tree.files.disk.uid();
+        if obj.is_dir() || to.dir.stat.mode & 0o1000 != 0 && ![0, obj.stat.uid, to.dir.stat.uid].contains(&user) {
             return errno(Errno::PERM);
         }
         self.uproot(obj, Some(to.place()))?;

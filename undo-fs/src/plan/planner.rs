@@ -58,6 +58,9 @@ impl Guide for Planner<'_> {
 
     fn pass(&self, obj: &Obj) -> Result<()> {
         self.claim(Key::Object(obj.id()))?;
+        if obj.is_dir() && obj.id() != Id::ROOT && crate::home::is_root(obj) {
+            return Err(Error::OutsideRoot("a directory on the way is a root with a store of its own"));
+        }
         // Once blocked nothing can be logged, but the claims further down are still worth collecting.
         if self.plan.is_blocked() { Ok(()) } else { self.note(obj.id(), Role::Pinned, obj.trail.place()) }
     }
@@ -196,6 +199,14 @@ impl<'a> Planner<'a> {
             self.outwait_users(obj)?;
         }
         let is_fresh = self.save_object(obj)?;
+        // The change would clear a setuid or setgid bit that this user cannot set again.
+        let disk = &self.files().disk;
+        let is_anothers = ![0, obj.stat.uid].contains(&disk.uid());
+        let loses_a_bit = obj.stat.mode & 0o6000 != 0 && is_anothers
+            || obj.stat.mode & 0o2000 != 0 && !disk.may_use_group(obj.stat.gid);
+        if loses_a_bit && extent != Extent::Time && !self.tree.has_made(obj.id())? {
+            return errno(Errno::PERM);
+        }
         match extent {
             Extent::Time if !is_fresh => self.note(obj.id(), Role::Dated, obj.trail.place())?,
             Extent::Content if !is_fresh => self.note(obj.id(), Role::Written, obj.trail.place())?,

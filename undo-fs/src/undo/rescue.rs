@@ -59,6 +59,13 @@ fn report(dir: &Obj, name: &[u8], why: &str) {
 }
 
 impl Files {
+    /// Keeps an edit that came just before a late undo from passing for undo's own change.
+    pub(crate) fn outwait_clock(&self, stopped: SystemTime) {
+        if self.disk.now() > stopped + GRACE {
+            self.disk.pause(CLOCK_LAG);
+        }
+    }
+
     /// The rescued files, relative to the root.
     pub(crate) fn rescued(&self, limit: usize) -> Result<Vec<PathBuf>> {
         let (Some(top), mut paths) = (self.home.dir.lookup(RESCUED)?, Vec::new()) else { return Ok(Vec::new()) };

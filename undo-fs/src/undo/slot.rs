@@ -35,10 +35,9 @@ impl Tree<'_> {
         let Some(dir) = self.directory(place.dir)? else {
             if image.occupant.is_some() {
                 return Err(Error::Missing("its directory".into()));
-            } else if !self.has_made(place.dir)? {
-                tracing::warn!(name = %place, "another program has moved or removed a directory that undo was to tidy");
             }
-            return Ok(());
+            // Another program has moved or removed the directory, perhaps with the transaction's file still in it.
+            return if self.has_made(place.dir)? { Ok(()) } else { self.salvage(undo, dirty) };
         };
         self.files.touch(dirty, [&dir]);
         let occupant = self.lookup(&dir, place.name)?;

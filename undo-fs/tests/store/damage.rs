@@ -84,3 +84,14 @@ fn a_newer_format_is_refused_by_name() {
     let error = refusal(|fixture| fs::write(fixture.path(".undo/format"), "undo-store 2\n").unwrap());
     assert!(error.contains(".undo/format has format version 2"), "{error}");
 }
+
+#[test]
+fn a_store_that_is_deleted_while_open_acknowledges_nothing() {
+    let fixture = Fixture::new(&["a"]);
+    let mut txn = fixture.store.begin();
+    txn.chmod("a", 0o600).unwrap();
+    fs::remove_dir_all(fixture.path(".undo")).unwrap();
+    for refused in [txn.commit(), fixture.store.begin().create("b", "")] {
+        assert!(refused.unwrap_err().to_string().contains(".undo is missing"));
+    }
+}

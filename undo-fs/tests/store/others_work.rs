@@ -47,6 +47,9 @@ fn scenario_10_edits_between_a_crash_and_its_recovery_are_kept() {
     for name in ["chmodded", "put", "written"] {
         fs::write(dir.path().join(name), format!("edit of {name}")).unwrap();
     }
+    // As `cp -p` leaves it, just before the recovery.
+    let copied = fs::File::options().write(true).open(dir.path().join("written")).unwrap();
+    copied.set_modified(std::time::UNIX_EPOCH).unwrap();
     let fixture = Fixture { store: options().open(&dir).unwrap(), dir };
     fixture.store.drain().unwrap();
     assert_eq!(fixture.rescued(), ["edit of put", "edit of written"]);
@@ -79,4 +82,25 @@ fn a_copy_of_a_tree_opens_unless_it_has_unfinished_work() {
     let mut txn = fixture.store.begin();
     txn.unlink("a").unwrap();
     assert!(copy("unfinished").unwrap_err().to_string().contains("this is a copy"));
+}
+
+#[test]
+fn a_root_does_not_reach_into_a_store_that_was_there_first() {
+    let dir = tempfile::tempdir().unwrap();
+    drop(options().open(dir.path().join("inner")).unwrap());
+    let outer = options().open(&dir).unwrap();
+    for path in ["inner/f", "inner/.undo/format"] {
+        assert_eq!(outer.begin().put(path, "").unwrap_err().kind(), ErrorKind::OutsideRoot);
+    }
+}
+
+#[test]
+fn a_file_that_left_with_its_directory_is_reported() {
+    let fixture = Fixture::new(&["d/"]);
+    let mut txn = fixture.store.begin();
+    txn.create("d/new", "").unwrap();
+    fs::rename(fixture.path("d"), fixture.path("e")).unwrap();
+    let fixture = fixture.crash(txn);
+    fixture.store.drain().unwrap();
+    assert!(fixture.rescued()[0].contains("\"new\""));
 }

@@ -44,6 +44,15 @@ impl Image {
         retry(Duration::from_millis(10), || cmd!("umount", self.mount_point()).text().map(drop))
     }
 
+    /// Keeps a copy of the image, and says so in `error`.
+    pub(super) fn keep_for(&self, error: anyhow::Error) -> anyhow::Error {
+        let copy = self.0.path().with_extension("img");
+        match self.unmount().and_then(|()| cmd!("cp", "--sparse=always", self.0.path().join("image"), &copy).run()) {
+            Ok(()) => error.context(format!("the image is kept as {copy:?}")),
+            Err(other) => error.context(other),
+        }
+    }
+
     pub(super) fn remount(&self) -> Result<()> {
         self.unmount().and_then(|()| self.mount())
     }

@@ -138,7 +138,10 @@ pub(crate) fn power_cut(args: &PowerCut) -> Result<()> {
         for cut in 0..=args.cuts {
             let (time, neighbour_syncs) = (Duration::from_micros(load.rng.u64(..10_000)), load.rng.bool());
             let round = load.round(time, |daemon| image.cut_power(&daemon.process, neighbour_syncs));
-            round.and_then(|()| image.remount()).with_context(|| format!("{filesystem}, after {cut} cuts"))?;
+            round
+                .map_err(|error| image.keep_for(error))
+                .and_then(|()| image.remount())
+                .with_context(|| format!("{filesystem}, after {cut} cuts"))?;
             bar.inc(1);
         }
         drop(bar);

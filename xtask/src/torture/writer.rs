@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use undo_rpc::reply::Type;
 use undo_rpc::{Client, Op, RenameFlag};
@@ -204,10 +204,12 @@ impl Writer {
     /// After a crash: checks the tree, and settles what was in doubt.
     pub(super) fn check(&mut self, client: &mut Client) -> Result<()> {
         let found = self.gather(|dir| through(client, dir, &self.name))?;
-        if let Some(tree) = self.in_doubt.take().filter(|tree| *tree == found) {
-            self.committed = tree;
+        match self.in_doubt.take().map(|tree| compare(&tree, &found).map(|()| tree)) {
+            Some(Ok(tree)) => self.committed = tree,
+            Some(Err(error)) => compare(&self.committed, &found)
+                .with_context(|| format!("if its last commit stands, {error}; if not"))?,
+            None => compare(&self.committed, &found).context("through the store")?,
         }
-        compare(&self.committed, &found)?;
         if client.status()?.prepared.iter().any(|txn| txn.gid.as_ref() == Some(&self.name)) {
             self.decide(client)?;
             compare(&self.committed, &self.gather(|dir| through(client, dir, &self.name))?)?;
@@ -221,6 +223,6 @@ impl Writer {
     }
 
     pub(super) fn check_directory(&self, root: &Path) -> Result<()> {
-        compare(&self.committed, &self.gather(|dir| on_disk(root, dir, &self.name))?)
+        compare(&self.committed, &self.gather(|dir| on_disk(root, dir, &self.name))?).context("in the directory")
     }
 }
