@@ -141,7 +141,10 @@ impl<R: ResourceManager> Core<R> {
                 continue;
             }
             let before = self.journal.logged(xid, |logged| logged.applied);
+            // It changes how keys stand, and a view that looks at one twice must get one answer.
+            let latch = self.latch.write();
             self.append_urgently(xid, Body::Progress { next, applied })?;
+            drop(latch);
             metrics::counter!("undo_reverted_records_total").increment(applied - before);
             reverted.extend(next.is_none().then_some((xid, applied)));
         }
