@@ -2,6 +2,7 @@
 
 mod full_disk;
 mod image;
+mod moved_file;
 mod runner;
 mod writer;
 
@@ -133,6 +134,7 @@ pub(crate) fn power_cut(args: &PowerCut) -> Result<()> {
     let program = shell::undo_bin()?;
     for filesystem in &args.filesystems {
         let (image, bar) = (Image::new(filesystem, 2 << 30)?, shell::progress(args.cuts));
+        moved_file::check(&program, &image).context(filesystem.clone())?;
         let mut load = Load::new(&program, image.mount_point().join("root"), args.seed)?;
         // The last round checks the cut before it.
         for cut in 0..=args.cuts {
