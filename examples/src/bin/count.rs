@@ -1,6 +1,6 @@
 //! Counts upward in every record of a table, one transaction for each step, until it is killed.
 //!
-//! Usage: count DIR RECORDS
+//! Usage: `count DIR RECORDS`
 
 use anyhow::{Result, bail};
 use undo_examples::records::{Records, get, set};

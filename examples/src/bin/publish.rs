@@ -1,6 +1,6 @@
 //! Commits a PostgreSQL row and a set of files atomically, with PostgreSQL as the coordinator.
 //!
-//! Usage: publish DATABASE_URL ROOT [VERSION]
+//! Usage: `publish DATABASE_URL ROOT [VERSION]`
 //!
 //! The files are prepared under a name, and the row commits together with a note of that name. So the database's
 //! commit decides both. Each start first settles what an earlier crash left in doubt. With `STEP_BY_STEP` set it

@@ -1,6 +1,6 @@
 //! Measures the log and the store beside their peers, and prints rows of TSV.
 //!
-//! Usage: peers SCRATCH_DIR TRIALS LARGEST_N [log|commits|bulk]
+//! Usage: `peers SCRATCH_DIR TRIALS LARGEST_N [log|commits|bulk]`
 
 mod bulk;
 mod commits;
