@@ -60,8 +60,8 @@ impl ResourceManager for Files {
     }
 
     fn sync(&self, dirty: Dirty) -> Result<()> {
-        self.home.must_exist()?;
-        self.syncer.sync(&*self.disk, dirty)
+        self.syncer.sync(&*self.disk, dirty)?;
+        self.home.must_exist()
     }
 
     fn clean_up(&self, xid: Xid, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {

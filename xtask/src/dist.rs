@@ -68,7 +68,7 @@ fn cargo_in(dir: &Path) -> std::process::Command {
 fn try_program(outside: &Path) -> Result<()> {
     let install = ["install", "--quiet", "--debug", "--root", ".", "--path", &format!("undo-bin-{VERSION}")];
     cargo_in(outside).args(install).run()?;
-    let examples = ["test", "--quiet", "-p", "undo-bin", "--test", "manual"];
+    let examples = ["test", "--quiet", "--workspace", "--test", "manual"];
     shell::cargo().args(examples).env("UNDO_BIN", outside.join("bin/undo-bin")).run()
 }
 

@@ -94,7 +94,8 @@ impl Drop for Cluster {
 }
 
 pub(crate) fn run() -> Result<()> {
-    shell::cargo().args(["build", "-p", "undo-examples", "--bin", "publish"]).run()?;
+    // The same selection as the tests', so that their build serves.
+    shell::cargo().args(["build", "--workspace", "--all-targets"]).run()?;
     let (root, mut cluster) = (tempfile::tempdir()?, Cluster::create(&std::env::temp_dir())?);
     cluster.restart()?;
     let url = cluster.url();
