@@ -59,9 +59,19 @@ impl Image {
 
     /// Drops all that is not flushed. `daemon` is stopped first, so that it acknowledges nothing afterwards.
     pub(super) fn cut_power(&self, daemon: &Process, neighbour_syncs: bool) -> Result<()> {
+        let until = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
         daemon.signal(Signal::STOP)?;
-        let until = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-        rustix::process::waitid(WaitId::Pid(Pid::from_child(&daemon.0)), until)?;
+        for attempt in 1u32.. {
+            if rustix::process::waitid(WaitId::Pid(Pid::from_child(&daemon.0)), until)?.is_some() {
+                break;
+            } else if attempt % 2000 == 0 {
+                // A thread that is exiting waits for its io_uring worker, so the stop never ends if that came first.
+                daemon.signal(Signal::CONT)?;
+                std::thread::sleep(Duration::from_millis(10));
+                daemon.signal(Signal::STOP)?;
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        }
         if neighbour_syncs {
             // This commits the filesystem's journal, and so keeps changes whose undo records were not flushed.
             let mut neighbour = File::create(self.mount_point().join("neighbour"))?;
