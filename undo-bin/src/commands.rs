@@ -1,70 +1,15 @@
-//! The one-shot commands.
+//! The one-shot commands that look at transactions, or decide them.
 
-use std::fs::File;
-use std::io::{self, BufWriter, Seek, Write};
-use std::os::fd::AsFd;
-use std::path::Path;
+use std::io::{self, BufWriter, Write};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::json;
-use undo_rpc::reply::{Change, How};
-use undo_rpc::{Client, Plan};
+use undo_rpc::Client;
+use undo_rpc::reply::{Change, ChangeKind};
 
 use crate::cli::Global;
-use crate::output::{self, Usage, count, say, shown};
+use crate::output::{self, count, say, shown};
 use crate::root::{self, Root};
-use crate::signals::{self, Interruptible};
-
-pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<u8> {
-    let chosen = root::choose(global)?;
-    if global.root.is_none() && chosen != std::env::current_dir()? {
-        return Err(Usage(format!(
-            "this directory is below the root {chosen:?}; pass --root to say that paths start there"
-        ))
-        .into());
-    }
-    let name = || if path == "-" { "the plan".into() } else { shown(path.as_os_str().as_encoded_bytes()) };
-    let bar = output::progress_bar("applying");
-    let input = if path == "-" {
-        File::from(io::stdin().as_fd().try_clone_to_owned()?)
-    } else {
-        let mut file = File::open(path).with_context(name)?;
-        // A plan that can be read twice is refused for a typo before anything is touched.
-        if file.metadata()?.is_file() {
-            bar.set_length(Plan::new(&file).check().with_context(name)? as u64);
-            file.rewind()?;
-        }
-        file
-    };
-    let root = Root::open(global)?;
-    let work = || {
-        let mut client = root.client()?;
-        // However it ends, the undo is left to `finish`, which shows its progress.
-        client.begin_with(Some(0), None)?;
-        let input = Interruptible(input, signals::catch()?);
-        let applied = Plan::new(input).apply(&mut client, &root.path, |done| bar.set_position(done as u64));
-        drop(bar);
-        let decided = applied.with_context(name).and_then(|applied| {
-            hold.map_or_else(|| Ok(()), |id| client.prepare(id))?;
-            Ok(applied)
-        });
-        let applied = decided.inspect_err(|_| roll_back_quietly(&mut client))?;
-        let operations = count(applied as u64, "operation");
-        match hold {
-            Some(id) => say(
-                root.json,
-                json!({ "applied": applied, "held": id }),
-                format_args!("holding {operations} as {id:?}"),
-            ),
-            None => {
-                client.commit()?;
-                say(root.json, json!({ "applied": applied }), format_args!("committed {operations}"));
-            }
-        }
-        Ok(())
-    };
-    root.conclude(work())
-}
 
 /// Closing the connection would roll back too, but a drain on another could overtake that.
 pub(crate) fn roll_back_quietly(client: &mut Client) {
@@ -92,10 +37,10 @@ pub(crate) fn print_changes(changes: &[Change], json: bool) -> io::Result<()> {
     }
     for Change { path, change, from, .. } in changes.iter().filter(|_| !json) {
         let verb = match change {
-            How::Added => "added",
-            How::Removed => "removed",
-            How::Modified => "modified",
-            How::Renamed => "renamed",
+            ChangeKind::Added => "added",
+            ChangeKind::Removed => "removed",
+            ChangeKind::Modified => "modified",
+            ChangeKind::Renamed => "renamed",
         };
         let from = from.as_ref().map(|from| format!("{} -> ", shown(&from.0))).unwrap_or_default();
         writeln!(out, "{verb:<9}{from}{}", shown(&path.0))?;
@@ -135,7 +80,10 @@ pub(crate) fn abandon(root: &Root, xid: u64) -> Result<u8> {
 pub(crate) fn recover(global: &Global) -> Result<u8> {
     let chosen = root::choose(global)?;
     // A crash can come before the store is made.
-    if chosen.is_dir() && !chosen.join(undo_fs::HOME).try_exists()? {
+    if chosen.is_dir()
+        && !chosen.join(undo_fs::STORE_DIR).try_exists()?
+        && undo_fs::find_root(&chosen.canonicalize()?).is_none()
+    {
         say(
             global.json,
             json!({ "transactions": 0, "records": 0 }),

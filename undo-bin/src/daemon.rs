@@ -22,7 +22,7 @@ pub(crate) fn serve(root: &Path, flags: &Daemon) -> Result<u8> {
     let (mut signals, (stop, is_stopped)) = (Signals::new([SIGTERM, SIGINT])?, mpsc::channel());
     std::thread::spawn(move || stop.send(signals.forever().next()));
 
-    let socket = flags.socket.clone().unwrap_or_else(|| store.root().join(undo_fs::HOME).join("socket"));
+    let socket = flags.socket.clone().unwrap_or_else(|| store.root().join(undo_fs::STORE_DIR).join("socket"));
     let server = Server::start(&store, &socket).with_context(|| format!("cannot listen at {socket:?}"))?;
     tracing::info!(root = ?store.root(), ?socket, log = store.status().log_backend, "ready");
     sd_notify::notify(&[sd_notify::NotifyState::Ready]).context("cannot notify systemd")?;

@@ -12,7 +12,7 @@ use undo_wal::storage::Directory;
 use crate::output::count;
 
 pub(crate) fn dump(root: &Path, as_json: bool) -> Result<u8> {
-    let dir = root.join(undo_fs::HOME).join("log");
+    let dir = root.join(undo_fs::STORE_DIR).join("log");
     let log = Directory::read_only(&dir).with_context(|| format!("{dir:?}"))?;
     let (mut out, mut written, mut damaged) = (BufWriter::new(io::stdout().lock()), Ok(()), 0);
     undo_wal::inspect(&log, |entry| {

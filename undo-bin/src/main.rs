@@ -1,5 +1,6 @@
 //! The daemon and the command line.
 
+mod apply;
 mod cli;
 mod commands;
 mod daemon;
@@ -45,7 +46,7 @@ fn dispatch(global: &Global, command: Command) -> Result<u8> {
     let existing = || Root::existing(global);
     match command {
         Command::Run(flags) => Ok(run::run(global, &flags)),
-        Command::Apply { plan, hold } => commands::apply(global, &plan, hold.as_deref()),
+        Command::Apply { plan, hold } => apply::apply(global, &plan, hold.as_deref()),
         Command::Diff { id, patch } => commands::diff(&existing()?, &id, patch),
         Command::Commit { id } => commands::commit(&existing()?, &id),
         Command::Rollback { id } => commands::rollback(&existing()?, &id),

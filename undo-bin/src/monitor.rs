@@ -45,7 +45,7 @@ const GAUGES: &[(&str, &str)] = &[
     ),
     ("undo_failing_transactions", "Transactions whose last attempt at a revert or a clean-up failed."),
     ("undo_rescued_entries", "Entries that are in .undo/rescued now, up to 10000."),
-    ("undo_held_bytes", "Bytes of undo that unfinished transactions hold, by phase."),
+    ("undo_pending_bytes", "Bytes of undo that unfinished transactions hold, by phase."),
     ("undo_wal_size_bytes", "Disk space that the log takes, in bytes."),
     ("undo_index_size_bytes", "Disk space that the version index takes, in bytes."),
     ("undo_recovery_duration_seconds", "Seconds that opening the store took."),
@@ -83,7 +83,8 @@ pub(crate) fn refresh(store: &Store) {
     let status = store.status();
     let in_phase = |phase| status.transactions.iter().filter(move |txn| txn.phase == phase);
     for (label, phase) in [("active", Phase::Active), ("prepared", Phase::Prepared), ("reverting", Phase::Aborted)] {
-        gauge!("undo_held_bytes", "phase" => label).set(in_phase(phase).map(|txn| txn.undo_bytes).sum::<u64>() as f64);
+        gauge!("undo_pending_bytes", "phase" => label)
+            .set(in_phase(phase).map(|txn| txn.undo_bytes).sum::<u64>() as f64);
         if phase != Phase::Aborted {
             gauge!("undo_open_transactions", "phase" => label).set(in_phase(phase).count() as f64);
         }

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use humansize::{BINARY, format_size};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
-use undo_rpc::Kind;
+use undo_rpc::ErrorKind;
 use undo_rpc::reply::Status;
 
 use crate::root::Root;
@@ -20,8 +20,10 @@ pub(crate) struct Usage(pub(crate) String);
 
 /// A path as it is, or quoted if it holds anything unusual.
 pub(crate) fn shown(path: &[u8]) -> String {
-    let quoted = format!("{:?}", std::ffi::OsStr::from_bytes(path));
-    if quoted.contains('\\') { quoted } else { quoted.trim_matches('"').into() }
+    // Within a text this leaves combining marks alone, which many scripts need.
+    let is_plain = |text: &&str| text.split('\'').all(|part| part.escape_debug().eq(part.chars()));
+    let plain = str::from_utf8(path).ok().filter(is_plain);
+    plain.map_or_else(|| format!("{:?}", std::ffi::OsStr::from_bytes(path)), Into::into)
 }
 
 pub(crate) fn without_controls(text: &str, kept: &[char]) -> String {
@@ -62,8 +64,8 @@ pub(crate) fn report(error: &anyhow::Error, as_json: bool) -> u8 {
     let is_pending =
         error.downcast_ref::<undo_fs::Error>().is_some_and(|error| error.kind() == undo_fs::ErrorKind::RevertFailed);
     match refusal.map(|refusal| refusal.kind) {
-        Some(Kind::OutcomeUnknown) => status::OUTCOME_UNKNOWN,
-        Some(Kind::RevertFailed) => status::NEEDS_ATTENTION,
+        Some(ErrorKind::OutcomeUnknown) => status::OUTCOME_UNKNOWN,
+        Some(ErrorKind::RevertFailed) => status::NEEDS_ATTENTION,
         _ if is_pending => status::NEEDS_ATTENTION,
         _ if error.is::<Usage>() => status::USAGE,
         _ => status::FAILED,

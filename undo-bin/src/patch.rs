@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use similar::TextDiff;
 use undo_rpc::Client;
-use undo_rpc::reply::{Change, How, Stat, Type};
+use undo_rpc::reply::{Change, ChangeKind, FileType, Stat};
 
 use crate::output::{shown, without_controls};
 
@@ -23,11 +23,14 @@ struct Printer<'a> {
     out: BufWriter<io::StdoutLock<'static>>,
     /// Old paths that are renamed, or already shown as deleted.
     accounted_for: HashSet<PathBuf>,
+    /// Committed directories that are reached without a symlink.
+    old_dirs: HashSet<PathBuf>,
 }
 
 pub(crate) fn print(client: &mut Client, id: &str, changes: Vec<Change>) -> Result<()> {
     let accounted_for = changes.iter().filter_map(|change| Some(change.from.clone()?.into())).collect();
-    let mut printer = Printer { client, out: BufWriter::new(io::stdout().lock()), accounted_for };
+    let (out, old_dirs) = (BufWriter::new(io::stdout().lock()), [PathBuf::new()].into());
+    let mut printer = Printer { client, out, accounted_for, old_dirs };
     // A change beneath a renamed directory has its old version under the old name.
     let renames: std::collections::HashMap<PathBuf, PathBuf> =
         changes.iter().filter_map(|change| Some((change.path.clone().into(), change.from.clone()?.into()))).collect();
@@ -39,16 +42,17 @@ pub(crate) fn print(client: &mut Client, id: &str, changes: Vec<Change>) -> Resu
     };
     for Change { path, change, .. } in changes {
         let path = PathBuf::from(path);
-        if change == How::Renamed {
+        if change == ChangeKind::Renamed {
             let replaced = printer.side(path.clone(), None)?;
             printer.pair(replaced, None)?;
         }
         let old = match change {
-            How::Added => None,
-            How::Removed => printer.side(path.clone(), None)?,
-            How::Modified | How::Renamed => printer.side(old_path(&path), None)?,
+            ChangeKind::Added => None,
+            ChangeKind::Modified if printer.accounted_for.contains(&old_path(&path)) => None,
+            ChangeKind::Removed => printer.side(path.clone(), None)?,
+            ChangeKind::Modified | ChangeKind::Renamed => printer.side(old_path(&path), None)?,
         };
-        let new = if change == How::Removed { None } else { printer.side(path, Some(id))? };
+        let new = if change == ChangeKind::Removed { None } else { printer.side(path, Some(id))? };
         printer.pair(old, new)?;
     }
     Ok(printer.out.flush()?)
@@ -60,14 +64,21 @@ fn label(prefix: &str, side: &Side) -> String {
 
 fn git_mode(side: &Side) -> u32 {
     match side.stat.kind {
-        Type::Symlink => 0o120_000,
-        Type::Dir => 0o040_000 | side.stat.mode.0,
-        Type::File | Type::Other => 0o100_000 | side.stat.mode.0,
+        FileType::Symlink => 0o120_000,
+        FileType::Dir => 0o040_000 | side.stat.mode.0,
+        FileType::File | FileType::Other => 0o100_000 | side.stat.mode.0,
     }
 }
 
 impl Printer<'_> {
     fn side<'a>(&mut self, path: PathBuf, held: Option<&'a str>) -> Result<Option<Side<'a>>> {
+        // What a committed symlink leads to was never at this path.
+        if let Some(dir) = path.parent().filter(|dir| held.is_none() && !self.old_dirs.contains(*dir)) {
+            match self.side(dir.into(), None)? {
+                Some(dir) if dir.stat.kind == FileType::Dir => _ = self.old_dirs.insert(dir.path),
+                _ => return Ok(None),
+            }
+        }
         let is_absent = |errno| {
             matches!(io::Error::from_raw_os_error(errno).kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
         };
@@ -80,12 +91,31 @@ impl Printer<'_> {
     /// `None` if it is not text, or is too large to read at once.
     fn text(&mut self, side: &Option<Side>) -> Result<Option<String>> {
         let bytes = match side {
-            Some(Side { path, held, stat }) if stat.kind == Type::File => {
+            Some(Side { path, held, stat }) if stat.kind == FileType::File => {
                 Some(self.client.read(path, 0, *held)?).filter(|read| read.eof).map(|read| read.data.0)
             }
             side => Some(side.as_ref().and_then(|side| side.stat.target.clone()).unwrap_or_default().0),
         };
         Ok(bytes.filter(|bytes| !bytes.contains(&0)).and_then(|bytes| String::from_utf8(bytes).ok()))
+    }
+
+    fn have_same_bytes(&mut self, a: &Side, b: &Side) -> Result<bool> {
+        let mut offset = 0;
+        while a.stat.size == b.stat.size {
+            let part = self.client.read(&a.path, offset, a.held)?;
+            if part != self.client.read(&b.path, offset, b.held)? {
+                break;
+            } else if part.eof {
+                return Ok(true);
+            }
+            offset += part.data.0.len() as u64;
+        }
+        Ok(false)
+    }
+
+    /// For what a unified diff cannot say. `patch` and `git apply` skip such a line.
+    fn remark(&mut self, side: &Side, what: impl std::fmt::Display) -> Result<()> {
+        Ok(writeln!(self.out, "# {}: {what}", label("", side))?)
     }
 
     fn removed_entries(&mut self, dir: &Path) -> Result<()> {
@@ -102,14 +132,18 @@ impl Printer<'_> {
     }
 
     fn pair(&mut self, old: Option<Side>, new: Option<Side>) -> Result<()> {
-        let is_dir = |side: &Side| side.stat.kind == Type::Dir;
+        let is_dir = |side: &Side| side.stat.kind == FileType::Dir;
         let (first, last) = match (&old, &new) {
-            (Some(a), Some(b)) if a.stat.kind != b.stat.kind => {
+            (Some(a), Some(b)) if a.stat.kind != b.stat.kind || is_dir(a) && a.stat.ino != b.stat.ino => {
                 return self.pair(old, None).and_then(|()| self.pair(None, new));
             }
             (Some(gone), None) if !self.accounted_for.insert(gone.path.clone()) => return Ok(()),
-            (Some(dir), None) if is_dir(dir) => return self.removed_entries(&dir.path),
-            (None, Some(dir)) if is_dir(dir) => return Ok(()),
+            (Some(dir), None) if is_dir(dir) => {
+                return self.removed_entries(&dir.path).and_then(|()| self.remark(dir, "directory removed"));
+            }
+            (None, Some(dir)) if is_dir(dir) => {
+                return self.remark(dir, format_args!("new directory, mode {:04o}", dir.stat.mode.0));
+            }
             (Some(a), Some(b)) => (a, b),
             (Some(only), None) | (None, Some(only)) => (only, only),
             (None, None) => return Ok(()),
@@ -140,15 +174,24 @@ impl Printer<'_> {
             }
             _ if old.is_some()
                 && new.is_some()
-                && (&first.stat.ino, &first.stat.mtime) == (&last.stat.ino, &last.stat.mtime) =>
+                && (last.stat.kind != FileType::File || self.have_same_bytes(first, last)?) =>
             {
                 String::new()
             }
             _ => format!("Binary files {} and {} differ\n", name(&old, &a), name(&new, &b)),
         };
         let body = if io::stdout().is_terminal() { without_controls(&body, &['\n', '\t']) } else { body };
+        let [old_owner, new_owner] = [first, last].map(|side| format!("{}:{}", side.stat.uid, side.stat.gid));
+        if old_owner != new_owner {
+            self.remark(last, format_args!("owner {old_owner} -> {new_owner}"))?;
+        }
+        if first.stat.xattrs != last.stat.xattrs {
+            self.remark(last, "extended attributes changed")?;
+        }
         if !header.is_empty() || !body.is_empty() {
             write!(self.out, "diff --git {a} {b}\n{header}{body}")?;
+        } else if first.stat.mtime != last.stat.mtime && !is_dir(last) {
+            self.remark(last, "mtime changed")?;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use undo_fs::{ErrorKind, HOME, Options, Store};
+use undo_fs::{ErrorKind, Options, STORE_DIR, Store};
 use undo_rpc::Client;
 
 use crate::cli::Global;
@@ -24,7 +24,7 @@ pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
 /// The root, for a command that must not make a store.
 pub(crate) fn with_store(global: &Global) -> Result<PathBuf> {
     let root = choose(global)?;
-    ensure!(root.join(HOME).try_exists().with_context(|| format!("{root:?}"))?, "{root:?} has no store");
+    ensure!(root.join(STORE_DIR).try_exists().with_context(|| format!("{root:?}"))?, "{root:?} has no store");
     Ok(root)
 }
 
@@ -36,7 +36,7 @@ pub(crate) fn open_or_connect(root: &Path, options: &Options) -> Result<Result<S
     );
     let mut has_waited = false;
     loop {
-        if let Some(client) = Client::find(root).with_context(|| format!("{:?}", root.join(HOME)))? {
+        if let Some(client) = Client::find(root).with_context(|| format!("{:?}", root.join(STORE_DIR)))? {
             return Ok(Err(client));
         }
         match options.open(root) {
@@ -45,6 +45,9 @@ pub(crate) fn open_or_connect(root: &Path, options: &Options) -> Result<Result<S
         }
         if !std::mem::replace(&mut has_waited, true) {
             note(format_args!("waiting for another process to finish with {root:?}"));
+            if let Some(socket) = Client::socket_of(root).ok().filter(|socket| !socket.exists()) {
+                note(format_args!("if that is a daemon, restart it: its socket {socket:?} has been removed"));
+            }
         }
     }
 }
@@ -106,6 +109,13 @@ impl Root {
             drop(done);
             Ok(drained?)
         })
+    }
+
+    /// Drains. The inner error says why the directory still shows aborted changes.
+    pub(crate) fn settle(&self) -> Result<Result<()>> {
+        let drained = self.drain();
+        // A clean-up that fails leaves the directory right.
+        Ok(if drained.is_err() && !self.client()?.status()?.reverting.is_empty() { drained } else { Ok(()) })
     }
 
     /// Drains, and reports what needs the user's attention. Returns the exit status for a command that worked.

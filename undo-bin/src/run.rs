@@ -9,8 +9,8 @@ use std::process::ExitStatus;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use serde_json::json;
-use undo_rpc::reply::{Change, How};
+use serde_json::{Value, json};
+use undo_rpc::reply::{Change, ChangeKind};
 use undo_rpc::{Client, Op};
 
 use crate::cli::Global;
@@ -110,11 +110,8 @@ pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
 fn begin(global: &Global, flags: &Run) -> Result<(Root, Client)> {
     let root = Root::open(global)?;
     // The command reads the directory directly.
-    let (drained, mut client) = (root.drain(), root.client()?);
-    // A clean-up that fails leaves the directory right.
-    if drained.is_err() && !client.status()?.reverting.is_empty() {
-        drained.context("the command was not run, because an earlier undo is still pending")?;
-    }
+    root.settle()?.context("the command was not run, because an earlier undo is still pending")?;
+    let mut client = root.client()?;
     if let Some(id) = &flags.hold {
         let is_taken = client.status()?.prepared.iter().any(|held| held.gid.as_ref() == Some(id));
         ensure!(!is_taken, "the command was not run, because a transaction is already held as {id:?}");
@@ -160,7 +157,7 @@ fn exit_status(status: ExitStatus) -> u8 {
 
 impl Outcome<'_> {
     fn report(&self, as_json: bool, lists_changes: bool, is_whole: bool) {
-        let kinds = [How::Added, How::Modified, How::Renamed, How::Removed];
+        let kinds = [ChangeKind::Added, ChangeKind::Modified, ChangeKind::Renamed, ChangeKind::Removed];
         let count = |kind| Some(self.changes.as_ref()?.iter().filter(|change| change.change == kind).count());
         let [added, modified, renamed, removed] = kinds.map(count);
         let counts = [(added, "added"), (modified, "modified"), (renamed, "renamed"), (removed, "removed")];
@@ -188,7 +185,8 @@ impl Outcome<'_> {
             } else if lists_changes {
                 value["changes"] = json!(self.changes);
             }
-            return say(true, value, text);
+            // The command's last line may be unfinished.
+            return say(false, Value::Null, format_args!("\n{value}"));
         }
         if lists_changes && let Err(error) = print_changes(self.changes.as_deref().unwrap_or_default(), false) {
             note(format_args!("cannot list the changes: {error}"));

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -24,8 +25,18 @@ pub(crate) fn catch() -> Result<Arc<AtomicUsize>> {
     Ok(caught)
 }
 
+pub(crate) fn check(caught: &AtomicUsize) -> io::Result<()> {
+    if caught.load(Ordering::SeqCst) == 0 { Ok(()) } else { Err(io::Error::other("stopped by a signal")) }
+}
+
 /// A file whose reads fail once a signal has been caught, also while they wait for a pipe.
 pub(crate) struct Interruptible(pub(crate) File, pub(crate) Arc<AtomicUsize>);
+
+impl AsFd for Interruptible {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 impl Read for Interruptible {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -33,9 +44,8 @@ impl Read for Interruptible {
         loop {
             let ready = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&pause)))?;
             // Looked at after the wait: the signal may have ended the plan's writer too, halfway through.
-            if self.1.load(Ordering::SeqCst) != 0 {
-                return Err(io::Error::other("stopped by a signal"));
-            } else if ready > 0 {
+            check(&self.1)?;
+            if ready > 0 {
                 return self.0.read(buffer);
             }
         }

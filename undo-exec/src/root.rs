@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags};
 use rustix::io::{Errno, Result};
-use undo_fs::HOME;
+use undo_fs::STORE_DIR;
 
 use crate::credentials::Proc;
 
@@ -17,7 +17,7 @@ use crate::credentials::Proc;
 /// Such a process must not wait for that store, since the transaction is waiting for the process.
 pub fn is_supervised(root: &Path) -> bool {
     // The kernel would say that no such name exists. A supervisor refuses every change in there first.
-    rustix::fs::rmdir(root.join(HOME).join("is-supervised")) == Err(Errno::PERM)
+    rustix::fs::rmdir(root.join(STORE_DIR).join("is-supervised")) == Err(Errno::PERM)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +101,7 @@ pub(crate) enum Place {
 impl Place {
     fn beneath(path: &[u8]) -> Place {
         let mut names = path.split(|&byte| byte == b'/');
-        if names.next() != Some(HOME.as_bytes()) {
+        if names.next() != Some(STORE_DIR.as_bytes()) {
             Place::Inside(OsStr::from_bytes(if path.is_empty() { b"." } else { path }).into())
         } else if names.next() == Some(b"stash") && names.count() >= 2 {
             Place::Removed
@@ -139,7 +139,7 @@ impl Root {
 
     /// This process's descriptors for the store's directory and its entries. One of them bears its lock.
     pub(crate) fn locks(&self) -> io::Result<Vec<RawFd>> {
-        let (home, mut locks) = (Path::new(OsStr::from_bytes(&self.path)).join(HOME), Vec::new());
+        let (home, mut locks) = (Path::new(OsStr::from_bytes(&self.path)).join(STORE_DIR), Vec::new());
         for entry in std::fs::read_dir("/proc/self/fd")? {
             let entry = entry?;
             match std::fs::read_link(entry.path()) {

@@ -62,6 +62,7 @@ fn serve_to_the_end(
 ) -> Result<ExitStatus, Error> {
     let mut ending = Ending { policy, keeper, status: None, stopped_by: None, kill_at: None, warn_at: None };
     let (mut waiting, mut next_tick, mut has_callers) = (VecDeque::new(), Instant::now() + TICK, true);
+    let mut last_caller = 0;
     loop {
         let now = Instant::now();
         if now >= next_tick {
@@ -87,8 +88,14 @@ fn serve_to_the_end(
                 _ => return Err(Error::Supervisor(io::Error::other("its keeper process was killed"))),
             }
         } else if from_callers.contains(PollFlags::IN) {
-            // A signal can interrupt a call until it is received, so all are received before any is served.
-            waiting.extend(listener.receive().map_err(Error::supervisor)?);
+            // A signal can interrupt a call until it is received, so all are received before any is served. A thread
+            // that calls twice in a row is most likely alone, and is spared the look for others.
+            match listener.receive().map_err(Error::supervisor)? {
+                Some(call) if std::mem::replace(&mut last_caller, call.thread) == call.thread && waiting.is_empty() => {
+                    server.serve(listener, &call)?;
+                }
+                call => waiting.extend(call),
+            }
         } else if let Some(call) = waiting.pop_front() {
             server.serve(listener, &call)?;
         }

@@ -5,23 +5,29 @@ use std::path::Path;
 use undo_fs::Op;
 
 /// What a [`crate::Command`] needs of an open transaction, whether the store is in this process or in a daemon.
+///
+/// Pass an [`undo_fs::Transaction`]. The methods are not part of the stable interface, so do not implement it.
 pub trait Transaction {
     /// The store's root.
+    #[doc(hidden)]
     fn root(&self) -> &Path;
 
     /// Applies one operation.
     ///
     /// An error with a [`raw_os_error`](io::Error::raw_os_error) is a refusal: the command gets that `errno`, and
     /// goes on. Any other error stops the command.
+    #[doc(hidden)]
     fn attempt(&mut self, op: &Op) -> io::Result<()>;
 
     /// Records that the command may still be writing. Must fail if the transaction has.
+    #[doc(hidden)]
     fn keep_alive(&mut self) -> io::Result<()>;
 
     /// The descriptor whose closing rolls the transaction back, if the store is in another process.
     ///
     /// It is kept open until the command's last process is gone, even if this process is killed. So is the lock of
     /// a store in this process, which need not be named here.
+    #[doc(hidden)]
     fn connection(&self) -> Option<BorrowedFd<'_>> {
         None
     }

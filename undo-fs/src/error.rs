@@ -95,7 +95,7 @@ impl Error {
             Error::Busy => ErrorKind::Busy,
             Error::Engine(Engine::LockTimeout(_)) => ErrorKind::LockTimeout,
             Error::Engine(Engine::Deadlock(_)) => ErrorKind::Deadlock,
-            Error::Engine(Engine::Failed(_)) => ErrorKind::TransactionFailed,
+            Error::Engine(Engine::Failed(_) | Engine::Spent) => ErrorKind::TransactionFailed,
             Error::Engine(Engine::UnknownGid(_)) => ErrorKind::UnknownGid,
             Error::Engine(Engine::DuplicateGid(_)) => ErrorKind::DuplicateGid,
             Error::Engine(Engine::UnknownSavepoint(_)) => ErrorKind::UnknownSavepoint,
@@ -129,6 +129,15 @@ impl Error {
 
     pub(crate) fn at(self, path: impl AsRef<Path>) -> Error {
         Error::At { path: path.as_ref().into(), to: None, index: None, cause: Box::new(self) }
+    }
+}
+
+/// It keeps the kind of the `errno` behind it, and the whole error as its payload.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> io::Error {
+        let kind =
+            error.raw_os_error().map_or(io::ErrorKind::Other, |errno| io::Error::from_raw_os_error(errno).kind());
+        io::Error::new(kind, error)
     }
 }
 

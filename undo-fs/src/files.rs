@@ -15,7 +15,7 @@ use crate::disk::Disk;
 use crate::home::Home;
 use crate::key::Id;
 use crate::object::Obj;
-use crate::stash::Stash;
+use crate::stash::{Bin, Stash};
 use crate::tree::Tree;
 use crate::{Error, Result};
 
@@ -33,8 +33,8 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    pub(crate) fn new(disk: Arc<dyn Disk>, home: Home, ballast: Ballast) -> Result<Files> {
-        let stash = Stash::new(home.stash()?);
+    pub(crate) fn new(disk: Arc<dyn Disk>, home: Home, ballast: Ballast, slice: usize) -> Result<Files> {
+        let stash = Stash::new(home.stash()?, slice);
         let dirs = Mutex::new(LruCache::with_hasher(CACHED_DIRS, Default::default()));
         Ok(Files { disk, home, stash, ballast, dirs, syncer: Syncer::default() })
     }
@@ -42,6 +42,13 @@ impl Files {
     /// Notes objects that are about to change.
     pub(crate) fn touch<const N: usize>(&self, dirty: &mut Dirty, objs: [&Obj; N]) {
         objs.into_iter().for_each(|obj| self.syncer.touch(&*self.disk, dirty, obj));
+    }
+
+    /// Where transaction `xid` is to stash the object `id`. Notes it as about to change.
+    pub(crate) fn bin_for(&self, xid: Xid, id: Id, dirty: &mut Dirty) -> Result<Bin> {
+        let (shelf, bin) = self.stash.make_bin(xid, id)?;
+        self.touch(dirty, [&bin.0, &shelf.0, &self.stash.top]);
+        Ok(bin)
     }
 
     pub(crate) fn sync_now<const N: usize>(&self, objs: [&Obj; N]) -> Result<()> {
@@ -66,8 +73,7 @@ impl ResourceManager for Files {
 
     fn clean_up(&self, xid: Xid, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
         self.touch(dirty, [&self.stash.top]);
-        let Some(shelf) = self.stash.shelf(xid)? else { return Ok(true) };
-        self.stash.delete(&shelf, go_on).map_err(|error| error.at(shelf.0.trail.path()))
+        self.stash.delete(xid, go_on)
     }
 
     fn mend(&self, view: &View<Self>, image: &[u8]) -> Result<()> {

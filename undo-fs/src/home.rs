@@ -11,7 +11,7 @@ use crate::object::Obj;
 use crate::{Error, RenameFlag, Result};
 
 /// The name of the store's own directory in the root.
-pub const HOME: &str = ".undo";
+pub const STORE_DIR: &str = ".undo";
 const MARKER: &str = "format";
 /// It stands while the marker may be visible and not yet durable.
 const CLAIMING: &[u8] = b"claiming";
@@ -21,13 +21,14 @@ const WAY_OUT: &str = "to keep the tree as it is now, move .undo out of it; .und
 /// The nearest directory from `dir` upward that has a store. `dir` should be absolute and free of symlinks.
 pub fn find_root(dir: &Path) -> Option<PathBuf> {
     // Another user's store cannot be looked into, and still counts.
-    let has_store = |dir: &&Path| dir.join(HOME).is_dir() && dir.join(HOME).join(MARKER).try_exists().unwrap_or(true);
+    let has_store =
+        |dir: &&Path| dir.join(STORE_DIR).is_dir() && dir.join(STORE_DIR).join(MARKER).try_exists().unwrap_or(true);
     dir.ancestors().find(has_store).map(Into::into)
 }
 
 /// Whether `dir` has a store. What keeps this from finding out stops the caller's next call too.
 pub(crate) fn is_root(dir: &Obj) -> bool {
-    dir.node.lookup(HOME.as_bytes()).is_ok_and(|(home, _)| home.lookup(MARKER.as_bytes()).is_ok())
+    dir.node.lookup(STORE_DIR.as_bytes()).is_ok_and(|(home, _)| home.lookup(MARKER.as_bytes()).is_ok())
 }
 
 #[derive(Debug)]
@@ -41,13 +42,13 @@ impl Home {
         let node = disk.root();
         node.settle()?;
         let root = Obj::top(node.clone(), node.stat()?, Id::ROOT, b"");
-        let Obj { node, stat, .. } = root.own_dir(HOME.as_bytes())?;
-        Ok(Home { root, dir: Obj::top(node, stat, Id::of(&stat), HOME.as_bytes()) })
+        let Obj { node, stat, .. } = root.own_dir(STORE_DIR.as_bytes())?;
+        Ok(Home { root, dir: Obj::top(node, stat, Id::of(&stat), STORE_DIR.as_bytes()) })
     }
 
     /// A log that has been deleted still takes writes, and no recovery would find them.
     pub(crate) fn must_exist(&self) -> Result<()> {
-        if self.dir.node.stat()?.nlink == 0 { Err(Error::Missing(HOME.into())) } else { Ok(()) }
+        if self.dir.node.stat()?.nlink == 0 { Err(Error::Missing(STORE_DIR.into())) } else { Ok(()) }
     }
 
     pub(crate) fn stash(&self) -> Result<Obj> {
@@ -67,13 +68,13 @@ impl Home {
         let text = String::from_utf8_lossy(&text[..len]);
         let version = text.lines().next().and_then(|line| line.strip_prefix("undo-store ")?.parse::<u32>().ok());
         if let Some(version) = version.filter(|&version| version > VERSION) {
-            return Err(undo_txn::Error::Version { file: format!("{HOME}/{MARKER}"), version }.into());
+            return Err(undo_txn::Error::Version { file: format!("{STORE_DIR}/{MARKER}"), version }.into());
         }
         let has_stash =
             || self.dir.lookup(b"stash")?.map_or(Ok(false), |stash| stash.all_names(|_| Ok(false)).map(|empty| !empty));
         if !has_log && (marker.is_some() || has_stash()?) {
             return Err(Error::Refused(format!(
-                "the log in {HOME}/log is missing, so unfinished work cannot be undone; {WAY_OUT}"
+                "the log in {STORE_DIR}/log is missing, so unfinished work cannot be undone; {WAY_OUT}"
             )));
         }
         Ok(text == self.own_marker())

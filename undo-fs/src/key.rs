@@ -21,6 +21,10 @@ impl Id {
         Id((u128::from(stat.ino) << 64 | u128::from(born)).to_be_bytes())
     }
 
+    pub(crate) fn inode(self) -> u64 {
+        (u128::from_be_bytes(self.0) >> 64) as u64
+    }
+
     /// Stands for an object that is not yet made: a symlink to `target`, or something empty.
     pub(crate) fn intended(target: Option<&[u8]>) -> Id {
         let digest = target.map_or(0, |target| (target.len() as u64) << 32 | u64::from(crc32fast::hash(target)));
@@ -30,8 +34,7 @@ impl Id {
 
 impl fmt::Display for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let both = u128::from_be_bytes(self.0);
-        write!(f, "{}-{}", both >> 64, both as u64)
+        write!(f, "{}-{}", self.inode(), u128::from_be_bytes(self.0) as u64)
     }
 }
 

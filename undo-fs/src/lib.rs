@@ -49,7 +49,7 @@ mod walk;
 
 pub use describe::describe;
 pub use error::{Error, ErrorKind, Result};
-pub use home::{HOME, find_root};
+pub use home::{STORE_DIR, find_root};
 pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};
 pub use op::{Extent, Op, RenameFlag};
 pub use options::Options;
@@ -57,5 +57,5 @@ pub use reader::Reader;
 pub use store::Store;
 pub use transaction::Transaction;
 pub use undo_recovery::Mode as RecoveryMode;
-pub use undo_txn::{Phase, Recovery, Rollback, Status, TransactionStatus, Xid};
+pub use undo_txn::{Error as EngineError, Phase, Recovery, Rollback, Status, TransactionStatus, Xid};
 pub use undo_wal::storage::Backend;

@@ -10,6 +10,7 @@ use crate::Result;
 use crate::image::{Image, ObjectImage};
 use crate::key::{self, Id, Key, Place};
 use crate::object::Obj;
+use crate::stash::Bin;
 use crate::tree::Tree;
 
 #[derive(Default)]
@@ -98,11 +99,10 @@ impl Tree<'_> {
         if noted.is_some() {
             return Ok(noted);
         }
-        let shelves = noters.into_iter().filter_map(|xid| self.files.stash.shelf(xid).transpose());
-        let shelves = shelves.collect::<Result<Vec<_>>>()?;
-        let quick = shelves.iter().map(|shelf| shelf.find(id));
+        let stash = &self.files.stash;
+        let quick = noters.iter().map(|&xid| stash.fetch(xid, id, Bin::find));
         // A directory has one link, so its names have no gaps.
-        let slow = shelves.iter().filter(|_| search.open.len() == 1).map(|shelf| shelf.search(id));
-        quick.chain(slow).find_map(Result::transpose).transpose()
+        let slow = noters.iter().filter(|_| search.open.len() == 1).map(|&xid| stash.fetch(xid, id, Bin::search));
+        Ok(quick.chain(slow).find_map(Result::transpose).transpose()?.map(|(_, link)| link))
     }
 }

@@ -139,10 +139,9 @@ impl Attributes {
         Attributes { mode: stat.mode, uid: stat.uid, gid: stat.gid, size: stat.size, mtime: stat.mtime, xattrs }
     }
 
-    /// Gives `node` this owner, these xattrs and this mode. The order matters: a chown clears setuid bits and
-    /// capabilities, and an ACL rewrites the mode.
-    pub(crate) fn impose(&self, node: &dyn Node) -> Result<Stat> {
-        let mut stat = node.stat()?;
+    /// Gives `node`, whose owner and mode are those of `stat`, this owner, these xattrs and this mode. The order
+    /// matters: a chown clears setuid bits and capabilities, and an ACL rewrites the mode.
+    pub(crate) fn impose(&self, node: &dyn Node, mut stat: Stat) -> Result<Stat> {
         let mut mode_is_known = true;
         if (stat.uid, stat.gid) != (self.uid, self.gid) {
             node.chown(Some(self.uid), Some(self.gid))?;

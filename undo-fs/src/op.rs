@@ -29,6 +29,7 @@ pub enum Extent {
 /// One operation, for [`crate::Transaction::apply`]. Each succeeds or fails as its system call would.
 ///
 /// Paths are relative to the root. A symlink as the last component is never followed. The umask does not apply.
+/// No variant will gain a field: a new option comes as a new variant.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant explains its fields")]

@@ -13,11 +13,12 @@ use undo_wal::storage::{Backend, Directory, Storage};
 use crate::ballast::Ballast;
 use crate::disk::{Disk, Linux};
 use crate::files::Files;
-use crate::home::{HOME, Home, find_root};
+use crate::home::{Home, STORE_DIR, find_root};
 use crate::{Error, Result, Store};
 
 /// How to open a [`Store`].
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Options {
     config: Config,
     workers: usize,
@@ -42,7 +43,7 @@ impl Options {
         Options { recovery, ..self }
     }
 
-    /// How the log is written.
+    /// Whether io_uring is used, for the log and to sync a commit's files side by side.
     pub fn backend(self, backend: Backend) -> Self {
         Options { backend, ..self }
     }
@@ -78,15 +79,15 @@ impl Options {
         let root = root.as_ref();
         let open = || {
             make_root(&std::path::absolute(root)?)?;
-            let disk = Arc::new(Linux::open(root)?);
+            let disk = Arc::new(Linux::open(root, self.backend)?);
             // Files that root made in another user's store would lock that user out.
-            let owner = disk.path().join(HOME).metadata().map_or(disk.uid(), |home| home.uid());
+            let owner = disk.path().join(STORE_DIR).metadata().map_or(disk.uid(), |home| home.uid());
             if owner != disk.uid() {
                 return Err(Error::Refused(format!(
                     "its store belongs to user {owner}, and only that user may open it"
                 )));
             }
-            let log = disk.path().join(HOME).join("log");
+            let log = disk.path().join(STORE_DIR).join("log");
             self.open_on(disk, || Ok(Arc::new(Directory::open(log, self.backend)?)))
         };
         open().map_err(|error| error.at(root))
@@ -114,8 +115,8 @@ impl Options {
                 |txn: &undo_txn::TransactionStatus| matches!(txn.phase, Phase::Aborted | Phase::Prepared);
             home.claim(&**disk, engine.status().transactions.iter().any(is_unfinished))
         };
-        let engine =
-            undo_recovery::recover(log, Files::new(disk, home, ballast)?, self.config.clone(), self.recovery, inspect)?;
+        let files = Files::new(disk, home, ballast, self.config.revert_slice)?;
+        let engine = undo_recovery::recover(log, files, self.config.clone(), self.recovery, inspect)?;
         Store::start(engine, self.workers)
     }
 }
@@ -126,7 +127,7 @@ fn make_root(root: &Path) -> Result<()> {
     let existing = root.ancestors().nth(missing).unwrap_or(root).canonicalize()?;
     if let Some(outer) = if missing > 0 { Some(&*existing) } else { existing.parent() }.and_then(find_root) {
         return Err(Error::Refused(format!(
-            "it lies within the root {outer:?}, and roots cannot nest; if that one is a mistake, and idle, remove its {HOME}"
+            "it lies within the root {outer:?}, and roots cannot nest; if that one is a mistake, and idle, remove its {STORE_DIR}"
         )));
     }
     if missing > 0 {

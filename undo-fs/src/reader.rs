@@ -85,7 +85,7 @@ struct Stream<'a> {
 
 impl io::Read for Stream<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (data, _) = self.reader.read_at(&self.path, self.offset, buffer.len()).map_err(io::Error::other)?;
+        let (data, _) = self.reader.read_at(&self.path, self.offset, buffer.len())?;
         buffer[..data.len()].copy_from_slice(&data);
         self.offset += data.len() as u64;
         Ok(data.len())

@@ -1,61 +1,108 @@
 //! The stash: where a transaction keeps what it has removed or replaced, until it is cleaned up.
 //!
-//! Each transaction has a directory. An object's links there are named by its identity, and then `.1`, `.2`, ….
+//! Each transaction has a directory, its *shelf*. An object's links are named by its identity, and then `.1`, `.2`, ….
+//! The first few lie on the shelf itself, and the rest in subdirectories by inode number. In one large hashed
+//! directory each move would dirty another block, and the first write after an abort would wait for all of them.
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use undo_txn::Xid;
 
 use crate::error::unless;
 use crate::key::Id;
-use crate::object::Obj;
+use crate::object::{Obj, Trail};
 use crate::{RenameFlag, Result};
 
 /// Clean-up moves a directory that lies deeper than this to the top, so it needs few descriptors.
 const MAX_DEPTH: usize = 32;
+const MAX_LOOSE: usize = 256;
 
 #[derive(Debug)]
 pub(crate) struct Stash {
     pub(crate) top: Obj,
-    last_used: Mutex<Option<(Xid, Obj)>>,
+    /// How many links go on a shelf itself, since the store was opened.
+    max_loose: usize,
+    loose: Mutex<HashMap<Xid, usize>>,
+    /// The shelf, and the subdirectory of one, that were used last.
+    last_used: Mutex<[Option<Obj>; 2]>,
 }
 
-/// One transaction's directory.
-#[derive(Debug)]
-pub(crate) struct Shelf(pub(crate) Obj);
+/// A shelf or one of its subdirectories.
+#[derive(Clone, Debug)]
+pub(crate) struct Bin(pub(crate) Obj);
+
+/// Part of the format. Files that were made together have close numbers, and are likely to be removed together.
+fn bin_name(id: Id) -> String {
+    (id.inode() / 1024 % 1024).to_string()
+}
 
 impl Stash {
-    pub(crate) fn new(top: Obj) -> Stash {
-        Stash { top, last_used: Mutex::default() }
+    /// `slice` is how many records a revert undoes between two syncs.
+    pub(crate) fn new(top: Obj, slice: usize) -> Stash {
+        Stash { top, max_loose: slice.min(MAX_LOOSE), loose: Mutex::default(), last_used: Mutex::default() }
     }
 
-    pub(crate) fn shelf(&self, xid: Xid) -> Result<Option<Shelf>> {
-        let mut last_used = self.last_used.lock();
-        if last_used.as_ref().is_none_or(|(last, _)| *last != xid) {
-            let Some(dir) = self.top.lookup(xid.to_string().as_bytes())? else { return Ok(None) };
-            *last_used = Some((xid, dir));
+    fn open(&self, parent: &Obj, name: &str) -> Result<Option<Bin>> {
+        let last = &mut self.last_used.lock()[usize::from(parent.id() != self.top.id())];
+        if last.as_ref().is_none_or(|last| last.trail.place() != parent.slot(name.as_bytes())) {
+            let Some(dir) = parent.lookup(name.as_bytes())? else { return Ok(None) };
+            *last = Some(dir);
         }
-        Ok(last_used.as_ref().map(|(_, dir)| Shelf(dir.clone())))
+        Ok(last.clone().map(Bin))
     }
 
-    pub(crate) fn make_shelf(&self, xid: Xid) -> Result<Shelf> {
-        self.shelf(xid)?.map_or_else(|| self.top.own_dir(xid.to_string().as_bytes()).map(Shelf), Ok)
+    fn make(&self, parent: &Obj, name: &str) -> Result<Bin> {
+        self.open(parent, name)?.map_or_else(|| parent.own_dir(name.as_bytes()).map(Bin), Ok)
+    }
+
+    pub(crate) fn shelf(&self, xid: Xid) -> Result<Option<Bin>> {
+        self.open(&self.top, &xid.to_string())
+    }
+
+    /// The transaction's shelf, and the bin that its next link to `id` goes in.
+    pub(crate) fn make_bin(&self, xid: Xid, id: Id) -> Result<(Bin, Bin)> {
+        let shelf = self.make(&self.top, &xid.to_string())?;
+        let count = *self.loose.lock().entry(xid).and_modify(|count| *count += 1).or_default();
+        let bin = if count < self.max_loose { shelf.clone() } else { self.make(&shelf.0, &bin_name(id))? };
+        Ok((shelf, bin))
+    }
+
+    /// The directory and the link that `look`, which is [`Bin::find`] or [`Bin::search`], finds for `id`.
+    pub(crate) fn fetch(&self, xid: Xid, id: Id, look: Look) -> Result<Option<(Obj, Obj)>> {
+        let Some(shelf) = self.shelf(xid)? else { return Ok(None) };
+        for bin in self.open(&shelf.0, &bin_name(id))?.into_iter().chain([shelf]) {
+            if let Some(link) = look(&bin, id)? {
+                return Ok(Some((bin.0, link)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether `dir` is a bin, as against a directory of the tree, stashed or not.
+    pub(crate) fn is_bin(&self, dir: &Obj) -> bool {
+        let is_number = |step: &&Trail| step.name.iter().all(u8::is_ascii_digit);
+        dir.trail.ancestry().find(|step| !is_number(step)).is_some_and(|step| step.id == self.top.id())
     }
 
     /// Call it when a shelf has gone.
     pub(crate) fn forget_shelves(&self) {
-        *self.last_used.lock() = None;
+        *self.last_used.lock() = [None, None];
     }
 
-    /// Deletes a shelf with all that it holds. Returns whether it finished.
-    pub(crate) fn delete(&self, shelf: &Shelf, go_on: &dyn Fn() -> bool) -> Result<bool> {
-        let deleted = delete_dir(&self.top, &shelf.0, shelf, 0, go_on);
+    /// Deletes a transaction's shelf with all that it holds. Returns whether it finished.
+    pub(crate) fn delete(&self, xid: Xid, go_on: &dyn Fn() -> bool) -> Result<bool> {
+        self.loose.lock().remove(&xid);
+        let Some(shelf) = self.shelf(xid)? else { return Ok(true) };
+        let deleted = delete_dir(&self.top, &shelf.0, &shelf, 0, go_on);
         self.forget_shelves();
-        deleted
+        deleted.map_err(|error| error.at(shelf.0.trail.path()))
     }
 }
 
-fn delete_dir(parent: &Obj, dir: &Obj, shelf: &Shelf, depth: usize, go_on: &dyn Fn() -> bool) -> Result<bool> {
+type Look = fn(&Bin, Id) -> Result<Option<Obj>>;
+
+fn delete_dir(parent: &Obj, dir: &Obj, shelf: &Bin, depth: usize, go_on: &dyn Fn() -> bool) -> Result<bool> {
     if dir.stat.mode & 0o700 != 0o700 {
         // If it is not ours to change, it may still be ours to empty.
         unless(Errno::PERM, dir.node.chmod(dir.stat.mode | 0o700))?;
@@ -88,7 +135,7 @@ fn name(id: Id, number: u64) -> Vec<u8> {
     if number == 0 { id.to_string() } else { format!("{id}.{number}") }.into_bytes()
 }
 
-impl Shelf {
+impl Bin {
     /// A number that is free, and is 0 or follows one that is taken.
     fn height(&self, id: Id) -> Result<u64> {
         let is_taken = |number| self.0.lookup(&name(id, number)).map(|found| found.is_some());
@@ -123,7 +170,7 @@ impl Shelf {
         links.by_ref().flatten().find(|link| link.as_ref().map_or(true, |link| link.id() == id)).transpose()
     }
 
-    /// Like [`Shelf::find`], also where a power cut has left gaps in the numbers. It reads the whole shelf.
+    /// Like [`Bin::find`], also where a power cut has left gaps in the numbers. It reads the whole bin.
     pub(crate) fn search(&self, id: Id) -> Result<Option<Obj>> {
         let (prefix, mut found) = (name(id, 0), None);
         self.0.all_names(|name| {

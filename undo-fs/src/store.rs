@@ -73,7 +73,7 @@ impl Store {
     }
 
     /// Reads the committed state with the changes of the transaction that is prepared as `gid`.
-    pub fn prepared<'a>(&'a self, gid: &'a str) -> Reader<'a> {
+    pub fn prepared_reader<'a>(&'a self, gid: &'a str) -> Reader<'a> {
         Reader(Viewpoint::Prepared(&self.0.engine, gid))
     }
 

@@ -105,7 +105,9 @@ impl Transaction {
     pub fn keep_alive(&mut self) -> Result<()> {
         // No pin holds back another program.
         self.parents.clear();
-        self.inner.check().and_then(|()| self.inner.keep_alive())
+        self.inner.check()?;
+        self.inner.resource().home.must_exist().inspect_err(|error| self.fail(error))?;
+        self.inner.keep_alive()
     }
 
     /// Marks the transaction as failed, as a failed change would.
@@ -254,7 +256,8 @@ impl Transaction {
     /// Makes the changes durable, and leaves the decision to [`crate::Store::commit_prepared`] or
     /// [`crate::Store::rollback_prepared`], after any number of crashes.
     ///
-    /// On success this handle is spent, and dropping it does nothing. On an error the transaction has failed.
+    /// On success, or if the outcome is unknown, this handle is spent: dropping it does nothing, and its methods
+    /// fail. After any other error the transaction has failed, and can be rolled back.
     pub fn prepare(&mut self, gid: &str) -> Result<()> {
         self.take_back_lent()?;
         self.inner.prepare(gid)

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use undo_txn::{Holder, View, Xid};
 
 use crate::Result;
+use crate::disk::Stat;
 use crate::files::Files;
 use crate::image::{Attributes, Image, MendImage, ObjectImage, SlotImage, State};
 use crate::key::{self, Id, Key, Place, Role};
@@ -75,11 +76,14 @@ impl<'a> Tree<'a> {
         Ok(self.view.holder(&Key::Note { id, xid: self.view.xid(), role, place }.encode())?.is_some())
     }
 
-    /// The oldest image of `key`, if this view's transaction has changed it and it is not yet restored.
+    /// This view's transaction's hold on `key`, if it has changed it and it is not yet restored.
+    pub(crate) fn own_change(&self, key: Key) -> Result<Option<Holder>> {
+        Ok(self.view.holder(&key.encode())?.filter(|holder| holder.xid == self.view.xid() && holder.has_changed_it()))
+    }
+
+    /// The oldest image of such a key.
     pub(crate) fn own_image(&self, key: Key) -> Result<Option<Bytes>> {
-        let holder = self.view.holder(&key.encode())?;
-        let own = holder.filter(|holder| holder.xid == self.view.xid() && holder.has_changed_it());
-        own.map(|own| self.view.image(&own)).transpose()
+        self.own_change(key)?.map(|own| self.view.image(&own)).transpose()
     }
 
     /// It stays true once the revert has passed that record: the object may be in a slot that was logged earlier.
@@ -149,16 +153,16 @@ impl<'a> Tree<'a> {
         let MendImage { id, mode, rest, trail } = Image::decode(image)?;
         let Some(obj) = self.locate_along(id, &trail)? else { return Ok(()) };
         match rest {
-            Some(attributes) => self.put_back(&obj, &attributes)?,
+            Some(attributes) => self.put_back(&obj, obj.node.stat()?, &attributes)?,
             None if obj.node.stat()?.mode != mode => obj.node.chmod(mode)?,
             None => {}
         }
         self.files.sync_now([&obj])
     }
 
-    /// Gives `obj` all of `attributes` but the size.
-    pub(crate) fn put_back(&self, obj: &Obj, attributes: &Attributes) -> Result<()> {
-        let stat = attributes.impose(&*obj.node)?;
+    /// Gives `obj`, which is now as `stat` says, all of `attributes` but the size.
+    pub(crate) fn put_back(&self, obj: &Obj, stat: Stat, attributes: &Attributes) -> Result<()> {
+        let stat = attributes.impose(&*obj.node, stat)?;
         if stat.mtime != attributes.mtime {
             match obj.node.set_mtime(attributes.mtime).map_err(crate::Error::from) {
                 // Only its owner may set a file's mtime, though others may write to it.

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 
 use crate::error::errno;
 use crate::files::Files;
-use crate::home::HOME;
+use crate::home::STORE_DIR;
 use crate::key::{Id, Place};
 use crate::object::{Obj, bytes_of, path_of};
 use crate::{Error, FileType, Result};
@@ -164,7 +164,7 @@ fn child(guide: &impl Guide, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
 }
 
 pub(crate) fn is_home(dir: &Obj, name: &[u8]) -> bool {
-    dir.id() == Id::ROOT && name == HOME.as_bytes()
+    dir.id() == Id::ROOT && name == STORE_DIR.as_bytes()
 }
 
 pub(crate) fn resolve(guide: &impl Guide, path: &Path) -> Result<Target> {

@@ -19,6 +19,7 @@ mod codec;
 mod ids;
 mod record;
 
+pub use bytes::Bytes;
 pub use codec::{Error, MAX_IMAGE, MAX_KEY};
 pub use ids::{Lsn, Xid};
 pub use record::{Body, Change, Record};

@@ -46,16 +46,27 @@ pub enum Mode {
     Blocking,
 }
 
-/// Opens the engine whose log is in `dir` with default settings, making both if need be.
+/// Opens the engine whose log is in `dir` with default settings, making both if need be. The parent of `dir`
+/// must exist.
 pub fn open<R: ResourceManager>(dir: impl AsRef<Path>, resource: R) -> Result<Engine<R>, R::Error> {
-    let storage = Directory::open(dir, Backend::Auto).map_err(Error::from)?;
-    recover(Arc::new(storage), resource, Config::default(), Mode::Deferred, |_| Ok(()))
+    open_with(dir, resource, Config::default(), Mode::Deferred)
 }
 
-/// Opens the engine whose log is in `storage`, making it if need be.
+/// Like [`open`], with settings. In [`Mode::Blocking`] a revert that fails is an error too.
+pub fn open_with<R: ResourceManager>(
+    dir: impl AsRef<Path>,
+    resource: R,
+    config: Config,
+    mode: Mode,
+) -> Result<Engine<R>, R::Error> {
+    let storage = Directory::open(dir, Backend::Auto).map_err(Error::from)?;
+    recover(Arc::new(storage), resource, config, mode, |_| Ok(()))
+}
+
+/// For `undo-fs`: opens the engine whose log is in `storage`, making it if need be.
 ///
-/// `inspect` sees the engine before anything is undone, and can refuse it. In [`Mode::Blocking`] a revert that
-/// fails is an error too.
+/// `inspect` sees the engine before anything is undone, and can refuse it.
+#[doc(hidden)]
 pub fn recover<R: ResourceManager>(
     storage: Arc<dyn Storage>,
     resource: R,

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -16,7 +16,7 @@ use crate::op::{Attempt, Fields};
 use crate::reply::{Changes, Data, Names, RolledBack, Root, Stat, Status};
 use crate::request::Request;
 use crate::session::Session;
-use crate::{Bytes, Error, Kind, Result, socket};
+use crate::{Bytes, Error, ErrorKind, Result, socket};
 
 const UPLOAD_PART: u64 = 4 << 20;
 
@@ -29,7 +29,7 @@ pub struct Client(Link);
 #[derive(Debug)]
 enum Link {
     Local(Box<Session>),
-    Remote(BufReader<UnixStream>),
+    Remote { stream: BufReader<UnixStream>, has_transaction: bool },
 }
 
 #[derive(Deserialize)]
@@ -50,19 +50,24 @@ fn exchange<T: DeserializeOwned>(stream: &mut BufReader<UnixStream>, line: &str)
 impl Client {
     /// Connects to a daemon's socket.
     pub fn connect(socket: impl AsRef<Path>) -> io::Result<Client> {
-        Ok(Client(Link::Remote(BufReader::new(socket::connect(socket.as_ref())?))))
+        Ok(Client(Link::Remote { stream: BufReader::new(socket::connect(socket.as_ref())?), has_transaction: false }))
+    }
+
+    /// Where the daemon of `root` last said that it listens.
+    pub fn socket_of(root: impl AsRef<Path>) -> io::Result<PathBuf> {
+        socket::pointer(root.as_ref()).read_link()
     }
 
     /// Connects to the daemon of `root`, if one is running.
     pub fn find(root: impl AsRef<Path>) -> Result<Option<Client>> {
         use io::ErrorKind::{ConnectionRefused, NotADirectory, NotFound};
-        let mut client = match socket::pointer(root.as_ref()).read_link().and_then(Client::connect) {
+        let mut client = match Client::socket_of(&root).and_then(Client::connect) {
             Err(error) if matches!(error.kind(), NotFound | NotADirectory | ConnectionRefused) => return Ok(None),
             connected => connected?,
         };
         // The pointer may be stale, or have been copied with the tree.
         let (served, meta) = match client.call::<Root>(Request::Root {}) {
-            Err(error) if error.kind == Kind::Io => return Ok(None),
+            Err(error) if error.kind == ErrorKind::Io => return Ok(None),
             served => (served?, root.as_ref().metadata()?),
         };
         Ok(((served.dev, served.ino) == (meta.dev().to_string(), meta.ino().to_string())).then_some(client))
@@ -74,26 +79,36 @@ impl Client {
     }
 
     fn call<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
-        let stream = match &mut self.0 {
-            Link::Remote(stream) => stream,
+        let (stream, has_transaction) = match &mut self.0 {
+            Link::Remote { stream, has_transaction } => (stream, has_transaction),
             Link::Local(session) => {
                 let value = session.handle(request.class(), Ok(request))?;
                 return serde_json::from_value(value).map_err(|error| Error::unparsed(&error));
             }
         };
-        match exchange(stream, &request.encode()?) {
-            Ok(Answer { error: Some(error), .. }) => Err(error.into()),
-            Ok(Answer { result, .. }) => {
-                result.ok_or_else(|| Error::new(Kind::Io, "the daemon's answer has no result"))
+        let decides = match request {
+            Request::Apply { .. } | Request::ApplyUpload { .. } => !*has_transaction,
+            Request::Commit {} | Request::Prepare { .. } => true,
+            Request::CommitPrepared { .. } | Request::RollbackPrepared { .. } => true,
+            _ => false,
+        };
+        let answer = exchange(stream, &request.encode()?).map_err(|error| {
+            Error::new(
+                if decides { ErrorKind::OutcomeUnknown } else { ErrorKind::Io },
+                format!("lost the daemon: {error}"),
+            )
+        })?;
+        match (request, &answer.error) {
+            (Request::Begin { .. }, None) => *has_transaction = true,
+            (Request::Commit {} | Request::Rollback { .. }, _) | (Request::Prepare { .. }, None) => {
+                *has_transaction = false
             }
-            Err(error) => {
-                use Request::{Commit, CommitPrepared, Prepare, RollbackPrepared};
-                let decides =
-                    matches!(request, Commit {} | Prepare { .. } | CommitPrepared { .. } | RollbackPrepared { .. });
-                Err(Error::new(
-                    if decides { Kind::OutcomeUnknown } else { Kind::Io },
-                    format!("lost the daemon: {error}"),
-                ))
+            _ => {}
+        }
+        match answer {
+            Answer { error: Some(error), .. } => Err(error.into()),
+            Answer { result, .. } => {
+                result.ok_or_else(|| Error::new(ErrorKind::Io, "the daemon's answer has no result"))
             }
         }
     }
@@ -117,8 +132,7 @@ impl Client {
         self.call(Request::Begin { instant_abort_threshold, lock_timeout_ms }).map(|begun: Begun| begun.xid)
     }
 
-    /// Applies operations. Outside a transaction they are one by themselves, and a lost daemon leaves it unknown
-    /// whether that committed.
+    /// Applies operations. Outside a transaction they are one by themselves.
     pub fn apply(&mut self, ops: impl Into<Vec<Op>>) -> Result<()> {
         self.tell(Request::Apply { ops: ops.into() })
     }
@@ -158,7 +172,7 @@ impl Client {
     /// For `undo-exec`: the connection to the daemon, if the store is not in this process.
     #[doc(hidden)]
     pub fn connection(&self) -> Option<BorrowedFd<'_>> {
-        if let Link::Remote(stream) = &self.0 { Some(stream.get_ref().as_fd()) } else { None }
+        if let Link::Remote { stream, .. } = &self.0 { Some(stream.get_ref().as_fd()) } else { None }
     }
 
     /// Commits.

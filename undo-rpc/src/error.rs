@@ -12,7 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub struct Error {
     /// Its kind.
-    pub kind: Kind,
+    pub kind: ErrorKind,
     /// Names the path and the cause.
     pub message: String,
     /// The `errno` behind it, if there is one.
@@ -27,7 +27,7 @@ pub struct Error {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "undo-fs explains them")]
-pub enum Kind {
+pub enum ErrorKind {
     Invalid,
     OutsideRoot,
     LockTimeout,
@@ -57,9 +57,9 @@ const SERVER_ERROR: i32 = -32000;
 const MAX_MESSAGE: usize = 16 << 10;
 
 impl Error {
-    pub(crate) fn new(kind: Kind, message: impl Display) -> Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Error {
         let (mut message, code) =
-            (message.to_string(), if kind == Kind::Invalid { INVALID_PARAMS } else { SERVER_ERROR });
+            (message.to_string(), if kind == ErrorKind::Invalid { INVALID_PARAMS } else { SERVER_ERROR });
         if message.len() > MAX_MESSAGE {
             let cut = message.floor_char_boundary(MAX_MESSAGE / 2)
                 ..message.floor_char_boundary(message.len() - MAX_MESSAGE / 2);
@@ -71,7 +71,11 @@ impl Error {
     /// Without serde_json's position, which counts from the start of a part.
     pub(crate) fn unparsed(error: &serde_json::Error) -> Error {
         let (text, position) = (error.to_string(), format!(" at line {} column {}", error.line(), error.column()));
-        Error::new(if error.is_io() { Kind::Io } else { Kind::Invalid }, text.strip_suffix(&position).unwrap_or(&text))
+        let text = match text.strip_suffix(&position).unwrap_or(&text) {
+            "invalid unicode code point" => "the text is not UTF-8; save it as UTF-8, or give the bytes as base64",
+            text => text,
+        };
+        Error::new(if error.is_io() { ErrorKind::Io } else { ErrorKind::Invalid }, text)
     }
 
     pub(crate) fn within(self, context: impl Display) -> Error {
@@ -83,19 +87,19 @@ impl From<undo_fs::Error> for Error {
     fn from(error: undo_fs::Error) -> Self {
         use undo_fs::ErrorKind as Fs;
         let kind = match error.kind() {
-            Fs::Invalid => Kind::Invalid,
-            Fs::OutsideRoot => Kind::OutsideRoot,
-            Fs::LockTimeout => Kind::LockTimeout,
-            Fs::Deadlock => Kind::Deadlock,
-            Fs::TransactionFailed => Kind::TransactionFailed,
-            Fs::UnknownGid => Kind::UnknownGid,
-            Fs::DuplicateGid => Kind::DuplicateGid,
-            Fs::UnknownSavepoint => Kind::UnknownSavepoint,
-            Fs::ExpectationFailed => Kind::ExpectationFailed,
-            Fs::Limit => Kind::Limit,
-            Fs::RevertFailed => Kind::RevertFailed,
-            Fs::OutcomeUnknown => Kind::OutcomeUnknown,
-            _ => Kind::Io,
+            Fs::Invalid => ErrorKind::Invalid,
+            Fs::OutsideRoot => ErrorKind::OutsideRoot,
+            Fs::LockTimeout => ErrorKind::LockTimeout,
+            Fs::Deadlock => ErrorKind::Deadlock,
+            Fs::TransactionFailed => ErrorKind::TransactionFailed,
+            Fs::UnknownGid => ErrorKind::UnknownGid,
+            Fs::DuplicateGid => ErrorKind::DuplicateGid,
+            Fs::UnknownSavepoint => ErrorKind::UnknownSavepoint,
+            Fs::ExpectationFailed => ErrorKind::ExpectationFailed,
+            Fs::Limit => ErrorKind::Limit,
+            Fs::RevertFailed => ErrorKind::RevertFailed,
+            Fs::OutcomeUnknown => ErrorKind::OutcomeUnknown,
+            _ => ErrorKind::Io,
         };
         Error { errno: error.raw_os_error(), index: error.index(), ..Error::new(kind, &error) }
     }
@@ -103,7 +107,7 @@ impl From<undo_fs::Error> for Error {
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Error { errno: error.raw_os_error(), ..Error::new(Kind::Io, &error) }
+        Error { errno: error.raw_os_error(), ..Error::new(ErrorKind::Io, &error) }
     }
 }
 
@@ -116,7 +120,7 @@ pub(crate) struct WireError {
 
 #[derive(Serialize, Deserialize)]
 struct Details {
-    kind: Kind,
+    kind: ErrorKind,
     #[serde(skip_serializing_if = "Option::is_none")]
     errno: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

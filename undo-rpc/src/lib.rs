@@ -29,7 +29,7 @@ mod socket;
 
 pub use bytes::{Bytes, Mode};
 pub use client::Client;
-pub use error::{Error, Kind, Result};
+pub use error::{Error, ErrorKind, Result};
 pub use plan::Plan;
 pub use server::{Server, serve};
-pub use undo_fs::{Op, RenameFlag, Timestamp};
+pub use undo_fs::{Op, Options, RenameFlag, Store, Timestamp};

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use undo_fs::{Extent, Op, RenameFlag, Timestamp};
 
 use crate::reply::Time;
-use crate::{Bytes, Error, Kind, Mode, Result};
+use crate::{Bytes, Error, ErrorKind, Mode, Result};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -63,7 +63,7 @@ fields! {
 }
 
 fn invalid<T>(message: impl std::fmt::Display) -> Result<T> {
-    Err(Error::new(Kind::Invalid, message))
+    Err(Error::new(ErrorKind::Invalid, message))
 }
 
 impl Fields {

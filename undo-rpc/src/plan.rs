@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -9,7 +10,7 @@ use undo_fs::Op;
 
 use crate::op::Fields;
 use crate::request::MAX_LINE;
-use crate::{Client, Error, Kind, Result};
+use crate::{Client, Error, ErrorKind, Result};
 
 pub(crate) const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const BATCH_OPS: usize = 2000;
@@ -59,7 +60,7 @@ fn at_line(line: usize, error: Error) -> Error {
 }
 
 fn invalid<T>(message: &str) -> Result<T> {
-    Err(Error::new(Kind::Invalid, message))
+    Err(Error::new(ErrorKind::Invalid, message))
 }
 
 impl<R: Read> Plan<R> {
@@ -75,17 +76,28 @@ impl<R: Read> Plan<R> {
 
     /// Applies the plan in `client`'s open transaction, on the tree at `root`. Returns how many operations it had, and
     /// tells `progress` that count as it grows. An error names the line; roll back after one.
-    pub fn apply(mut self, client: &mut Client, root: &Path, mut progress: impl FnMut(usize)) -> Result<usize> {
+    pub fn apply(self, client: &mut Client, root: &Path, progress: impl FnMut(usize)) -> Result<usize> {
+        self.apply_with(client, root, |source| File::open(source), progress)
+    }
+
+    /// Like [`Plan::apply`], with `open` to open each `source`, or to refuse it.
+    pub fn apply_with<S: Read + AsFd>(
+        mut self,
+        client: &mut Client,
+        root: &Path,
+        mut open: impl FnMut(&Path) -> io::Result<S>,
+        mut progress: impl FnMut(usize),
+    ) -> Result<usize> {
         let mut batch = Batch { client, ops: Vec::new(), lines: Vec::new(), bytes: 0, sent: 0 };
         while let Some(Entry { line, mut size, mut op, source }) = self.next()? {
-            let mut stream: Option<Box<dyn Read>> = None;
+            let mut stream: Option<Box<dyn Read + '_>> = None;
             if let Some(source) = source {
                 // An earlier operation may make or change it.
                 if source.canonicalize().map_or(true, |source| source.starts_with(root)) {
                     batch.send()?;
                 }
                 let blame = |error: io::Error| at_line(line, Error::from(error).within(format!("source {source:?}")));
-                let (head, rest) = open_source(&source).map_err(blame)?;
+                let (head, rest) = open(&source).and_then(split_source).map_err(blame)?;
                 size += head.len() as u64;
                 stream = rest.map(|rest| Box::new(rest) as _);
                 data_of(&mut op).into_iter().for_each(|data| data.clone_from(&head));
@@ -99,7 +111,7 @@ impl<R: Read> Plan<R> {
             } else if stream.is_some() {
                 return Err(at_line(
                     line,
-                    Error::new(Kind::Limit, "this operation's source is over the limit of 4 MiB"),
+                    Error::new(ErrorKind::Limit, "this operation's source is over the limit of 4 MiB"),
                 ));
             } else {
                 batch.push(op, line, size)?;
@@ -112,17 +124,19 @@ impl<R: Read> Plan<R> {
     /// The next byte that is not white space, left unread.
     fn peek(&mut self) -> Result<Option<u8>> {
         loop {
-            match self.input.inner.fill_buf()?.first() {
-                Some(byte) if byte.is_ascii_whitespace() => self.skip()?,
+            match self.input.inner.fill_buf()? {
+                [0xFF | 0xFE | 0, ..] | [_, 0, ..] => {
+                    return invalid("the plan looks like UTF-16 or binary data; save it as UTF-8");
+                }
+                [byte, ..] if byte.is_ascii_whitespace() => self.skip()?,
                 // Also between lines, where joining saved files leaves one.
-                Some(0xEF) => {
+                [0xEF, ..] => {
                     let mut mark = [0; 3];
                     if self.input.read_exact(&mut mark).is_err() || mark != BYTE_ORDER_MARK {
                         return invalid("expected an operation");
                     }
                 }
-                Some(0xFF | 0xFE | 0) => return invalid("the plan looks like UTF-16 or binary data; save it as UTF-8"),
-                byte => return Ok(byte.copied()),
+                bytes => return Ok(bytes.first().copied()),
             }
         }
     }
@@ -170,7 +184,9 @@ impl<R: Read> Plan<R> {
             Fields::deserialize(&mut serde_json::Deserializer::from_reader(self.input.by_ref().take(MAX_LINE as u64)));
         let size = self.input.bytes - start;
         let fields = parsed.map_err(|error| match size >= MAX_LINE as u64 {
-            true => at_line(line, Error::new(Kind::Limit, "an operation is over the limit of 64 MiB; use `source`")),
+            true => {
+                at_line(line, Error::new(ErrorKind::Limit, "an operation is over the limit of 64 MiB; use `source`"))
+            }
             // At column 0 the parser has just read the end of the line that is at fault.
             false => at_line(
                 line + error.line().saturating_sub(1 + usize::from(error.column() == 0)),
@@ -193,12 +209,12 @@ pub(crate) fn data_of(op: &mut Op) -> Option<&mut Vec<u8>> {
 }
 
 /// The start of a file, and the rest if it is large.
-fn open_source(path: &Path) -> io::Result<(Vec<u8>, Option<io::Take<File>>)> {
-    let (file, mut head) = (File::open(path)?, Vec::new());
-    let meta = file.metadata()?;
-    let len = (&file).take(BATCH_BYTES + 1).read_to_end(&mut head)? as u64;
+fn split_source<S: Read + AsFd>(mut file: S) -> io::Result<(Vec<u8>, Option<io::Take<S>>)> {
+    let (stat, mut head) = (rustix::fs::fstat(&file)?, Vec::new());
+    let len = file.by_ref().take(BATCH_BYTES + 1).read_to_end(&mut head)? as u64;
+    let has_length = rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file() && stat.st_size > 0;
     // A file that is appended to itself must come to an end.
-    let rest = if meta.is_file() && meta.len() > 0 { meta.len().saturating_sub(len) } else { u64::MAX };
+    let rest = if has_length { (stat.st_size as u64).saturating_sub(len) } else { u64::MAX };
     Ok((head, (len > BATCH_BYTES).then(|| file.take(rest))))
 }
 

@@ -2,7 +2,7 @@
 #![allow(missing_docs, reason = "docs/protocol.md explains each field")]
 
 use serde::{Deserialize, Serialize};
-use undo_fs::{ChangeKind, FileType, Phase, Timestamp};
+use undo_fs::{Phase, Timestamp};
 
 use crate::{Bytes, Mode};
 
@@ -21,14 +21,14 @@ replies! {
     Xattr { name: Bytes, data: Bytes }
     /// Of `stat`.
     Stat {
-        #[serde(rename = "type")] kind: Type, mode: Mode, uid: u32, gid: u32, size: u64, ino: String, nlink: u64, mtime: Time,
+        #[serde(rename = "type")] kind: FileType, mode: Mode, uid: u32, gid: u32, size: u64, ino: String, nlink: u64, mtime: Time,
         #[serde(skip_serializing_if = "Option::is_none")] target: Option<Bytes>, xattrs: Vec<Xattr>,
     }
     /// Of `read`.
     Data { data: Bytes, eof: bool }
     /// Of `list`.
     Names { names: Vec<Bytes>, more: bool }
-    Change { path: Bytes, change: How, #[serde(skip_serializing_if = "Option::is_none")] from: Option<Bytes> }
+    Change { path: Bytes, change: ChangeKind, #[serde(skip_serializing_if = "Option::is_none")] from: Option<Bytes> }
     /// Of `diff`.
     Changes { changes: Vec<Change>, more: bool }
     /// Of `rollback` and `rollback_prepared`.
@@ -48,12 +48,13 @@ replies! {
         rescued: Vec<Bytes>, recovery: Recovery, wal: Wal,
     }
     /// Of `root`.
+    #[doc(hidden)]
     Root { path: Bytes, dev: String, ino: String }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Type {
+pub enum FileType {
     File,
     Dir,
     Symlink,
@@ -62,7 +63,7 @@ pub enum Type {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum How {
+pub enum ChangeKind {
     Added,
     Removed,
     Modified,
@@ -79,10 +80,10 @@ impl From<undo_fs::Metadata> for Stat {
     fn from(meta: undo_fs::Metadata) -> Self {
         Stat {
             kind: match meta.kind {
-                FileType::File => Type::File,
-                FileType::Dir => Type::Dir,
-                FileType::Symlink => Type::Symlink,
-                FileType::Other => Type::Other,
+                undo_fs::FileType::File => FileType::File,
+                undo_fs::FileType::Dir => FileType::Dir,
+                undo_fs::FileType::Symlink => FileType::Symlink,
+                undo_fs::FileType::Other => FileType::Other,
             },
             mode: Mode(meta.mode),
             uid: meta.uid,
@@ -104,10 +105,10 @@ impl From<undo_fs::Metadata> for Stat {
 impl From<undo_fs::Change> for Change {
     fn from(change: undo_fs::Change) -> Self {
         let (how, from) = match change.kind {
-            ChangeKind::Added => (How::Added, None),
-            ChangeKind::Removed => (How::Removed, None),
-            ChangeKind::Modified => (How::Modified, None),
-            ChangeKind::Renamed(from) => (How::Renamed, Some((&*from).into())),
+            undo_fs::ChangeKind::Added => (ChangeKind::Added, None),
+            undo_fs::ChangeKind::Removed => (ChangeKind::Removed, None),
+            undo_fs::ChangeKind::Modified => (ChangeKind::Modified, None),
+            undo_fs::ChangeKind::Renamed(from) => (ChangeKind::Renamed, Some((&*from).into())),
         };
         Change { path: (&*change.path).into(), change: how, from }
     }

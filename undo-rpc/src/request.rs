@@ -6,7 +6,7 @@ use undo_fs::Op;
 
 use crate::error::{INVALID_REQUEST, METHOD_NOT_FOUND, PARSE_ERROR};
 use crate::op::{Attempt, Fields};
-use crate::{Bytes, Error, Kind, Result};
+use crate::{Bytes, Error, ErrorKind, Result};
 
 /// The most that a request line holds.
 pub(crate) const MAX_LINE: usize = 64 << 20;
@@ -129,9 +129,14 @@ pub(crate) struct Incoming<'a> {
     pub(crate) request: Result<Request>,
 }
 
+/// Whatever was meant as a `begin` must fail as one, or the rest of its pipeline would commit call by call.
+fn mentions_begin(text: &str) -> bool {
+    text.as_bytes().windows(5).any(|word| word.eq_ignore_ascii_case(b"begin"))
+}
+
 fn class_of(method: &str) -> Class {
     match method {
-        _ if method.trim().eq_ignore_ascii_case("begin") => Class::Begin,
+        _ if mentions_begin(method) => Class::Begin,
         "upload" => Class::Upload,
         "stat" | "read" | "list" | "diff" | "status" | "root" | "attempt" => Class::Harmless,
         _ => Class::Other,
@@ -144,9 +149,9 @@ impl<'a> Incoming<'a> {
         let is_object = line.trim_ascii_start().starts_with(b"{");
         let is_id = |id: &RawValue| !id.get().starts_with(['{', '[', 't', 'f', 'n']);
         let problem = match serde_json::from_slice::<Envelope>(line) {
-            _ if !is_object => Error::new(Kind::Invalid, "a request is one JSON object; batches are not accepted"),
-            Ok(envelope) if envelope.jsonrpc != "2.0" => Error::new(Kind::Invalid, "`jsonrpc` must be \"2.0\""),
-            Ok(envelope) if !is_id(envelope.id) => Error::new(Kind::Invalid, "`id` must be a number or a string"),
+            _ if !is_object => Error::new(ErrorKind::Invalid, "a request is one JSON object; batches are not accepted"),
+            Ok(envelope) if envelope.jsonrpc != "2.0" => Error::new(ErrorKind::Invalid, "`jsonrpc` must be \"2.0\""),
+            Ok(envelope) if !is_id(envelope.id) => Error::new(ErrorKind::Invalid, "`id` must be a number or a string"),
             Ok(Envelope { id, method, params, .. }) => {
                 let request = Request::parse(&method, params.map_or("{}", RawValue::get));
                 return Ok(Incoming { id: Some(id), class: class_of(&method), request });
@@ -154,14 +159,16 @@ impl<'a> Incoming<'a> {
             Err(error) => Error::unparsed(&error),
         };
         let whole = serde_json::from_slice::<&RawValue>(line);
-        let whole = whole
-            .map_err(|error| Error { code: PARSE_ERROR, ..Error::new(Kind::Invalid, format!("not JSON: {error}")) })?;
+        let whole = whole.map_err(|error| Error {
+            code: PARSE_ERROR,
+            ..Error::new(ErrorKind::Invalid, format!("not JSON: {error}"))
+        })?;
         let outline: Outline = is_object.then(|| serde_json::from_str(whole.get()).ok()).flatten().unwrap_or_default();
         let method = outline.method.and_then(|method| serde_json::from_str::<String>(method.get()).ok());
         let request = Err(Error { code: INVALID_REQUEST, ..problem });
         Ok(Incoming {
             id: outline.id.filter(|id| is_id(id)),
-            class: method.map_or(Class::Other, |method| class_of(&method)),
+            class: class_of(method.as_deref().unwrap_or(whole.get())),
             request,
         })
     }
@@ -176,14 +183,14 @@ impl Request {
             ops: Vec<&'a RawValue>,
         }
         if !params.starts_with('{') {
-            return Err(Error::new(Kind::Invalid, "`params` must be an object"));
+            return Err(Error::new(ErrorKind::Invalid, "`params` must be an object"));
         } else if method != "apply" {
             return serde_json::from_str(&format!("{{{}:{params}}}", serde_json::json!(method))).map_err(|error| {
                 let error = Error::unparsed(&error);
                 match error.message.strip_prefix(&format!("unknown variant `{method}`")) {
                     Some(_) => Error {
                         code: METHOD_NOT_FOUND,
-                        ..Error::new(Kind::Invalid, format!("there is no method {method:?}"))
+                        ..Error::new(ErrorKind::Invalid, format!("there is no method {method:?}"))
                     },
                     None => error,
                 }

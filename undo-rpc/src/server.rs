@@ -17,7 +17,7 @@ use undo_fs::Store;
 
 use crate::request::{Incoming, MAX_LINE};
 use crate::session::Session;
-use crate::{Error, Kind, Result, socket};
+use crate::{Error, ErrorKind, Result, socket};
 
 const MAX_CONNECTIONS: usize = 4096;
 /// How long a stopping server waits for calls that are under way.
@@ -101,7 +101,7 @@ impl Shared {
             return answer(
                 &mut &*stream,
                 None,
-                Err(Error::new(Kind::Limit, format!("the limit of {MAX_CONNECTIONS} connections is reached"))),
+                Err(Error::new(ErrorKind::Limit, format!("the limit of {MAX_CONNECTIONS} connections is reached"))),
             );
         }
         let (shared, own) = (self.clone(), stream.clone());
@@ -130,7 +130,9 @@ pub fn serve(store: Store, input: impl Read, mut output: impl Write) -> io::Resu
             return Ok(());
         }
         let incoming = match line.strip_suffix(b"\n").unwrap_or(&line) {
-            line if line.len() > MAX_LINE => Err(Error::new(Kind::Limit, "a request line is over the limit of 64 MiB")),
+            line if line.len() > MAX_LINE => {
+                Err(Error::new(ErrorKind::Limit, "a request line is over the limit of 64 MiB"))
+            }
             line if line.trim_ascii().is_empty() => continue,
             line => Incoming::parse(line.strip_prefix(crate::plan::BYTE_ORDER_MARK).unwrap_or(line)),
         };

@@ -11,7 +11,7 @@ use undo_fs::{Op, Reader, Store, Transaction, Xid};
 
 use crate::reply::{Changes, Data, Names, RolledBack, Root, Stat, Status};
 use crate::request::{Class, Request};
-use crate::{Bytes, Error, Kind, Result};
+use crate::{Bytes, Error, ErrorKind, Result};
 
 const MAX_READ: u64 = 16 << 20;
 const DEFAULT_PAGE: usize = 10_000;
@@ -29,7 +29,7 @@ pub(crate) struct Session {
 }
 
 fn no_transaction() -> Error {
-    Error::new(Kind::NoTransaction, "no transaction is open")
+    Error::new(ErrorKind::NoTransaction, "no transaction is open")
 }
 
 fn page(limit: Option<usize>) -> usize {
@@ -64,9 +64,10 @@ impl Session {
 
     fn check(&self) -> Result<()> {
         match (&self.failed_begin, &self.txn) {
-            (Some(cause), _) => {
-                Err(Error::new(Kind::TransactionFailed, format!("begin has failed, and needs a rollback: {cause}")))
-            }
+            (Some(cause), _) => Err(Error::new(
+                ErrorKind::TransactionFailed,
+                format!("begin has failed, and needs a rollback: {cause}"),
+            )),
             (None, Some(txn)) => Ok(txn.check()?),
             (None, None) => Ok(()),
         }
@@ -88,7 +89,7 @@ impl Session {
 
     fn reader<'a>(&'a self, gid: &'a Option<String>) -> Reader<'a> {
         match (gid, &self.txn) {
-            (Some(gid), _) => self.store.prepared(gid),
+            (Some(gid), _) => self.store.prepared_reader(gid),
             (None, Some(txn)) => txn.reader(),
             (None, None) => self.store.reader(),
         }
@@ -96,9 +97,7 @@ impl Session {
 
     fn dispatch(&mut self, request: Request) -> Result<Value> {
         let health = self.check();
-        if let Request::Commit {} | Request::Prepare { .. } | Request::Rollback { .. } | Request::RollbackTo { .. } =
-            request
-        {
+        if let Request::Rollback { .. } | Request::RollbackTo { .. } = request {
             self.upload = None;
         }
         match request {
@@ -125,7 +124,7 @@ impl Session {
     fn dispatch_while_healthy(&mut self, request: Request) -> Result<Value> {
         match request {
             Request::Begin { .. } if self.txn.is_some() => {
-                return Err(Error::new(Kind::Invalid, "a transaction is already open"));
+                return Err(Error::new(ErrorKind::Invalid, "a transaction is already open"));
             }
             Request::Begin { instant_abort_threshold, lock_timeout_ms } => {
                 let txn = self.txn.insert(self.store.begin());
@@ -150,17 +149,20 @@ impl Session {
             Request::Drain {} => self.store.drain()?,
             Request::Abandon { xid } => self.store.abandon(Xid::new(xid))?,
             Request::Upload { data } => {
-                let start = || Ok(tempfile::tempfile_in(self.store.root().join(undo_fs::HOME))?);
+                let start = || Ok(tempfile::tempfile_in(self.store.root().join(undo_fs::STORE_DIR))?);
                 let mut file = self.upload.take().unwrap_or_else(start)?;
                 file.write_all(&data.0)?;
                 self.upload = Some(Ok(file));
             }
             Request::ApplyUpload { op } => {
                 let mut file =
-                    self.upload.take().ok_or_else(|| Error::new(Kind::Invalid, "nothing has been uploaded"))??;
+                    self.upload.take().ok_or_else(|| Error::new(ErrorKind::Invalid, "nothing has been uploaded"))??;
                 let mut op = op.into_op()?;
                 if crate::plan::data_of(&mut op).is_some_and(|data| !data.is_empty()) {
-                    return Err(Error::new(Kind::Invalid, "`data` must be empty, since the upload takes its place"));
+                    return Err(Error::new(
+                        ErrorKind::Invalid,
+                        "`data` must be empty, since the upload takes its place",
+                    ));
                 }
                 file.rewind()?;
                 self.change(|txn| txn.apply_from(op, file))?;

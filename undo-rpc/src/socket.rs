@@ -13,7 +13,7 @@ const MAX_ADDRESS: usize = 107;
 
 /// A symlink to the socket, while a daemon runs.
 pub(crate) fn pointer(root: &Path) -> PathBuf {
-    root.join(undo_fs::HOME).join("daemon")
+    root.join(undo_fs::STORE_DIR).join("daemon")
 }
 
 /// Gives `call` a path to the same place that fits a socket address.

@@ -47,6 +47,8 @@ fn a_mistake_is_refused_with_its_line_and_what_was_expected() {
     }
     let utf16: Vec<u8> = format!("\u{feff}{A}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     for (plan, expected) in [
+        (utf16[2..].into(), "UTF-16"),
+        (b"{\"op\": \"mkdir\", \"path\": \"caf\xe9\"}".into(), "save it as UTF-8"),
         (utf16, "UTF-16"),
         (format!("[{A},]").into(), "comma"),
         (format!("[{A}").into(), "ends before"),

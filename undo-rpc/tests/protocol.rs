@@ -1,7 +1,7 @@
 //! The protocol, line by line.
 #![allow(clippy::unwrap_used, reason = "tests")]
 
-use std::io::Read;
+use std::io::{Read, Write};
 
 use serde_json::{Value, json};
 use undo_fs::Store;
@@ -42,8 +42,14 @@ fn assert_outcomes(lines: &[String], kinds: &str, committed: &[&str]) {
 #[test]
 fn a_pipeline_cannot_commit_half_a_plan() {
     let failed = "transaction_failed";
-    let bad_begins =
-        [call("BEGIN"), request("begin", json!({ "typo": 1 })), r#"{"jsonrpc":"2.0","method":"begin"}"#.into()];
+    let bad_begins = [
+        call("BEGIN"),
+        request("begin", json!({ "typo": 1 })),
+        r#"{"jsonrpc":"2.0","method":"begin"}"#.into(),
+        call("begin_transaction"),
+        format!("[{}]", call("begin")),
+        call("begin").replacen('{', r#"{"id":1,"#, 1),
+    ];
     for begin in bad_begins {
         assert_outcomes(&[begin, put("a"), call("commit"), put("b")], &format!("invalid {failed} {failed} ok"), &["b"]);
     }
@@ -113,5 +119,24 @@ fn an_upload_is_applied_whole_or_not_at_all() {
     let (good, bad) = (upload(json!("part")), upload(json!({ "base64": "?" })));
     let lines = [bad, good.clone(), finish("a", ""), good.clone(), finish("b", "own"), good.clone(), finish("c", "")];
     assert_outcomes(&lines, "invalid invalid invalid ok invalid ok ok", &["c"]);
-    assert_outcomes(&[call("begin"), good, call("commit"), finish("stale", "")], "ok ok ok invalid", &[]);
+    assert_outcomes(&[call("begin"), good.clone(), call("rollback"), finish("stale", "")], "ok ok ok invalid", &[]);
+    let read = request("read", json!({ "path": "d" }));
+    let (answers, _) = converse(&[good.clone(), call("begin"), call("commit"), good, finish("d", ""), read]);
+    assert_eq!(answers[5]["result"]["data"], "partpart");
+}
+
+#[test]
+fn a_daemon_that_is_lost_during_a_commit_of_any_kind_leaves_the_outcome_unknown() {
+    let dir = tempfile::tempdir().unwrap();
+    let listener = std::os::unix::net::UnixListener::bind(dir.path().join("socket")).unwrap();
+    for (has_transaction, kind) in [(false, undo_rpc::ErrorKind::OutcomeUnknown), (true, undo_rpc::ErrorKind::Io)] {
+        let mut client = undo_rpc::Client::connect(dir.path().join("socket")).unwrap();
+        let (mut daemon, _) = listener.accept().unwrap();
+        if has_transaction {
+            writeln!(daemon, "{}", json!({ "result": { "xid": 1 } })).unwrap();
+            client.begin().unwrap();
+        }
+        drop(daemon);
+        assert_eq!(client.apply([]).unwrap_err().kind, kind);
+    }
 }

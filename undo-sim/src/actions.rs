@@ -81,7 +81,8 @@ impl Life<'_> {
             check("a transaction", txn.reader(), changes)?;
         }
         let mut prepared = self.promised.prepared.iter();
-        prepared.try_for_each(|(gid, changes)| check("a prepared transaction", self.store.prepared(gid), changes))
+        prepared
+            .try_for_each(|(gid, changes)| check("a prepared transaction", self.store.prepared_reader(gid), changes))
     }
 
     /// An error is fine only once a call has been made to fail.

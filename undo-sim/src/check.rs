@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::path::Path;
 
 use rustix::io::Errno;
-use undo_fs::{FileType, HOME, Reader};
+use undo_fs::{FileType, Reader, STORE_DIR};
 
 use crate::Machine;
 use crate::object::{Object, Snapshot};
@@ -79,14 +79,14 @@ pub fn check_disk(machine: &Machine, wanted: &Snapshot) -> Result<(), String> {
 pub(crate) fn check_drained(machine: &Machine, wanted: &Snapshot, is_late: bool) -> Result<(), String> {
     check_tree(machine, wanted)?;
     let within = |dir: String| machine.list(&dir).into_iter().map(move |name| format!("{dir}/{name}"));
-    let rescued = within(format!("{HOME}/rescued")).flat_map(within);
+    let rescued = within(format!("{STORE_DIR}/rescued")).flat_map(within);
     let is_copy = |path: &str| {
         let stat = machine.node(path).and_then(|node| node.stat());
         let is_image = [".unrestored", ".old-blocks", ".old-metadata"].iter().any(|suffix| path.ends_with(suffix));
         !is_image && stat.is_ok_and(|stat| (stat.kind, stat.mode) == (FileType::File, 0o600))
     };
     let rescued = rescued.filter(|path| !(is_late && is_copy(path)));
-    match within(format!("{HOME}/stash")).chain(rescued).next() {
+    match within(format!("{STORE_DIR}/stash")).chain(rescued).next() {
         Some(path) => Err(format!("{path} is left: {}", machine.outline(&path))),
         None => Ok(()),
     }

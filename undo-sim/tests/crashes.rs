@@ -115,7 +115,7 @@ fn scenario_18_a_prepared_transaction_takes_either_decision_after_many_segments_
             let store = second.open(&options())?;
             assert!(store.status().transactions.iter().any(|txn| txn.phase == Phase::Prepared));
             check_reads(store.reader(), &old)?;
-            check_reads(store.prepared("order"), &new)?;
+            check_reads(store.prepared_reader("order"), &new)?;
             match commits {
                 true => store.commit_prepared("order")?,
                 false => assert!(store.rollback_prepared("order", false)?.deferred),

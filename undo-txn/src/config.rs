@@ -16,10 +16,11 @@ pub struct Config {
     /// The size of a log segment. Default 4 MiB.
     pub segment_size: u32,
     /// How many records a revert undoes between two durable notes of its progress. Default 8192.
+    #[doc(hidden)]
     pub revert_slice: usize,
     /// With more ended transactions than this waiting for the workers, `begin` does one slice of their work first.
     /// Default 4096.
-    pub max_backlog: usize,
+    pub(crate) max_backlog: usize,
 }
 
 impl Default for Config {

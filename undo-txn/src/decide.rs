@@ -38,7 +38,8 @@ impl<R: ResourceManager> Transaction<R> {
     /// Makes the changes durable but not visible, until [`Engine::commit_prepared`] or
     /// [`Engine::rollback_prepared`] names `gid`. That may be after any number of crashes.
     ///
-    /// On success this handle is spent. On an error it is failed, and can be rolled back.
+    /// On success, or after [`Error::OutcomeUnknown`], this handle is spent: dropping it does nothing, and its
+    /// methods fail. After any other error it can be rolled back.
     pub fn prepare(&mut self, gid: &str) -> Result<(), R::Error> {
         let name = Bytes::copy_from_slice(gid.as_bytes());
         self.guarded(|this| {
@@ -90,7 +91,7 @@ impl<R: ResourceManager> Transaction<R> {
 
     fn abort(&mut self, wait: bool) -> Result<Rollback, R::Error> {
         match std::mem::replace(&mut self.health, Health::Ended) {
-            Health::Ended => Ok(Rollback::default()),
+            Health::Ended => self.check().map(|()| Rollback::default()),
             _ => self.core.abort(self.xid, self.threshold, wait),
         }
     }
@@ -98,7 +99,9 @@ impl<R: ResourceManager> Transaction<R> {
 
 impl<R: ResourceManager> Drop for Transaction<R> {
     fn drop(&mut self) {
-        if let Err(error) = self.abort(false) {
+        if !matches!(self.health, Health::Ended)
+            && let Err(error) = self.abort(false)
+        {
             tracing::error!(%error, "a dropped transaction is rolled back, but not yet reverted");
         }
     }
@@ -107,7 +110,10 @@ impl<R: ResourceManager> Drop for Transaction<R> {
 impl<R: ResourceManager> Engine<R> {
     /// Commits the transaction that is prepared as `gid`.
     pub fn commit_prepared(&self, gid: &str) -> Result<(), R::Error> {
-        self.0.log_decision(gid, Body::Commit).map(|xid| self.0.publish(xid, Phase::Committed))
+        let started = Instant::now();
+        self.0.publish(self.0.log_decision(gid, Body::Commit)?, Phase::Committed);
+        metrics::histogram!("undo_commit_duration_seconds").record(started.elapsed());
+        Ok(())
     }
 
     /// Rolls back the transaction that is prepared as `gid`. With `wait`, the resource itself is restored on return.

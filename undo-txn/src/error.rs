@@ -37,6 +37,9 @@ pub enum Error {
     /// An earlier call failed, with this message.
     #[error("the transaction has failed and must be rolled back: {0}")]
     Failed(String),
+    /// The handle's transaction has been handed to the log, and is decided by its name or by recovery.
+    #[error("the transaction is prepared, or its outcome is unknown, so this handle can no longer change it")]
+    Spent,
     /// No prepared transaction has this name.
     #[error("no transaction is prepared as {0:?}")]
     UnknownGid(String),

@@ -80,6 +80,7 @@ mod table;
 mod transaction;
 mod view;
 
+pub use bytes::Bytes;
 pub use config::Config;
 pub use decide::Rollback;
 pub use engine::Engine;
@@ -88,5 +89,6 @@ pub use plan::Plan;
 pub use resource::{ResourceManager, Undo};
 pub use status::{Phase, Recovery, Status, TransactionStatus};
 pub use transaction::Transaction;
-pub use undo_record::Xid;
+pub use undo_record::{Error as RecordError, MAX_IMAGE, MAX_KEY, Xid};
+pub use undo_wal::Error as LogError;
 pub use view::{Holder, Standing, View};

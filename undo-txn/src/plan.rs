@@ -23,13 +23,18 @@ pub(crate) struct Obstacles {
 /// A transaction's means to take keys, within [`crate::Transaction::plan`]. It is also a [`View`].
 ///
 /// When a key is not to be had at once, its method fails. Pass the error on: the transaction waits or restores the
-/// key, and runs the closure again. Once a plan is blocked it logs nothing more, but further claims are noted, so
-/// that the keys of an aborted transaction can be restored together.
+/// key, and runs the closure again.
 pub struct Plan<'a, R> {
     pub(crate) view: &'a View<'a, R>,
     pub(crate) chain: &'a RefCell<Chain>,
     pub(crate) obstacles: &'a RefCell<Obstacles>,
     pub(crate) logged: Cell<u64>,
+}
+
+impl<R> std::fmt::Debug for Plan<'_, R> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Plan").field(self.view).finish_non_exhaustive()
+    }
 }
 
 impl<'a, R> Deref for Plan<'a, R> {
@@ -55,6 +60,7 @@ impl<R: ResourceManager> Plan<'_, R> {
     }
 
     /// Locks `key` and logs `image`, even if the key has one, so that a rollback to a savepoint retraces each step.
+    #[doc(hidden)]
     pub fn save_step(&self, key: &[u8], image: Vec<u8>) -> Result<(), R::Error> {
         let is_first = self.claim(key)?.is_none_or(|own| own.bare);
         self.log(key, Some(image), is_first)
@@ -68,6 +74,7 @@ impl<R: ResourceManager> Plan<'_, R> {
     /// Makes sure that `key`'s live data is committed or the transaction's own, without locking it.
     ///
     /// Returns the transaction's own hold on it, if it has one.
+    #[doc(hidden)]
     pub fn claim(&self, key: &[u8]) -> Result<Option<Holder>, R::Error> {
         let Some(holder) = self.holder(key)? else { return Ok(None) };
         if holder.xid == self.xid() {
@@ -82,6 +89,7 @@ impl<R: ResourceManager> Plan<'_, R> {
     }
 
     /// Waits for `holder` if it is another transaction, and open.
+    #[doc(hidden)]
     pub fn wait_for(&self, holder: &Holder) -> Result<(), R::Error> {
         if holder.standing != Standing::Open || holder.xid == self.xid() {
             return Ok(());
@@ -90,18 +98,22 @@ impl<R: ResourceManager> Plan<'_, R> {
         Err(Error::Again.into())
     }
 
-    /// Whether some key could not be had at once.
+    /// Whether some key could not be had at once. The plan then logs nothing more, but further claims are noted, so
+    /// that the keys of an aborted transaction can be restored together.
+    #[doc(hidden)]
     pub fn is_blocked(&self) -> bool {
         let obstacles = self.obstacles.borrow();
         obstacles.open.is_some() || !obstacles.aborted.is_empty()
     }
 
     /// Whether no savepoint stands between now and when the transaction logged `own`.
+    #[doc(hidden)]
     pub fn is_since_savepoint(&self, own: &Holder) -> bool {
         self.chain.borrow().is_since_savepoint(own.lsn)
     }
 
     /// The bytes of undo that this plan has logged.
+    #[doc(hidden)]
     pub fn logged_bytes(&self) -> u64 {
         self.logged.get()
     }
@@ -113,6 +125,7 @@ impl<R: ResourceManager> Plan<'_, R> {
 
     /// Also delays that clean-up until every transaction aborted before this one ended is reverted. Until then this
     /// transaction's keys stay visible as [`Standing::Lingering`].
+    #[doc(hidden)]
     pub fn linger(&self) {
         let mut chain = self.chain.borrow_mut();
         (chain.litters, chain.lingers) = (true, true);

@@ -32,6 +32,7 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
     }
 
     /// Durably takes back a temporary change that was announced with [`View::protect`]. It may be repeated.
+    #[doc(hidden)]
     fn mend(&self, view: &View<Self>, image: &[u8]) -> Result<(), Self::Error> {
         let _ = (view, image);
         Ok(())
@@ -56,6 +57,7 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
     }
 
     /// Called before the time is taken at which undo begins, with the transaction's last sign of life.
+    #[doc(hidden)]
     fn before_undo(&self, stopped: SystemTime) {
         let _ = stopped;
     }

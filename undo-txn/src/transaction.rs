@@ -173,6 +173,7 @@ impl<R: ResourceManager> Transaction<R> {
 
     /// Like [`Transaction::apply`], for a change that needs no undo if the power fails first, because it lies
     /// within something that the transaction has made. The images logged so far outlive only the process.
+    #[doc(hidden)]
     pub fn apply_within_own<T>(
         &mut self,
         change: impl FnOnce(&View<R>, &mut R::Dirty) -> Result<T, R::Error>,
@@ -195,6 +196,7 @@ impl<R: ResourceManager> Transaction<R> {
     }
 
     /// Logs the time if it is due. Call it a few times a second while saved keys change outside of `apply`.
+    #[doc(hidden)]
     pub fn keep_alive(&mut self) -> Result<(), R::Error> {
         Ok(self.tick()?.map_or(Ok(()), |lsn| self.core.journal.flush_to(lsn)).map_err(Error::from)?)
     }
@@ -211,7 +213,7 @@ impl<R: ResourceManager> Transaction<R> {
         match &self.health {
             Health::Working => Ok(()),
             Health::Failed(cause) | Health::Doomed(cause) => Err(Error::Failed(cause.clone()).into()),
-            Health::Ended => Err(Error::Failed("it has ended".into()).into()),
+            Health::Ended => Err(Error::Spent.into()),
         }
     }
 

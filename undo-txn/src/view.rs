@@ -13,6 +13,7 @@ use crate::{Error, Phase, ResourceManager};
 /// How the owner of a key stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub enum Standing {
     /// Active or prepared.
     Open,
@@ -29,6 +30,7 @@ pub enum Standing {
 /// A transaction that has logged a key, and is not yet forgotten.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Holder {
     /// The transaction.
     pub xid: Xid,
@@ -63,6 +65,12 @@ pub struct View<'a, R> {
     pub(crate) wants_exclusive: Cell<bool>,
 }
 
+impl<R> std::fmt::Debug for View<'_, R> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("View").field("xid", &self.xid).finish_non_exhaustive()
+    }
+}
+
 impl<'a, R: ResourceManager> View<'a, R> {
     pub(crate) fn new(core: &'a Core<R>, xid: Xid, exclusive: bool) -> Self {
         View { core, xid, exclusive, wants_exclusive: Cell::new(false) }
@@ -85,11 +93,13 @@ impl<'a, R: ResourceManager> View<'a, R> {
     }
 
     /// Who last logged `key`.
+    #[doc(hidden)]
     pub fn holder(&self, key: &[u8]) -> Result<Option<Holder>, R::Error> {
         Ok(self.core.journal.index.get(key)?.and_then(|entry| self.holder_of(entry)))
     }
 
     /// The first `limit` keys from `from` on that start with `prefix` and whose holder `wanted` accepts, in order.
+    #[doc(hidden)]
     pub fn scan(
         &self,
         prefix: &[u8],
@@ -101,6 +111,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
     }
 
     /// The holder's oldest image of its key.
+    #[doc(hidden)]
     pub fn image(&self, holder: &Holder) -> Result<Bytes, R::Error> {
         match self.core.journal.read_link(holder.xid, holder.lsn)? {
             (Body::Change(change), _) => Ok(change.image),
@@ -109,7 +120,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
     }
 
     /// Whether other callers are waiting, so that long work should give up the latch and go on in a new call.
-    pub fn is_contended(&self) -> bool {
+    pub(crate) fn is_contended(&self) -> bool {
         self.core.waiting.load(Ordering::Relaxed) > 0
     }
 
@@ -117,6 +128,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
     ///
     /// `image` is made durable. [`ResourceManager::mend`] receives it at [`View::mend_to`] with the returned mark,
     /// when the view ends, or after a crash, so nobody else ever sees the change.
+    #[doc(hidden)]
     pub fn protect(&self, image: &[u8]) -> Result<usize, R::Error> {
         if !self.exclusive {
             self.wants_exclusive.set(true);
@@ -129,11 +141,13 @@ impl<'a, R: ResourceManager> View<'a, R> {
     }
 
     /// The image of the newest temporary change that is still in force.
+    #[doc(hidden)]
     pub fn protected(&self) -> Option<Bytes> {
         self.core.journal.table.lock().protected.last().cloned()
     }
 
     /// Takes back the temporary changes from `mark` on, newest first.
+    #[doc(hidden)]
     pub fn mend_to(&self, mark: usize) -> Result<(), R::Error> {
         loop {
             let (image, depth) = match &self.core.journal.table.lock().protected[..] {

@@ -1,10 +1,12 @@
-//! Group commit: the first thread to need the disk leads, and takes everything buffered with it.
+//! Group commit: one of the threads that need the disk leads, and takes everything buffered with it.
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
+use rustix::thread::futex;
 
 use crate::error::{Error, Result};
 use crate::frame::{self, Frame, Kind};
@@ -23,6 +25,13 @@ pub(crate) enum Goal {
 }
 
 impl State {
+    fn has_reached(&self, goal: Goal) -> bool {
+        match goal {
+            Goal::Written(position) => self.written >= position,
+            Goal::Durable(position) => self.durable >= position,
+        }
+    }
+
     pub(crate) fn poisoned_by(&mut self, cause: io::Error) -> Error {
         tracing::error!(%cause, "the log cannot be written, and takes no more entries");
         self.poison = Some(cause.to_string());
@@ -33,43 +42,82 @@ impl State {
 impl Wal {
     /// Waits until the entry at `position`, and every one before it, is durable.
     pub fn flush_to(&self, position: Position) -> Result<()> {
-        let mut state = self.state.lock();
+        let state = self.state.lock();
         if position >= state.end() {
             return Err(Error::NoEntry(position));
         }
-        self.reach(&mut state, Goal::Durable(position.plus(1)))
+        self.reach(state, Goal::Durable(position.plus(1)))
     }
 
     /// Waits until every entry appended so far is durable.
     pub fn flush(&self) -> Result<()> {
-        let mut state = self.state.lock();
+        let state = self.state.lock();
         let end = state.end();
-        self.reach(&mut state, Goal::Durable(end))
+        self.reach(state, Goal::Durable(end))
     }
 
     /// Hands every entry appended so far to the kernel. They then outlive this process, but not a power cut.
     pub fn write_out(&self) -> Result<()> {
-        let mut state = self.state.lock();
+        let state = self.state.lock();
         let end = state.end();
-        self.reach(&mut state, Goal::Written(end))
+        self.reach(state, Goal::Written(end))
     }
 
-    pub(crate) fn reach(&self, state: &mut MutexGuard<'_, State>, goal: Goal) -> Result<()> {
-        loop {
-            match goal {
-                Goal::Written(position) if state.written >= position => return Ok(()),
-                Goal::Durable(position) if state.durable >= position => return Ok(()),
-                _ => state.healthy()?,
-            }
+    pub(crate) fn reach<'a>(&'a self, mut state: MutexGuard<'a, State>, goal: Goal) -> Result<()> {
+        let sync = matches!(goal, Goal::Durable(_));
+        if sync && !state.has_reached(goal) {
+            state.group.join();
+        }
+        while !state.has_reached(goal) {
+            state.healthy()?;
             if state.leading.is_some() {
-                self.leader_done.wait(state);
+                self.sleep(state, None);
+            } else if let Some(delay) = state.group.delay(Instant::now).filter(|_| sync) {
+                // One sleeper watches the clock for all.
+                let is_watcher = !std::mem::replace(&mut state.has_watcher, true);
+                self.sleep(state, is_watcher.then_some(delay));
+                if is_watcher && !self.is_durable(goal) {
+                    self.state.lock().has_watcher = false;
+                }
             } else {
-                self.lead(state, matches!(goal, Goal::Durable(_)))?;
+                return self.lead(state, sync);
             }
+            // Most sleepers are done, and need not queue for the lock to learn it.
+            if self.is_durable(goal) {
+                break;
+            }
+            state = self.state.lock();
+        }
+        Ok(())
+    }
+
+    fn is_durable(&self, goal: Goal) -> bool {
+        let (Goal::Durable(position) | Goal::Written(position)) = goal;
+        self.durable.load(Ordering::Acquire) >= position.into()
+    }
+
+    /// Gives up the lock, and waits for [`Wal::end_round`]. It may return early.
+    pub(crate) fn sleep(&self, mut state: MutexGuard<'_, State>, limit: Option<Duration>) {
+        let round = self.round.load(Ordering::Relaxed);
+        state.has_sleepers = true;
+        drop(state);
+        let limit = limit.map(|limit| futex::Timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() });
+        // It fails when the round has ended, the time is up or a signal comes. The caller looks again in each case.
+        let _woken = futex::wait(&self.round, futex::Flags::PRIVATE, round, limit.as_ref());
+    }
+
+    /// Gives up the lock, and wakes all sleepers with one system call.
+    pub(crate) fn end_round(&self, mut state: MutexGuard<'_, State>) {
+        self.durable.store(state.durable.into(), Ordering::Release);
+        self.round.fetch_add(1, Ordering::Release);
+        state.has_watcher = false;
+        if std::mem::take(&mut state.has_sleepers) {
+            drop(state);
+            futex::wake(&self.round, futex::Flags::PRIVATE, i32::MAX as u32).expect("the address is valid");
         }
     }
 
-    fn lead(&self, state: &mut MutexGuard<'_, State>, sync: bool) -> Result<()> {
+    fn lead(&self, mut state: MutexGuard<'_, State>, sync: bool) -> Result<()> {
         let (segment, from, to) = (state.active.clone(), state.buffered, state.end());
         let mut bytes = std::mem::take(&mut state.buffer);
         let (len, sealed_end) = (bytes.len(), to.offset() + frame::HEADER as u32);
@@ -79,14 +127,15 @@ impl Wal {
             bytes.resize((state.zeroed - from.offset()) as usize, 0);
         }
         let bytes = Arc::new(bytes);
-        let entries = if sync { std::mem::take(&mut state.unflushed_entries) } else { 0 };
+        let (entries, served) =
+            if sync { (std::mem::take(&mut state.unflushed_entries), state.group.depart()) } else { (0, 0) };
         (state.buffered, state.leading) = (to, Some(bytes.clone()));
-        let outcome = MutexGuard::unlocked(state, || {
+        let started = Instant::now();
+        let outcome = MutexGuard::unlocked(&mut state, || {
             metrics::counter!("undo_wal_written_bytes_total").increment(len as u64);
             if !sync {
                 return segment.file.write_at(&bytes, from.offset().into());
             }
-            let started = Instant::now();
             segment.file.write_and_sync(&bytes, from.offset().into())?;
             metrics::histogram!("undo_wal_flush_duration_seconds").record(started.elapsed());
             metrics::histogram!("undo_wal_group_commit_entries").record(entries);
@@ -94,19 +143,22 @@ impl Wal {
             segment.file.write_at(&seal, to.offset().into())
         });
         state.leading = None;
-        self.leader_done.notify_all();
         if let Err(cause) = outcome {
             state.unwritten = Some(bytes);
-            return Err(state.poisoned_by(cause));
+            let error = state.poisoned_by(cause);
+            self.end_round(state);
+            return Err(error);
         }
         state.written = to;
         if sync {
             state.durable = to;
+            state.group.flushed(served, started, Instant::now());
         }
         if let (true, Ok(mut spent)) = (state.buffer.is_empty() && len <= 2 << 20, Arc::try_unwrap(bytes)) {
             spent.clear();
             state.buffer = spent;
         }
+        self.end_round(state);
         Ok(())
     }
 }

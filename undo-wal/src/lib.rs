@@ -24,6 +24,7 @@
 mod error;
 mod flush;
 mod frame;
+mod group;
 mod inspect;
 mod open;
 mod position;

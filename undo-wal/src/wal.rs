@@ -11,12 +11,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use crate::error::{Error, Result, during};
 use crate::flush::Goal;
 use crate::frame::{self, Frame, Kind, MAX_ENTRY};
+use crate::group::Group;
 use crate::segment::{self, Segment};
 use crate::storage::Storage;
 use crate::{Options, Position};
@@ -32,7 +34,10 @@ pub struct Wal {
     pub(crate) storage: Arc<dyn Storage>,
     segment_size: u32,
     pub(crate) state: Mutex<State>,
-    pub(crate) leader_done: Condvar,
+    /// Counts the writes that have ended. Threads that wait for one sleep on it.
+    pub(crate) round: AtomicU32,
+    /// [`State::durable`] as of the last round.
+    pub(crate) durable: AtomicU64,
     /// The sealed segments that were read last, newest first.
     pub(crate) mapped: Mutex<VecDeque<Arc<Segment>>>,
 }
@@ -47,6 +52,10 @@ pub(crate) struct State {
     pub(crate) buffered: Position,
     pub(crate) buffer: Vec<u8>,
     pub(crate) unflushed_entries: u32,
+    pub(crate) group: Group,
+    pub(crate) has_sleepers: bool,
+    /// A sleeper will wake when the group has waited long enough.
+    pub(crate) has_watcher: bool,
     /// The active segment's blocks up to here have been written to at least once.
     pub(crate) zeroed: u32,
     pub(crate) poison: Option<String>,
@@ -75,7 +84,7 @@ impl State {
 }
 
 impl Wal {
-    /// Opens the log in `dir` with default [`Options`], making both if need be.
+    /// Opens the log in `dir` with default [`Options`], making both if need be. The parent of `dir` must exist.
     pub fn open(dir: impl AsRef<Path>) -> Result<Wal> {
         Options::default().open(dir)
     }
@@ -98,11 +107,15 @@ impl Wal {
             buffered: end,
             buffer: Vec::new(),
             unflushed_entries: 0,
+            group: Group::default(),
+            has_sleepers: false,
+            has_watcher: false,
             zeroed,
             poison: None,
             unwritten: None,
         };
-        Wal { storage, segment_size, state: Mutex::new(state), leader_done: Condvar::new(), mapped: Mutex::default() }
+        let (round, durable, mapped) = Default::default();
+        Wal { storage, segment_size, state: Mutex::new(state), round, durable, mapped }
     }
 
     /// Adds an entry, without waiting for it to be durable.
@@ -116,14 +129,19 @@ impl Wal {
         let kind = Kind::of(entry);
         // There is always room for one marker after the last entry.
         let needed = (entry.len() + 2 * frame::HEADER) as u32;
-        let mut state = self.state.lock();
         loop {
+            let mut state = self.state.lock();
             state.healthy()?;
             let end = state.end();
-            if needed > state.active.len.saturating_sub(end.offset()) {
-                self.start_segment(&mut state, needed)?;
+            let is_full = needed > state.active.len.saturating_sub(end.offset());
+            if is_full && state.leading.is_some() {
+                self.sleep(state, None);
+            } else if is_full {
+                let started = self.start_segment(&mut state, needed);
+                self.end_round(state);
+                started?;
             } else if state.buffer.len() >= BUFFER_LIMIT {
-                self.reach(&mut state, Goal::Written(end))?;
+                self.reach(state, Goal::Written(end))?;
             } else {
                 state.unflushed_entries += 1;
                 return Ok(state.push(kind, entry));
@@ -132,16 +150,11 @@ impl Wal {
     }
 
     /// Holds the lock throughout, since nothing may be appended behind the marker.
-    fn start_segment(&self, state: &mut MutexGuard<'_, State>, needed: u32) -> Result<()> {
-        if state.leading.is_some() {
-            self.leader_done.wait(state);
-            return Ok(());
-        }
+    fn start_segment(&self, state: &mut State, needed: u32) -> Result<()> {
         let len = self.segment_size.max(segment::HEADER + needed);
         let next = Segment::create(&*self.storage, state.active.number + 1, len)?;
         state.push(Kind::Next, &[]);
         let flushed = state.active.file.write_and_sync(&state.buffer, state.buffered.offset().into());
-        self.leader_done.notify_all();
         flushed.map_err(|cause| state.poisoned_by(cause))?;
         metrics::counter!("undo_wal_written_bytes_total").increment(state.buffer.len() as u64);
         let start = next.at(segment::HEADER);

@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use undo_rpc::{Client, Kind, Op, Result};
+use undo_rpc::{Client, ErrorKind, Op, Result};
 
 use crate::support::Daemon;
 
@@ -45,7 +45,7 @@ fn the_total_holds_and_nothing_hangs() {
             let outcome = transfer(&mut client, &mut rng, accounts, between_locks);
             if outcome.is_ok() && rng.u8(..3) > 0 { client.commit() } else { client.rollback(false).map(drop) }
                 .unwrap();
-            outcome.inspect_err(|error| assert_eq!(error.kind, Kind::Deadlock, "{error}")).is_err()
+            outcome.inspect_err(|error| assert_eq!(error.kind, ErrorKind::Deadlock, "{error}")).is_err()
         };
         // The first two force a deadlock. The others' come from taking locks in any order.
         let is_forced = number < 2 && attempt([number, 1 - number], &|| _ = pair.wait());

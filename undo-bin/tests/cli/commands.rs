@@ -96,6 +96,7 @@ fn exit_statuses_tell_usage_rescues_and_pending_undo_apart() {
 
     assert_eq!(run(root, &["apply", "--hold", "h", "-"], r#"{"op": "mkdir", "path": "sub"}"#).0, 0);
     assert_eq!(run(&root.join("sub"), &["apply", "-"], "").0, 2);
+    assert_eq!(run(root, &["recover", "--root", "sub"], "").0, 1);
     fs::write(root.join("sub/theirs"), "").unwrap();
     let (code, text) = run(root, &["rollback", "h"], "");
     assert!(code == 3 && text.contains("rescued .undo/rescued/1/sub%theirs"), "{text}");
@@ -143,17 +144,6 @@ fn scenario_11_a_second_daemon_refuses_and_one_shot_commands_take_turns() {
     assert!(code == 1 && text.contains("already serves"), "{text}");
     assert_eq!(client.read("log", 0, None).unwrap().data.0, b"xxxx");
     assert!(run(dir.path(), &["status"], "").1.contains("served by a daemon"));
-}
-
-#[test]
-fn a_patch_shows_each_old_file_once() {
-    let dir = tempfile::tempdir().unwrap();
-    let set_up = "mkdir old; echo 1 > old/gone; echo 2 > old/moved; echo 3 > victim";
-    assert_eq!(run(dir.path(), &["run", "--", "sh", "-c", set_up], "").0, 0);
-    assert_eq!(run(dir.path(), &["run", "--hold", "h", "--", "sh", "-c", "mv old/moved victim; rm -r old"], "").0, 0);
-    let patch = run(dir.path(), &["diff", "--patch", "h"], "").1;
-    let headers: Vec<&str> = patch.lines().filter_map(|line| line.strip_prefix("diff --git ")).collect();
-    assert_eq!(headers, ["a/old/gone b/old/gone", "a/victim b/victim", "a/old/moved b/victim"]);
 }
 
 /// It needs root to set up, and without root it has nothing to try.

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::ops::{ControlFlow, Range};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
@@ -18,6 +18,7 @@ use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::path::DecInt;
 use rustix::process::{self, Gid, Resource, Uid};
+use undo_wal::storage::{Backend, Ring};
 
 use super::{Disk, Handle, Node, Stat};
 use crate::{FileType, RenameFlag, Timestamp};
@@ -25,6 +26,8 @@ use crate::{FileType, RenameFlag, Timestamp};
 const BTRFS: u32 = 0x9123_683E;
 const MAX_KNOWN_DURABLE: usize = 4096;
 const OVERLAYFS: u32 = 0x794C_7630;
+/// From this many up, syncs are faster side by side on io_uring than one after another.
+const SIDE_BY_SIDE: usize = 3;
 /// The kernel's limit for one value, and for one list of names.
 const XATTR_MAX: usize = 65536;
 
@@ -40,6 +43,7 @@ pub struct Linux {
     for_syncfs: OwnedFd,
     handle_budget: u64,
     uid: u32,
+    ring: LazyLock<Option<Ring>>,
 }
 
 type Identities = HashSet<(u64, Timestamp)>;
@@ -60,7 +64,7 @@ struct Object {
     mount: Arc<Mount>,
 }
 
-fn statx(fd: impl std::os::fd::AsFd) -> io::Result<fs::Statx> {
+fn statx(fd: impl AsFd) -> io::Result<fs::Statx> {
     Ok(fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID)?)
 }
 
@@ -90,7 +94,7 @@ fn convert(stat: &fs::Statx) -> Stat {
 }
 
 impl Linux {
-    pub fn open(root: &Path) -> io::Result<Linux> {
+    pub fn open(root: &Path, backend: Backend) -> io::Result<Linux> {
         let path = root.canonicalize()?;
         let open_dir = |path: &Path, flags| fs::open(path, flags | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
         let for_syncfs = open_dir(&path, OFlags::RDONLY)?;
@@ -108,6 +112,8 @@ impl Linux {
             root: Object::wrap(for_syncfs.try_clone()?, true, &mount),
             handle_budget: process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4,
             uid: process::geteuid().as_raw(),
+            // The log says so if io_uring is refused.
+            ring: LazyLock::new(if backend == Backend::Sync { || None } else { || Ring::new().ok() }),
             for_syncfs,
             path,
         })
@@ -145,15 +151,18 @@ impl Disk for Linux {
     }
 
     fn sync(&self, nodes: &[Handle]) -> io::Result<bool> {
+        let mut opened = Vec::new();
         for node in nodes {
             let object = Object::of(&**node)?;
-            if object.is_open {
-                object.file.sync_all()?;
-            } else if let Ok(fd) = object.reopen(OFlags::RDONLY | OFlags::NONBLOCK) {
-                fs::fsync(fd)?;
-            } else {
-                return Ok(false);
+            match (!object.is_open).then(|| object.reopen(OFlags::RDONLY | OFlags::NONBLOCK)).transpose() {
+                Ok(reopened) => opened.push((object, reopened)),
+                Err(_) => return Ok(false),
             }
+        }
+        let files = opened.iter().map(|(object, reopened)| reopened.as_ref().map_or(object.file.as_fd(), AsFd::as_fd));
+        match (nodes.len() >= SIDE_BY_SIDE).then(|| self.ring.as_ref()).flatten() {
+            Some(ring) => ring.sync_all(&files.collect::<Vec<_>>())?,
+            None => files.into_iter().try_for_each(fs::fsync)?,
         }
         Ok(true)
     }

@@ -55,7 +55,10 @@ struct Batch<'a> {
 impl Driver<'_> {
     pub(crate) fn run(mut self, ops: &[Op]) -> Result<()> {
         self.txn.check()?;
-        self.txn.resource().home.must_exist().inspect_err(|error| self.txn.fail(error))?;
+        // A lenient caller learns it from `keep_alive`.
+        if !self.is_lenient {
+            self.txn.resource().home.must_exist().inspect_err(|error| self.txn.fail(error))?;
+        }
         let mut cursor = Cursor::default();
         while cursor.index < ops.len() {
             cursor = self.run_batch(ops, cursor).map_err(|Fault(index, cause)| {

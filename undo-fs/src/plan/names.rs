@@ -98,7 +98,7 @@ impl Planner<'_> {
 
     pub(super) fn adopt<'o>(&self, obj: &Obj) -> Planned<'o> {
         // Anything else has a past that undo must keep.
-        if self.tree.first_occupant(obj.trail.place())?.is_none()
+        if self.tree.own_change(Key::Slot(obj.trail.place()))?.is_none()
             || self.tree.has_note(obj.id(), Role::Moved, obj.trail.place())?
         {
             return Err(crate::Error::Invalid("it was not announced"));

@@ -91,7 +91,7 @@ impl Step<'_> {
             None => file.node.write_at(data, 0)?,
         }
         match inherited.take() {
-            Some(old) => Attributes { mode: *mode, ..old }.impose(&*file.node).map(drop),
+            Some(old) => Attributes { mode: *mode, ..old }.impose(&*file.node, file.stat).map(drop),
             None => unmask(dir, &*file.node, file.stat.mode, *mode),
         }
     }
@@ -106,11 +106,11 @@ impl Step<'_> {
                 dir.node.link(&file.trail.name, &*file.node)?;
             }
             Step::Place(NewFile { dir, file, replaced: Some(old), .. }) => {
-                let shelf = files.stash.make_shelf(xid)?;
-                files.touch(dirty, [&file, &dir, &shelf.0, &files.stash.top]);
+                files.touch(dirty, [&file, &dir]);
+                let bin = files.bin_for(xid, old, dirty)?;
                 // One exchange then puts the new file in its place, and the old one under its name in the stash.
-                let name = shelf.add(old, |name| Ok(shelf.0.node.link(name, &*file.node)?))?;
-                shelf.0.node.rename(&name, &*dir.node, &file.trail.name, RenameFlag::Exchange)?;
+                let name = bin.add(old, |name| Ok(bin.0.node.link(name, &*file.node)?))?;
+                bin.0.node.rename(&name, &*dir.node, &file.trail.name, RenameFlag::Exchange)?;
             }
             Step::MakeDir(dir, name, mode) => {
                 files.touch(dirty, [&dir]);

@@ -27,9 +27,10 @@ impl Tree<'_> {
             self.rescue_if_edited(&obj, &was, undo)?;
             if obj.stat.size != was.size {
                 self.insist(&[&obj], || Ok(obj.node.open(true)?))?.set_len(was.size)?;
+                return self.put_back(&obj, obj.node.stat()?, &was);
             }
         }
-        self.put_back(&obj, &was)
+        self.put_back(&obj, obj.stat, &was)
     }
 
     /// Rescues the entries of a directory that the transaction made, if it never touched their names.
@@ -102,7 +103,7 @@ impl Tree<'_> {
                 file.node.write_at(&bytes, offset)
             }
         };
-        self.put_back(&file, &present)?;
+        self.put_back(&file, file.node.stat()?, &present)?;
         dirty.last_written = Some(file);
         Ok(written?)
     }

@@ -14,6 +14,7 @@ use crate::files::Files;
 use crate::image::{BlockImage, Image, ObjectImage, SlotImage};
 use crate::key::{self, Key, Place};
 use crate::object::{Obj, bytes_of, path_of};
+use crate::stash::Bin;
 use crate::tree::{Tree, decode_key};
 use crate::{FileType, RenameFlag, Result, Timestamp};
 
@@ -156,10 +157,9 @@ impl Tree<'_> {
         let (suffix, offset, bytes) = match key {
             Key::Slot(_) => {
                 if let Some(id) = SlotImage::decode(&undo.image)?.occupant
-                    && let Some(shelf) = self.files.stash.shelf(undo.xid)?
-                    && let Some(obj) = shelf.find(id)?
+                    && let Some((bin, obj)) = self.files.stash.fetch(undo.xid, id, Bin::find)?
                 {
-                    return self.move_out(undo.xid, &shelf.0, &obj, name, "a file that cannot be put back", dirty);
+                    return self.move_out(undo.xid, &bin, &obj, name, "a file that cannot be put back", dirty);
                 }
                 (".unrestored", 0, crate::describe(&undo.key, &undo.image).into_bytes())
             }

@@ -9,6 +9,7 @@ use crate::error::errno;
 use crate::image::{Image, SlotImage};
 use crate::key::{self, Id, Key, Place, Role};
 use crate::object::Obj;
+use crate::stash::Bin;
 use crate::tree::Tree;
 use crate::{Error, FileType, RenameFlag, Result};
 
@@ -50,7 +51,7 @@ impl Tree<'_> {
             match (self.origin(&occupant, undo)?, &source) {
                 // Undoing a `put`: a program that reads the directory sees one version or the other.
                 (Origin::Made, Some(Source::Move(from, obj)))
-                    if undo.unattended.is_some() && !occupant.is_dir() && self.is_shelf(from) =>
+                    if undo.unattended.is_some() && !occupant.is_dir() && self.files.stash.is_bin(from) =>
                 {
                     return self.shift(from, obj, &dir, place.name, RenameFlag::Exchange, dirty);
                 }
@@ -76,10 +77,6 @@ impl Tree<'_> {
         }
     }
 
-    fn is_shelf(&self, dir: &Obj) -> bool {
-        dir.trail.place().dir == self.files.stash.top.id()
-    }
-
     fn shift(&self, from: &Obj, obj: &Obj, to: &Obj, name: &[u8], flag: RenameFlag, dirty: &mut Dirty) -> Result<()> {
         self.files.touch(dirty, [from, to]);
         let involved = [from, to, obj];
@@ -89,12 +86,12 @@ impl Tree<'_> {
 
     /// Moves `obj` from `dir` to the stash. With `by_force`, whatever the mode of `dir`.
     pub(crate) fn park(&self, xid: Xid, dir: &Obj, obj: &Obj, by_force: bool, dirty: &mut Dirty) -> Result<()> {
-        let shelf = self.files.stash.make_shelf(xid)?;
-        self.files.touch(dirty, [dir, &shelf.0, &self.files.stash.top]);
+        self.files.touch(dirty, [dir]);
+        let bin = self.files.bin_for(xid, obj.id(), dirty)?;
         // A directory that changes its parent must be writable, though one that is removed need not be.
         let lifted: Vec<&Obj> = [obj.is_dir().then_some(obj), by_force.then_some(dir)].into_iter().flatten().collect();
-        let rename = |name: &[u8]| Ok(dir.node.rename(&obj.trail.name, &*shelf.0.node, name, RenameFlag::NoReplace)?);
-        self.insist(&lifted, || shelf.add(obj.id(), rename).map(drop))
+        let rename = |name: &[u8]| Ok(dir.node.rename(&obj.trail.name, &*bin.0.node, name, RenameFlag::NoReplace)?);
+        self.insist(&lifted, || bin.add(obj.id(), rename).map(drop))
     }
 
     fn source_of(&self, id: Id, moves_to: Option<Place>, undo: &Undo) -> Result<Source> {
@@ -103,21 +100,20 @@ impl Tree<'_> {
             let is_spare = self.first_occupant(place)?.is_some_and(|first| first != Some(id));
             if is_spare { self.held_at(id, place) } else { Ok(None) }
         };
-        let shelf = self.files.stash.shelf(undo.xid)?;
         let mut found = match moves_to {
             // Going back to a savepoint retraces each step.
             Some(place) if undo.unattended.is_none() => self.held_at(id, place)?,
             Some(place) => spare_at(place)?,
             None => None,
         };
-        if let (None, Some(shelf)) = (&found, &shelf) {
-            found = shelf.find(id)?.map(|obj| (shelf.0.clone(), obj));
+        if found.is_none() {
+            found = self.files.stash.fetch(undo.xid, id, Bin::find)?;
         }
         if found.is_none() && undo.unattended.is_some() {
             found = self.find_note(&key::notes_by(id, undo.xid, Role::Moved), |place, _| spare_at(place))?;
         }
-        if let (None, Some(shelf)) = (&found, &shelf) {
-            found = shelf.search(id)?.map(|obj| (shelf.0.clone(), obj));
+        if found.is_none() {
+            found = self.files.stash.fetch(undo.xid, id, Bin::search)?;
         }
         match found {
             Some((dir, obj)) => Ok(Source::Move(dir, obj)),

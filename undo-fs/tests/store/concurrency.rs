@@ -59,7 +59,10 @@ fn a_prepared_transaction_keeps_its_locks_and_its_name_across_a_restart() {
     let fixture = fixture.crash(txn);
     assert_eq!(fixture.store.begin().unlink("a").unwrap_err().kind(), ErrorKind::LockTimeout);
     assert_eq!(fixture.store.begin().prepare("p").unwrap_err().kind(), ErrorKind::DuplicateGid);
-    assert_eq!([fixture.store.read("a").unwrap(), fixture.store.prepared("p").read("a").unwrap()], [&b"a"[..], b"new"]);
+    assert_eq!(
+        [fixture.store.read("a").unwrap(), fixture.store.prepared_reader("p").read("a").unwrap()],
+        [&b"a"[..], b"new"]
+    );
     fixture.store.commit_prepared("p").unwrap();
     assert_eq!(fixture.store.rollback_prepared("p", true).unwrap_err().kind(), ErrorKind::UnknownGid);
     assert_eq!(fixture.store.read("a").unwrap(), b"new");

@@ -22,8 +22,8 @@ fn a_diff_has_each_net_change_once_in_path_order() {
     txn.prepare("p").unwrap();
     let fixture = fixture.crash(txn);
 
-    let first = fixture.store.prepared("p").diff(None, 4).unwrap();
-    let rest = fixture.store.prepared("p").diff(Some(&first.items[3].path), 99).unwrap();
+    let first = fixture.store.prepared_reader("p").diff(None, 4).unwrap();
+    let rest = fixture.store.prepared_reader("p").diff(Some(&first.items[3].path), 99).unwrap();
     assert!(first.more && !rest.more);
     let got: Vec<_> = first
         .items

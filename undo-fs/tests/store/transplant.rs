@@ -42,7 +42,7 @@ impl Transplant<Linux> {
         let new = table(&identities(root))
             .into_iter()
             .map(|(name, row)| ((row[1].parse().unwrap(), time(&row[2])), old[&name].clone()));
-        Transplant(Linux::open(root).unwrap(), Arc::new(new.collect()))
+        Transplant(Linux::open(root, undo_fs::Backend::Auto).unwrap(), Arc::new(new.collect()))
     }
 }
 

@@ -13,7 +13,7 @@ use std::{fmt, io};
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 use rustix::io::Errno;
-use undo_fs::{HOME, Options, Store, Timestamp};
+use undo_fs::{Options, STORE_DIR, Store, Timestamp};
 
 use crate::object::{Snapshot, join};
 use change::{Change, NodeId, ROOT};
@@ -256,7 +256,7 @@ impl Machine {
         let mut rest = vec![(".".to_string(), ROOT)];
         while let Some((path, id)) = rest.pop() {
             let inode = state.image.tree.inode(id);
-            let entries = inode.entries.iter().filter(|(name, _)| id != ROOT || *name != HOME);
+            let entries = inode.entries.iter().filter(|(name, _)| id != ROOT || *name != STORE_DIR);
             rest.extend(entries.map(|(name, &child)| (join(&path, name), child)));
             snapshot.0.insert(path, inode.object.clone());
         }

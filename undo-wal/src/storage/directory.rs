@@ -17,11 +17,14 @@ const BTRFS: u32 = 0x9123_683E;
 /// A lock outlives its closer while a forked child has not yet called `exec`.
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 
+/// io_uring hands a sync to another thread. Below this size that is a large part of a flush's cost.
+const LARGE_FLUSH: usize = 64 << 10;
+
 /// How a [`Directory`] makes writes durable. The files are the same either way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// io_uring where the kernel allows it, else `Sync`.
+    /// `Uring` for large flushes, where the kernel allows it, and `Sync` for small ones, for which it is faster.
     #[default]
     Auto,
     /// A write and a sync, linked in one io_uring submission.
@@ -35,7 +38,8 @@ pub enum Backend {
 pub struct Directory {
     fd: OwnedFd,
     access: OFlags,
-    ring: Option<Arc<Ring>>,
+    /// With the size from which a flush uses it.
+    ring: Option<(Arc<Ring>, usize)>,
 }
 
 impl Directory {
@@ -54,7 +58,8 @@ impl Directory {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
             _ => {}
         }
-        let this = Directory { access: OFlags::RDWR, ring: ring.map(Arc::new), ..Directory::read_only(path)? };
+        let ring = ring.map(|ring| (Arc::new(ring), if backend == Backend::Auto { LARGE_FLUSH } else { 0 }));
+        let this = Directory { access: OFlags::RDWR, ring, ..Directory::read_only(path)? };
         this.lock()?;
         if this.list()?.is_empty() {
             if rustix::fs::fstatfs(&this.fd)?.f_type as u32 == BTRFS {
@@ -147,7 +152,7 @@ impl Storage for Directory {
 #[derive(Debug)]
 struct Plain {
     file: fs::File,
-    ring: Option<Arc<Ring>>,
+    ring: Option<(Arc<Ring>, usize)>,
 }
 
 impl File for Plain {
@@ -165,11 +170,11 @@ impl File for Plain {
 
     fn write_and_sync(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         let done = match &self.ring {
-            Some(ring) => match ring.write_and_sync(&self.file, bytes, offset)? {
+            Some((ring, least)) if bytes.len() >= *least => match ring.write_and_sync(&self.file, bytes, offset)? {
                 None => return Ok(()),
                 Some(written) => written,
             },
-            None => 0,
+            _ => 0,
         };
         self.write_at(&bytes[done..], offset + done as u64)?;
         self.file.sync_data()

@@ -1,13 +1,19 @@
-//! A write and a sync, linked in one io_uring submission.
+//! Requests that are submitted to io_uring together, and awaited together.
 #![allow(unsafe_code)]
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{fmt, fs, io};
 
 use io_uring::{IoUring, Probe, opcode, squeue, types};
 use parking_lot::Mutex;
 
-pub(super) struct Ring(Mutex<Option<IoUring>>);
+const DEPTH: u32 = 32;
+
+/// One thread uses it at a time. Another that finds it busy makes plain system calls.
+pub struct Ring(Mutex<Option<IoUring>>);
+
+/// What a request returned. `None` if it was not run, and is left to a plain system call.
+type Outcome = Option<io::Result<usize>>;
 
 impl fmt::Debug for Ring {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -16,8 +22,9 @@ impl fmt::Debug for Ring {
 }
 
 impl Ring {
-    pub(super) fn new() -> io::Result<Ring> {
-        let (ring, mut probe) = (IoUring::new(2)?, Probe::new());
+    /// Fails where io_uring is refused.
+    pub fn new() -> io::Result<Ring> {
+        let (ring, mut probe) = (IoUring::new(DEPTH)?, Probe::new());
         ring.submitter().register_probe(&mut probe)?;
         if !probe.is_supported(opcode::Write::CODE) || !probe.is_supported(opcode::Fsync::CODE) {
             return Err(io::ErrorKind::Unsupported.into());
@@ -25,42 +32,91 @@ impl Ring {
         Ok(Ring(Mutex::new(Some(ring))))
     }
 
-    /// `None` if it is all done. Else the number of bytes written: the caller writes the rest, and syncs.
-    pub(super) fn write_and_sync(&self, file: &fs::File, bytes: &[u8], offset: u64) -> io::Result<Option<usize>> {
-        // One file's slow sync must not hold up another's.
-        let Some(mut slot) = self.0.try_lock() else { return Ok(Some(0)) };
-        let (Some(ring), Ok(len)) = (slot.as_mut(), u32::try_from(bytes.len())) else { return Ok(Some(0)) };
-        let fd = types::Fd(file.as_raw_fd());
-        let entries = [
-            opcode::Write::new(fd, bytes.as_ptr(), len).offset(offset).build().flags(squeue::Flags::IO_LINK),
-            opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build().user_data(1),
-        ];
-        // SAFETY: `bytes` and `file` outlive the requests: this function returns only when each request that the
-        // kernel took has completed, and it drops the ring with any that the kernel did not take.
-        unsafe { ring.submission().push_multiple(&entries) }.map_err(io::Error::other)?;
-        let mut results = [None; 2];
-        while results.contains(&None) {
-            let entered = ring.submit_and_wait(results.iter().filter(|result| result.is_none()).count());
-            ring.completion().for_each(|done| results[done.user_data() as usize] = Some(done.result()));
-            let in_flight = results.iter().filter(|result| result.is_none()).count() - ring.submission().len();
-            if let Err(cause) = entered
-                && cause.kind() != io::ErrorKind::Interrupted
-                && in_flight == 0
-                && results.contains(&None)
-            {
-                tracing::warn!(%cause, "io_uring takes no more requests; using pwrite and fdatasync");
-                *slot = None;
-                return Ok(Some(0));
+    /// Syncs the files side by side, so that the disk can serve several with one flush of its cache.
+    pub fn sync_all(&self, files: &[BorrowedFd]) -> io::Result<()> {
+        for files in files.chunks(DEPTH as usize) {
+            let requests = files.iter().map(|file| opcode::Fsync::new(types::Fd(file.as_raw_fd())).build());
+            // SAFETY: the requests refer only to `files`, which outlive the call.
+            let outcomes = unsafe { self.run(requests.collect()) };
+            for (file, outcome) in files.iter().zip(outcomes) {
+                outcome.map_or_else(|| Ok(rustix::fs::fsync(file)?), |synced| synced.map(drop))?;
             }
         }
-        let [written, synced] = results.map(Option::unwrap_or_default);
-        let cancelled = -rustix::io::Errno::CANCELED.raw_os_error();
-        match (written, synced) {
-            // A short write breaks the link, and so does a kernel that cannot start a worker thread.
-            _ if written == cancelled || written >= 0 && synced == cancelled => Ok(Some(written.max(0) as usize)),
-            (..0, _) => Err(io::Error::from_raw_os_error(-written)),
-            (_, ..0) => Err(io::Error::from_raw_os_error(-synced)),
-            _ => Ok((written as usize != bytes.len()).then_some(written as usize)),
+        Ok(())
+    }
+
+    /// `None` if it is all done. Else the number of bytes written: the caller writes the rest, and syncs.
+    pub(super) fn write_and_sync(&self, file: &fs::File, bytes: &[u8], offset: u64) -> io::Result<Option<usize>> {
+        let Ok(len) = u32::try_from(bytes.len()) else { return Ok(Some(0)) };
+        let fd = types::Fd(file.as_raw_fd());
+        let requests = vec![
+            opcode::Write::new(fd, bytes.as_ptr(), len).offset(offset).build().flags(squeue::Flags::IO_LINK),
+            opcode::Fsync::new(fd).flags(types::FsyncFlags::DATASYNC).build(),
+        ];
+        // SAFETY: the requests refer only to `bytes` and `file`, which outlive the call.
+        let mut outcomes = unsafe { self.run(requests) }.into_iter();
+        let (written, synced) = (outcomes.next().flatten().transpose()?, outcomes.next().flatten().transpose()?);
+        let is_done = written == Some(bytes.len()) && synced.is_some();
+        Ok((!is_done).then_some(written.unwrap_or(0)))
+    }
+
+    /// Returns only when each request that the kernel took has completed. It drops the ring with any that it did not.
+    ///
+    /// # Safety
+    ///
+    /// All that the requests refer to must be valid until it returns.
+    unsafe fn run(&self, mut requests: Vec<squeue::Entry>) -> Vec<Outcome> {
+        let mut outcomes: Vec<Outcome> = requests.iter().map(|_| None).collect();
+        // One file's slow sync must not hold up another's.
+        let Some(mut slot) = self.0.try_lock() else { return outcomes };
+        let Some(ring) = slot.as_mut() else { return outcomes };
+        requests.iter_mut().zip(0..).for_each(|(request, number)| request.set_user_data(number));
+        // SAFETY: the caller vouches for the requests, and none outlives this call.
+        let mut left = unsafe { ring.submission().push_multiple(&requests) }.map_or(0, |()| requests.len());
+        while left > 0 {
+            let entered = ring.submit_and_wait(left);
+            for done in ring.completion() {
+                outcomes[done.user_data() as usize] = outcome(done.result());
+                left -= 1;
+            }
+            if let Err(cause) = entered
+                && cause.kind() != io::ErrorKind::Interrupted
+                && left > 0
+                && left == ring.submission().len()
+            {
+                tracing::warn!(%cause, "io_uring takes no more requests; using plain system calls");
+                *slot = None;
+                break;
+            }
         }
+        outcomes
+    }
+}
+
+fn outcome(result: i32) -> Outcome {
+    match result {
+        0.. => Some(Ok(result as usize)),
+        // A short write breaks a link, and a kernel that cannot start a worker thread cancels its request.
+        _ if -result == rustix::io::Errno::CANCELED.raw_os_error() => None,
+        _ => Some(Err(io::Error::from_raw_os_error(-result))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn one_failed_sync_fails_them_all() {
+        let Ok(ring) = Ring::new() else { return eprintln!("skipped: io_uring is refused") };
+        let (file, (pipe, _writer)) = (tempfile::tempfile().unwrap(), io::pipe().unwrap());
+        let mut files = vec![file.as_fd(); DEPTH as usize + 3];
+        ring.sync_all(&files).unwrap();
+        files.insert(DEPTH as usize + 1, pipe.as_fd());
+        assert_eq!(ring.sync_all(&files).unwrap_err().kind(), io::ErrorKind::InvalidInput);
+        let _busy = ring.0.lock();
+        assert_eq!(ring.sync_all(&files).unwrap_err().kind(), io::ErrorKind::InvalidInput);
     }
 }

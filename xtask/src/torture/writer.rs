@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
-use undo_rpc::reply::Type;
+use undo_rpc::reply::FileType;
 use undo_rpc::{Client, Op, RenameFlag};
 
 pub(super) const SHARED_DIRS: [&str; 2] = ["left", "right"];
@@ -27,8 +27,8 @@ pub(super) fn through(client: &mut Client, dir: &Path, prefix: &str) -> Result<T
         let path = dir.join(PathBuf::from(name));
         let stat = client.stat(&path, None)?;
         let entry = match stat.kind {
-            Type::File => Entry::File { mode: stat.mode.0, data: client.read(&path, 0, None)?.data.0 },
-            Type::Dir => through(client, &path, "").map(|below| tree.extend(below)).map(|()| Entry::Dir)?,
+            FileType::File => Entry::File { mode: stat.mode.0, data: client.read(&path, 0, None)?.data.0 },
+            FileType::Dir => through(client, &path, "").map(|below| tree.extend(below)).map(|()| Entry::Dir)?,
             _ => Entry::Symlink(stat.target.unwrap_or_default().into()),
         };
         tree.insert(path, entry);

@@ -1,0 +1,97 @@
+//! `undo-bin apply`: a plan as one transaction.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{Mode, OFlags};
+use serde_json::json;
+use undo_rpc::Plan;
+
+use crate::cli::Global;
+use crate::commands::roll_back_quietly;
+use crate::output::{self, Usage, count, say, shown};
+use crate::root::{self, Root};
+use crate::signals::{self, Interruptible};
+
+pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<u8> {
+    let chosen = root::choose(global)?;
+    if global.root.is_none() && chosen != std::env::current_dir()? {
+        let advice = format!("this directory is below the root {chosen:?}; pass --root to say that paths start there");
+        return Err(Usage(advice).into());
+    }
+    // A typo in a first plan makes no store.
+    let early = root::with_store(global).is_err().then(|| Input::open(path)).transpose()?;
+    let root = Root::open(global)?;
+    let work = || {
+        // The plan and its sources are read directly, and may lie in the tree.
+        let is_settled = root.settle()?.is_ok();
+        let may_read = |file: &Path| match is_settled || !file.canonicalize()?.starts_with(&root.path) {
+            true => Ok(()),
+            false => Err(io::Error::other("it may hold aborted changes, since an earlier undo is still pending")),
+        };
+        if path != "-" {
+            may_read(path).with_context(|| name(path))?;
+        }
+        let Input { file, checked } = early.map_or_else(|| Input::open(path), Ok)?;
+        let (mut client, caught) = (root.client()?, signals::catch()?);
+        // However it ends, the undo is left to `finish`, which shows its progress.
+        client.begin_with(Some(0), None)?;
+        let open_source = |source: &Path| {
+            may_read(source)?;
+            // Opening a FIFO would wait for its writer, and no signal would stop that.
+            let file = rustix::fs::open(source, OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
+            rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+            Ok(Interruptible(file.into(), caught.clone()))
+        };
+        let bar = output::progress_bar("applying");
+        checked.inspect(|&operations| bar.set_length(operations as u64));
+        let plan = Plan::new(Interruptible(file, caught.clone()));
+        let applied = plan.apply_with(&mut client, &root.path, open_source, |done| bar.set_position(done as u64));
+        drop(bar);
+        let decided = applied.with_context(|| name(path)).and_then(|applied| {
+            ensure!(checked.is_none_or(|checked| checked == applied), "{}: it changed while it was read", name(path));
+            signals::check(&caught)?;
+            hold.map_or_else(|| Ok(()), |id| client.prepare(id))?;
+            Ok(applied)
+        });
+        let applied = decided.inspect_err(|_| roll_back_quietly(&mut client))?;
+        let operations = count(applied as u64, "operation");
+        if let Some(id) = hold {
+            say(root.json, json!({ "applied": applied, "held": id }), format_args!("holding {operations} as {id:?}"));
+        } else {
+            client.commit()?;
+            say(root.json, json!({ "applied": applied }), format_args!("committed {operations}"));
+        }
+        Ok(())
+    };
+    root.conclude(work())
+}
+
+fn name(plan: &Path) -> String {
+    if plan == "-" { "the plan".into() } else { shown(plan.as_os_str().as_encoded_bytes()) }
+}
+
+struct Input {
+    file: File,
+    /// How many operations it has, if it has been read through.
+    checked: Option<usize>,
+}
+
+impl Input {
+    /// A plan that can be read twice is refused for a typo before anything is touched.
+    fn open(path: &Path) -> Result<Input> {
+        if path == "-" {
+            return Ok(Input { file: io::stdin().as_fd().try_clone_to_owned()?.into(), checked: None });
+        }
+        let mut file = File::open(path).with_context(|| name(path))?;
+        let mut checked = None;
+        if file.metadata()?.is_file() {
+            checked = Some(Plan::new(&file).check().with_context(|| name(path))?);
+            file.rewind()?;
+        }
+        Ok(Input { file, checked })
+    }
+}
