@@ -1,9 +1,10 @@
 //! Measures the log and the store beside their peers, and prints rows of TSV.
 //!
-//! Usage: `peers SCRATCH_DIR TRIALS LARGEST_N [log|commits|bulk]`
+//! Usage: `peers SCRATCH_DIR TRIALS LARGEST_N [flushes|log|commits|bulk]`
 
 mod bulk;
 mod commits;
+mod flushes;
 mod harness;
 mod log;
 
@@ -14,6 +15,7 @@ fn main() -> Result<()> {
     let [scratch, trials, largest, only @ ..] = &args[..] else { bail!("run it with `cargo xtask bench peers`") };
     let harness = harness::Harness { scratch: scratch.into(), trials: trials.parse()? };
     let wants = |part: &str| only.is_empty() || only.iter().any(|name| name == part);
+    wants("flushes").then(|| flushes::measure(&harness)).transpose()?;
     wants("log").then(|| log::measure(&harness)).transpose()?;
     wants("commits").then(|| commits::measure(&harness)).transpose()?;
     wants("bulk").then(|| bulk::measure(&harness, largest.parse()?)).transpose()?;
