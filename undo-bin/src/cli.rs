@@ -98,7 +98,7 @@ pub(crate) struct Daemon {
     /// When to undo what a crash caught
     #[arg(long, env = "UNDO_RECOVERY", default_value = "deferred")]
     recovery: Recovery,
-    /// How to write the log
+    /// How to flush the log and the files
     #[arg(long, env = "UNDO_IO", default_value = "auto")]
     io: Io,
     /// Refuse an operation that takes its transaction's undo past this size
@@ -129,7 +129,7 @@ enum Recovery {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Io {
-    /// io_uring where the kernel allows it
+    /// io_uring where it is faster, if the kernel allows it
     Auto,
     /// io_uring, or fail
     Uring,
