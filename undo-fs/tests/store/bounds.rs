@@ -28,6 +28,18 @@ fn removing_a_huge_file_or_a_tree_copies_nothing() {
 }
 
 #[test]
+fn a_large_stash_is_spread_over_bins_and_comes_back_after_a_crash() {
+    let names: Vec<String> = (0..600).map(|i| format!("d/{i}")).collect();
+    let fixture = Fixture::new(&names.iter().map(String::as_str).collect::<Vec<_>>());
+    let before = fixture.on_disk();
+    let mut txn = fixture.store.begin();
+    txn.apply(&names.iter().map(|name| Op::Unlink { path: name.into() }).collect::<Vec<_>>()).unwrap();
+    let shelf = fs::read_dir(fixture.path(&format!(".undo/stash/{}", txn.xid()))).unwrap();
+    assert_eq!(shelf.filter(|entry| entry.as_ref().unwrap().path().is_file()).count(), 256);
+    fixture.crash(txn).assert_settles_to(&before);
+}
+
+#[test]
 fn many_changes_to_one_file_log_one_image() {
     let fixture = Fixture::new(&["f"]);
     let mut txn = fixture.store.begin();

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use undo_fs::{Op, Store};
+use undo_fs::{Backend, Op, Options};
 
 use crate::harness::{Harness, faster, rate, row, sync};
 
@@ -25,9 +25,13 @@ fn write(name: &str, count: u64) -> Op {
     Op::Write { path: name.into(), data: data(count), offset: Some(0) }
 }
 
-/// The clean-up is timed too.
 fn ours(dir: &Path, files: usize, threads: usize, op: fn(&str, u64) -> Op) -> Result<f64> {
-    let (store, names) = (Store::open(dir)?, make_files(dir, files * threads)?);
+    ours_on(Backend::Auto, dir, files, threads, op)
+}
+
+/// The clean-up is timed too.
+fn ours_on(backend: Backend, dir: &Path, files: usize, threads: usize, op: fn(&str, u64) -> Op) -> Result<f64> {
+    let (store, names) = (Options::default().backend(backend).open(dir)?, make_files(dir, files * threads)?);
     let commit = |thread: usize, count| {
         let mut txn = store.begin();
         txn.apply(&names[thread * files..][..files].iter().map(|name| op(name, count)).collect::<Vec<_>>())?;
@@ -72,6 +76,11 @@ pub fn measure(harness: &Harness) -> Result<()> {
         let [many, one] =
             harness.race([("16", &|dir| ours(dir, 1, 16, op)), ("our 1 thread", &|dir| ours(dir, 1, 1, op))])?;
         row(&format!("commit {name} of 1 file, 16 threads"), "/s", &many, &one, "at least 3");
+        let [together, serial] = harness.race([
+            ("io_uring", &|dir| ours(dir, 10, 1, op)),
+            ("our serial fsyncs", &|dir| ours_on(Backend::Sync, dir, 10, 1, op)),
+        ])?;
+        row(&format!("commit {name} of 10 files, fsyncs together"), "/s", &together, &serial, "-");
     }
     Ok(())
 }

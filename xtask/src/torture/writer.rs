@@ -72,6 +72,7 @@ pub(super) fn compare(want: &Tree, got: &Tree) -> Result<()> {
 pub(super) struct Writer {
     name: String,
     rng: Rng,
+    works_in_bulk: bool,
     committed: Tree,
     /// What a commit that was under way leads to.
     in_doubt: Option<Tree>,
@@ -82,7 +83,8 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn new(number: usize, rng: Rng) -> Writer {
-        Writer { name: format!("w{number}-"), rng, committed: Tree::new(), in_doubt: None, prepared: None, commits: 0 }
+        let (name, works_in_bulk) = (format!("w{number}-"), number == 0);
+        Writer { name, rng, works_in_bulk, committed: Tree::new(), in_doubt: None, prepared: None, commits: 0 }
     }
 
     /// An operation that is sure to work, with its effect on `tree`.
@@ -144,7 +146,23 @@ impl Writer {
 
     fn batch(&mut self, client: &mut Client, tree: &mut Tree) -> Result<()> {
         let size = [1, 4, 12, 60][self.rng.usize(..4)];
-        Ok(client.apply((0..size).filter_map(|_| self.draw(tree)).collect::<Vec<_>>())?)
+        let mut ops: Vec<_> = (0..size).filter_map(|_| self.draw(tree)).collect();
+        if self.works_in_bulk && self.rng.u8(..8) == 0 {
+            ops.extend(self.replace_many(tree));
+        }
+        Ok(client.apply(ops)?)
+    }
+
+    /// Enough to take the stash past the size at which it gets bins.
+    fn replace_many(&mut self, tree: &mut Tree) -> Vec<Op> {
+        let (dir, data) = (Path::new(SHARED_DIRS[0]).join(format!("{}bulk", self.name)), vec![self.rng.u8(..); 10]);
+        tree.insert(dir.clone(), Entry::Dir);
+        let mut ops = vec![Op::Mkdir { path: dir.clone(), mode: None, parents: true }];
+        for path in (0..300).map(|number| dir.join(number.to_string())) {
+            tree.insert(path.clone(), Entry::File { mode: 0o640, data: data.clone() });
+            ops.push(Op::Put { path, data: data.clone(), mode: Some(0o640) });
+        }
+        ops
     }
 
     pub(super) fn transact(&mut self, client: &mut Client) -> Result<()> {
