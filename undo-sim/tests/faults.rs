@@ -5,8 +5,8 @@ mod common;
 use std::cell::Cell;
 
 use common::{Outcome, changes, options, recovers_to, restarts, small_tree, survives_as};
-use undo_fs::{ErrorKind, Options, Phase, Store};
-use undo_sim::{Crash, Fault, check_disk, check_reads};
+use undo_fs::{ErrorKind, Options, Phase, Store, Transaction};
+use undo_sim::{Crash, Fault, Machine, check_disk, check_reads};
 
 fn pending(store: &Store) -> Vec<(Phase, bool)> {
     store.status().transactions.iter().map(|txn| (txn.phase, txn.error.is_some())).collect()
@@ -159,4 +159,33 @@ fn a_worker_does_not_vouch_for_keys_that_a_writer_has_since_half_restored() -> O
             true
         });
     })
+}
+
+#[test]
+fn a_lifted_mode_that_could_not_be_put_back_does_not_undo_the_second_try() -> Outcome {
+    let roll_back: [fn(&Store, Transaction); 3] = [
+        |_, mut txn| _ = txn.rollback_to("start"),
+        |store, txn| _ = txn.rollback().and_then(|_| store.drain()),
+        |store, txn| _ = txn.rollback().and_then(|_| store.begin().append("file", "!")),
+    ];
+    for roll_back in roll_back {
+        for after in 0.. {
+            let machine = Machine::new(1000);
+            let store = machine.open(&options())?;
+            let mut txn = store.begin();
+            txn.create("file", "old").and_then(|()| txn.commit()).and_then(|()| store.drain())?;
+            let (old, mut txn) = (machine.snapshot(), store.begin());
+            txn.savepoint("start")?;
+            txn.append("file", "er").and_then(|()| txn.chmod("file", 0))?;
+            machine.fail(Some(Fault { after, times: 1, is_full: true }));
+            roll_back(&store, txn);
+            machine.fail(None);
+            if machine.counts().faults == 0 {
+                assert!(after > 5);
+                break;
+            }
+            survives_as(&machine, &old)?;
+        }
+    }
+    Ok(())
 }

@@ -112,9 +112,10 @@ impl<R: ResourceManager> Core<R> {
             // I5: a key that a writer has restored since is no longer this transaction's to touch.
             if change.first && !change.bare && view.holder(&change.key)?.is_some_and(|holder| holder.lsn == lsn) {
                 let undo = Undo { xid, key: change.key, image: change.image, unattended: Some(unattended.clone()) };
-                match self.with_room(|| resource.restore(view, &undo, &mut slice.dirty)) {
+                match view.with_room(|| resource.restore(view, &undo, &mut slice.dirty)) {
                     Err(error) if slice.abandons => {
                         tracing::warn!(%xid, %error, "abandoning a record");
+                        view.mend_to(0)?;
                         resource.salvage(view, &undo, &mut slice.dirty)?;
                     }
                     restored => restored?,
@@ -176,7 +177,7 @@ impl<R: ResourceManager> Core<R> {
                 Ok(())
             };
             // A second try starts from the first key: one that failed halfway may have disturbed those before it.
-            self.exclusively(owner, |view| self.with_room(|| restore_all(view)))?;
+            self.exclusively(owner, |view| view.with_room(|| restore_all(view)))?;
             // I5. The release needs no flush: it precedes the writer's own record, which gets one.
             self.resource.sync(dirty)?;
             self.exclusively(owner, |view| {

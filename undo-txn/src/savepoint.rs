@@ -75,7 +75,7 @@ impl<R: ResourceManager> Transaction<R> {
                         (Body::Rewound { to, .. }, _) => to,
                         (Body::Change(change), prev) if !change.bare => {
                             let undo = Undo { xid, key: change.key, image: change.image, unattended: None };
-                            core.with_room(|| core.resource.restore(view, &undo, &mut self.dirty))?;
+                            view.with_room(|| core.resource.restore(view, &undo, &mut self.dirty))?;
                             prev
                         }
                         (_, prev) => prev,

@@ -161,6 +161,17 @@ impl<'a, R: ResourceManager> View<'a, R> {
         }
     }
 
+    /// [`Core::with_room`]. What the first try left to be mended is mended first, or it would undo the second.
+    pub(crate) fn with_room(&self, mut attempt: impl FnMut() -> Result<(), R::Error>) -> Result<(), R::Error> {
+        let mut has_tried = false;
+        self.core.with_room(|| {
+            if std::mem::replace(&mut has_tried, true) {
+                self.mend_to(0)?;
+            }
+            attempt()
+        })
+    }
+
     /// Shows `visit` the key and image of each key that this view's transaction has changed, newest first.
     pub fn changes(&self, mut visit: impl FnMut(&[u8], Bytes) -> Result<(), R::Error>) -> Result<(), R::Error> {
         let mut next = self.core.journal.logged(self.xid, |logged| logged.head);
