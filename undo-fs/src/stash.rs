@@ -64,8 +64,18 @@ impl Stash {
     pub(crate) fn make_bin(&self, xid: Xid, id: Id) -> Result<(Bin, Bin)> {
         let shelf = self.make(&self.top, &xid.to_string())?;
         let count = *self.loose.lock().entry(xid).and_modify(|count| *count += 1).or_default();
-        let bin = if count < self.max_loose { shelf.clone() } else { self.make(&shelf.0, &bin_name(id))? };
-        Ok((shelf, bin))
+        // Undo stashes too, and must get by on the one inode that the ballast frees.
+        let make = || unless(Errno::DQUOT, unless(Errno::NOSPC, self.make(&shelf.0, &bin_name(id))));
+        let bin = if count < self.max_loose { None } else { make()?.flatten() };
+        Ok((shelf.clone(), bin.unwrap_or(shelf)))
+    }
+
+    /// Whether there is nothing in it but empty bins.
+    pub(crate) fn is_empty(&self, bin: &Obj) -> Result<bool> {
+        bin.all_names(|name| match bin.lookup(name)? {
+            Some(entry) => Ok(entry.is_dir() && self.is_bin(&entry) && self.is_empty(&entry)?),
+            None => Ok(true),
+        })
     }
 
     /// The directory and the link that `look`, which is [`Bin::find`] or [`Bin::search`], finds for `id`.

@@ -102,7 +102,7 @@ impl Files {
     pub(crate) fn rescue_shelf(&self, xid: Xid, dirty: &mut Dirty) -> Result<()> {
         self.touch(dirty, [&self.stash.top]);
         let Some(shelf) = self.stash.shelf(xid)? else { return Ok(()) };
-        if shelf.0.all_names(|_| Ok(false))? {
+        if self.stash.is_empty(&shelf.0)? {
             return Ok(());
         }
         let dir = self.rescue_dir(xid, dirty)?;

@@ -26,6 +26,22 @@ fn scenario_12_a_deleted_stash_is_reported_and_can_be_abandoned() {
 }
 
 #[test]
+fn abandoning_does_not_rescue_a_stash_of_empty_bins() {
+    let names: Vec<String> = (0..300).map(|index| index.to_string()).collect();
+    let fixture = Fixture::new(&names.iter().map(String::as_str).collect::<Vec<_>>());
+    let mut txn = fixture.store.begin();
+    let xid = txn.xid();
+    txn.put("0", "new").unwrap();
+    let stashed = fs::read_dir(fixture.path(&format!(".undo/stash/{xid}"))).unwrap();
+    stashed.for_each(|entry| fs::remove_file(entry.unwrap().path()).unwrap());
+    txn.apply(&names[1..].iter().map(|name| Op::Unlink { path: name.into() }).collect::<Vec<_>>()).unwrap();
+    let fixture = fixture.crash(txn);
+    assert_eq!(fixture.store.drain().unwrap_err().kind(), ErrorKind::RevertFailed);
+    fixture.store.abandon(xid).unwrap();
+    assert_eq!(fixture.store.rescued().unwrap().len(), 1);
+}
+
+#[test]
 fn scenario_12_a_deleted_old_segment_is_reported_and_the_stash_is_kept() {
     let fixture = Fixture::new(&["precious"]);
     fixture.commit(|txn| txn.put("big", vec![1; 9 << 20]));

@@ -58,5 +58,21 @@ pub(super) fn check(program: &Path, filesystem: &str) -> Result<()> {
         std::fs::remove_file(&filler)?;
         rustix::fs::syncfs(std::fs::File::open(&root)?)?;
     }
+    drop(daemon);
+    // The others make inodes for as long as they have blocks.
+    if filesystem == "ext4" { without_inodes(program, &image.mount_point()) } else { Ok(()) }
+}
+
+/// A transaction that made many files is reverted when the filesystem can make no more.
+fn without_inodes(program: &Path, mount_point: &Path) -> Result<()> {
+    let root = mount_point.join("inodes");
+    let mut daemon = Daemon::start(program, &root, &["--workers", "0"])?;
+    let create = |file: usize| Op::Create { path: format!("f{file}").into(), data: Vec::new(), mode: None };
+    daemon.client.begin()?;
+    daemon.client.apply((0..1000).map(create).collect::<Vec<_>>())?;
+    let full = (0..u32::MAX).find_map(|file| std::fs::File::create(mount_point.join(file.to_string())).err());
+    ensure!(full.as_ref().is_some_and(|error| error.kind() == std::io::ErrorKind::StorageFull), "{full:?}");
+    daemon.client.rollback(true)?;
+    ensure!(on_disk(&root, "".as_ref(), "f")?.is_empty(), "files are left");
     Ok(())
 }
