@@ -100,17 +100,19 @@ impl Printer<'_> {
     }
 
     fn have_same_bytes(&mut self, a: &Side, b: &Side) -> Result<bool> {
+        if a.stat.size != b.stat.size {
+            return Ok(false);
+        }
         let mut offset = 0;
-        while a.stat.size == b.stat.size {
+        loop {
             let part = self.client.read(&a.path, offset, a.held)?;
             if part != self.client.read(&b.path, offset, b.held)? {
-                break;
+                return Ok(false);
             } else if part.eof {
                 return Ok(true);
             }
             offset += part.data.0.len() as u64;
         }
-        Ok(false)
     }
 
     /// For what a unified diff cannot say. `patch` and `git apply` skip such a line.

@@ -29,7 +29,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let bar = crate::shell::progress(goal);
     let work = || -> Result<()> {
         while reached() < goal && failed.load(Relaxed) == 0 {
-            let report = undo_sim::run_seed(next.fetch_add(1, Relaxed)).inspect_err(|_| failed.store(1, Relaxed))?;
+            let report = undo_sim::run_seed(next.fetch_add(1, Relaxed)).inspect_err(|failure| {
+                failed.store(1, Relaxed);
+                bar.suspend(|| println!("{}", failure.history));
+            })?;
             done.fetch_add(report.recoveries, Relaxed);
             bar.set_position(reached());
         }

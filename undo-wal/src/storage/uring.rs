@@ -73,8 +73,10 @@ impl Ring {
         requests.iter_mut().zip(0..).for_each(|(request, number)| request.set_user_data(number));
         // SAFETY: the caller vouches for the requests, and none outlives this call.
         let mut left = unsafe { ring.submission().push_multiple(&requests) }.map_or(0, |()| requests.len());
+        let mut was_split = false;
         while left > 0 {
             let entered = ring.submit_and_wait(left);
+            was_split |= (1..requests.len()).contains(&ring.submission().len());
             for done in ring.completion() {
                 outcomes[done.user_data() as usize] = outcome(done.result());
                 left -= 1;
@@ -89,7 +91,8 @@ impl Ring {
                 break;
             }
         }
-        outcomes
+        // A kernel that is short of memory takes a part. A link then orders nothing, so only the errors count.
+        outcomes.into_iter().map(|outcome| outcome.filter(|result| !was_split || result.is_err())).collect()
     }
 }
 
