@@ -18,6 +18,8 @@ pub(crate) struct Open {
     changes: Layer,
     savepoints: Vec<Layer>,
     has_failed: bool,
+    /// It still holds what a rollback to a savepoint has restored.
+    has_rewound: bool,
 }
 
 /// Takes a checkpoint or drains, between the logging of a `put` and its change.
@@ -97,7 +99,13 @@ impl Life<'_> {
     fn begin(&mut self) {
         let mut txn = self.store.begin();
         txn.set_instant_abort_threshold(one_of(&mut self.world.rng, &[0, 0, 0, u64::MAX]));
-        self.open.push(Open { txn, changes: Layer::default(), savepoints: Vec::new(), has_failed: false });
+        self.open.push(Open {
+            txn,
+            changes: Layer::default(),
+            savepoints: Vec::new(),
+            has_failed: false,
+            has_rewound: false,
+        });
     }
 
     fn apply(&mut self, index: usize, mix: Option<Mix>) -> Outcome {
@@ -154,11 +162,11 @@ impl Life<'_> {
     }
 
     fn roll_back_to(&mut self, index: usize) -> Outcome {
-        let Open { txn, changes, savepoints, has_failed } = &mut self.open[index];
+        let Open { txn, changes, savepoints, has_failed, has_rewound } = &mut self.open[index];
         let depth = self.world.rng.usize(..savepoints.len());
         self.machine.note(|| format!("{} rolls back to savepoint {depth}", txn.xid()));
         let result = txn.rollback_to(&depth.to_string());
-        (*changes, *has_failed) = (savepoints[depth].clone(), result.is_err());
+        (*changes, *has_failed, *has_rewound) = (savepoints[depth].clone(), result.is_err(), true);
         savepoints.truncate(depth + 1);
         self.tolerate("rollback_to", result).map(drop)
     }
@@ -233,8 +241,10 @@ impl Life<'_> {
     /// When nothing is pending the directory is right, and the user's to edit. No later undo may disturb that.
     fn edit_directly(&mut self) -> Outcome {
         self.machine.fail(None);
-        let is_idle =
-            self.open.iter().all(|open| open.changes.is_empty() && open.savepoints.is_empty() && !open.has_failed);
+        let is_idle = self
+            .open
+            .iter()
+            .all(|open| open.changes.is_empty() && open.savepoints.is_empty() && !open.has_failed && !open.has_rewound);
         if !(self.is_reverted && is_idle && self.promised.prepared.is_empty()) {
             return Ok(());
         }
