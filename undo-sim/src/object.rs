@@ -15,6 +15,13 @@ pub(crate) const SET_ID: u32 = 0o6000;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Snapshot(pub(crate) BTreeMap<String, Arc<Object>>);
 
+impl Snapshot {
+    /// Each path, with what it is.
+    pub fn paths(&self) -> Vec<(&str, FileType)> {
+        self.0.iter().map(|(path, object)| (path.as_str(), object.kind)).collect()
+    }
+}
+
 pub(crate) fn join(dir: &str, name: &str) -> String {
     if dir == "." { name.into() } else { [dir, "/", name].concat() }
 }

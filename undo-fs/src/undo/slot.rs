@@ -51,7 +51,10 @@ impl Tree<'_> {
             match (self.origin(&occupant, undo)?, &source) {
                 // Undoing a `put`: a program that reads the directory sees one version or the other.
                 (Origin::Made, Some(Source::Move(from, obj)))
-                    if undo.unattended.is_some() && !occupant.is_dir() && self.files.stash.is_bin(from) =>
+                    if undo.unattended.is_some()
+                        && !occupant.is_dir()
+                        && !obj.is_dir()
+                        && self.files.stash.is_bin(from) =>
                 {
                     return self.shift(from, obj, &dir, place.name, RenameFlag::Exchange, dirty);
                 }
