@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 use crate::shell::{Process, Run, cmd, retry};
@@ -77,13 +77,29 @@ impl Image {
             let mut neighbour = File::create(self.mount_point().join("neighbour"))?;
             neighbour.write_all(b"x").and_then(|()| neighbour.sync_all())?;
         }
+        ensure!(self.shut_down()?, "this kernel cannot shut the image down");
+        Ok(())
+    }
+
+    /// Whether the kernel can shut this filesystem down. For btrfs, none before Linux 6.19 can.
+    pub(super) fn can_lose_power(&self) -> Result<bool> {
+        let is_supported = self.shut_down()?;
+        self.remount().map(|()| is_supported)
+    }
+
+    /// Returns `false` if the filesystem does not know the request.
+    fn shut_down(&self) -> Result<bool> {
         let mounted = File::open(self.mount_point())?;
         let device = |file: &File| rustix::fs::fstat(file).map(|stat| stat.st_dev);
         ensure!(device(&mounted)? != device(&File::open(self.0.path())?)?, "the image is not mounted");
         // SAFETY: the request reads one `u32` through the pointer, which is valid for the call.
-        let result = unsafe { libc::ioctl(mounted.as_raw_fd(), SHUTDOWN, &WITHOUT_FLUSH) };
-        ensure!(result == 0, "cannot shut the image down: {}", std::io::Error::last_os_error());
-        Ok(())
+        if unsafe { libc::ioctl(mounted.as_raw_fd(), SHUTDOWN, &WITHOUT_FLUSH) } == 0 {
+            return Ok(true);
+        }
+        match std::io::Error::last_os_error() {
+            error if error.raw_os_error() == Some(libc::ENOTTY) => Ok(false),
+            error => Err(error).context("cannot shut the image down"),
+        }
     }
 }
 
