@@ -67,6 +67,33 @@ pub fn measure(harness: &Harness, largest: usize) -> Result<()> {
         ensure!(root.join(path(0)).metadata()?.mode() & 0o777 == 0o644, "the revert left a wrong mode");
         Ok(took)
     };
+    // The allocator keeps what it has had, so memory is measured first, and from the smallest up.
+    let cost = |name, n: usize| -> Result<[Figures; 2]> {
+        let [mut time, mut memory] = [(); 2].map(|()| Figures(name, Vec::new()));
+        for _ in 0..harness.trials.min(3) {
+            let mut open = None;
+            time.1.push(seconds(|| chmods(&store, n, 0o600).map(|txn| open = Some(txn)))? * 1e6 / n as f64);
+            memory.1.push(resident_mib()?);
+            open.map(revert).transpose()?;
+        }
+        Ok([time, memory])
+    };
+    let base = cost("10,000 operations", 10_000)?;
+    let report = |what: &str, [time, memory]: [Figures; 2]| {
+        row(&format!("time per chmod, {what}"), "us", &time, &base[0], "-");
+        row(&format!("resident memory, {what}"), "MiB", &memory, &base[1], "-");
+    };
+    let open = |file| {
+        let mut txn = store.begin();
+        txn.chmod(path(largest - 1 - file), 0o600).map(|()| txn)
+    };
+    let live = (0..1000).map(open).collect::<Result<Vec<_>, _>>()?;
+    report("10,000 beside 1,000 live transactions", cost("", 10_000)?);
+    live.into_iter().try_for_each(|txn| revert(txn).map(drop))?;
+    for n in [100_000, 1_000_000].into_iter().filter(|&n| n <= largest) {
+        report(&format!("{n} operations"), cost("", n)?);
+    }
+
     let [commit, plain, reverts] = harness.race([
         ("commit", &|_| Ok(1e3 * seconds(|| Ok(chmods(&store, BATCHED, 0o600)?.commit()?))?)),
         ("raw calls, syncfs", &|_| Ok(1e3 * seconds(|| raw(root, 0o644))?)),
@@ -85,30 +112,5 @@ pub fn measure(harness: &Harness, largest: usize) -> Result<()> {
     let [busy, idle] =
         harness.race([("busy", &|_| during_revert()), ("no revert", &|_| p99(&store, |count| count < 5000))])?;
     row(&format!("commit p99 while {largest} records revert"), "ms", &busy, &idle, "at most 3");
-
-    let cost = |name, n: usize| -> Result<[Figures; 2]> {
-        let [mut time, mut memory] = [(); 2].map(|()| Figures(name, Vec::new()));
-        for _ in 0..harness.trials.min(3) {
-            let mut open = None;
-            time.1.push(seconds(|| chmods(&store, n, 0o600).map(|txn| open = Some(txn)))? * 1e6 / n as f64);
-            memory.1.push(resident_mib()?);
-            open.map(revert).transpose()?;
-        }
-        Ok([time, memory])
-    };
-    let base = cost("10,000 operations", 10_000)?;
-    let report = |what: &str, [time, memory]: [Figures; 2]| {
-        row(&format!("time per chmod, {what}"), "us", &time, &base[0], "-");
-        row(&format!("resident memory, {what}"), "MiB", &memory, &base[1], "-");
-    };
-    for n in [100_000, 1_000_000].into_iter().filter(|&n| n <= largest) {
-        report(&format!("{n} operations"), cost("", n)?);
-    }
-    let open = |file| {
-        let mut txn = store.begin();
-        txn.chmod(path(largest - 1 - file), 0o600).map(|()| txn)
-    };
-    let _live = (0..1000).map(open).collect::<Result<Vec<_>, _>>()?;
-    report("10,000 beside 1,000 live transactions", cost("", 10_000)?);
     Ok(())
 }

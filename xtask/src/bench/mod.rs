@@ -128,19 +128,23 @@ fn headline(rollbacks: &Table, recoveries: &Table, largest: usize) -> Table {
     table
 }
 
-/// The peers' crates stay out of the workspace, so they are a program of their own.
+/// The peers' crates stay out of the workspace, so they are a program of their own. It runs once for each part, so that
+/// no part's memory counts in another's.
 fn peers(scratch: &Path, bench: &Bench, million: bool) -> Result<Table> {
-    let mut command = shell::cargo();
-    command
-        .args(["run", "--release", "--manifest-path", "xtask/peers/Cargo.toml", "--target-dir"])
-        .arg(shell::target_dir().join("peers"));
-    command.arg("--").arg(scratch).arg(bench.trials.to_string()).arg(if million { "1000000" } else { "100000" });
-    let text = command.stderr(std::process::Stdio::inherit()).text()?;
     let mut table = Table::new(
         "peers",
         "Beside the peers, with the same durability",
         &["work", "unit", "ours", "spread", "beside", "theirs", "ratio", "target"],
     );
-    text.lines().for_each(|line| table.push(line.split('\t').map(String::from)));
+    for part in ["flushes", "log", "commits", "bulk"] {
+        let mut command = shell::cargo();
+        command
+            .args(["run", "--release", "--manifest-path", "xtask/peers/Cargo.toml", "--target-dir"])
+            .arg(shell::target_dir().join("peers"));
+        command.arg("--").arg(scratch).arg(bench.trials.to_string());
+        command.args([if million { "1000000" } else { "100000" }, part]);
+        let text = command.stderr(std::process::Stdio::inherit()).text()?;
+        text.lines().for_each(|line| table.push(line.split('\t').map(String::from)));
+    }
     Ok(table)
 }
