@@ -206,6 +206,32 @@ fn what_a_successful_command_leaves_running_is_awaited_or_killed() {
 }
 
 #[test]
+fn a_process_that_outlives_the_keeper_is_killed_at_its_next_change() {
+    // The second claims a kernel whose listener must be polled.
+    for wrapper in [&["env"][..], &["setarch", "--uname-2.6"]] {
+        let site = Site::new();
+        let script = "echo new > conf; (while :; do echo x > log; done) & kill -KILL $PPID; wait";
+        let mut command = site.command(wrapper[0]);
+        command.args(&wrapper[1..]).args([UNDO_BIN, "run", "sh", "-c", script]);
+        let (status, _, err) = outcome(command.output().unwrap());
+        assert!(status == 125 && err.contains("its keeper process was killed"), "{wrapper:?}: {status}, {err}");
+        site.assert_unchanged();
+    }
+}
+
+#[test]
+fn a_command_that_makes_many_files_keeps_its_cpus_and_its_files() {
+    let script = "cpus() { grep Cpus_allowed: /proc/$$/status; }; cpus; mkdir d; i=0
+        while [ $i -lt 1100 ]; do echo $i > d/$i; i=$((i + 1)); done; sleep 0.3; cpus";
+    for site in Site::alone_and_with_a_daemon() {
+        let (status, out, err) = site.sh(script);
+        assert_eq!((status, &*err), (0, "undo-bin: committed: 1101 added\n"));
+        assert_eq!(out.lines().next().unwrap(), out.lines().nth(1).unwrap());
+        assert_eq!(site.read("d/1099"), "1099\n");
+    }
+}
+
+#[test]
 fn exit_statuses_are_those_of_a_shell() {
     let site = Site::new();
     assert_eq!(site.sh("rm conf; kill -KILL $$").0, 137);

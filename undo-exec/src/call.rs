@@ -72,11 +72,22 @@ pub(crate) enum Call {
     Unlink(At),
     Rmdir(At),
     Alter(Subject, Change),
-    /// It changes no file.
+    /// It changes nothing that undo must restore.
     Harmless,
 }
 
 impl Call {
+    /// The descriptor whose object's metadata a call changes, where that shows without reading the caller's memory.
+    pub(crate) fn altered_descriptor(syscall: Syscall, [fd, path, ..]: [u64; 6]) -> Option<i32> {
+        use Syscall::*;
+        let is_by_descriptor = match syscall {
+            Fchmod | Fchown | Fsetxattr | Fremovexattr => true,
+            Utimensat | Futimesat => path == 0,
+            _ => false,
+        };
+        Some(fd as i32).filter(|&fd| is_by_descriptor && fd >= 0)
+    }
+
     pub(crate) fn decode(caller: &Caller, syscall: Syscall, [a, b, c, d, e, f]: [u64; 6]) -> Result<Call> {
         use Syscall::*;
         const CWD: u64 = AT_FDCWD as u64;

@@ -18,10 +18,6 @@ pub(crate) struct Caller<'a> {
     status: OnceCell<Status>,
 }
 
-fn no_such_descriptor(errno: Errno) -> Errno {
-    if errno == Errno::NOENT { Errno::BADF } else { errno }
-}
-
 impl<'a> Caller<'a> {
     pub(crate) fn new(proc: &'a Proc, thread: u32) -> Self {
         Caller { proc, thread, status: OnceCell::new() }
@@ -59,17 +55,14 @@ impl<'a> Caller<'a> {
         self.string(address, PATH_MAX, Errno::NAMETOOLONG)
     }
 
-    fn link_to(&self, fd: i32) -> String {
-        if fd == libc::AT_FDCWD { format!("{}/cwd", self.thread) } else { format!("{}/fd/{fd}", self.thread) }
-    }
-
     /// What its descriptor `fd` refers to, or its working directory for `AT_FDCWD`.
     pub(crate) fn descriptor(&self, fd: i32) -> Result<OwnedFd> {
-        self.proc.open(&self.link_to(fd)).map_err(no_such_descriptor)
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        self.proc.follow(self.thread, fd, |dir, link| rustix::fs::openat(dir, link, flags, Mode::empty()))
     }
 
     pub(crate) fn stat(&self, fd: i32) -> Result<Stat> {
-        Stat::following(&self.proc.dir, &self.link_to(fd)).map_err(no_such_descriptor)
+        self.proc.follow(self.thread, fd, |dir, link| Stat::following(dir, link))
     }
 
     pub(crate) fn root(&self) -> Result<OwnedFd> {
@@ -88,6 +81,11 @@ impl<'a> Caller<'a> {
             Some(status) => Ok(status),
             None => self.proc.status(self.thread).map(|status| self.status.get_or_init(|| status)),
         }
+    }
+
+    /// Whether its status has been read, and shows no other thread in its process.
+    pub(crate) fn is_known_alone(&self) -> bool {
+        self.status.get().is_some_and(|status| status.threads == 1)
     }
 
     pub(crate) fn credentials(&self) -> Result<&Credentials> {

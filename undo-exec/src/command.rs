@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicUsize;
 
 use crate::serve::Server;
 use crate::supervise::{Policy, supervise};
+use crate::write_behind::WriteBehind;
 use crate::{Error, Transaction, filter, sys};
 
 /// A program to run in a transaction. Its settings and their defaults are those of [`std::process::Command`].
@@ -87,10 +88,11 @@ impl Command {
     pub fn status(self, txn: &mut dyn Transaction) -> Result<ExitStatus, Error> {
         txn.keep_alive().map_err(Error::Transaction)?;
         let connection = txn.connection().map(|fd| fd.as_raw_fd());
+        let write_behind = WriteBehind::new(txn.root()).map_err(Error::Supervisor)?;
         let server = Server::new(txn).map_err(Error::Supervisor)?;
         let mut held = server.root().locks().map_err(Error::Supervisor)?;
         held.extend(connection);
         let (keeper, listener) = sys::spawn(self.inner, filter::program(), held)?;
-        supervise(server, keeper, listener, &self.policy)
+        supervise(server, write_behind, &keeper, &listener, &self.policy)
     }
 }

@@ -1,11 +1,13 @@
 //! Who a thread is, as `/proc` tells it, and acting with its access to files.
 
 use std::cell::{Cell, RefCell};
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::fs::{Gid, Mode, OFlags};
 use rustix::io::{Errno, Result};
+use rustix::path::{Arg, DecInt};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use crate::root::Stat;
@@ -34,6 +36,7 @@ impl Credentials {
 pub(crate) struct Status {
     pub(crate) process: u32,
     pub(crate) umask: u32,
+    pub(crate) threads: u32,
     pub(crate) credentials: Credentials,
 }
 
@@ -59,8 +62,32 @@ impl Status {
         let process = field("Tgid:")?.next()?.parse().ok()?;
         let (uid, gid) = (field("Uid:")?.nth(3)?.parse().ok()?, field("Gid:")?.nth(3)?.parse().ok()?);
         let groups = field("Groups:")?.map(|group| group.parse().ok()).collect::<Option<_>>()?;
+        let threads = field("Threads:")?.next()?.parse().ok()?;
         let capabilities = CapabilitySet::from_bits_retain(u64::from_str_radix(field("CapEff:")?.next()?, 16).ok()?);
-        Some(Status { process, umask, credentials: Credentials { uid, gid, groups, capabilities } })
+        Some(Status { process, umask, threads, credentials: Credentials { uid, gid, groups, capabilities } })
+    }
+}
+
+/// An entry of a thread's directory in `/proc`. Calls come in runs from one thread, so the last stays open.
+struct Kept {
+    name: &'static str,
+    flags: OFlags,
+    last: RefCell<Option<(u32, OwnedFd)>>,
+}
+
+impl Kept {
+    fn new(name: &'static str, flags: OFlags) -> Kept {
+        Kept { name, flags: flags | OFlags::CLOEXEC, last: RefCell::default() }
+    }
+
+    fn with<T>(&self, proc: &OwnedFd, thread: u32, read: impl Fn(&OwnedFd) -> Result<T>) -> Result<T> {
+        let mut last = self.last.borrow_mut();
+        // A failure proves nothing: the number may have passed to a new thread, or the thread to a new owner.
+        if let Some(Ok(value)) = last.as_ref().filter(|last| last.0 == thread).map(|last| read(&last.1)) {
+            return Ok(value);
+        }
+        let entry = rustix::fs::openat(proc, format!("{thread}/{}", self.name), self.flags, Mode::empty())?;
+        read(&last.insert((thread, entry)).1)
     }
 }
 
@@ -70,8 +97,8 @@ pub(crate) struct Proc {
     pub(crate) own: Status,
     pub(crate) own_descriptors: OwnedFd,
     own_capabilities: CapabilitySets,
-    /// Calls come in runs from one thread, and opening its status costs as much as reading it.
-    last_status: RefCell<Option<(u32, OwnedFd)>>,
+    status: Kept,
+    descriptors: Kept,
     is_stuck: Cell<bool>,
 }
 
@@ -86,7 +113,8 @@ impl Proc {
             own: Status::read(&open("/proc/thread-self/status", OFlags::RDONLY)?)?,
             own_descriptors: open("/proc/thread-self/fd", OFlags::PATH)?,
             own_capabilities: thread::capabilities(None)?,
-            last_status: RefCell::default(),
+            status: Kept::new("status", OFlags::RDONLY),
+            descriptors: Kept::new("fd", OFlags::PATH),
             is_stuck: Cell::new(false),
         })
     }
@@ -97,24 +125,24 @@ impl Proc {
 
     /// Where one of this process's descriptors is now.
     pub(crate) fn path_of(&self, fd: impl AsFd) -> Result<Vec<u8>> {
-        let name = rustix::path::DecInt::from_fd(fd);
+        let name = DecInt::from_fd(fd);
         Ok(rustix::fs::readlinkat(&self.own_descriptors, name, Vec::new())?.into_bytes())
     }
 
+    /// Gives `follow` a directory, and its link to what `thread`'s descriptor `fd` refers to.
+    pub(crate) fn follow<T>(&self, thread: u32, fd: i32, follow: impl Fn(&OwnedFd, &CStr) -> Result<T>) -> Result<T> {
+        if fd == libc::AT_FDCWD {
+            return format!("{thread}/cwd").into_with_c_str(|link| follow(&self.dir, link));
+        }
+        let followed = self.descriptors.with(&self.dir, thread, |dir| follow(dir, DecInt::new(fd).as_c_str()));
+        followed.map_err(|errno| if errno == Errno::NOENT { Errno::BADF } else { errno })
+    }
+
     pub(crate) fn status(&self, thread: u32) -> Result<Status> {
-        let mut last = self.last_status.borrow_mut();
-        let mut status = match last.as_ref().filter(|last| last.0 == thread).map(|last| Status::read(&last.1)) {
-            // The number may have passed to a new thread.
-            None | Some(Err(Errno::SRCH)) => {
-                let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-                let file = rustix::fs::openat(&self.dir, format!("{thread}/status"), flags, Mode::empty())?;
-                Status::read(&last.insert((thread, file)).1)
-            }
-            Some(status) => status,
-        }?;
+        let mut status = self.status.with(&self.dir, thread, Status::read)?;
         // Capabilities in another user namespace do not count in this one.
         if status.credentials != self.own.credentials && !status.credentials.capabilities.is_empty() {
-            let theirs = Stat::following(&self.dir, &format!("{thread}/ns/user"));
+            let theirs = Stat::following(&self.dir, format!("{thread}/ns/user"));
             if theirs.map(|stat| stat.ino) != Stat::following(&self.dir, "self/ns/user").map(|stat| stat.ino) {
                 status.credentials.capabilities = CapabilitySet::empty();
             }
@@ -165,9 +193,9 @@ mod tests {
     #[test]
     fn a_status_gives_the_ids_that_count_for_files() {
         let text = b"Name:\t\xffUid: 9\nUmask:\t0027\nTgid:\t41\nUid:\t1\t2\t3\t4\nGid:\t5\t6\t7\t8\n\
-                     Groups:\t10 11 \nCapEff:\t0000000000000009\n";
-        let Status { process, umask, credentials } = Status::parse(text).unwrap();
-        assert_eq!((process, umask), (41, 0o27));
+                     Groups:\t10 11 \nThreads:\t3\nCapEff:\t0000000000000009\n";
+        let Status { process, umask, threads, credentials } = Status::parse(text).unwrap();
+        assert_eq!((process, umask, threads), (41, 0o27, 3));
         let capabilities = CapabilitySet::CHOWN | CapabilitySet::FOWNER;
         assert_eq!(credentials, Credentials { uid: 4, gid: 8, groups: vec![10, 11], capabilities });
         assert!(Status::parse(&text[..40]).is_none());

@@ -27,6 +27,8 @@
 //!
 //! It is not a sandbox. Changes outside the root pass through, and are not undone.
 
+mod affinity;
+mod answer;
 mod call;
 mod caller;
 mod command;
@@ -40,6 +42,7 @@ mod supervise;
 mod sys;
 mod table;
 mod transaction;
+mod write_behind;
 
 pub use command::Command;
 pub use error::Error;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags};
 use rustix::io::{Errno, Result};
-use undo_fs::STORE_DIR;
+use undo_fs::{STORE_DIR, Timestamp};
 
 use crate::credentials::Proc;
 
@@ -25,6 +25,7 @@ pub(crate) struct Stat {
     pub(crate) device: (u32, u32),
     pub(crate) mount: u64,
     pub(crate) ino: u64,
+    pub(crate) born: Timestamp,
     pub(crate) kind: FileType,
     pub(crate) mode: u32,
     pub(crate) uid: u32,
@@ -34,13 +35,14 @@ pub(crate) struct Stat {
 
 impl Stat {
     fn new(dir: impl AsFd, path: impl rustix::path::Arg, flags: AtFlags) -> Result<Stat> {
-        // Not the times: asking for them makes the kernel's next update of them dearer.
-        let ids = StatxFlags::INO | StatxFlags::MNT_ID | StatxFlags::UID | StatxFlags::GID;
+        // Not the other times: asking for them makes the kernel's next update of them dearer.
+        let ids = StatxFlags::INO | StatxFlags::BTIME | StatxFlags::MNT_ID | StatxFlags::UID | StatxFlags::GID;
         let raw = rustix::fs::statx(dir, path, flags, ids | StatxFlags::TYPE | StatxFlags::MODE | StatxFlags::NLINK)?;
         Ok(Stat {
             device: (raw.stx_dev_major, raw.stx_dev_minor),
             mount: raw.stx_mnt_id,
             ino: raw.stx_ino,
+            born: Timestamp { sec: raw.stx_btime.tv_sec, nsec: raw.stx_btime.tv_nsec },
             kind: FileType::from_raw_mode(raw.stx_mode.into()),
             mode: u32::from(raw.stx_mode) & 0o7777,
             uid: raw.stx_uid,
@@ -53,7 +55,7 @@ impl Stat {
         Stat::new(fd, c"", AtFlags::EMPTY_PATH)
     }
 
-    pub(crate) fn following(dir: impl AsFd, path: &str) -> Result<Stat> {
+    pub(crate) fn following(dir: impl AsFd, path: impl rustix::path::Arg) -> Result<Stat> {
         Stat::new(dir, path, AtFlags::empty())
     }
 

@@ -1,21 +1,23 @@
-//! The supervisor's loop: it answers calls, keeps the transaction alive, and decides when the command must end.
+//! The supervisor's loop: it keeps the transaction alive, and decides when the command must end.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal};
 
 use crate::Error;
+use crate::answer::answer_calls;
 use crate::serve::Server;
 use crate::sys::{Keeper, Listener, Message};
+use crate::write_behind::WriteBehind;
 
 const TICK: Duration = Duration::from_millis(250);
 /// How long a command has to tidy up, its terminal above all, after a signal to stop.
@@ -40,64 +42,51 @@ struct Ending<'a> {
 }
 
 pub(crate) fn supervise(
-    mut server: Server,
-    keeper: Keeper,
-    listener: Listener,
-    policy: &Policy,
-) -> Result<ExitStatus, Error> {
-    let status = serve_to_the_end(&mut server, &keeper, &listener, policy);
-    // While the listener is open, a process that is about to be killed waits in its call, and reports no error.
-    drop(keeper);
-    if status.is_err() {
-        outlast_strays(&listener).map_err(Error::supervisor)?;
-    }
-    status.and_then(|status| server.keep_alive().map(|()| status))
-}
-
-fn serve_to_the_end(
-    server: &mut Server,
+    server: Server,
+    mut write_behind: WriteBehind,
     keeper: &Keeper,
     listener: &Listener,
     policy: &Policy,
 ) -> Result<ExitStatus, Error> {
+    let (server, is_over) = (Mutex::new(server), AtomicBool::new(false));
+    let status = thread::scope(|scope| {
+        let dismissal = keeper.dismiss_on_drop();
+        let answer = || answer_calls(&server, listener, keeper, &is_over);
+        let answering = thread::Builder::new().spawn_scoped(scope, answer).map_err(Error::Supervisor)?;
+        let status = watch(keeper, policy, || {
+            server.lock().keep_alive()?;
+            write_behind.advance(server.lock().changed_objects()).map_err(Error::Transaction)
+        });
+        is_over.store(true, Ordering::SeqCst);
+        drop(dismissal);
+        let outlasted = outlast_strays(listener).map_err(Error::supervisor);
+        answering.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(outlasted).and(status)
+    });
+    let synced = write_behind.finish().map_err(Error::Transaction);
+    status.and_then(|status| synced.and_then(|()| server.lock().keep_alive()).map(|()| status))
+}
+
+/// Follows the command to its end, and calls `tick` a few times a second.
+fn watch(keeper: &Keeper, policy: &Policy, mut tick: impl FnMut() -> Result<(), Error>) -> Result<ExitStatus, Error> {
     let mut ending = Ending { policy, keeper, status: None, stopped_by: None, kill_at: None, warn_at: None };
-    let (mut waiting, mut next_tick, mut has_callers) = (VecDeque::new(), Instant::now() + TICK, true);
-    let mut last_caller = 0;
+    let mut next_tick = Instant::now() + TICK;
     loop {
-        let now = Instant::now();
-        if now >= next_tick {
-            server.keep_alive()?;
-            next_tick = now + TICK;
+        if Instant::now() >= next_tick {
+            tick()?;
+            next_tick = Instant::now() + TICK;
         }
+        let now = Instant::now();
         ending.advance(now).map_err(Error::Supervisor)?;
 
-        let timeout = if waiting.is_empty() { next_tick - now } else { Duration::ZERO };
-        let mut fds = [PollFd::new(keeper, PollFlags::IN), PollFd::new(listener, PollFlags::IN)];
-        let timeout = Timespec { tv_sec: 0, tv_nsec: timeout.subsec_nanos().into() };
-        match poll(&mut fds[..1 + usize::from(has_callers)], Some(&timeout)) {
-            Err(Errno::INTR) => continue,
+        let timeout = Timespec { tv_sec: 0, tv_nsec: next_tick.saturating_duration_since(now).subsec_nanos().into() };
+        match poll(&mut [PollFd::new(keeper, PollFlags::IN)], Some(&timeout)) {
+            Ok(0) | Err(Errno::INTR) => continue,
             polled => polled.map_err(Error::supervisor)?,
         };
-        let [from_keeper, from_callers] = fds.map(|fd| fd.revents());
-        has_callers &= !from_callers.contains(PollFlags::HUP);
-
-        if !from_keeper.is_empty() {
-            match keeper.receive().map_err(Error::Supervisor)? {
-                Some(Message::Ended(status)) => ending.ended(ExitStatus::from_raw(status)),
-                Some(Message::AllGone) if let Some(status) = ending.verdict() => return Ok(status),
-                _ => return Err(Error::Supervisor(io::Error::other("its keeper process was killed"))),
-            }
-        } else if from_callers.contains(PollFlags::IN) {
-            // A signal can interrupt a call until it is received, so all are received before any is served. A thread
-            // that calls twice in a row is most likely alone, and is spared the look for others.
-            match listener.receive().map_err(Error::supervisor)? {
-                Some(call) if std::mem::replace(&mut last_caller, call.thread) == call.thread && waiting.is_empty() => {
-                    server.serve(listener, &call)?;
-                }
-                call => waiting.extend(call),
-            }
-        } else if let Some(call) = waiting.pop_front() {
-            server.serve(listener, &call)?;
+        match keeper.receive().map_err(Error::Supervisor)? {
+            Some(Message::Ended(status)) => ending.ended(ExitStatus::from_raw(status)),
+            Some(Message::AllGone) if let Some(status) = ending.verdict() => return Ok(status),
+            _ => return Err(Error::Supervisor(io::Error::other("its keeper process was killed"))),
         }
     }
 }
@@ -153,22 +142,11 @@ fn is_from_terminal(signal: i32) -> bool {
         && foreground().is_ok_and(|group| group == rustix::process::getpgrp())
 }
 
-/// Waits until no process has the filter. If the keeper was killed some may, and are known only by their calls.
+/// Waits until no process has the filter. If the keeper was killed, some may.
 fn outlast_strays(listener: &Listener) -> rustix::io::Result<()> {
-    let (mut timeout, mut fds) = (Some(Timespec { tv_sec: 1, tv_nsec: 0 }), [PollFd::new(listener, PollFlags::IN)]);
-    loop {
-        if rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))? == 0 {
-            tracing::warn!("waiting for the command's remaining processes, which may still write; end them to go on");
-            timeout = None;
-        } else if fds[0].revents().contains(PollFlags::HUP) {
-            return Ok(());
-        } else if fds[0].revents().contains(PollFlags::IN)
-            && let Some(thread) = listener.receive()?.and_then(|call| Pid::from_raw(call.thread as i32))
-        {
-            match rustix::process::kill_process(thread, Signal::KILL) {
-                Ok(()) | Err(Errno::SRCH) => {}
-                Err(errno) => return Err(errno),
-            }
-        }
+    if !listener.await_end(Some(Timespec { tv_sec: 1, tv_nsec: 0 }))? {
+        tracing::warn!("waiting for the command's remaining processes, which may still write; end them to go on");
+        listener.await_end(None)?;
     }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use undo_fs::Op;
 /// What a [`crate::Command`] needs of an open transaction, whether the store is in this process or in a daemon.
 ///
 /// Pass an [`undo_fs::Transaction`]. The methods are not part of the stable interface, so do not implement it.
-pub trait Transaction {
+pub trait Transaction: Send {
     /// The store's root.
     #[doc(hidden)]
     fn root(&self) -> &Path;

@@ -115,6 +115,13 @@ fn calls_on_descriptors() {
         out.note("fsetxattr", fs::fsetxattr(&dir, "user.a", b"1", XattrFlags::CREATE));
         out.note("ftruncate, read-only", fs::ftruncate(&file, 0));
         out.note("reopen", fs::open(format!("/dev/fd/{}", file.as_raw_fd()), OFlags::RDWR, mode(0)).map(write));
+        let made = fs::open("made", NEW, mode(0o600)).unwrap();
+        out.note("fchmod, made", fs::fchmod(&made, mode(0o640)));
+        let number = made.as_raw_fd();
+        drop(made);
+        let old = std::fs::File::open("sticky/f").unwrap();
+        assert_eq!(old.as_raw_fd(), number);
+        out.note("by the number of a made file", [fs::fchmod(&old, mode(0o600)), fs::futimens(&old, &TIMES)]);
         fs::rename("d", "moved").unwrap();
         out.note("in a moved directory", fs::openat(&dir, "new", NEW, mode(0o640)).map(write));
         out.note("from a file", fs::mkdirat(&file, "new", mode(0o755)));

@@ -29,6 +29,11 @@ impl Dirty {
         self.failures.is_none()
     }
 
+    /// Whether the sync will take in the whole filesystem, so that no further object need be named.
+    pub(crate) fn is_everything(&self) -> bool {
+        self.everything
+    }
+
     pub(crate) fn absorb(&mut self, other: Dirty) {
         self.few.extend(other.few);
         self.everything |= other.everything;

@@ -4,6 +4,7 @@ use std::fmt;
 
 use undo_txn::Xid;
 
+use crate::Timestamp;
 use crate::disk::Stat;
 
 /// Contents are logged in blocks of this size.
@@ -17,8 +18,12 @@ impl Id {
     pub(crate) const ROOT: Id = Id([0; 16]);
 
     pub(crate) fn of(stat: &Stat) -> Id {
-        let born = (stat.born.sec as u64).wrapping_mul(1_000_000_000).wrapping_add(stat.born.nsec.into());
-        Id((u128::from(stat.ino) << 64 | u128::from(born)).to_be_bytes())
+        Id::new(stat.ino, stat.born)
+    }
+
+    pub(crate) fn new(ino: u64, born: Timestamp) -> Id {
+        let born = (born.sec as u64).wrapping_mul(1_000_000_000).wrapping_add(born.nsec.into());
+        Id((u128::from(ino) << 64 | u128::from(born)).to_be_bytes())
     }
 
     pub(crate) fn inode(self) -> u64 {

@@ -71,12 +71,13 @@ pub enum Op {
     Lock { path: PathBuf },
     /// Locks, and fails unless the file holds `data`, or, for `None`, unless the name is free.
     Expect { path: PathBuf, data: Option<Vec<u8>> },
-    /// For `undo-exec`: the caller is about to make something empty here, or a symlink to `target`.
+    /// For `undo-exec`: the caller is about to make something empty here, or a symlink to `target`. It has just
+    /// seen that the name is free, in the directory whose inode number is `parent`.
     #[doc(hidden)]
-    Announce { path: PathBuf, target: Option<PathBuf> },
-    /// For `undo-exec`: the caller has made what it announced.
+    Announce { path: PathBuf, parent: u64, target: Option<PathBuf> },
+    /// For `undo-exec`: the caller has made what it announced, and found it to be this.
     #[doc(hidden)]
-    Adopt { path: PathBuf },
+    Adopt { path: PathBuf, ino: u64, born: Timestamp, is_dir: bool },
     /// For `undo-exec`: the caller may from now on change this much of the object directly.
     #[doc(hidden)]
     Expose { path: PathBuf, extent: Extent },
@@ -104,7 +105,7 @@ impl Op {
             | Op::Lock { path }
             | Op::Expect { path, .. }
             | Op::Announce { path, .. }
-            | Op::Adopt { path }
+            | Op::Adopt { path, .. }
             | Op::Expose { path, .. } => (path, None),
         }
     }

@@ -232,6 +232,7 @@ impl Transaction {
 
     /// Marks the present state. A name may be used again, and then means its newest use.
     pub fn savepoint(&mut self, name: &str) -> Result<()> {
+        self.parents.clear();
         self.inner.savepoint(name)
     }
 

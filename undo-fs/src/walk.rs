@@ -75,7 +75,7 @@ impl Target {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Split<'a> {
     pub(crate) parent: &'a [u8],
-    name: &'a [u8],
+    pub(crate) name: &'a [u8],
     must_be_dir: bool,
 }
 

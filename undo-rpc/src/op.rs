@@ -182,8 +182,8 @@ impl Fields {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(crate) enum Attempt {
     Op(Box<Fields>),
-    Announce(Bytes, Option<Bytes>),
-    Adopt(Bytes),
+    Announce(Bytes, u64, Option<Bytes>),
+    Adopt { path: Bytes, ino: u64, born: (i64, u32), is_dir: bool },
     ExposeAttributes(Bytes),
     ExposeTime(Bytes),
     ExposeContent(Bytes),
@@ -192,8 +192,12 @@ pub(crate) enum Attempt {
 impl Attempt {
     pub(crate) fn of(op: &Op) -> Result<Attempt> {
         Ok(match op {
-            Op::Announce { path, target } => Attempt::Announce((&**path).into(), target.as_deref().map(Into::into)),
-            Op::Adopt { path } => Attempt::Adopt((&**path).into()),
+            Op::Announce { path, parent, target } => {
+                Attempt::Announce((&**path).into(), *parent, target.as_deref().map(Into::into))
+            }
+            &Op::Adopt { ref path, ino, born, is_dir } => {
+                Attempt::Adopt { path: (&**path).into(), ino, born: (born.sec, born.nsec), is_dir }
+            }
             Op::Expose { path, extent: Extent::Attributes } => Attempt::ExposeAttributes((&**path).into()),
             Op::Expose { path, extent: Extent::Time } => Attempt::ExposeTime((&**path).into()),
             Op::Expose { path, extent: Extent::Content } => Attempt::ExposeContent((&**path).into()),
@@ -204,8 +208,12 @@ impl Attempt {
     pub(crate) fn into_op(self) -> Result<Op> {
         Ok(match self {
             Attempt::Op(fields) => fields.into_op()?,
-            Attempt::Announce(path, target) => Op::Announce { path: path.into(), target: target.map(Into::into) },
-            Attempt::Adopt(path) => Op::Adopt { path: path.into() },
+            Attempt::Announce(path, parent, target) => {
+                Op::Announce { path: path.into(), parent, target: target.map(Into::into) }
+            }
+            Attempt::Adopt { path, ino, born: (sec, nsec), is_dir } => {
+                Op::Adopt { path: path.into(), ino, born: Timestamp { sec, nsec }, is_dir }
+            }
             Attempt::ExposeAttributes(path) => Op::Expose { path: path.into(), extent: Extent::Attributes },
             Attempt::ExposeTime(path) => Op::Expose { path: path.into(), extent: Extent::Time },
             Attempt::ExposeContent(path) => Op::Expose { path: path.into(), extent: Extent::Content },

@@ -2,8 +2,82 @@
 
 mod common;
 
-use common::{Outcome, small_tree, survives_as};
-use undo_fs::{Extent, Op};
+use common::{Outcome, restarts, small_tree, survives_as};
+use undo_fs::{Extent, Op, Options, Transaction};
+use undo_sim::{Crash, Machine};
+
+/// Makes a file as `undo-exec` does, and writes to it as its command would.
+fn make(machine: &Machine, txn: &mut Transaction, dir: &str, name: &str) -> Outcome {
+    let (path, dir) = (std::path::Path::new(dir).join(name), machine.node(dir)?);
+    txn.attempt(&Op::Announce { path: path.clone(), parent: dir.stat()?.ino, target: None })?;
+    let file = dir.make_file(0o644)?;
+    dir.link(name.as_bytes(), &*file)?;
+    let stat = file.stat()?;
+    txn.attempt(&Op::Adopt { path, ino: stat.ino, born: stat.born, is_dir: false })?;
+    Ok(file.write_at(b"data", 0)?)
+}
+
+#[test]
+fn adopted_files_are_committed_durably_whether_few_or_many() -> Outcome {
+    for (dir, files) in [("dir", 1), ("new", 1), ("dir", 40), ("new", 40)] {
+        let (machine, store) = small_tree()?;
+        let mut txn = store.begin();
+        txn.mkdir("new")?;
+        (0..files).try_for_each(|number| make(&machine, &mut txn, dir, &number.to_string()))?;
+        txn.commit()?;
+        survives_as(&machine, &machine.snapshot())?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_kill_rescues_no_adopted_file_and_a_power_cut_at_most_64() -> Outcome {
+    let machine = Machine::new(0);
+    let (store, empty) = (machine.open(&Options::default())?, machine.snapshot());
+    let (mut txn, mut images, mut most) = (store.begin(), Vec::new(), 0);
+    txn.mkdir("new")?;
+    machine.capture(0.2);
+    for number in 0..200 {
+        make(&machine, &mut txn, "new", &number.to_string())?;
+        images.extend(machine.captured());
+    }
+    common::recovers_to(&machine.image().restart(Crash::Kill, 0), &empty)?;
+    for machine in restarts(&images) {
+        let store = machine.open(&Options::default())?;
+        store.drain()?;
+        assert_eq!(machine.snapshot().paths(), empty.paths());
+        most = most.max(store.rescued()?.len());
+    }
+    assert!((33..=64).contains(&most), "{most}");
+    Ok(())
+}
+
+#[test]
+fn a_taken_name_is_refused_in_a_directory_from_before_the_last_savepoint() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let mut txn = store.begin();
+    txn.mkdir("new")?;
+    make(&machine, &mut txn, "new", "kept")?;
+    txn.savepoint("here")?;
+    let refusal =
+        txn.attempt(&Op::Announce { path: "new/kept".into(), parent: machine.node("new")?.stat()?.ino, target: None });
+    assert_eq!(refusal.unwrap_err().raw_os_error(), Some(rustix::io::Errno::EXIST.raw_os_error()));
+    Ok(())
+}
+
+#[test]
+fn a_file_is_undone_in_a_directory_that_another_program_has_put_in_place() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let mut txn = store.begin();
+    make(&machine, &mut txn, "dir/sub", "first")?;
+    let dir = machine.node("dir")?;
+    dir.rename(b"sub", &*dir, b"aside", undo_fs::RenameFlag::NoReplace)?;
+    dir.make_dir(b"sub", 0o755)?;
+    make(&machine, &mut txn, "dir/sub", "second")?;
+    txn.rollback_and_wait()?;
+    assert_eq!(machine.list("dir/sub"), [] as [&str; 0]);
+    Ok(())
+}
 
 #[test]
 fn a_commit_syncs_an_exposed_file_that_was_written_after_an_earlier_sync() -> Outcome {

@@ -68,12 +68,6 @@ impl Request<'_> {
     }
 
     pub(super) fn alter(&mut self, subject: &Subject, change: &Change) -> Served {
-        if let Subject::Descriptor(fd) = *subject
-            && !matches!(change, Change::Irreversible)
-            && self.saved(&self.caller.stat(fd)?).is_made
-        {
-            return Ok(Reply::Continue);
-        }
         let object = self.find(subject)?;
         let extent = match *change {
             Change::Irreversible => return self.unless_inside(&object, Errno::OPNOTSUPP),

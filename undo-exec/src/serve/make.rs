@@ -45,7 +45,7 @@ impl Request<'_> {
                 self.create(&entry, &path, 0, Some(target), |_| fs::symlinkat(&target[..], dir, name))
             }
             // Only the caller has the socket. Its file holds no data, so undo knows it by the announcement alone.
-            New::Socket => return self.attempt(Op::Announce { path, target: None }).map(|()| Reply::Continue),
+            New::Socket => return self.announce(&entry, &path, None).map(|()| Reply::Continue),
         }?;
         Ok(DONE)
     }
@@ -62,6 +62,12 @@ impl Request<'_> {
         self.caller.act(|| Stat::at(&entry.dir.fd, &entry.name[..]))
     }
 
+    /// Call it only for a name that has just been seen to be free.
+    fn announce(&mut self, entry: &Entry, path: &Path, target: Option<&[u8]>) -> Served<()> {
+        let target = target.map(|text| OsStr::from_bytes(text).into());
+        self.attempt(Op::Announce { path: path.into(), parent: entry.dir.stat.ino, target })
+    }
+
     /// Has `fill` make something at `entry`, as the caller, with the mode that it is given. `target` is a symlink's.
     pub(super) fn create<T>(
         &mut self,
@@ -72,20 +78,26 @@ impl Request<'_> {
         fill: impl FnOnce(Mode) -> Result<T>,
     ) -> Served<T> {
         let (mode, withheld) = self.masked(entry, mode & 0o7777)?;
-        self.attempt(Op::Announce { path: path.into(), target: target.map(|text| OsStr::from_bytes(text).into()) })?;
+        self.announce(entry, path, target)?;
         let made = self.caller.act(|| fill(Mode::from_bits_retain(mode)))?;
         // From here on an error would leave an object that the caller does not know of.
         let fatal = |cause: io::Error| Stop::Fatal(io::Error::other(format!("{path:?}: {cause}")));
-        self.txn.attempt(&Op::Adopt { path: path.into() }).map_err(fatal)?;
-        let settle = || {
+        let mut settle = || {
             let stat = Stat::at(&entry.dir.fd, &entry.name[..])?.ok_or(Errno::NOENT)?;
+            self.txn.attempt(&Op::Adopt {
+                path: path.into(),
+                ino: stat.ino,
+                born: stat.born,
+                is_dir: stat.is_dir(),
+            })?;
             if withheld != 0 {
                 let mode = Mode::from_bits_retain(stat.mode | withheld);
                 fs::chmodat(&entry.dir.fd, &entry.name[..], mode, AtFlags::empty())?;
             }
             Ok(stat.ino)
         };
-        self.saved.insert(settle().map_err(|errno: Errno| fatal(errno.into()))?, Saved::MADE);
+        let ino = settle().map_err(fatal)?;
+        self.saved.insert(ino, Saved::MADE);
         Ok(made)
     }
 

@@ -15,6 +15,7 @@ use foldhash::HashMap;
 use rustix::io::Errno;
 use undo_fs::Op;
 
+use crate::affinity::Affinity;
 use crate::call::{Call, Subject};
 use crate::caller::Caller;
 use crate::credentials::Proc;
@@ -52,6 +53,7 @@ pub(crate) struct Server<'a> {
     root: Root,
     /// By inode. The stash keeps each of them alive, so no number is reused.
     saved: HashMap<u64, Saved>,
+    affinity: Affinity,
     has_warned: bool,
 }
 
@@ -60,6 +62,7 @@ struct Request<'a> {
     txn: &'a mut dyn Transaction,
     root: &'a Root,
     saved: &'a mut HashMap<u64, Saved>,
+    affinity: &'a mut Affinity,
     caller: &'a Caller<'a>,
     listener: &'a Listener,
     notification: &'a Notification,
@@ -68,7 +71,8 @@ struct Request<'a> {
 impl<'a> Server<'a> {
     pub(crate) fn new(txn: &'a mut dyn Transaction) -> io::Result<Self> {
         let proc = Proc::new()?;
-        Ok(Server { root: Root::open(&proc, txn.root())?, txn, proc, saved: HashMap::default(), has_warned: false })
+        let root = Root::open(&proc, txn.root())?;
+        Ok(Server { txn, proc, root, saved: HashMap::default(), affinity: Affinity::default(), has_warned: false })
     }
 
     pub(crate) fn root(&self) -> &Root {
@@ -79,15 +83,21 @@ impl<'a> Server<'a> {
         self.txn.keep_alive().map_err(Error::Transaction)
     }
 
+    /// How many objects the command has made or altered.
+    pub(crate) fn changed_objects(&self) -> usize {
+        self.saved.len()
+    }
+
     pub(crate) fn serve(&mut self, listener: &Listener, notification: &Notification) -> Result<(), Error> {
         let caller = &Caller::new(&self.proc, notification.thread);
         let syscall = Syscall::from_number(notification.number).ok_or(Errno::NOSYS);
-        let call = syscall.and_then(|syscall| Call::decode(caller, syscall, notification.args));
+        let (txn, root, saved, affinity) = (&mut *self.txn, &self.root, &mut self.saved, &mut self.affinity);
+        affinity.note_call(caller.thread);
+        let mut request = Request { txn, root, saved, affinity, caller, listener, notification };
+        let call = syscall.and_then(|syscall| request.decode(syscall));
         if matches!(call, Err(Errno::PERM)) && !std::mem::replace(&mut self.has_warned, true) {
             tracing::warn!(pid = caller.thread, "a process whose memory cannot be read may change no file");
         }
-        let (txn, root, saved) = (&mut *self.txn, &self.root, &mut self.saved);
-        let mut request = Request { txn, root, saved, caller, listener, notification };
         let served = call.map_err(Stop::Fail).and_then(|call| {
             let mut tries = std::iter::repeat_with(|| request.answer(&call)).take(MAX_TRIES);
             tries.find(|served| !matches!(served, Err(Stop::Again))).unwrap_or(Err(Stop::Again))
@@ -104,6 +114,15 @@ impl<'a> Server<'a> {
 }
 
 impl Request<'_> {
+    fn decode(&self, syscall: Syscall) -> Result<Call, Errno> {
+        // Archivers make up to three such calls for each file.
+        let altered = Call::altered_descriptor(syscall, self.notification.args);
+        if altered.is_some_and(|fd| self.caller.stat(fd).is_ok_and(|stat| self.saved(&stat).is_made)) {
+            return Ok(Call::Harmless);
+        }
+        Call::decode(self.caller, syscall, self.notification.args)
+    }
+
     fn answer(&mut self, call: &Call) -> Served {
         match call {
             Call::Open(open) => self.open(open),

@@ -70,7 +70,8 @@ impl Request<'_> {
         }
     }
 
-    fn hand_over(&self, file: OwnedFd, flags: OFlags) -> Served {
-        Ok(Reply::Return(self.listener.give(self.notification, file, flags.contains(OFlags::CLOEXEC))?))
+    fn hand_over(&mut self, file: OwnedFd, flags: OFlags) -> Served {
+        let give = || self.listener.give(self.notification, file, flags.contains(OFlags::CLOEXEC));
+        Ok(Reply::Return(if self.caller.is_known_alone() { self.affinity.together(give) } else { give() }?))
     }
 }

@@ -1,7 +1,8 @@
 //! The supervisor's end of the filter: see seccomp_unotify(2).
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result, retry_on_intr};
 
 use super::check;
@@ -28,12 +29,15 @@ pub(crate) enum Reply {
 }
 
 #[derive(Debug)]
-pub(crate) struct Listener(OwnedFd);
+pub(crate) struct Listener {
+    fd: OwnedFd,
+    must_poll: bool,
+}
 
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
+/// Before Linux 6.11, a wait in `SECCOMP_IOCTL_NOTIF_RECV` goes on after the filter's last process is gone.
+fn must_poll(release: &str) -> bool {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0u32));
+    (numbers.next(), numbers.next()) < (Some(6), Some(11))
 }
 
 impl Listener {
@@ -41,7 +45,9 @@ impl Listener {
         // SAFETY: this request takes its argument by value.
         match check(unsafe { libc::ioctl(fd.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) }) {
             // Before Linux 6.6 it works without, more slowly.
-            Ok(_) | Err(Errno::INVAL) => Ok(Listener(fd)),
+            Ok(_) | Err(Errno::INVAL) => {
+                Ok(Listener { fd, must_poll: must_poll(&rustix::system::uname().release().to_string_lossy()) })
+            }
             Err(errno) => Err(errno),
         }
     }
@@ -51,11 +57,52 @@ impl Listener {
     /// `T` must be the type that `request` takes a pointer to.
     unsafe fn request<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<i64> {
         // SAFETY: the caller vouches for the type, and the reference is valid for reading and writing.
-        retry_on_intr(|| check(unsafe { libc::ioctl(self.0.as_raw_fd(), request, std::ptr::from_mut(argument)) }))
+        retry_on_intr(|| check(unsafe { libc::ioctl(self.fd.as_raw_fd(), request, std::ptr::from_mut(argument)) }))
     }
 
-    /// Call it when the listener is readable. `None` if a signal has since taken the call back.
-    pub(crate) fn receive(&self) -> Result<Option<Notification>> {
+    fn poll(&self, events: PollFlags, timeout: Option<Timespec>) -> Result<PollFlags> {
+        let mut fds = [PollFd::new(&self.fd, events)];
+        retry_on_intr(|| poll(&mut fds, timeout.as_ref())).map(|_| fds[0].revents())
+    }
+
+    /// Waits until no process has the filter. Returns false if `timeout` comes first.
+    pub(crate) fn await_end(&self, timeout: Option<Timespec>) -> Result<bool> {
+        loop {
+            // A signal can also show as an error event.
+            match self.poll(PollFlags::empty(), timeout)? {
+                PollFlags::ERR => {}
+                events => return Ok(events.contains(PollFlags::HUP)),
+            }
+        }
+    }
+
+    /// The next call, or `None` once no process has the filter.
+    pub(crate) fn wait(&self) -> Result<Option<Notification>> {
+        let mut must_poll = self.must_poll;
+        loop {
+            let events = if must_poll { self.poll(PollFlags::IN, None)? } else { PollFlags::IN };
+            if events.contains(PollFlags::HUP) {
+                return Ok(None);
+            } else if events.contains(PollFlags::IN)
+                && let Some(call) = self.receive()?
+            {
+                return Ok(Some(call));
+            }
+            must_poll = true;
+        }
+    }
+
+    /// A call that is already waiting.
+    pub(crate) fn try_receive(&self) -> Result<Option<Notification>> {
+        if self.poll(PollFlags::IN, Some(Timespec::default()))?.contains(PollFlags::IN) {
+            self.receive()
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// `None` if a signal has taken the call back, or no process has the filter.
+    fn receive(&self) -> Result<Option<Notification>> {
         let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
         let mut raw = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
         // SAFETY: the request takes a `seccomp_notif`.
@@ -99,5 +146,14 @@ impl Listener {
             Ok(_) | Err(Errno::NOENT) => Ok(()),
             Err(errno) => Err(errno),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_kernel_known_to_end_the_wait_is_not_polled() {
+        let releases = ["5.19.17", "6.8.0-51-generic", "6.10.14", "unknown", "6.11-rc1", "6.12.9+deb13", "7.0.0"];
+        assert_eq!(releases.map(super::must_poll), [true, true, true, true, false, false, false]);
     }
 }

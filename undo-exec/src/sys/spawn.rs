@@ -10,6 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
 use libc::sock_filter;
+use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustix::process::Signal;
@@ -21,7 +22,8 @@ use crate::Error;
 /// The supervisor's handle on the keeper. Dropping it kills all descendants, and waits until they are gone.
 #[derive(Debug)]
 pub(crate) struct Keeper {
-    process: Child,
+    /// Until it has been waited for.
+    process: Mutex<Option<Child>>,
     socket: OwnedFd,
 }
 
@@ -38,6 +40,11 @@ impl Keeper {
     pub(crate) fn receive(&self) -> io::Result<Option<Message>> {
         Ok(channel::receive(self.socket.as_fd(), RecvFlags::empty())?.map(|received| received.0))
     }
+
+    /// Does what dropping the keeper does, when the result is dropped.
+    pub(crate) fn dismiss_on_drop(&self) -> impl Drop {
+        Dismissal(self)
+    }
 }
 
 impl AsFd for Keeper {
@@ -48,8 +55,19 @@ impl AsFd for Keeper {
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        let told = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write).map_err(io::Error::from);
-        match told.and_then(|()| self.process.wait()) {
+        drop(Dismissal(self));
+    }
+}
+
+struct Dismissal<'a>(&'a Keeper);
+
+impl Drop for Dismissal<'_> {
+    fn drop(&mut self) {
+        // Held to the end, so that a second dismissal waits too.
+        let mut slot = self.0.process.lock();
+        let Some(mut process) = slot.take() else { return };
+        let told = rustix::net::shutdown(&self.0.socket, rustix::net::Shutdown::Write).map_err(io::Error::from);
+        match told.and_then(|()| process.wait()) {
             // Where SIGCHLD is ignored, that is how a wait ends.
             Err(error) if error.raw_os_error() != Some(libc::ECHILD) => {
                 tracing::warn!(%error, "cannot wait for the command's processes");
@@ -76,7 +94,7 @@ pub(crate) fn spawn(
     let program = command.get_program().to_owned();
     drop(command);
     let first = channel::receive(socket.as_fd(), RecvFlags::DONTWAIT);
-    match (spawned.map(|process| Keeper { process, socket }), first) {
+    match (spawned.map(|process| Keeper { process: Some(process).into(), socket }), first) {
         (Ok(keeper), Ok(Some((Message::Protected, Some(fd))))) => {
             Ok((keeper, Listener::new(fd).map_err(Error::supervisor)?))
         }

@@ -77,7 +77,7 @@ impl Driver<'_> {
         let mut parents = Some(std::mem::take(self.parents)).filter(|_| self.is_lenient);
         let planned = self.txn.plan(|plan| plan_batch(plan, ops, from, parents.take().unwrap_or_default()));
         let Batch { mut steps, next, refusal, parents } = planned.map_err(first)?;
-        if self.is_lenient && parents.len() <= MAX_KEPT_PARENTS {
+        if self.is_lenient && parents.by_path.len() <= MAX_KEPT_PARENTS {
             *self.parents = parents;
         }
         if let Some(refusal) = refusal {
@@ -90,13 +90,15 @@ impl Driver<'_> {
         }
         let (mut index, mut made) = (from.index, Vec::new());
         let needs_flush = steps.iter().any(|(_, step)| step.needs_flush()) || *self.unflushed >= MAX_UNFLUSHED;
-        *self.unflushed = if needs_flush { 0 } else { *self.unflushed + steps.len() as u32 };
+        let names = steps.iter().filter(|(index, _)| matches!(ops[*index], Op::Announce { .. })).count();
+        *self.unflushed = if needs_flush { 0 } else { *self.unflushed + names as u32 };
         let change = |view: &undo_txn::View<Files>, dirty: &mut Dirty| {
             let tree = Tree::new(view);
             for (step_index, step) in steps {
                 index = step_index;
                 let mut has_begun = false;
-                let dirty = if matches!(step, Step::Allow { .. }) { &mut *self.lent } else { &mut *dirty };
+                let dirty =
+                    if matches!(step, Step::Allow { .. } | Step::Adopt(..)) { &mut *self.lent } else { &mut *dirty };
                 match step.apply(&tree, dirty, &mut has_begun) {
                     Ok(new) => made.extend(new),
                     Err(error) if has_begun => return Err(error),

@@ -9,7 +9,7 @@ use super::step::{NewFile, Step};
 use crate::error::errno;
 use crate::key::{self, Id, Key, Place, Role};
 use crate::object::Obj;
-use crate::walk::Target;
+use crate::walk::{Split, Target};
 use crate::{FileType, RenameFlag, Result};
 
 type Planned<'o> = Result<Option<Step<'o>>>;
@@ -63,9 +63,9 @@ impl Planner<'_> {
     }
 
     /// For what can be made only in place. Its identity is logged just afterwards.
-    fn intend(&self, target: &Target, link_target: Option<&[u8]>) -> Result<()> {
-        self.note(Id::intended(link_target), Role::Intended, target.place())?;
-        self.save_slot(target.place(), None, None)
+    fn intend(&self, place: Place, link_target: Option<&[u8]>) -> Result<()> {
+        self.note(Id::intended(link_target), Role::Intended, place)?;
+        self.save_slot(place, None, None)
     }
 
     pub(super) fn mkdir<'o>(
@@ -79,32 +79,42 @@ impl Planner<'_> {
             return Ok(None);
         }
         let target = if parents && !target.is_last { target } else { free(target, true)? };
-        self.intend(&target, None)?;
+        self.intend(target.place(), None)?;
         (cursor.has_more, cursor.done) = (!target.is_last, cursor.done + 1);
         Ok(Some(Step::MakeDir(target.dir, target.name, mode.filter(|_| target.is_last).unwrap_or(0o755))))
     }
 
     pub(super) fn symlink<'o>(&self, target: Target, text: &'o [u8]) -> Planned<'o> {
         let target = free(target, false)?;
-        self.intend(&target, Some(text))?;
+        self.intend(target.place(), Some(text))?;
         Ok(Some(Step::MakeSymlink(target.dir, target.name, text)))
     }
 
-    pub(super) fn announce<'o>(&self, target: Target, text: Option<&[u8]>) -> Planned<'o> {
-        let target = free(target, true)?;
-        self.intend(&target, text)?;
-        Ok(Some(Step::Allow { needs_flush: !self.is_fresh(target.dir.id())?, obj: target.dir }))
+    pub(super) fn announce<'o>(&self, split: Split, parent: u64, text: Option<&[u8]>) -> Planned<'o> {
+        // No pin keeps another program from replacing a directory.
+        if self.parents.borrow().by_path.get(split.parent).is_some_and(|dir| dir.stat.ino != parent) {
+            self.parents.borrow_mut().clear();
+        }
+        let Ok(dir) = self.find_parent(split)? else { return errno(Errno::NOENT) };
+        let is_fresh = self.parents.borrow().fresh == Some(dir.id()) || self.is_fresh(dir.id())?;
+        self.parents.borrow_mut().fresh = is_fresh.then(|| dir.id());
+        // No other transaction can enter a fresh directory, so the name is still as the caller has seen it.
+        if !is_fresh || dir.stat.ino != parent || split.name.is_empty() {
+            free(split.finish(self, dir.clone())?, true)?;
+        }
+        self.intend(dir.slot(split.name), text)?;
+        Ok(Some(Step::Allow { needs_flush: !is_fresh, obj: dir }))
     }
 
-    pub(super) fn adopt<'o>(&self, obj: &Obj) -> Planned<'o> {
+    pub(super) fn adopt<'o>(&self, split: Split, id: Id, is_dir: bool) -> Planned<'o> {
+        let Ok(dir) = self.find_parent(split)? else { return errno(Errno::NOENT) };
+        let place = dir.slot(split.name);
         // Anything else has a past that undo must keep.
-        if self.tree.own_change(Key::Slot(obj.trail.place()))?.is_none()
-            || self.tree.has_note(obj.id(), Role::Moved, obj.trail.place())?
-        {
+        if self.tree.own_change(Key::Slot(place))?.is_none() || self.tree.has_note(id, Role::Moved, place)? {
             return Err(crate::Error::Invalid("it was not announced"));
         }
-        self.log_made(obj)?;
-        Ok(Some(Step::Allow { needs_flush: false, obj: obj.clone() }))
+        self.log_made_at(place, id, is_dir)?;
+        Ok(Some(Step::Adopt(dir, split.name.into())))
     }
 
     pub(super) fn link<'o>(&self, from: Target, to: &Path) -> Planned<'o> {

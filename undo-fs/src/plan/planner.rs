@@ -36,8 +36,21 @@ pub(super) struct Planner<'a> {
     pub(super) parents: RefCell<Parents>,
 }
 
-/// Directories by their paths. The way to each is pinned, so no other transaction can change it.
-pub(crate) type Parents = HashMap<Vec<u8>, Obj>;
+/// What planning has learnt of the directories that it works in.
+#[derive(Debug, Default)]
+pub(crate) struct Parents {
+    /// The way to each is pinned, so no other transaction can change it.
+    pub(super) by_path: HashMap<Vec<u8>, Obj>,
+    /// The last that was found to be made since the last savepoint. To find that out takes a read of the log.
+    pub(super) fresh: Option<Id>,
+}
+
+impl Parents {
+    pub(crate) fn clear(&mut self) {
+        self.by_path.clear();
+        self.fresh = None;
+    }
+}
 
 impl Guide for Planner<'_> {
     fn files(&self) -> &Files {
@@ -74,44 +87,46 @@ impl<'a> Planner<'a> {
     /// Logs what `op` needs. If it fails nothing has changed, and it may be tried again in the next batch.
     pub(super) fn plan<'o>(&self, op: &'o Op, cursor: &mut Cursor) -> Result<Option<Step<'o>>> {
         op.check()?;
-        let target = self.resolve(op.paths().0)?;
+        let target = || self.resolve(op.paths().0);
         match op {
-            Op::Create { data, mode, .. } => self.create(target, data, *mode, false),
-            Op::Put { data, mode, .. } => self.create(target, data, *mode, true),
-            Op::Write { data, offset, .. } => self.write(target.regular_file()?, data, *offset, cursor),
-            Op::Truncate { length, .. } => self.truncate(target.regular_file()?, *length, cursor),
-            Op::Chmod { mode, .. } => self.alter(target, Change::Mode(*mode)),
-            Op::Chown { uid, gid, .. } => self.alter(target, Change::Owner(*uid, *gid)),
-            Op::SetMtime { mtime, .. } => self.alter(target, Change::Mtime(*mtime)),
-            Op::SetXattr { name, data, .. } => self.alter(target, Change::Xattr(name, Some(data))),
-            Op::RemoveXattr { name, .. } => self.alter(target, Change::Xattr(name, None)),
-            Op::Mkdir { mode, parents, .. } => self.mkdir(target, *mode, *parents, cursor),
-            Op::Symlink { target: text, .. } => self.symlink(target, bytes_of(text)),
-            Op::Link { to, .. } => self.link(target, to),
-            Op::Rename { to, flag, .. } => self.rename(target, to, *flag),
-            Op::Unlink { .. } => self.unlink(target),
-            Op::Rmdir { .. } => self.rmdir(target),
-            Op::RemoveTree { .. } => self.remove(&target),
-            Op::Lock { .. } => self.lock(&target).map(|()| None),
-            Op::Expect { data, .. } => self.expect(&target, data.as_deref()).map(|()| None),
-            Op::Announce { target: text, .. } => self.announce(target, text.as_deref().map(bytes_of)),
-            Op::Adopt { .. } => self.adopt(target.existing()?),
-            Op::Expose { extent, .. } => self.expose(target.existing()?, *extent, cursor),
+            Op::Create { data, mode, .. } => self.create(target()?, data, *mode, false),
+            Op::Put { data, mode, .. } => self.create(target()?, data, *mode, true),
+            Op::Write { data, offset, .. } => self.write(target()?.regular_file()?, data, *offset, cursor),
+            Op::Truncate { length, .. } => self.truncate(target()?.regular_file()?, *length, cursor),
+            Op::Chmod { mode, .. } => self.alter(target()?, Change::Mode(*mode)),
+            Op::Chown { uid, gid, .. } => self.alter(target()?, Change::Owner(*uid, *gid)),
+            Op::SetMtime { mtime, .. } => self.alter(target()?, Change::Mtime(*mtime)),
+            Op::SetXattr { name, data, .. } => self.alter(target()?, Change::Xattr(name, Some(data))),
+            Op::RemoveXattr { name, .. } => self.alter(target()?, Change::Xattr(name, None)),
+            Op::Mkdir { mode, parents, .. } => self.mkdir(target()?, *mode, *parents, cursor),
+            Op::Symlink { target: text, .. } => self.symlink(target()?, bytes_of(text)),
+            Op::Link { to, .. } => self.link(target()?, to),
+            Op::Rename { to, flag, .. } => self.rename(target()?, to, *flag),
+            Op::Unlink { .. } => self.unlink(target()?),
+            Op::Rmdir { .. } => self.rmdir(target()?),
+            Op::RemoveTree { .. } => self.remove(&target()?),
+            Op::Lock { .. } => self.lock(&target()?).map(|()| None),
+            Op::Expect { data, .. } => self.expect(&target()?, data.as_deref()).map(|()| None),
+            Op::Announce { path, parent, target: text } => {
+                self.announce(Split::new(path)?, *parent, text.as_deref().map(bytes_of))
+            }
+            Op::Adopt { path, ino, born, is_dir } => self.adopt(Split::new(path)?, Id::new(*ino, *born), *is_dir),
+            Op::Expose { extent, .. } => self.expose(target()?.existing()?, *extent, cursor),
         }
     }
 
     pub(super) fn resolve(&self, path: &Path) -> Result<Target> {
         let split = Split::new(path)?;
-        if let Some(dir) = self.parents.borrow().get(split.parent) {
-            return split.finish(self, dir.clone());
+        self.find_parent(split)?.map_or_else(|missing| Ok(*missing), |dir| split.finish(self, dir))
+    }
+
+    /// [`Split::find_parent`], unless it is known.
+    pub(super) fn find_parent(&self, split: Split) -> Result<Result<Obj, Box<Target>>> {
+        if let Some(dir) = self.parents.borrow().by_path.get(split.parent) {
+            return Ok(Ok(dir.clone()));
         }
-        match split.find_parent(self)? {
-            Ok(dir) => {
-                self.parents.borrow_mut().insert(split.parent.into(), dir.clone());
-                split.finish(self, dir)
-            }
-            Err(missing) => Ok(*missing),
-        }
+        let found = split.find_parent(self)?;
+        Ok(found.inspect(|dir| drop(self.parents.borrow_mut().by_path.insert(split.parent.into(), dir.clone()))))
     }
 
     /// Fails, which ends the batch, if an earlier operation of it is going to change `key`.
@@ -174,8 +189,11 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn log_made(&self, obj: &Obj) -> Result<()> {
-        let image = ObjectImage { place: obj.trail.place(), state: State::Made { is_dir: obj.is_dir() } };
-        self.plan.save_step(&Key::Object(obj.id()).encode(), image.encode())
+        self.log_made_at(obj.trail.place(), obj.id(), obj.is_dir())
+    }
+
+    pub(super) fn log_made_at(&self, place: Place, id: Id, is_dir: bool) -> Result<()> {
+        self.plan.save_step(&Key::Object(id).encode(), ObjectImage { place, state: State::Made { is_dir } }.encode())
     }
 
     fn alter<'o>(&self, target: Target, change: Change<'o>) -> Result<Option<Step<'o>>> {

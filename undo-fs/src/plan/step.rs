@@ -52,6 +52,8 @@ pub(super) enum Step<'a> {
         obj: Obj,
         needs_flush: bool,
     },
+    /// The caller has filled this name of this directory itself, and may go on to change what it has made.
+    Adopt(Obj, Vec<u8>),
 }
 
 /// Gives a new object what the umask took from `mode`. A default ACL takes the place of the umask, and stands.
@@ -78,7 +80,7 @@ impl io::Write for Appender<'_> {
 
 impl Step<'_> {
     pub(super) fn needs_flush(&self) -> bool {
-        !matches!(self, Step::Allow { needs_flush: false, .. })
+        !matches!(self, Step::Allow { needs_flush: false, .. } | Step::Adopt(..))
     }
 
     /// Fills a new file. Nobody can see it yet, so this needs neither the log nor the latch.
@@ -163,6 +165,8 @@ impl Step<'_> {
                 file.node.set_len(length)?;
             }
             Step::Allow { obj, .. } => files.touch(dirty, [&obj]),
+            Step::Adopt(..) if dirty.is_everything() => {}
+            Step::Adopt(dir, name) => files.touch(dirty, [&just_made(&dir, &name)?]),
         }
         Ok(None)
     }

@@ -1,0 +1,76 @@
+//! The thread that takes the command's calls from the listener, one at a time, until no process has the filter.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal};
+
+use crate::Error;
+use crate::serve::Server;
+use crate::sys::{Keeper, Listener, Notification};
+
+struct Calls<'a> {
+    listener: &'a Listener,
+    waiting: VecDeque<Notification>,
+    last_caller: u32,
+}
+
+impl Calls<'_> {
+    /// A signal can interrupt a call until it is received, so all are received before any is served. A thread that
+    /// calls twice in a row is most likely alone, and is spared the look for others.
+    fn next(&mut self) -> Result<Option<Notification>, Errno> {
+        if self.waiting.is_empty() {
+            match self.listener.wait()? {
+                Some(call) if std::mem::replace(&mut self.last_caller, call.thread) != call.thread => {
+                    self.waiting.push_back(call);
+                }
+                call => return Ok(call),
+            }
+        }
+        while let Some(call) = self.listener.try_receive()? {
+            self.last_caller = call.thread;
+            self.waiting.push_back(call);
+        }
+        Ok(self.waiting.pop_front())
+    }
+
+    /// If the keeper was killed some processes may outlive it, and are known only by their calls.
+    fn kill_callers(&mut self) -> Result<(), Errno> {
+        while let Some(call) = self.next()? {
+            let thread = self.listener.confirm(&call).and(Pid::from_raw(call.thread as i32).ok_or(Errno::SRCH));
+            match thread.and_then(|thread| rustix::process::kill_process(thread, Signal::KILL)) {
+                Ok(()) | Err(Errno::NOENT | Errno::SRCH) => {}
+                Err(errno) => return Err(errno),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Serves calls until one is fatal or `is_over` is set. Then it ends the command.
+pub(crate) fn answer_calls(
+    server: &Mutex<Server>,
+    listener: &Listener,
+    keeper: &Keeper,
+    is_over: &AtomicBool,
+) -> Result<(), Error> {
+    let mut calls = Calls { listener, waiting: VecDeque::new(), last_caller: 0 };
+    let mut serve_all = || {
+        // While the listener is open, a process that is about to be killed waits in its call, and reports no error.
+        let dismissal = keeper.dismiss_on_drop();
+        while let Some(call) = calls.next().map_err(Error::supervisor)? {
+            let is_over = is_over.load(Ordering::SeqCst);
+            let served = if is_over { Ok(()) } else { server.lock().serve(listener, &call) };
+            if is_over || served.is_err() {
+                calls.waiting.push_back(call);
+                return served;
+            }
+        }
+        // No process is left to kill, and the keeper has yet to say how the command ended.
+        std::mem::forget(dismissal);
+        Ok(())
+    };
+    serve_all().and(calls.kill_callers().map_err(Error::supervisor))
+}

@@ -1,0 +1,41 @@
+//! Writing a command's files to the disk while it runs, so that its commit has little left to wait for.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+/// Far more than a commit syncs one by one, so this writes nothing that the commit would have left alone.
+const BATCH: usize = 512;
+
+/// Nothing relies on it: the commit syncs all the same, and by its own descriptor learns of every error.
+pub(crate) struct WriteBehind {
+    filesystem: Arc<File>,
+    due_at: usize,
+    syncing: Option<JoinHandle<io::Result<()>>>,
+}
+
+impl WriteBehind {
+    pub(crate) fn new(root: &Path) -> io::Result<WriteBehind> {
+        Ok(WriteBehind { filesystem: Arc::new(File::open(root)?), due_at: BATCH, syncing: None })
+    }
+
+    /// Starts a sync if one is due now that so many `objects` have been changed. Fails if the last one has.
+    pub(crate) fn advance(&mut self, objects: usize) -> io::Result<()> {
+        if objects >= self.due_at && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.finish()?;
+            self.due_at = objects + BATCH;
+            let (filesystem, thread) = (self.filesystem.clone(), std::thread::Builder::new().name("undo-sync".into()));
+            // The command may have used up the user's threads, and can do without this one.
+            self.syncing = thread.spawn(move || Ok(rustix::fs::syncfs(filesystem)?)).ok();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish(&mut self) -> io::Result<()> {
+        let Some(syncing) = self.syncing.take() else { return Ok(()) };
+        let synced = syncing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        synced.map_err(|cause| io::Error::new(cause.kind(), format!("cannot sync the filesystem: {cause}")))
+    }
+}
