@@ -8,7 +8,7 @@ use undo_txn::{Rollback, Xid};
 
 use crate::dirty::Dirty;
 use crate::files::Files;
-use crate::plan::{Driver, Parents};
+use crate::plan::{Driver, Parents, Unflushed};
 use crate::reader::Viewpoint;
 use crate::{Op, Reader, RenameFlag, Result, Timestamp};
 
@@ -19,14 +19,14 @@ use crate::{Op, Reader, RenameFlag, Result, Timestamp};
 #[derive(Debug)]
 pub struct Transaction {
     inner: undo_txn::Transaction<Files>,
-    unflushed: u32,
+    unflushed: Unflushed,
     parents: Parents,
     lent: Dirty,
 }
 
 impl Transaction {
     pub(crate) fn new(inner: undo_txn::Transaction<Files>) -> Self {
-        Transaction { inner, unflushed: 0, parents: Parents::default(), lent: Dirty::default() }
+        Transaction { inner, unflushed: Unflushed::default(), parents: Parents::default(), lent: Dirty::default() }
     }
 
     /// Its number.
@@ -266,6 +266,8 @@ impl Transaction {
 
     /// Has the next sync take in what another program was allowed to change.
     fn take_back_lent(&mut self) -> Result<()> {
+        // This waits for a sync of the log that is under way, and may yet fail.
+        self.unflushed = Unflushed::default();
         if self.lent.is_empty() {
             return Ok(());
         }

@@ -48,7 +48,7 @@ fn a_kill_rescues_no_adopted_file_and_a_power_cut_at_most_64() -> Outcome {
         assert_eq!(machine.snapshot().paths(), empty.paths());
         most = most.max(store.rescued()?.len());
     }
-    assert!((33..=64).contains(&most), "{most}");
+    assert!((1..=64).contains(&most), "{most}");
     Ok(())
 }
 

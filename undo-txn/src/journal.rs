@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use undo_record::{Body, Lsn, Record, Xid};
 use undo_wal::storage::Storage;
-use undo_wal::{Position, Wal};
+use undo_wal::{Backwards, Position, Wal};
 
 use crate::error::{Error, Result};
 use crate::index::{Entry, Index};
@@ -59,8 +59,13 @@ impl Journal {
 
     /// A record of `xid`'s chain, and the link to the one before it.
     pub(crate) fn read_link(&self, xid: Xid, lsn: Lsn) -> Result<(Body, Option<Lsn>)> {
+        Journal::follow_link(&mut self.wal.backwards(), xid, lsn)
+    }
+
+    /// [`Journal::read_link`], for a walk along the chain.
+    pub(crate) fn follow_link(log: &mut Backwards, xid: Xid, lsn: Lsn) -> Result<(Body, Option<Lsn>)> {
         let position = Position::from(lsn.get());
-        let record = Record::decode(self.wal.read(position)?.into())?;
+        let record = Record::decode(log.read(position)?.into())?;
         match record.body {
             Body::Change(undo_record::Change { prev, .. }) | Body::Rewound { prev, .. }
                 if record.xid == xid && prev < Some(lsn) =>

@@ -185,6 +185,13 @@ impl<R: ResourceManager> Transaction<R> {
         })
     }
 
+    /// A call for another thread, which syncs the images that [`Transaction::apply_within_own`] has left unflushed.
+    #[doc(hidden)]
+    pub fn log_syncer(&self) -> impl Fn() -> Result<(), Error> + Send + use<R> {
+        let core = self.core.clone();
+        move || Ok(core.journal.wal.sync_written()?)
+    }
+
     fn apply_unflushed<T>(
         &mut self,
         change: impl FnOnce(&View<R>, &mut R::Dirty) -> Result<T, R::Error>,

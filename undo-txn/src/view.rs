@@ -8,6 +8,7 @@ use undo_record::{Body, Lsn, Xid};
 
 use crate::engine::Core;
 use crate::index::Entry;
+use crate::journal::Journal;
 use crate::{Error, Phase, ResourceManager};
 
 /// How the owner of a key stands.
@@ -175,9 +176,10 @@ impl<'a, R: ResourceManager> View<'a, R> {
     /// Shows `visit` the key and image of each key that this view's transaction has changed, newest first.
     pub fn changes(&self, mut visit: impl FnMut(&[u8], Bytes) -> Result<(), R::Error>) -> Result<(), R::Error> {
         let mut next = self.core.journal.logged(self.xid, |logged| logged.head);
+        let mut log = self.core.journal.wal.backwards();
         while let Some(lsn) = next {
             let body;
-            (body, next) = self.core.journal.read_link(self.xid, lsn)?;
+            (body, next) = Journal::follow_link(&mut log, self.xid, lsn)?;
             if let Body::Change(change) = body
                 && change.first
                 && !change.bare

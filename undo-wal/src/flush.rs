@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 use rustix::thread::futex;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, during};
 use crate::frame::{self, Frame, Kind};
 use crate::wal::State;
-use crate::{Position, Wal};
+use crate::{Position, Wal, segment};
 
 /// The first write to a preallocated block changes the file's metadata, and its sync then costs a commit of the
 /// filesystem's journal. So a small flush that pays that price writes this many zeros ahead, for those to come.
@@ -61,6 +61,16 @@ impl Wal {
         let state = self.state.lock();
         let end = state.end();
         self.reach(state, Goal::Written(end))
+    }
+
+    /// Syncs what [`Wal::write_out`] has written, without holding up further writes. It settles no flush, but if the
+    /// disk fails it, every later one fails.
+    #[doc(hidden)]
+    pub fn sync_written(&self) -> Result<()> {
+        let name = segment::name(self.state.lock().active.number);
+        // The kernel tells each handle of a lost write only once, and a flush that runs meanwhile must hear of it.
+        let file = self.storage.open(&name).map_err(during("open a log segment"))?;
+        file.write_and_sync(&[], 0).map_err(|cause| self.state.lock().poisoned_by(cause))
     }
 
     pub(crate) fn reach<'a>(&'a self, mut state: MutexGuard<'a, State>, goal: Goal) -> Result<()> {

@@ -39,5 +39,5 @@ pub use frame::MAX_ENTRY;
 pub use inspect::inspect;
 pub use open::Options;
 pub use position::Position;
-pub use read::Entries;
+pub use read::{Backwards, Entries};
 pub use wal::Wal;

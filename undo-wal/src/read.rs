@@ -10,6 +10,9 @@ use crate::{Position, Wal};
 
 /// Mapped pages count as the process's memory, so few segments stay mapped.
 const MAPPED: usize = 3;
+/// When two entries lie within `NEAR` bytes, the `BEHIND` bytes before them are read too.
+const NEAR: u32 = 1 << 10;
+const BEHIND: u32 = 16 << 10;
 
 enum Source {
     Memory(Vec<u8>),
@@ -19,13 +22,12 @@ enum Source {
 impl Wal {
     /// The entry at a position that [`Wal::append`] gave, flushed or not.
     pub fn read(&self, position: Position) -> Result<Vec<u8>> {
-        match self.source(position)? {
-            Source::Memory(entry) => Ok(entry),
-            Source::Disk(segment) => match Scanner::new(segment, position.offset()).next()? {
-                Some((Frame { kind: Kind::Entry { .. }, .. }, entry)) => Ok(entry.to_vec()),
-                _ => Err(Error::Damaged(position)),
-            },
-        }
+        self.backwards().read(position)
+    }
+
+    /// For reading many entries, each older than the last.
+    pub fn backwards(&self) -> Backwards<'_> {
+        Backwards { wal: self, scanner: None }
     }
 
     /// The entries from `from` to the present end, in order, each with its position.
@@ -65,6 +67,33 @@ impl Wal {
         mapped.push_front(segment.clone());
         mapped.truncate(MAPPED);
         Ok(segment)
+    }
+}
+
+/// The reader of [`Wal::backwards`]. Entries that lie close together come from one read of the disk.
+#[derive(Debug)]
+pub struct Backwards<'a> {
+    wal: &'a Wal,
+    scanner: Option<Scanner>,
+}
+
+impl Backwards<'_> {
+    /// Gives what [`Wal::read`] does, for positions in any order.
+    pub fn read(&mut self, position: Position) -> Result<Vec<u8>> {
+        let (offset, last) = (position.offset(), self.scanner.take());
+        let mut last = last.filter(|last| last.segment.number == position.segment());
+        let is_near = last.as_ref().is_some_and(|last| last.offset.wrapping_sub(offset) <= NEAR);
+        let scanner = match last.take_if(|last| last.move_back(offset)) {
+            Some(scanner) => scanner,
+            None => match self.wal.source(position)? {
+                Source::Memory(entry) => return Ok(entry),
+                Source::Disk(segment) => Scanner::with_preceding(segment, offset, if is_near { BEHIND } else { 0 })?,
+            },
+        };
+        match self.scanner.insert(scanner).next()? {
+            Some((Frame { kind: Kind::Entry { .. }, .. }, entry)) => Ok(entry.to_vec()),
+            _ => Err(Error::Damaged(position)),
+        }
     }
 }
 

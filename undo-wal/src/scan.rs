@@ -7,6 +7,7 @@ use crate::error::{Result, during};
 use crate::frame::{self, Frame, Kind};
 use crate::segment::Segment;
 
+const SMALLEST_READ: usize = 512;
 const LARGEST_READ: usize = 256 << 10;
 
 #[derive(Debug)]
@@ -22,6 +23,20 @@ impl Scanner {
         Scanner { segment, offset, window: Vec::new(), window_at: offset }
     }
 
+    /// A scanner at `offset` that has already read up to `len` bytes before it.
+    pub(crate) fn with_preceding(segment: Arc<Segment>, offset: u32, len: u32) -> Result<Self> {
+        let window_at = offset.saturating_sub(len);
+        let window = segment.read(window_at, (offset - window_at) as usize + SMALLEST_READ)?;
+        Ok(Scanner { segment, offset, window, window_at })
+    }
+
+    /// Moves to `offset`, if what lies there has been read.
+    pub(crate) fn move_back(&mut self, offset: u32) -> bool {
+        let is_read = (self.window_at..self.offset).contains(&offset);
+        self.offset = if is_read { offset } else { self.offset };
+        is_read
+    }
+
     pub(crate) fn position(&self) -> Position {
         self.segment.at(self.offset)
     }
@@ -31,7 +46,7 @@ impl Scanner {
         let len = len.min(self.segment.len.saturating_sub(self.offset) as usize);
         if (self.offset - self.window_at) as usize + len > self.window.len() {
             // Reads start small, so that one record or a short tail costs one small read.
-            let ahead = (self.window.len() * 4).clamp(512, LARGEST_READ);
+            let ahead = (self.window.len() * 4).clamp(SMALLEST_READ, LARGEST_READ);
             self.window = self.segment.read(self.offset, len.max(ahead))?;
             self.window_at = self.offset;
         }

@@ -36,6 +36,8 @@ fn entries_of_any_size_come_back_on_either_back_end() {
         }
         assert_eq!(all(&wal), written);
         written.iter().for_each(|(at, entry)| assert_eq!(&wal.read(*at).unwrap(), entry));
+        let mut backwards = wal.backwards();
+        written.iter().rev().chain(&written).for_each(|(at, entry)| assert_eq!(&backwards.read(*at).unwrap(), entry));
         wal.flush().unwrap();
     }
     assert_eq!(all(&small().open(&dir).unwrap()), written);

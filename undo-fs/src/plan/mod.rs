@@ -6,6 +6,7 @@ mod content;
 mod names;
 mod planner;
 mod step;
+mod unflushed;
 
 use std::io::Read;
 
@@ -18,6 +19,7 @@ use crate::{Error, Op, Result};
 pub(crate) use planner::Parents;
 use planner::{Cursor, Planner};
 use step::Step;
+pub(crate) use unflushed::Unflushed;
 
 const MAX_OPS: usize = 512;
 const MAX_KEPT_PARENTS: usize = 4;
@@ -33,16 +35,12 @@ pub(crate) struct Driver<'a> {
     pub(crate) source: Option<&'a mut dyn Read>,
     /// An error that has changed nothing leaves the transaction working.
     pub(crate) is_lenient: bool,
-    /// Names filled since the log was last flushed, in directories of the transaction's own.
-    pub(crate) unflushed: &'a mut u32,
+    pub(crate) unflushed: &'a mut Unflushed,
     /// What lenient calls have resolved. They come one operation at a time, mostly in the same few directories.
     pub(crate) parents: &'a mut Parents,
     /// What another program may change until the transaction ends, so that no earlier sync settles it.
     pub(crate) lent: &'a mut Dirty,
 }
-
-/// After a power cut, so many of the newest names in a directory that the transaction made may be rescued.
-const MAX_UNFLUSHED: u32 = 64;
 
 struct Batch<'a> {
     steps: Vec<(usize, Step<'a>)>,
@@ -89,9 +87,13 @@ impl Driver<'_> {
             step.fill(self.source.take()).map_err(|error| Fault(*index, error))?;
         }
         let (mut index, mut made) = (from.index, Vec::new());
-        let needs_flush = steps.iter().any(|(_, step)| step.needs_flush()) || *self.unflushed >= MAX_UNFLUSHED;
-        let names = steps.iter().filter(|(index, _)| matches!(ops[*index], Op::Announce { .. })).count();
-        *self.unflushed = if needs_flush { 0 } else { *self.unflushed + names as u32 };
+        let mut needs_flush = steps.iter().any(|(_, step)| step.needs_flush());
+        if needs_flush {
+            self.unflushed.note_flush();
+        }
+        for _ in steps.iter().filter(|(index, _)| matches!(ops[*index], Op::Announce { .. })) {
+            needs_flush |= self.unflushed.add(self.txn);
+        }
         let change = |view: &undo_txn::View<Files>, dirty: &mut Dirty| {
             let tree = Tree::new(view);
             for (step_index, step) in steps {

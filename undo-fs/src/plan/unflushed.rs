@@ -1,0 +1,76 @@
+//! Bounding the names that are filled before their records are durable.
+//!
+//! In a directory that the transaction has made, undo needs no record to remove a name. But without one it cannot
+//! tell the file from another program's, and rescues it.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::JoinHandle;
+
+use undo_txn::Transaction;
+
+use crate::files::Files;
+
+/// After a power cut, at most so many names are rescued needlessly.
+const LIMIT: u32 = 64;
+/// From so many a thread syncs the log, and mostly has done so before the limit stops the transaction.
+const EARLY: u32 = 24;
+
+#[derive(Debug, Default)]
+pub(crate) struct Unflushed {
+    names: u32,
+    /// How many of them the sync that is under way takes in.
+    syncing: Option<u32>,
+    syncer: Option<Syncer>,
+}
+
+#[derive(Debug)]
+struct Syncer {
+    requests: Sender<()>,
+    outcomes: Receiver<bool>,
+    thread: JoinHandle<()>,
+}
+
+impl Syncer {
+    fn start(txn: &Transaction<Files>) -> Option<Syncer> {
+        let (sync, (requests, requested), (report, outcomes)) = (txn.log_syncer(), mpsc::channel(), mpsc::channel());
+        // The log keeps a failure, and gives it to the next flush.
+        let work = move || _ = requested.iter().try_for_each(|()| report.send(sync().is_ok()));
+        let thread = std::thread::Builder::new().name("undo-log-sync".into()).spawn(work).ok()?;
+        Some(Syncer { requests, outcomes, thread })
+    }
+}
+
+impl Unflushed {
+    /// Counts a name that is about to be filled. Returns whether the log must be flushed first.
+    pub(super) fn add(&mut self, txn: &Transaction<Files>) -> bool {
+        if let (Some(taken_in), Some(Syncer { outcomes, .. })) = (self.syncing, &self.syncer)
+            && let Some(is_synced) = if self.names >= LIMIT { outcomes.recv().ok() } else { outcomes.try_recv().ok() }
+        {
+            self.names -= if is_synced { taken_in } else { 0 };
+            self.syncing = None;
+        }
+        let must_flush = self.names >= LIMIT;
+        if must_flush {
+            self.note_flush();
+        } else if self.names >= EARLY && self.syncing.is_none() {
+            self.syncer = self.syncer.take().or_else(|| Syncer::start(txn));
+            self.syncing = self.syncer.as_ref().and_then(|syncer| syncer.requests.send(()).ok()).map(|()| self.names);
+        }
+        self.names += 1;
+        must_flush
+    }
+
+    pub(super) fn note_flush(&mut self) {
+        (self.names, self.syncing) = (0, self.syncing.map(|_| 0));
+    }
+}
+
+/// The thread holds the store open, so it must not outlive the transaction.
+impl Drop for Unflushed {
+    fn drop(&mut self) {
+        if let Some(Syncer { requests, thread, .. }) = self.syncer.take() {
+            drop(requests);
+            let _already_reported = thread.join();
+        }
+    }
+}
