@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 /// Far more than a commit syncs one by one, so this writes nothing that the commit would have left alone.
 const BATCH: usize = 512;
 
-/// Nothing relies on it: the commit syncs all the same, and by its own descriptor learns of every error.
+/// The commit syncs all the same. A failed sync stops the command, since the commit would fail by the same error.
 pub(crate) struct WriteBehind {
     filesystem: Arc<File>,
     due_at: usize,

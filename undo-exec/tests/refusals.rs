@@ -98,3 +98,28 @@ fn a_transaction_that_fails_stops_its_command() {
     assert_eq!(before.differences(&scene.tree()), "");
     assert!(!scene.root.join("../outside/went-on").exists());
 }
+
+#[test]
+fn a_file_is_made_where_its_path_leads_after_a_wait_for_a_lock() {
+    let scene = Scene::new(0);
+    let (before, store) = (scene.tree(), Store::open(&scene.root).unwrap());
+    let (mut holder, mut txn) = (store.begin(), store.begin());
+    holder.rename("d", "aside").and_then(|()| holder.rename("empty", "d")).unwrap();
+    // So many files come first that the store no longer keeps each one open for its sync.
+    let script = "for i in $(seq 40); do echo > sticky/$i; done; echo data > d/new";
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !scene.root.join("sticky/40").exists() {
+                std::thread::yield_now();
+            }
+            // The outcome is the same if the command has not yet begun to wait.
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            holder.rollback_and_wait().unwrap();
+        });
+        assert!(Command::new("sh").args(["-c", script]).current_dir(&scene.root).status(&mut txn).unwrap().success());
+    });
+    let made = std::fs::read(scene.root.join("d/new")).ok();
+    txn.rollback_and_wait().unwrap();
+    assert_eq!(before.differences(&scene.tree()), "");
+    assert_eq!(made.unwrap(), b"data\n");
+}

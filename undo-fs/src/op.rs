@@ -73,11 +73,12 @@ pub enum Op {
     Expect { path: PathBuf, data: Option<Vec<u8>> },
     /// For `undo-exec`: the caller is about to make something empty here, or a symlink to `target`. It has just
     /// seen that the name is free, in the directory whose inode number is `parent`.
+    /// If the path now leads to another, it fails with `ESTALE`.
     #[doc(hidden)]
     Announce { path: PathBuf, parent: u64, target: Option<PathBuf> },
     /// For `undo-exec`: the caller has made what it announced, and found it to be this.
     #[doc(hidden)]
-    Adopt { path: PathBuf, ino: u64, born: Timestamp, is_dir: bool },
+    Adopt { path: PathBuf, parent: u64, ino: u64, born: Timestamp, is_dir: bool },
     /// For `undo-exec`: the caller may from now on change this much of the object directly.
     #[doc(hidden)]
     Expose { path: PathBuf, extent: Extent },

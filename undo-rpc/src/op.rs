@@ -183,7 +183,7 @@ impl Fields {
 pub(crate) enum Attempt {
     Op(Box<Fields>),
     Announce(Bytes, u64, Option<Bytes>),
-    Adopt { path: Bytes, ino: u64, born: (i64, u32), is_dir: bool },
+    Adopt { path: Bytes, parent: u64, ino: u64, born: (i64, u32), is_dir: bool },
     ExposeAttributes(Bytes),
     ExposeTime(Bytes),
     ExposeContent(Bytes),
@@ -195,8 +195,8 @@ impl Attempt {
             Op::Announce { path, parent, target } => {
                 Attempt::Announce((&**path).into(), *parent, target.as_deref().map(Into::into))
             }
-            &Op::Adopt { ref path, ino, born, is_dir } => {
-                Attempt::Adopt { path: (&**path).into(), ino, born: (born.sec, born.nsec), is_dir }
+            &Op::Adopt { ref path, parent, ino, born, is_dir } => {
+                Attempt::Adopt { path: (&**path).into(), parent, ino, born: (born.sec, born.nsec), is_dir }
             }
             Op::Expose { path, extent: Extent::Attributes } => Attempt::ExposeAttributes((&**path).into()),
             Op::Expose { path, extent: Extent::Time } => Attempt::ExposeTime((&**path).into()),
@@ -211,8 +211,8 @@ impl Attempt {
             Attempt::Announce(path, parent, target) => {
                 Op::Announce { path: path.into(), parent, target: target.map(Into::into) }
             }
-            Attempt::Adopt { path, ino, born: (sec, nsec), is_dir } => {
-                Op::Adopt { path: path.into(), ino, born: Timestamp { sec, nsec }, is_dir }
+            Attempt::Adopt { path, parent, ino, born: (sec, nsec), is_dir } => {
+                Op::Adopt { path: path.into(), parent, ino, born: Timestamp { sec, nsec }, is_dir }
             }
             Attempt::ExposeAttributes(path) => Op::Expose { path: path.into(), extent: Extent::Attributes },
             Attempt::ExposeTime(path) => Op::Expose { path: path.into(), extent: Extent::Time },

@@ -13,7 +13,7 @@ fn make(machine: &Machine, txn: &mut Transaction, dir: &str, name: &str) -> Outc
     let file = dir.make_file(0o644)?;
     dir.link(name.as_bytes(), &*file)?;
     let stat = file.stat()?;
-    txn.attempt(&Op::Adopt { path, ino: stat.ino, born: stat.born, is_dir: false })?;
+    txn.attempt(&Op::Adopt { path, parent: dir.stat()?.ino, ino: stat.ino, born: stat.born, is_dir: false })?;
     Ok(file.write_at(b"data", 0)?)
 }
 

@@ -70,7 +70,14 @@ impl Wal {
         let name = segment::name(self.state.lock().active.number);
         // The kernel tells each handle of a lost write only once, and a flush that runs meanwhile must hear of it.
         let file = self.storage.open(&name).map_err(during("open a log segment"))?;
-        file.write_and_sync(&[], 0).map_err(|cause| self.state.lock().poisoned_by(cause))
+        file.write_and_sync(&[], 0).map_err(|cause| self.fail(self.state.lock(), cause))
+    }
+
+    /// Stops the log, and wakes those who wait for it to learn so.
+    fn fail(&self, mut state: MutexGuard<'_, State>, cause: io::Error) -> Error {
+        let error = state.poisoned_by(cause);
+        self.end_round(state);
+        error
     }
 
     pub(crate) fn reach<'a>(&'a self, mut state: MutexGuard<'a, State>, goal: Goal) -> Result<()> {
@@ -155,9 +162,7 @@ impl Wal {
         state.leading = None;
         if let Err(cause) = outcome {
             state.unwritten = Some(bytes);
-            let error = state.poisoned_by(cause);
-            self.end_round(state);
-            return Err(error);
+            return Err(self.fail(state, cause));
         }
         state.written = to;
         if sync {

@@ -65,7 +65,10 @@ impl Request<'_> {
     /// Call it only for a name that has just been seen to be free.
     fn announce(&mut self, entry: &Entry, path: &Path, target: Option<&[u8]>) -> Served<()> {
         let target = target.map(|text| OsStr::from_bytes(text).into());
-        self.attempt(Op::Announce { path: path.into(), parent: entry.dir.stat.ino, target })
+        match self.attempt(Op::Announce { path: path.into(), parent: entry.dir.stat.ino, target }) {
+            Err(Stop::Fail(Errno::STALE)) => Err(Stop::Again),
+            announced => announced,
+        }
     }
 
     /// Has `fill` make something at `entry`, as the caller, with the mode that it is given. `target` is a symlink's.
@@ -86,6 +89,7 @@ impl Request<'_> {
             let stat = Stat::at(&entry.dir.fd, &entry.name[..])?.ok_or(Errno::NOENT)?;
             self.txn.attempt(&Op::Adopt {
                 path: path.into(),
+                parent: entry.dir.stat.ino,
                 ino: stat.ino,
                 born: stat.born,
                 is_dir: stat.is_dir(),

@@ -90,24 +90,32 @@ impl Planner<'_> {
         Ok(Some(Step::MakeSymlink(target.dir, target.name, text)))
     }
 
-    pub(super) fn announce<'o>(&self, split: Split, parent: u64, text: Option<&[u8]>) -> Planned<'o> {
+    /// The directory of a name that the caller fills itself. It must be the very one that the caller has open.
+    fn callers_directory(&self, split: Split, ino: u64) -> Result<Obj> {
         // No pin keeps another program from replacing a directory.
-        if self.parents.borrow().by_path.get(split.parent).is_some_and(|dir| dir.stat.ino != parent) {
+        if self.parents.borrow().by_path.get(split.parent).is_some_and(|dir| dir.stat.ino != ino) {
             self.parents.borrow_mut().clear();
         }
-        let Ok(dir) = self.find_parent(split)? else { return errno(Errno::NOENT) };
+        match self.find_parent(split)? {
+            Ok(dir) if dir.stat.ino == ino => Ok(dir),
+            _ => errno(Errno::STALE),
+        }
+    }
+
+    pub(super) fn announce<'o>(&self, split: Split, parent: u64, text: Option<&[u8]>) -> Planned<'o> {
+        let dir = self.callers_directory(split, parent)?;
         let is_fresh = self.parents.borrow().fresh == Some(dir.id()) || self.is_fresh(dir.id())?;
         self.parents.borrow_mut().fresh = is_fresh.then(|| dir.id());
         // No other transaction can enter a fresh directory, so the name is still as the caller has seen it.
-        if !is_fresh || dir.stat.ino != parent || split.name.is_empty() {
+        if !is_fresh || split.name.is_empty() {
             free(split.finish(self, dir.clone())?, true)?;
         }
         self.intend(dir.slot(split.name), text)?;
         Ok(Some(Step::Allow { needs_flush: !is_fresh, obj: dir }))
     }
 
-    pub(super) fn adopt<'o>(&self, split: Split, id: Id, is_dir: bool) -> Planned<'o> {
-        let Ok(dir) = self.find_parent(split)? else { return errno(Errno::NOENT) };
+    pub(super) fn adopt<'o>(&self, split: Split, parent: u64, id: Id, is_dir: bool) -> Planned<'o> {
+        let dir = self.callers_directory(split, parent)?;
         let place = dir.slot(split.name);
         // Anything else has a past that undo must keep.
         if self.tree.own_change(Key::Slot(place))?.is_none() || self.tree.has_note(id, Role::Moved, place)? {

@@ -110,7 +110,9 @@ impl<'a> Planner<'a> {
             Op::Announce { path, parent, target: text } => {
                 self.announce(Split::new(path)?, *parent, text.as_deref().map(bytes_of))
             }
-            Op::Adopt { path, ino, born, is_dir } => self.adopt(Split::new(path)?, Id::new(*ino, *born), *is_dir),
+            Op::Adopt { path, parent, ino, born, is_dir } => {
+                self.adopt(Split::new(path)?, *parent, Id::new(*ino, *born), *is_dir)
+            }
             Op::Expose { extent, .. } => self.expose(target()?.existing()?, *extent, cursor),
         }
     }
