@@ -3,10 +3,11 @@
 use std::cell::OnceCell;
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::Mode;
 use rustix::io::{Errno, Result};
 
 use crate::credentials::{Credentials, Proc, Status};
+use crate::resolve::HANDLE;
 use crate::root::{Object, Stat};
 use crate::sys;
 
@@ -57,8 +58,7 @@ impl<'a> Caller<'a> {
 
     /// What its descriptor `fd` refers to, or its working directory for `AT_FDCWD`.
     pub(crate) fn descriptor(&self, fd: i32) -> Result<OwnedFd> {
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        self.proc.follow(self.thread, fd, |dir, link| rustix::fs::openat(dir, link, flags, Mode::empty()))
+        self.proc.follow(self.thread, fd, |dir, link| rustix::fs::openat(dir, link, HANDLE, Mode::empty()))
     }
 
     pub(crate) fn stat(&self, fd: i32) -> Result<Stat> {
@@ -73,7 +73,7 @@ impl<'a> Caller<'a> {
     pub(crate) fn own_directory(&self, of_thread: bool) -> Result<Object> {
         let process = self.status()?.process;
         let path = if of_thread { format!("{process}/task/{}", self.thread) } else { process.to_string() };
-        Object::new(rustix::fs::openat(&self.proc.dir, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
+        Object::new(self.proc.open(&path)?)
     }
 
     pub(crate) fn status(&self) -> Result<&Status> {

@@ -11,7 +11,7 @@ use crate::root::{Object, Stat};
 
 const MAX_SYMLINKS: u32 = 40;
 const PROC_ROOT_INO: u64 = 1;
-const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+pub(crate) const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 pub(crate) const STICKY: u32 = 0o1000;
 
 /// A name in a directory, taken or free.

@@ -183,7 +183,7 @@ impl Fields {
 pub(crate) enum Attempt {
     Op(Box<Fields>),
     Announce(Bytes, u64, Option<Bytes>),
-    Adopt { path: Bytes, parent: u64, ino: u64, born: (i64, u32), is_dir: bool },
+    Adopt { path: Bytes, parent: u64, ino: u64, born: Time, is_dir: bool },
     ExposeAttributes(Bytes),
     ExposeTime(Bytes),
     ExposeContent(Bytes),
@@ -196,7 +196,7 @@ impl Attempt {
                 Attempt::Announce((&**path).into(), *parent, target.as_deref().map(Into::into))
             }
             &Op::Adopt { ref path, parent, ino, born, is_dir } => {
-                Attempt::Adopt { path: (&**path).into(), parent, ino, born: (born.sec, born.nsec), is_dir }
+                Attempt::Adopt { path: (&**path).into(), parent, ino, born: born.into(), is_dir }
             }
             Op::Expose { path, extent: Extent::Attributes } => Attempt::ExposeAttributes((&**path).into()),
             Op::Expose { path, extent: Extent::Time } => Attempt::ExposeTime((&**path).into()),
@@ -211,7 +211,7 @@ impl Attempt {
             Attempt::Announce(path, parent, target) => {
                 Op::Announce { path: path.into(), parent, target: target.map(Into::into) }
             }
-            Attempt::Adopt { path, parent, ino, born: (sec, nsec), is_dir } => {
+            Attempt::Adopt { path, parent, ino, born: Time { sec, nsec }, is_dir } => {
                 Op::Adopt { path: path.into(), parent, ino, born: Timestamp { sec, nsec }, is_dir }
             }
             Attempt::ExposeAttributes(path) => Op::Expose { path: path.into(), extent: Extent::Attributes },

@@ -26,6 +26,7 @@ impl Wal {
     }
 
     /// For reading many entries, each older than the last.
+    #[doc(hidden)]
     pub fn backwards(&self) -> Backwards<'_> {
         Backwards { wal: self, scanner: None }
     }
@@ -72,6 +73,7 @@ impl Wal {
 
 /// The reader of [`Wal::backwards`]. Entries that lie close together come from one read of the disk.
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct Backwards<'a> {
     wal: &'a Wal,
     scanner: Option<Scanner>,
