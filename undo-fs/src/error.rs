@@ -81,6 +81,8 @@ pub enum ErrorKind {
     OutcomeUnknown,
     /// The store is open elsewhere.
     Busy,
+    /// The caller gave up, through [`crate::Transaction::cancel_when`].
+    Cancelled,
 }
 
 impl Error {
@@ -93,6 +95,7 @@ impl Error {
             Error::OutsideRoot(_) => ErrorKind::OutsideRoot,
             Error::ExpectationFailed(_) => ErrorKind::ExpectationFailed,
             Error::Busy => ErrorKind::Busy,
+            Error::Engine(Engine::Cancelled) => ErrorKind::Cancelled,
             Error::Engine(Engine::LockTimeout(_)) => ErrorKind::LockTimeout,
             Error::Engine(Engine::Deadlock(_)) => ErrorKind::Deadlock,
             Error::Engine(Engine::Failed(_) | Engine::Spent) => ErrorKind::TransactionFailed,

@@ -48,6 +48,7 @@ mod undo;
 mod walk;
 
 pub use describe::describe;
+pub use disk::CommandLock;
 pub use error::{Error, ErrorKind, Result};
 pub use home::{STORE_DIR, find_root};
 pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};

@@ -19,9 +19,12 @@ pub enum RenameFlag {
 
 /// How much of an object another program is about to change.
 #[doc(hidden)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Extent {
-    Attributes,
+    Mode,
+    User,
+    Group,
+    Xattr(Vec<u8>),
     Time,
     Content,
 }
@@ -79,6 +82,9 @@ pub enum Op {
     /// For `undo-exec`: the caller has made what it announced, and found it to be this.
     #[doc(hidden)]
     Adopt { path: PathBuf, parent: u64, ino: u64, born: Timestamp, is_dir: bool },
+    /// For `undo-exec`: the caller has not made what it announced.
+    #[doc(hidden)]
+    Retract { path: PathBuf, parent: u64 },
     /// For `undo-exec`: the caller may from now on change this much of the object directly.
     #[doc(hidden)]
     Expose { path: PathBuf, extent: Extent },
@@ -107,8 +113,15 @@ impl Op {
             | Op::Expect { path, .. }
             | Op::Announce { path, .. }
             | Op::Adopt { path, .. }
+            | Op::Retract { path, .. }
             | Op::Expose { path, .. } => (path, None),
         }
+    }
+
+    /// Refuses paths past the stated limits. A command's own calls have none.
+    pub(crate) fn check_paths(&self) -> Result<(), Error> {
+        let (path, to) = self.paths();
+        [path].into_iter().chain(to).try_for_each(crate::walk::check_length)
     }
 
     /// Refuses numbers that the system call would ignore or take for something else.

@@ -49,6 +49,12 @@ impl Transaction {
         self.inner.set_lock_timeout(timeout);
     }
 
+    /// Makes a change fail with [`crate::ErrorKind::Cancelled`] once `is_cancelled` says so. It is asked between the
+    /// batches of a change, and every 50 ms while one waits for a lock.
+    pub fn cancel_when(&mut self, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) {
+        self.inner.cancel_when(is_cancelled);
+    }
+
     /// Reads the committed state with this transaction's changes.
     pub fn reader(&self) -> Reader<'_> {
         Reader(Viewpoint::Open(&self.inner))

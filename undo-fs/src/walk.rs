@@ -83,8 +83,15 @@ fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
 }
 
-fn too_deep<T>() -> Result<T> {
-    Err(undo_txn::Error::Limit { what: "the path's depth", limit: MAX_DEPTH as u64 }.into())
+/// Refuses a path that is past the limits for an operation of the API.
+pub(crate) fn check_length(path: &Path) -> Result<()> {
+    match bytes_of(path) {
+        path if path.len() > 2 * MAX_DEPTH && components(path).count() > MAX_DEPTH => {
+            Err(undo_txn::Error::Limit { what: "the path's depth", limit: MAX_DEPTH as u64 }.into())
+        }
+        path if path.len() > MAX_PATH => errno(Errno::NAMETOOLONG),
+        _ => Ok(()),
+    }
 }
 
 impl<'a> Split<'a> {
@@ -97,8 +104,6 @@ impl<'a> Split<'a> {
             _ if components(path).any(|name| name == b"..") => {
                 return Err(Error::OutsideRoot("a path cannot hold \"..\""));
             }
-            _ if path.len() > 2 * MAX_DEPTH && components(path).count() > MAX_DEPTH => return too_deep(),
-            _ if path.len() > MAX_PATH => return errno(Errno::NAMETOOLONG),
             _ => {}
         }
         let Some(name) = components(path).next_back() else {
@@ -123,7 +128,6 @@ impl<'a> Split<'a> {
                 return Ok(Err(Box::new(Target { dir, name, found: None, is_last: false, must_be_dir: true })));
             };
             match child.stat.kind {
-                FileType::Dir if above.len() == MAX_DEPTH => return too_deep(),
                 FileType::Dir => {
                     guide.pass(&child)?;
                     above.push(std::mem::replace(&mut dir, child));

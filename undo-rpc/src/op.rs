@@ -184,7 +184,11 @@ pub(crate) enum Attempt {
     Op(Box<Fields>),
     Announce(Bytes, u64, Option<Bytes>),
     Adopt { path: Bytes, parent: u64, ino: u64, born: Time, is_dir: bool },
-    ExposeAttributes(Bytes),
+    Retract(Bytes, u64),
+    ExposeMode(Bytes),
+    ExposeUser(Bytes),
+    ExposeGroup(Bytes),
+    ExposeXattr(Bytes, Bytes),
     ExposeTime(Bytes),
     ExposeContent(Bytes),
 }
@@ -198,7 +202,13 @@ impl Attempt {
             &Op::Adopt { ref path, parent, ino, born, is_dir } => {
                 Attempt::Adopt { path: (&**path).into(), parent, ino, born: born.into(), is_dir }
             }
-            Op::Expose { path, extent: Extent::Attributes } => Attempt::ExposeAttributes((&**path).into()),
+            Op::Retract { path, parent } => Attempt::Retract((&**path).into(), *parent),
+            Op::Expose { path, extent: Extent::Mode } => Attempt::ExposeMode((&**path).into()),
+            Op::Expose { path, extent: Extent::User } => Attempt::ExposeUser((&**path).into()),
+            Op::Expose { path, extent: Extent::Group } => Attempt::ExposeGroup((&**path).into()),
+            Op::Expose { path, extent: Extent::Xattr(name) } => {
+                Attempt::ExposeXattr((&**path).into(), Bytes(name.clone()))
+            }
             Op::Expose { path, extent: Extent::Time } => Attempt::ExposeTime((&**path).into()),
             Op::Expose { path, extent: Extent::Content } => Attempt::ExposeContent((&**path).into()),
             op => Attempt::Op(Box::new(Fields::of(op.clone())?)),
@@ -214,7 +224,11 @@ impl Attempt {
             Attempt::Adopt { path, parent, ino, born: Time { sec, nsec }, is_dir } => {
                 Op::Adopt { path: path.into(), parent, ino, born: Timestamp { sec, nsec }, is_dir }
             }
-            Attempt::ExposeAttributes(path) => Op::Expose { path: path.into(), extent: Extent::Attributes },
+            Attempt::Retract(path, parent) => Op::Retract { path: path.into(), parent },
+            Attempt::ExposeMode(path) => Op::Expose { path: path.into(), extent: Extent::Mode },
+            Attempt::ExposeUser(path) => Op::Expose { path: path.into(), extent: Extent::User },
+            Attempt::ExposeGroup(path) => Op::Expose { path: path.into(), extent: Extent::Group },
+            Attempt::ExposeXattr(path, name) => Op::Expose { path: path.into(), extent: Extent::Xattr(name.0) },
             Attempt::ExposeTime(path) => Op::Expose { path: path.into(), extent: Extent::Time },
             Attempt::ExposeContent(path) => Op::Expose { path: path.into(), extent: Extent::Content },
         })

@@ -133,6 +133,11 @@ impl Content {
         first.map(|(&base, _)| base.max(offset)).filter(|&data| data < self.size)
     }
 
+    pub(crate) fn next_hole(&self, offset: u64) -> u64 {
+        let mut bases = (offset / BLOCK * BLOCK..self.size).step_by(BLOCK as usize);
+        bases.find(|base| !self.blocks.contains_key(base)).unwrap_or(self.size).max(offset)
+    }
+
     pub(crate) fn data_end(&self) -> u64 {
         self.blocks.last_key_value().map_or(0, |(&base, _)| (base + BLOCK).min(self.size))
     }

@@ -34,6 +34,9 @@ pub enum Error {
     /// This transaction is itself waiting for the caller.
     #[error("deadlock with transaction {0}")]
     Deadlock(Xid),
+    /// The caller gave up, through [`crate::Transaction::cancel_when`].
+    #[error("it was cancelled")]
+    Cancelled,
     /// An earlier call failed, with this message.
     #[error("the transaction has failed and must be rolled back: {0}")]
     Failed(String),

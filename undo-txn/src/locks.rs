@@ -1,16 +1,38 @@
 //! Waiting for another transaction.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use parking_lot::MutexGuard;
 use undo_record::Xid;
 
 use crate::engine::Core;
 use crate::error::{Error, Result};
 use crate::table::Table;
 
+/// How often a wait looks at what cannot wake it.
+pub(crate) const POLL: Duration = Duration::from_millis(50);
+
+/// When a transaction stops waiting.
+pub(crate) struct Patience<'a> {
+    /// `None` is too far off to reach.
+    pub(crate) deadline: Option<Instant>,
+    pub(crate) is_cancelled: &'a dyn Fn() -> bool,
+}
+
+impl Patience<'_> {
+    /// How long to wait for `owner` before asking again, unless it is time to give up.
+    pub(crate) fn next_pause(&self, owner: Xid) -> Result<Duration> {
+        match self.deadline.map_or(POLL, |deadline| deadline.saturating_duration_since(Instant::now())) {
+            _ if (self.is_cancelled)() => Err(Error::Cancelled),
+            Duration::ZERO => Err(Error::LockTimeout(owner)),
+            left => Ok(left.min(POLL)),
+        }
+    }
+}
+
 impl<R> Core<R> {
-    /// Waits until `owner` is no longer open. `None` is a deadline too far off to reach.
-    pub(crate) fn wait_for(&self, waiter: Xid, owner: Xid, deadline: Option<Instant>) -> Result<()> {
+    /// Waits until `owner` is no longer open.
+    pub(crate) fn wait_for(&self, waiter: Xid, owner: Xid, patience: &Patience) -> Result<()> {
         let is_open = |table: &Table| table.phase(owner).is_some_and(|phase| phase.is_open());
         let set_edge = |table: &mut Table, edge| table.txns.get_mut(&waiter).map(|txn| txn.waits_for = edge);
         let mut table = self.journal.table.lock();
@@ -21,12 +43,13 @@ impl<R> Core<R> {
         }
         metrics::counter!("undo_lock_waits_total").increment(1);
         set_edge(&mut table, Some(owner));
-        match deadline {
-            Some(deadline) => drop(self.released.wait_while_until(&mut table, |table| is_open(table), deadline)),
-            None => self.released.wait_while(&mut table, |table| is_open(table)),
+        let mut waited = Ok(());
+        while waited.is_ok() && is_open(&table) {
+            let pause = MutexGuard::unlocked(&mut table, || patience.next_pause(owner));
+            waited = pause.map(|pause| drop(self.released.wait_while_for(&mut table, |table| is_open(table), pause)));
         }
         set_edge(&mut table, None);
-        if is_open(&table) { Err(Error::LockTimeout(owner)) } else { Ok(()) }
+        waited
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use undo_record::{Body, Lsn, Xid};
 
 use crate::engine::Core;
+use crate::locks::Patience;
 use crate::plan::Obstacles;
 use crate::{Error, Plan, ResourceManager, View};
 
@@ -82,6 +83,7 @@ pub struct Transaction<R: ResourceManager> {
     pub(crate) health: Health,
     pub(crate) threshold: u64,
     lock_timeout: Duration,
+    is_cancelled: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
     /// The size of the chain when its changes were last synced.
     forced_at: u64,
 }
@@ -101,6 +103,7 @@ impl<R: ResourceManager> Transaction<R> {
             health: Health::Working,
             threshold: core.config.instant_abort_threshold,
             lock_timeout: core.config.lock_timeout,
+            is_cancelled: None,
             forced_at: 0,
             core,
         }
@@ -126,6 +129,12 @@ impl<R: ResourceManager> Transaction<R> {
         self.lock_timeout = timeout;
     }
 
+    /// Makes a step fail with [`Error::Cancelled`] once `is_cancelled` says so. It is asked before each
+    /// [`Transaction::plan`], and every 50 ms while one waits.
+    pub fn cancel_when(&mut self, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) {
+        self.is_cancelled = Some(Arc::new(is_cancelled));
+    }
+
     /// Runs `read` while nothing changes, with a view that sees this transaction's changes. It may be run twice.
     pub fn read<T>(&self, read: impl FnMut(&View<R>) -> Result<T, R::Error>) -> Result<T, R::Error> {
         self.check()?;
@@ -137,8 +146,12 @@ impl<R: ResourceManager> Transaction<R> {
     pub fn plan<T>(&mut self, mut plan: impl FnMut(&Plan<R>) -> Result<T, R::Error>) -> Result<T, R::Error> {
         self.guarded(|this| {
             this.keep_bounded()?;
-            let mut deadline = None;
+            let (mut deadline, is_cancelled) = (None, this.is_cancelled.clone());
+            let is_cancelled = &|| is_cancelled.as_ref().is_some_and(|is_cancelled| is_cancelled());
             loop {
+                if is_cancelled() {
+                    return Err(Error::Cancelled.into());
+                }
                 // Even a plan can move a ctime, by lifting a permission.
                 this.tick()?;
                 let obstacles = RefCell::<Obstacles>::default();
@@ -151,7 +164,7 @@ impl<R: ResourceManager> Transaction<R> {
                     }
                     (Err(_), Obstacles { open: Some(owner), .. }) => {
                         let deadline = *deadline.get_or_insert_with(|| Instant::now().checked_add(this.lock_timeout));
-                        this.core.wait_for(this.xid, owner, deadline)?;
+                        this.core.wait_for(this.xid, owner, &Patience { deadline, is_cancelled })?;
                     }
                     (result, _) => return result,
                 }

@@ -16,22 +16,29 @@ pub(super) struct Saved {
     pub(super) is_made: bool,
     content: bool,
     time: bool,
-    attributes: bool,
+    mode: bool,
+    user: bool,
+    group: bool,
 }
 
 impl Saved {
-    pub(super) const MADE: Saved = Saved { is_made: true, content: true, time: true, attributes: true };
+    pub(super) const MADE: Saved =
+        Saved { is_made: true, content: true, time: true, mode: true, user: true, group: true };
 
-    fn flag(&mut self, extent: Extent) -> &mut bool {
+    /// Xattrs have none: the store is asked each time.
+    fn flag(&mut self, extent: &Extent) -> Option<&mut bool> {
         match extent {
-            Extent::Content => &mut self.content,
-            Extent::Time => &mut self.time,
-            Extent::Attributes => &mut self.attributes,
+            Extent::Content => Some(&mut self.content),
+            Extent::Time => Some(&mut self.time),
+            Extent::Mode => Some(&mut self.mode),
+            Extent::User => Some(&mut self.user),
+            Extent::Group => Some(&mut self.group),
+            Extent::Xattr(_) => None,
         }
     }
 
-    fn covers(mut self, extent: Extent) -> bool {
-        self.content || *self.flag(extent)
+    fn covers(mut self, extent: &Extent) -> bool {
+        self.is_made || self.content && *extent == Extent::Time || self.flag(extent).is_some_and(|flag| *flag)
     }
 }
 
@@ -43,7 +50,7 @@ impl Request<'_> {
 
     /// Readies `object` for a change. Returns false if it is none of the transaction's business.
     pub(super) fn expose(&mut self, object: &Object, extent: Extent) -> Served<bool> {
-        if self.saved(&object.stat).covers(extent) {
+        if self.saved(&object.stat).covers(&extent) {
             return Ok(true);
         } else if object.stat.links == 0 {
             return Ok(false);
@@ -58,12 +65,14 @@ impl Request<'_> {
             // A file is not worth saving whole for a call that is going to fail.
             self.caller.act(|| fs::accessat(CWD, link_to(&object.fd), Access::WRITE_OK, AtFlags::EACCESS))?;
         }
-        match self.attempt(Op::Expose { path: path.clone(), extent }) {
+        match self.attempt(Op::Expose { path: path.clone(), extent: extent.clone() }) {
             Ok(()) if self.root.holds(&path, &object.stat) => {}
             Ok(()) | Err(Stop::Fail(Errno::NOENT)) => return Err(Stop::Again),
             Err(stop) => return Err(stop),
         }
-        *self.saved.entry(object.stat.ino).or_default().flag(extent) = true;
+        if let Some(flag) = self.saved.entry(object.stat.ino).or_default().flag(&extent) {
+            *flag = true;
+        }
         Ok(true)
     }
 
@@ -78,7 +87,11 @@ impl Request<'_> {
             Change::Owner(_, gid) if self.is_one_way(&object.stat, gid) => {
                 return self.unless_inside(&object, Errno::PERM);
             }
-            _ => Extent::Attributes,
+            Change::Owner(u32::MAX, _) => Extent::Group,
+            Change::Owner(_, u32::MAX) => Extent::User,
+            Change::Owner(..) => self.expose(&object, Extent::Group).map(|_| Extent::User)?,
+            Change::Mode(_) => Extent::Mode,
+            Change::SetXattr { ref name, .. } | Change::RemoveXattr { ref name } => Extent::Xattr(name.clone()),
         };
         if !self.expose(&object, extent)? || matches!(subject, Subject::Descriptor(_)) {
             return Ok(Reply::Continue);

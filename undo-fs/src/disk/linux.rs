@@ -20,6 +20,7 @@ use rustix::path::DecInt;
 use rustix::process::{self, Gid, Resource, Uid};
 use undo_wal::storage::{Backend, Ring};
 
+use super::reserve::Reserve;
 use super::{Disk, Handle, Node, Stat};
 use crate::{FileType, RenameFlag, Timestamp};
 
@@ -42,6 +43,8 @@ pub struct Linux {
     /// `syncfs` reports the write errors since this was opened.
     for_syncfs: OwnedFd,
     handle_budget: u64,
+    reserve: Reserve,
+    is_overlay: bool,
     uid: u32,
     ring: LazyLock<Option<Ring>>,
 }
@@ -111,6 +114,8 @@ impl Linux {
         Ok(Linux {
             root: Object::wrap(for_syncfs.try_clone()?, true, &mount),
             handle_budget: process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4,
+            reserve: Reserve::default(),
+            is_overlay: mount.is_overlay,
             uid: process::geteuid().as_raw(),
             // The log says so if io_uring is refused.
             ring: LazyLock::new(if backend == Backend::Sync { || None } else { || Ring::new().ok() }),
@@ -150,6 +155,18 @@ impl Disk for Linux {
         OPEN_HANDLES.load(Ordering::Relaxed) > self.handle_budget
     }
 
+    fn handle_budget(&self) -> usize {
+        self.handle_budget.try_into().unwrap_or(usize::MAX)
+    }
+
+    fn hold_descriptors(&self) {
+        self.reserve.hold(self.for_syncfs.as_fd());
+    }
+
+    fn release_descriptors(&self) -> bool {
+        self.reserve.release()
+    }
+
     fn sync(&self, nodes: &[Handle]) -> io::Result<bool> {
         let mut opened = Vec::new();
         for node in nodes {
@@ -169,6 +186,10 @@ impl Disk for Linux {
 
     fn sync_everything(&self) -> io::Result<()> {
         Ok(fs::syncfs(&self.for_syncfs)?)
+    }
+
+    fn syncfs_reports_errors(&self) -> bool {
+        !self.is_overlay
     }
 }
 
@@ -257,6 +278,18 @@ impl Node for Object {
             copied => copied?,
         }
         Ok(true)
+    }
+
+    fn has_command_lock(&self, xid: u64) -> io::Result<bool> {
+        super::command_lock::is_held(self.reopen(OFlags::RDONLY)?, xid)
+    }
+
+    fn holds_a_mount(&self) -> io::Result<bool> {
+        match fs::readlinkat(&self.mount.descriptors, DecInt::from_fd(&self.file), Vec::new()) {
+            // The kernel gives no path this long. The purge copes with a mount that is missed.
+            Err(Errno::NAMETOOLONG) => Ok(false),
+            path => super::mounts::any_beneath(path?.as_bytes()),
+        }
     }
 
     fn names(&self, visit: &mut dyn FnMut(&[u8]) -> ControlFlow<()>) -> io::Result<()> {
@@ -382,6 +415,13 @@ impl Node for Object {
         match fs::seek(&self.file, fs::SeekFrom::Data(offset)) {
             Err(Errno::NXIO) => Ok(None),
             found => Ok(Some(found?)),
+        }
+    }
+
+    fn next_hole(&self, offset: u64) -> io::Result<u64> {
+        match fs::seek(&self.file, fs::SeekFrom::Hole(offset)) {
+            Err(Errno::NXIO) => Ok(offset),
+            found => Ok(found?),
         }
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! It is not part of the stable interface. Each method fails as the call that it is named after does.
 
+mod command_lock;
 mod linux;
+mod mounts;
+mod reserve;
 
 use std::any::Any;
 use std::fmt::Debug;
@@ -12,6 +15,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+pub use command_lock::CommandLock;
 pub use linux::Linux;
 
 use crate::{FileType, RenameFlag, Timestamp, Xattrs};
@@ -54,10 +58,28 @@ pub trait Disk: Debug + Send + Sync {
     /// Whether so many handles are open that work should go in smaller steps.
     fn is_short_of_handles(&self) -> bool;
 
+    /// How many handles the store may keep open between calls.
+    fn handle_budget(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Sets some descriptors aside for undo, if they are not already.
+    fn hold_descriptors(&self) {}
+
+    /// Closes those descriptors. Returns whether there were any.
+    fn release_descriptors(&self) -> bool {
+        false
+    }
+
     /// Syncs each of `nodes`. False if one cannot be opened for that.
     fn sync(&self, nodes: &[Handle]) -> io::Result<bool>;
 
     fn sync_everything(&self) -> io::Result<()>;
+
+    /// Whether [`Disk::sync_everything`] fails when a write was lost. If not, only a sync of the file itself does.
+    fn syncfs_reports_errors(&self) -> bool {
+        true
+    }
 }
 
 /// A file, directory, symlink or other object. No method follows a symlink.
@@ -69,6 +91,16 @@ pub trait Node: Any + Debug + Send + Sync {
 
     /// Readies the object for a change. Returns whether that may have changed its identity.
     fn settle(&self) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether a [`CommandLock`] for transaction `xid` is held on this directory.
+    fn has_command_lock(&self, _xid: u64) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether something is mounted anywhere beneath this directory.
+    fn holds_a_mount(&self) -> io::Result<bool> {
         Ok(false)
     }
 
@@ -119,6 +151,9 @@ pub trait Node: Any + Debug + Send + Sync {
 
     /// The first offset from `offset` on that is not in a hole.
     fn next_data(&self, offset: u64) -> io::Result<Option<u64>>;
+
+    /// The first offset from `offset` on that is in a hole, or the end of the file.
+    fn next_hole(&self, offset: u64) -> io::Result<u64>;
 }
 
 impl dyn Node {

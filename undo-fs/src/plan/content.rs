@@ -77,7 +77,7 @@ impl Planner<'_> {
             self.claim(Key::Object(obj.id()))?;
             self.claim_blocks(obj, 0..u64::MAX)?;
         }
-        let is_fresh = self.save_metadata(obj, extent)?;
+        let is_fresh = self.save_metadata(obj, extent.clone())?;
         let note = Key::Note { id: obj.id(), xid: self.plan.xid(), role: Role::Exposed, place: obj.trail.place() };
         if extent == Extent::Content
             && !is_fresh

@@ -73,7 +73,8 @@ impl Driver<'_> {
     fn run_batch(&mut self, ops: &[Op], from: Cursor) -> Result<Cursor, Fault> {
         let first = |error| Fault(from.index, error);
         let mut parents = Some(std::mem::take(self.parents)).filter(|_| self.is_lenient);
-        let planned = self.txn.plan(|plan| plan_batch(plan, ops, from, parents.take().unwrap_or_default()));
+        let is_lenient = self.is_lenient;
+        let planned = self.txn.plan(|plan| plan_batch(plan, ops, from, parents.take().unwrap_or_default(), is_lenient));
         let Batch { mut steps, next, refusal, parents } = planned.map_err(first)?;
         if self.is_lenient && parents.by_path.len() <= MAX_KEPT_PARENTS {
             *self.parents = parents;
@@ -119,14 +120,21 @@ impl Driver<'_> {
     }
 }
 
-fn plan_batch<'a>(plan: &Plan<Files>, ops: &'a [Op], from: Cursor, parents: Parents) -> Result<Batch<'a>> {
+fn plan_batch<'a>(
+    plan: &Plan<Files>,
+    ops: &'a [Op],
+    from: Cursor,
+    parents: Parents,
+    is_lenient: bool,
+) -> Result<Batch<'a>> {
     let mut batch = Batch { steps: Vec::new(), next: from, refusal: None, parents: Parents::default() };
     let planner = Planner::new(plan);
     planner.parents.replace(parents);
     let end = ops.len().min(from.index + MAX_OPS);
     while batch.next.index < end {
         let (index, mut cursor) = (batch.next.index, batch.next);
-        match planner.plan(&ops[index], &mut cursor) {
+        let checked = if is_lenient { Ok(()) } else { ops[index].check_paths() };
+        match checked.and_then(|()| planner.plan(&ops[index], &mut cursor)) {
             Ok(step) => batch.steps.extend(step.map(|step| (index, step))),
             Err(again) if plan.is_blocked() && batch.next == from => {
                 // The keys that the next operations need are restored with the same sync.

@@ -91,7 +91,7 @@ impl Planner<'_> {
     }
 
     /// The directory of a name that the caller fills itself. It must be the very one that the caller has open.
-    fn callers_directory(&self, split: Split, ino: u64) -> Result<Obj> {
+    pub(super) fn callers_directory(&self, split: Split, ino: u64) -> Result<Obj> {
         // No pin keeps another program from replacing a directory.
         if self.parents.borrow().by_path.get(split.parent).is_some_and(|dir| dir.stat.ino != ino) {
             self.parents.borrow_mut().clear();

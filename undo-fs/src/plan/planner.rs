@@ -113,7 +113,8 @@ impl<'a> Planner<'a> {
             Op::Adopt { path, parent, ino, born, is_dir } => {
                 self.adopt(Split::new(path)?, *parent, Id::new(*ino, *born), *is_dir)
             }
-            Op::Expose { extent, .. } => self.expose(target()?.existing()?, *extent, cursor),
+            Op::Retract { path, parent } => self.callers_directory(Split::new(path)?, *parent).map(|_| None),
+            Op::Expose { extent, .. } => self.expose(target()?.existing()?, extent.clone(), cursor),
         }
     }
 
@@ -208,14 +209,14 @@ impl<'a> Planner<'a> {
                 return errno(Errno::PERM);
             }
             Change::Mtime(_) => self.save_metadata(obj, Extent::Time),
-            _ => self.save_metadata(obj, Extent::Attributes),
+            _ => self.save_metadata(obj, Extent::Mode),
         }?;
         Ok(Some(Step::Alter(obj.clone(), change)))
     }
 
     /// Returns what [`Planner::save_object`] does.
     pub(super) fn save_metadata(&self, obj: &Obj, extent: Extent) -> Result<bool> {
-        if obj.is_dir() && extent == Extent::Attributes {
+        if obj.is_dir() && !matches!(extent, Extent::Time | Extent::Content) {
             self.outwait_users(obj)?;
         }
         let is_fresh = self.save_object(obj)?;

@@ -99,6 +99,7 @@ impl Node for Transplant<Handle> {
         write_at(bytes: &[u8], offset: u64) -> io::Result<()>;
         set_len(len: u64) -> io::Result<()>;
         punch_hole(range: Range<u64>) -> io::Result<()>;
+        next_hole(offset: u64) -> io::Result<u64>;
         next_data(offset: u64) -> io::Result<Option<u64>>;
     }
 

@@ -259,4 +259,9 @@ impl Node for Descriptor {
         self.opened_for(READ | WRITE)?;
         Ok(self.reading()?.object(self.id).content.next_data(offset))
     }
+
+    fn next_hole(&self, offset: u64) -> io::Result<u64> {
+        self.opened_for(READ | WRITE)?;
+        Ok(self.reading()?.object(self.id).content.next_hole(offset))
+    }
 }
