@@ -46,35 +46,35 @@ impl Wal {
         if position >= state.end() {
             return Err(Error::NoEntry(position));
         }
-        self.reach(state, Goal::Durable(position.plus(1)))
+        self.reach_and_prepare(state, Goal::Durable(position.plus(1)))
     }
 
     /// Waits until every entry appended so far is durable.
     pub fn flush(&self) -> Result<()> {
         let state = self.state.lock();
         let end = state.end();
-        self.reach(state, Goal::Durable(end))
+        self.reach_and_prepare(state, Goal::Durable(end))
     }
 
     /// Hands every entry appended so far to the kernel. They then outlive this process, but not a power cut.
     pub fn write_out(&self) -> Result<()> {
         let state = self.state.lock();
         let end = state.end();
-        self.reach(state, Goal::Written(end))
+        self.reach_and_prepare(state, Goal::Written(end))
     }
 
     /// Syncs what [`Wal::write_out`] has written, without holding up further writes. It settles no flush, but if the
     /// disk fails it, every later one fails.
     #[doc(hidden)]
     pub fn sync_written(&self) -> Result<()> {
-        let name = segment::name(self.state.lock().active.number);
+        let name = segment::name(self.state.lock().written.segment());
         // The kernel tells each handle of a lost write only once, and a flush that runs meanwhile must hear of it.
         let file = self.storage.open(&name).map_err(during("open a log segment"))?;
         file.write_and_sync(&[], 0).map_err(|cause| self.fail(self.state.lock(), cause))
     }
 
     /// Stops the log, and wakes those who wait for it to learn so.
-    fn fail(&self, mut state: MutexGuard<'_, State>, cause: io::Error) -> Error {
+    pub(crate) fn fail(&self, mut state: MutexGuard<'_, State>, cause: io::Error) -> Error {
         let error = state.poisoned_by(cause);
         self.end_round(state);
         error
@@ -89,6 +89,8 @@ impl Wal {
             state.healthy()?;
             if state.leading.is_some() {
                 self.sleep(state, None);
+            } else if let Some(closing) = state.closing.clone() {
+                self.close_segment(state, closing)?;
             } else if let Some(delay) = state.group.delay(Instant::now).filter(|_| sync) {
                 // One sleeper watches the clock for all.
                 let is_watcher = !std::mem::replace(&mut state.has_watcher, true);

@@ -29,6 +29,7 @@ mod inspect;
 mod open;
 mod position;
 mod read;
+mod rollover;
 mod scan;
 mod segment;
 pub mod storage;

@@ -16,6 +16,8 @@ const BEHIND: u32 = 16 << 10;
 
 enum Source {
     Memory(Vec<u8>),
+    /// The marker that ends a segment, not yet written.
+    Next,
     Disk(Arc<Segment>),
 }
 
@@ -42,19 +44,26 @@ impl Wal {
         if position >= state.end() {
             return Err(Error::NoEntry(position));
         }
-        if position.segment() != state.active.number {
-            drop(state);
-            return self.sealed(position.segment()).map(Source::Disk);
-        }
-        let (bytes, start) = match state.leading.as_ref().or(state.unwritten.as_ref()) {
-            _ if position < state.written => return Ok(Source::Disk(state.active.clone())),
-            _ if position >= state.buffered => (&state.buffer, state.buffered),
-            Some(bytes) => (&**bytes, state.written),
-            None => return Err(Error::NoEntry(position)),
+        let (segment, buffer, buffered) = match &state.closing {
+            _ if position.segment() == state.active.number => (&state.active, &state.buffer, state.buffered),
+            Some(closing) if position.segment() == closing.segment.number => {
+                (&closing.segment, &*closing.tail, closing.at)
+            }
+            _ => {
+                drop(state);
+                return self.sealed(position.segment()).map(Source::Disk);
+            }
         };
-        let bytes = &bytes[(position.offset() - start.offset()) as usize..];
-        match Frame::decode(bytes, state.active.salt, position).map(|frame| frame.kind) {
+        let (bytes, start) = match state.leading.as_ref().or(state.unwritten.as_ref()) {
+            _ if position < state.written => return Ok(Source::Disk(segment.clone())),
+            _ if position >= buffered => (buffer, buffered),
+            Some(bytes) if position.segment() == state.written.segment() => (&**bytes, state.written),
+            _ => return Err(Error::NoEntry(position)),
+        };
+        let bytes = bytes.get((position.offset() - start.offset()) as usize..).unwrap_or_default();
+        match Frame::decode(bytes, segment.salt, position).map(|frame| frame.kind) {
             Some(Kind::Entry { len, .. }) => Ok(Source::Memory(bytes[frame::HEADER..][..len as usize].to_vec())),
+            Some(Kind::Next) => Ok(Source::Next),
             _ => Err(Error::NoEntry(position)),
         }
     }
@@ -89,6 +98,7 @@ impl Backwards<'_> {
             Some(scanner) => scanner,
             None => match self.wal.source(position)? {
                 Source::Memory(entry) => return Ok(entry),
+                Source::Next => return Err(Error::NoEntry(position)),
                 Source::Disk(segment) => Scanner::with_preceding(segment, offset, if is_near { BEHIND } else { 0 })?,
             },
         };
@@ -118,6 +128,10 @@ impl Entries<'_> {
                 Some(scanner) => scanner,
                 None => match self.wal.source(at)? {
                     Source::Disk(segment) => Scanner::new(segment, at.offset()),
+                    Source::Next => {
+                        self.next = Position::new(at.segment() + 1, segment::HEADER);
+                        continue;
+                    }
                     Source::Memory(entry) => {
                         self.next = at.plus(frame::HEADER + entry.len());
                         return Ok(Some((at, entry)));

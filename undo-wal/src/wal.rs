@@ -6,7 +6,8 @@
 //!      in the page cache   with the leader   in the buffer
 //! ```
 //!
-//! All four lie in the active segment: the log is flushed whole before it moves to the next.
+//! All four lie in the active segment, except during a rollover. Then `durable` and `written` are still in the one
+//! before it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
@@ -19,12 +20,15 @@ use crate::error::{Error, Result, during};
 use crate::flush::Goal;
 use crate::frame::{self, Frame, Kind, MAX_ENTRY};
 use crate::group::Group;
+use crate::rollover::{Closing, Spare};
 use crate::segment::{self, Segment};
 use crate::storage::Storage;
 use crate::{Options, Position};
 
-/// An append that finds this much in the buffer writes it out first.
+/// An append that finds this much in the buffer writes it out first, unless that means waiting for a sync.
 const BUFFER_LIMIT: usize = 1 << 20;
+/// With this much in the buffer it waits even then.
+const HARD_BUFFER_LIMIT: usize = 8 << 20;
 
 /// A log. Share it between threads by reference or in an `Arc`.
 ///
@@ -32,7 +36,7 @@ const BUFFER_LIMIT: usize = 1 << 20;
 #[derive(Debug)]
 pub struct Wal {
     pub(crate) storage: Arc<dyn Storage>,
-    segment_size: u32,
+    pub(crate) segment_size: u32,
     pub(crate) state: Mutex<State>,
     /// Counts the writes that have ended. Threads that wait for one sleep on it.
     pub(crate) round: AtomicU32,
@@ -45,6 +49,10 @@ pub struct Wal {
 #[derive(Debug)]
 pub(crate) struct State {
     pub(crate) active: Arc<Segment>,
+    pub(crate) closing: Option<Closing>,
+    pub(crate) spare: Spare,
+    /// The bytes appended since the log was opened.
+    pub(crate) appended: u64,
     pub(crate) durable: Position,
     pub(crate) written: Position,
     /// What the leader is writing at `written`, while there is a leader.
@@ -62,7 +70,7 @@ pub(crate) struct State {
     /// What a failed leader was writing at `written`. It stays readable.
     pub(crate) unwritten: Option<Arc<Vec<u8>>>,
     /// The size of each segment by number.
-    segments: BTreeMap<u32, u32>,
+    pub(crate) segments: BTreeMap<u32, u32>,
 }
 
 impl State {
@@ -74,11 +82,13 @@ impl State {
         self.poison.clone().map_or(Ok(()), |cause| Err(Error::Poisoned(cause)))
     }
 
-    fn push(&mut self, kind: Kind, entry: &[u8]) -> Position {
+    pub(crate) fn push(&mut self, kind: Kind, entry: &[u8]) -> Position {
         let at = self.end();
-        let header = Frame { kind, durable: self.durable.offset() }.encode(self.active.salt, at);
+        let durable = self.durable.max(self.active.at(segment::HEADER)).offset();
+        let header = Frame { kind, durable }.encode(self.active.salt, at);
         self.buffer.extend_from_slice(&header);
         self.buffer.extend_from_slice(entry);
+        self.appended += (header.len() + entry.len()) as u64;
         at
     }
 }
@@ -101,6 +111,9 @@ impl Wal {
         let state = State {
             segments: numbers.iter().map(|&number| (number, segment_size)).collect(),
             active,
+            closing: None,
+            spare: Spare::Absent,
+            appended: 0,
             durable: end,
             written: end,
             leading: None,
@@ -120,8 +133,8 @@ impl Wal {
 
     /// Adds an entry, without waiting for it to be durable.
     ///
-    /// It waits for the disk only when the buffer or the segment is full. If no new segment can be made, the entry
-    /// is refused and the log stays usable.
+    /// While flushes come at least once in a third of a segment, it makes no sync and waits for none: they get the next
+    /// segment ready. If no new segment can be made, the entry is refused and the log stays usable.
     pub fn append(&self, entry: &[u8]) -> Result<Position> {
         if entry.len() > MAX_ENTRY {
             return Err(Error::TooLarge(entry.len()));
@@ -134,35 +147,16 @@ impl Wal {
             state.healthy()?;
             let end = state.end();
             let is_full = needed > state.active.len.saturating_sub(end.offset());
-            if is_full && state.leading.is_some() {
-                self.sleep(state, None);
-            } else if is_full {
-                let started = self.start_segment(&mut state, needed);
-                self.end_round(state);
-                started?;
-            } else if state.buffer.len() >= BUFFER_LIMIT {
+            let is_busy = state.leading.is_some() || state.closing.is_some();
+            if is_full {
+                self.roll_over(state, needed)?;
+            } else if state.buffer.len() >= if is_busy { HARD_BUFFER_LIMIT } else { BUFFER_LIMIT } {
                 self.reach(state, Goal::Written(end))?;
             } else {
                 state.unflushed_entries += 1;
                 return Ok(state.push(kind, entry));
             }
         }
-    }
-
-    /// Holds the lock throughout, since nothing may be appended behind the marker.
-    fn start_segment(&self, state: &mut State, needed: u32) -> Result<()> {
-        let len = self.segment_size.max(segment::HEADER + needed);
-        let next = Segment::create(&*self.storage, state.active.number + 1, len)?;
-        state.push(Kind::Next, &[]);
-        let flushed = state.active.file.write_and_sync(&state.buffer, state.buffered.offset().into());
-        flushed.map_err(|cause| state.poisoned_by(cause))?;
-        metrics::counter!("undo_wal_written_bytes_total").increment(state.buffer.len() as u64);
-        let start = next.at(segment::HEADER);
-        state.buffer.clear();
-        state.segments.insert(next.number, len);
-        (state.durable, state.written, state.buffered) = (start, start, start);
-        (state.active, state.zeroed, state.unflushed_entries) = (Arc::new(next), segment::HEADER, 0);
-        Ok(())
     }
 
     /// The position of the oldest entry still kept.
@@ -190,7 +184,7 @@ impl Wal {
     pub fn prune(&self, position: Position, keep: impl Fn(u32) -> bool) -> Result<()> {
         let doomed: Vec<u32> = {
             let state = self.state.lock();
-            let older = state.segments.range(..position.segment().min(state.active.number));
+            let older = state.segments.range(..position.segment().min(state.durable.segment()));
             older.map(|(&number, _)| number).filter(|&number| !keep(number)).collect()
         };
         for number in doomed {
