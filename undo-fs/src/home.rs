@@ -15,7 +15,7 @@ pub const STORE_DIR: &str = ".undo";
 const MARKER: &str = "format";
 /// It stands while the marker may be visible and not yet durable.
 const CLAIMING: &[u8] = b"claiming";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const WAY_OUT: &str = "to keep the tree as it is now, move .undo out of it; .undo/stash holds what was removed";
 
 /// The nearest directory from `dir` upward that has a store. `dir` should be absolute and free of symlinks.
@@ -29,6 +29,16 @@ pub fn find_root(dir: &Path) -> Option<PathBuf> {
 /// Whether `dir` has a store. What keeps this from finding out stops the caller's next call too.
 pub(crate) fn is_root(dir: &Obj) -> bool {
     dir.node.lookup(STORE_DIR.as_bytes()).is_ok_and(|(home, _)| home.lookup(MARKER.as_bytes()).is_ok())
+}
+
+/// What the marker says of the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Marker {
+    Current,
+    /// It is this tree's, in an earlier format.
+    Outdated,
+    /// It is missing, or came with a copy of another tree.
+    Foreign,
 }
 
 #[derive(Debug)]
@@ -56,12 +66,12 @@ impl Home {
     }
 
     /// What the marker of this very tree says.
-    fn own_marker(&self) -> String {
-        format!("undo-store {VERSION}\nroot {}\n", Id::of(&self.root.stat))
+    fn own_marker(&self, version: u32) -> String {
+        format!("undo-store {version}\nroot {}\n", Id::of(&self.root.stat))
     }
 
-    /// Checks what can be checked before the log is opened. Returns whether the marker is this tree's.
-    pub(crate) fn check(&self, has_log: bool) -> Result<bool> {
+    /// Checks what can be checked before the log is opened.
+    pub(crate) fn check(&self, has_log: bool) -> Result<Marker> {
         let mut text = vec![0; 256];
         let marker = self.dir.lookup(MARKER.as_bytes())?;
         let len = marker.as_ref().map_or(Ok(0), |marker| marker.node.open(false)?.read_at(&mut text, 0))?;
@@ -77,12 +87,16 @@ impl Home {
                 "the log in {STORE_DIR}/log is missing, so unfinished work cannot be undone; {WAY_OUT}"
             )));
         }
-        Ok(text == self.own_marker())
+        Ok(match (1..=VERSION).find(|&version| text == self.own_marker(version)) {
+            Some(VERSION) => Marker::Current,
+            Some(_) => Marker::Outdated,
+            None => Marker::Foreign,
+        })
     }
 
-    /// Makes the store this tree's, if it is new or a copy.
-    pub(crate) fn claim(&self, disk: &dyn Disk, has_unfinished_work: bool) -> Result<()> {
-        if has_unfinished_work {
+    /// Makes the store this tree's, in the present format, if it is new, a copy or outdated.
+    pub(crate) fn claim(&self, disk: &dyn Disk, is_unfinished_copy: bool) -> Result<()> {
+        if is_unfinished_copy {
             return Err(Error::Refused(format!(
                 "this is a copy of a tree with unfinished transactions, and undo cannot tell the copied files apart; \
                  finish them in the original and copy it again, or, {WAY_OUT}"
@@ -92,7 +106,7 @@ impl Home {
         // The marker promises a log, so the log's directory is durable first.
         sync(disk, &self.root)?;
         sync(disk, &self.dir)?;
-        for (name, text) in [(".gitignore", "*\n".into()), (MARKER, self.own_marker())] {
+        for (name, text) in [(".gitignore", "*\n".into()), (MARKER, self.own_marker(VERSION))] {
             let (dir, file) = (&*self.dir.node, self.dir.node.make_file(0o600)?);
             file.write_at(text.as_bytes(), 0)?;
             disk.sync(std::slice::from_ref(&file))?;

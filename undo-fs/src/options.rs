@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use undo_recovery::Mode;
-use undo_txn::{Config, Engine, Phase};
+use undo_txn::{Config, Engine, Phase, ResourceManager};
 use undo_wal::storage::{Backend, Directory, Storage};
 
 use crate::ballast::Ballast;
 use crate::disk::{Disk, Linux};
 use crate::files::Files;
-use crate::home::{Home, STORE_DIR, find_root};
+use crate::home::{Home, Marker, STORE_DIR, find_root};
 use crate::{Error, Result, Store};
 
 /// How to open a [`Store`].
@@ -103,17 +103,21 @@ impl Options {
         let home = Home::open(&*disk)?;
         let log = open_log()
             .map_err(|error| if error.kind() == io::ErrorKind::WouldBlock { Error::Busy } else { error.into() })?;
-        let is_marked = home.check(log.list()?.iter().any(|name| name.ends_with(".seg")))?;
+        let marker = home.check(log.list()?.iter().any(|name| name.ends_with(".seg")))?;
         // Enough for a new segment, and for some restores.
         let ballast = Ballast::new(log.clone(), u64::from(self.config.segment_size) * 3 / 2);
         let inspect = |engine: &Engine<Files>| {
-            let Files { home, disk, .. } = engine.resource();
-            if is_marked {
+            let files @ Files { home, disk, .. } = engine.resource();
+            if marker == Marker::Current {
                 return home.finish_claim(&**disk);
             }
             let is_unfinished =
                 |txn: &undo_txn::TransactionStatus| matches!(txn.phase, Phase::Aborted | Phase::Prepared);
-            home.claim(&**disk, engine.status().transactions.iter().any(is_unfinished))
+            let is_unfinished_copy =
+                marker == Marker::Foreign && engine.status().transactions.iter().any(is_unfinished);
+            let claim = || home.claim(&**disk, is_unfinished_copy);
+            // An outdated store may have undo to finish on a full disk.
+            claim().or_else(|error| if files.make_room(&error) { claim() } else { Err(error) })
         };
         let files = Files::new(disk, home, ballast, self.config.revert_slice)?;
         let engine = undo_recovery::recover(log, files, self.config.clone(), self.recovery, inspect)?;

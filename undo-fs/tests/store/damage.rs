@@ -97,8 +97,8 @@ fn scenario_19_a_flipped_byte_is_reported_with_its_position_and_a_torn_tail_is_n
 
 #[test]
 fn a_newer_format_is_refused_by_name() {
-    let error = refusal(|fixture| fs::write(fixture.path(".undo/format"), "undo-store 2\n").unwrap());
-    assert!(error.contains(".undo/format has format version 2"), "{error}");
+    let error = refusal(|fixture| fs::write(fixture.path(".undo/format"), "undo-store 3\n").unwrap());
+    assert!(error.contains(".undo/format has format version 3"), "{error}");
 }
 
 #[test]
