@@ -1,6 +1,7 @@
 //! The client.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -11,10 +12,12 @@ use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use undo_fs::{Op, Store};
 
+use crate::cancel::{self, Cancel};
 use crate::error::WireError;
 use crate::op::{Attempt, Fields};
 use crate::reply::{Changes, Data, Names, RolledBack, Root, Stat, Status};
 use crate::request::Request;
+use crate::rights::Rights;
 use crate::session::Session;
 use crate::{Bytes, Error, ErrorKind, Result, socket};
 
@@ -29,7 +32,7 @@ pub struct Client(Link);
 #[derive(Debug)]
 enum Link {
     Local(Box<Session>),
-    Remote { stream: BufReader<UnixStream>, has_transaction: bool },
+    Remote { stream: BufReader<UnixStream>, has_transaction: bool, cancel: Option<Cancel>, is_cancelled: bool },
 }
 
 #[derive(Deserialize)]
@@ -38,19 +41,36 @@ struct Answer<T> {
     error: Option<WireError>,
 }
 
-fn exchange<T: DeserializeOwned>(stream: &mut BufReader<UnixStream>, line: &str) -> io::Result<Answer<T>> {
+/// `None` if the call was cancelled.
+fn exchange<T: DeserializeOwned>(
+    stream: &mut BufReader<UnixStream>,
+    line: &str,
+    cancel: Option<&Cancel>,
+) -> io::Result<Option<Answer<T>>> {
+    cancel.inspect(|cancel| cancel.begin_call());
     // A daemon that refuses a line says why, and hangs up without reading it all.
     let (sent, mut answer) = (stream.get_mut().write_all(line.as_bytes()), Vec::new());
-    if stream.read_until(b'\n', &mut answer)? == 0 {
-        return sent.and(Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up")));
+    loop {
+        match stream.read_until(b'\n', &mut answer) {
+            // The timeout of a client that can be cancelled.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) => return Err(error),
+            Ok(_) if answer.is_empty() => {
+                return sent.and(Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up")));
+            }
+            Ok(_) => return Ok(serde_json::from_slice(&answer).map(Some)?),
+        }
+        if cancel.is_some_and(Cancel::is_due) {
+            return stream.get_ref().shutdown(Shutdown::Both).map(|()| None);
+        }
     }
-    Ok(serde_json::from_slice(&answer)?)
 }
 
 impl Client {
     /// Connects to a daemon's socket.
     pub fn connect(socket: impl AsRef<Path>) -> io::Result<Client> {
-        Ok(Client(Link::Remote { stream: BufReader::new(socket::connect(socket.as_ref())?), has_transaction: false }))
+        let stream = BufReader::new(socket::connect(socket.as_ref())?);
+        Ok(Client(Link::Remote { stream, has_transaction: false, cancel: None, is_cancelled: false }))
     }
 
     /// Where the daemon of `root` last said that it listens.
@@ -78,9 +98,29 @@ impl Client {
         Client(Link::Local(Box::new(Session::new(store.clone()))))
     }
 
+    /// Makes a change that has taken a tenth of a second fail with [`ErrorKind::Cancelled`], once `is_cancelled` says
+    /// so. Call it before [`Client::begin`].
+    ///
+    /// A client of a daemon cancels by closing its connection, which rolls the transaction back, and all its later calls
+    /// fail in the same way. It does so only within a transaction, and never while that is being decided.
+    pub fn cancel_when(&mut self, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) -> Result<()> {
+        match &mut self.0 {
+            Link::Local(session) => session.cancel_when(Cancel::new(is_cancelled)),
+            Link::Remote { stream, cancel, .. } => {
+                stream.get_ref().set_read_timeout(Some(cancel::GRACE / 2))?;
+                *cancel = Some(Cancel::new(is_cancelled));
+            }
+        }
+        Ok(())
+    }
+
     fn call<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
-        let (stream, has_transaction) = match &mut self.0 {
-            Link::Remote { stream, has_transaction } => (stream, has_transaction),
+        let cancelled = || Error::new(ErrorKind::Cancelled, "it was cancelled");
+        let (stream, has_transaction, cancel, is_cancelled) = match &mut self.0 {
+            Link::Remote { is_cancelled: true, .. } => return Err(cancelled()),
+            Link::Remote { stream, has_transaction, cancel, is_cancelled } => {
+                (stream, has_transaction, cancel, is_cancelled)
+            }
             Link::Local(session) => {
                 let value = session.handle(request.class(), Ok(request))?;
                 return serde_json::from_value(value).map_err(|error| Error::unparsed(&error));
@@ -92,12 +132,16 @@ impl Client {
             Request::CommitPrepared { .. } | Request::RollbackPrepared { .. } => true,
             _ => false,
         };
-        let answer = exchange(stream, &request.encode()?).map_err(|error| {
+        let cancel =
+            cancel.as_ref().filter(|_| *has_transaction && !decides && !matches!(request, Request::KeepAlive {}));
+        let answer = exchange(stream, &request.encode()?, cancel).map_err(|error| {
             Error::new(
                 if decides { ErrorKind::OutcomeUnknown } else { ErrorKind::Io },
                 format!("lost the daemon: {error}"),
             )
         })?;
+        *is_cancelled = answer.is_none();
+        let answer = answer.ok_or_else(cancelled)?;
         match (request, &answer.error) {
             (Request::Begin { .. }, None) => *has_transaction = true,
             (Request::Commit {} | Request::Rollback { .. }, _) | (Request::Prepare { .. }, None) => {
@@ -167,6 +211,17 @@ impl Client {
     #[doc(hidden)]
     pub fn keep_alive(&mut self) -> Result<()> {
         self.tell(Request::KeepAlive {})
+    }
+
+    /// For `undo-bin run`, on a connection that only the supervisor holds: transaction `xid` is about to run a command.
+    ///
+    /// It fails if the daemon could not undo that. Once this connection is closed, a drain waits for the transaction.
+    #[doc(hidden)]
+    pub fn attend(&mut self, xid: u64) -> Result<()> {
+        match self.0 {
+            Link::Local(_) => Ok(()),
+            Link::Remote { .. } => self.tell(Request::Attend { xid, rights: Rights::own()? }),
+        }
     }
 
     /// For `undo-exec`: the connection to the daemon, if the store is not in this process.

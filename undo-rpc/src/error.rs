@@ -43,9 +43,10 @@ pub enum ErrorKind {
     RevertFailed,
     /// Also when the connection broke while a decision was under way.
     OutcomeUnknown,
+    Cancelled = 14,
     /// Also any kind that a later release adds.
     #[serde(other)]
-    Io,
+    Io = 13,
 }
 
 pub(crate) const PARSE_ERROR: i32 = -32700;
@@ -98,6 +99,7 @@ impl From<undo_fs::Error> for Error {
             Fs::ExpectationFailed => ErrorKind::ExpectationFailed,
             Fs::Limit => ErrorKind::Limit,
             Fs::RevertFailed => ErrorKind::RevertFailed,
+            Fs::Cancelled => ErrorKind::Cancelled,
             Fs::OutcomeUnknown => ErrorKind::OutcomeUnknown,
             _ => ErrorKind::Io,
         };

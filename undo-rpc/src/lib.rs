@@ -17,12 +17,15 @@
 #![forbid(unsafe_code)]
 
 mod bytes;
+mod cancel;
 mod client;
+mod connections;
 mod error;
 mod op;
 mod plan;
 pub mod reply;
 mod request;
+mod rights;
 mod server;
 mod session;
 mod socket;

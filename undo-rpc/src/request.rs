@@ -6,6 +6,7 @@ use undo_fs::Op;
 
 use crate::error::{INVALID_REQUEST, METHOD_NOT_FOUND, PARSE_ERROR};
 use crate::op::{Attempt, Fields};
+use crate::rights::Rights;
 use crate::{Bytes, Error, ErrorKind, Result};
 
 /// The most that a request line holds.
@@ -83,6 +84,10 @@ pub(crate) enum Request {
         what: Attempt,
     },
     KeepAlive {},
+    Attend {
+        xid: u64,
+        rights: Rights,
+    },
 }
 
 /// What a method's failure does to a session.

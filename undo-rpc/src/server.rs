@@ -1,6 +1,5 @@
 //! The server: a thread for each connection.
 
-use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -9,17 +8,17 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use undo_fs::Store;
 
+use crate::connections::{self, Connections};
 use crate::request::{Incoming, MAX_LINE};
 use crate::session::Session;
 use crate::{Error, ErrorKind, Result, socket};
 
-const MAX_CONNECTIONS: usize = 4096;
 /// How long a stopping server waits for calls that are under way.
 const PATIENCE: Duration = Duration::from_millis(300);
 /// A connection keeps a buffer of this size between requests.
@@ -36,12 +35,13 @@ pub struct Server {
 #[derive(Debug)]
 struct Shared {
     listener: UnixListener,
-    connections: Mutex<HashMap<u64, Arc<UnixStream>>>,
-    closed: Condvar,
+    connections: Arc<Connections>,
 }
 
 impl Server {
     /// Listens at `path`, with mode 0600, and leaves that path in the store for [`crate::Client::find`].
+    ///
+    /// It refuses the connections that would leave undo too few descriptors under the process's `RLIMIT_NOFILE`.
     pub fn start(store: &Store, path: impl AsRef<Path>) -> io::Result<Server> {
         let (path, pointer) = (std::path::absolute(path)?, socket::pointer(store.root()));
         let listen = || {
@@ -53,7 +53,7 @@ impl Server {
             |error: &io::Error| matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
         let listener =
             listen().or_else(|error| if is_full(&error) && store.make_room() { listen() } else { Err(error) })?;
-        let shared = Arc::new(Shared { listener, connections: Mutex::default(), closed: Condvar::new() });
+        let shared = Arc::new(Shared { listener, connections: Arc::default() });
         let (accepting, store) = (shared.clone(), store.clone());
         let acceptor = thread::Builder::new().name("undo-accept".into()).spawn(move || accepting.accept(&store))?;
         Ok(Server { shared, acceptor: Some(acceptor), files: [pointer, path] })
@@ -70,18 +70,18 @@ impl Drop for Server {
         let stopped =
             rustix::net::shutdown(&self.shared.listener, rustix::net::Shutdown::Both).map_err(io::Error::from);
         let is_joined = stopped.is_ok() && self.acceptor.take().is_some_and(|thread| thread.join().is_ok());
-        let mut connections = self.shared.connections.lock();
+        let mut connections = self.shared.connections.open.lock();
         let hung_up = connections.values().map(|stream| stream.shutdown(Shutdown::Both));
         for error in hung_up.chain(self.files.iter().map(|file| remove(file))).chain([stopped]).filter_map(Result::err)
         {
             tracing::warn!(%error, is_joined, "while stopping the server");
         }
-        self.shared.closed.wait_while_for(&mut connections, |open| !open.is_empty(), PATIENCE);
+        self.shared.connections.closed.wait_while_for(&mut connections, |open| !open.is_empty(), PATIENCE);
     }
 }
 
 impl Shared {
-    fn accept(self: &Arc<Self>, store: &Store) {
+    fn accept(&self, store: &Store) {
         for (number, stream) in (0..).zip(self.listener.incoming()) {
             match stream.and_then(|stream| self.admit(number, Arc::new(stream), store.clone())) {
                 Ok(()) => {}
@@ -95,24 +95,23 @@ impl Shared {
         }
     }
 
-    fn admit(self: &Arc<Self>, number: u64, stream: Arc<UnixStream>, store: Store) -> io::Result<()> {
-        let mut connections = self.connections.lock();
-        if connections.len() >= MAX_CONNECTIONS {
-            return answer(
-                &mut &*stream,
-                None,
-                Err(Error::new(ErrorKind::Limit, format!("the limit of {MAX_CONNECTIONS} connections is reached"))),
-            );
+    fn admit(&self, number: u64, stream: Arc<UnixStream>, store: Store) -> io::Result<()> {
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let (mut connections, limit) = (self.connections.open.lock(), connections::limit(descriptors));
+        if connections.len() >= limit {
+            let refusal = format!("the limit of {limit} connections is reached (RLIMIT_NOFILE is {descriptors})");
+            return answer(&mut &*stream, None, Err(Error::new(ErrorKind::Limit, refusal)));
         }
-        let (shared, own) = (self.clone(), stream.clone());
+        let (all, own) = (self.connections.clone(), stream.clone());
+        let session = Session::new(store).on_connection(own.clone(), all.clone());
         thread::Builder::new().name("undo-session".into()).spawn(move || {
             // A panic ends the session like any other failure, and must not leave the client waiting.
-            let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(store, &*own, &*own)));
+            let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| converse(session, &*own, &*own)));
             if let Ok(Err(error)) = served {
                 tracing::debug!(%error, "a connection broke");
             }
-            shared.connections.lock().remove(&number);
-            shared.closed.notify_all();
+            all.open.lock().remove(&number);
+            all.closed.notify_all();
         })?;
         connections.insert(number, stream);
         Ok(())
@@ -120,9 +119,12 @@ impl Shared {
 }
 
 /// Serves one connection on any pair of streams, until its input ends. Its open transaction is then rolled back.
-pub fn serve(store: Store, input: impl Read, mut output: impl Write) -> io::Result<()> {
-    let (mut session, mut input, mut line) =
-        (Session::new(store), BufReader::with_capacity(64 << 10, input), Vec::new());
+pub fn serve(store: Store, input: impl Read, output: impl Write) -> io::Result<()> {
+    converse(Session::new(store), input, output)
+}
+
+fn converse(mut session: Session, input: impl Read, mut output: impl Write) -> io::Result<()> {
+    let (mut input, mut line) = (BufReader::with_capacity(64 << 10, input), Vec::new());
     loop {
         line.clear();
         line.shrink_to(KEPT_BUFFER);

@@ -3,14 +3,19 @@
 use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use undo_fs::{Op, Reader, Store, Transaction, Xid};
+use undo_fs::{Op, Phase, Reader, Store, Transaction, Xid};
 
+use crate::cancel::Cancel;
+use crate::connections::{Connections, has_hung_up};
 use crate::reply::{Changes, Data, Names, RolledBack, Root, Stat, Status};
 use crate::request::{Class, Request};
+use crate::rights::Rights;
 use crate::{Bytes, Error, ErrorKind, Result};
 
 const MAX_READ: u64 = 16 << 20;
@@ -26,6 +31,24 @@ pub(crate) struct Session {
     /// An error here is why a part is missing. The rest must not pass for the whole.
     upload: Option<Result<File>>,
     store: Store,
+    cancel: Option<Cancel>,
+    /// Its own connection and all of its server's, if it has one.
+    connection: Option<(Arc<UnixStream>, Arc<Connections>)>,
+    /// The transaction of a command whose supervisor is this session's client.
+    attended: Option<Xid>,
+}
+
+/// When a supervisor dies, the command's keeper holds the transaction open until all its processes are dead too. This
+/// session lasts as long, so that a `drain` waits for a dying run and not for a live one.
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.txn = None;
+        let is_active =
+            |xid| self.store.status().transactions.iter().any(|txn| (txn.xid, txn.phase) == (xid, Phase::Active));
+        while self.attended.is_some_and(is_active) {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
 }
 
 fn no_transaction() -> Error {
@@ -38,14 +61,36 @@ fn page(limit: Option<usize>) -> usize {
 
 impl Session {
     pub(crate) fn new(store: Store) -> Session {
-        Session { txn: None, failed_begin: None, upload: None, store }
+        Session { txn: None, failed_begin: None, upload: None, store, cancel: None, connection: None, attended: None }
+    }
+
+    pub(crate) fn on_connection(mut self, own: Arc<UnixStream>, all: Arc<Connections>) -> Session {
+        self.connection = Some((own.clone(), all));
+        // If the question cannot be answered, a wait still ends by its timeout.
+        self.cancel_when(Cancel::new(move || has_hung_up(&own).unwrap_or(false)));
+        self
+    }
+
+    /// It applies to the transactions that begin from now on.
+    pub(crate) fn cancel_when(&mut self, cancel: Cancel) {
+        self.cancel = Some(cancel);
+    }
+
+    fn begin(&self) -> Transaction {
+        let mut txn = self.store.begin();
+        if let Some(cancel) = self.cancel.clone() {
+            txn.cancel_when(move || cancel.is_due());
+        }
+        txn
     }
 
     pub(crate) fn handle(&mut self, class: Class, request: Result<Request>) -> Result<Value> {
+        self.cancel.iter().for_each(Cancel::begin_call);
         request.and_then(|request| self.dispatch(request)).inspect_err(|error| self.note_failure(class, error))
     }
 
     pub(crate) fn apply_from(&mut self, op: Op, source: &mut dyn Read) -> Result<()> {
+        self.cancel.iter().for_each(Cancel::begin_call);
         let applied = self.check().and_then(|()| self.change(|txn| txn.apply_from(op, source)));
         applied.inspect_err(|error| self.note_failure(Class::Other, error))
     }
@@ -82,7 +127,7 @@ impl Session {
         if let Some(txn) = &mut self.txn {
             return Ok(change(txn)?);
         }
-        let mut txn = self.store.begin();
+        let mut txn = self.begin();
         change(&mut txn)?;
         Ok(txn.commit()?)
     }
@@ -127,7 +172,7 @@ impl Session {
                 return Err(Error::new(ErrorKind::Invalid, "a transaction is already open"));
             }
             Request::Begin { instant_abort_threshold, lock_timeout_ms } => {
-                let txn = self.txn.insert(self.store.begin());
+                let txn = self.txn.insert(self.begin());
                 instant_abort_threshold.inspect(|&bytes| txn.set_instant_abort_threshold(bytes));
                 lock_timeout_ms.inspect(|&millis| txn.set_lock_timeout(Duration::from_millis(millis)));
                 return Ok(json!({ "xid": txn.xid().get() }));
@@ -146,7 +191,10 @@ impl Session {
                 return Ok(json!(RolledBack::from(self.store.rollback_prepared(&gid, wait == Some(true))?)));
             }
             Request::Checkpoint {} => self.store.checkpoint()?,
-            Request::Drain {} => self.store.drain()?,
+            Request::Drain {} => {
+                self.connection.as_ref().map_or(Ok(()), |(own, all)| all.await_departed(own))?;
+                self.store.drain()?;
+            }
             Request::Abandon { xid } => self.store.abandon(Xid::new(xid))?,
             Request::Upload { data } => {
                 let start = || Ok(tempfile::tempfile_in(self.store.root().join(undo_fs::STORE_DIR))?);
@@ -169,6 +217,15 @@ impl Session {
             }
             Request::Attempt { what } => self.txn()?.attempt(&what.into_op()?)?,
             Request::KeepAlive {} => self.txn()?.keep_alive()?,
+            Request::Attend { xid, rights } => {
+                if let Some(reason) = rights.beyond(&Rights::own()?) {
+                    return Err(Error::new(
+                        ErrorKind::Invalid,
+                        format!("the daemon could not undo its changes: {reason}"),
+                    ));
+                }
+                self.attended = Some(Xid::new(xid));
+            }
             request => return self.read(request),
         }
         Ok(json!({}))
