@@ -14,7 +14,7 @@ use crate::cli::Global;
 use crate::commands::roll_back_quietly;
 use crate::output::{self, Usage, count, say, shown};
 use crate::root::{self, Root};
-use crate::signals::{self, Interruptible};
+use crate::signals::{self, Interruptible, Phase};
 
 pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<u8> {
     let chosen = root::choose(global)?;
@@ -36,7 +36,9 @@ pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<
             may_read(path).with_context(|| name(path))?;
         }
         let Input { file, checked } = early.map_or_else(|| Input::open(path), Ok)?;
-        let (mut client, caught) = (root.client()?, signals::catch()?);
+        let mut client = root.client()?;
+        client.cancel_when(|| signals::caught().is_some())?;
+        signals::try_enter(Phase::Working)?;
         // However it ends, the undo is left to `finish`, which shows its progress.
         client.begin_with(Some(0), None)?;
         let open_source = |source: &Path| {
@@ -44,25 +46,33 @@ pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<
             // Opening a FIFO would wait for its writer, and no signal would stop that.
             let file = rustix::fs::open(source, OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
             rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
-            Ok(Interruptible(file.into(), caught.clone()))
+            Ok(Interruptible(file.into()))
         };
         let bar = output::progress_bar("applying");
         checked.inspect(|&operations| bar.set_length(operations as u64));
-        let plan = Plan::new(Interruptible(file, caught.clone()));
+        let plan = Plan::new(Interruptible(file));
         let applied = plan.apply_with(&mut client, &root.path, open_source, |done| bar.set_position(done as u64));
         drop(bar);
-        let decided = applied.with_context(|| name(path)).and_then(|applied| {
-            ensure!(checked.is_none_or(|checked| checked == applied), "{}: it changed while it was read", name(path));
-            signals::check(&caught)?;
-            hold.map_or_else(|| Ok(()), |id| client.prepare(id))?;
-            Ok(applied)
-        });
+        let decided =
+            signals::check().map_err(Into::into).and(applied.with_context(|| name(path))).and_then(|applied| {
+                ensure!(
+                    checked.is_none_or(|checked| checked == applied),
+                    "{}: it changed while it was read",
+                    name(path)
+                );
+                signals::try_enter(Phase::Deciding)?;
+                hold.map_or_else(|| Ok(()), |id| client.prepare(id))?;
+                Ok(applied)
+            });
         let applied = decided.inspect_err(|_| roll_back_quietly(&mut client))?;
         let operations = count(applied as u64, "operation");
+        if hold.is_none() {
+            client.commit()?;
+        }
+        root.note_kept();
         if let Some(id) = hold {
             say(root.json, json!({ "applied": applied, "held": id }), format_args!("holding {operations} as {id:?}"));
         } else {
-            client.commit()?;
             say(root.json, json!({ "applied": applied }), format_args!("committed {operations}"));
         }
         Ok(())

@@ -4,12 +4,13 @@ use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
 use serde_json::json;
-use undo_rpc::Client;
 use undo_rpc::reply::{Change, ChangeKind};
+use undo_rpc::{Client, ErrorKind};
 
 use crate::cli::Global;
 use crate::output::{self, count, say, shown};
 use crate::root::{self, Root};
+use crate::signals::{self, Phase};
 
 /// Closing the connection would roll back too, but a drain on another could overtake that.
 pub(crate) fn roll_back_quietly(client: &mut Client) {
@@ -58,22 +59,37 @@ pub(crate) fn diff(root: &Root, id: &str, as_patch: bool) -> Result<u8> {
 }
 
 pub(crate) fn commit(root: &Root, id: &str) -> Result<u8> {
-    let committed = root.client()?.commit_prepared(id);
-    root.conclude(
-        committed
-            .map(|()| say(root.json, json!({ "committed": id }), format_args!("committed {id:?}")))
-            .map_err(Into::into),
-    )
+    let mut client = root.client()?;
+    signals::try_enter(Phase::Deciding)?;
+    let committed = client.commit_prepared(id).map(|()| {
+        root.note_kept();
+        say(root.json, json!({ "committed": id }), format_args!("committed {id:?}"));
+    });
+    root.conclude(committed.map_err(Into::into))
 }
 
 pub(crate) fn rollback(root: &Root, id: &str) -> Result<u8> {
-    let outcome = root.client()?.rollback_prepared(id, false);
-    let report = |_| say(root.json, json!({ "rolled_back": id }), format_args!("rolled back {id:?}"));
-    root.conclude(outcome.map(report).map_err(Into::into))
+    let mut client = root.client()?;
+    let held = client.status()?.prepared.into_iter().find(|held| held.gid.as_deref() == Some(id));
+    signals::try_enter(Phase::Deciding)?;
+    match client.rollback_prepared(id, false) {
+        // It is decided all the same, and the drain says why its undo is stuck.
+        Err(error) if error.kind != ErrorKind::RevertFailed => return root.conclude(Err(error.into())),
+        _ => {}
+    }
+    let finished = root.finish();
+    let rescued = &finished.rescued;
+    if held.map_or(finished.status == crate::status::DONE, |held| finished.has_undone(held.xid)) {
+        say(root.json, json!({ "rolled_back": id, "rescued": rescued }), format_args!("rolled back {id:?}"));
+    } else {
+        say(root.json, json!({ "pending": id, "rescued": rescued }), format_args!("the undo of {id:?} is pending"));
+    }
+    Ok(finished.status)
 }
 
 pub(crate) fn abandon(root: &Root, xid: u64) -> Result<u8> {
     let report = |()| say(root.json, json!({ "abandoned": xid }), format_args!("transaction {xid} is finished"));
+    signals::enter(Phase::Undoing);
     root.conclude(root.client()?.abandon(xid).map(report).map_err(Into::into))
 }
 
@@ -96,7 +112,7 @@ pub(crate) fn recover(global: &Global) -> Result<u8> {
         let reverting = root.client()?.status()?.reverting;
         Ok((reverting.len() as u64, reverting.iter().map(|txn| txn.records - txn.applied).sum()))
     };
-    let (before, status, after) = (pending()?, root.finish(), pending()?);
+    let (before, status, after) = (pending()?, root.finish().status, pending()?);
     let (transactions, records) = (before.0.saturating_sub(after.0), before.1.saturating_sub(after.1));
     let text = format_args!("rolled back {} ({})", count(transactions, "transaction"), count(records, "record"));
     say(root.json, json!({ "transactions": transactions, "records": records }), text);
@@ -105,7 +121,7 @@ pub(crate) fn recover(global: &Global) -> Result<u8> {
 
 pub(crate) fn show_status(root: &Root) -> Result<u8> {
     // Without a daemon nothing else would finish what a crash left, and only trying shows whether it can be.
-    let exit = if root.store.is_some() { root.finish() } else { crate::status::DONE };
+    let exit = if root.store.is_some() { root.finish().status } else { crate::status::DONE };
     let status = root.client()?.status()?;
     let text = if root.json { json!(status).to_string() } else { output::status_text(root, &status) };
     writeln!(io::stdout(), "{text}")?;

@@ -10,6 +10,7 @@ mod output;
 mod patch;
 mod root;
 mod run;
+mod scrape;
 mod signals;
 
 use std::io::{self, Write};
@@ -22,6 +23,7 @@ use tracing::Level;
 
 use cli::{Cli, Command, Global};
 use root::Root;
+use signals::Program;
 
 /// The exit statuses.
 mod status {
@@ -30,6 +32,8 @@ mod status {
     pub(crate) const USAGE: u8 = 2;
     pub(crate) const NEEDS_ATTENTION: u8 = 3;
     pub(crate) const OUTCOME_UNKNOWN: u8 = 4;
+    /// The low statuses of `run` are its command's.
+    pub(crate) const RUN_FAILED: u8 = 125;
 }
 
 fn main() -> ExitCode {
@@ -44,6 +48,10 @@ fn main() -> ExitCode {
 
 fn dispatch(global: &Global, command: Command) -> Result<u8> {
     let existing = || Root::existing(global);
+    match command {
+        Command::Run(_) | Command::Daemon(_) => {}
+        _ => signals::catch(Program::Other, global.json)?,
+    }
     match command {
         Command::Run(flags) => Ok(run::run(global, &flags)),
         Command::Apply { plan, hold } => apply::apply(global, &plan, hold.as_deref()),

@@ -1,10 +1,10 @@
 //! The Prometheus endpoint. docs/operating.md lists the metrics.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
 use anyhow::{Context, Result};
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
-use metrics_exporter_prometheus::{Matcher, PrometheusBuilder};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use undo_fs::{Phase, Store};
 
 use crate::cli::Metrics;
@@ -51,17 +51,18 @@ const GAUGES: &[(&str, &str)] = &[
     ("undo_recovery_duration_seconds", "Seconds that opening the store took."),
 ];
 
-/// Returns whether metrics are served.
-pub(crate) fn install(choice: Option<Metrics>) -> Result<bool> {
-    let Metrics::At(address) = choice.unwrap_or(Metrics::At(DEFAULT)) else { return Ok(false) };
-    let builder = PrometheusBuilder::new().with_http_listener(address).set_buckets(SECONDS)?;
-    match builder.set_buckets_for_metric(Matcher::Suffix("_entries".into()), ENTRIES)?.install() {
+/// Returns the metrics, if they are served.
+pub(crate) fn install(choice: Option<Metrics>) -> Result<Option<PrometheusHandle>> {
+    let Metrics::At(address) = choice.unwrap_or(Metrics::At(DEFAULT)) else { return Ok(None) };
+    let listener = match TcpListener::bind(address) {
         Err(error) if choice.is_none() => {
             tracing::warn!(%address, %error, "serving no metrics; choose another address with --metrics");
-            return Ok(false);
+            return Ok(None);
         }
-        installed => installed.with_context(|| format!("cannot serve metrics at {address}"))?,
-    }
+        listener => listener.with_context(|| format!("cannot serve metrics at {address}"))?,
+    };
+    let builder = PrometheusBuilder::new().set_buckets(SECONDS)?;
+    let metrics = builder.set_buckets_for_metric(Matcher::Suffix("_entries".into()), ENTRIES)?.install_recorder()?;
     // Each series exists from the start, so that its first increase shows.
     let series = |label, values: &'static [&'static str]| match values {
         [] => vec![Vec::new()],
@@ -76,10 +77,13 @@ pub(crate) fn install(choice: Option<Metrics>) -> Result<bool> {
         series(label, values).into_iter().for_each(|labels| _ = histogram!(name, labels));
     }
     GAUGES.iter().for_each(|&(name, help)| describe_gauge!(name, help));
-    Ok(true)
+    crate::scrape::serve(listener, &metrics)?;
+    Ok(Some(metrics))
 }
 
-pub(crate) fn refresh(store: &Store) {
+pub(crate) fn refresh(store: &Store, metrics: &PrometheusHandle) {
+    // Samples pile up until this or a scrape puts them in their buckets.
+    metrics.run_upkeep();
     let status = store.status();
     let in_phase = |phase| status.transactions.iter().filter(move |txn| txn.phase == phase);
     for (label, phase) in [("active", Phase::Active), ("prepared", Phase::Prepared), ("reverting", Phase::Aborted)] {

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use similar::TextDiff;
-use undo_rpc::Client;
 use undo_rpc::reply::{Change, ChangeKind, FileType, Stat};
+use undo_rpc::{Bytes, Client};
 
 use crate::output::{shown, without_controls};
 
@@ -34,9 +34,12 @@ pub(crate) fn print(client: &mut Client, id: &str, changes: Vec<Change>) -> Resu
     // A change beneath a renamed directory has its old version under the old name.
     let renames: std::collections::HashMap<PathBuf, PathBuf> =
         changes.iter().filter_map(|change| Some((change.path.clone().into(), change.from.clone()?.into()))).collect();
+    let lengths: HashSet<usize> = renames.keys().map(|path| path.as_os_str().len()).collect();
     let old_path = |path: &Path| {
         let renamed = path
             .ancestors()
+            // Hashing each ancestor of a deep path would take the square of its length.
+            .filter(|dir| lengths.contains(&dir.as_os_str().len()))
             .find_map(|dir| Some(renames.get(dir)?.iter().chain(path.strip_prefix(dir).ok()?).collect()));
         renamed.unwrap_or_else(|| path.to_path_buf())
     };
@@ -62,6 +65,10 @@ fn label(prefix: &str, side: &Side) -> String {
     shown(Path::new(prefix).join(&side.path).as_os_str().as_encoded_bytes())
 }
 
+fn is_dir(side: &Side) -> bool {
+    side.stat.kind == FileType::Dir
+}
+
 fn git_mode(side: &Side) -> u32 {
     match side.stat.kind {
         FileType::Symlink => 0o120_000,
@@ -73,12 +80,17 @@ fn git_mode(side: &Side) -> u32 {
 impl Printer<'_> {
     fn side<'a>(&mut self, path: PathBuf, held: Option<&'a str>) -> Result<Option<Side<'a>>> {
         // What a committed symlink leads to was never at this path.
-        if let Some(dir) = path.parent().filter(|dir| held.is_none() && !self.old_dirs.contains(*dir)) {
-            match self.side(dir.into(), None)? {
+        let unchecked = path.ancestors().skip(1).take_while(|dir| held.is_none() && !self.old_dirs.contains(*dir));
+        for dir in unchecked.collect::<Vec<_>>().into_iter().rev() {
+            match self.look_up(dir.into(), None)? {
                 Some(dir) if dir.stat.kind == FileType::Dir => _ = self.old_dirs.insert(dir.path),
                 _ => return Ok(None),
             }
         }
+        self.look_up(path, held)
+    }
+
+    fn look_up<'a>(&mut self, path: PathBuf, held: Option<&'a str>) -> Result<Option<Side<'a>>> {
         let is_absent = |errno| {
             matches!(io::Error::from_raw_os_error(errno).kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
         };
@@ -120,29 +132,49 @@ impl Printer<'_> {
         Ok(writeln!(self.out, "# {}: {what}", label("", side))?)
     }
 
-    fn removed_entries(&mut self, dir: &Path) -> Result<()> {
-        let (mut after, mut more) = (None, true);
-        while more {
-            let page = self.client.list(dir, after, None)?;
-            (after, more) = (page.names.last().cloned(), page.more);
-            for name in page.names {
-                let old = self.side(dir.join(PathBuf::from(name)), None)?;
-                self.pair(old, None)?;
+    fn old_names(&mut self, dir: &Path) -> Result<Vec<Bytes>> {
+        let mut names: Vec<Bytes> = Vec::new();
+        loop {
+            let page = self.client.list(dir, names.last().cloned(), None)?;
+            names.extend(page.names);
+            if !page.more {
+                return Ok(names);
             }
         }
-        Ok(())
+    }
+
+    /// Shows `top` as deleted, after all that it held.
+    fn removed(&mut self, top: Side) -> Result<()> {
+        // The directories on the way to the next entry, each with the names that it has left.
+        let (mut next, mut dirs) = (Some(top), Vec::new());
+        loop {
+            match next.take().filter(|gone| self.accounted_for.insert(gone.path.clone())) {
+                Some(dir) if is_dir(&dir) => dirs.push((self.old_names(&dir.path)?.into_iter(), dir)),
+                gone => self.compare(gone, None)?,
+            }
+            let Some((mut names, dir)) = dirs.pop() else { return Ok(()) };
+            if let Some(name) = names.next() {
+                next = self.look_up(dir.path.join(PathBuf::from(name)), None)?;
+                dirs.push((names, dir));
+            } else {
+                self.remark(&dir, "directory removed")?;
+            }
+        }
     }
 
     fn pair(&mut self, old: Option<Side>, new: Option<Side>) -> Result<()> {
-        let is_dir = |side: &Side| side.stat.kind == FileType::Dir;
+        let is_same = |a: &Side, b: &Side| a.stat.kind == b.stat.kind && (!is_dir(a) || a.stat.ino == b.stat.ino);
+        match old {
+            Some(gone) if !new.as_ref().is_some_and(|new| is_same(&gone, new)) => {
+                self.removed(gone).and_then(|()| self.compare(None, new))
+            }
+            old => self.compare(old, new),
+        }
+    }
+
+    /// Shows two versions of one object, or one that is new, or a deleted one that is no directory.
+    fn compare(&mut self, old: Option<Side>, new: Option<Side>) -> Result<()> {
         let (first, last) = match (&old, &new) {
-            (Some(a), Some(b)) if a.stat.kind != b.stat.kind || is_dir(a) && a.stat.ino != b.stat.ino => {
-                return self.pair(old, None).and_then(|()| self.pair(None, new));
-            }
-            (Some(gone), None) if !self.accounted_for.insert(gone.path.clone()) => return Ok(()),
-            (Some(dir), None) if is_dir(dir) => {
-                return self.removed_entries(&dir.path).and_then(|()| self.remark(dir, "directory removed"));
-            }
             (None, Some(dir)) if is_dir(dir) => {
                 return self.remark(dir, format_args!("new directory, mode {:04o}", dir.stat.mode.0));
             }

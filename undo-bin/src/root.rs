@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use undo_fs::{ErrorKind, Options, STORE_DIR, Store};
-use undo_rpc::Client;
+use undo_rpc::{Bytes, Client};
 
 use crate::cli::Global;
 use crate::output::{self, note, shown};
+use crate::signals::{self, Phase};
 use crate::status;
 
 pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
@@ -52,6 +53,22 @@ pub(crate) fn open_or_connect(root: &Path, options: &Options) -> Result<Result<S
     }
 }
 
+/// How a drain has left the directory.
+pub(crate) struct Finished {
+    /// The exit status for a command that worked.
+    pub(crate) status: u8,
+    /// What has been rescued since the command began.
+    pub(crate) rescued: Vec<Bytes>,
+    /// The transactions whose changes are still to be undone, if that is known.
+    pending: Option<Vec<u64>>,
+}
+
+impl Finished {
+    pub(crate) fn has_undone(&self, xid: u64) -> bool {
+        self.pending.as_ref().is_some_and(|pending| !pending.contains(&xid))
+    }
+}
+
 /// The store of a one-shot command.
 pub(crate) struct Root {
     /// Absolute, and free of symlinks.
@@ -87,6 +104,7 @@ impl Root {
 
     /// Waits until the directory itself is right, with a progress bar on a terminal if that takes long.
     pub(crate) fn drain(&self) -> Result<()> {
+        signals::begin_drain();
         let (mut client, (done, is_done)) = (self.client()?, mpsc::channel::<()>());
         std::thread::scope(|scope| {
             scope.spawn(move || {
@@ -115,31 +133,45 @@ impl Root {
     pub(crate) fn settle(&self) -> Result<Result<()>> {
         let drained = self.drain();
         // A clean-up that fails leaves the directory right.
-        Ok(if drained.is_err() && !self.client()?.status()?.reverting.is_empty() { drained } else { Ok(()) })
+        let settled = if drained.is_err() && !self.client()?.status()?.reverting.is_empty() { drained } else { Ok(()) };
+        signals::enter(Phase::Idle);
+        Ok(settled)
     }
 
-    /// Drains, and reports what needs the user's attention. Returns the exit status for a command that worked.
-    pub(crate) fn finish(&self) -> u8 {
+    /// Drains, and reports what needs the user's attention.
+    pub(crate) fn finish(&self) -> Finished {
         let drained = self.drain();
-        let rescued = self.client().and_then(|mut client| Ok(client.status()?.rescued));
-        let mut status = status::DONE;
-        for path in rescued.iter().flatten().filter(|path| !self.rescued_before.contains(&path.0)) {
-            note(format_args!("rescued {}", shown(&path.0)));
-            status = status::NEEDS_ATTENTION;
-        }
-        if let Err(error) = drained.and(rescued) {
+        let after = self.client().and_then(|mut client| Ok(client.status()?));
+        let rescued =
+            after.iter().flat_map(|after| &after.rescued).filter(|path| !self.rescued_before.contains(&path.0));
+        let rescued: Vec<Bytes> = rescued.cloned().collect();
+        rescued.iter().for_each(|path| note(format_args!("rescued {}", shown(&path.0))));
+        let pending = after.as_ref().ok().map(|after| after.reverting.iter().map(|txn| txn.xid).collect());
+        let failure = drained.and(after).err();
+        if let Some(error) = &failure {
             note(format_args!("undo is still pending: {error:#}"));
             note("fix the cause and run `undo-bin recover`, or give up with `undo-bin abandon XID`");
-            status = status::NEEDS_ATTENTION;
         }
-        status
+        let status = if failure.is_some() || !rescued.is_empty() { status::NEEDS_ATTENTION } else { status::DONE };
+        Finished { status, rescued, pending }
+    }
+
+    /// Notes that the command's own changes are committed or held. A signal then leaves only others' undo pending.
+    pub(crate) fn note_kept(&self) {
+        let status = self.client().and_then(|mut client| Ok(client.status()?));
+        // The drain that follows reports a failure.
+        signals::enter(if status.is_ok_and(|status| status.reverting.is_empty()) {
+            Phase::Kept
+        } else {
+            Phase::Undoing
+        });
     }
 
     /// Finishes, whether or not the command worked.
     pub(crate) fn conclude(&self, outcome: Result<()>) -> Result<u8> {
         Ok(match outcome.map_err(|error| output::report(&error, self.json)) {
             Err(status::OUTCOME_UNKNOWN) => status::OUTCOME_UNKNOWN,
-            outcome => self.finish().max(outcome.err().unwrap_or(status::DONE)),
+            outcome => self.finish().status.max(outcome.err().unwrap_or(status::DONE)),
         })
     }
 }

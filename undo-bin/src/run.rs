@@ -10,16 +10,17 @@ use std::process::ExitStatus;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::{Value, json};
+use undo_fs::Xid;
 use undo_rpc::reply::{Change, ChangeKind};
-use undo_rpc::{Client, Op};
+use undo_rpc::{Client, ErrorKind, Op};
 
 use crate::cli::Global;
 use crate::commands::{changes, print_changes, roll_back_quietly};
 use crate::output::{self, note, say};
 use crate::root::Root;
-use crate::{signals, status};
+use crate::signals::{self, Phase, Program};
+use crate::status::{self, RUN_FAILED as OWN_FAILURE};
 
-const OWN_FAILURE: u8 = 125;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
@@ -45,10 +46,18 @@ pub(crate) struct Run {
     command: Vec<OsString>,
 }
 
-/// A client's open transaction.
+/// The command's transaction.
 struct Open<'a> {
     root: &'a Path,
-    client: &'a mut Client,
+    xid: u64,
+    client: Client,
+    /// Unlike the other connection, it closes the moment that this process dies.
+    _attendance: Client,
+}
+
+fn as_io(error: undo_rpc::Error) -> io::Error {
+    let kind = if error.kind == ErrorKind::Cancelled { io::ErrorKind::Interrupted } else { io::ErrorKind::Other };
+    io::Error::new(kind, error)
 }
 
 impl undo_exec::Transaction for Open<'_> {
@@ -56,14 +65,20 @@ impl undo_exec::Transaction for Open<'_> {
         self.root
     }
 
+    fn xid(&self) -> Xid {
+        Xid::new(self.xid)
+    }
+
     fn attempt(&mut self, op: &Op) -> io::Result<()> {
-        self.client
-            .attempt(op)
-            .map_err(|error| error.errno.map_or_else(|| io::Error::other(error), io::Error::from_raw_os_error))
+        // The time that the store takes is not the command's to tidy up in.
+        signals::enter(Phase::Working);
+        let attempted = self.client.attempt(op);
+        signals::enter(Phase::Command);
+        attempted.map_err(|error| error.errno.map_or_else(|| as_io(error), io::Error::from_raw_os_error))
     }
 
     fn keep_alive(&mut self) -> io::Result<()> {
-        self.client.keep_alive().map_err(io::Error::other)
+        self.client.keep_alive().map_err(as_io)
     }
 
     fn connection(&self) -> Option<BorrowedFd<'_>> {
@@ -88,18 +103,43 @@ struct Outcome<'a> {
 }
 
 pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
-    let (root, mut client) = match begin(global, flags) {
-        Ok(begun) => begun,
-        Err(error) => return failure(&error, global.json),
+    let work = || {
+        signals::catch(Program::Run, global.json)?;
+        let root = Root::open(global)?;
+        Ok(conclude(&root, begin(&root, flags)?, flags))
     };
-    let outcome = transact(&root, &mut client, flags).inspect_err(|_| roll_back_quietly(&mut client));
+    work().unwrap_or_else(|error| failure(&error, global.json))
+}
+
+fn begin<'a>(root: &'a Root, flags: &Run) -> Result<Open<'a>> {
+    // The command reads the directory directly.
+    root.settle()?.context("the command was not run, because an earlier undo is still pending")?;
+    let (mut client, mut attendance) = (root.client()?, root.client()?);
+    if let Some(id) = &flags.hold {
+        let is_taken = client.status()?.prepared.iter().any(|held| held.gid.as_ref() == Some(id));
+        ensure!(!is_taken, "the command was not run, because a transaction is already held as {id:?}");
+    }
+    client.cancel_when(|| signals::caught().is_some())?;
+    // However it ends, the undo is left to `finish`, which shows its progress.
+    let xid = client.begin_with(Some(0), None)?;
+    attendance.attend(xid).context("the command was not run")?;
+    signals::try_enter(Phase::Command)?;
+    Ok(Open { root: &root.path, xid, client, _attendance: attendance })
+}
+
+/// Runs the command, decides its transaction, and returns the exit status.
+fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
+    let outcome = transact(&mut txn, flags).inspect_err(|_| roll_back_quietly(&mut txn.client));
     let outcome = outcome.map_err(|error| failure(&error, root.json));
-    let is_tidy = root.finish() == status::DONE;
+    let xid = txn.xid;
+    drop(txn);
+    let finished = root.finish();
+    let is_tidy = finished.status == status::DONE;
     match outcome {
         Ok(outcome) => {
             // A commit stands, whatever is left to tidy.
             let is_whole = is_tidy || outcome.fate != Fate::RolledBack;
-            outcome.report(root.json, flags.dry_run, is_whole);
+            outcome.report(root.json, flags.dry_run, is_whole, finished.has_undone(xid));
             if is_whole { exit_status(outcome.status) } else { OWN_FAILURE }
         }
         Err(status) if is_tidy => status,
@@ -107,25 +147,14 @@ pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
     }
 }
 
-fn begin(global: &Global, flags: &Run) -> Result<(Root, Client)> {
-    let root = Root::open(global)?;
-    // The command reads the directory directly.
-    root.settle()?.context("the command was not run, because an earlier undo is still pending")?;
-    let mut client = root.client()?;
-    if let Some(id) = &flags.hold {
-        let is_taken = client.status()?.prepared.iter().any(|held| held.gid.as_ref() == Some(id));
-        ensure!(!is_taken, "the command was not run, because a transaction is already held as {id:?}");
-    }
-    // However it ends, the undo is left to `finish`, which shows its progress.
-    client.begin_with(Some(0), None)?;
-    Ok((root, client))
-}
-
-fn transact<'a>(root: &Root, client: &mut Client, flags: &'a Run) -> Result<Outcome<'a>> {
+fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Outcome<'a>> {
     let (program, args) = flags.command.split_first().context("no command was given")?;
     let command = undo_exec::Command::new(program).args(args).kill_leftovers(flags.kill_leftovers);
-    let status = command.stop_on(signals::catch()?).status(&mut Open { root: &root.path, client })?;
+    let (mut status, client) = (command.stop_on(signals::flag()).status(txn)?, &mut txn.client);
+    signals::enter(Phase::Working);
     let changes = match changes(client, None) {
+        // The signal may have cancelled the transaction.
+        Err(_) if signals::caught().is_some() => None,
         // A summary is not worth the command's work.
         Err(error) if !flags.dry_run => {
             note(format_args!("cannot count the changes: {error:#}"));
@@ -133,11 +162,21 @@ fn transact<'a>(root: &Root, client: &mut Client, flags: &'a Run) -> Result<Outc
         }
         changes => Some(changes?),
     };
+    let is_kept = !flags.dry_run && status.success() && signals::try_enter(Phase::Deciding).is_ok();
     let fate = match &flags.hold {
-        _ if flags.dry_run || !status.success() => client.rollback(false).map(|_| Fate::RolledBack),
-        Some(id) => client.prepare(id).map(|()| Fate::Held(id)),
-        None => client.commit().map(|()| Fate::Committed),
-    }?;
+        Some(id) if is_kept => client.prepare(id).map(|()| Fate::Held(id))?,
+        None if is_kept => client.commit().map(|()| Fate::Committed)?,
+        _ => match client.rollback(false) {
+            // Cancelling has closed the connection, which rolls back too.
+            Err(error) if error.kind != ErrorKind::Cancelled => return Err(error.into()),
+            _ => Fate::RolledBack,
+        },
+    };
+    if is_kept {
+        signals::enter(Phase::Kept);
+    } else if let Some(signal) = signals::caught().filter(|_| status.success()) {
+        status = ExitStatus::from_raw(signal);
+    }
     Ok(Outcome { status, changes, fate })
 }
 
@@ -156,7 +195,7 @@ fn exit_status(status: ExitStatus) -> u8 {
 }
 
 impl Outcome<'_> {
-    fn report(&self, as_json: bool, lists_changes: bool, is_whole: bool) {
+    fn report(&self, as_json: bool, lists_changes: bool, is_whole: bool, is_undone: bool) {
         let kinds = [ChangeKind::Added, ChangeKind::Modified, ChangeKind::Renamed, ChangeKind::Removed];
         let count = |kind| Some(self.changes.as_ref()?.iter().filter(|change| change.change == kind).count());
         let [added, modified, renamed, removed] = kinds.map(count);
@@ -171,6 +210,7 @@ impl Outcome<'_> {
         let (outcome, text) = match self.fate {
             Fate::Committed => ("committed", "committed".into()),
             Fate::Held(id) => ("held", format!("holding as {id:?}")),
+            Fate::RolledBack if !is_undone => ("needs_attention", "not yet undone, see above".into()),
             Fate::RolledBack if !is_whole => ("needs_attention", "rolled back, but see above".into()),
             Fate::RolledBack if self.status.success() => ("rolled_back", "dry run, rolled back".into()),
             Fate::RolledBack => ("rolled_back", format!("the command failed ({}), rolled back", self.status)),

@@ -1,36 +1,197 @@
-//! Ctrl-C and its like roll a command's transaction back, instead of leaving it to the next recovery.
+//! Answering SIGTERM and Ctrl-C within a second, whatever the program is doing.
+//!
+//! A signal sets a flag, which ends a command, a plan or a wait for a lock, and the program rolls back. A watchdog thread
+//! gives that until a deadline. Then it says what is left undone, and exits. To the store that is a crash, which it
+//! survives at any moment, so only the message and the exit status depend on the [`Phase`].
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, IsTerminal, Read};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level;
 
-/// A signal that is ignored, as under `nohup`, stays so: the command inherits that, and would not a handler.
-pub(crate) fn catch() -> Result<Arc<AtomicUsize>> {
-    let status = std::fs::read("/proc/self/status").context("/proc/self/status")?;
+use crate::output::{note, say};
+use crate::status;
+
+/// From a signal to the exit.
+const DEADLINE: Duration = Duration::from_millis(750);
+/// From a signal until a command that ignores it has been killed.
+const COMMAND_GRACE: Duration = Duration::from_millis(3300);
+/// From the end of a command that took its time to the exit.
+const AFTER_COMMAND: Duration = Duration::from_millis(500);
+/// How long the last words wait for a stream that nobody reads.
+const LAST_WORDS: Duration = Duration::from_millis(100);
+const POLL: Duration = Duration::from_millis(10);
+
+static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+static PHASE: Mutex<Phase> = Mutex::new(Phase::Idle);
+
+/// What an exit at this moment would leave behind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// Nothing of this process's.
+    Idle,
+    /// A command's changes. The command has the signal too, and time to tidy up.
+    Command,
+    /// The changes of an open transaction.
+    Working,
+    /// Changes that are not yet undone.
+    Undoing,
+    /// A decision that may or may not be in the log.
+    Deciding,
+    /// Only the clean-up after changes that are committed or held.
+    Kept,
+    /// The daemon's work, which its next start resumes.
+    Serving,
+}
+
+/// Whose exit statuses apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Program {
+    Daemon,
+    Run,
+    Other,
+}
+
+pub(crate) fn enter(phase: Phase) {
+    *PHASE.lock() = phase;
+}
+
+/// Enters a phase that must not begin after a signal.
+pub(crate) fn try_enter(phase: Phase) -> io::Result<()> {
+    let mut current = PHASE.lock();
+    check().map(|()| *current = phase)
+}
+
+/// Enters [`Phase::Undoing`], unless the changes are kept.
+pub(crate) fn begin_drain() {
+    let mut current = PHASE.lock();
+    if *current != Phase::Kept {
+        *current = Phase::Undoing;
+    }
+}
+
+/// It holds the number of the last signal that was caught, or 0.
+pub(crate) fn flag() -> Arc<AtomicUsize> {
+    CAUGHT.clone()
+}
+
+pub(crate) fn caught() -> Option<i32> {
+    Some(CAUGHT.load(Ordering::SeqCst) as i32).filter(|&signal| signal != 0)
+}
+
+pub(crate) fn check() -> io::Result<()> {
+    caught().map_or(Ok(()), |_| Err(io::Error::other("stopped by a signal")))
+}
+
+/// Catches the signals, and starts the watchdog. A signal unparks the calling thread.
+pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
+    let wanted = if program == Program::Daemon { vec![SIGINT, SIGTERM] } else { not_ignored()? };
+    for &signal in &wanted {
+        signal_hook::flag::register_usize(signal, flag(), signal as usize)?;
+    }
+    let (mut signals, main) = (Signals::new(wanted)?, thread::current());
+    let watch = move || {
+        let mut has_asked = false;
+        for signal in signals.forever() {
+            main.unpark();
+            // Someone who interrupts their own work at a terminal wants it undone, and can say so if not.
+            let is_open = matches!(*PHASE.lock(), Phase::Command | Phase::Working);
+            let asks = signal == SIGINT && is_open && !has_asked && io::stderr().is_terminal();
+            await_deadline(signal);
+            if asks {
+                has_asked = true;
+                note("still rolling back; Ctrl-C again leaves the rest to `undo-bin recover`");
+            } else if signal != SIGHUP {
+                // After a hangup nobody waits for the exit, so the work is finished instead.
+                leave(program, as_json, signal);
+            }
+        }
+    };
+    thread::Builder::new().name("undo-signals".into()).spawn(watch).map(drop)
+}
+
+/// A signal that is ignored, as under `nohup`, stays so: a command inherits that, and would not a handler.
+fn not_ignored() -> io::Result<Vec<i32>> {
+    let status = match std::fs::read("/proc/self/status") {
+        // Opening the store says that it needs `/proc`.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        status => status?,
+    };
     let ignored = String::from_utf8_lossy(&status)
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    let caught = Arc::new(AtomicUsize::new(0));
-    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
-        if ignored.unwrap_or(0) & 1 << (signal - 1) == 0 {
-            signal_hook::flag::register_usize(signal, caught.clone(), signal as usize)?;
-        }
-    }
-    Ok(caught)
+    Ok([SIGHUP, SIGINT, SIGQUIT, SIGTERM]
+        .into_iter()
+        .filter(|signal| ignored.unwrap_or(0) & 1 << (signal - 1) == 0)
+        .collect())
 }
 
-pub(crate) fn check(caught: &AtomicUsize) -> io::Result<()> {
-    if caught.load(Ordering::SeqCst) == 0 { Ok(()) } else { Err(io::Error::other("stopped by a signal")) }
+fn await_deadline(signal: i32) {
+    let began = Instant::now();
+    let mut deadline = began + DEADLINE;
+    while Instant::now() < deadline {
+        match *PHASE.lock() {
+            Phase::Idle => die_of(signal),
+            Phase::Command if began.elapsed() < COMMAND_GRACE => {
+                deadline = deadline.max(Instant::now() + AFTER_COMMAND)
+            }
+            _ => {}
+        }
+        thread::sleep(POLL);
+    }
+}
+
+/// A shell stops a script only if its command has died of the signal.
+fn die_of(signal: i32) -> ! {
+    // A container's first process cannot.
+    if !rustix::process::getpid().is_init() {
+        let _exits_below = low_level::emulate_default_handler(signal);
+    }
+    low_level::exit(128 + signal)
+}
+
+fn leave(program: Program, as_json: bool, signal: i32) -> ! {
+    // It stays locked, so the message stays true.
+    let phase = PHASE.lock();
+    let failure = |status| if program == Program::Run { status::RUN_FAILED } else { status };
+    let (status, kind, text) = match *phase {
+        Phase::Idle => die_of(signal),
+        Phase::Serving => (status::DONE, None, "unfinished work resumes at the next start"),
+        Phase::Kept => (status::DONE, None, "the changes are kept, and the next command cleans up"),
+        Phase::Deciding => (
+            failure(status::OUTCOME_UNKNOWN),
+            Some("outcome_unknown"),
+            "the outcome is unknown; run `undo-bin recover`, and look",
+        ),
+        Phase::Command | Phase::Working | Phase::Undoing => {
+            (failure(status::NEEDS_ATTENTION), Some("cancelled"), "undo is still pending; run `undo-bin recover`")
+        }
+    };
+    let (done, is_done) = mpsc::channel::<()>();
+    let _left_unsaid = thread::Builder::new().spawn(move || {
+        let message = format!("stopped by a signal: {text}");
+        note(&message);
+        if let Some(kind) = kind.filter(|_| as_json) {
+            say(true, json!({ "error": { "message": message, "data": { "kind": kind } } }), "stopped");
+        }
+        drop(done);
+    });
+    let _said_or_stuck = is_done.recv_timeout(LAST_WORDS);
+    low_level::exit(status.into())
 }
 
 /// A file whose reads fail once a signal has been caught, also while they wait for a pipe.
-pub(crate) struct Interruptible(pub(crate) File, pub(crate) Arc<AtomicUsize>);
+pub(crate) struct Interruptible(pub(crate) File);
 
 impl AsFd for Interruptible {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -44,7 +205,7 @@ impl Read for Interruptible {
         loop {
             let ready = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&pause)))?;
             // Looked at after the wait: the signal may have ended the plan's writer too, halfway through.
-            check(&self.1)?;
+            check()?;
             if ready > 0 {
                 return self.0.read(buffer);
             }

@@ -62,7 +62,8 @@ pub(crate) fn answer_calls(
         let dismissal = keeper.dismiss_on_drop();
         while let Some(call) = calls.next().map_err(Error::supervisor)? {
             let is_over = is_over.load(Ordering::SeqCst);
-            let served = if is_over { Ok(()) } else { server.lock().serve(listener, &call) };
+            let served =
+                if is_over { Ok(()) } else { server.lock().serve(listener, &call, calls.waiting.make_contiguous()) };
             if is_over || served.is_err() {
                 calls.waiting.push_back(call);
                 return served;

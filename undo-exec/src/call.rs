@@ -23,8 +23,13 @@ pub(crate) struct At {
 /// An object that exists.
 #[derive(Debug)]
 pub(crate) enum Subject {
+    /// Of a call such as `fchmod`, which refuses an `O_PATH` descriptor.
+    File(i32),
     Descriptor(i32),
-    Path { at: At, follows: bool },
+    Path {
+        at: At,
+        follows: bool,
+    },
 }
 
 #[derive(Debug)]
@@ -40,7 +45,6 @@ pub(crate) enum New {
     Dir { mode: u32 },
     Node { mode: u32, device: u32 },
     Symlink { target: Vec<u8> },
-    Socket,
 }
 
 #[derive(Debug)]
@@ -66,12 +70,17 @@ pub(crate) enum Change {
 pub(crate) enum Call {
     Open(Open),
     Make(At, New),
+    Bind(i32, At),
     Link(Subject, At),
     /// No flag for a whiteout.
     Rename(At, At, Option<RenameFlag>),
     Unlink(At),
     Rmdir(At),
     Alter(Subject, Change),
+    /// The caller takes on Landlock rules.
+    Confine,
+    /// It succeeds, and does nothing at all.
+    Idle,
     /// It changes nothing that undo must restore.
     Harmless,
 }
@@ -96,7 +105,7 @@ impl Call {
         let alter = |dir, path, flags, change| Ok(Call::Alter(subject(caller, dir, path, flags)?, change));
         let alter_open = |fd: u64, change| match fd as i32 {
             ..0 => Err(Errno::BADF),
-            fd => Ok(Call::Alter(Subject::Descriptor(fd), change)),
+            fd => Ok(Call::Alter(Subject::File(fd), change)),
         };
         // These calls take a null path for the descriptor itself.
         let alter_either = |dir, path, flags, change| match path {
@@ -117,7 +126,7 @@ impl Call {
             Mknodat => Ok(Call::Make(at(a, b)?, New::Node { mode: c as u32, device: d as u32 })),
             Symlink => Ok(Call::Make(at(CWD, b)?, New::Symlink { target: caller.path(a)? })),
             Symlinkat => Ok(Call::Make(at(b, c)?, New::Symlink { target: caller.path(a)? })),
-            Bind => bind(caller, b, c as i32),
+            Bind => bind(caller, a as i32, b, c as i32),
             Link => Ok(Call::Link(subject(caller, CWD, a, NOFOLLOW)?, at(CWD, b)?)),
             Linkat if e as i32 & !(libc::AT_SYMLINK_FOLLOW | AT_EMPTY_PATH) != 0 => Err(Errno::INVAL),
             Linkat => {
@@ -151,7 +160,7 @@ impl Call {
                 Change::Times(Timestamps { last_access, last_modification })
                     if [last_access.tv_nsec, last_modification.tv_nsec] == [libc::UTIME_OMIT; 2] =>
                 {
-                    Ok(Call::Harmless)
+                    Ok(Call::Idle)
                 }
                 change => alter_either(a, b, d, change),
             },
@@ -168,6 +177,7 @@ impl Call {
             Removexattrat => alter_either(a, b, c, remove_xattr(d)?),
             Ioctl => alter_open(a, Change::Irreversible),
             FileSetattr => alter_either(a, b, e, Change::Irreversible),
+            LandlockRestrictSelf => Ok(Call::Confine),
         }
     }
 }
@@ -220,14 +230,14 @@ fn extensible<const N: usize>(caller: &Caller, address: u64, size: u64) -> Resul
     }
 }
 
-fn bind(caller: &Caller, address: u64, len: i32) -> Result<Call> {
+fn bind(caller: &Caller, socket: i32, address: u64, len: i32) -> Result<Call> {
     let len = usize::try_from(len).ok().filter(|&len| len <= size_of::<libc::sockaddr_un>());
     let address = len.map_or(Ok(Vec::new()), |len| caller.bytes(address, len))?;
     let path = address.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes());
     // An abstract name starts with a NUL.
     Ok(match path.and_then(|path| path.split(|&byte| byte == 0).next()) {
         None | Some([]) => Call::Harmless,
-        Some(path) => Call::Make(At { dir: AT_FDCWD, path: path.into() }, New::Socket),
+        Some(path) => Call::Bind(socket, At { dir: AT_FDCWD, path: path.into() }),
     })
 }
 

@@ -1,14 +1,15 @@
 //! The thread that made a call: its memory, its directories and descriptors, and who it is.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::os::fd::OwnedFd;
 
 use rustix::fs::Mode;
 use rustix::io::{Errno, Result};
 
 use crate::credentials::{Credentials, Proc, Status};
+use crate::in_flight::Names;
 use crate::resolve::HANDLE;
-use crate::root::{Object, Stat};
+use crate::stat::{Object, Stat};
 use crate::sys;
 
 pub(crate) const PATH_MAX: usize = 4096;
@@ -16,12 +17,27 @@ pub(crate) const PATH_MAX: usize = 4096;
 pub(crate) struct Caller<'a> {
     pub(crate) proc: &'a Proc,
     pub(crate) thread: u32,
+    /// Whether its process has no other thread. That is known before anything else is looked at, and stays true while
+    /// the caller waits for its reply.
+    pub(crate) is_alone: bool,
+    /// The names that its call's paths have gone through.
+    pub(crate) names: RefCell<Names>,
+    /// Whether one of them was a link in `/proc` to a descriptor or a working directory.
+    pub(crate) has_followed_proc: Cell<bool>,
     status: OnceCell<Status>,
 }
 
 impl<'a> Caller<'a> {
     pub(crate) fn new(proc: &'a Proc, thread: u32) -> Self {
-        Caller { proc, thread, status: OnceCell::new() }
+        let is_alone = proc.threads_beside(thread) == Ok(0);
+        Caller {
+            proc,
+            thread,
+            is_alone,
+            names: RefCell::default(),
+            has_followed_proc: Cell::new(false),
+            status: OnceCell::new(),
+        }
     }
 
     pub(crate) fn bytes(&self, address: u64, len: usize) -> Result<Vec<u8>> {
@@ -65,6 +81,12 @@ impl<'a> Caller<'a> {
         self.proc.follow(self.thread, fd, |dir, link| Stat::following(dir, link))
     }
 
+    /// Whether `fd` was opened with `O_PATH`. Its link in `/proc` then gives leave neither to read nor to write.
+    pub(crate) fn is_mere_handle(&self, fd: i32) -> Result<bool> {
+        let link = self.proc.follow(self.thread, fd, |dir, link| Stat::at(dir, link)?.ok_or(Errno::NOENT))?;
+        Ok(link.mode & 0o600 == 0)
+    }
+
     pub(crate) fn root(&self) -> Result<OwnedFd> {
         self.proc.open(&format!("{}/root", self.thread))
     }
@@ -83,9 +105,9 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// Whether its status has been read, and shows no other thread in its process.
-    pub(crate) fn is_known_alone(&self) -> bool {
-        self.status.get().is_some_and(|status| status.threads == 1)
+    /// Whether only a change of a name can change what its call refers to.
+    pub(crate) fn is_steady(&self) -> bool {
+        self.is_alone && !self.has_followed_proc.get()
     }
 
     pub(crate) fn credentials(&self) -> Result<&Credentials> {

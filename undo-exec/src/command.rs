@@ -1,9 +1,11 @@
 use std::ffi::OsStr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::process::{self, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+
+use undo_fs::CommandLock;
 
 use crate::serve::Server;
 use crate::supervise::{Policy, supervise};
@@ -75,7 +77,8 @@ impl Command {
     /// Stops the command once `signal` holds a signal's number, as a signal handler or another thread may arrange.
     ///
     /// The command gets that signal, and is killed if it has not ended three seconds later. Its status is then never
-    /// success.
+    /// success. To end a wait for a lock or the saving of a large file too, give the same flag to
+    /// [`undo_fs::Transaction::cancel_when`].
     pub fn stop_on(mut self, signal: Arc<AtomicUsize>) -> Command {
         self.policy.stop = signal;
         self
@@ -87,11 +90,13 @@ impl Command {
     /// command leaves are killed. If this process dies they are all killed, and the transaction ends after that.
     pub fn status(self, txn: &mut dyn Transaction) -> Result<ExitStatus, Error> {
         txn.keep_alive().map_err(Error::Transaction)?;
+        // The keeper holds it too. It is dropped last, when no process is left and before the caller can roll back.
+        let lock = CommandLock::hold(txn.root(), txn.xid()).map_err(Error::Supervisor)?;
         let connection = txn.connection().map(|fd| fd.as_raw_fd());
         let write_behind = WriteBehind::new(txn.root()).map_err(Error::Supervisor)?;
         let server = Server::new(txn).map_err(Error::Supervisor)?;
         let mut held = server.root().locks().map_err(Error::Supervisor)?;
-        held.extend(connection);
+        held.extend(connection.into_iter().chain([lock.as_fd().as_raw_fd()]));
         let (keeper, listener) = sys::spawn(self.inner, filter::program(), held)?;
         supervise(server, write_behind, &keeper, &listener, &self.policy)
     }

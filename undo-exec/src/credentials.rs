@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::CStr;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::fs::{Gid, Mode, OFlags};
@@ -10,7 +10,7 @@ use rustix::io::{Errno, Result};
 use rustix::path::{Arg, DecInt};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
-use crate::root::Stat;
+use crate::stat::Stat;
 use crate::sys;
 
 /// What decides a thread's access to files.
@@ -36,7 +36,6 @@ impl Credentials {
 pub(crate) struct Status {
     pub(crate) process: u32,
     pub(crate) umask: u32,
-    pub(crate) threads: u32,
     pub(crate) credentials: Credentials,
 }
 
@@ -62,9 +61,8 @@ impl Status {
         let process = field("Tgid:")?.next()?.parse().ok()?;
         let (uid, gid) = (field("Uid:")?.nth(3)?.parse().ok()?, field("Gid:")?.nth(3)?.parse().ok()?);
         let groups = field("Groups:")?.map(|group| group.parse().ok()).collect::<Option<_>>()?;
-        let threads = field("Threads:")?.next()?.parse().ok()?;
         let capabilities = CapabilitySet::from_bits_retain(u64::from_str_radix(field("CapEff:")?.next()?, 16).ok()?);
-        Some(Status { process, umask, threads, credentials: Credentials { uid, gid, groups, capabilities } })
+        Some(Status { process, umask, credentials: Credentials { uid, gid, groups, capabilities } })
     }
 }
 
@@ -99,6 +97,7 @@ pub(crate) struct Proc {
     own_capabilities: CapabilitySets,
     status: Kept,
     descriptors: Kept,
+    threads: Kept,
     is_stuck: Cell<bool>,
 }
 
@@ -115,12 +114,38 @@ impl Proc {
             own_capabilities: thread::capabilities(None)?,
             status: Kept::new("status", OFlags::RDONLY),
             descriptors: Kept::new("fd", OFlags::PATH),
+            threads: Kept::new("task", OFlags::PATH),
             is_stuck: Cell::new(false),
         })
     }
 
     pub(crate) fn open(&self, link: &str) -> Result<OwnedFd> {
         rustix::fs::openat(&self.dir, link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+    }
+
+    pub(crate) fn read(&self, path: &str) -> Result<Vec<u8>> {
+        let (file, mut text) = (rustix::fs::openat(&self.dir, path, OFlags::CLOEXEC, Mode::empty())?, Vec::new());
+        let read = std::fs::File::from(file).read_to_end(&mut text);
+        read.map(|_| text).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    }
+
+    /// One of a thread's own files. `None` if the thread has gone, or has become one that may not be looked at.
+    pub(crate) fn read_of_thread(&self, thread: u32, name: &str) -> Result<Option<String>> {
+        match self.read(&format!("{thread}/task/{thread}/{name}")) {
+            Err(Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM) => Ok(None),
+            text => Ok(Some(String::from_utf8_lossy(&text?).into())),
+        }
+    }
+
+    /// How many other threads the process of `thread` has. This is far cheaper than reading its status.
+    pub(crate) fn threads_beside(&self, thread: u32) -> Result<u32> {
+        // The directory has a link for each of them, besides its own two.
+        self.threads.with(&self.dir, thread, |dir| Stat::of(dir)?.links.checked_sub(3).ok_or(Errno::SRCH))
+    }
+
+    pub(crate) fn shares_user_namespace(&self, thread: u32) -> bool {
+        let namespace = |of: &str| Stat::following(&self.dir, format!("{of}/ns/user")).map(|stat| stat.ino);
+        namespace(&thread.to_string()) == namespace("self")
     }
 
     /// Where one of this process's descriptors is now.
@@ -141,11 +166,9 @@ impl Proc {
     pub(crate) fn status(&self, thread: u32) -> Result<Status> {
         let mut status = self.status.with(&self.dir, thread, Status::read)?;
         // Capabilities in another user namespace do not count in this one.
-        if status.credentials != self.own.credentials && !status.credentials.capabilities.is_empty() {
-            let theirs = Stat::following(&self.dir, format!("{thread}/ns/user"));
-            if theirs.map(|stat| stat.ino) != Stat::following(&self.dir, "self/ns/user").map(|stat| stat.ino) {
-                status.credentials.capabilities = CapabilitySet::empty();
-            }
+        let is_capable = status.credentials != self.own.credentials && !status.credentials.capabilities.is_empty();
+        if is_capable && !self.shares_user_namespace(thread) {
+            status.credentials.capabilities = CapabilitySet::empty();
         }
         Ok(status)
     }
@@ -194,8 +217,8 @@ mod tests {
     fn a_status_gives_the_ids_that_count_for_files() {
         let text = b"Name:\t\xffUid: 9\nUmask:\t0027\nTgid:\t41\nUid:\t1\t2\t3\t4\nGid:\t5\t6\t7\t8\n\
                      Groups:\t10 11 \nThreads:\t3\nCapEff:\t0000000000000009\n";
-        let Status { process, umask, threads, credentials } = Status::parse(text).unwrap();
-        assert_eq!((process, umask, threads), (41, 0o27, 3));
+        let Status { process, umask, credentials } = Status::parse(text).unwrap();
+        assert_eq!((process, umask), (41, 0o27));
         let capabilities = CapabilitySet::CHOWN | CapabilitySet::FOWNER;
         assert_eq!(credentials, Credentials { uid: 4, gid: 8, groups: vec![10, 11], capabilities });
         assert!(Status::parse(&text[..40]).is_none());

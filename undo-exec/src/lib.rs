@@ -28,6 +28,7 @@
 //! It is not a sandbox. Changes outside the root pass through, and are not undone.
 
 mod affinity;
+mod ancestry;
 mod answer;
 mod call;
 mod caller;
@@ -35,9 +36,11 @@ mod command;
 mod credentials;
 mod error;
 mod filter;
+mod in_flight;
 mod resolve;
 mod root;
 mod serve;
+mod stat;
 mod supervise;
 mod sys;
 mod table;

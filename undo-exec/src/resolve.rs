@@ -7,7 +7,7 @@ use rustix::io::{Errno, Result};
 
 use crate::call::At;
 use crate::caller::Caller;
-use crate::root::{Object, Stat};
+use crate::stat::{Object, Stat};
 
 const MAX_SYMLINKS: u32 = 40;
 const PROC_ROOT_INO: u64 = 1;
@@ -105,6 +105,7 @@ impl<'a> Walk<'a> {
             (_, None) => self.caller.descriptor(self.at.dir)?,
         };
         let mut names: Vec<&[u8]> = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).collect();
+        self.caller.names.borrow_mut().add(names.iter().copied());
         let name = names.pop().unwrap_or(b".").to_vec();
         let dir = self.descend(start, &names)?;
         if !dir.stat.is_dir() {
@@ -149,7 +150,7 @@ impl<'a> Walk<'a> {
         let must_be_dir = *must_be_dir;
         let found = match object.stat.kind {
             FileType::Symlink if last.follows || must_be_dir => self.follow(entry, &object, last)?,
-            _ => Found::Object(object),
+            _ => Found::Object(object.found_at(entry)),
         };
         match found {
             Found::Object(object) if must_be_dir && !object.stat.is_dir() => Err(Errno::NOTDIR),
@@ -165,6 +166,7 @@ impl<'a> Walk<'a> {
         if is_proc(&dir)? {
             if dir.stat.ino != PROC_ROOT_INO {
                 // Such a link leads to an open object, whatever its text says.
+                self.caller.has_followed_proc.set(true);
                 return Object::new(rustix::fs::openat(&dir.fd, name, HANDLE, Mode::empty())?).map(Found::Object);
             } else if name == b"self" || name == b"thread-self" {
                 return self.caller.own_directory(name != b"self").map(Found::Object);

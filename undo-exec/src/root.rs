@@ -1,16 +1,23 @@
 //! Telling where an object lies: beneath the root, in the store's own directory, or outside.
 
+use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
-use undo_fs::{STORE_DIR, Timestamp};
+use undo_fs::STORE_DIR;
 
-use crate::credentials::Proc;
+use crate::ancestry::Ancestry;
+use crate::credentials::{Proc, link_to};
+use crate::stat::{Object, Stat};
+use crate::sys;
+
+/// Up to this depth, each ending of a path in another mount is tried beneath the root.
+const MAX_ENDINGS: usize = 32;
 
 /// Whether this process runs under a [`crate::Command`] whose transaction is on `root`.
 ///
@@ -18,75 +25,6 @@ use crate::credentials::Proc;
 pub fn is_supervised(root: &Path) -> bool {
     // The kernel would say that no such name exists. A supervisor refuses every change in there first.
     rustix::fs::rmdir(root.join(STORE_DIR).join("is-supervised")) == Err(Errno::PERM)
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Stat {
-    pub(crate) device: (u32, u32),
-    pub(crate) mount: u64,
-    pub(crate) ino: u64,
-    pub(crate) born: Timestamp,
-    pub(crate) kind: FileType,
-    pub(crate) mode: u32,
-    pub(crate) uid: u32,
-    pub(crate) gid: u32,
-    pub(crate) links: u32,
-}
-
-impl Stat {
-    fn new(dir: impl AsFd, path: impl rustix::path::Arg, flags: AtFlags) -> Result<Stat> {
-        // Not the other times: asking for them makes the kernel's next update of them dearer.
-        let ids = StatxFlags::INO | StatxFlags::BTIME | StatxFlags::MNT_ID | StatxFlags::UID | StatxFlags::GID;
-        let raw = rustix::fs::statx(dir, path, flags, ids | StatxFlags::TYPE | StatxFlags::MODE | StatxFlags::NLINK)?;
-        Ok(Stat {
-            device: (raw.stx_dev_major, raw.stx_dev_minor),
-            mount: raw.stx_mnt_id,
-            ino: raw.stx_ino,
-            born: Timestamp { sec: raw.stx_btime.tv_sec, nsec: raw.stx_btime.tv_nsec },
-            kind: FileType::from_raw_mode(raw.stx_mode.into()),
-            mode: u32::from(raw.stx_mode) & 0o7777,
-            uid: raw.stx_uid,
-            gid: raw.stx_gid,
-            links: raw.stx_nlink,
-        })
-    }
-
-    pub(crate) fn of(fd: impl AsFd) -> Result<Stat> {
-        Stat::new(fd, c"", AtFlags::EMPTY_PATH)
-    }
-
-    pub(crate) fn following(dir: impl AsFd, path: impl rustix::path::Arg) -> Result<Stat> {
-        Stat::new(dir, path, AtFlags::empty())
-    }
-
-    /// What a name holds, if anything.
-    pub(crate) fn at(dir: impl AsFd, path: impl rustix::path::Arg) -> Result<Option<Stat>> {
-        match Stat::new(dir, path, AtFlags::SYMLINK_NOFOLLOW) {
-            Err(Errno::NOENT) => Ok(None),
-            stat => stat.map(Some),
-        }
-    }
-
-    pub(crate) fn is_dir(&self) -> bool {
-        self.kind == FileType::Directory
-    }
-
-    pub(crate) fn is(&self, other: &Stat) -> bool {
-        (self.device, self.ino) == (other.device, other.ino)
-    }
-}
-
-/// Anything in a filesystem, by an `O_PATH` descriptor.
-#[derive(Debug)]
-pub(crate) struct Object {
-    pub(crate) fd: OwnedFd,
-    pub(crate) stat: Stat,
-}
-
-impl Object {
-    pub(crate) fn new(fd: OwnedFd) -> Result<Object> {
-        Ok(Object { stat: Stat::of(&fd)?, fd })
-    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -128,15 +66,26 @@ fn strip<'a>(path: &'a [u8], dir: &[u8]) -> Option<&'a [u8]> {
     if rest.is_empty() { Some(rest) } else { rest.strip_prefix(b"/") }
 }
 
+fn with_line_feeds(mut escaped: &[u8]) -> Vec<u8> {
+    let mut path = Vec::new();
+    while let Some((&first, rest)) = escaped.split_first() {
+        let (byte, rest) = escaped.strip_prefix(br"\012").map_or((first, rest), |rest| (b'\n', rest));
+        path.push(byte);
+        escaped = rest;
+    }
+    path
+}
+
 pub(crate) struct Root {
     pub(crate) dir: Object,
+    pub(crate) ancestry: RefCell<Ancestry>,
     path: Vec<u8>,
 }
 
 impl Root {
     pub(crate) fn open(proc: &Proc, path: &Path) -> io::Result<Root> {
         let dir = rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Root { path: proc.path_of(&dir)?, dir: Object::new(dir)? })
+        Ok(Root { path: proc.path_of(&dir)?, dir: Object::new(dir)?, ancestry: RefCell::default() })
     }
 
     /// This process's descriptors for the store's directory and its entries. One of them bears its lock.
@@ -145,6 +94,8 @@ impl Root {
         for entry in std::fs::read_dir("/proc/self/fd")? {
             let entry = entry?;
             match std::fs::read_link(entry.path()) {
+                // The stash bears the locks of other commands, whose undo must not wait for this one.
+                Ok(path) if path == home.join("stash") => {}
                 Ok(path) if path.ancestors().take(2).any(|dir| dir == home) => {
                     locks.extend(entry.file_name().to_str().and_then(|name| name.parse::<RawFd>().ok()));
                 }
@@ -159,11 +110,59 @@ impl Root {
     }
 
     pub(crate) fn place_of(&self, proc: &Proc, object: &Object) -> Result<Place> {
-        let (own, path) = (&self.dir.stat, proc.path_of(&object.fd)?);
+        let (own, stat) = (&self.dir.stat, &object.stat);
+        let has_many_endings = |path: &[u8]| {
+            stat.mount != own.mount
+                && stat.device == own.device
+                && path.split(|&byte| byte == b'/').count() > MAX_ENDINGS
+        };
+        let path = match proc.path_of(&object.fd) {
+            Ok(path) if !has_many_endings(&path) => return self.place_by_path(proc, object, &path),
+            Ok(path) => Some(path),
+            Err(Errno::NAMETOOLONG) => None,
+            Err(errno) => return Err(errno),
+        };
+        match (&object.found_at, path) {
+            _ if stat.is(own) => Ok(Place::beneath(b"")),
+            // That directory has no `found_at`, so this goes one level deep.
+            (Some(entry), _) if !entry.is_dots() => Ok(self.place_of(proc, &entry.dir)?.join(&entry.name)),
+            _ if stat.is_dir() => {
+                let path = self.ancestry.borrow_mut().path_of(&self.dir, object)?;
+                Ok(path.map_or(Place::Outside, |path| Place::beneath(&path)))
+            }
+            (_, Some(path)) => self.place_by_path(proc, object, &path),
+            (_, None) => self.place_by_mapping(proc, object),
+        }
+    }
+
+    /// A file has no `..` to climb by. But the list of a process's mappings gives paths of any length.
+    fn place_by_mapping(&self, proc: &Proc, file: &Object) -> Result<Place> {
+        if file.stat.kind != FileType::RegularFile {
+            return Err(Errno::NAMETOOLONG);
+        }
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let readable = rustix::fs::open(link_to(&file.fd), flags, Mode::empty())?;
+        let (start, maps) =
+            sys::while_mapped(&readable, |address| (format!("{address:08x}-"), proc.read("self/maps")))?;
+        let maps = maps?;
+        let line = maps.split(|&byte| byte == b'\n').find(|line| line.starts_with(start.as_bytes()));
+        let path = line.and_then(|line| line.get(line.iter().position(|&byte| byte == b'/')?..));
+        let path = path.ok_or(Errno::NAMETOOLONG)?;
+        // The list shows a line feed as `\012`, and those four characters as they are.
+        let unescaped = with_line_feeds(path);
+        match self.place_by_path(proc, file, &unescaped)? {
+            Place::Inside(inside) if self.holds(&inside, &file.stat) => Ok(Place::Inside(inside)),
+            place if unescaped == path => Ok(place),
+            _ => self.place_by_path(proc, file, path),
+        }
+    }
+
+    fn place_by_path(&self, proc: &Proc, object: &Object, path: &[u8]) -> Result<Place> {
+        let own = &self.dir.stat;
         if object.stat.mount == own.mount {
             // Another program may move the root.
-            let rest = strip(&path, &self.path);
-            let rest = if rest.is_some() { rest } else { strip(&path, &proc.path_of(&self.dir.fd)?) };
+            let rest = strip(path, &self.path);
+            let rest = if rest.is_some() { rest } else { strip(path, &proc.path_of(&self.dir.fd)?) };
             return Ok(rest.map_or(Place::Outside, Place::beneath));
         }
         // A bind mount, or another namespace's, shows the same objects with another start to their paths.
@@ -176,12 +175,12 @@ impl Root {
             }
         }
         // The store refuses what is mounted beneath the root.
-        Ok(strip(&path, &self.path).map_or(Place::Outside, Place::beneath))
+        Ok(strip(path, &self.path).map_or(Place::Outside, Place::beneath))
     }
 
     /// Whether `path` is seen to lead to that object.
     pub(crate) fn holds(&self, path: &Path, object: &Stat) -> bool {
-        matches!(Stat::at(&self.dir.fd, path), Ok(Some(found)) if found.is(object))
+        matches!(Stat::at_any_depth(self.dir.fd.as_fd(), path.as_os_str().as_bytes()), Ok(Some(found)) if found.is(object))
     }
 
     /// Whether `dir` is the root, or a directory above it.

@@ -31,6 +31,13 @@ pub(crate) struct Policy {
     pub(crate) stop: Arc<AtomicUsize>,
 }
 
+impl Policy {
+    fn requested_stop(&self) -> Option<i32> {
+        let signal = self.stop.load(Ordering::Relaxed);
+        (signal != 0).then_some(if signal <= 64 { signal as i32 } else { libc::SIGKILL })
+    }
+}
+
 /// How far the command has got towards its end.
 struct Ending<'a> {
     policy: &'a Policy,
@@ -54,16 +61,25 @@ pub(crate) fn supervise(
         let answer = || answer_calls(&server, listener, keeper, &is_over);
         let answering = thread::Builder::new().spawn_scoped(scope, answer).map_err(Error::Supervisor)?;
         let status = watch(keeper, policy, || {
-            server.lock().keep_alive()?;
-            write_behind.advance(server.lock().changed_objects()).map_err(Error::Transaction)
+            // One call can take long, and a signal to stop must not wait for it.
+            let Some(mut server) = server.try_lock_for(TICK / 5) else { return Ok(()) };
+            server.keep_alive()?;
+            write_behind.advance(server.changed_objects()).map_err(Error::Transaction)
         });
         is_over.store(true, Ordering::SeqCst);
         drop(dismissal);
         let outlasted = outlast_strays(listener).map_err(Error::supervisor);
         answering.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(outlasted).and(status)
     });
-    let synced = write_behind.finish().map_err(Error::Transaction);
-    status.and_then(|status| synced.and_then(|()| server.lock().keep_alive()).map(|()| status))
+    let synced = write_behind.finish_unless(|| policy.requested_stop().is_some()).map_err(Error::Transaction);
+    let status = status.and_then(|status| synced.and_then(|()| server.lock().keep_alive()).map(|()| status));
+    match (status, policy.requested_stop()) {
+        (Err(Error::Transaction(cause)), Some(signal)) if cause.kind() == io::ErrorKind::Interrupted => {
+            Ok(ExitStatus::from_raw(signal))
+        }
+        (Ok(status), Some(signal)) if status.success() => Ok(ExitStatus::from_raw(signal)),
+        (status, _) => status,
+    }
 }
 
 /// Follows the command to its end, and calls `tick` a few times a second.
@@ -92,13 +108,8 @@ fn watch(keeper: &Keeper, policy: &Policy, mut tick: impl FnMut() -> Result<(), 
 }
 
 impl Ending<'_> {
-    fn requested_stop(&self) -> Option<i32> {
-        let signal = self.policy.stop.load(Ordering::Relaxed);
-        (signal != 0).then_some(if signal <= 64 { signal as i32 } else { libc::SIGKILL })
-    }
-
     fn advance(&mut self, now: Instant) -> io::Result<()> {
-        if let (None, Some(signal)) = (self.stopped_by, self.requested_stop()) {
+        if let (None, Some(signal)) = (self.stopped_by, self.policy.requested_stop()) {
             self.stopped_by = Some(signal);
             self.kill_at = Some(if self.status.is_some() { now } else { now + GRACE });
             if !is_from_terminal(signal) {
@@ -123,7 +134,7 @@ impl Ending<'_> {
     }
 
     fn verdict(&self) -> Option<ExitStatus> {
-        match (self.status?, self.stopped_by.or_else(|| self.requested_stop())) {
+        match (self.status?, self.stopped_by.or_else(|| self.policy.requested_stop())) {
             (status, Some(signal)) if status.success() || status.signal() == Some(libc::SIGKILL) => {
                 Some(ExitStatus::from_raw(signal))
             }

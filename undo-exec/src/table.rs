@@ -89,6 +89,7 @@ calls! {
     Fremovexattr 199 16,
     Removexattrat 466 466,
     FileSetattr 469 469,
+    LandlockRestrictSelf 446 446,
 }
 
 impl Syscall {

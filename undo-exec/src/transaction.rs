@@ -2,7 +2,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
-use undo_fs::Op;
+use undo_fs::{ErrorKind, Op, Xid};
 
 /// What a [`crate::Command`] needs of an open transaction, whether the store is in this process or in a daemon.
 ///
@@ -12,10 +12,14 @@ pub trait Transaction: Send {
     #[doc(hidden)]
     fn root(&self) -> &Path;
 
+    /// Its number.
+    #[doc(hidden)]
+    fn xid(&self) -> Xid;
+
     /// Applies one operation.
     ///
     /// An error with a [`raw_os_error`](io::Error::raw_os_error) is a refusal: the command gets that `errno`, and
-    /// goes on. Any other error stops the command.
+    /// goes on. Any other error stops the command, and [`io::ErrorKind::Interrupted`] says that it was cancelled.
     #[doc(hidden)]
     fn attempt(&mut self, op: &Op) -> io::Result<()>;
 
@@ -38,9 +42,16 @@ impl Transaction for undo_fs::Transaction {
         self.root()
     }
 
+    fn xid(&self) -> Xid {
+        self.xid()
+    }
+
     fn attempt(&mut self, op: &Op) -> io::Result<()> {
-        self.attempt(op)
-            .map_err(|error| error.raw_os_error().map_or_else(|| io::Error::other(error), io::Error::from_raw_os_error))
+        self.attempt(op).map_err(|error| match error.raw_os_error() {
+            Some(errno) => io::Error::from_raw_os_error(errno),
+            None if error.kind() == ErrorKind::Cancelled => io::Error::new(io::ErrorKind::Interrupted, error),
+            None => io::Error::other(error),
+        })
     }
 
     fn keep_alive(&mut self) -> io::Result<()> {

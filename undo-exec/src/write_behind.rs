@@ -33,7 +33,18 @@ impl WriteBehind {
         Ok(())
     }
 
-    pub(crate) fn finish(&mut self) -> io::Result<()> {
+    /// Waits for the sync that is under way. A command that `is_stopped` is not committed, and needs none.
+    pub(crate) fn finish_unless(&mut self, is_stopped: impl Fn() -> bool) -> io::Result<()> {
+        while self.syncing.as_ref().is_some_and(|syncing| !syncing.is_finished()) {
+            if is_stopped() {
+                return Ok(());
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        self.finish()
+    }
+
+    fn finish(&mut self) -> io::Result<()> {
         let Some(syncing) = self.syncing.take() else { return Ok(()) };
         let synced = syncing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         synced.map_err(|cause| io::Error::new(cause.kind(), format!("cannot sync the filesystem: {cause}")))

@@ -91,6 +91,28 @@ fn random_calls() {
     seeds().for_each(assert_same_as_native);
 }
 
+/// The supervisor makes these itself, since the program has a second thread.
+#[test]
+fn random_calls_outside_the_root() {
+    program(|out, seed| {
+        let copy = std::process::Command::new("sh").args(["-c", "mkdir ../copy && cp -a * ../copy"]).status();
+        assert!(copy.unwrap().success());
+        process::chdir("../copy").unwrap();
+        // It would lead back into the root.
+        fs::unlink("../outside/in").unwrap();
+        std::thread::spawn(|| std::thread::sleep(std::time::Duration::MAX));
+        let mut rng = fastrand::Rng::with_seed(seed);
+        (0..400).for_each(|_| random_call(out, &mut rng));
+        for path in ["", ".", "..", "./.", "../copy/.."] {
+            out.note(path, [fs::rmdir(path), fs::unlink(path), fs::rename(path, "z"), fs::rename("g", path)]);
+        }
+        let socket = UnixListener::bind("./socket").map(|socket| socket.local_addr().unwrap());
+        out.note("bind", (socket, fs::stat("socket").map(|stat| stat.st_mode)));
+        out.note("fchmod, a handle", fs::fchmod(fs::open(".", OFlags::PATH, mode(0)).unwrap(), mode(0o700)));
+    });
+    seeds().for_each(assert_same_as_native);
+}
+
 /// Without root the change of user fails, in both runs alike.
 #[test]
 fn random_calls_after_dropping_privileges() {

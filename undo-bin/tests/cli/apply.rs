@@ -46,7 +46,10 @@ fn start(root: &Path, rest: &str) -> Daemon {
 fn assert_rolled_back(root: &Path, mut child: Daemon, cause: &str) {
     let text = std::io::read_to_string(child.0.stderr.take().unwrap()).unwrap();
     assert!(text.contains(cause), "{text}");
-    assert_eq!((child.0.wait().unwrap().code(), root.join("first").exists()), (Some(1), false));
+    // On a slow machine a signal's deadline can come before the end of the undo.
+    let is_pending = text.contains("undo is still pending");
+    assert_eq!(child.0.wait().unwrap().code(), Some(if is_pending { 3 } else { 1 }));
+    assert!((!is_pending || run(root, &["recover"], "").0 == 0) && !root.join("first").exists());
 }
 
 fn locking(root: &Path) -> (Daemon, Client) {
@@ -61,8 +64,8 @@ fn a_signal_during_a_wait_rolls_back() {
     let (_daemon, client) = locking(dir.path());
     let child = start(dir.path(), r#"{"op": "create", "path": "conf"}"#);
     child.terminate();
-    drop(client);
     assert_rolled_back(dir.path(), child, "stopped by a signal");
+    drop(client);
 
     assert!(std::process::Command::new("mkfifo").arg(dir.path().join("conf")).status().unwrap().success());
     let child = start(dir.path(), COPY);

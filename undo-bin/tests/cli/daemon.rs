@@ -147,3 +147,41 @@ fn metrics_count_what_happened_and_systemd_hears_of_readiness() {
     }
     assert_eq!(text.matches("# TYPE").count(), text.matches("# HELP").count());
 }
+
+#[test]
+fn an_abstract_notify_socket_is_told_and_a_missing_one_stops_nothing() {
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixDatagram};
+    let dir = tempfile::tempdir().unwrap();
+    let (root, name) = (dir.path(), dir.path().to_str().unwrap());
+    let start = || {
+        Daemon::spawn(root, undo_bin(root, &["daemon", "--metrics", "off"]).env("NOTIFY_SOCKET", format!("@{name}")))
+    };
+    assert!(start().0.stop().contains("cannot notify"));
+
+    let systemd = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap();
+    let (_daemon, mut message) = (start(), [0; 7]);
+    systemd.recv(&mut message).unwrap();
+    assert_eq!(&message, b"READY=1");
+}
+
+#[test]
+fn connections_cannot_take_the_descriptors_that_undo_needs() {
+    let dir = tempfile::tempdir().unwrap();
+    let (root, ops) = (dir.path(), chmods(dir.path(), 300));
+    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let mut command = undo_bin(root, &["daemon", "--metrics", &address]);
+    let limit = rustix::process::Rlimit { current: Some(128), maximum: Some(128) };
+    // SAFETY: the closure makes one system call.
+    unsafe { command.pre_exec(move || Ok(rustix::process::setrlimit(rustix::process::Resource::Nofile, limit)?)) };
+    let (_daemon, mut client) = Daemon::spawn(root, &mut command);
+    leave_open(&mut client, &ops);
+
+    let _scrapers: Vec<_> = (0..120).map(|_| std::net::TcpStream::connect(&address).unwrap()).collect();
+    let mut others: Vec<_> = (0..200).map(|_| Client::connect(root.join(".undo/socket")).unwrap()).collect();
+    let refusals: Vec<_> = others.iter_mut().filter_map(|other| other.begin().err()).collect();
+    assert_eq!(refusals.len(), 195);
+    assert!(refusals.iter().all(|refusal| refusal.message.contains("the limit of 6 connections")), "{refusals:?}");
+    client.rollback(true).unwrap();
+    assert_eq!(changed(root), 0);
+}

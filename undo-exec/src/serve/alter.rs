@@ -1,5 +1,7 @@
 //! Changes to an object that exists: its length, mode, owner, times and xattrs.
 
+use std::path::Path;
+
 use rustix::fs::{self, Access, AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid, XattrFlags};
 use rustix::io::Errno;
 use undo_fs::{Extent, Op};
@@ -7,7 +9,8 @@ use undo_fs::{Extent, Op};
 use super::{DONE, Request, Served, Stop};
 use crate::call::{Change, Subject};
 use crate::credentials::link_to;
-use crate::root::{Object, Place, Stat};
+use crate::root::Place;
+use crate::stat::{Object, Stat};
 use crate::sys::Reply;
 
 /// How much of an object undo can already restore.
@@ -65,27 +68,46 @@ impl Request<'_> {
             // A file is not worth saving whole for a call that is going to fail.
             self.caller.act(|| fs::accessat(CWD, link_to(&object.fd), Access::WRITE_OK, AtFlags::EACCESS))?;
         }
-        match self.attempt(Op::Expose { path: path.clone(), extent: extent.clone() }) {
-            Ok(()) if self.root.holds(&path, &object.stat) => {}
+        self.save(&path, &object.stat, extent).map(|()| true)
+    }
+
+    fn save(&mut self, path: &Path, object: &Stat, extent: Extent) -> Served<()> {
+        match self.attempt(Op::Expose { path: path.into(), extent: extent.clone() }) {
+            Ok(()) if self.root.holds(path, object) => {}
             Ok(()) | Err(Stop::Fail(Errno::NOENT)) => return Err(Stop::Again),
             Err(stop) => return Err(stop),
         }
-        if let Some(flag) = self.saved.entry(object.stat.ino).or_default().flag(&extent) {
+        if let Some(flag) = self.saved.entry(object.ino).or_default().flag(&extent) {
             *flag = true;
         }
-        Ok(true)
+        Ok(())
+    }
+
+    /// Call it before the last name of a file is removed. If the command has opened the file for writing it may yet
+    /// change its mode or owner through the descriptor, and by then the store has no path to save them by.
+    pub(super) fn before_removing(&mut self, path: &Path, file: &Stat) -> Served<()> {
+        let saved = self.saved(file);
+        let mut extents =
+            [Extent::Mode, Extent::User, Extent::Group].into_iter().filter(|extent| !saved.covers(extent));
+        if saved.content && file.links == 1 {
+            extents.try_for_each(|extent| self.save(path, file, extent))
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn alter(&mut self, subject: &Subject, change: &Change) -> Served {
         let object = self.find(subject)?;
         let extent = match *change {
-            Change::Irreversible => return self.unless_inside(&object, Errno::OPNOTSUPP),
+            Change::Irreversible => return self.refuse_inside(&object),
             Change::Length(_) if object.stat.is_dir() => return Err(Errno::ISDIR.into()),
             Change::Length(_) if object.stat.kind != FileType::RegularFile => return Err(Errno::INVAL.into()),
             Change::Length(_) => Extent::Content,
             Change::Times(_) => Extent::Time,
-            Change::Owner(_, gid) if self.is_one_way(&object.stat, gid) => {
-                return self.unless_inside(&object, Errno::PERM);
+            Change::Owner(_, gid)
+                if self.is_one_way(&object.stat, gid) && self.place_of(&object)? != Place::Outside =>
+            {
+                return Err(Errno::PERM.into());
             }
             Change::Owner(u32::MAX, _) => Extent::Group,
             Change::Owner(_, u32::MAX) => Extent::User,
@@ -93,11 +115,16 @@ impl Request<'_> {
             Change::Mode(_) => Extent::Mode,
             Change::SetXattr { ref name, .. } | Change::RemoveXattr { ref name } => Extent::Xattr(name.clone()),
         };
-        if !self.expose(&object, extent)? || matches!(subject, Subject::Descriptor(_)) {
-            return Ok(Reply::Continue);
+        let is_ours = self.expose(&object, extent)?;
+        let make = |this: &mut Self| match *subject {
+            Subject::File(fd) if this.caller.is_mere_handle(fd)? => Err(Errno::BADF.into()),
+            _ => Ok(this.caller.act(|| apply(&object, change)).map(|()| DONE)?),
+        };
+        match subject {
+            Subject::File(_) | Subject::Descriptor(_) if self.caller.is_alone => Ok(Reply::Continue),
+            _ if is_ours => make(self),
+            _ => self.pass(&object, &[], make),
         }
-        self.caller.act(|| apply(&object, change))?;
-        Ok(DONE)
     }
 
     /// Whether undo could not give the object back to its group.
@@ -107,11 +134,11 @@ impl Request<'_> {
             && !self.saved(stat).is_made
     }
 
-    fn unless_inside(&self, object: &Object, errno: Errno) -> Served {
+    fn refuse_inside(&mut self, object: &Object) -> Served {
         match self.place_of(object)? {
-            Place::Outside => Ok(Reply::Continue),
+            Place::Outside => self.let_continue(&[]),
             Place::Home => Err(Errno::PERM.into()),
-            Place::Inside(_) | Place::Removed => Err(errno.into()),
+            Place::Inside(_) | Place::Removed => Err(Errno::OPNOTSUPP.into()),
         }
     }
 }

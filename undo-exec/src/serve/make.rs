@@ -1,7 +1,6 @@
 //! Making a new object: it is announced, made, and adopted, all before the caller can put anything in it.
 
 use std::ffi::OsStr;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -14,18 +13,10 @@ use super::{DONE, Request, Served, Stop};
 use crate::call::{At, New};
 use crate::credentials::link_to;
 use crate::resolve::{Entry, Walk};
-use crate::root::Stat;
-use crate::sys::Reply;
+use crate::stat::Stat;
 
 impl Request<'_> {
     pub(super) fn make(&mut self, at: &At, new: &New) -> Served {
-        match self.make_entry(at, new) {
-            Err(Stop::Fail(Errno::EXIST)) if matches!(new, New::Socket) => Err(Errno::ADDRINUSE.into()),
-            made => made,
-        }
-    }
-
-    fn make_entry(&mut self, at: &At, new: &New) -> Served {
         match *new {
             New::Symlink { ref target } if target.is_empty() => return Err(Errno::NOENT.into()),
             New::Node { mode, .. } => node_kind(mode).map(drop)?,
@@ -33,21 +24,26 @@ impl Request<'_> {
         }
         let entry = Walk::new(self.caller, at).entry()?;
         self.must_be_free(&entry, matches!(new, New::Dir { .. }))?;
-        let Some(path) = self.path_of(&entry)? else { return Ok(Reply::Continue) };
-        let (dir, name) = (&entry.dir.fd, &entry.name[..]);
-        match *new {
-            New::Dir { mode } => self.create(&entry, &path, mode, None, |mode| fs::mkdirat(dir, name, mode)),
-            New::Node { mode, device } => {
-                let kind = node_kind(mode)?;
-                self.create(&entry, &path, mode, None, |mode| fs::mknodat(dir, name, kind, mode, device.into()))
-            }
-            New::Symlink { ref target } => {
-                self.create(&entry, &path, 0, Some(target), |_| fs::symlinkat(&target[..], dir, name))
-            }
-            // Only the caller has the socket. Its file holds no data, so undo knows it by the announcement alone.
-            New::Socket => return self.announce(&entry, &path, None).map(|()| Reply::Continue),
-        }?;
-        Ok(DONE)
+        let (dir, name, path) = (&entry.dir.fd, &entry.name[..], self.path_of(&entry)?);
+        let path = path.as_deref();
+        let make = |this: &mut Self| {
+            match *new {
+                New::Dir { mode } => this.create(&entry, path, mode, None, |mode| fs::mkdirat(dir, name, mode)),
+                New::Node { mode, device } => {
+                    let kind = node_kind(mode)?;
+                    this.create(&entry, path, mode, None, |mode| fs::mknodat(dir, name, kind, mode, device.into()))
+                }
+                New::Symlink { ref target } => {
+                    this.create(&entry, path, 0, Some(target), |_| fs::symlinkat(&target[..], dir, name))
+                }
+            }?;
+            Ok(DONE)
+        };
+        match (path, new) {
+            (Some(_), _) => make(self),
+            (None, New::Symlink { .. }) => self.pass(&entry.dir, &[name], make),
+            (None, _) => self.pass(&entry.dir, &[], make),
+        }
     }
 
     pub(super) fn must_be_free(&self, entry: &Entry, is_for_dir: bool) -> Served<()> {
@@ -62,8 +58,8 @@ impl Request<'_> {
         self.caller.act(|| Stat::at(&entry.dir.fd, &entry.name[..]))
     }
 
-    /// Call it only for a name that has just been seen to be free.
-    fn announce(&mut self, entry: &Entry, path: &Path, target: Option<&[u8]>) -> Served<()> {
+    /// Call it only for a name that has just been seen to be free, and then call [`Request::settle`].
+    pub(super) fn announce(&mut self, entry: &Entry, path: &Path, target: Option<&[u8]>) -> Served<()> {
         let target = target.map(|text| OsStr::from_bytes(text).into());
         match self.attempt(Op::Announce { path: path.into(), parent: entry.dir.stat.ino, target }) {
             Err(Stop::Fail(Errno::STALE)) => Err(Stop::Again),
@@ -71,38 +67,48 @@ impl Request<'_> {
         }
     }
 
-    /// Has `fill` make something at `entry`, as the caller, with the mode that it is given. `target` is a symlink's.
+    /// Ends an announcement: the name now holds `made`, or was not filled.
+    pub(super) fn settle(&mut self, entry: &Entry, path: &Path, made: Option<Stat>) -> Served<()> {
+        let parent = entry.dir.stat.ino;
+        let op = match made {
+            Some(made) => {
+                Op::Adopt { path: path.into(), parent, ino: made.ino, born: made.born, is_dir: made.is_dir() }
+            }
+            None => Op::Retract { path: path.into(), parent },
+        };
+        // The store must hear of it even if the caller has been killed meanwhile.
+        self.txn.attempt(&op).map_err(Stop::fatal(path))?;
+        if let Some(made) = made {
+            self.saved.insert(made.ino, Saved::MADE);
+            self.root.ancestry.borrow_mut().arrived(&entry.dir.stat, &entry.name, &made);
+        }
+        Ok(())
+    }
+
+    /// Has `fill` make something at `entry`, as the caller, with the mode that it is given. `path` is `None` outside
+    /// the root, and `target` is a symlink's.
     pub(super) fn create<T>(
         &mut self,
         entry: &Entry,
-        path: &Path,
+        path: Option<&Path>,
         mode: u32,
         target: Option<&[u8]>,
         fill: impl FnOnce(Mode) -> Result<T>,
     ) -> Served<T> {
-        let (mode, withheld) = self.masked(entry, mode & 0o7777)?;
-        self.announce(entry, path, target)?;
-        let made = self.caller.act(|| fill(Mode::from_bits_retain(mode)))?;
-        // From here on an error would leave an object that the caller does not know of.
-        let fatal = |cause: io::Error| Stop::Fatal(io::Error::other(format!("{path:?}: {cause}")));
-        let mut settle = || {
-            let stat = Stat::at(&entry.dir.fd, &entry.name[..])?.ok_or(Errno::NOENT)?;
-            self.txn.attempt(&Op::Adopt {
-                path: path.into(),
-                parent: entry.dir.stat.ino,
-                ino: stat.ino,
-                born: stat.born,
-                is_dir: stat.is_dir(),
-            })?;
-            if withheld != 0 {
-                let mode = Mode::from_bits_retain(stat.mode | withheld);
-                fs::chmodat(&entry.dir.fd, &entry.name[..], mode, AtFlags::empty())?;
-            }
-            Ok(stat.ino)
-        };
-        let ino = settle().map_err(fatal)?;
-        self.saved.insert(ino, Saved::MADE);
-        Ok(made)
+        let (dir, name, (mode, withheld)) = (&entry.dir.fd, &entry.name[..], self.masked(entry, mode & 0o7777)?);
+        path.map_or(Ok(()), |path| self.announce(entry, path, target))?;
+        let filled = self.caller.act(|| fill(Mode::from_bits_retain(mode)));
+        let look = || Stat::at(dir, name)?.ok_or(Errno::NOENT);
+        if let Some(path) = path {
+            let made = filled.is_ok().then(look).transpose().map_err(Stop::fatal(path))?;
+            self.settle(entry, path, made)?;
+        }
+        let filled = filled?;
+        if withheld != 0 {
+            let widen = || fs::chmodat(dir, name, Mode::from_bits_retain(look()?.mode | withheld), AtFlags::empty());
+            widen().map_err(|errno| path.map_or(errno.into(), |path| Stop::fatal(path)(errno)))?;
+        }
+        Ok(filled)
     }
 
     /// `mode` under the caller's umask, and the bits of that which the supervisor's umask will withhold.

@@ -2,14 +2,18 @@
 //!
 //! The supervisor itself makes each change that names a path beneath the root, on the very object that it has had
 //! logged. Were the kernel to resolve the path again, another thread's rename could put an unlogged object there.
-//! For the same reason a path that does not resolve fails here, and is not passed on.
+//! For the same reason a path that does not resolve fails here, and is not passed on. [`pass`] has the rules for
+//! the calls that are.
 
 mod alter;
+mod bind;
 mod make;
 mod names;
 mod open;
+mod pass;
 
 use std::io;
+use std::path::{Path, PathBuf};
 
 use foldhash::HashMap;
 use rustix::io::Errno;
@@ -19,8 +23,10 @@ use crate::affinity::Affinity;
 use crate::call::{Call, Subject};
 use crate::caller::Caller;
 use crate::credentials::Proc;
+use crate::in_flight::{InFlight, Watch};
 use crate::resolve::{Entry, Last, Walk};
-use crate::root::{Object, Place, Root};
+use crate::root::{Place, Root};
+use crate::stat::Object;
 use crate::sys::{Listener, Notification, Reply};
 use crate::table::Syscall;
 use crate::{Error, Transaction};
@@ -32,7 +38,7 @@ const MAX_TRIES: usize = 16;
 /// Why a call gets no ordinary reply.
 enum Stop {
     Fail(Errno),
-    /// While it waited for a lock, its path came to lead elsewhere.
+    /// While it waited for a lock or for another call, its path came to lead elsewhere.
     Again,
     Fatal(io::Error),
 }
@@ -40,6 +46,16 @@ enum Stop {
 impl From<Errno> for Stop {
     fn from(errno: Errno) -> Stop {
         Stop::Fail(errno)
+    }
+}
+
+impl Stop {
+    /// For an error that leaves an object at `path` which the caller or the store does not know of.
+    fn fatal<E: Into<io::Error>>(path: &Path) -> impl Fn(E) -> Stop {
+        move |cause| {
+            let cause = cause.into();
+            Stop::Fatal(io::Error::new(cause.kind(), format!("{path:?}: {cause}")))
+        }
     }
 }
 
@@ -54,6 +70,9 @@ pub(crate) struct Server<'a> {
     /// By inode. The stash keeps each of them alive, so no number is reused.
     saved: HashMap<u64, Saved>,
     affinity: Affinity,
+    in_flight: InFlight,
+    /// Whether some process has taken on Landlock rules, which would not bind the supervisor.
+    is_confined: bool,
     has_warned: bool,
 }
 
@@ -63,6 +82,9 @@ struct Request<'a> {
     root: &'a Root,
     saved: &'a mut HashMap<u64, Saved>,
     affinity: &'a mut Affinity,
+    in_flight: &'a mut InFlight,
+    is_confined: &'a mut bool,
+    watch: Watch<'a>,
     caller: &'a Caller<'a>,
     listener: &'a Listener,
     notification: &'a Notification,
@@ -72,7 +94,8 @@ impl<'a> Server<'a> {
     pub(crate) fn new(txn: &'a mut dyn Transaction) -> io::Result<Self> {
         let proc = Proc::new()?;
         let root = Root::open(&proc, txn.root())?;
-        Ok(Server { txn, proc, root, saved: HashMap::default(), affinity: Affinity::default(), has_warned: false })
+        let (saved, affinity, in_flight) = Default::default();
+        Ok(Server { txn, proc, root, saved, affinity, in_flight, is_confined: false, has_warned: false })
     }
 
     pub(crate) fn root(&self) -> &Root {
@@ -80,6 +103,7 @@ impl<'a> Server<'a> {
     }
 
     pub(crate) fn keep_alive(&mut self) -> Result<(), Error> {
+        self.root.ancestry.get_mut().doubt();
         self.txn.keep_alive().map_err(Error::Transaction)
     }
 
@@ -88,12 +112,21 @@ impl<'a> Server<'a> {
         self.saved.len()
     }
 
-    pub(crate) fn serve(&mut self, listener: &Listener, notification: &Notification) -> Result<(), Error> {
-        let caller = &Caller::new(&self.proc, notification.thread);
+    /// `waiting` has the calls that are received and not yet served.
+    pub(crate) fn serve(
+        &mut self,
+        listener: &Listener,
+        notification: &Notification,
+        waiting: &[Notification],
+    ) -> Result<(), Error> {
         let syscall = Syscall::from_number(notification.number).ok_or(Errno::NOSYS);
-        let (txn, root, saved, affinity) = (&mut *self.txn, &self.root, &mut self.saved, &mut self.affinity);
+        let Server { txn, proc, root, saved, affinity, in_flight, is_confined, .. } = self;
+        let caller = &Caller::new(proc, notification.thread);
         affinity.note_call(caller.thread);
-        let mut request = Request { txn, root, saved, affinity, caller, listener, notification };
+        in_flight.note_call(caller.thread);
+        let (txn, watch) = (&mut **txn, Watch { proc, waiting });
+        let mut request =
+            Request { txn, root, saved, affinity, in_flight, is_confined, watch, caller, listener, notification };
         let call = syscall.and_then(|syscall| request.decode(syscall));
         if matches!(call, Err(Errno::PERM)) && !std::mem::replace(&mut self.has_warned, true) {
             tracing::warn!(pid = caller.thread, "a process whose memory cannot be read may change no file");
@@ -117,23 +150,34 @@ impl Request<'_> {
     fn decode(&self, syscall: Syscall) -> Result<Call, Errno> {
         // Archivers make up to three such calls for each file.
         let altered = Call::altered_descriptor(syscall, self.notification.args);
-        if altered.is_some_and(|fd| self.caller.stat(fd).is_ok_and(|stat| self.saved(&stat).is_made)) {
+        let is_made = |fd| self.caller.stat(fd).is_ok_and(|stat| self.saved(&stat).is_made);
+        if self.caller.is_alone && altered.is_some_and(is_made) {
             return Ok(Call::Harmless);
         }
         Call::decode(self.caller, syscall, self.notification.args)
     }
 
     fn answer(&mut self, call: &Call) -> Served {
-        match call {
+        let served = match call {
             Call::Open(open) => self.open(open),
             Call::Make(at, new) => self.make(at, new),
+            Call::Bind(socket, at) => self.bind(*socket, at),
             Call::Link(from, to) => self.link(from, to),
             Call::Rename(from, to, flag) => self.rename(from, to, *flag),
             Call::Unlink(at) => self.remove(at, false),
             Call::Rmdir(at) => self.remove(at, true),
             Call::Alter(subject, change) => self.alter(subject, change),
+            Call::Confine => {
+                *self.is_confined = true;
+                Ok(Reply::Continue)
+            }
+            Call::Idle => Ok(DONE),
             Call::Harmless => Ok(Reply::Continue),
+        };
+        if matches!(served, Err(Stop::Again)) {
+            self.root.ancestry.borrow_mut().doubt();
         }
+        served
     }
 
     fn attempt(&mut self, op: Op) -> Served<()> {
@@ -143,7 +187,7 @@ impl Request<'_> {
 
     fn find(&self, subject: &Subject) -> Served<Object> {
         Ok(match subject {
-            Subject::Descriptor(fd) => Object::new(self.caller.descriptor(*fd)?),
+            Subject::File(fd) | Subject::Descriptor(fd) => Object::new(self.caller.descriptor(*fd)?),
             Subject::Path { at, follows } => {
                 Walk::new(self.caller, at).find(Last { follows: *follows, creates: false })?.existing()
             }
@@ -155,7 +199,7 @@ impl Request<'_> {
     }
 
     /// The path in the root of a name that is to be filled or emptied, or `None` if it is outside.
-    fn path_of(&self, entry: &Entry) -> Served<Option<std::path::PathBuf>> {
+    fn path_of(&self, entry: &Entry) -> Served<Option<PathBuf>> {
         match self.place_of(&entry.dir)?.join(&entry.name) {
             Place::Outside => Ok(None),
             Place::Inside(_) if entry.dir.stat.links == 0 => Err(Errno::NOENT.into()),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rustix::fs::{self, Access, AtFlags, CWD, FileType};
+use rustix::fs::{self, Access, AtFlags, CWD, FileType, RenameFlags};
 use rustix::io::{Errno, Result};
 use undo_fs::{Op, RenameFlag};
 
@@ -10,8 +10,8 @@ use super::{DONE, Request, Served};
 use crate::call::{At, Subject};
 use crate::credentials::link_to;
 use crate::resolve::{Entry, STICKY, Walk};
-use crate::root::{Object, Place, Stat};
-use crate::sys::Reply;
+use crate::root::Place;
+use crate::stat::{Object, Stat};
 
 /// The store treats a trailing slash as the kernel does.
 fn as_given(mut path: PathBuf, entry: &Entry) -> PathBuf {
@@ -21,39 +21,78 @@ fn as_given(mut path: PathBuf, entry: &Entry) -> PathBuf {
     path
 }
 
+/// The last component, with its trailing slash if it had one.
+fn name_as_given(entry: &Entry) -> Vec<u8> {
+    [&entry.name[..], if entry.must_be_dir { b"/" } else { b"" }].concat()
+}
+
+/// Renames between the directories that were resolved.
+fn rename_entries(from: &Entry, to: &Entry, flag: Option<RenameFlag>) -> Result<()> {
+    let flags = match flag {
+        Some(RenameFlag::NoReplace) => RenameFlags::NOREPLACE,
+        Some(RenameFlag::Exchange) => RenameFlags::EXCHANGE,
+        _ => RenameFlags::empty(),
+    };
+    fs::renameat_with(&from.dir.fd, name_as_given(from), &to.dir.fd, name_as_given(to), flags)
+}
+
 impl Request<'_> {
     pub(super) fn remove(&mut self, at: &At, is_rmdir: bool) -> Served {
         let entry = Walk::new(self.caller, at).entry()?;
+        let make = |this: &mut Self| {
+            let flags = if is_rmdir { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+            // Only the error tells `/` from `/.`.
+            let name = if at.path.iter().all(|&byte| byte == b'/') { at.path.clone() } else { name_as_given(&entry) };
+            Ok(this.caller.act(|| fs::unlinkat(&entry.dir.fd, name, flags)).map(|()| DONE)?)
+        };
         if entry.is_dots() {
-            return Ok(Reply::Continue);
+            // It fails, and the kernel knows how.
+            return make(self);
         }
-        let Some(path) = self.path_of(&entry)? else { return Ok(Reply::Continue) };
+        let Some(path) = self.path_of(&entry)? else {
+            if is_rmdir && let Ok(Some(victim)) = self.occupant(&entry) {
+                self.root.ancestry.borrow_mut().removed(&victim);
+            }
+            return self.pass(&entry.dir, &[&entry.name], make);
+        };
+        self.before_changing(&[&entry.name])?;
         let victim = self.occupant(&entry)?.ok_or(Errno::NOENT)?;
         if is_rmdir || !entry.must_be_dir {
             self.may_change(&entry, Some(&victim))?;
+            self.before_removing(&path, &victim)?;
         }
         self.attempt(if is_rmdir { Op::Rmdir { path } } else { Op::Unlink { path: as_given(path, &entry) } })?;
+        self.root.ancestry.borrow_mut().removed(&victim);
         Ok(DONE)
     }
 
     pub(super) fn rename(&mut self, from: &At, to: &At, flag: Option<RenameFlag>) -> Served {
         let look = |at| Walk::new(self.caller, at).entry().and_then(|entry| Ok((self.occupant(&entry)?, entry)));
         let ((moved, from), (replaced, to)) = (look(from)?, look(to)?);
+        let make = |this: &mut Self| Ok(this.caller.act(|| rename_entries(&from, &to, flag)).map(|()| DONE)?);
         if from.is_dots() || to.is_dots() {
-            return Ok(Reply::Continue);
+            // It fails, and the kernel knows how.
+            return make(self);
         } else if from.dir.stat.mount != to.dir.stat.mount {
             return Err(Errno::XDEV.into());
         }
         let paths = (self.path_of(&from)?, self.path_of(&to)?);
         let moved = moved.ok_or(Errno::NOENT)?;
         let swapped = replaced.filter(|_| flag == Some(RenameFlag::Exchange));
+        // A directory that moves gives `..` another meaning.
+        let moves_dir = moved.is_dir() || swapped.is_some_and(|swapped| swapped.is_dir());
+        let changes = &[&from.name[..], &to.name, b".."][..if moves_dir { 3 } else { 2 }];
+        if let Some(replaced) = replaced.filter(|_| flag != Some(RenameFlag::NoReplace) && paths.1.is_none()) {
+            self.root.ancestry.borrow_mut().removed(&replaced);
+        }
         let (from_path, to_path) = match paths {
             (Some(from), Some(to)) => (from, to),
             // Recovery looks for the store where it was.
             (None, None) if [moved].iter().chain(&swapped).any(|dir| self.root.lies_in(dir)) => {
                 return Err(Errno::BUSY.into());
             }
-            (None, None) => return Ok(Reply::Continue),
+            (None, None) if flag.is_none() => return self.let_continue(changes),
+            (None, None) => return self.pass(&from.dir, changes, make),
             _ => return Err(Errno::XDEV.into()),
         };
         let flag = flag.ok_or(Errno::INVAL)?;
@@ -77,7 +116,18 @@ impl Request<'_> {
                 }
             }
         }
+        if let Some(replaced) = replaced.filter(|_| flag == RenameFlag::Replace) {
+            self.before_removing(&to_path, &replaced)?;
+        }
+        self.before_changing(changes)?;
         self.attempt(Op::Rename { from: as_given(from_path, &from), to: as_given(to_path, &to), flag })?;
+        let mut ancestry = self.root.ancestry.borrow_mut();
+        match (swapped, replaced) {
+            (Some(swapped), _) => ancestry.arrived(&from.dir.stat, &from.name, &swapped),
+            (None, Some(replaced)) => ancestry.removed(&replaced),
+            (None, None) => {}
+        }
+        ancestry.arrived(&to.dir.stat, &to.name, &moved);
         Ok(DONE)
     }
 
@@ -86,18 +136,17 @@ impl Request<'_> {
         self.must_be_free(&entry, false)?;
         let (place, to) = (self.place_of(&object)?, self.path_of(&entry)?);
         let is_unnamed = object.stat.links == 0;
+        let link = || fs::linkat(CWD, link_to(&object.fd), &entry.dir.fd, &entry.name[..], AtFlags::SYMLINK_FOLLOW);
         let (from, to) = match (place, to) {
             (Place::Home, _) => return Err(Errno::PERM.into()),
             (Place::Removed, _) => return Err(Errno::NOENT.into()),
             (place, None) if place == Place::Outside && !self.saved(&object.stat).is_made || is_unnamed => {
-                return Ok(Reply::Continue);
+                return self.pass(&entry.dir, &[&entry.name], |this| Ok(this.caller.act(link).map(|()| DONE)?));
             }
             (Place::Inside(from), Some(to)) if self.root.holds(&from, &object.stat) => (from, to),
             // An `O_TMPFILE` has no past to keep, and its descriptor shows no path even once it has one.
             (_, Some(to)) if is_unnamed || self.saved(&object.stat).is_made => {
-                let link =
-                    |_| fs::linkat(CWD, link_to(&object.fd), &entry.dir.fd, &entry.name[..], AtFlags::SYMLINK_FOLLOW);
-                return self.create(&entry, &to, 0, None, link).map(|()| DONE);
+                return self.create(&entry, Some(&to), 0, None, |_| link()).map(|()| DONE);
             }
             _ => return Err(Errno::XDEV.into()),
         };

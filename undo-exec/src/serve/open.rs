@@ -1,17 +1,22 @@
 //! Opening a file to write it, or to make it.
 
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
-use rustix::fs::{self, FileType, Mode, OFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use undo_fs::{Extent, Op};
 
 use super::{Request, Served, Stop};
 use crate::call::Open;
 use crate::credentials::link_to;
-use crate::resolve::{Entry, Found, Last, Walk};
-use crate::root::{Object, Place};
+use crate::resolve::{Entry, Found, Last, STICKY, Walk};
+use crate::root::Place;
+use crate::stat::Object;
 use crate::sys::Reply;
+
+/// The major number of `/dev/null`, `/dev/zero` and their like, which are the same to whoever opens them.
+const MEMORY_DEVICES: u32 = 1;
 
 impl Request<'_> {
     pub(super) fn open(&mut self, open: &Open) -> Served {
@@ -27,26 +32,44 @@ impl Request<'_> {
     }
 
     fn open_existing(&mut self, object: &Object, flags: OFlags) -> Served {
-        if flags.contains(OFlags::TMPFILE) {
-            // Such a file is no change until it is linked.
-            return match self.place_of(object)? {
-                Place::Home | Place::Removed => Err(Errno::PERM.into()),
-                Place::Outside | Place::Inside(_) => Ok(Reply::Continue),
-            };
-        } else if object.stat.kind != FileType::RegularFile || flags.contains(OFlags::DIRECTORY) {
+        if flags.contains(OFlags::TMPFILE) && matches!(self.place_of(object)?, Place::Home | Place::Removed) {
+            return Err(Errno::PERM.into());
+        } else if flags.contains(OFlags::DIRECTORY) {
+            // Wherever its path leads, it opens no file that has a name. An `O_TMPFILE` is no change until it is linked.
             return Ok(Reply::Continue);
         }
-        let is_ours = match flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC) {
-            true => self.expose(object, Extent::Content)?,
-            false => self.place_of(object)? != Place::Outside,
+        let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
+        let is_ours = match object.stat.kind {
+            FileType::RegularFile if writes || flags.contains(OFlags::TRUNC) => self.expose(object, Extent::Content)?,
+            FileType::RegularFile => self.place_of(object)? != Place::Outside,
+            FileType::Fifo if writes => false,
+            FileType::CharacterDevice if object.stat.driver == MEMORY_DEVICES => false,
+            // Such an open may wait for long, or depend on who makes it, as that of `/dev/tty` does.
+            FileType::Fifo | FileType::CharacterDevice | FileType::BlockDevice => return self.let_continue(&[]),
+            FileType::Directory => return Err(Errno::ISDIR.into()),
+            FileType::Symlink => return Err(Errno::LOOP.into()),
+            FileType::Socket | FileType::Unknown => false,
         };
-        if !is_ours {
-            return Ok(Reply::Continue);
+        // Only the kernel knows whether `fs.protected_regular` and `fs.protected_fifos` refuse it.
+        let is_in_sticky_dir = object.found_at.as_ref().is_some_and(|entry| entry.dir.stat.mode & STICKY != 0);
+        if is_ours {
+            self.reopen(object, flags)
+        } else if flags.contains(OFlags::CREATE)
+            && is_in_sticky_dir
+            && self.caller.credentials()?.uid != object.stat.uid
+        {
+            self.let_continue(&[])
+        } else {
+            self.pass(object, &[], |this| this.reopen(object, flags))
         }
-        // The supervisor cannot wait for a lease to be broken, since it may have to serve the holder first.
-        let own_flags = flags.difference(OFlags::CREATE | OFlags::EXCL | OFlags::NOFOLLOW) | OFlags::CLOEXEC;
+    }
+
+    fn reopen(&mut self, object: &Object, flags: OFlags) -> Served {
+        let own_flags = flags.difference(OFlags::EXCL | OFlags::NOFOLLOW | OFlags::CREATE) | OFlags::CLOEXEC;
         match self.caller.act(|| fs::open(link_to(&object.fd), own_flags | OFlags::NONBLOCK, Mode::empty())) {
-            Err(Errno::AGAIN) => Ok(Reply::Continue),
+            // The supervisor cannot wait for a lease's holder or a FIFO's reader, since it may have to serve them first.
+            Err(Errno::AGAIN) => self.let_continue(&[]),
+            Err(Errno::NXIO) if object.stat.kind == FileType::Fifo => self.let_continue(&[]),
             opened => {
                 let file = opened?;
                 fs::fcntl_setfl(&file, flags)?;
@@ -56,22 +79,32 @@ impl Request<'_> {
     }
 
     fn open_new(&mut self, entry: &Entry, open: &Open) -> Served {
-        let Some(path) = self.path_of(entry)? else { return Ok(Reply::Continue) };
-        let flags = open.flags | OFlags::EXCL | OFlags::CLOEXEC;
-        let create = |mode| fs::openat(&entry.dir.fd, &entry.name[..], flags, mode);
-        let file = match self.create(entry, &path, open.mode, None, create) {
+        match self.path_of(entry)? {
+            Some(path) => self.create_file(entry, Some(&path), open),
+            None => self.pass(&entry.dir, &[], |this| this.create_file(entry, None, open)),
+        }
+    }
+
+    /// `path` is `None` outside the root.
+    fn create_file(&mut self, entry: &Entry, path: Option<&Path>, open: &Open) -> Served {
+        let (dir, name, flags) = (&entry.dir.fd, &entry.name[..], open.flags | OFlags::EXCL | OFlags::CLOEXEC);
+        let file = match self.create(entry, path, open.mode, None, |mode| fs::openat(dir, name, flags, mode)) {
             Err(Stop::Fail(Errno::EXIST)) => return Err(Stop::Again),
             created => created?,
         };
-        match self.hand_over(file, open.flags) {
-            // The kernel would have found that out before it made the file.
-            Err(Stop::Fail(Errno::MFILE)) => self.attempt(Op::Unlink { path }).and(Err(Errno::MFILE.into())),
-            handed => handed,
+        let handed = self.hand_over(file, open.flags);
+        // The kernel would have found that out before it made the file.
+        if let Err(Stop::Fail(Errno::MFILE)) = handed {
+            match path {
+                Some(path) => self.attempt(Op::Unlink { path: path.into() })?,
+                None => self.caller.act(|| fs::unlinkat(dir, name, AtFlags::empty()))?,
+            }
         }
+        handed
     }
 
     fn hand_over(&mut self, file: OwnedFd, flags: OFlags) -> Served {
         let give = || self.listener.give(self.notification, file, flags.contains(OFlags::CLOEXEC));
-        Ok(Reply::Return(if self.caller.is_known_alone() { self.affinity.together(give) } else { give() }?))
+        Ok(Reply::Return(if self.caller.is_alone { self.affinity.together(give) } else { give() }?))
     }
 }

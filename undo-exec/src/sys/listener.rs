@@ -26,6 +26,8 @@ pub(crate) enum Reply {
     /// The supervisor has made it, with this result.
     Return(i64),
     Fail(Errno),
+    /// The caller has its reply already.
+    Sent,
 }
 
 #[derive(Debug)]
@@ -136,6 +138,7 @@ impl Listener {
     /// A caller that has been killed needs no reply.
     pub(crate) fn reply(&self, call: &Notification, reply: Reply) -> Result<()> {
         let (val, error, flags) = match reply {
+            Reply::Sent => return Ok(()),
             Reply::Continue => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Reply::Return(value) => (value, 0, 0),
             Reply::Fail(errno) => (0, -errno.raw_os_error(), 0),

@@ -9,7 +9,7 @@ mod spawn;
 
 pub(crate) use channel::Message;
 pub(crate) use listener::{Listener, Notification, Reply};
-pub(crate) use raw::{read_memory, set_fs_ids};
+pub(crate) use raw::{read_memory, set_fs_ids, while_mapped, with_own_directory};
 pub(crate) use spawn::{Keeper, spawn};
 
 /// The result of a C call that returns -1 and sets `errno`.

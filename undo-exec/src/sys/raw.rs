@@ -1,6 +1,9 @@
-//! Calls that `rustix` does not have.
+//! Calls that `rustix` does not have, or has only as `unsafe`.
+
+use std::os::fd::OwnedFd;
 
 use rustix::io::{Errno, Result};
+use rustix::{mm, thread};
 
 use super::check;
 
@@ -24,4 +27,23 @@ pub(crate) fn set_fs_ids(uid: u32, gid: u32) -> Result<()> {
         (libc::setfsuid(uid) as u32, libc::setfsgid(gid) as u32)
     };
     if achieved == (uid, gid) { Ok(()) } else { Err(Errno::PERM) }
+}
+
+/// Runs `work` on a thread whose working directory and umask are its own. `None` if no such thread can be had.
+pub(crate) fn with_own_directory<T: Send>(work: impl FnOnce() -> T + Send) -> Option<T> {
+    // SAFETY: the descriptor table stays shared, so every descriptor keeps its meaning on this thread.
+    let unshared = || unsafe { thread::unshare_unsafe(thread::UnshareFlags::FS) }.ok().map(|()| work());
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, unshared).ok()?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// Runs `look` while `file` is mapped, and gives it the mapping's address.
+pub(crate) fn while_mapped<T>(file: &OwnedFd, look: impl FnOnce(usize) -> T) -> Result<T> {
+    // SAFETY: the kernel chooses a free address, and nothing can be read or written there.
+    let address = unsafe { mm::mmap(std::ptr::null_mut(), 1, mm::ProtFlags::empty(), mm::MapFlags::PRIVATE, file, 0) }?;
+    let seen = look(address.addr());
+    // SAFETY: it is the mapping above, to which nothing refers.
+    unsafe { mm::munmap(address, 1) }.map(|()| seen)
 }

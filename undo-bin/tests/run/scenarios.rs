@@ -1,122 +1,19 @@
-//! `undo-bin run`, as a user meets it.
-#![allow(clippy::unwrap_used, reason = "a test's helper fails its test")]
+//! The ordinary life of a run, and its ends.
 
-#[path = "../../undo-exec/tests/common/tree.rs"]
-#[allow(dead_code, reason = "it is shared")]
-mod tree;
-
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output, Stdio};
+use std::fs::File;
+use std::io::{Read, Write};
+use std::process::Stdio;
 
 use rustix::process::{Pid, Signal};
 use rustix::pty::{self, OpenptFlags};
 use serde_json::{Value, json};
-use tempfile::TempDir;
-use tree::Tree;
 
-const UNDO_BIN: &str = env!("CARGO_BIN_EXE_undo-bin");
-
-/// It writes through a descriptor that is already open, from a session of its own, and prints its process's number.
-const WRITER: &str =
-    "setsid sh -c 'trap \"\" HUP INT TERM; exec 3>>log; echo x >&3; echo $$; while :; do echo x >&3; done' &";
-
-struct Site {
-    dir: TempDir,
-    root: PathBuf,
-    before: Tree,
-    daemon: Option<Child>,
-}
-
-impl Site {
-    fn new() -> Site {
-        let dir = tempfile::tempdir().unwrap();
-        let root = dir.path().join("root");
-        fs::create_dir(&root).unwrap();
-        for name in ["conf", "log", "mapped"] {
-            fs::write(root.join(name), "old\n").unwrap();
-        }
-        Site { before: Tree::read(&root).unwrap(), dir, root, daemon: None }
-    }
-
-    fn alone_and_with_a_daemon() -> [Site; 2] {
-        let mut served = Site::new();
-        served.daemon = Some(served.undo(&["daemon", "--metrics", "off"]).stderr(Stdio::null()).spawn().unwrap());
-        while undo_rpc::Client::find(&served.root).unwrap().is_none() {
-            assert!(served.daemon.as_mut().unwrap().try_wait().unwrap().is_none());
-            std::thread::yield_now();
-        }
-        [Site::new(), served]
-    }
-
-    fn command(&self, program: impl AsRef<Path>) -> Command {
-        let mut command = Command::new(program.as_ref());
-        command.current_dir(&self.root).env("UNDO_ROOT", &self.root).env("UNDO_BIN", UNDO_BIN).stdin(Stdio::null());
-        command
-    }
-
-    fn undo(&self, args: &[&str]) -> Command {
-        let mut command = self.command(UNDO_BIN);
-        command.args(args);
-        command
-    }
-
-    /// The exit status, standard output and standard error.
-    fn call(&self, args: &[&str]) -> (i32, String, String) {
-        outcome(self.undo(args).output().unwrap())
-    }
-
-    fn sh(&self, script: &str) -> (i32, String, String) {
-        self.call(&["run", "--", "sh", "-c", script])
-    }
-
-    /// Starts a run, and returns once it has printed a line.
-    fn start(&self, script: &str) -> (Child, String) {
-        let mut command = self.undo(&["run", "--", "sh", "-c", script]);
-        command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
-        let (mut child, mut line) = (command.spawn().unwrap(), String::new());
-        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        (child, line.trim().into())
-    }
-
-    fn compile(&self, source: &str, flags: &[&str]) -> PathBuf {
-        let (c, program) = (self.dir.path().join("program.c"), self.dir.path().join("program"));
-        fs::write(&c, source).unwrap();
-        assert!(Command::new("cc").args(flags).arg(c).arg("-o").arg(&program).status().unwrap().success());
-        program
-    }
-
-    fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.root.join(name)).unwrap()
-    }
-
-    fn assert_unchanged(&self) {
-        assert_eq!(self.before.differences(&Tree::read(&self.root).unwrap()), "");
-    }
-}
-
-impl Drop for Site {
-    fn drop(&mut self) {
-        if let Some(daemon) = &mut self.daemon {
-            daemon.kill().and_then(|()| daemon.wait()).unwrap();
-        }
-    }
-}
-
-fn outcome(Output { status, stdout, stderr }: Output) -> (i32, String, String) {
-    (status.code().unwrap(), String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap())
-}
-
-fn assert_gone(pid: &str) {
-    assert!(!Path::new("/proc").join(pid.parse::<u32>().unwrap().to_string()).exists());
-}
+use crate::site::{Site, UNDO_BIN, WRITER, assert_gone, outcome};
 
 #[test]
 fn scenario_28_sed_redirection_mmap_and_a_static_binary_are_undone() {
     for site in Site::alone_and_with_a_daemon() {
-        site.compile(include_str!("programs/static_mmap.c"), &["-static", "-nostdlib", "-fno-stack-protector"]);
+        site.compile(include_str!("../programs/static_mmap.c"), &["-static", "-nostdlib", "-fno-stack-protector"]);
         let script = "sed -i s/old/new/ conf && echo more >> log && echo made > new && ../program && cat *";
         let (status, out, err) = site.sh(&format!("{script}; exit 7"));
         assert_eq!((status, &*out), (7, "new\nold\nmore\nMld\nmade\n"));
@@ -157,7 +54,7 @@ fn scenario_29_a_background_child_cannot_write_after_the_supervisor_is_killed() 
 #[test]
 fn scenario_30_without_the_filter_the_command_is_not_run() {
     let site = Site::new();
-    let mut command = site.command(site.compile(include_str!("programs/without_seccomp.c"), &[]));
+    let mut command = site.command(site.compile(include_str!("../programs/without_seccomp.c"), &[]));
     let (status, out, err) =
         outcome(command.args([UNDO_BIN, "run", "sh", "-c", "echo ran; rm conf"]).output().unwrap());
     assert_eq!((status, &*out), (125, ""));
