@@ -4,6 +4,7 @@ mod bench;
 mod daemon;
 mod dist;
 mod fuzz;
+mod pjdfstest;
 mod postgres;
 mod prometheus;
 mod real_commands;
@@ -27,6 +28,8 @@ enum Task {
     Soak(torture::Soak),
     /// Run tar, git, pip and others natively and under `undo-bin run`, and compare what they leave
     RealCommands,
+    /// Run the pjdfstest suite natively and under `undo-bin run`, and compare the results (needs root)
+    Pjdfstest,
     /// Fuzz the record codec, the segment reader and the protocol
     Fuzz(fuzz::Args),
     /// Kill the PostgreSQL example at each step, against a temporary cluster
@@ -44,6 +47,7 @@ fn main() -> anyhow::Result<()> {
         Task::PowerCut(args) => torture::power_cut(&args),
         Task::Soak(args) => torture::soak(&args),
         Task::RealCommands => real_commands::run(&shell::undo_bin()?),
+        Task::Pjdfstest => pjdfstest::run(),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Postgres => postgres::run(),
         Task::Prometheus => prometheus::run(),

@@ -1,7 +1,7 @@
 //! Runs real programs natively and under `undo-bin run`, and compares the trees that they leave.
 
 #[path = "../../undo-exec/tests/common/tree.rs"]
-mod tree;
+pub(crate) mod tree;
 
 use std::collections::HashSet;
 use std::fs;
