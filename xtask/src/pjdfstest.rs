@@ -14,8 +14,8 @@ use crate::shell::{self, Run, cmd};
 
 const VERSION: &str = "0.2.2";
 
-/// The starts of the names of the tests that may differ, each with the limit in docs/run.md that explains it.
-const DOCUMENTED: [(&str, &str); 0] = [];
+/// The starts of the names of the tests that docs/run.md lists: each looks at `st_nlink` after a removal.
+const DOCUMENTED: [&str; 3] = ["link::remove_link::", "rename::to_multiply_linked::", "unlink::open_file_not_freed"];
 
 /// By the test's name: its verdict, and what it said.
 type Results = BTreeMap<String, (String, String)>;
@@ -50,12 +50,12 @@ pub(crate) fn run() -> Result<()> {
     println!("the run and its exact rollback took {seconds:.1} s");
     let mut undocumented = 0;
     for (name, (verdict, message)) in seen.iter().filter(|(name, result)| expected[*name].0 != result.0) {
-        let reason = DOCUMENTED.iter().find(|(start, _)| name.starts_with(start)).map(|(_, reason)| reason);
-        undocumented += usize::from(reason.is_none());
-        println!(
-            "{name}: {verdict}: {}",
-            reason.map_or(format!("NOT DOCUMENTED: {message}"), |reason| reason.to_string())
-        );
+        if DOCUMENTED.iter().any(|start| name.starts_with(start)) {
+            println!("{name}: {verdict}, as documented");
+        } else {
+            println!("{name}: {verdict}, which is not documented: {message}");
+            undocumented += 1;
+        }
     }
     ensure!(undocumented == 0, "{undocumented} differences are not documented");
     Ok(())

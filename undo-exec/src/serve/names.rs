@@ -21,6 +21,11 @@ fn as_given(mut path: PathBuf, entry: &Entry) -> PathBuf {
     path
 }
 
+/// The store takes it for a place on another filesystem, where the kernel finds the name busy.
+fn is_mount_point(entry: &Entry, occupant: &Stat) -> bool {
+    occupant.mount != entry.dir.stat.mount
+}
+
 /// The last component, with its trailing slash if it had one.
 fn name_as_given(entry: &Entry) -> Vec<u8> {
     [&entry.name[..], if entry.must_be_dir { b"/" } else { b"" }].concat()
@@ -60,6 +65,9 @@ impl Request<'_> {
         if is_rmdir || !entry.must_be_dir {
             self.may_change(&entry, Some(&victim))?;
             self.before_removing(&path, &victim)?;
+        }
+        if is_mount_point(&entry, &victim) && is_rmdir == victim.is_dir() {
+            return Err(Errno::BUSY.into());
         }
         self.attempt(if is_rmdir { Op::Rmdir { path } } else { Op::Unlink { path: as_given(path, &entry) } })?;
         self.root.ancestry.borrow_mut().removed(&victim);
@@ -114,6 +122,9 @@ impl Request<'_> {
                 if stat.is_some_and(|stat| stat.is_dir()) && changes_parent && !is_wrong_kind {
                     self.may_access(&entry.dir, &entry.name, Access::WRITE_OK)?;
                 }
+            }
+            if is_mount_point(&from, &moved) || replaced.is_some_and(|replaced| is_mount_point(&to, &replaced)) {
+                return Err(Errno::BUSY.into());
             }
         }
         if let Some(replaced) = replaced.filter(|_| flag == RenameFlag::Replace) {
