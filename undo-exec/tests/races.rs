@@ -16,12 +16,12 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 /// The committed files `many/N/f`. A race shows only on one that has not been saved yet, so each round has its own.
 const ROUNDS: usize = 150;
 
-/// Runs `work` over and over in a new process. It yields to every other, so it is often held up within a call.
-fn fork(mut work: impl FnMut()) -> Pid {
+/// Runs `work` over and over in a new process.
+fn fork(niceness: i32, mut work: impl FnMut()) -> Pid {
     // SAFETY: the test's other thread only waits for this one, and holds no lock.
     let child = unsafe { libc::fork() };
     if child == 0 {
-        process::nice(19).unwrap();
+        process::nice(niceness).unwrap();
         loop {
             work();
         }
@@ -32,9 +32,9 @@ fn fork(mut work: impl FnMut()) -> Pid {
 /// Runs `round` for each number while three processes do `work`.
 fn race(seed: u64, work: impl Fn(&mut Rng), round: impl FnMut(usize)) {
     let work = &work;
-    let workers = [0, 1, 2].map(|n| Rng::with_seed(3 * seed + n)).map(|mut rng| fork(move || work(&mut rng)));
-    // With these a woken worker has to wait for a processor.
-    let spinners = [(); 2].map(|()| fork(std::hint::spin_loop));
+    let workers = [0, 1, 2].map(|n| Rng::with_seed(3 * seed + n)).map(|mut rng| fork(19, move || work(&mut rng)));
+    // The workers yield to these, and so are often held up within a call.
+    let spinners = [(); 2].map(|()| fork(0, std::hint::spin_loop));
     (0..ROUNDS).for_each(round);
     for child in workers.into_iter().chain(spinners) {
         process::kill_process(child, Signal::KILL).unwrap();
@@ -114,7 +114,7 @@ fn changes_outside_race_a_symlink_that_turns_into_the_root() {
         };
         // The one that turns it has a single thread too, in every other seed.
         let mut numbers = 0..ROUNDS;
-        let turner = (seed % 2 == 0).then(|| fork(|| numbers.next().map_or_else(pause, turn)));
+        let turner = (seed % 2 == 0).then(|| fork(0, || numbers.next().map_or_else(pause, turn)));
         let round = |n| match turner {
             Some(_) => {
                 while fs::lstat(format!("../outside/{n}")).is_err() {

@@ -106,7 +106,10 @@ impl Request<'_> {
         let filled = filled?;
         if withheld != 0 {
             let widen = || fs::chmodat(dir, name, Mode::from_bits_retain(look()?.mode | withheld), AtFlags::empty());
-            widen().map_err(|errno| path.map_or(errno.into(), |path| Stop::fatal(path)(errno)))?;
+            match path {
+                Some(path) => widen().map_err(Stop::fatal(path))?,
+                None => self.caller.act(widen)?,
+            }
         }
         Ok(filled)
     }
