@@ -51,3 +51,14 @@ fn a_deep_file_is_changed_through_a_descriptor() {
     assert_eq!((status, site.bare(LISTING)), (7, before), "{err}");
     assert!(err.ends_with("1 modified\n") && site.bare("find ../out -name f -printf %m") == "604", "{err}");
 }
+
+#[test]
+fn the_removal_of_a_deep_tree_is_shown_as_a_patch() {
+    let site = Site::new();
+    site.bare(&chain("a", 400, 12));
+    assert_eq!(site.call(&["run", "--hold", "h", "rm", "-r", "a"]).0, 0);
+    let (status, patch, err) = site.call(&["diff", "--patch", "h"]);
+    assert_eq!((status, patch.matches("directory removed").count()), (0, 401), "{err:.300}");
+    assert!(patch.contains("\n-old\n"));
+    assert_eq!(site.call(&["commit", "h"]).0, 0);
+}
