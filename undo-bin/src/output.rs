@@ -1,7 +1,7 @@
 //! What the commands print. Users' text is escaped, so it cannot pass for the program's or steer a terminal.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
 
 use humansize::{BINARY, format_size};
@@ -38,6 +38,14 @@ pub(crate) fn count(number: u64, noun: &str) -> String {
 /// One line on stderr. If that cannot be written there is nowhere left to say so.
 pub(crate) fn note(text: impl Display) {
     let _unreportable = writeln!(io::stderr(), "undo-bin: {}", without_controls(&text.to_string(), &[]));
+}
+
+/// A note from another thread, which takes the place of any progress bar.
+pub(crate) fn interject(text: &str) {
+    if io::stderr().is_terminal() {
+        let _unreportable = write!(io::stderr(), "\r\x1b[2K");
+    }
+    note(text);
 }
 
 /// Reports what has been done. It stays done if the report cannot be written, so the exit status does not change.

@@ -19,7 +19,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level;
 
-use crate::output::{note, say};
+use crate::output::{interject, say};
 use crate::status;
 
 /// From a signal to the exit.
@@ -107,10 +107,12 @@ pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
             // Someone who interrupts their own work at a terminal wants it undone, and can say so if not.
             let is_open = matches!(*PHASE.lock(), Phase::Command | Phase::Working);
             let asks = signal == SIGINT && is_open && !has_asked && io::stderr().is_terminal();
-            await_deadline(signal);
+            if !has_asked {
+                await_deadline(signal);
+            }
             if asks {
                 has_asked = true;
-                note("still rolling back; Ctrl-C again leaves the rest to `undo-bin recover`");
+                interject("still rolling back; Ctrl-C again leaves the rest to `undo-bin recover`");
             } else if signal != SIGHUP {
                 // After a hangup nobody waits for the exit, so the work is finished instead.
                 leave(program, as_json, signal);
@@ -180,7 +182,7 @@ fn leave(program: Program, as_json: bool, signal: i32) -> ! {
     let (done, is_done) = mpsc::channel::<()>();
     let _left_unsaid = thread::Builder::new().spawn(move || {
         let message = format!("stopped by a signal: {text}");
-        note(&message);
+        interject(&message);
         if let Some(kind) = kind.filter(|_| as_json) {
             say(true, json!({ "error": { "message": message, "data": { "kind": kind } } }), "stopped");
         }
