@@ -13,7 +13,12 @@ use crate::output::count;
 
 pub(crate) fn dump(root: &Path, as_json: bool) -> Result<u8> {
     let dir = root.join(undo_fs::STORE_DIR).join("log");
-    let log = Directory::read_only(&dir).with_context(|| format!("{dir:?}"))?;
+    let log = match Directory::read_only(&dir) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            return Err(crate::root::explained(root, error));
+        }
+        opened => opened.with_context(|| format!("{dir:?}"))?,
+    };
     let (mut out, mut written, mut damaged) = (BufWriter::new(io::stdout().lock()), Ok(()), 0);
     undo_wal::inspect(&log, |entry| {
         let record = entry.and_then(|(at, bytes)| {

@@ -15,11 +15,20 @@ use crate::signals::{self, Phase};
 use crate::status;
 
 pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
-    if let Some(root) = &global.root {
-        return Ok(root.clone());
+    let nearest = || std::env::current_dir().map(|here| undo_fs::find_root(&here).unwrap_or(here));
+    let root = global.root.clone().map_or_else(nearest, Ok).context("cannot find the current directory")?;
+    match Client::socket_of(&root) {
+        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(explained(&root, error)),
+        _ => Ok(root),
     }
-    let here = std::env::current_dir().context("cannot find the current directory")?;
-    Ok(undo_fs::find_root(&here).unwrap_or(here))
+}
+
+/// `error`, met on the way to the store of `root`, or in its place the permission that is missing.
+pub(crate) fn explained(root: &Path, error: impl Into<anyhow::Error>) -> anyhow::Error {
+    match undo_fs::explain_denial(root) {
+        Some(cause) => anyhow::Error::new(cause).context(format!("{root:?}")),
+        None => error.into().context(format!("{:?}", root.join(STORE_DIR))),
+    }
 }
 
 /// The root, for a command that must not make a store.
@@ -37,7 +46,7 @@ pub(crate) fn open_or_connect(root: &Path, options: &Options) -> Result<Result<S
     );
     let mut has_waited = false;
     loop {
-        if let Some(client) = Client::find(root).with_context(|| format!("{:?}", root.join(STORE_DIR)))? {
+        if let Some(client) = Client::find(root).map_err(|error| explained(root, error))? {
             return Ok(Err(client));
         }
         match options.open(root) {

@@ -44,6 +44,9 @@ pub enum Error {
     /// The store cannot be opened safely, for this reason. Nothing was changed.
     #[error("{0}")]
     Refused(String),
+    /// The process may not reach the store, for this reason. Its `errno` is `EACCES`.
+    #[error("{0}")]
+    Denied(String),
     /// Something that undo or a read needs was removed or moved by another program.
     #[error("{0} is missing: another program has moved or removed it")]
     Missing(String),
@@ -113,6 +116,7 @@ impl Error {
     pub fn raw_os_error(&self) -> Option<i32> {
         match self {
             Error::At { cause, .. } => cause.raw_os_error(),
+            Error::Denied(_) => Some(Errno::ACCESS.raw_os_error()),
             Error::Io(cause)
             | Error::Engine(undo_txn::Error::Io(cause) | undo_txn::Error::Log(undo_wal::Error::Io { cause, .. })) => {
                 cause.raw_os_error()

@@ -50,7 +50,7 @@ mod walk;
 pub use describe::describe;
 pub use disk::CommandLock;
 pub use error::{Error, ErrorKind, Result};
-pub use home::{STORE_DIR, find_root};
+pub use home::{STORE_DIR, explain_denial, find_root};
 pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};
 pub use op::{Extent, Op, RenameFlag};
 pub use options::Options;

@@ -1,19 +1,19 @@
 //! Opening a store.
 
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use undo_recovery::Mode;
 use undo_txn::{Config, Engine, Phase, ResourceManager};
-use undo_wal::storage::{Backend, Directory, Storage};
+use undo_wal::storage::{Backend, Storage};
 
 use crate::ballast::Ballast;
 use crate::disk::{Disk, Linux};
 use crate::files::Files;
-use crate::home::{Home, Marker, STORE_DIR, find_root};
+use crate::home::{Home, Marker, STORE_DIR, Watch, explain_denial, find_root, owner};
 use crate::{Error, Result, Store};
 
 /// How to open a [`Store`].
@@ -78,19 +78,30 @@ impl Options {
     pub fn open(&self, root: impl AsRef<Path>) -> Result<Store> {
         let root = root.as_ref();
         let open = || {
-            make_root(&std::path::absolute(root)?)?;
-            let disk = Arc::new(Linux::open(root, self.backend)?);
-            // Files that root made in another user's store would lock that user out.
-            let owner = disk.path().join(STORE_DIR).metadata().map_or(disk.uid(), |home| home.uid());
-            if owner != disk.uid() {
-                return Err(Error::Refused(format!(
-                    "its store belongs to user {owner}, and only that user may open it"
-                )));
-            }
-            let log = disk.path().join(STORE_DIR).join("log");
-            self.open_on(disk, || Ok(Arc::new(Directory::open(log, self.backend)?)))
+            let absolute = std::path::absolute(root)?;
+            let made = make_root(&absolute)?;
+            self.open_real(root).inspect_err(|_| {
+                // Only an empty directory goes, so this stops at one that holds a store or anything else.
+                let _kept = absolute.ancestors().take(made).try_for_each(std::fs::remove_dir);
+            })
         };
-        open().map_err(|error| error.at(root))
+        open()
+            .map_err(|error| error.is(Errno::ACCESS).then(|| explain_denial(root)).flatten().unwrap_or(error).at(root))
+    }
+
+    fn open_real(&self, root: &Path) -> Result<Store> {
+        let disk = Arc::new(Linux::open(root, self.backend)?);
+        let mut home = Home::open(&*disk)?;
+        owner::admit(&home, disk.uid())?;
+        let log = Arc::new(Watch::open(disk.path(), &home.dir.stat, self.backend).map_err(busy_if_locked)?);
+        if matches!(home.check(&*log)?, Marker::Foreign | Marker::Vacant) {
+            home.probe(&*log)?;
+        }
+        if disk.uid() == 0 {
+            owner::take_over(&home, &*disk, &log)?;
+        }
+        home.watch = Some(log.clone());
+        self.recover(disk, home, log)
     }
 
     /// For tests: opens a store on any disk. `open_log` must also lock the store.
@@ -101,23 +112,19 @@ impl Options {
         open_log: impl FnOnce() -> io::Result<Arc<dyn Storage>>,
     ) -> Result<Store> {
         let home = Home::open(&*disk)?;
-        let log = open_log()
-            .map_err(|error| if error.kind() == io::ErrorKind::WouldBlock { Error::Busy } else { error.into() })?;
-        let marker = home.check(log.list()?.iter().any(|name| name.ends_with(".seg")))?;
+        self.recover(disk, home, open_log().map_err(busy_if_locked)?)
+    }
+
+    fn recover(&self, disk: Arc<dyn Disk>, home: Home, log: Arc<dyn Storage>) -> Result<Store> {
+        let marker = home.check(&*log)?;
+        if marker == Marker::Vacant {
+            home.discard_log(&*disk, &*log)?;
+        }
         // Enough for a new segment, and for some restores.
         let ballast = Ballast::new(log.clone(), u64::from(self.config.segment_size) * 3 / 2);
         let inspect = |engine: &Engine<Files>| {
-            let files @ Files { home, disk, .. } = engine.resource();
-            if marker == Marker::Current {
-                return home.finish_claim(&**disk);
-            }
-            let is_unfinished =
-                |txn: &undo_txn::TransactionStatus| matches!(txn.phase, Phase::Aborted | Phase::Prepared);
-            let is_unfinished_copy =
-                marker == Marker::Foreign && engine.status().transactions.iter().any(is_unfinished);
-            let claim = || home.claim(&**disk, is_unfinished_copy);
-            // An outdated store may have undo to finish on a full disk.
-            claim().or_else(|error| if files.make_room(&error) { claim() } else { Err(error) })
+            update_marker(engine, marker)?;
+            Ok(engine.resource().home.watch.as_ref().map_or(Ok(()), |watch| watch.arm())?)
         };
         let files = Files::new(disk, home, ballast, self.config.revert_slice)?;
         let engine = undo_recovery::recover(log, files, self.config.clone(), self.recovery, inspect)?;
@@ -125,8 +132,25 @@ impl Options {
     }
 }
 
-/// Durably makes `root` if it is missing, unless it would lie within another root.
-fn make_root(root: &Path) -> Result<()> {
+fn busy_if_locked(error: io::Error) -> Error {
+    if error.kind() == io::ErrorKind::WouldBlock { Error::Busy } else { error.into() }
+}
+
+/// Makes the marker durably this tree's and this format's, before anything new is logged.
+fn update_marker(engine: &Engine<Files>, marker: Marker) -> Result<()> {
+    let files @ Files { home, disk, .. } = engine.resource();
+    if marker == Marker::Current {
+        return home.finish_claim(&**disk);
+    }
+    let is_unfinished = |txn: &undo_txn::TransactionStatus| matches!(txn.phase, Phase::Aborted | Phase::Prepared);
+    let is_unfinished_copy = marker != Marker::Outdated && engine.status().transactions.iter().any(is_unfinished);
+    let claim = || home.claim(&**disk, is_unfinished_copy);
+    // An outdated store may have undo to finish on a full disk.
+    claim().or_else(|error| if files.make_room(&error) { claim() } else { Err(error) })
+}
+
+/// Durably makes `root` if it is missing, unless it would lie within another root. Counts the directories made.
+fn make_root(root: &Path) -> Result<usize> {
     let missing = root.ancestors().take_while(|dir| !dir.exists()).count();
     let existing = root.ancestors().nth(missing).unwrap_or(root).canonicalize()?;
     if let Some(outer) = if missing > 0 { Some(&*existing) } else { existing.parent() }.and_then(find_root) {
@@ -138,5 +162,5 @@ fn make_root(root: &Path) -> Result<()> {
         std::fs::create_dir_all(root)?;
         root.ancestors().take(missing + 1).try_for_each(|dir| std::fs::File::open(dir)?.sync_all())?;
     }
-    Ok(())
+    Ok(missing)
 }

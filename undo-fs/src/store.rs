@@ -31,6 +31,8 @@ impl Drop for Shared {
         self.pool = None;
         if let Err(error) = self.engine.flush() {
             tracing::warn!(%error, "the store was not closed cleanly; the next opening recovers it");
+        } else if let Err(error) = crate::home::owner::hand_over(&self.engine) {
+            tracing::warn!(%error, "the store stays root's, and the directory's owner cannot open it");
         }
     }
 }
@@ -79,11 +81,13 @@ impl Store {
 
     /// Commits the transaction that is prepared as `gid`.
     pub fn commit_prepared(&self, gid: &str) -> Result<()> {
+        self.0.engine.resource().home.must_exist()?;
         self.0.engine.commit_prepared(gid)
     }
 
     /// Rolls back the transaction that is prepared as `gid`. With `wait`, the directory is restored on return.
     pub fn rollback_prepared(&self, gid: &str, wait: bool) -> Result<Rollback> {
+        self.0.engine.resource().home.must_exist()?;
         self.0.engine.rollback_prepared(gid, wait)
     }
 

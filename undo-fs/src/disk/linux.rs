@@ -1,39 +1,28 @@
-//! The real system calls. A handle is an `O_PATH` descriptor; calls that take none go through `/proc/self/fd`.
+//! The real filesystem under a root.
 
-use std::any::Any;
-use std::collections::HashSet;
-use std::fs::File;
 use std::io;
-use std::ops::{ControlFlow, Range};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::FileExt;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
-use rustix::buffer::spare_capacity;
-use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
-use rustix::io::Errno;
-use rustix::path::DecInt;
-use rustix::process::{self, Gid, Resource, Uid};
+use rustix::fs::{self, Mode, OFlags, StatxFlags};
+use rustix::process::{self, Gid, Resource};
 use undo_wal::storage::{Backend, Ring};
 
+use super::object::{Mount, OPEN_HANDLES, Object, place, statx};
+use super::overlay::Overlay;
 use super::reserve::Reserve;
-use super::{Disk, Handle, Node, Stat};
-use crate::{FileType, RenameFlag, Timestamp};
+use super::{Disk, Handle};
 
 const BTRFS: u32 = 0x9123_683E;
-const MAX_KNOWN_DURABLE: usize = 4096;
 const OVERLAYFS: u32 = 0x794C_7630;
+/// The filesystems in which single directories can ignore case, if the kernel is built for it.
+const FOLDING: [(u32, &str); 3] = [(0xEF53, "ext4"), (0xF2F5_2010, "f2fs"), (0x0102_1994, "tmpfs")];
 /// From this many up, syncs are faster side by side on io_uring than one after another.
 const SIDE_BY_SIDE: usize = 3;
-/// The kernel's limit for one value, and for one list of names.
-const XATTR_MAX: usize = 65536;
-
-/// Descriptors are the process's, so all its stores share the count.
-static OPEN_HANDLES: AtomicU64 = AtomicU64::new(0);
 
 /// The filesystem under a real directory.
 #[derive(Debug)]
@@ -44,56 +33,16 @@ pub struct Linux {
     for_syncfs: OwnedFd,
     handle_budget: u64,
     reserve: Reserve,
-    is_overlay: bool,
+    syncfs_reports_errors: bool,
     uid: u32,
     ring: LazyLock<Option<Ring>>,
 }
 
-type Identities = HashSet<(u64, Timestamp)>;
-
-#[derive(Debug)]
-struct Mount {
-    descriptors: OwnedFd,
-    place: (u64, u32, u32),
-    is_overlay: bool,
-    /// On btrfs: the root, and the directories that [`Object::anchor`] has synced.
-    anchored: Option<(OwnedFd, Mutex<Identities>)>,
-}
-
-#[derive(Debug)]
-struct Object {
-    file: File,
-    is_open: bool,
-    mount: Arc<Mount>,
-}
-
-fn statx(fd: impl AsFd) -> io::Result<fs::Statx> {
-    Ok(fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID)?)
-}
-
-fn place(stat: &fs::Statx) -> (u64, u32, u32) {
-    (stat.stx_mnt_id, stat.stx_dev_major, stat.stx_dev_minor)
-}
-
-fn convert(stat: &fs::Statx) -> Stat {
-    let time = |time: fs::StatxTimestamp| Timestamp { sec: time.tv_sec, nsec: time.tv_nsec };
-    Stat {
-        kind: match fs::FileType::from_raw_mode(stat.stx_mode.into()) {
-            fs::FileType::RegularFile => FileType::File,
-            fs::FileType::Directory => FileType::Dir,
-            fs::FileType::Symlink => FileType::Symlink,
-            _ => FileType::Other,
-        },
-        mode: u32::from(stat.stx_mode) & 0o7777,
-        uid: stat.stx_uid,
-        gid: stat.stx_gid,
-        size: stat.stx_size,
-        ino: stat.stx_ino,
-        nlink: stat.stx_nlink.into(),
-        born: time(stat.stx_btime),
-        mtime: time(stat.stx_mtime),
-        ctime: time(stat.stx_ctime),
-    }
+/// `syncfs` reports failed writeback from Linux 5.8, and a failure of the filesystem's own sync from 5.17. It looks
+/// for failed writeback on the filesystem that it is given, so on an overlay it misses the upper layer's.
+fn syncfs_reports_errors(filesystem: u32, release: &str) -> bool {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
+    filesystem != OVERLAYFS && numbers.next().flatten().zip(numbers.next().flatten()) >= Some((5, 17))
 }
 
 impl Linux {
@@ -102,20 +51,28 @@ impl Linux {
         let open_dir = |path: &Path, flags| fs::open(path, flags | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
         let for_syncfs = open_dir(&path, OFlags::RDONLY)?;
         let stat = statx(&for_syncfs)?;
-        if stat.stx_mask & StatxFlags::BTIME.bits() == 0 {
-            return Err(io::Error::new(io::ErrorKind::Unsupported, "its filesystem records no birth times"));
-        }
         let descriptors = open_dir("/proc/self/fd".as_ref(), OFlags::PATH)
             .map_err(|cause| io::Error::other(format!("/proc must be mounted: {cause}")))?;
         let kind = fs::fstatfs(&for_syncfs)?.f_type as u32;
         let anchored =
             (kind == BTRFS).then(|| for_syncfs.try_clone()).transpose()?.map(|root| (root, Mutex::default()));
-        let mount = Arc::new(Mount { descriptors, place: place(&stat), is_overlay: kind == OVERLAYFS, anchored });
+        let overlay = (kind == OVERLAYFS).then(|| Overlay::of_mount(stat.stx_mnt_id)).transpose()?;
+        let may_fold_case = FOLDING
+            .iter()
+            .any(|&(magic, name)| magic == kind && Path::new(&format!("/sys/fs/{name}/features/casefold")).exists());
+        let mount = Arc::new(Mount { descriptors, place: place(&stat), overlay, may_fold_case, anchored });
+        let root = Object::wrap(for_syncfs.try_clone()?, true, &mount);
+        // On an overlay it is the upper layer that must record birth times.
+        root.settle()?;
+        if statx(&for_syncfs)?.stx_mask & StatxFlags::BTIME.bits() == 0 {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "its filesystem records no birth times"));
+        }
         Ok(Linux {
-            root: Object::wrap(for_syncfs.try_clone()?, true, &mount),
+            root,
             handle_budget: process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4,
             reserve: Reserve::default(),
-            is_overlay: mount.is_overlay,
+            syncfs_reports_errors: std::fs::read_to_string("/proc/sys/kernel/osrelease")
+                .is_ok_and(|release| syncfs_reports_errors(kind, &release)),
             uid: process::geteuid().as_raw(),
             // The log says so if io_uring is refused.
             ring: LazyLock::new(if backend == Backend::Sync { || None } else { || Ring::new().ok() }),
@@ -189,239 +146,19 @@ impl Disk for Linux {
     }
 
     fn syncfs_reports_errors(&self) -> bool {
-        !self.is_overlay
+        self.syncfs_reports_errors
     }
 }
 
-impl Object {
-    fn wrap(fd: OwnedFd, is_open: bool, mount: &Arc<Mount>) -> Handle {
-        OPEN_HANDLES.fetch_add(1, Ordering::Relaxed);
-        Arc::new(Object { file: fd.into(), is_open, mount: mount.clone() })
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    fn of(node: &dyn Node) -> io::Result<&Object> {
-        (node as &dyn Any).downcast_ref().ok_or(Errno::XDEV.into())
-    }
-
-    fn reopen(&self, flags: OFlags) -> io::Result<OwnedFd> {
-        Ok(fs::openat(&self.mount.descriptors, DecInt::from_fd(&self.file), flags | OFlags::CLOEXEC, Mode::empty())?)
-    }
-
-    /// Makes this directory durable before something moves into it. Otherwise, on btrfs, a sync of a new file at
-    /// the old name saves the move without its destination, and a power cut then loses what was moved.
-    fn anchor(&self) -> io::Result<()> {
-        let Some((root, anchored)) = &self.mount.anchored else { return Ok(()) };
-        let (stat, mut anchored) = (self.stat()?, anchored.lock());
-        if !anchored.contains(&(stat.ino, stat.born)) {
-            self.reopen(OFlags::RDONLY).map_or_else(|_| fs::syncfs(root), fs::fsync)?;
-            if anchored.len() == MAX_KNOWN_DURABLE {
-                anchored.clear();
-            }
-            anchored.insert((stat.ino, stat.born));
-        }
-        Ok(())
-    }
-
-    fn path(&self) -> String {
-        format!("/proc/self/fd/{}", self.file.as_raw_fd())
-    }
-
-    fn set_times(&self, last_access: fs::Timespec, last_modification: fs::Timespec) -> rustix::io::Result<()> {
-        fs::utimensat(&self.file, c"", &fs::Timestamps { last_access, last_modification }, AtFlags::EMPTY_PATH)
-    }
-}
-
-impl Drop for Object {
-    fn drop(&mut self) {
-        OPEN_HANDLES.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-const UNCHANGED: fs::Timespec = fs::Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT };
-
-/// Tries a small buffer first, as the kernel allocates one of the same size.
-fn sized(mut read: impl FnMut(&mut Vec<u8>) -> rustix::io::Result<usize>) -> rustix::io::Result<Vec<u8>> {
-    let mut attempt = |capacity| {
-        let mut buffer = Vec::with_capacity(capacity);
-        read(&mut buffer).map(|_| buffer)
-    };
-    attempt(256).or_else(|error| if error == Errno::RANGE { attempt(XATTR_MAX) } else { Err(error) })
-}
-
-impl Node for Object {
-    fn stat(&self) -> io::Result<Stat> {
-        statx(&self.file).map(|stat| convert(&stat))
-    }
-
-    fn lookup(&self, name: &[u8]) -> io::Result<(Handle, Stat)> {
-        let fd = fs::openat(&self.file, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
-        let stat = statx(&fd)?;
-        // The files of one overlay may show the devices of its layers.
-        if stat.stx_mnt_id != self.mount.place.0 || place(&stat) != self.mount.place && !self.mount.is_overlay {
-            return Err(Errno::XDEV.into());
-        }
-        Ok((Object::wrap(fd, false, &self.mount), convert(&stat)))
-    }
-
-    /// An overlay copies an object up at its first change, and the copy has a new birth time.
-    fn settle(&self) -> io::Result<bool> {
-        if !self.mount.is_overlay {
-            return Ok(false);
-        }
-        let atime = statx(&self.file)?.stx_atime;
-        match self.set_times(fs::Timespec { tv_sec: atime.tv_sec, tv_nsec: atime.tv_nsec.into() }, UNCHANGED) {
-            // Someone else's. Whoever may write to it may still set its times to now.
-            Err(Errno::PERM) => {
-                let now = fs::Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
-                self.set_times(now, now).or_else(|error| if error == Errno::ACCESS { Ok(()) } else { Err(error) })?;
-            }
-            copied => copied?,
-        }
-        Ok(true)
-    }
-
-    fn has_command_lock(&self, xid: u64) -> io::Result<bool> {
-        super::command_lock::is_held(self.reopen(OFlags::RDONLY)?, xid)
-    }
-
-    fn holds_a_mount(&self) -> io::Result<bool> {
-        match fs::readlinkat(&self.mount.descriptors, DecInt::from_fd(&self.file), Vec::new()) {
-            // The kernel gives no path this long. The purge copes with a mount that is missed.
-            Err(Errno::NAMETOOLONG) => Ok(false),
-            path => super::mounts::any_beneath(path?.as_bytes()),
-        }
-    }
-
-    fn names(&self, visit: &mut dyn FnMut(&[u8]) -> ControlFlow<()>) -> io::Result<()> {
-        for entry in fs::Dir::new(self.reopen(OFlags::RDONLY | OFlags::DIRECTORY)?)? {
-            let entry = entry?;
-            let name = entry.file_name().to_bytes();
-            if name != b"." && name != b".." && visit(name).is_break() {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    fn target(&self) -> io::Result<Vec<u8>> {
-        Ok(fs::readlinkat(&self.file, c"", Vec::new())?.into_bytes())
-    }
-
-    fn xattr_names(&self) -> io::Result<Vec<Vec<u8>>> {
-        let list = sized(|buffer| match self.is_open {
-            true => fs::flistxattr(&self.file, spare_capacity(buffer)),
-            false => fs::listxattr(self.path(), spare_capacity(buffer)),
-        });
-        let list = list.or_else(|error| if error == Errno::OPNOTSUPP { Ok(Vec::new()) } else { Err(error) })?;
-        Ok(list.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(Vec::from).collect())
-    }
-
-    fn xattr(&self, name: &[u8]) -> io::Result<Vec<u8>> {
-        Ok(sized(|buffer| fs::getxattr(self.path(), name, spare_capacity(buffer)))?)
-    }
-
-    fn set_xattr(&self, name: &[u8], value: Option<&[u8]>) -> io::Result<()> {
-        Ok(match value {
-            Some(value) => fs::setxattr(self.path(), name, value, fs::XattrFlags::empty()),
-            None => fs::removexattr(self.path(), name),
-        }?)
-    }
-
-    fn chmod(&self, mode: u32) -> io::Result<()> {
-        let (name, mode) = (DecInt::from_fd(&self.file), Mode::from_raw_mode(mode));
-        Ok(fs::chmodat(&self.mount.descriptors, name, mode, AtFlags::empty())?)
-    }
-
-    fn chown(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
-        let (uid, gid) = (uid.filter(|&uid| uid != u32::MAX), gid.filter(|&gid| gid != u32::MAX));
-        Ok(fs::chownat(&self.file, c"", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?)
-    }
-
-    fn set_mtime(&self, mtime: Timestamp) -> io::Result<()> {
-        Ok(self.set_times(UNCHANGED, fs::Timespec { tv_sec: mtime.sec, tv_nsec: mtime.nsec.into() })?)
-    }
-
-    fn make_file(&self, mode: u32) -> io::Result<Handle> {
-        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-        Ok(Object::wrap(fs::openat(&self.file, c".", flags, Mode::from_raw_mode(mode))?, true, &self.mount))
-    }
-
-    fn make_dir(&self, name: &[u8], mode: u32) -> io::Result<()> {
-        Ok(fs::mkdirat(&self.file, name, Mode::from_raw_mode(mode))?)
-    }
-
-    fn make_symlink(&self, name: &[u8], target: &[u8]) -> io::Result<()> {
-        Ok(fs::symlinkat(target, &self.file, name)?)
-    }
-
-    fn link(&self, name: &[u8], node: &dyn Node) -> io::Result<()> {
-        let source = DecInt::from_fd(&Object::of(node)?.file);
-        Ok(fs::linkat(&self.mount.descriptors, source, &self.file, name, AtFlags::SYMLINK_FOLLOW)?)
-    }
-
-    fn rename(&self, name: &[u8], to: &dyn Node, to_name: &[u8], flag: RenameFlag) -> io::Result<()> {
-        let flags = match flag {
-            RenameFlag::Replace => fs::RenameFlags::empty(),
-            RenameFlag::NoReplace => fs::RenameFlags::NOREPLACE,
-            RenameFlag::Exchange => fs::RenameFlags::EXCHANGE,
-        };
-        let to = Object::of(to)?;
-        if !std::ptr::eq(self, to) {
-            to.anchor()?;
-            (flag == RenameFlag::Exchange).then(|| self.anchor()).transpose()?;
-        }
-        Ok(fs::renameat_with(&self.file, name, &to.file, to_name, flags)?)
-    }
-
-    fn unlink(&self, name: &[u8]) -> io::Result<()> {
-        Ok(fs::unlinkat(&self.file, name, AtFlags::empty())?)
-    }
-
-    fn remove_dir(&self, name: &[u8]) -> io::Result<()> {
-        Ok(fs::unlinkat(&self.file, name, AtFlags::REMOVEDIR)?)
-    }
-
-    fn open(&self, write: bool) -> io::Result<Handle> {
-        Ok(Object::wrap(self.reopen(if write { OFlags::WRONLY } else { OFlags::RDONLY })?, true, &self.mount))
-    }
-
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let mut filled = 0;
-        while filled < buffer.len() {
-            match rustix::io::retry_on_intr(|| {
-                rustix::io::pread(&self.file, &mut buffer[filled..], offset + filled as u64)
-            })? {
-                0 => break,
-                read => filled += read,
-            }
-        }
-        Ok(filled)
-    }
-
-    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        self.file.write_all_at(bytes, offset)
-    }
-
-    fn set_len(&self, len: u64) -> io::Result<()> {
-        Ok(fs::ftruncate(&self.file, len)?)
-    }
-
-    fn punch_hole(&self, range: Range<u64>) -> io::Result<()> {
-        let flags = fs::FallocateFlags::PUNCH_HOLE | fs::FallocateFlags::KEEP_SIZE;
-        Ok(fs::fallocate(&self.file, flags, range.start, range.end - range.start)?)
-    }
-
-    fn next_data(&self, offset: u64) -> io::Result<Option<u64>> {
-        match fs::seek(&self.file, fs::SeekFrom::Data(offset)) {
-            Err(Errno::NXIO) => Ok(None),
-            found => Ok(Some(found?)),
-        }
-    }
-
-    fn next_hole(&self, offset: u64) -> io::Result<u64> {
-        match fs::seek(&self.file, fs::SeekFrom::Hole(offset)) {
-            Err(Errno::NXIO) => Ok(offset),
-            found => Ok(found?),
-        }
+    #[test]
+    fn syncfs_is_trusted_only_on_a_recent_kernel_and_off_overlayfs() {
+        let releases = ["4.18.0-553.el8", "5.8.1", "5.16.20", "5.17-rc1", "6.1.0-13-amd64", "10.0", "odd"];
+        let trusted = releases.map(|release| syncfs_reports_errors(BTRFS, release));
+        assert_eq!(trusted, [false, false, false, true, true, true, false]);
+        assert!(!syncfs_reports_errors(OVERLAYFS, "6.12.0"));
     }
 }

@@ -5,6 +5,8 @@
 mod command_lock;
 mod linux;
 mod mounts;
+mod object;
+mod overlay;
 mod reserve;
 
 use std::any::Any;
@@ -90,6 +92,8 @@ pub trait Node: Any + Debug + Send + Sync {
     fn lookup(&self, name: &[u8]) -> io::Result<(Handle, Stat)>;
 
     /// Readies the object for a change. Returns whether that may have changed its identity.
+    ///
+    /// Fails with `Unsupported`, and the reason, if a change to it could not be undone.
     fn settle(&self) -> io::Result<bool> {
         Ok(false)
     }

@@ -7,6 +7,16 @@ pub(super) fn any_beneath(dir: &[u8]) -> io::Result<bool> {
     Ok(lists_one_beneath(&std::fs::read("/proc/self/mountinfo")?, dir))
 }
 
+/// The options of the filesystem that has the mount number `id`. They are a line's last field.
+///
+/// The table leaves out a mount whose top lies outside a chroot, and then there are none.
+pub(super) fn options(id: u64) -> io::Result<Vec<String>> {
+    let (table, start) = (std::fs::read("/proc/self/mountinfo")?, format!("{id} "));
+    let table = String::from_utf8_lossy(&table);
+    let options = table.lines().find(|line| line.starts_with(&start)).and_then(|line| line.rsplit(' ').next());
+    Ok(options.into_iter().flat_map(|options| options.split(',')).map(String::from).collect())
+}
+
 /// The fifth field of a line is the mount point, with four characters written in octal: see proc_pid_mountinfo(5).
 fn lists_one_beneath(table: &[u8], dir: &[u8]) -> bool {
     let escape =

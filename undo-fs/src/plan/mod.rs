@@ -53,10 +53,6 @@ struct Batch<'a> {
 impl Driver<'_> {
     pub(crate) fn run(mut self, ops: &[Op]) -> Result<()> {
         self.txn.check()?;
-        // A lenient caller learns it from `keep_alive`.
-        if !self.is_lenient {
-            self.txn.resource().home.must_exist().inspect_err(|error| self.txn.fail(error))?;
-        }
         let mut cursor = Cursor::default();
         while cursor.index < ops.len() {
             cursor = self.run_batch(ops, cursor).map_err(|Fault(index, cause)| {
@@ -86,6 +82,10 @@ impl Driver<'_> {
         }
         for (index, step) in &mut steps {
             step.fill(self.source.take()).map_err(|error| Fault(*index, error))?;
+        }
+        // What is adopted has been made already, just after this check of its announcement.
+        if !matches!(ops[from.index], Op::Adopt { .. }) {
+            self.txn.resource().home.must_exist().inspect_err(|error| self.txn.fail(error)).map_err(first)?;
         }
         let (mut index, mut made) = (from.index, Vec::new());
         let mut needs_flush = steps.iter().any(|(_, step)| step.needs_flush());

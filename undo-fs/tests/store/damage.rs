@@ -111,3 +111,58 @@ fn a_store_that_is_deleted_while_open_acknowledges_nothing() {
         assert!(refused.unwrap_err().to_string().contains(".undo is missing"));
     }
 }
+
+/// Each is run in the root, and goes with the name that the refusal gives.
+const LOSSES: [(&str, &str); 13] = [
+    ("rm -r .undo/log", ".undo/log is"),
+    ("mv .undo/log .undo/old", ".undo/log is"),
+    ("mv .undo/log .undo/old; cp -a .undo/old .undo/log", ".undo/log is"),
+    ("mv .undo old", ".undo is"),
+    ("mv .undo old; cp -a old .undo", ".undo is"),
+    ("rm -r .undo/stash", "stash is"),
+    ("rm -r .undo/stash; mkdir .undo/stash", "stash is"),
+    ("rm .undo/format", "format is"),
+    ("rm .undo/log/checkpoint", "checkpoint is"),
+    ("rm $(ls .undo/log/*.seg | head -n 1)", ".seg is"),
+    ("rm $(ls .undo/log/*.seg | tail -n 1)", ".seg is"),
+    (": > $(ls .undo/log/*.seg | tail -n 1)", ".seg is"),
+    ("cd .undo/log; s=$(ls *.seg | tail -n 1); cp $s copy; mv copy $s", ".seg is"),
+];
+
+#[test]
+fn nothing_is_changed_or_acknowledged_once_recovery_would_miss_a_file() {
+    for (round, (script, name)) in LOSSES.iter().chain(&LOSSES).enumerate() {
+        let (dir, mut config) = (tempfile::tempdir().unwrap(), undo_txn::Config::default());
+        (config.segment_size, config.instant_abort_threshold) = (4096, 0);
+        ["a", "b", "c"].iter().for_each(|file| fs::write(dir.path().join(file), [1; 20_000]).unwrap());
+        let store = options().config(config).open(&dir).unwrap();
+        let [mut held, mut writer, mut committer] = [(); 3].map(|()| store.begin());
+        held.truncate("a", 0).and_then(|()| held.prepare("held")).and_then(|()| store.checkpoint()).unwrap();
+        committer.chmod("c", 0o600).unwrap();
+        if round >= LOSSES.len() {
+            // The store comes to trust the ctimes of its directories.
+            std::thread::sleep(std::time::Duration::from_millis(40));
+        }
+        writer.write_at("b", "logged", 0).unwrap();
+        let status = std::process::Command::new("sh").args(["-ec", script]).current_dir(&dir).status().unwrap();
+        assert!(status.success(), "{script}");
+
+        // Its block is logged already, so this write needs no new record.
+        assert!(writer.write_at("b", "unsafe", 0).is_err(), "{script}");
+        for outcome in [store.begin().create("new", ""), committer.commit(), store.commit_prepared("held")] {
+            let error = outcome.expect_err(script).to_string();
+            assert!(error.contains(&format!("{name} missing")), "{script}: {error}");
+        }
+        assert!(fs::read(dir.path().join("b")).unwrap().starts_with(b"logged") && !dir.path().join("new").exists());
+    }
+}
+
+#[test]
+fn a_log_that_is_moved_back_works_again() {
+    let fixture = Fixture::new(&["a"]);
+    fs::rename(fixture.path(".undo/log"), fixture.path(".undo/away")).unwrap();
+    assert!(fixture.store.begin().put("a", "refused").is_err());
+    fs::rename(fixture.path(".undo/away"), fixture.path(".undo/log")).unwrap();
+    fixture.commit(|txn| txn.put("a", "new"));
+    assert_eq!(fixture.reopen().store.read("a").unwrap(), b"new");
+}

@@ -1,0 +1,46 @@
+//! A filesystem or kernel that lacks something is refused by name, and no store is left.
+
+use crate::check;
+
+#[test]
+fn a_filesystem_without_birth_times_is_refused() {
+    check(
+        r#"mkdir m; needs mount -t ramfs none m; cd m; echo old > f
+        refused "no birth times" undo-bin run -- sh -c 'echo new > f'
+        refused "no birth times" undo-bin --root made/for/it daemon --metrics off
+        same "$(ls -A) $(cat f)" "f old""#,
+    );
+}
+
+#[test]
+fn each_missing_call_is_named() {
+    check(&format!(
+        r#"needs cc -o without {}/tests/programs/without_call.c; mkdir app; cd app
+        for feature in O_TMPFILE RENAME_EXCHANGE RENAME_NOREPLACE "hard links" "hole punching" "symbolic links"; do
+            refused "lacks $feature" ../without "$feature" undo-bin run -- touch f
+            same "$(ls -A)" ""
+        done
+        undo-bin run -- touch f"#,
+        env!("CARGO_MANIFEST_DIR")
+    ));
+}
+
+#[test]
+fn a_filesystem_that_ignores_case_is_refused() {
+    check(
+        r#"truncate -s 300M image; needs mkfs.xfs -q -n version=ci image; mkdir m; needs mount -o loop image m; cd m
+        refused "differ by case" undo-bin run -- touch f
+        same "$(ls -A)" """#,
+    );
+}
+
+#[test]
+fn a_directory_that_ignores_case_is_refused() {
+    check(
+        r#"truncate -s 50M image; needs mkfs.ext4 -q -I 256 -O casefold image; mkdir m; needs mount -o loop image m
+        cd m; mkdir folded; needs chattr +F folded
+        refused "ignores case" undo-bin run -- touch folded/f
+        refused "differ by case" undo-bin --root folded run -- true
+        same "$(ls -A folded)" """#,
+    );
+}

@@ -1,0 +1,53 @@
+//! The program among other users, in containers, and on filesystems that lack something. These tests need root.
+#![allow(clippy::unwrap_used)]
+
+mod filesystems;
+mod overlay;
+mod owners;
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+const PRELUDE: &str = r#"
+user() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
+same() { [ "$1" = "$2" ] || { echo "expected '$2', and got '$1'"; exit 1; }; }
+refused() {
+    words=$1; shift
+    if said=$("$@" 2>&1); then echo "not refused: $*"; exit 1; fi
+    case $said in *"$words"*) ;; *) echo "refused for another reason: $said"; exit 1; esac
+}
+aborted() { status=0; "$@" || status=$?; same $status 9; }
+needs() { "$@" || exit 77; }
+await() { for _ in $(seq 2000); do "$@" && return; sleep 0.01; done; exit 1; }
+"#;
+
+/// Runs `script` as root in `$TOP`, a new directory, with mounts of its own. Any user can run `undo-bin` there.
+#[track_caller]
+fn check(script: &str) {
+    let unshare = || {
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-exc"]);
+        command
+    };
+    if !rustix::process::geteuid().is_root() || !unshare().arg(":").output().is_ok_and(|run| run.status.success()) {
+        return eprintln!("skipped: it needs root and a mount namespace");
+    }
+    let top = tempfile::tempdir().unwrap();
+    let (built, program) = (env!("CARGO_BIN_EXE_undo-bin"), top.path().join("undo-bin"));
+    fs::set_permissions(&top, fs::Permissions::from_mode(0o755)).unwrap();
+    fs::write(&program, "").unwrap();
+    let output = unshare()
+        .arg(format!("{PRELUDE}\nneeds mount --bind \"$BUILT\" undo-bin\n{script}"))
+        .env("PATH", format!("{}:{}", top.path().display(), std::env::var("PATH").unwrap()))
+        .envs([("TOP", top.path().as_os_str()), ("BUILT", built.as_ref()), ("PRELUDE", PRELUDE.as_ref())])
+        .env_remove("UNDO_ROOT")
+        .current_dir(&top)
+        .output()
+        .unwrap();
+    let text = format!("{}{}", String::from_utf8_lossy(&output.stderr), String::from_utf8_lossy(&output.stdout));
+    match output.status.code() {
+        Some(77) => eprintln!("skipped: this machine cannot do the last of these:\n{text}"),
+        code => assert_eq!(code, Some(0), "{text}"),
+    }
+}

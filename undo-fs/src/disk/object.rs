@@ -1,0 +1,330 @@
+//! The real system calls on one object. A handle is an `O_PATH` descriptor; calls that take none go through
+//! `/proc/self/fd`.
+
+use std::any::Any;
+use std::collections::HashSet;
+use std::fs::File;
+use std::io;
+use std::ops::{ControlFlow, Range};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use rustix::buffer::spare_capacity;
+use rustix::fs::{self, AtFlags, Mode, OFlags, StatxFlags};
+use rustix::io::Errno;
+use rustix::path::DecInt;
+use rustix::process::{Gid, Uid};
+
+use super::overlay::{Overlay, Parent};
+use super::{Handle, Node, Stat};
+use crate::{FileType, RenameFlag, Timestamp};
+
+const MAX_KNOWN_DURABLE: usize = 4096;
+/// `FS_CASEFOLD_FL`, which `chattr +F` sets.
+const CASEFOLD: u32 = 0x4000_0000;
+/// The kernel's limit for one value, and for one list of names.
+const XATTR_MAX: usize = 65536;
+
+/// Descriptors are the process's, so all its stores share the count.
+pub(super) static OPEN_HANDLES: AtomicU64 = AtomicU64::new(0);
+
+type Identities = HashSet<(u64, Timestamp)>;
+
+#[derive(Debug)]
+pub(super) struct Mount {
+    pub(super) descriptors: OwnedFd,
+    pub(super) place: (u64, u32, u32),
+    pub(super) overlay: Option<Overlay>,
+    /// Whether single directories can be set to ignore case.
+    pub(super) may_fold_case: bool,
+    /// On btrfs: the root, and the directories that [`Object::anchor`] has synced.
+    pub(super) anchored: Option<(OwnedFd, Mutex<Identities>)>,
+}
+
+#[derive(Debug)]
+pub(super) struct Object {
+    pub(super) file: File,
+    pub(super) is_open: bool,
+    pub(super) mount: Arc<Mount>,
+    /// Set by a lookup.
+    is_dir: bool,
+    /// Set by a lookup on an overlay, for anything but a directory.
+    pub(super) parent: Option<Parent>,
+}
+
+pub(super) fn statx(fd: impl AsFd) -> io::Result<fs::Statx> {
+    Ok(fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID)?)
+}
+
+pub(super) fn place(stat: &fs::Statx) -> (u64, u32, u32) {
+    (stat.stx_mnt_id, stat.stx_dev_major, stat.stx_dev_minor)
+}
+
+pub(super) fn convert(stat: &fs::Statx) -> Stat {
+    let time = |time: fs::StatxTimestamp| Timestamp { sec: time.tv_sec, nsec: time.tv_nsec };
+    Stat {
+        kind: match fs::FileType::from_raw_mode(stat.stx_mode.into()) {
+            fs::FileType::RegularFile => FileType::File,
+            fs::FileType::Directory => FileType::Dir,
+            fs::FileType::Symlink => FileType::Symlink,
+            _ => FileType::Other,
+        },
+        mode: u32::from(stat.stx_mode) & 0o7777,
+        uid: stat.stx_uid,
+        gid: stat.stx_gid,
+        size: stat.stx_size,
+        ino: stat.stx_ino,
+        nlink: stat.stx_nlink.into(),
+        born: time(stat.stx_btime),
+        mtime: time(stat.stx_mtime),
+        ctime: time(stat.stx_ctime),
+    }
+}
+
+impl Object {
+    pub(super) fn wrap(fd: OwnedFd, is_open: bool, mount: &Arc<Mount>) -> Handle {
+        Arc::new(Object::new(fd, is_open, mount))
+    }
+
+    fn new(fd: OwnedFd, is_open: bool, mount: &Arc<Mount>) -> Object {
+        OPEN_HANDLES.fetch_add(1, Ordering::Relaxed);
+        Object { file: fd.into(), is_open, mount: mount.clone(), is_dir: false, parent: None }
+    }
+
+    /// A directory that cannot be read is taken to tell case apart.
+    fn folds_case(&self) -> io::Result<bool> {
+        match self.reopen(OFlags::RDONLY) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
+            dir => Ok(fs::ioctl_getflags(dir?)?.bits() & CASEFOLD != 0),
+        }
+    }
+
+    pub(super) fn of(node: &dyn Node) -> io::Result<&Object> {
+        (node as &dyn Any).downcast_ref().ok_or(Errno::XDEV.into())
+    }
+
+    pub(super) fn reopen(&self, flags: OFlags) -> io::Result<OwnedFd> {
+        Ok(fs::openat(&self.mount.descriptors, DecInt::from_fd(&self.file), flags | OFlags::CLOEXEC, Mode::empty())?)
+    }
+
+    /// Makes this directory durable before something moves into it. Otherwise, on btrfs, a sync of a new file at
+    /// the old name saves the move without its destination, and a power cut then loses what was moved.
+    fn anchor(&self) -> io::Result<()> {
+        let Some((root, anchored)) = &self.mount.anchored else { return Ok(()) };
+        let (stat, mut anchored) = (self.stat()?, anchored.lock());
+        if !anchored.contains(&(stat.ino, stat.born)) {
+            self.reopen(OFlags::RDONLY).map_or_else(|_| fs::syncfs(root), fs::fsync)?;
+            if anchored.len() == MAX_KNOWN_DURABLE {
+                anchored.clear();
+            }
+            anchored.insert((stat.ino, stat.born));
+        }
+        Ok(())
+    }
+
+    pub(super) fn path(&self) -> String {
+        format!("/proc/self/fd/{}", self.file.as_raw_fd())
+    }
+
+    pub(super) fn set_times(
+        &self,
+        last_access: fs::Timespec,
+        last_modification: fs::Timespec,
+    ) -> rustix::io::Result<()> {
+        fs::utimensat(&self.file, c"", &fs::Timestamps { last_access, last_modification }, AtFlags::EMPTY_PATH)
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        OPEN_HANDLES.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+pub(super) const UNCHANGED: fs::Timespec = fs::Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT };
+
+/// Tries a small buffer first, as the kernel allocates one of the same size.
+fn sized(mut read: impl FnMut(&mut Vec<u8>) -> rustix::io::Result<usize>) -> rustix::io::Result<Vec<u8>> {
+    let mut attempt = |capacity| {
+        let mut buffer = Vec::with_capacity(capacity);
+        read(&mut buffer).map(|_| buffer)
+    };
+    attempt(256).or_else(|error| if error == Errno::RANGE { attempt(XATTR_MAX) } else { Err(error) })
+}
+
+impl Node for Object {
+    fn stat(&self) -> io::Result<Stat> {
+        statx(&self.file).map(|stat| convert(&stat))
+    }
+
+    fn lookup(&self, name: &[u8]) -> io::Result<(Handle, Stat)> {
+        let fd = fs::openat(&self.file, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        let stat = statx(&fd)?;
+        // The files of one overlay may show the devices of its layers.
+        if stat.stx_mnt_id != self.mount.place.0 || place(&stat) != self.mount.place && self.mount.overlay.is_none() {
+            return Err(Errno::XDEV.into());
+        }
+        let (mut found, stat) = (Object::new(fd, false, &self.mount), convert(&stat));
+        found.is_dir = stat.kind == FileType::Dir;
+        if self.mount.overlay.is_some() && !found.is_dir {
+            found.parent = Some(Parent::new(&self.stat()?));
+        }
+        Ok((Arc::new(found), stat))
+    }
+
+    fn settle(&self) -> io::Result<bool> {
+        if self.is_dir && self.mount.may_fold_case && self.folds_case()? {
+            let reason = "a directory on the way ignores case, so undo could not tell its names apart";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
+        }
+        self.mount.overlay.as_ref().map_or(Ok(false), |overlay| overlay.settle(self).map(|()| true))
+    }
+
+    fn has_command_lock(&self, xid: u64) -> io::Result<bool> {
+        super::command_lock::is_held(self.reopen(OFlags::RDONLY)?, xid)
+    }
+
+    fn holds_a_mount(&self) -> io::Result<bool> {
+        match fs::readlinkat(&self.mount.descriptors, DecInt::from_fd(&self.file), Vec::new()) {
+            // The kernel gives no path this long. The purge copes with a mount that is missed.
+            Err(Errno::NAMETOOLONG) => Ok(false),
+            path => super::mounts::any_beneath(path?.as_bytes()),
+        }
+    }
+
+    fn names(&self, visit: &mut dyn FnMut(&[u8]) -> ControlFlow<()>) -> io::Result<()> {
+        for entry in fs::Dir::new(self.reopen(OFlags::RDONLY | OFlags::DIRECTORY)?)? {
+            let entry = entry?;
+            let name = entry.file_name().to_bytes();
+            if name != b"." && name != b".." && visit(name).is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn target(&self) -> io::Result<Vec<u8>> {
+        Ok(fs::readlinkat(&self.file, c"", Vec::new())?.into_bytes())
+    }
+
+    fn xattr_names(&self) -> io::Result<Vec<Vec<u8>>> {
+        let list = sized(|buffer| match self.is_open {
+            true => fs::flistxattr(&self.file, spare_capacity(buffer)),
+            false => fs::listxattr(self.path(), spare_capacity(buffer)),
+        });
+        let list = list.or_else(|error| if error == Errno::OPNOTSUPP { Ok(Vec::new()) } else { Err(error) })?;
+        Ok(list.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(Vec::from).collect())
+    }
+
+    fn xattr(&self, name: &[u8]) -> io::Result<Vec<u8>> {
+        Ok(sized(|buffer| fs::getxattr(self.path(), name, spare_capacity(buffer)))?)
+    }
+
+    fn set_xattr(&self, name: &[u8], value: Option<&[u8]>) -> io::Result<()> {
+        Ok(match value {
+            Some(value) => fs::setxattr(self.path(), name, value, fs::XattrFlags::empty()),
+            None => fs::removexattr(self.path(), name),
+        }?)
+    }
+
+    fn chmod(&self, mode: u32) -> io::Result<()> {
+        let (name, mode) = (DecInt::from_fd(&self.file), Mode::from_raw_mode(mode));
+        Ok(fs::chmodat(&self.mount.descriptors, name, mode, AtFlags::empty())?)
+    }
+
+    fn chown(&self, uid: Option<u32>, gid: Option<u32>) -> io::Result<()> {
+        let (uid, gid) = (uid.filter(|&uid| uid != u32::MAX), gid.filter(|&gid| gid != u32::MAX));
+        Ok(fs::chownat(&self.file, c"", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?)
+    }
+
+    fn set_mtime(&self, mtime: Timestamp) -> io::Result<()> {
+        Ok(self.set_times(UNCHANGED, fs::Timespec { tv_sec: mtime.sec, tv_nsec: mtime.nsec.into() })?)
+    }
+
+    fn make_file(&self, mode: u32) -> io::Result<Handle> {
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        Ok(Object::wrap(fs::openat(&self.file, c".", flags, Mode::from_raw_mode(mode))?, true, &self.mount))
+    }
+
+    fn make_dir(&self, name: &[u8], mode: u32) -> io::Result<()> {
+        Ok(fs::mkdirat(&self.file, name, Mode::from_raw_mode(mode))?)
+    }
+
+    fn make_symlink(&self, name: &[u8], target: &[u8]) -> io::Result<()> {
+        Ok(fs::symlinkat(target, &self.file, name)?)
+    }
+
+    fn link(&self, name: &[u8], node: &dyn Node) -> io::Result<()> {
+        let source = DecInt::from_fd(&Object::of(node)?.file);
+        Ok(fs::linkat(&self.mount.descriptors, source, &self.file, name, AtFlags::SYMLINK_FOLLOW)?)
+    }
+
+    fn rename(&self, name: &[u8], to: &dyn Node, to_name: &[u8], flag: RenameFlag) -> io::Result<()> {
+        let flags = match flag {
+            RenameFlag::Replace => fs::RenameFlags::empty(),
+            RenameFlag::NoReplace => fs::RenameFlags::NOREPLACE,
+            RenameFlag::Exchange => fs::RenameFlags::EXCHANGE,
+        };
+        let to = Object::of(to)?;
+        if !std::ptr::eq(self, to) {
+            to.anchor()?;
+            (flag == RenameFlag::Exchange).then(|| self.anchor()).transpose()?;
+        }
+        Ok(fs::renameat_with(&self.file, name, &to.file, to_name, flags)?)
+    }
+
+    fn unlink(&self, name: &[u8]) -> io::Result<()> {
+        Ok(fs::unlinkat(&self.file, name, AtFlags::empty())?)
+    }
+
+    fn remove_dir(&self, name: &[u8]) -> io::Result<()> {
+        Ok(fs::unlinkat(&self.file, name, AtFlags::REMOVEDIR)?)
+    }
+
+    fn open(&self, write: bool) -> io::Result<Handle> {
+        Ok(Object::wrap(self.reopen(if write { OFlags::WRONLY } else { OFlags::RDONLY })?, true, &self.mount))
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let mut filled = 0;
+        while filled < buffer.len() {
+            match rustix::io::retry_on_intr(|| {
+                rustix::io::pread(&self.file, &mut buffer[filled..], offset + filled as u64)
+            })? {
+                0 => break,
+                read => filled += read,
+            }
+        }
+        Ok(filled)
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.file.write_all_at(bytes, offset)
+    }
+
+    fn set_len(&self, len: u64) -> io::Result<()> {
+        Ok(fs::ftruncate(&self.file, len)?)
+    }
+
+    fn punch_hole(&self, range: Range<u64>) -> io::Result<()> {
+        let flags = fs::FallocateFlags::PUNCH_HOLE | fs::FallocateFlags::KEEP_SIZE;
+        Ok(fs::fallocate(&self.file, flags, range.start, range.end - range.start)?)
+    }
+
+    fn next_data(&self, offset: u64) -> io::Result<Option<u64>> {
+        match fs::seek(&self.file, fs::SeekFrom::Data(offset)) {
+            Err(Errno::NXIO) => Ok(None),
+            found => Ok(Some(found?)),
+        }
+    }
+
+    fn next_hole(&self, offset: u64) -> io::Result<u64> {
+        match fs::seek(&self.file, fs::SeekFrom::Hole(offset)) {
+            Err(Errno::NXIO) => Ok(offset),
+            found => Ok(found?),
+        }
+    }
+}

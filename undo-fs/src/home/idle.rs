@@ -1,0 +1,101 @@
+//! Telling whether another user's store is idle, without acting on anything that its log says.
+//!
+//! Recovery runs on a view of the log that drops every write, with a resource that has no files, and is stopped
+//! before any undo.
+
+use std::io;
+use std::sync::Arc;
+
+use undo_txn::{Config, Engine, ResourceManager, Undo, View};
+use undo_wal::storage::{File, Storage};
+
+use crate::disk::Handle;
+use crate::object::Obj;
+use crate::{Error, FileType, RecoveryMode, Result};
+
+/// No file of a log is this large, and some are read whole.
+const MAX_FILE: u64 = 1 << 30;
+
+/// Whether the log in the directory `log`, which must be locked, has nothing left to finish.
+pub(super) fn is_idle(log: &Obj) -> Result<bool> {
+    let mut is_idle = None;
+    let inspect = |engine: &Engine<NoFiles>| {
+        // A read first takes back any temporary change, which this resource refuses to do.
+        is_idle = Some(engine.status().transactions.is_empty() && engine.read(|_| Ok(())).is_ok());
+        Err(Error::Busy)
+    };
+    let storage = Arc::new(ReadOnly(log.clone()));
+    let stopped = undo_recovery::recover(storage, NoFiles, Config::default(), RecoveryMode::Deferred, inspect);
+    is_idle.map_or_else(|| stopped.map(|_| false), Ok)
+}
+
+#[derive(Debug)]
+struct NoFiles;
+
+impl ResourceManager for NoFiles {
+    type Error = Error;
+    type Dirty = ();
+
+    fn restore(&self, _: &View<Self>, _: &Undo, (): &mut ()) -> Result<()> {
+        Err(Error::Busy)
+    }
+
+    fn sync(&self, (): ()) -> Result<()> {
+        Err(Error::Busy)
+    }
+
+    fn mend(&self, _: &View<Self>, _: &[u8]) -> Result<()> {
+        Err(Error::Busy)
+    }
+}
+
+#[derive(Debug)]
+struct ReadOnly<T>(T);
+
+impl Storage for ReadOnly<Obj> {
+    fn list(&self) -> io::Result<Vec<String>> {
+        Ok(self.0.names()?.iter().map(|name| String::from_utf8_lossy(name).into()).collect())
+    }
+
+    fn create(&self, _: &str, _: u64) -> io::Result<Arc<dyn File>> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
+
+    fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        let (node, stat) = self.0.node.lookup(name.as_bytes())?;
+        if stat.kind != FileType::File || stat.size > MAX_FILE {
+            return Err(io::Error::other(format!("{name} is not a file of a log")));
+        }
+        Ok(Arc::new(ReadOnly(node.open(false)?)))
+    }
+
+    fn rename(&self, _: &str, _: &str) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn remove(&self, _: &str) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl File for ReadOnly<Handle> {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.0.stat()?.size.min(MAX_FILE))
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        if self.0.read_at(buffer, offset)? == buffer.len() { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    }
+
+    fn write_at(&self, _: &[u8], _: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn write_and_sync(&self, _: &[u8], _: u64) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,119 @@
+//! Passing an idle store between root and the owner of its directory.
+//!
+//! A log never changes hands. Root must not act on records that a user could have written, and a user must not read
+//! the old contents of root's files. So the store is *vacated*: its marker is made to say that the log counts for
+//! nothing, and whoever opens it next starts a new one.
+//!
+//! Root trusts a store only if both `.undo` and `.undo/log` are its own, and closed to others' writes. It takes
+//! `.undo` first and `log` last, so a crash between the two leaves a store that it still does not trust.
+
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use undo_txn::{Engine, internal};
+use undo_wal::storage::Storage;
+
+use super::idle::is_idle;
+use super::watch::Watch;
+use super::{CLAIMING, GITIGNORE, Home, LOG, MARKER, Marker, STASH, STORE_DIR, is_segment};
+use crate::disk::Disk;
+use crate::error::unless;
+use crate::files::Files;
+use crate::object::Obj;
+use crate::{Error, Result};
+
+const RESCUED: &str = "rescued";
+/// What a daemon that was killed leaves behind.
+const DAEMONS: [&str; 2] = ["daemon", "socket"];
+/// How long closing goes on with clean-up, so that a daemon which stops just after a commit leaves the store idle.
+const PATIENCE: Duration = Duration::from_millis(300);
+
+/// Refuses a process that may neither use the store nor take it over.
+pub(crate) fn admit(home: &Home, user: u32) -> Result<()> {
+    let (owner, roots_owner) = (home.dir.stat.uid, home.root.stat.uid);
+    if owner == user || user == 0 && owner == roots_owner {
+        return Ok(());
+    }
+    Err(Error::Refused(super::access::belongs_to(owner, roots_owner, user)))
+}
+
+/// For root, with the log locked: makes the store its own, unless it already is. Refuses one that is not idle.
+pub(crate) fn take_over(home: &Home, disk: &dyn Disk, watch: &Watch) -> Result<()> {
+    let (dir, locked) = (home.dir.node.stat()?, watch.log_stat()?);
+    let is_roots_alone = |uid, mode: u32| uid == 0 && mode & 0o022 == 0;
+    if is_roots_alone(dir.uid, dir.mode) && is_roots_alone(locked.st_uid, locked.st_mode) {
+        return Ok(());
+    }
+    let locked_log = || match home.dir.lookup(LOG.as_bytes())? {
+        Some(log) if log.is_dir() && log.stat.ino == locked.st_ino => Ok(log),
+        _ => Err(Error::Refused(format!("{STORE_DIR}/{LOG} is not a directory of the store's own"))),
+    };
+    let has_records = home.check(watch)? != Marker::Vacant && watch.list()?.iter().any(|name| is_segment(name));
+    if home.has_stash()? || has_records && !is_idle(&locked_log()?)? {
+        return Err(Error::Refused(match dir.uid.max(locked.st_uid) {
+            0 => format!(
+                "its store has unfinished or held work, and other users may write to it, so root does not act on it; \
+                 if you trust them, run `chmod -R go-w {STORE_DIR}`"
+            ),
+            owner => format!(
+                "its store belongs to user {owner}, who has unfinished or held work in it, and root does not act on \
+                 a user's undo records; as that user, run `undo-bin status`, and commit or roll back what it lists"
+            ),
+        }));
+    }
+    give(&home.dir, 0)?;
+    // From here no user can change a name in the store's directory.
+    let log = locked_log()?;
+    vacate(home, disk, 0)?;
+    home.stash().and_then(|stash| give(&stash, 0))?;
+    home.dir.lookup(RESCUED.as_bytes())?.filter(Obj::is_dir).map_or(Ok(()), |rescued| give(&rescued, 0))?;
+    give(&log, 0)
+}
+
+/// For a store that is closing: if root has it in another user's directory, and it is idle, gives it to that user.
+pub(crate) fn hand_over(engine: &Engine<Files>) -> Result<()> {
+    let Files { home, disk, .. } = engine.resource();
+    let Some(watch) = home.watch.as_ref().filter(|_| disk.uid() == 0) else { return Ok(()) };
+    let owner = home.root.node.stat()?.uid;
+    if owner == 0 || !finish_clean_up(engine) || home.has_stash()? {
+        return Ok(());
+    }
+    home.must_exist()?;
+    // The user can rename any directory of root's to `.undo`, and must not be given what it held.
+    let log = home.dir.own_dir(LOG.as_bytes())?;
+    let known = [MARKER, GITIGNORE, LOG, STASH, RESCUED, CLAIMING, DAEMONS[0], DAEMONS[1]];
+    let is_known = |name: &[u8]| Ok(known.iter().any(|known| known.as_bytes() == name));
+    if !home.dir.all_names(is_known)? || !watch.list()?.iter().all(|name| super::is_logs_own(name)) {
+        return Err(Error::Refused(format!("{STORE_DIR} holds files that are not the store's")));
+    }
+    vacate(home, &**disk, owner)?;
+    home.discard_log(&**disk, &**watch)?;
+    if let Some(rescued) = home.dir.lookup(RESCUED.as_bytes())?.filter(Obj::is_dir) {
+        for name in rescued.names()? {
+            rescued.lookup(&name)?.filter(Obj::is_dir).map_or(Ok(()), |dir| give(&dir, owner))?;
+        }
+        give(&rescued, owner)?;
+    }
+    [&log, &home.stash()?, &home.dir].into_iter().try_for_each(|dir| give(dir, owner))
+}
+
+/// Returns whether nothing is left to finish. It reverts nothing, and gives up on a long clean-up.
+fn finish_clean_up(engine: &Engine<Files>) -> bool {
+    let started = Instant::now();
+    let go_on = || started.elapsed() < PATIENCE;
+    while let Some(job) = internal::due(engine, 1).into_iter().next().filter(|job| !job.reverts() && go_on()) {
+        internal::run(engine, job, &go_on);
+    }
+    engine.status().transactions.is_empty() && engine.read(|_| Ok(())).is_ok()
+}
+
+fn vacate(home: &Home, disk: &dyn Disk, owner: u32) -> Result<()> {
+    DAEMONS.iter().try_for_each(|name| unless(Errno::NOENT, home.dir.node.unlink(name.as_bytes())).map(drop))?;
+    home.write_marker(disk, &super::vacant_marker(), Some(owner))?;
+    Ok(super::sync(disk, &home.dir)?)
+}
+
+fn give(dir: &Obj, owner: u32) -> Result<()> {
+    dir.node.chown(Some(owner), None)?;
+    Ok(dir.node.chmod(0o700)?)
+}
