@@ -23,6 +23,8 @@ use crate::object::Obj;
 use crate::{Error, Result};
 
 const RESCUED: &str = "rescued";
+/// An empty directory, which says that root has handed the store over before, and may take it back.
+const SHARED: &str = "shared";
 /// What a daemon that was killed leaves behind.
 const DAEMONS: [&str; 2] = ["daemon", "socket"];
 /// How long closing goes on with clean-up, so that a daemon which stops just after a commit leaves the store idle.
@@ -31,7 +33,7 @@ const PATIENCE: Duration = Duration::from_millis(300);
 /// Refuses a process that may neither use the store nor take it over.
 pub(crate) fn admit(home: &Home, user: u32) -> Result<()> {
     let (owner, roots_owner) = (home.dir.stat.uid, home.root.stat.uid);
-    if owner == user || user == 0 && owner == roots_owner {
+    if owner == user || user == 0 && owner == roots_owner && home.dir.lookup(SHARED.as_bytes())?.is_some() {
         return Ok(());
     }
     Err(Error::Refused(super::access::belongs_to(owner, roots_owner, user)))
@@ -81,11 +83,12 @@ pub(crate) fn hand_over(engine: &Engine<Files>) -> Result<()> {
     home.must_exist()?;
     // The user can rename any directory of root's to `.undo`, and must not be given what it held.
     let log = home.dir.own_dir(LOG.as_bytes())?;
-    let known = [MARKER, GITIGNORE, LOG, STASH, RESCUED, CLAIMING, DAEMONS[0], DAEMONS[1]];
+    let known = [MARKER, GITIGNORE, LOG, STASH, RESCUED, SHARED, CLAIMING, DAEMONS[0], DAEMONS[1]];
     let is_known = |name: &[u8]| Ok(known.iter().any(|known| known.as_bytes() == name));
     if !home.dir.all_names(is_known)? || !watch.list()?.iter().all(|name| super::is_logs_own(name)) {
         return Err(Error::Refused(format!("{STORE_DIR} holds files that are not the store's")));
     }
+    give(&home.dir.own_dir(SHARED.as_bytes())?, owner)?;
     vacate(home, &**disk, owner)?;
     home.discard_log(&**disk, &**watch)?;
     if let Some(rescued) = home.dir.lookup(RESCUED.as_bytes())?.filter(Obj::is_dir) {
