@@ -180,7 +180,12 @@ impl Root {
 
     /// Whether `path` is seen to lead to that object.
     pub(crate) fn holds(&self, path: &Path, object: &Stat) -> bool {
-        matches!(Stat::at_any_depth(self.dir.fd.as_fd(), path.as_os_str().as_bytes()), Ok(Some(found)) if found.is(object))
+        self.find(path, object).is_some()
+    }
+
+    /// That object as it is now, if `path` is seen to lead to it.
+    pub(crate) fn find(&self, path: &Path, object: &Stat) -> Option<Stat> {
+        Stat::at_any_depth(self.dir.fd.as_fd(), path.as_os_str().as_bytes()).ok()?.filter(|found| found.is(object))
     }
 
     /// Whether `dir` is the root, or a directory above it.

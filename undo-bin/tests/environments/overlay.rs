@@ -79,3 +79,19 @@ fn a_rootless_overlay_refuses_only_the_files_that_it_would_renumber() {
         ),
     );
 }
+
+#[test]
+fn layers_on_other_subvolumes_are_refused() {
+    crate::check(&format!(
+        r#"{SETUP}
+        truncate -s 200M image; needs mkfs.btrfs -q image; mkdir m; needs mount -o loop image m; TOP=$TOP/m; cd m
+        btrfs subvolume create lower; btrfs subvolume create upper
+        mkdir lower/app; for i in $(seq 30); do mkdir -m 755 lower/app/d$i; done; overlay
+        needs test "$(printf '6.10\n%s' "$(uname -r)" | sort -V | head -n 1)" = 6.10
+        refused "subvolume" undo-bin run -- sh -c 'for i in $(seq 100); do : > n$i; done; chmod 777 d*'
+        same "$(stat -c %a d* | sort -u) $(ls | wc -l)" "755 30"
+        cd "$TOP"; umount merged; mv lower old; mkdir upper/lower; ln -s upper/lower lower; cp -a old/app lower
+        rm -r upper/u upper/w; overlay; before=$(tree)
+        aborted undo-bin run -- sh -ec ': > new; chmod 777 d*; exit 9'; same "$(tree)" "$before""#
+    ));
+}

@@ -47,7 +47,7 @@ impl Saved {
 
 impl Request<'_> {
     pub(super) fn saved(&self, stat: &Stat) -> Saved {
-        let saved = self.saved.get(&stat.ino).filter(|_| stat.device == self.root.dir.stat.device);
+        let saved = self.saved.get(&(stat.ino, stat.born)).filter(|_| stat.device == self.root.dir.stat.device);
         saved.copied().unwrap_or_default()
     }
 
@@ -72,12 +72,13 @@ impl Request<'_> {
     }
 
     fn save(&mut self, path: &Path, object: &Stat, extent: Extent) -> Served<()> {
-        match self.attempt(Op::Expose { path: path.into(), extent: extent.clone() }) {
-            Ok(()) if self.root.holds(path, object) => {}
-            Ok(()) | Err(Stop::Fail(Errno::NOENT)) => return Err(Stop::Again),
+        // An overlay has now copied it up, which gives it a new birth time.
+        let saved = match self.attempt(Op::Expose { path: path.into(), extent: extent.clone() }) {
+            Ok(()) => self.root.find(path, object).ok_or(Stop::Again)?,
+            Err(Stop::Fail(Errno::NOENT)) => return Err(Stop::Again),
             Err(stop) => return Err(stop),
-        }
-        if let Some(flag) = self.saved.entry(object.ino).or_default().flag(&extent) {
+        };
+        if let Some(flag) = self.saved.entry((saved.ino, saved.born)).or_default().flag(&extent) {
             *flag = true;
         }
         Ok(())

@@ -79,7 +79,7 @@ impl Request<'_> {
         // The store must hear of it even if the caller has been killed meanwhile.
         self.txn.attempt(&op).map_err(Stop::fatal(path))?;
         if let Some(made) = made {
-            self.saved.insert(made.ino, Saved::MADE);
+            self.saved.insert((made.ino, made.born), Saved::MADE);
             self.root.ancestry.borrow_mut().arrived(&entry.dir.stat, &entry.name, &made);
         }
         Ok(())

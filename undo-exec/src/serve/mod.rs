@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 
 use foldhash::HashMap;
 use rustix::io::Errno;
-use undo_fs::Op;
+use undo_fs::{Op, Timestamp};
 
 use crate::affinity::Affinity;
 use crate::call::{Call, Subject};
@@ -67,8 +67,8 @@ pub(crate) struct Server<'a> {
     txn: &'a mut dyn Transaction,
     proc: Proc,
     root: Root,
-    /// By inode. The stash keeps each of them alive, so no number is reused.
-    saved: HashMap<u64, Saved>,
+    /// By inode number and birth time, since the layers of an overlay may repeat a number.
+    saved: HashMap<(u64, Timestamp), Saved>,
     affinity: Affinity,
     in_flight: InFlight,
     /// Whether some process has taken on Landlock rules, which would not bind the supervisor.
@@ -80,7 +80,7 @@ pub(crate) struct Server<'a> {
 struct Request<'a> {
     txn: &'a mut dyn Transaction,
     root: &'a Root,
-    saved: &'a mut HashMap<u64, Saved>,
+    saved: &'a mut HashMap<(u64, Timestamp), Saved>,
     affinity: &'a mut Affinity,
     in_flight: &'a mut InFlight,
     is_confined: &'a mut bool,

@@ -5,6 +5,7 @@
 //! inode number does not: see "Inode properties" in the kernel's `Documentation/filesystems/overlayfs.rst`.
 
 use std::io;
+use std::sync::OnceLock;
 
 use rustix::fs;
 use rustix::io::Errno;
@@ -15,6 +16,8 @@ use crate::{FileType, Timestamp};
 
 const LAYERS_APART: &str = "this overlayfs has layers on different filesystems, so its inode numbers repeat and do not \
     last, and undo could not tell its files apart; mount it with xino=on, or work in a volume";
+const SUBVOLUMES_APART: &str = "it lies in a layer of an overlayfs that is on another btrfs subvolume, so its inode \
+    number repeats, and undo could not tell it from another file; work in a volume, or in a copy made with `cp -a`";
 const SPLITS_LINKS: &str = "it is a hard link in a lower layer of an overlayfs, which would split it from its other \
     names for good; mount the overlay with index=on, or replace the file with a copy first";
 const RENUMBERS: &str = "it comes from a lower layer of a rootless overlayfs, which changes its inode number at a \
@@ -28,6 +31,8 @@ pub(super) struct Overlay {
     /// With `index=on`, the names of a lower file stay one file when it is copied up.
     keeps_links: bool,
     origins: Origins,
+    /// That of the upper layer, once the root is copied up.
+    subvolume: OnceLock<u64>,
 }
 
 /// Whether a copied-up file keeps the inode number of its original once the kernel has dropped it from its cache.
@@ -74,7 +79,11 @@ impl Overlay {
             () if has("uuid=null") && is_in_user_namespace() => Origins::Unmarked,
             () => Origins::Kept,
         };
-        Ok(Overlay { keeps_links: has("index=on") || !has("index=off") && indexes_by_default(), origins })
+        Ok(Overlay {
+            keeps_links: has("index=on") || !has("index=off") && indexes_by_default(),
+            origins,
+            subvolume: OnceLock::new(),
+        })
     }
 
     /// Copies `object` up, unless its identity or its links would not survive that. Its directory is copied up.
@@ -83,6 +92,19 @@ impl Overlay {
         let stat = convert(&raw);
         if place(&raw) != object.mount.place {
             return refuse(LAYERS_APART);
+        }
+        match self.subvolume.get() {
+            // With `xino`, a layer on another filesystem has numbers of its own, in the high bits.
+            Some(&upper) if ![0, upper].contains(&raw.stx_subvol) && upper != 0 && stat.ino >> 56 == 0 => {
+                return refuse(SUBVOLUMES_APART);
+            }
+            Some(_) => {}
+            // The root comes first, and is known by its place.
+            None => {
+                copy_up(object, &raw, false)?;
+                let upper = statx(&object.file)?.stx_subvol;
+                self.subvolume.get_or_init(|| upper);
+            }
         }
         let Some(parent) = object.parent else { return copy_up(object, &raw, false) };
         // Whatever puts a file into a copied-up directory moves its ctime, and nothing moves a lower file's.
