@@ -47,6 +47,8 @@ fn describe(body: &Body) -> (&'static str, String) {
             (if change.bare { "lock" } else { "image" }, undo_fs::describe(&change.key, &change.image))
         }
         Body::Release(key) => ("release", undo_fs::describe(key, &[])),
+        Body::Mark(key) => ("mark", undo_fs::describe(key, &[])),
+        Body::After(other) => ("after", format!("transaction {other}")),
         Body::Prepare(gid) => ("prepare", format!("{:?}", String::from_utf8_lossy(gid))),
         Body::Clock(nanos) => ("clock", time(nanos)),
         Body::UndoBegan(nanos) => ("undo-began", time(nanos)),

@@ -1,6 +1,7 @@
 //! Keys and images as text, for people.
 
-use crate::image::{BlockImage, Image, ObjectImage, SlotImage, State};
+use crate::attributes::Attributes;
+use crate::image::{BlockImage, HoleImage, Image, ObjectImage, Seal, SlotImage, State};
 use crate::key::Key;
 
 /// One line that says what a record of a store's log holds. The wording may change.
@@ -13,8 +14,14 @@ pub fn describe(key: &[u8], image: &[u8]) -> String {
 fn describe_known(key: Key, image: &[u8]) -> Option<String> {
     Some(match key {
         Key::Note { id, role, place, .. } => format!("{id} is {role:?} at {place}"),
+        Key::Arrival { id, place, .. } => format!("{id} arrives at {place}"),
+        Key::Sought { id, by, .. } => format!("{id} holds something that transaction {by} has used"),
+        Key::Checked(id, ..) => format!("{id} has been checked for a later edit"),
+        Key::Attributes { id, .. } => format!("{id} later had {}", Attributes::decode(image).ok()?),
+        Key::Seal(id, _) => format!("{id} is left with {}", Seal::decode(image).ok()?.attributes),
         Key::Slot(place) if image.is_empty() => format!("name {place}"),
-        Key::Object(id) | Key::Block(id, _) if image.is_empty() => format!("object {id}"),
+        Key::Object(id) | Key::Block(id, _) | Key::Hole(id, _) if image.is_empty() => format!("object {id}"),
+        Key::Hole(id, end) => format!("{id} had a hole from {} to {end}", HoleImage::decode(image).ok()?.0),
         Key::Slot(place) => match SlotImage::decode(image).ok()?.occupant {
             Some(id) => format!("name {place} held {id}"),
             None => format!("name {place} was free"),
@@ -25,22 +32,7 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
         },
         Key::Object(id) => match ObjectImage::decode(image).ok()? {
             ObjectImage { place, state: State::Made { .. } } => format!("{id} is made at {place}"),
-            ObjectImage { place, state: State::Was(was) } => {
-                let xattrs = was
-                    .xattrs
-                    .iter()
-                    .map(|(name, value)| format!(", {}=\"{}\"", name.escape_ascii(), value.escape_ascii()));
-                format!(
-                    "{id} at {place} had mode {:04o}, owner {}:{}, size {}, mtime {}.{:09}{}",
-                    was.mode,
-                    was.uid,
-                    was.gid,
-                    was.size,
-                    was.mtime.sec,
-                    was.mtime.nsec,
-                    xattrs.collect::<String>()
-                )
-            }
+            ObjectImage { place, state: State::Was(was, _) } => format!("{id} at {place} had {was}"),
         },
     })
 }

@@ -1,133 +1,240 @@
 //! What a transaction has changed, by path: its oldest images against the disk.
+//!
+//! One pass down the transaction's records finds the objects that have left a name and those that have entered one.
+//! An object that has done both is renamed. The pass goes in short holds of the latch; the transaction's own locks
+//! keep what it has changed as it is in between.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use crate::image::{Attributes, BlockImage, Image, ObjectImage, SlotImage, State};
-use crate::key::{self, BLOCK, Id, Key, Place, Role};
-use crate::metadata::Pager;
+use foldhash::{HashMap, HashSet};
+use undo_txn::{Records, View, Xid};
+
+use crate::files::Files;
+use crate::image::{BlockImage, HoleImage, Image, ObjectImage, SlotImage, State};
+use crate::key::{self, BLOCK, Id, Key, Place, PlaceBuf};
+use crate::locations::Handles;
 use crate::object::{Obj, bytes_of, into_path, path_of};
 use crate::tree::{Tree, decode_key};
-use crate::{Change, ChangeKind, Page, Result};
+use crate::{Change, ChangeKind, FileType, Page, Reader, Result};
 
-struct Diff<'a> {
-    tree: &'a Tree<'a>,
-    pager: Pager<'a, ChangeKind>,
-    /// The directory looked at last, if it is in the tree.
-    last_dir: Option<(Id, Option<Obj>)>,
+/// Blocks compared, or old paths worked out, in one hold of the latch.
+const BURST: usize = 256;
+
+/// An object that is at a name which it did not have.
+struct Entered {
+    id: Id,
+    path: PathBuf,
+    /// Which of [`Diff::left`] had the name before.
+    replaces: Option<usize>,
 }
 
-impl Tree<'_> {
-    pub(crate) fn diff(&self, after: Option<&[u8]>, limit: usize) -> Result<Page<Change>> {
-        self.uses_cache.set(false);
-        let mut diff = Diff { tree: self, pager: Pager::new(after, limit), last_dir: None };
-        self.view.changes(|key, image| match decode_key(key)? {
-            Key::Slot(place) => diff.slot(place, SlotImage::decode(&image)?.occupant),
-            Key::Object(id) => diff.object(id, Image::decode(&image)?),
-            Key::Block(..) | Key::Note { .. } => Ok(()),
-        })?;
-        Ok(diff.pager.finish(|path, kind| Change { path: into_path(path), kind }))
-    }
+/// A file that has its old attributes, and may yet have other bytes.
+struct Suspect {
+    id: Id,
+    path: PathBuf,
+    /// The keys of its blocks and holes that are still to be compared: each kind's prefix, and where to go on.
+    rest: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
-impl Diff<'_> {
-    fn add(&mut self, path: PathBuf, kind: ChangeKind) {
-        let path = if bytes_of(&path).is_empty() { b"." } else { bytes_of(&path) };
-        let kind = match (self.pager.kept.remove(path), kind) {
-            (Some(renamed @ ChangeKind::Renamed(_)), _) | (_, renamed @ ChangeKind::Renamed(_)) => renamed,
-            (Some(ChangeKind::Added), ChangeKind::Modified) | (Some(ChangeKind::Modified), ChangeKind::Added) => {
-                ChangeKind::Added
-            }
-            (Some(other), kind) if other != kind => ChangeKind::Modified,
-            (_, kind) => kind,
-        };
-        self.pager.offer(path, kind);
-    }
+#[derive(Default)]
+struct Diff {
+    records: Records,
+    missing: HashSet<Id>,
+    /// The objects that no longer have a name which they had, newest first.
+    left: Vec<(Id, PlaceBuf)>,
+    /// The path that each of those had.
+    old_paths: Vec<PathBuf>,
+    entered: Vec<Entered>,
+    suspects: Vec<Suspect>,
+    modified: Vec<PathBuf>,
+    /// Where each directory was before the transaction.
+    old_places: HashMap<Id, Option<PlaceBuf>>,
+}
 
-    /// What is at `place` now, if that is in the tree.
-    fn occupant(&mut self, place: Place) -> Result<Option<Obj>> {
-        if self.last_dir.as_ref().is_none_or(|(id, _)| *id != place.dir) {
-            self.last_dir = Some((place.dir, self.tree.directory(place.dir)?.filter(|dir| dir.trail.is_in_tree())));
+pub(crate) fn diff(reader: Reader, after: Option<&[u8]>, limit: usize) -> Result<Page<Change>> {
+    let (files, xid) = (reader.files(), reader.look(|tree| Ok(tree.view.xid()))?);
+    let changes = match files.diffs.take(&xid).filter(|_| after.is_some()) {
+        Some(changes) => changes,
+        None => Arc::new(all_changes(reader, xid)?),
+    };
+    let rest = &changes[changes.partition_point(|change| Some(bytes_of(&change.path)) <= after)..];
+    let page = Page { more: rest.len() > limit, items: rest.iter().take(limit).cloned().collect() };
+    if page.more {
+        let bytes = changes.len() * 128;
+        files.diffs.keep(xid, changes, bytes);
+    }
+    Ok(page)
+}
+
+fn all_changes(reader: Reader, xid: Xid) -> Result<Vec<Change>> {
+    // Paths come from trails, so no handle may be from before the transaction's last move.
+    let (mut diff, handles) = (Diff::default(), Handles::new(reader.files().disk.handle_budget()));
+    let mut advance = |view: &View<Files>| {
+        if view.xid() != xid {
+            return Err(undo_txn::Error::Failed("it was decided while its changes were being listed".into()).into());
         }
-        self.last_dir
-            .as_ref()
-            .and_then(|(_, dir)| dir.as_ref())
-            .map_or(Ok(None), |dir| self.tree.lookup(dir, place.name))
+        let tree = Tree::with_handles(view, &handles);
+        tree.missing.replace(std::mem::take(&mut diff.missing));
+        let advanced = diff.advance(&tree);
+        diff.missing = tree.missing.take();
+        advanced
+    };
+    while !reader.look(|tree| advance(tree.view))? {}
+    Ok(diff.finish())
+}
+
+/// What is at `place` now, if that is in the tree.
+fn occupant(tree: &Tree, place: Place) -> Result<Option<Obj>> {
+    tree.directory(place.dir)?
+        .filter(|dir| dir.trail.is_in_tree())
+        .map_or(Ok(None), |dir| tree.lookup_own(&dir, place.name))
+}
+
+impl Diff {
+    /// Does one burst of work, and returns whether that was the last. After an error it can be called again.
+    fn advance(&mut self, tree: &Tree) -> Result<bool> {
+        let mut records = self.records;
+        let walked = tree.view.next_changes(&mut records, |key, image| match decode_key(key)? {
+            Key::Slot(place) => self.slot(tree, place, SlotImage::decode(&image)?.occupant),
+            Key::Object(id) => self.object(tree, id, Image::decode(&image)?),
+            _ => Ok(()),
+        });
+        self.records = records;
+        walked?;
+        for index in (self.old_paths.len()..self.left.len()).take(BURST) {
+            let path = self.old_path(tree, self.left[index].1.clone())?;
+            self.old_paths.push(path);
+        }
+        self.compare_bytes(tree)?;
+        Ok(records.is_finished() && self.old_paths.len() == self.left.len() && self.suspects.is_empty())
+    }
+
+    fn slot(&mut self, tree: &Tree, place: Place, old: Option<Id>) -> Result<()> {
+        let new = occupant(tree, place)?;
+        if new.as_ref().map(Obj::id) != old {
+            let replaces = old.map(|_| self.left.len());
+            self.left.extend(old.map(|old| (old, place.into())));
+            self.entered.extend(new.map(|new| Entered { id: new.id(), path: new.trail.path(), replaces }));
+        }
+        Ok(())
+    }
+
+    fn object(&mut self, tree: &Tree, id: Id, image: ObjectImage) -> Result<()> {
+        let State::Was(was, touched) = image.state else { return Ok(()) };
+        let obj = occupant(tree, image.place)?.filter(|obj| obj.id() == id);
+        let obj = obj.map_or_else(|| tree.locate(id), |obj| Ok(Some(obj)))?;
+        let Some(obj) = obj.filter(|obj| obj.trail.is_in_tree()) else { return Ok(()) };
+        let present = tree.attributes(&obj)?;
+        if tree.undone(tree.view.xid(), id, &was, touched, present.clone())? != present {
+            self.modified.push(obj.trail.path());
+        } else if obj.stat.kind == FileType::File {
+            let rest = [key::blocks_of(id), key::holes_of(id)].map(|prefix| (prefix, Vec::new())).into();
+            self.suspects.push(Suspect { id, path: obj.trail.path(), rest });
+        }
+        Ok(())
+    }
+
+    fn compare_bytes(&mut self, tree: &Tree) -> Result<()> {
+        let mut budget = BURST;
+        while let Some(Suspect { id, path, rest }) = self.suspects.last_mut().filter(|_| budget > 0) {
+            let Some((prefix, from)) = rest.last_mut() else {
+                self.suspects.pop();
+                continue;
+            };
+            let page = tree.view.scan(prefix, from, budget, |holder| holder.xid == tree.view.xid())?;
+            budget -= page.len().max(1);
+            let obj = if page.is_empty() { None } else { tree.locate(*id)? };
+            let (Some(obj), Some((last, _))) = (obj, page.last()) else {
+                rest.pop();
+                continue;
+            };
+            let (file, mut now) = (tree.insist(&[&obj], || Ok(obj.node.open(false)?))?, [0; BLOCK as usize]);
+            let mut differs = false;
+            for (key, holder) in &page {
+                let image = tree.view.image(holder)?;
+                differs |= match decode_key(key)? {
+                    Key::Block(_, offset) => {
+                        let (len, mut old) = (
+                            file.read_at(&mut now, offset)?,
+                            BlockImage::decode(&image)?.0.unwrap_or_default().to_vec(),
+                        );
+                        old.resize(len, 0);
+                        old != now[..len]
+                    }
+                    Key::Hole(_, end) => file.next_data(HoleImage::decode(&image)?.0)?.is_some_and(|data| data < end),
+                    _ => false,
+                };
+            }
+            *from = key::after(last);
+            if differs {
+                self.modified.push(std::mem::take(path));
+                rest.clear();
+            }
+        }
+        Ok(())
     }
 
     /// The path that `place` had. The transaction's oldest note of a directory is from before it moved that.
-    fn old_path(&self, place: Place) -> Result<PathBuf> {
-        let (mut names, mut dir) = (vec![place.name.to_vec()], place.dir);
-        while dir != Id::ROOT {
-            let mut oldest: Option<(u64, Id, Vec<u8>)> = None;
-            self.tree.find_note(&key::notes_of(dir), |place, holder| {
-                if holder.xid == self.tree.view.xid() && oldest.as_ref().is_none_or(|(at, ..)| holder.sequence() < *at)
-                {
-                    oldest = Some((holder.sequence(), place.dir, place.name.into()));
-                }
-                Ok(None::<()>)
-            })?;
-            let Some((_, parent, name)) = oldest else { break };
-            names.push(name);
-            dir = parent;
+    fn old_path(&mut self, tree: &Tree, place: PlaceBuf) -> Result<PathBuf> {
+        let (mut names, mut dir) = (vec![place.name], place.dir);
+        // Another program's moves can make the notes form a ring.
+        while dir != Id::ROOT && names.len() <= self.old_places.len() + 1 {
+            if let Entry::Vacant(unknown) = self.old_places.entry(dir) {
+                let mut oldest: Option<(u64, PlaceBuf)> = None;
+                tree.find_note(&key::notes_from(dir, tree.view.xid()), |place, holder| {
+                    if oldest.as_ref().is_none_or(|(at, _)| holder.sequence() < *at) {
+                        oldest = Some((holder.sequence(), place.into()));
+                    }
+                    Ok(None::<()>)
+                })?;
+                unknown.insert(oldest.map(|(_, place)| place));
+            }
+            let Some(place) = &self.old_places[&dir] else { break };
+            names.push(place.name.clone());
+            dir = place.dir;
         }
         Ok(names.iter().rev().map(|name| path_of(name)).collect())
     }
 
-    /// The old path of a slot that `id` has left, or, with `has_entered`, of one that it has entered.
-    fn find_move(&mut self, id: Id, has_entered: bool) -> Result<Option<PathBuf>> {
-        let tree = self.tree;
-        tree.find_note(&key::notes_by(id, tree.view.xid(), Role::Moved), |place, _| {
-            let Some(first) = tree.first_occupant(place)? else { return Ok(None) };
-            let (held, holds) = (first == Some(id), self.occupant(place)?.is_some_and(|obj| obj.id() == id));
-            (held != holds && holds == has_entered).then(|| self.old_path(place)).transpose()
-        })
-    }
-
-    fn slot(&mut self, place: Place, old: Option<Id>) -> Result<()> {
-        let new = self.occupant(place)?;
-        if new.as_ref().map(Obj::id) == old {
-            return Ok(());
+    /// Pairs each name that an object has entered with one that it has left, oldest with oldest.
+    fn finish(self) -> Vec<Change> {
+        let mut unpaired: HashMap<Id, Vec<usize>> = HashMap::default();
+        self.left.iter().enumerate().for_each(|(index, (id, _))| unpaired.entry(*id).or_default().push(index));
+        let entered: Vec<_> =
+            self.entered.iter().rev().map(|new| (new, unpaired.get_mut(&new.id).and_then(Vec::pop))).collect();
+        let mut lost: HashSet<usize> = unpaired.into_values().flatten().collect();
+        let mut changes = BTreeMap::new();
+        for (new, from) in entered {
+            let otherwise = if new.replaces.is_some_and(|old| lost.remove(&old)) {
+                ChangeKind::Modified
+            } else {
+                ChangeKind::Added
+            };
+            add(
+                &mut changes,
+                &new.path,
+                from.map_or(otherwise, |from| ChangeKind::Renamed(self.old_paths[from].clone())),
+            );
         }
-        let is_lost = old.map_or(Ok(false), |old| self.find_move(old, true).map(|moved| moved.is_none()))?;
-        match new {
-            Some(new) => {
-                let otherwise = if is_lost { ChangeKind::Modified } else { ChangeKind::Added };
-                let kind = self.find_move(new.id(), false)?.map_or(otherwise, ChangeKind::Renamed);
-                self.add(new.trail.path(), kind);
-            }
-            None if is_lost => self.add(self.old_path(place)?, ChangeKind::Removed),
-            None => {}
-        }
-        Ok(())
+        lost.into_iter().for_each(|old| add(&mut changes, &self.old_paths[old], ChangeKind::Removed));
+        self.modified.iter().for_each(|path| add(&mut changes, path, ChangeKind::Modified));
+        changes.into_iter().map(|(path, kind)| Change { path: into_path(path), kind }).collect()
     }
+}
 
-    fn object(&mut self, id: Id, image: ObjectImage) -> Result<()> {
-        let State::Was(was) = image.state else { return Ok(()) };
-        let obj = self.occupant(image.place)?.filter(|obj| obj.id() == id);
-        let obj = obj.map_or_else(|| self.tree.locate(id), |obj| Ok(Some(obj)))?;
-        let Some(obj) = obj.filter(|obj| obj.trail.is_in_tree()) else { return Ok(()) };
-        let was: Attributes = self.tree.changed_by(self.tree.view.xid(), &obj, was)?;
-        if was != self.tree.attributes(&obj)? || self.has_other_bytes(&obj)? {
-            self.add(obj.trail.path(), ChangeKind::Modified);
+/// Merges two things that became of one path.
+fn add(changes: &mut BTreeMap<Vec<u8>, ChangeKind>, path: &Path, kind: ChangeKind) {
+    let path = if bytes_of(path).is_empty() { b"." } else { bytes_of(path) };
+    let kind = match (changes.remove(path), kind) {
+        (Some(renamed @ ChangeKind::Renamed(_)), _) | (_, renamed @ ChangeKind::Renamed(_)) => renamed,
+        (Some(ChangeKind::Added), ChangeKind::Modified) | (Some(ChangeKind::Modified), ChangeKind::Added) => {
+            ChangeKind::Added
         }
-        Ok(())
-    }
-
-    /// For a file whose size and mtime are as they were.
-    fn has_other_bytes(&self, obj: &Obj) -> Result<bool> {
-        let (tree, blocks) = (self.tree, key::blocks_of(obj.id()));
-        let differs = tree.find_key(
-            &blocks,
-            &blocks,
-            |holder| holder.xid == tree.view.xid(),
-            |key, holder| {
-                let Key::Block(_, offset) = key else { return Ok(None) };
-                let now = tree.insist(&[obj], || tree.read_file(obj, offset, BLOCK as usize))?.0;
-                let mut old = BlockImage::decode(&tree.view.image(holder)?)?.0.unwrap_or_default().to_vec();
-                old.resize(now.len(), 0);
-                Ok((old != now).then_some(()))
-            },
-        );
-        Ok(differs?.is_some())
-    }
+        (Some(other), kind) if other != kind => ChangeKind::Modified,
+        (_, kind) => kind,
+    };
+    changes.insert(path.into(), kind);
 }

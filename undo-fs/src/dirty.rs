@@ -3,11 +3,13 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
+use foldhash::HashSet;
 use parking_lot::Mutex;
 
 use crate::disk::{Disk, Handle};
 use crate::key::Id;
 use crate::object::Obj;
+use crate::undo::SharedRescue;
 use crate::{FileType, Result};
 
 /// Up to this many objects are synced one by one, which does not wait for other programs' data.
@@ -18,10 +20,16 @@ const FEW: usize = 32;
 pub(crate) struct Dirty {
     few: Vec<(Id, Handle)>,
     everything: bool,
+    /// Written files that need a sync each, because one of the whole filesystem would not report their errors.
+    written: Vec<(Id, Handle)>,
     /// How many syncs had failed before the first change.
     failures: Option<u64>,
     /// The file that undo wrote to last, open for writing.
     pub(crate) last_written: Option<Obj>,
+    /// The copy that a deferred restore waits for.
+    pub(crate) rescue: Option<SharedRescue>,
+    /// Objects that undo has failed to find since the last sync.
+    pub(crate) missing: HashSet<Id>,
 }
 
 impl Dirty {
@@ -34,11 +42,32 @@ impl Dirty {
         self.everything
     }
 
+    /// Makes the sync fail if more than `failures` have. Call it for changes that began before they were noted.
+    pub(crate) fn began_at(&mut self, failures: u64) {
+        self.failures = Some(self.failures.map_or(failures, |own| own.min(failures)));
+    }
+
+    /// Whether so many written files are open that [`Dirty::take_written`] is due.
+    pub(crate) fn is_crowded(&self, disk: &dyn Disk) -> bool {
+        self.written.len() >= batch_size(disk)
+    }
+
+    /// The written files, to be synced early. If that fails, so does the sync of the rest.
+    pub(crate) fn take_written(&mut self) -> Dirty {
+        Dirty { written: std::mem::take(&mut self.written), failures: self.failures, ..Dirty::default() }
+    }
+
     pub(crate) fn absorb(&mut self, other: Dirty) {
         self.few.extend(other.few);
+        self.written.extend(other.written);
         self.everything |= other.everything;
-        self.failures = self.failures.into_iter().chain(other.failures).min();
+        other.failures.inspect(|&failures| self.began_at(failures));
     }
+}
+
+/// How many files are kept open to be synced one by one.
+pub(crate) fn batch_size(disk: &dyn Disk) -> usize {
+    (disk.handle_budget() / 4).clamp(2, FEW)
 }
 
 #[derive(Debug, Default)]
@@ -58,10 +87,31 @@ struct Attempt {
 }
 
 impl Syncer {
+    /// How many syncs have failed so far.
+    pub(crate) fn failures(&self) -> u64 {
+        self.failures.load(Ordering::SeqCst)
+    }
+
+    /// Call it before writing to `file`, which is open. A descriptor hears of every write that is lost after it was
+    /// opened, and a later one only of those that nobody has heard of yet.
+    pub(crate) fn touch_written(&self, disk: &dyn Disk, dirty: &mut Dirty, file: &Obj) {
+        dirty.failures.get_or_insert_with(|| self.failures());
+        if !disk.syncfs_reports_errors() {
+            dirty.few.retain(|(id, _)| *id != file.id());
+            if dirty.written.iter().all(|(id, _)| *id != file.id()) {
+                dirty.written.push((file.id(), file.node.clone()));
+            }
+        } else if let Some((_, node)) = dirty.few.iter_mut().find(|(id, node)| *id == file.id() && !node.is_open()) {
+            *node = file.node.clone();
+        } else {
+            self.touch(disk, dirty, file);
+        }
+    }
+
     /// Call it before changing `obj`.
     pub(crate) fn touch(&self, disk: &dyn Disk, dirty: &mut Dirty, obj: &Obj) {
         dirty.failures.get_or_insert_with(|| self.failures.load(Ordering::SeqCst));
-        if dirty.everything || dirty.few.iter().any(|(id, _)| *id == obj.id()) {
+        if dirty.everything || dirty.few.iter().chain(&dirty.written).any(|(id, _)| *id == obj.id()) {
             return;
         }
         let can_be_opened = matches!(obj.stat.kind, FileType::File | FileType::Dir);
@@ -75,10 +125,16 @@ impl Syncer {
     pub(crate) fn sync(&self, disk: &dyn Disk, dirty: Dirty) -> Result<()> {
         let Some(failures) = dirty.failures else { return Ok(()) };
         let count = |_: &std::io::Error| _ = self.failures.fetch_add(1, Ordering::SeqCst);
-        let (ids, nodes): (_, Vec<Handle>) = dirty.few.into_iter().unzip();
-        if dirty.everything || !self.attempt(ids, || disk.sync(&nodes).inspect_err(count))? {
-            let _alone = self.syncing_everything.lock();
+        let each = |objects: &[(Id, Handle)]| {
+            let (ids, nodes): (_, Vec<Handle>) = objects.iter().cloned().unzip();
+            self.attempt(ids, || disk.sync(&nodes).inspect_err(count))
+        };
+        if dirty.everything || !each(&[&dirty.few[..], &dirty.written].concat())? {
+            let alone = self.syncing_everything.lock();
             disk.sync_everything().inspect_err(count)?;
+            drop(alone);
+            // They are open, so this cannot decline.
+            each(&dirty.written)?;
         }
         if self.failures.load(Ordering::SeqCst) != failures {
             return Err(

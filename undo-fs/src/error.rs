@@ -47,6 +47,11 @@ pub enum Error {
     /// The process may not reach the store, for this reason. Its `errno` is `EACCES`.
     #[error("{0}")]
     Denied(String),
+    /// A command, which reads the directory directly, may have seen changes that have since been undone.
+    #[error(
+        "another transaction had changed it and was rolled back, so the command may have read what was undone; run it again"
+    )]
+    ReadUndone,
     /// Something that undo or a read needs was removed or moved by another program.
     #[error("{0} is missing: another program has moved or removed it")]
     Missing(String),
@@ -84,6 +89,8 @@ pub enum ErrorKind {
     OutcomeUnknown,
     /// The store is open elsewhere.
     Busy,
+    /// The change rests on something that has changed since.
+    Conflict,
     /// The caller gave up, through [`crate::Transaction::cancel_when`].
     Cancelled,
 }
@@ -98,6 +105,7 @@ impl Error {
             Error::OutsideRoot(_) => ErrorKind::OutsideRoot,
             Error::ExpectationFailed(_) => ErrorKind::ExpectationFailed,
             Error::Busy => ErrorKind::Busy,
+            Error::ReadUndone => ErrorKind::Conflict,
             Error::Engine(Engine::Cancelled) => ErrorKind::Cancelled,
             Error::Engine(Engine::LockTimeout(_)) => ErrorKind::LockTimeout,
             Error::Engine(Engine::Deadlock(_)) => ErrorKind::Deadlock,

@@ -1,25 +1,26 @@
 //! Files as a resource manager.
 
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use lru::LruCache;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use undo_txn::{ResourceManager, Undo, View, Xid};
 
 use crate::ballast::Ballast;
+use crate::continuations::Continuations;
+use crate::direct_readers::DirectReaders;
 use crate::dirty::{Dirty, Syncer};
 use crate::disk::Disk;
 use crate::home::Home;
 use crate::key::Id;
+use crate::listing::Listings;
+use crate::locations::{Handles, Locations, Lru, lru};
 use crate::object::Obj;
 use crate::stash::{Bin, Stash};
 use crate::tree::Tree;
-use crate::{Error, Result};
-
-const CACHED_DIRS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+use crate::undo::Copies;
+use crate::{Change, Error, Result};
 
 #[derive(Debug)]
 pub(crate) struct Files {
@@ -27,21 +28,55 @@ pub(crate) struct Files {
     pub(crate) home: Home,
     pub(crate) stash: Stash,
     pub(crate) ballast: Ballast,
-    /// Directories that were looked for by identity. A handle follows its directory, but its trail may be stale.
-    pub(crate) dirs: Mutex<LruCache<Id, Obj, foldhash::fast::FixedState>>,
-    syncer: Syncer,
+    /// Undo that began before this was interrupted.
+    pub(crate) opened_at: SystemTime,
+    pub(crate) handles: Handles,
+    pub(crate) locations: Locations,
+    /// For a file with several links, the note at which the search for a spare one goes on.
+    pub(crate) spare_cursors: Mutex<Lru<(Xid, Id), Vec<u8>>>,
+    pub(crate) copies: Copies,
+    /// Held while a purge decides by its count of links that a file keeps one.
+    pub(crate) unlinking: Mutex<()>,
+    pub(crate) direct_readers: DirectReaders,
+    pub(crate) listings: Listings,
+    pub(crate) diffs: Continuations<Xid, Arc<Vec<Change>>>,
+    pub(crate) syncer: Syncer,
 }
 
 impl Files {
     pub(crate) fn new(disk: Arc<dyn Disk>, home: Home, ballast: Ballast, slice: usize) -> Result<Files> {
-        let stash = Stash::new(home.stash()?, slice);
-        let dirs = Mutex::new(LruCache::with_hasher(CACHED_DIRS, Default::default()));
-        Ok(Files { disk, home, stash, ballast, dirs, syncer: Syncer::default() })
+        Ok(Files {
+            stash: Stash::new(home.stash()?, slice),
+            opened_at: disk.now(),
+            handles: Handles::new(disk.handle_budget()),
+            locations: Locations::default(),
+            spare_cursors: Mutex::new(lru(4096)),
+            copies: Copies::default(),
+            unlinking: Mutex::default(),
+            direct_readers: DirectReaders::default(),
+            listings: Listings::default(),
+            diffs: Continuations::default(),
+            syncer: Syncer::default(),
+            disk,
+            home,
+            ballast,
+        })
     }
 
     /// Notes objects that are about to change.
     pub(crate) fn touch<const N: usize>(&self, dirty: &mut Dirty, objs: [&Obj; N]) {
         objs.into_iter().for_each(|obj| self.syncer.touch(&*self.disk, dirty, obj));
+    }
+
+    /// Notes an open file whose contents are about to change.
+    pub(crate) fn touch_written(&self, dirty: &mut Dirty, file: &Obj) {
+        self.syncer.touch_written(&*self.disk, dirty, file);
+    }
+
+    /// Notes a name that is about to be filled or emptied.
+    pub(crate) fn touch_slot(&self, dirty: &mut Dirty, dir: &Obj, name: &[u8]) {
+        self.touch(dirty, [dir]);
+        self.listings.note_change(dir.slot(name));
     }
 
     /// Where transaction `xid` is to stash the object `id`. Notes it as about to change.
@@ -63,7 +98,39 @@ impl ResourceManager for Files {
     type Dirty = Dirty;
 
     fn restore(&self, view: &View<Self>, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
-        Tree::new(view).restore(undo, dirty)
+        if dirty.is_crowded(&*self.disk) {
+            return match undo.unattended {
+                Some(_) => Err(view.defer()),
+                None => self.sync(dirty.take_written()).and_then(|()| self.restore(view, undo, dirty)),
+            };
+        }
+        let tree = Tree::new(view);
+        tree.missing.replace(std::mem::take(&mut dirty.missing));
+        let restored = tree.restore(undo, dirty);
+        dirty.missing = tree.missing.take();
+        restored
+    }
+
+    fn run_deferred(&self, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<()> {
+        match dirty.rescue.take() {
+            Some(rescue) => rescue.lock().advance(self, go_on),
+            None => self.sync(dirty.take_written()),
+        }
+    }
+
+    fn is_in_use(&self, xid: Xid) -> Result<bool> {
+        Ok(self.stash.top.node.has_command_lock(xid.get())?)
+    }
+
+    fn is_out_of_space(&self, error: &Error) -> bool {
+        error.is(Errno::NOSPC) || error.is(Errno::DQUOT)
+    }
+
+    fn reclaim(&self, view: &View<Self>, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
+        if dirty.is_crowded(&*self.disk) {
+            self.sync(dirty.take_written())?;
+        }
+        Tree::new(view).reclaim(undo, dirty)
     }
 
     fn sync(&self, dirty: Dirty) -> Result<()> {
@@ -71,9 +138,8 @@ impl ResourceManager for Files {
         self.home.must_exist()
     }
 
-    fn clean_up(&self, xid: Xid, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
-        self.touch(dirty, [&self.stash.top]);
-        self.stash.delete(xid, go_on)
+    fn purge(&self, view: &View<Self>, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
+        Tree::new(view).purge(dirty, go_on)
     }
 
     fn mend(&self, view: &View<Self>, image: &[u8]) -> Result<()> {
@@ -89,11 +155,10 @@ impl ResourceManager for Files {
     }
 
     fn make_room(&self, error: &Error) -> bool {
-        (error.is(Errno::NOSPC) || error.is(Errno::DQUOT)) && self.ballast.release()
-    }
-
-    fn before_undo(&self, stopped: SystemTime) {
-        self.outwait_clock(stopped);
+        if error.is(Errno::MFILE) || error.is(Errno::NFILE) {
+            return self.handles.clear() | self.disk.release_descriptors();
+        }
+        self.is_out_of_space(error) && self.ballast.release()
     }
 
     fn now(&self) -> SystemTime {

@@ -2,52 +2,58 @@
 
 use bytes::{Buf, BufMut};
 
+use crate::attributes::{Attributes, Touched};
 use crate::key::{Id, Place};
-use crate::{Result, Timestamp, Xattrs};
+use crate::{Result, Timestamp};
 
 /// What a slot holds, and where the transaction is about to move that, if not to the stash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SlotImage<'a> {
     pub(crate) occupant: Option<Id>,
     pub(crate) moves_to: Option<Place<'a>>,
+    /// An object that exists already, which this step can leave here and no newer record takes away. Only a rollback
+    /// to a savepoint needs it.
+    pub(crate) receives: Option<Id>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Attributes {
-    pub(crate) mode: u32,
-    pub(crate) uid: u32,
-    pub(crate) gid: u32,
-    pub(crate) size: u64,
-    pub(crate) mtime: Timestamp,
-    pub(crate) xattrs: Xattrs,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum State {
+pub(crate) enum State<'a> {
     /// The transaction made the object, so there is nothing to go back to.
-    Made {
-        is_dir: bool,
-    },
-    Was(Attributes),
+    Made { is_dir: bool },
+    /// The attributes before a change, and which of them it touches. Format 1 does not say which.
+    Was(Attributes, Option<Touched<'a>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ObjectImage<'a> {
     pub(crate) place: Place<'a>,
-    pub(crate) state: State,
+    pub(crate) state: State<'a>,
 }
 
 /// `None` is a hole. The bytes stop short at the end of the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BlockImage<'a>(pub(crate) Option<&'a [u8]>);
 
+/// Where a hole starts. Its key says where it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HoleImage(pub(crate) u64);
+
+/// The state that a prepared transaction left an object in.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Seal {
+    pub(crate) attributes: Attributes,
+    pub(crate) ctime: Timestamp,
+    /// Of the contents, if the transaction wrote them and they are small.
+    pub(crate) hash: Option<u128>,
+}
+
 /// Takes back a temporary change.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct MendImage<'a> {
     pub(crate) id: Id,
     pub(crate) mode: u32,
-    /// Present if more than the mode may change.
-    pub(crate) rest: Option<Attributes>,
+    /// Present if the contents are about to be written, with the time. Format 1 has no time.
+    pub(crate) rest: Option<(Attributes, Option<Timestamp>)>,
     /// The object's place, then its parent's, and so on: no transaction need have noted them.
     pub(crate) trail: Vec<Place<'a>>,
 }
@@ -121,10 +127,44 @@ impl<'a> Image<'a> for SlotImage<'a> {
     fn put(&self, out: &mut Vec<u8>) {
         self.occupant.put(out);
         self.moves_to.put(out);
+        self.receives.iter().for_each(|id| id.put(out));
     }
 
     fn take(input: &mut &'a [u8]) -> Option<Self> {
-        Some(SlotImage { occupant: Image::take(input)?, moves_to: Image::take(input)? })
+        Some(SlotImage { occupant: Image::take(input)?, moves_to: Image::take(input)?, receives: Image::take(input) })
+    }
+}
+
+impl Image<'_> for Timestamp {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.put_i64_le(self.sec);
+        out.put_u32_le(self.nsec);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        Some(Timestamp { sec: input.try_get_i64_le().ok()?, nsec: input.try_get_u32_le().ok()? })
+    }
+}
+
+impl Image<'_> for HoleImage {
+    fn put(&self, out: &mut Vec<u8>) {
+        out.put_u64_le(self.0);
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        input.try_get_u64_le().ok().map(HoleImage)
+    }
+}
+
+impl Image<'_> for Seal {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.attributes.put(out);
+        self.ctime.put(out);
+        self.hash.iter().for_each(|&hash| out.put_u128_le(hash));
+    }
+
+    fn take(input: &mut &[u8]) -> Option<Self> {
+        Some(Seal { attributes: Image::take(input)?, ctime: Image::take(input)?, hash: input.try_get_u128_le().ok() })
     }
 }
 
@@ -132,8 +172,7 @@ impl Image<'_> for Attributes {
     fn put(&self, out: &mut Vec<u8>) {
         [self.mode, self.uid, self.gid].into_iter().for_each(|number| out.put_u32_le(number));
         out.put_u64_le(self.size);
-        out.put_i64_le(self.mtime.sec);
-        out.put_u32_le(self.mtime.nsec);
+        self.mtime.put(out);
         out.put_u32_le(self.xattrs.len() as u32);
         self.xattrs.iter().flat_map(|(name, value)| [name, value]).for_each(|bytes| Image::put(&&bytes[..], out));
     }
@@ -145,7 +184,7 @@ impl Image<'_> for Attributes {
             uid: input.try_get_u32_le().ok()?,
             gid: input.try_get_u32_le().ok()?,
             size: input.try_get_u64_le().ok()?,
-            mtime: Timestamp { sec: input.try_get_i64_le().ok()?, nsec: input.try_get_u32_le().ok()? },
+            mtime: Image::take(input)?,
             xattrs: (0..input.try_get_u32_le().ok()?).map(|_| owned(input).zip(owned(input))).collect::<Option<_>>()?,
         })
     }
@@ -156,9 +195,13 @@ impl<'a> Image<'a> for ObjectImage<'a> {
         self.place.put(out);
         match &self.state {
             State::Made { is_dir } => out.put_u8(u8::from(*is_dir)),
-            State::Was(attributes) => {
-                out.put_u8(2);
+            State::Was(attributes, touched) => {
+                out.put_u8(2 + u8::from(touched.is_some()));
                 attributes.put(out);
+                if let Some(touched) = touched {
+                    out.put_u8(touched.bits);
+                    out.put_slice(touched.xattr);
+                }
             }
         }
     }
@@ -167,7 +210,11 @@ impl<'a> Image<'a> for ObjectImage<'a> {
         let place = Image::take(input)?;
         let state = match input.try_get_u8().ok()? {
             tag @ (0 | 1) => State::Made { is_dir: tag == 1 },
-            2 => State::Was(Image::take(input)?),
+            2 => State::Was(Image::take(input)?, None),
+            3 => State::Was(
+                Image::take(input)?,
+                Some(Touched { bits: input.try_get_u8().ok()?, xattr: std::mem::take(input) }),
+            ),
             _ => return None,
         };
         Some(ObjectImage { place, state })
@@ -190,12 +237,22 @@ impl<'a> Image<'a> for MendImage<'a> {
     fn put(&self, out: &mut Vec<u8>) {
         self.id.put(out);
         out.put_u32_le(self.mode);
-        self.rest.put(out);
+        out.put_u8(self.rest.as_ref().map_or(0, |(_, time)| 1 + u8::from(time.is_some())));
+        if let Some((attributes, time)) = &self.rest {
+            attributes.put(out);
+            time.iter().for_each(|time| time.put(out));
+        }
         self.trail.iter().for_each(|place| place.put(out));
     }
 
     fn take(input: &mut &'a [u8]) -> Option<Self> {
-        let (id, mode, rest) = (Image::take(input)?, input.try_get_u32_le().ok()?, Image::take(input)?);
+        let (id, mode) = (Image::take(input)?, input.try_get_u32_le().ok()?);
+        let rest = match input.try_get_u8().ok()? {
+            0 => None,
+            1 => Some((Image::take(input)?, None)),
+            2 => Some((Image::take(input)?, Some(Image::take(input)?))),
+            _ => return None,
+        };
         let trail = std::iter::from_fn(|| (!input.is_empty()).then(|| Image::take(input))).collect::<Option<_>>()?;
         Some(MendImage { id, mode, rest, trail })
     }

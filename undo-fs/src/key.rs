@@ -5,6 +5,7 @@ use std::fmt;
 use undo_txn::Xid;
 
 use crate::Timestamp;
+use crate::attributes::Touched;
 use crate::disk::Stat;
 
 /// Contents are logged in blocks of this size.
@@ -50,26 +51,54 @@ pub(crate) struct Place<'a> {
     pub(crate) name: &'a [u8],
 }
 
+/// A [`Place`] that owns its name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct PlaceBuf {
+    pub(crate) dir: Id,
+    pub(crate) name: Box<[u8]>,
+}
+
+impl PlaceBuf {
+    pub(crate) fn as_place(&self) -> Place<'_> {
+        Place { dir: self.dir, name: &self.name }
+    }
+}
+
+impl From<Place<'_>> for PlaceBuf {
+    fn from(place: Place) -> Self {
+        PlaceBuf { dir: place.dir, name: place.name.into() }
+    }
+}
+
 /// Why a transaction notes an object's place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(crate) enum Role {
     /// A path that it uses goes through the object.
     Pinned = b'p',
-    /// It moves the object from here, or to here.
+    /// It moves or links the object from here. In format 1, also to here.
     Moved = b'm',
     /// It changes the contents, and so the size and mtime.
     Written = b'w',
-    /// It sets the mtime.
+    /// It sets the mtime of a file that an aborted transaction has written. In format 1, of any object.
     Dated = b'd',
-    /// It has logged every block.
+    /// It has logged every block and hole.
     Exposed = b'e',
     /// It is about to make something here, whose identity it cannot know yet.
     Intended = b'i',
+    /// It removes the directory, which is empty.
+    Emptied = b'r',
+    /// It removes the directory with all that it holds.
+    Whole = b't',
 }
 
-const ROLES: [Role; 6] = [Role::Pinned, Role::Moved, Role::Written, Role::Dated, Role::Exposed, Role::Intended];
+const ROLES: [Role; 8] =
+    [Role::Pinned, Role::Moved, Role::Written, Role::Dated, Role::Exposed, Role::Intended, Role::Emptied, Role::Whole];
+/// It sorts just before [`Role::Moved`], so that one scan finds all of an object's moves.
+const ARRIVAL: u8 = b'l';
+const SOUGHT: u8 = b's';
 
+/// Transactions compete for the first four kinds. Each of the others belongs to the transaction that it names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Key<'a> {
     /// What a name holds.
@@ -78,43 +107,86 @@ pub(crate) enum Key<'a> {
     Object(Id),
     /// The block at an offset.
     Block(Id, u64),
-    /// A key with no image, which only its transaction takes. An object's notes are both the places to look for it
-    /// and the shared locks on it.
+    /// The hole that ends at an offset.
+    Hole(Id, u64),
+    /// An object's notes are both the places to look for it and the shared locks on it.
     Note { id: Id, xid: Xid, role: Role, place: Place<'a> },
+    /// A note that the object is moved or linked to here. A transaction's latest sorts first.
+    Arrival { id: Id, xid: Xid, sequence: u64, place: Place<'a> },
+    /// A note that the directory has come to hold something which the undo of transaction `by` may look for.
+    Sought { id: Id, xid: Xid, by: Xid },
+    /// The old values of attributes that the object's first image does not stand for.
+    Attributes { id: Id, xid: Xid, touched: Touched<'a> },
+    /// The state that a prepared transaction left the object in.
+    Seal(Id, Xid),
+    /// A mark: undo has looked for another program's edit in the file's version with this mtime, and kept any.
+    Checked(Id, Xid, Timestamp),
 }
 
 impl<'a> Key<'a> {
     pub(crate) fn encode(self) -> Vec<u8> {
+        let own = |tag, id: Id, xid: Xid, rest: &[&[u8]]| {
+            let mut key = Vec::with_capacity(64);
+            key.push(tag);
+            key.extend(id.0);
+            key.extend(xid.get().to_be_bytes());
+            rest.iter().for_each(|part| key.extend_from_slice(part));
+            key
+        };
         match self {
             Key::Slot(place) => [b"S", &place.dir.0[..], place.name].concat(),
             Key::Object(id) => [b"O", &id.0[..]].concat(),
             Key::Block(id, offset) => [b"B", &id.0[..], &offset.to_be_bytes()].concat(),
-            Key::Note { id, xid, role, place } => {
-                [b"N", &id.0[..], &xid.get().to_be_bytes(), &[role as u8], &place.dir.0, place.name].concat()
+            Key::Hole(id, end) => [b"H", &id.0[..], &end.to_be_bytes()].concat(),
+            Key::Note { id, xid, role, place } => own(b'N', id, xid, &[&[role as u8], &place.dir.0, place.name]),
+            Key::Arrival { id, xid, sequence, place } => {
+                own(b'N', id, xid, &[&[ARRIVAL], &(!sequence).to_be_bytes(), &place.dir.0, place.name])
             }
+            Key::Sought { id, xid, by } => own(b'N', id, xid, &[&[SOUGHT], &by.get().to_be_bytes()]),
+            Key::Attributes { id, xid, touched } => own(b'A', id, xid, &[&[touched.bits], touched.xattr]),
+            Key::Seal(id, xid) => own(b'Z', id, xid, &[]),
+            Key::Checked(id, xid, mtime) => own(b'C', id, xid, &[&mtime.sec.to_be_bytes(), &mtime.nsec.to_be_bytes()]),
         }
     }
 
     pub(crate) fn decode(bytes: &'a [u8]) -> Option<Key<'a>> {
-        let (tag, rest) = bytes.split_first()?;
-        let (&id, rest) = rest.split_first_chunk()?;
-        let id = Id(id);
+        let number =
+            |bytes: &'a [u8]| bytes.split_first_chunk().map(|(&number, rest)| (u64::from_be_bytes(number), rest));
+        let last_number = |bytes| number(bytes).filter(|(_, rest)| rest.is_empty()).map(|(number, _)| number);
+        let place = |bytes: &'a [u8]| bytes.split_first_chunk().map(|(&dir, name)| Place { dir: Id(dir), name });
+        let (&tag, rest) = bytes.split_first()?;
+        let Place { dir: id, name: rest } = place(rest)?;
         match tag {
-            b'S' => Some(Key::Slot(Place { dir: id, name: rest })),
-            b'O' if rest.is_empty() => Some(Key::Object(id)),
-            b'B' => Some(Key::Block(id, u64::from_be_bytes(rest.try_into().ok()?))),
-            b'N' => {
-                let (&xid, rest) = rest.split_first_chunk()?;
-                let (&role, rest) = rest.split_first()?;
-                let (&dir, name) = rest.split_first_chunk()?;
-                let role = ROLES.into_iter().find(|&known| known as u8 == role)?;
-                Some(Key::Note {
-                    id,
-                    xid: Xid::new(u64::from_be_bytes(xid)),
-                    role,
-                    place: Place { dir: Id(dir), name },
-                })
+            b'S' => return Some(Key::Slot(Place { dir: id, name: rest })),
+            b'O' => return rest.is_empty().then_some(Key::Object(id)),
+            b'B' => return last_number(rest).map(|offset| Key::Block(id, offset)),
+            b'H' => return last_number(rest).map(|end| Key::Hole(id, end)),
+            _ => {}
+        }
+        let (xid, rest) = number(rest).map(|(xid, rest)| (Xid::new(xid), rest))?;
+        Some(match (tag, rest) {
+            (b'N', [ARRIVAL, rest @ ..]) => {
+                let (sequence, rest) = number(rest)?;
+                Key::Arrival { id, xid, sequence: !sequence, place: place(rest)? }
             }
+            (b'N', [SOUGHT, rest @ ..]) => Key::Sought { id, xid, by: Xid::new(last_number(rest)?) },
+            (b'N', [role, rest @ ..]) => {
+                Key::Note { id, xid, role: ROLES.into_iter().find(|&known| known as u8 == *role)?, place: place(rest)? }
+            }
+            (b'A', [bits, xattr @ ..]) => Key::Attributes { id, xid, touched: Touched { bits: *bits, xattr } },
+            (b'Z', []) => Key::Seal(id, xid),
+            (b'C', _) => {
+                let (sec, nsec) = number(rest)?;
+                Key::Checked(id, xid, Timestamp { sec: sec as i64, nsec: u32::from_be_bytes(nsec.try_into().ok()?) })
+            }
+            _ => return None,
+        })
+    }
+
+    /// The place that a note gives for its object.
+    pub(crate) fn noted_place(self) -> Option<Place<'a>> {
+        match self {
+            Key::Note { place, .. } | Key::Arrival { place, .. } => Some(place),
             _ => None,
         }
     }
@@ -129,12 +201,42 @@ pub(crate) fn blocks_of(id: Id) -> Vec<u8> {
     [b"B", &id.0[..]].concat()
 }
 
+pub(crate) fn holes_of(id: Id) -> Vec<u8> {
+    [b"H", &id.0[..]].concat()
+}
+
 pub(crate) fn notes_of(id: Id) -> Vec<u8> {
     [b"N", &id.0[..]].concat()
 }
 
+/// What the keys of one transaction's notes on an object start with.
+pub(crate) fn notes_from(id: Id, xid: Xid) -> Vec<u8> {
+    [b"N", &id.0[..], &xid.get().to_be_bytes()].concat()
+}
+
 pub(crate) fn notes_by(id: Id, xid: Xid, role: Role) -> Vec<u8> {
-    [b"N", &id.0[..], &xid.get().to_be_bytes(), &[role as u8]].concat()
+    [notes_from(id, xid), vec![role as u8]].concat()
+}
+
+pub(crate) fn arrivals_by(id: Id, xid: Xid) -> Vec<u8> {
+    [notes_from(id, xid), vec![ARRIVAL]].concat()
+}
+
+pub(crate) fn seekers_by(id: Id, xid: Xid) -> Vec<u8> {
+    [notes_from(id, xid), vec![SOUGHT]].concat()
+}
+
+pub(crate) fn attributes_by(id: Id, xid: Xid) -> Vec<u8> {
+    [b"A", &id.0[..], &xid.get().to_be_bytes()].concat()
+}
+
+pub(crate) fn checks_by(id: Id, xid: Xid) -> Vec<u8> {
+    [b"C", &id.0[..], &xid.get().to_be_bytes()].concat()
+}
+
+/// The smallest key that sorts after `key`.
+pub(crate) fn after(key: &[u8]) -> Vec<u8> {
+    [key, &[0]].concat()
 }
 
 impl fmt::Display for Place<'_> {

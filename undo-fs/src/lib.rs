@@ -20,9 +20,12 @@
 //! see uncommitted changes too, and see a large rollback only when it is reverted: [`Store::drain`] waits for that.
 #![forbid(unsafe_code)]
 
+mod attributes;
 mod ballast;
+mod continuations;
 mod describe;
 mod diff;
+mod direct_readers;
 mod dirty;
 #[doc(hidden)]
 #[allow(missing_docs, reason = "most methods are the system call of their name")]
@@ -32,7 +35,9 @@ mod files;
 mod home;
 mod image;
 mod key;
+mod listing;
 mod locate;
+mod locations;
 mod metadata;
 mod object;
 mod op;

@@ -98,39 +98,3 @@ pub enum ChangeKind {
     /// It came from this path, and may be modified too.
     Renamed(PathBuf),
 }
-
-/// Keeps the first `limit` items by key of those that it is offered, in any order.
-pub(crate) struct Pager<'a, T> {
-    after: Option<&'a [u8]>,
-    limit: usize,
-    pub(crate) kept: BTreeMap<Vec<u8>, T>,
-}
-
-impl<'a, T> Pager<'a, T> {
-    pub(crate) fn new(after: Option<&'a [u8]>, limit: usize) -> Self {
-        Pager { after, limit, kept: BTreeMap::new() }
-    }
-
-    /// Whether `key` sorts after a full page.
-    pub(crate) fn is_past(&self, key: &[u8]) -> bool {
-        self.kept.len() > self.limit && self.kept.last_key_value().is_some_and(|(last, _)| key > &last[..])
-    }
-
-    pub(crate) fn wants(&self, key: &[u8]) -> bool {
-        Some(key) > self.after && !self.is_past(key)
-    }
-
-    pub(crate) fn offer(&mut self, key: &[u8], item: T) {
-        if self.wants(key) {
-            self.kept.insert(key.into(), item);
-            if self.kept.len() - 1 > self.limit {
-                self.kept.pop_last();
-            }
-        }
-    }
-
-    pub(crate) fn finish<U>(self, convert: impl Fn(Vec<u8>, T) -> U) -> Page<U> {
-        let more = self.kept.len() > self.limit;
-        Page { more, items: self.kept.into_iter().take(self.limit).map(|(key, item)| convert(key, item)).collect() }
-    }
-}

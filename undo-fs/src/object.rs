@@ -8,11 +8,10 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use crate::disk::{Handle, Node, Stat};
+use crate::disk::{Handle, Stat};
 use crate::error::unless;
-use crate::image::Attributes;
 use crate::key::{Id, Place};
-use crate::{FileType, Result, Xattrs};
+use crate::{FileType, Result};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Obj {
@@ -23,11 +22,28 @@ pub(crate) struct Obj {
 }
 
 /// An object and its ancestors, up to the root or to a directory of the store's own.
-#[derive(Debug)]
 pub(crate) struct Trail {
     pub(crate) id: Id,
     pub(crate) name: Box<[u8]>,
     pub(crate) parent: Option<Arc<Trail>>,
+    /// How many ancestors it has.
+    pub(crate) depth: usize,
+}
+
+/// A loop, since a tree can be deeper than the stack.
+impl Drop for Trail {
+    fn drop(&mut self) {
+        let mut next = self.parent.take();
+        while let Some(mut parent) = next.and_then(Arc::into_inner) {
+            next = parent.parent.take();
+        }
+    }
+}
+
+impl std::fmt::Debug for Trail {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} at {:?}", self.id, self.path())
+    }
 }
 
 pub(crate) fn path_of(bytes: &[u8]) -> &Path {
@@ -52,6 +68,14 @@ impl Trail {
         Place { dir: self.parent.as_ref().map_or(Id::ROOT, |parent| parent.id), name: &self.name }
     }
 
+    /// Whether `other` is this object or one of its ancestors.
+    pub(crate) fn lies_in(&self, other: &Trail) -> bool {
+        self.depth
+            .checked_sub(other.depth)
+            .and_then(|up| self.ancestry().nth(up))
+            .is_some_and(|step| step.id == other.id)
+    }
+
     pub(crate) fn is_in_tree(&self) -> bool {
         self.ancestry().last().is_some_and(|top| top.id == Id::ROOT)
     }
@@ -65,7 +89,7 @@ impl Trail {
 
 impl Obj {
     pub(crate) fn top(node: Handle, stat: Stat, id: Id, name: &[u8]) -> Obj {
-        Obj { node, stat, trail: Arc::new(Trail { id, name: name.into(), parent: None }) }
+        Obj { node, stat, trail: Arc::new(Trail { id, name: name.into(), parent: None, depth: 0 }) }
     }
 
     pub(crate) fn id(&self) -> Id {
@@ -85,13 +109,29 @@ impl Obj {
         Obj {
             node,
             stat,
-            trail: Arc::new(Trail { id: Id::of(&stat), name: name.into(), parent: Some(self.trail.clone()) }),
+            trail: Arc::new(Trail {
+                id: Id::of(&stat),
+                name: name.into(),
+                parent: Some(self.trail.clone()),
+                depth: self.trail.depth + 1,
+            }),
         }
     }
 
     /// What the disk has under `name`.
     pub(crate) fn lookup(&self, name: &[u8]) -> Result<Option<Obj>> {
         Ok(unless(Errno::NOENT, self.node.lookup(name))?.map(|(node, stat)| self.entry(name, node, stat)))
+    }
+
+    /// The directory above this one, if that is still the one on its trail and can be had through `..`.
+    pub(crate) fn climb(&self) -> Result<Option<Obj>> {
+        let Some(trail) = self.trail.parent.clone().filter(|parent| parent.depth > 0) else { return Ok(None) };
+        let found = unless(Errno::ACCESS, unless(Errno::XDEV, unless(Errno::NOENT, self.node.lookup(b".."))))?;
+        Ok(found.flatten().flatten().filter(|(_, stat)| Id::of(stat) == trail.id).map(|(node, stat)| Obj {
+            node,
+            stat,
+            trail,
+        }))
     }
 
     /// The store's own directory `name`, made if need be.
@@ -131,51 +171,5 @@ impl Obj {
             }
         })?;
         outcome
-    }
-}
-
-impl Attributes {
-    pub(crate) fn new(stat: &Stat, xattrs: Xattrs) -> Attributes {
-        Attributes { mode: stat.mode, uid: stat.uid, gid: stat.gid, size: stat.size, mtime: stat.mtime, xattrs }
-    }
-
-    /// Gives `node`, whose owner and mode are those of `stat`, this owner, these xattrs and this mode. The order
-    /// matters: a chown clears setuid bits and capabilities, and an ACL rewrites the mode.
-    pub(crate) fn impose(&self, node: &dyn Node, mut stat: Stat) -> Result<Stat> {
-        let mut mode_is_known = true;
-        if (stat.uid, stat.gid) != (self.uid, self.gid) {
-            node.chown(Some(self.uid), Some(self.gid))?;
-            mode_is_known = false;
-        }
-        match self.impose_xattrs(node) {
-            // An owner needs permission to read and write its own xattrs.
-            Err(error) if error.is(Errno::ACCESS) && stat.kind != FileType::Symlink => {
-                node.chmod(stat.mode | 0o600)?;
-                self.impose_xattrs(node)?;
-                mode_is_known = false;
-            }
-            changed => mode_is_known &= !changed?,
-        }
-        if !mode_is_known {
-            stat = node.stat()?;
-        }
-        if stat.mode != self.mode && stat.kind != FileType::Symlink {
-            node.chmod(self.mode)?;
-        }
-        Ok(stat)
-    }
-
-    /// Returns whether it changed any. It removes before it sets, as the room for them is limited.
-    fn impose_xattrs(&self, node: &dyn Node) -> Result<bool> {
-        let present = node.xattrs()?;
-        for (name, value) in &present {
-            if self.xattrs.get(name).is_none_or(|wanted| wanted.len() < value.len() && name.starts_with(b"user.")) {
-                node.set_xattr(name, None)?;
-            }
-        }
-        for (name, value) in self.xattrs.iter().filter(|(name, value)| present.get(*name) != Some(value)) {
-            node.set_xattr(name, Some(value))?;
-        }
-        Ok(present != self.xattrs)
     }
 }

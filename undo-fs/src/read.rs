@@ -1,23 +1,23 @@
 //! Reads: the disk, with other transactions' changes replaced by their before-images.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::ops::Range;
 use std::path::Path;
 
+use bytes::Bytes;
 use rustix::io::Errno;
 use undo_txn::Holder;
 
-use crate::error::{errno, unless};
+use crate::attributes::Attributes;
+use crate::error::unless;
 use crate::files::Files;
-use crate::image::{Attributes, BlockImage, Image, ObjectImage, SlotImage, State};
-use crate::key::{self, BLOCK, Key};
-use crate::metadata::Pager;
+use crate::image::{BlockImage, HoleImage, Image, ObjectImage, SlotImage, State};
+use crate::key::{self, BLOCK, Id, Key};
 use crate::object::{Obj, into_path};
-use crate::tree::Tree;
-use crate::walk::{Guide, is_home, resolve};
-use crate::{Error, FileType, Metadata, Page, Result, Xattrs};
+use crate::tree::{Tree, decode_key};
+use crate::walk::{Guide, resolve};
+use crate::{Error, FileType, Metadata, Result, Xattrs};
 
-const MAY_READ: u32 = 0o400;
+pub(crate) const MAY_READ: u32 = 0o400;
 const MAY_SEARCH: u32 = 0o100;
 
 impl Guide for Tree<'_> {
@@ -33,7 +33,7 @@ impl Guide for Tree<'_> {
         let Some(image) = self.view.before_image(&Key::Slot(dir.slot(name)).encode())? else {
             return self.as_committed(dir, MAY_SEARCH, || dir.lookup(name));
         };
-        let SlotImage { occupant: Some(id), moves_to } = Image::decode(&image)? else { return Ok(None) };
+        let SlotImage { occupant: Some(id), moves_to, .. } = Image::decode(&image)? else { return Ok(None) };
         let obj = self.locate_along(id, moves_to.as_slice())?;
         let obj = obj.ok_or_else(|| Error::Missing(format!("its committed version (inode {id})")))?;
         Ok(Some(dir.entry(name, obj.node, obj.stat)))
@@ -41,22 +41,31 @@ impl Guide for Tree<'_> {
 }
 
 impl Tree<'_> {
-    fn is_anothers_change(&self, holder: &Holder) -> bool {
+    pub(crate) fn is_anothers_change(&self, holder: &Holder) -> bool {
         holder.xid != self.view.xid() && holder.has_changed_it()
     }
 
-    /// The committed attributes, if another transaction has changed them.
-    fn committed(&self, obj: &Obj) -> Result<Option<Attributes>> {
+    /// The committed attributes, if another transaction has changed them. Their xattrs are right only if
+    /// `live_xattrs` gives some.
+    fn committed_with(
+        &self,
+        obj: &Obj,
+        live_xattrs: impl FnOnce() -> Result<Option<Xattrs>>,
+    ) -> Result<Option<Attributes>> {
         let holder = self.view.holder(&Key::Object(obj.id()).encode())?;
         let Some(holder) = holder.filter(|holder| self.is_anothers_change(holder)) else { return Ok(None) };
-        match ObjectImage::decode(&self.view.image(&holder)?)?.state {
-            State::Was(was) => self.changed_by(holder.xid, obj, was).map(Some),
-            State::Made { .. } => Ok(None),
-        }
+        let image = self.view.image(&holder)?;
+        let State::Was(was, touched) = ObjectImage::decode(&image)?.state else { return Ok(None) };
+        let present = Attributes::new(&obj.stat, live_xattrs()?.unwrap_or_else(|| was.xattrs.clone()));
+        self.undone(holder.xid, obj.id(), &was, touched, present).map(Some)
+    }
+
+    fn committed(&self, obj: &Obj) -> Result<Option<Attributes>> {
+        self.committed_with(obj, || Ok(None))
     }
 
     /// Runs `call`, past a denial that only another transaction's change of mode causes.
-    fn as_committed<T>(&self, obj: &Obj, needed: u32, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+    pub(crate) fn as_committed<T>(&self, obj: &Obj, needed: u32, mut call: impl FnMut() -> Result<T>) -> Result<T> {
         match call() {
             Err(error) if error.is(Errno::ACCESS) && self.committed(obj)?.is_some_and(|was| was.mode & needed != 0) => {
                 self.insist(&[obj], call)
@@ -68,8 +77,9 @@ impl Tree<'_> {
     pub(crate) fn stat(&self, path: &Path) -> Result<Metadata> {
         let target = resolve(self, path)?;
         let obj = target.existing()?;
-        let attributes =
-            self.committed(obj)?.map_or_else(|| readable_xattrs(obj).map(|x| Attributes::new(&obj.stat, x)), Ok)?;
+        // If the live mode hides them, those of the image stand in.
+        let committed = self.committed_with(obj, || unless(Errno::ACCESS, obj.node.xattrs()))?;
+        let attributes = committed.map_or_else(|| readable_xattrs(obj).map(|x| Attributes::new(&obj.stat, x)), Ok)?;
         let Attributes { mode, uid, gid, size, mtime, xattrs } = attributes;
         let target = (obj.stat.kind == FileType::Symlink).then(|| obj.node.target()).transpose()?.map(into_path);
         let (kind, ino, nlink) = (obj.stat.kind, obj.stat.ino, obj.stat.nlink);
@@ -94,6 +104,9 @@ impl Tree<'_> {
         // What another transaction has cut off reads as zeros here, and comes from its images below.
         file.read_at(&mut data, offset)?;
         let end = offset + len as u64;
+        for (hole, _) in self.holes(obj.id(), offset..end, usize::MAX, |holder| self.is_anothers_change(holder))? {
+            data[(hole.start.max(offset) - offset) as usize..(hole.end.min(end) - offset) as usize].fill(0);
+        }
         for start in (offset / BLOCK * BLOCK..end).step_by(BLOCK as usize) {
             if let Some(image) = self.view.before_image(&Key::Block(obj.id(), start).encode())? {
                 let from = start.max(offset);
@@ -110,36 +123,25 @@ impl Tree<'_> {
         Ok((data, end >= size))
     }
 
-    pub(crate) fn list(&self, path: &Path, after: Option<&[u8]>, limit: usize) -> Result<Page> {
-        let target = resolve(self, path)?;
-        let dir = target.existing()?;
-        if !dir.is_dir() {
-            return errno(Errno::NOTDIR);
+    /// The first `limit` logged holes of a file that overlap `range`, and whose holder `wanted` accepts, each with its key.
+    pub(crate) fn holes(
+        &self,
+        id: Id,
+        range: Range<u64>,
+        limit: usize,
+        wanted: impl Fn(&Holder) -> bool,
+    ) -> Result<Vec<(Range<u64>, Bytes)>> {
+        let (mut from, mut holes) = (Key::Hole(id, range.start.saturating_add(1)).encode(), Vec::new());
+        while holes.len() < limit
+            && let Some((key, holder)) = self.view.scan(&key::holes_of(id), &from, 1, &wanted)?.pop()
+            && let Key::Hole(_, end) = decode_key(&key)?
+            && let HoleImage(start) = Image::decode(&self.view.image(&holder)?)?
+            && start < range.end
+        {
+            from = key::after(&key);
+            holes.push((start..end, key));
         }
-        self.as_committed(dir, MAY_READ, || self.entries(dir, after, limit))
-    }
-
-    pub(crate) fn entries(&self, dir: &Obj, after: Option<&[u8]>, limit: usize) -> Result<Page> {
-        let mut pager = Pager::new(after, limit);
-        dir.all_names(|name| {
-            if pager.wants(name) && !is_home(dir, name) {
-                let holder = self.view.holder(&Key::Slot(dir.slot(name)).encode())?;
-                if !holder.is_some_and(|holder| self.is_anothers_change(&holder)) {
-                    pager.offer(name, ());
-                }
-            }
-            Ok(limit > 0 || pager.kept.is_empty())
-        })?;
-        let from = Key::Slot(dir.slot(after.unwrap_or_default())).encode();
-        let wanted = |holder: &Holder| self.is_anothers_change(holder);
-        self.find_key(&key::slots_of(dir.id()), &from, wanted, |key, holder| {
-            let Key::Slot(place) = key else { return Ok(None) };
-            if pager.wants(place.name) && SlotImage::decode(&self.view.image(holder)?)?.occupant.is_some() {
-                pager.offer(place.name, ());
-            }
-            Ok(pager.is_past(place.name).then_some(()))
-        })?;
-        Ok(pager.finish(|name, ()| OsString::from_vec(name)))
+        Ok(holes)
     }
 }
 

@@ -26,7 +26,15 @@ pub(crate) enum Viewpoint<'a> {
 }
 
 impl<'a> Reader<'a> {
-    fn look<T>(self, read: impl Fn(&Tree) -> Result<T>) -> Result<T> {
+    pub(crate) fn files(self) -> &'a Files {
+        match self.0 {
+            Viewpoint::Committed(engine) | Viewpoint::Prepared(engine, _) => engine.resource(),
+            Viewpoint::Open(txn) => txn.resource(),
+        }
+    }
+
+    /// Runs `read` under the latch. It may be run twice.
+    pub(crate) fn look<T>(self, mut read: impl FnMut(&Tree) -> Result<T>) -> Result<T> {
         let read = |view: &View<Files>| read(&Tree::new(view));
         match self.0 {
             Viewpoint::Committed(engine) => engine.read(read),
@@ -67,13 +75,18 @@ impl<'a> Reader<'a> {
     }
 
     /// The first `limit` names that sort after `after`.
+    ///
+    /// Paging through a large directory reads it once. So, as with `readdir`, a later page may miss what a program
+    /// that bypasses the store has changed since the first.
     pub fn list_page(self, path: impl AsRef<Path>, after: Option<&OsStr>, limit: usize) -> Result<Page> {
-        self.look_at(path.as_ref(), |tree, path| tree.list(path, after.map(OsStr::as_bytes), limit))
+        crate::listing::list(self, path.as_ref(), after.unwrap_or_default().as_bytes(), limit)
+            .map_err(|error| error.at(path))
     }
 
-    /// The first `limit` of the transaction's changes whose paths sort after `after`. It reads all its records.
+    /// The first `limit` of the transaction's changes whose paths sort after `after`. The first page reads all
+    /// its records, and keeps the changes in memory for the pages that follow.
     pub fn diff(self, after: Option<&Path>, limit: usize) -> Result<Page<Change>> {
-        self.look(|tree| tree.diff(after.map(bytes_of), limit))
+        crate::diff::diff(self, after.map(bytes_of), limit)
     }
 }
 

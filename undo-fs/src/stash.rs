@@ -9,13 +9,11 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use undo_txn::Xid;
 
+use crate::Result;
 use crate::error::unless;
 use crate::key::Id;
 use crate::object::{Obj, Trail};
-use crate::{RenameFlag, Result};
 
-/// Clean-up moves a directory that lies deeper than this to the top, so it needs few descriptors.
-const MAX_DEPTH: usize = 32;
 const MAX_LOOSE: usize = 256;
 
 #[derive(Debug)]
@@ -100,46 +98,14 @@ impl Stash {
         *self.last_used.lock() = [None, None];
     }
 
-    /// Deletes a transaction's shelf with all that it holds. Returns whether it finished.
-    pub(crate) fn delete(&self, xid: Xid, go_on: &dyn Fn() -> bool) -> Result<bool> {
+    /// The shelf of a transaction that will stash nothing more.
+    pub(crate) fn take_shelf(&self, xid: Xid) -> Result<Option<Bin>> {
         self.loose.lock().remove(&xid);
-        let Some(shelf) = self.shelf(xid)? else { return Ok(true) };
-        let deleted = delete_dir(&self.top, &shelf.0, &shelf, 0, go_on);
-        self.forget_shelves();
-        deleted.map_err(|error| error.at(shelf.0.trail.path()))
+        self.shelf(xid)
     }
 }
 
 type Look = fn(&Bin, Id) -> Result<Option<Obj>>;
-
-fn delete_dir(parent: &Obj, dir: &Obj, shelf: &Bin, depth: usize, go_on: &dyn Fn() -> bool) -> Result<bool> {
-    if dir.stat.mode & 0o700 != 0o700 {
-        // If it is not ours to change, it may still be ours to empty.
-        unless(Errno::PERM, dir.node.chmod(dir.stat.mode | 0o700))?;
-    }
-    if depth > MAX_DEPTH {
-        let hoist =
-            |name: &[u8]| Ok(parent.node.rename(&dir.trail.name, &*shelf.0.node, name, RenameFlag::NoReplace)?);
-        return shelf.add(dir.id(), hoist).map(|_| true);
-    }
-    loop {
-        let mut found_any = false;
-        let finished = dir.all_names(|name| {
-            found_any = true;
-            let is_dir =
-                unless(Errno::NOENT, unless(Errno::ISDIR, dir.node.unlink(name)))?.is_some_and(|done| done.is_none());
-            let child = if is_dir { dir.lookup(name)? } else { None };
-            Ok(child.map_or(Ok(true), |child| delete_dir(dir, &child, shelf, depth + 1, go_on))? && go_on())
-        });
-        if !finished? {
-            return Ok(false);
-        }
-        match parent.node.remove_dir(&dir.trail.name) {
-            Err(error) if found_any && Errno::from_io_error(&error) == Some(Errno::NOTEMPTY) => {}
-            removed => return unless(Errno::NOENT, removed).map(|_| true),
-        }
-    }
-}
 
 fn name(id: Id, number: u64) -> Vec<u8> {
     if number == 0 { id.to_string() } else { format!("{id}.{number}") }.into_bytes()

@@ -49,8 +49,15 @@ impl Store {
         Ok(store)
     }
 
+    /// Sets aside what undo may need, unless it needs it now, and frees what readers have left.
     fn replenish(&self) {
-        self.0.engine.resource().ballast.replenish(|| undo_txn::internal::has_backlog(&self.0.engine));
+        let (files, undo_is_pending) = (self.0.engine.resource(), || undo_txn::internal::has_backlog(&self.0.engine));
+        files.ballast.replenish(undo_is_pending);
+        if !undo_is_pending() {
+            files.disk.hold_descriptors();
+        }
+        files.listings.prune();
+        files.diffs.prune(|_, _| false);
     }
 
     /// The root's absolute path.

@@ -2,10 +2,12 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use undo_txn::{Rollback, Xid};
 
+use crate::direct_readers::Undone;
 use crate::dirty::Dirty;
 use crate::files::Files;
 use crate::plan::{Driver, Parents, Unflushed};
@@ -22,11 +24,17 @@ pub struct Transaction {
     unflushed: Unflushed,
     parents: Parents,
     lent: Dirty,
+    /// From when a command first works in the transaction.
+    undone: Option<Arc<Undone>>,
+    /// How many syncs had failed when it began.
+    failed_syncs: u64,
 }
 
 impl Transaction {
     pub(crate) fn new(inner: undo_txn::Transaction<Files>) -> Self {
-        Transaction { inner, unflushed: Unflushed::default(), parents: Parents::default(), lent: Dirty::default() }
+        let (failed_syncs, (unflushed, parents, lent, undone)) =
+            (inner.resource().syncer.failures(), Default::default());
+        Transaction { inner, unflushed, parents, lent, undone, failed_syncs }
     }
 
     /// Its number.
@@ -67,8 +75,19 @@ impl Transaction {
 
     fn drive(&mut self, ops: &[Op], source: Option<&mut dyn Read>, is_lenient: bool) -> Result<()> {
         let source = source.map(|source| source as &mut dyn Read);
-        let Transaction { inner: txn, unflushed, parents, lent } = self;
-        Driver { txn, source, is_lenient, unflushed, parents, lent }.run(ops)
+        self.forget_diff();
+        let Transaction { inner: txn, unflushed, parents, lent, undone, failed_syncs } = self;
+        let (undone, failed_syncs) = (undone.as_deref(), *failed_syncs);
+        Driver { txn, source, is_lenient, unflushed, parents, lent, undone, failed_syncs }.run(ops)
+    }
+
+    /// A page of the diff that follows a change must not come from before it.
+    fn forget_diff(&self) {
+        self.inner.resource().diffs.take(&self.xid());
+    }
+
+    fn admit_command(&mut self) {
+        self.undone.get_or_insert_with(|| self.inner.resource().direct_readers.add(self.inner.xid()));
     }
 
     /// Applies operations in order. [`crate::Error::index`] says which one failed.
@@ -103,13 +122,15 @@ impl Transaction {
     /// For `undo-exec`: applies one operation. A refusal that has changed nothing leaves the transaction working.
     #[doc(hidden)]
     pub fn attempt(&mut self, op: &Op) -> Result<()> {
+        self.admit_command();
         self.drive(std::slice::from_ref(op), None, true)
     }
 
     /// For `undo-exec`: call it a few times a second while exposed files may change. It fails if the transaction has.
     #[doc(hidden)]
     pub fn keep_alive(&mut self) -> Result<()> {
-        // No pin holds back another program.
+        self.admit_command();
+        // Another program can replace a directory that is pinned, so paths are resolved afresh now and then.
         self.parents.clear();
         self.inner.check()?;
         self.inner.resource().home.must_exist().inspect_err(|error| self.fail(error))?;
@@ -245,6 +266,7 @@ impl Transaction {
     /// Undoes the changes since a savepoint, and lets a failed transaction go on. The savepoint and all locks stay.
     pub fn rollback_to(&mut self, name: &str) -> Result<()> {
         self.parents.clear();
+        self.forget_diff();
         self.inner.rollback_to(name)
     }
 
@@ -267,6 +289,7 @@ impl Transaction {
     /// fail. After any other error the transaction has failed, and can be rolled back.
     pub fn prepare(&mut self, gid: &str) -> Result<()> {
         self.take_back_lent()?;
+        crate::plan::seal(&mut self.inner)?;
         self.inner.prepare(gid)
     }
 
@@ -280,7 +303,13 @@ impl Transaction {
         self.inner.apply_within_own(|_, dirty| {
             dirty.absorb(std::mem::take(&mut self.lent));
             Ok(())
-        })
+        })?;
+        if self.inner.resource().disk.syncfs_reports_errors() {
+            return Ok(());
+        }
+        // The files' own syncs are cheap once their data is written.
+        self.inner.force()?;
+        crate::plan::sync_each_file(&mut self.inner)
     }
 
     /// Undoes the changes. From its return every call through the store sees the committed state.

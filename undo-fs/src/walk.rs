@@ -1,5 +1,6 @@
 //! Resolving a path, one component at a time, without ever leaving the root.
 
+use std::collections::VecDeque;
 use std::path::Path;
 
 use rustix::io::Errno;
@@ -13,6 +14,7 @@ use crate::{Error, FileType, Result};
 
 const MAX_DEPTH: usize = 256;
 const MAX_PATH: usize = 4095;
+const KEPT_ANCESTORS: usize = 2;
 const MAX_SYMLINKS: usize = 40;
 const IS_HOME: Error = Error::OutsideRoot("the store's own directory cannot be reached");
 
@@ -79,7 +81,7 @@ pub(crate) struct Split<'a> {
     must_be_dir: bool,
 }
 
-fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+pub(crate) fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
 }
 
@@ -114,14 +116,27 @@ impl<'a> Split<'a> {
     }
 
     /// The directory that holds the last component, or the first missing one on the way to it.
-    pub(crate) fn find_parent(&self, guide: &impl Guide) -> Result<Result<Obj, Box<Target>>> {
-        let (mut dir, mut above, mut symlinks) = (guide.top()?, Vec::new(), 0);
-        let mut rest: Vec<Vec<u8>> = components(self.parent).rev().map(Vec::from).collect();
-        guide.pass(&dir)?;
+    ///
+    /// `start` is a directory that the path's first components are known to name, one for each of its ancestors.
+    pub(crate) fn find_parent(&self, guide: &impl Guide, start: Option<Obj>) -> Result<Result<Obj, Box<Target>>> {
+        let mut dir = start.map_or_else(|| guide.top().and_then(|top| guide.pass(&top).map(|()| top)), Ok)?;
+        let (mut above, mut symlinks) = (VecDeque::new(), 0);
+        let mut rest: Vec<Vec<u8>> = components(self.parent).skip(dir.trail.depth).map(Vec::from).collect();
+        rest.reverse();
         while let Some(name) = rest.pop() {
             const LEAVES: Error = Error::OutsideRoot("a symlink on the way leaves the root");
             if name == b".." {
-                dir = above.pop().ok_or(LEAVES)?;
+                let mut parent = dir.trail.parent.clone().ok_or(LEAVES)?;
+                if let Some(open) = above.pop_back() {
+                    dir = open;
+                    continue;
+                }
+                // Only a few ancestors are kept open, so this one is reached from the root again.
+                while rest.pop_if(|name| name == b"..").is_some() {
+                    parent = parent.parent.clone().ok_or(LEAVES)?;
+                }
+                rest.extend(parent.ancestry().take(parent.depth).map(|step| step.name.to_vec()));
+                dir = guide.top()?;
                 continue;
             }
             let Some(child) = child(guide, &dir, &name)? else {
@@ -130,7 +145,10 @@ impl<'a> Split<'a> {
             match child.stat.kind {
                 FileType::Dir => {
                     guide.pass(&child)?;
-                    above.push(std::mem::replace(&mut dir, child));
+                    if above.len() == KEPT_ANCESTORS {
+                        above.pop_front();
+                    }
+                    above.push_back(std::mem::replace(&mut dir, child));
                 }
                 FileType::Symlink if symlinks == MAX_SYMLINKS => return errno(Errno::LOOP),
                 FileType::Symlink => {
@@ -140,7 +158,7 @@ impl<'a> Split<'a> {
                     let mut target = path_of(&target);
                     if target.is_absolute() {
                         target = target.strip_prefix(guide.files().disk.path()).map_err(|_| LEAVES)?;
-                        dir = above.drain(..).next().unwrap_or(dir);
+                        (dir, above) = (guide.top()?, VecDeque::new());
                     }
                     rest.extend(components(bytes_of(target)).rev().map(Vec::from));
                 }
@@ -173,5 +191,5 @@ pub(crate) fn is_home(dir: &Obj, name: &[u8]) -> bool {
 
 pub(crate) fn resolve(guide: &impl Guide, path: &Path) -> Result<Target> {
     let split = Split::new(path)?;
-    split.find_parent(guide)?.map_or_else(|missing| Ok(*missing), |dir| split.finish(guide, dir))
+    split.find_parent(guide, None)?.map_or_else(|missing| Ok(*missing), |dir| split.finish(guide, dir))
 }

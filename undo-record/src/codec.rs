@@ -48,6 +48,8 @@ const RELEASE: u8 = 9;
 const FORGET: u8 = 10;
 const PROTECT: u8 = 11;
 const MENDED: u8 = 12;
+const MARK: u8 = 13;
+const AFTER: u8 = 14;
 
 const FIRST: u8 = 1;
 const LITTERS: u8 = 2;
@@ -87,7 +89,7 @@ impl Record {
     fn check_sizes(&self) -> Result<(), Error> {
         let (key, image) = match &self.body {
             Body::Change(change) => (change.key.len(), change.image.len()),
-            Body::Prepare(key) | Body::Release(key) => (key.len(), 0),
+            Body::Prepare(key) | Body::Release(key) | Body::Mark(key) => (key.len(), 0),
             Body::Protect(image) => (0, image.len()),
             _ => (0, 0),
         };
@@ -127,6 +129,8 @@ fn encode_body(body: &Body, out: &mut Vec<u8>) -> u8 {
         Body::Progress { next, applied } => put(PROGRESS, &[Lsn::or_zero(*next), *applied], &[]),
         Body::Release(key) => put(RELEASE, &[], key),
         Body::Forget => FORGET,
+        Body::Mark(key) => put(MARK, &[], key),
+        Body::After(other) => put(AFTER, &[other.get()], &[]),
         Body::Protect(image) => put(PROTECT, &[], image),
         Body::Mended(depth) => put(MENDED, &[], &depth.to_le_bytes()),
     }
@@ -162,6 +166,8 @@ fn decode_body(kind: u8, bytes: &mut Bytes) -> Result<Body, Error> {
         PROGRESS => Body::Progress { next: link(bytes)?, applied: bytes.try_get_u64_le()? },
         RELEASE => Body::Release(std::mem::take(bytes)),
         FORGET => Body::Forget,
+        MARK => Body::Mark(std::mem::take(bytes)),
+        AFTER => Body::After(Xid::new(bytes.try_get_u64_le()?)),
         PROTECT => Body::Protect(std::mem::take(bytes)),
         MENDED => Body::Mended(bytes.try_get_u32_le()?),
         unknown => return Err(Error::Kind(unknown)),

@@ -76,7 +76,7 @@ pub enum Body {
         /// How many changes have been reverted in all.
         applied: u64,
     },
-    /// This key was durably restored ahead of the rest.
+    /// The transaction gives up this key: a lock that it needs no more, or a key durably restored ahead of the rest.
     Release(Bytes),
     /// The transaction is cleaned up, and nothing refers to it any more.
     Forget,
@@ -84,4 +84,8 @@ pub enum Body {
     Protect(Bytes),
     /// All but this many of the oldest temporary changes are durably taken back.
     Mended(u32),
+    /// Undo enters this key in the index under the transaction's name, to remember something. Not part of the chain.
+    Mark(Bytes),
+    /// The transaction is not to be cleaned up before this other one is.
+    After(Xid),
 }

@@ -22,6 +22,8 @@ fn body() -> impl Strategy<Value = Body> {
         bytes().prop_map(Body::Prepare),
         bytes().prop_map(Body::Release),
         bytes().prop_map(Body::Protect),
+        bytes().prop_map(Body::Mark),
+        any::<u64>().prop_map(|xid| Body::After(Xid::new(xid))),
         prop::sample::select(vec![Body::Commit, Body::Abort, Body::Forget]),
     ]
 }

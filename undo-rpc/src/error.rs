@@ -40,6 +40,7 @@ pub enum ErrorKind {
     UnknownSavepoint,
     ExpectationFailed,
     Limit,
+    Conflict,
     RevertFailed,
     /// Also when the connection broke while a decision was under way.
     OutcomeUnknown,
@@ -97,6 +98,7 @@ impl From<undo_fs::Error> for Error {
             Fs::DuplicateGid => ErrorKind::DuplicateGid,
             Fs::UnknownSavepoint => ErrorKind::UnknownSavepoint,
             Fs::ExpectationFailed => ErrorKind::ExpectationFailed,
+            Fs::Conflict => ErrorKind::Conflict,
             Fs::Limit => ErrorKind::Limit,
             Fs::RevertFailed => ErrorKind::RevertFailed,
             Fs::Cancelled => ErrorKind::Cancelled,

@@ -204,7 +204,7 @@ impl Life<'_> {
 
     fn prepare(&mut self, index: usize) -> Outcome {
         let Open { mut txn, changes, .. } = self.open.remove(index);
-        self.world.next_id += 1;
+        (self.world.next_id, self.world.has_prepared) = (self.world.next_id + 1, true);
         let gid = format!("g{}", self.world.next_id);
         self.machine.note(|| format!("{} prepares as {gid}", txn.xid()));
         self.settle(txn.prepare(&gid), |next| drop(next.prepared.insert(gid, changes))).map(drop)
@@ -279,7 +279,7 @@ impl Life<'_> {
 }
 
 /// Shows each run of data as its length.
-fn describe(ops: &[Op]) -> String {
+pub(crate) fn describe(ops: &[Op]) -> String {
     let short = |op: &Op| match op {
         Op::Create { path, data, mode } => format!("Create {path:?} {} bytes, mode {mode:?}", data.len()),
         Op::Put { path, data, .. } => format!("Put {path:?} {} bytes", data.len()),

@@ -16,9 +16,12 @@ mod actions;
 mod check;
 mod disk;
 mod life;
+mod meddled;
 mod model;
 mod object;
+mod outsider;
 mod seed;
+mod shapes;
 mod workload;
 
 pub use check::{check_disk, check_reads};

@@ -16,7 +16,9 @@ use crate::workload::one_of;
 use crate::{Crash, Failure, Fault, Machine};
 
 /// The chance of a crash at each step of a life that follows one crash, two, and so on.
-const CRASH_AGAIN: [f32; 3] = [0.006, 0.005, 0.004];
+pub(crate) const CRASH_AGAIN: [f32; 3] = [0.006, 0.005, 0.004];
+/// Many times what any workload of these lives needs. A search that does not end fails here.
+pub(crate) const MAX_DRAIN_CALLS: u64 = 200_000;
 
 pub(crate) struct Life<'a> {
     pub(crate) world: &'a mut World,
@@ -84,7 +86,7 @@ fn check_store(uid: u32, store: &Store, promised: &Promised) -> Result<(), Strin
 }
 
 impl World {
-    fn failure(&self, machine: &Machine, cause: String) -> Failure {
+    pub(crate) fn failure(&self, machine: &Machine, cause: String) -> Failure {
         Failure { seed: self.seed, cause, history: machine.history() }
     }
 
@@ -106,11 +108,20 @@ impl World {
     }
 
     fn crash(&mut self, image: &crate::Image, candidates: &[Promised], depth: usize) -> Result<(), Failure> {
+        let machine = self.restart(image);
+        live(self, machine, candidates, depth + 1)
+    }
+
+    /// The machine that some crash leaves of `image`.
+    pub(crate) fn restart(&mut self, image: &crate::Image) -> Machine {
         let [log, tree] = [(); 2].map(|()| one_of(&mut self.rng, &[0.0, 0.3, 0.6, 0.9, 1.0]));
         let crash = if self.chance(0.25) { Crash::Kill } else { Crash::PowerCut { log, tree, doubles: self.doubles } };
         let machine = image.restart(crash, self.rng.u64(..));
         machine.wait(self.pause());
-        live(self, machine, candidates, depth + 1)
+        if self.chance(0.03) {
+            machine.damage_index();
+        }
+        machine
     }
 }
 
@@ -219,15 +230,18 @@ impl Life<'_> {
                 self.step(Life::decide)?;
             }
         }
-        let drained = self.store.drain();
+        let drained = self.machine.within(MAX_DRAIN_CALLS, || self.store.drain());
         drained.map_err(|error| self.world.failure(&self.machine, format!("drain failed: {error}")))?;
         let trees: Vec<_> = self.candidates().iter().map(|promised| promised.tree.snapshot()).collect();
-        let wanted = trees.iter().find(|tree| check_drained(&self.machine, tree, self.world.dawdles).is_ok());
+        // Undo that was cut short has left new mtimes, which a seal does not excuse.
+        let may_copy =
+            self.world.dawdles || self.world.has_prepared && (self.depth > 0 || self.machine.counts().faults > 0);
+        let wanted = trees.iter().find(|tree| check_drained(&self.machine, tree, may_copy).is_ok());
         let (machine, wanted) = match wanted {
             Some(wanted) => (self.machine.image().restart(Crash::LOSE_ALL, 0), wanted),
             None => (self.machine.clone(), &trees[0]),
         };
-        check_drained(&machine, wanted, self.world.dawdles)
+        check_drained(&machine, wanted, may_copy)
             .map_err(|cause| self.world.failure(&machine, format!("after drain, {cause}")))?;
         if let Some(left) = self.store.status().transactions.first() {
             return Err(self.world.failure(&self.machine, format!("drain has left {left:?}")));

@@ -7,9 +7,9 @@ use fastrand::Rng;
 use undo_txn::Config;
 
 use crate::Machine;
-use crate::life;
 use crate::model::{Layer, Promised};
 use crate::workload::{Mix, one_of};
+use crate::{life, meddled, shapes};
 
 /// What a seed has exercised. The same seed always gives the same report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +25,8 @@ pub struct Report {
     pub operations: u64,
     /// Calls that were made to fail.
     pub faults: u64,
+    /// Recoveries among which another program was at work in the tree.
+    pub beside_an_outsider: u64,
     /// Calls to the disk.
     pub calls: u64,
 }
@@ -61,6 +63,8 @@ pub(crate) struct World {
     pub(crate) dawdles: bool,
     /// A short workload crashes at every step, and a long one at random.
     pub(crate) is_long: bool,
+    /// Whether any life so far has prepared a transaction.
+    pub(crate) has_prepared: bool,
     pub(crate) next_id: u64,
 }
 
@@ -84,6 +88,7 @@ impl World {
             doubles: rng.u8(..3) == 0,
             dawdles: rng.u8(..3) == 0,
             is_long: rng.bool(),
+            has_prepared: false,
             next_id: 0,
             rng,
         }
@@ -95,6 +100,9 @@ impl World {
 }
 
 /// Runs the workload of `seed`, with a few hundred crashes.
+///
+/// An even seed is checked against an exact model. An odd one has another program at work in the tree, but for one
+/// in eight of them, which has a large, awkward shape and a bound on its calls.
 pub fn run_seed(seed: u64) -> Result<Report, Failure> {
     // Keeping a history is slow, so only a seed that has failed gets one.
     attempt(seed, false).map_err(|failure| attempt(seed, true).err().unwrap_or(failure))
@@ -108,8 +116,16 @@ fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
             machine.keep_history();
         }
         machine.note(|| format!("uid {}, {:?}", world.uid, world.config));
+        if world.chance(0.2) {
+            machine.hide_sync_errors();
+        }
         let promised = Promised { tree: Layer::root(&machine.snapshot()), prepared: Default::default() };
-        life::live(&mut world, machine, &[promised], 0).map(|()| world.report)
+        match seed % 16 {
+            15 => shapes::run(&mut world, machine),
+            kind if kind % 2 == 1 => meddled::run(&mut world, machine),
+            _ => life::live(&mut world, machine, &[promised], 0),
+        }?;
+        Ok(world.report)
     };
     catch_unwind(run).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());

@@ -30,6 +30,17 @@ impl Mix {
         Mix(vec![0, 0, 0, 1, 1, 2, 3, 4])
     }
 
+    /// Only what destroys nothing: it makes, moves and links, and changes attributes.
+    pub(crate) fn harmless() -> Mix {
+        Mix(vec![0, 1, 3, 8, 10, 14, 15, 15])
+    }
+
+    /// One operation that `tree` may allow.
+    pub(crate) fn guess(&self, rng: &mut Rng, tree: Snapshot, uid: u32) -> Op {
+        let kind = one_of(rng, &self.0);
+        Dice { tree, uid, rng }.op(kind)
+    }
+
     /// Up to `len` operations, applied to `editor`. If `may_fail`, the last may be one that must fail: then it
     /// returns false.
     pub(crate) fn batch(&self, rng: &mut Rng, editor: &mut Editor, len: usize, may_fail: bool) -> (Vec<Op>, bool) {

@@ -173,7 +173,11 @@ fn a_lifted_mode_that_could_not_be_put_back_does_not_undo_the_second_try() -> Ou
             let machine = Machine::new(1000);
             let store = machine.open(&options())?;
             let mut txn = store.begin();
-            txn.create("file", "old").and_then(|()| txn.commit()).and_then(|()| store.drain())?;
+            // Even a rollback that retraces each step has to lift this mode, to read the xattr.
+            txn.create("file", "old")
+                .and_then(|()| txn.set_xattr("file", "user.a", ""))
+                .and_then(|()| txn.chmod("file", 0o200))?;
+            txn.commit().and_then(|()| store.drain())?;
             let (old, mut txn) = (machine.snapshot(), store.begin());
             txn.savepoint("start")?;
             txn.append("file", "er").and_then(|()| txn.chmod("file", 0))?;
@@ -204,5 +208,23 @@ fn a_sync_beside_the_flushes_keeps_what_is_written_or_stops_the_log() -> Outcome
     machine.fail(Some(Fault { after: 2, times: 1, is_full: false }));
     assert!(wal.sync_written().is_err());
     assert!(matches!(wal.flush(), Err(undo_wal::Error::Poisoned(_))));
+    Ok(())
+}
+
+#[test]
+fn abandoning_finishes_the_rest_and_does_not_rescue_a_stash_of_empty_bins() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let mut txn = store.begin();
+    (0..20).try_for_each(|number| txn.create(number.to_string(), ""))?;
+    txn.commit()?;
+    let (old, mut txn) = (machine.snapshot(), store.begin());
+    let xid = txn.xid();
+    (0..20).try_for_each(|number| txn.unlink(number.to_string()))?;
+    txn.chmod("other", 0o600)?;
+    machine.freeze(&["other"]);
+    assert_eq!(txn.rollback_and_wait().map_err(|error| error.kind()), Err(ErrorKind::RevertFailed));
+    store.abandon(xid)?;
+    assert_eq!(machine.snapshot().paths(), old.paths());
+    assert!(matches!(&store.rescued()?[..], [note] if note.to_string_lossy().ends_with(".old-metadata")));
     Ok(())
 }

@@ -1,19 +1,22 @@
 //! Checkpoints, which bound both the index's memory and what recovery reads, and free what nothing needs.
 
-use std::collections::BTreeSet;
-
 use crate::error::Result;
-use crate::index::Live;
 use crate::journal::Journal;
 use crate::manifest::Manifest;
 
 impl Journal {
     /// Takes a checkpoint if, once it is this caller's turn, `is_due` still wants one. Transactions go on meanwhile.
     pub(crate) fn checkpoint(&self, is_due: impl Fn() -> bool) -> Result<()> {
-        let mut next_run = self.checkpointing.lock();
+        let next_run = &mut *self.checkpointing.lock();
         if !is_due() {
             return Ok(());
         }
+        // Merging runs can be the first to meet damage in one.
+        self.write_checkpoint(next_run)
+            .or_else(|error| self.rebuild(error, next_run).and_then(|()| self.write_checkpoint(next_run)))
+    }
+
+    fn write_checkpoint(&self, next_run: &mut u64) -> Result<()> {
         let (mut manifest, live, needed, tail_bytes, freed_bytes);
         {
             let _order = self.order.lock();
@@ -29,13 +32,7 @@ impl Journal {
                 txns: txns.map(|(&xid, txn)| (xid, txn.logged.clone())).collect(),
                 protected: table.protected.clone(),
             };
-            // I6. This takes in more than the manifest does: a commit that is not yet durable still has readers.
-            let holders = || table.txns.iter().filter(|(_, txn)| txn.logged.head.is_some());
-            live = Live {
-                owners: holders().map(|(&xid, _)| xid).collect(),
-                records: holders().map(|(_, txn)| txn.logged.records).sum(),
-            };
-            needed = holders().flat_map(|(_, txn)| txn.logged.segments.iter().copied()).collect::<BTreeSet<u32>>();
+            (live, needed) = table.needs();
             (tail_bytes, freed_bytes) = (table.tail_bytes, table.freed_bytes);
         }
         self.wal.flush()?;
@@ -49,6 +46,7 @@ impl Journal {
             let mut table = self.table.lock();
             table.tail_bytes -= tail_bytes;
             table.freed_bytes -= freed_bytes;
+            table.has_stale_checkpoint = false;
         }
         metrics::counter!("undo_checkpoints_total").increment(1);
         self.index.remove_unused_runs()?;

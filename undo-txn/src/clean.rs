@@ -2,15 +2,15 @@
 
 use undo_record::{Body, Xid};
 
-use crate::ResourceManager;
 use crate::engine::Core;
+use crate::{ResourceManager, View};
 
 impl<R: ResourceManager> Core<R> {
     /// Cleans up after the claimed transactions, with one sync for all. Returns the failures.
     pub(crate) fn clean(&self, xids: &[Xid], go_on: &dyn Fn() -> bool, abandons: bool) -> Vec<(Xid, String)> {
         let (mut failures, mut cleaned, mut dirty) = (Vec::new(), Vec::new(), R::Dirty::default());
         for &xid in xids.iter().take_while(|_| go_on()) {
-            let result = match self.with_room(|| self.resource.clean_up(xid, &mut dirty, go_on)) {
+            let result = match self.with_room(|| self.resource.purge(&View::new(self, xid, false), &mut dirty, go_on)) {
                 Err(_) if abandons => self.resource.salvage_rest(xid, &mut dirty).map(|()| true),
                 result => result,
             };

@@ -32,14 +32,19 @@ impl Replay {
         let options = undo_wal::Options::default().segment_size(config.segment_size).durable_to(manifest.replay_from);
         let mut table = Table::new(manifest.next_xid, manifest.protected);
         table.txns.extend(manifest.txns.into_iter().map(|(xid, logged)| (xid, Txn { logged, ..Txn::default() })));
+        let (index, damage) = match Index::open(storage.clone(), manifest.runs) {
+            Ok(index) => (index, None),
+            Err(error) => (Index::open(storage.clone(), Vec::new())?, Some(error)),
+        };
         let journal = Journal {
             wal: options.open_in(storage.clone())?,
-            index: Index::open(storage.clone(), manifest.runs)?,
+            index,
             table: Mutex::new(table),
             order: Mutex::default(),
             checkpointing: Mutex::new(manifest.next_run),
             storage,
         };
+        damage.map_or(Ok(()), |error| journal.rebuild(error, &mut journal.checkpointing.lock()))?;
         Ok(Replay { journal, from: manifest.replay_from, config })
     }
 

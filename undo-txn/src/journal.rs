@@ -43,12 +43,8 @@ impl Journal {
     pub(crate) fn note(&self, position: Position, record: Record, len: usize) -> Result<Lsn> {
         let lsn = Lsn::new(position.into()).ok_or(undo_wal::Error::NoEntry(position))?;
         self.table.lock().note(lsn, &record, len as u64 + FRAMING);
-        match record.body {
-            Body::Change(change) if change.first => {
-                self.index.insert(&change.key, Entry { xid: record.xid, lsn, bare: change.bare });
-            }
-            Body::Release(key) => self.index.insert(&key, Entry { xid: Xid::NONE, lsn, bare: true }),
-            _ => {}
+        if let Some((key, entry)) = Entry::of(&record, lsn) {
+            self.index.insert(key, entry);
         }
         Ok(lsn)
     }

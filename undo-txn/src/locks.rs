@@ -46,7 +46,7 @@ impl<R> Core<R> {
         let mut waited = Ok(());
         while waited.is_ok() && is_open(&table) {
             let pause = MutexGuard::unlocked(&mut table, || patience.next_pause(owner));
-            waited = pause.map(|pause| drop(self.released.wait_while_for(&mut table, |table| is_open(table), pause)));
+            waited = pause.map(|pause| _ = self.released.wait_while_for(&mut table, |table| is_open(table), pause));
         }
         set_edge(&mut table, None);
         waited

@@ -15,7 +15,7 @@ use crate::table::Logged;
 const NAME: &str = "checkpoint";
 const UNFINISHED: &str = "checkpoint.tmp";
 const MAGIC: &[u8; 8] = b"UNDO-CKP";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const PHASES: [Phase; 5] = [Phase::Active, Phase::Prepared, Phase::Committed, Phase::Aborted, Phase::Reverted];
 
 #[derive(Debug, PartialEq, Eq)]
@@ -45,7 +45,7 @@ impl Manifest {
         let mut body =
             body.strip_prefix(MAGIC).filter(|_| crc32fast::hash(body).to_le_bytes() == *crc).ok_or_else(damaged)?;
         match body.try_get_u32_le().map_err(|_| damaged())? {
-            VERSION => decode(&mut body).ok().filter(|_| body.is_empty()).ok_or_else(damaged),
+            version @ 1..=VERSION => decode(&mut body, version).ok().filter(|_| body.is_empty()).ok_or_else(damaged),
             version => Err(Error::Version { file: "the checkpoint".into(), version }),
         }
     }
@@ -84,6 +84,9 @@ impl Manifest {
             put_bytes(out, &txn.gid);
             put(out, &[txn.segments.len() as u64]);
             txn.segments.iter().for_each(|&segment| out.put_u32_le(segment));
+            out.put_slice(&[txn.was_prepared.into(), txn.may_lack_releases.into()]);
+            put(out, &[txn.after.len() as u64]);
+            txn.after.iter().for_each(|other| put(out, &[other.get()]));
         }
         put(out, &[self.protected.len() as u64]);
         self.protected.iter().for_each(|image| put_bytes(out, image));
@@ -106,7 +109,7 @@ fn bytes(input: &mut &[u8]) -> Decoded<Bytes> {
     list(input, |input| input.try_get_u8()).map(Bytes::from)
 }
 
-fn decode(input: &mut &[u8]) -> Decoded<Manifest> {
+fn decode(input: &mut &[u8], version: u32) -> Decoded<Manifest> {
     let [replay_from, next_xid, next_run] = numbers(input)?;
     let runs = list(input, |input| {
         let [number, entries, offset, len, height, filter_offset, filter_lines, oldest, newest] = numbers(input)?;
@@ -122,6 +125,9 @@ fn decode(input: &mut &[u8]) -> Decoded<Manifest> {
             lingers: input.try_get_u8()? != 0,
             gid: bytes(input)?,
             segments: list(input, |input| input.try_get_u32_le())?,
+            was_prepared: version > 1 && input.try_get_u8()? != 0,
+            may_lack_releases: if version > 1 { input.try_get_u8()? != 0 } else { undo_began > 0 },
+            after: if version > 1 { list(input, |input| input.try_get_u64_le().map(Xid::new))? } else { Vec::new() },
             head: Lsn::new(head),
             next: Lsn::new(next),
             records,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use bytes::Bytes;
-use undo_record::{Body, Change, Xid};
+use undo_record::{Body, Change, Lsn, Xid};
 
 use crate::journal::FRAMING;
 use crate::transaction::Chain;
@@ -123,24 +123,64 @@ impl<R: ResourceManager> Plan<'_, R> {
         self.chain.borrow_mut().litters = true;
     }
 
-    /// Also delays that clean-up until every transaction aborted before this one ended is reverted. Until then this
-    /// transaction's keys stay visible as [`Standing::Lingering`].
-    #[doc(hidden)]
-    pub fn linger(&self) {
-        let mut chain = self.chain.borrow_mut();
-        (chain.litters, chain.lingers) = (true, true);
+    /// If the transaction commits, delays its clean-up until that of transaction `other`, whose undo may need what
+    /// this one leaves behind. This transaction's keys stay in the index until then. `other` must have ended.
+    pub fn clean_up_after(&self, other: Xid) -> Result<(), R::Error> {
+        self.needs_clean_up();
+        let journal = &self.view.core.journal;
+        if !journal.logged(self.xid(), |logged| logged.after.contains(&other)) {
+            journal.append(self.xid(), Body::After(other))?;
+        }
+        Ok(())
+    }
+
+    /// Logs an image that only a rollback to a savepoint restores, if there is a savepoint. It takes no lock.
+    pub fn save_for_savepoint(
+        &self,
+        key: &[u8],
+        image: impl FnOnce() -> Result<Vec<u8>, R::Error>,
+    ) -> Result<(), R::Error> {
+        if self.has_savepoint() { self.log(key, Some(image()?), false) } else { Ok(()) }
+    }
+
+    /// Keeps `value` under a key that no other transaction uses, in place of any earlier one. It does not count
+    /// against [`crate::Config::max_undo_bytes`]. `restore` is called for it as for any image.
+    pub fn annotate(&self, key: &[u8], value: Vec<u8>) -> Result<(), R::Error> {
+        self.log_within(None, key, Some(value), true)
+    }
+
+    /// Gives up a key that the transaction has only locked or annotated.
+    pub fn unlock(&self, key: &[u8]) -> Result<(), R::Error> {
+        if self.holder(key)?.is_some_and(|holder| holder.xid == self.xid()) {
+            self.view.core.journal.append(self.xid(), Body::Release(Bytes::copy_from_slice(key)))?;
+        }
+        Ok(())
+    }
+
+    /// Whether a savepoint stands.
+    pub fn has_savepoint(&self) -> bool {
+        !self.chain.borrow().savepoints.is_empty()
+    }
+
+    /// A number that grows with each record of the transaction.
+    pub fn sequence(&self) -> u64 {
+        Lsn::or_zero(self.chain.borrow().head)
     }
 
     fn log(&self, key: &[u8], image: Option<Vec<u8>>, first: bool) -> Result<(), R::Error> {
+        self.log_within(self.view.core.config.max_undo_bytes, key, image, first)
+    }
+
+    fn log_within(&self, limit: Option<u64>, key: &[u8], image: Option<Vec<u8>>, first: bool) -> Result<(), R::Error> {
         if self.is_blocked() {
             return Err(Error::Again.into());
         }
         let (core, mut chain) = (self.view.core, self.chain.borrow_mut());
         let bare = image.is_none();
         let mut change = Change::new(chain.head, Bytes::copy_from_slice(key), image.unwrap_or_default().into());
-        (change.first, change.bare, change.litters, change.lingers) = (first, bare, chain.litters, chain.lingers);
+        (change.first, change.bare, change.litters) = (first, bare, chain.litters);
         let size = change.encoded_len() as u64 + FRAMING;
-        if let Some(limit) = core.config.max_undo_bytes.filter(|&limit| chain.bytes + size > limit) {
+        if let Some(limit) = limit.filter(|&limit| chain.bytes + size > limit) {
             return Err(Error::Limit { what: "the transaction's undo, in bytes,", limit }.into());
         }
         if self.logged.get() == 0 {

@@ -31,6 +31,40 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
         Ok(true)
     }
 
+    /// [`ResourceManager::clean_up`], for a resource that must look at what the transaction logged.
+    ///
+    /// The view is that of the ended transaction. It holds no latch, so only that transaction's own keys stand still.
+    fn purge(&self, view: &View<Self>, dirty: &mut Self::Dirty, go_on: &dyn Fn() -> bool) -> Result<bool, Self::Error> {
+        self.clean_up(view.xid(), dirty, go_on)
+    }
+
+    /// Whether something outside the engine may still be changing the keys of aborted transaction `xid`. Its undo
+    /// does not begin until that is over.
+    fn is_in_use(&self, xid: Xid) -> Result<bool, Self::Error> {
+        let _ = xid;
+        Ok(false)
+    }
+
+    /// Does the slow work that `restore` has put off with [`View::defer`], with no latch held. `restore` is then
+    /// called again. It should make some progress, and may stop when `go_on` says no.
+    fn run_deferred(&self, dirty: &mut Self::Dirty, go_on: &dyn Fn() -> bool) -> Result<(), Self::Error> {
+        let _ = (dirty, go_on);
+        Ok(())
+    }
+
+    /// Whether `error` says that storage is full, so that [`ResourceManager::reclaim`] may help.
+    fn is_out_of_space(&self, error: &Self::Error) -> bool {
+        let _ = error;
+        false
+    }
+
+    /// Frees now the space that undoing a key would free later. When a revert runs out of space, it is called for
+    /// every key that the transaction still owns, restored or not.
+    fn reclaim(&self, view: &View<Self>, undo: &Undo, dirty: &mut Self::Dirty) -> Result<(), Self::Error> {
+        let _ = (view, undo, dirty);
+        Ok(())
+    }
+
     /// Durably takes back a temporary change that was announced with [`View::protect`]. It may be repeated.
     #[doc(hidden)]
     fn mend(&self, view: &View<Self>, image: &[u8]) -> Result<(), Self::Error> {
@@ -54,12 +88,6 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
     fn make_room(&self, error: &Self::Error) -> bool {
         let _ = error;
         false
-    }
-
-    /// Called before the time is taken at which undo begins, with the transaction's last sign of life.
-    #[doc(hidden)]
-    fn before_undo(&self, stopped: SystemTime) {
-        let _ = stopped;
     }
 
     /// The time, by the clock that stamps the resource's changes.

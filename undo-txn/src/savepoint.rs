@@ -3,12 +3,11 @@
 use undo_record::{Body, Lsn};
 
 use crate::transaction::Health;
+use crate::view::BURST;
 use crate::{Error, ResourceManager, Transaction, Undo};
 
 const MAX_SAVEPOINTS: usize = 1000;
 const MAX_NAME: usize = 1024;
-/// Records undone in one hold of the latch.
-const BURST: usize = 256;
 
 impl<R: ResourceManager> Transaction<R> {
     /// Marks the present state. At most 1,000 savepoints can stand at once.

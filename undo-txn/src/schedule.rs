@@ -42,7 +42,9 @@ fn back_off(attempts: u32) -> Duration {
 
 impl Table {
     fn can_run(&self, txn: &Txn) -> bool {
-        !txn.busy && (txn.phase == Phase::Aborted || txn.phase.has_ended() && self.lingers_for(txn).is_none())
+        !txn.busy
+            && txn.postponed_until.is_none_or(|at| at <= Instant::now())
+            && (txn.phase == Phase::Aborted || txn.phase.has_ended() && self.lingers_for(txn).is_none())
     }
 
     /// Jobs for the runnable transactions that `wanted` accepts. Large and failing ones get a job to themselves.
@@ -70,7 +72,7 @@ impl Table {
 
 impl<R: ResourceManager> Core<R> {
     pub(crate) fn checkpoint_is_due(&self, table: &Table) -> bool {
-        table.tail_bytes + table.freed_bytes >= self.config.checkpoint_bytes
+        table.tail_bytes + table.freed_bytes >= self.config.checkpoint_bytes || table.has_stale_checkpoint
     }
 
     /// The jobs that are due now.
@@ -91,9 +93,10 @@ impl<R: ResourceManager> Core<R> {
     pub(crate) fn wait_for_work(&self, stop: &AtomicBool) {
         let mut table = self.journal.table.lock();
         while !stop.load(Ordering::Relaxed) && self.due(&table, 1).is_empty() {
-            let failures =
-                table.aborted.iter().chain(&table.littering).filter_map(|xid| table.txns.get(xid)?.failure.as_ref());
-            let retries = failures.map(|failure| failure.retry_at).chain(table.checkpoint_retry_at);
+            let pending = table.aborted.iter().chain(&table.littering).filter_map(|xid| table.txns.get(xid));
+            let retries =
+                pending.flat_map(|txn| [txn.failure.as_ref().map(|failure| failure.retry_at), txn.postponed_until]);
+            let retries = retries.chain([table.checkpoint_retry_at]).flatten();
             match retries.filter(|&at| at > Instant::now() - FIRST_RETRY).min() {
                 Some(at) => drop(self.work_changed.wait_until(&mut table, at + FIRST_RETRY / 10)),
                 None => self.work_changed.wait(&mut table),
@@ -116,7 +119,8 @@ impl<R: ResourceManager> Core<R> {
             let mut table = self.journal.table.lock();
             let is_ready = |txn: &Txn| table.can_run(txn) && (txn.phase == Phase::Aborted) == reverts;
             xids.retain(|xid| table.txns.get(xid).is_some_and(is_ready));
-            xids.iter().for_each(|xid| _ = table.txns.get_mut(xid).map(|txn| txn.busy = true));
+            xids.iter()
+                .for_each(|xid| _ = table.txns.get_mut(xid).map(|txn| (txn.busy, txn.postponed_until) = (true, None)));
         }
         let mut claim = Claim { core: self, xids: &xids, reverts, failures: None };
         claim.failures = Some(if reverts {
@@ -174,7 +178,12 @@ impl<R: ResourceManager> Core<R> {
             }
             let left = pending(&table);
             let left = || left.iter().filter_map(|xid| table.txns.get_key_value(xid));
-            if !left().any(|(_, txn)| txn.busy) {
+            if let Some(at) =
+                left().filter(|(xid, txn)| may_try(**xid, txn)).filter_map(|(_, txn)| txn.postponed_until).min()
+            {
+                self.work_changed.wait_until(&mut table, at);
+                continue;
+            } else if !left().any(|(_, txn)| txn.busy) {
                 let failed = left().find_map(|(&xid, txn)| Some((xid, txn.failure.as_ref()?.cause.clone())));
                 return failed.map_or(Ok(()), |(xid, cause)| Err(Error::RevertFailed { xid, cause }));
             }

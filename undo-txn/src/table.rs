@@ -19,6 +19,7 @@ use undo_record::{Body, Lsn, Record, Xid};
 use undo_wal::Position;
 
 use crate::Phase;
+use crate::index::Live;
 
 /// What the log says of a transaction. A checkpoint stores it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -32,11 +33,17 @@ pub(crate) struct Logged {
     pub(crate) applied: u64,
     pub(crate) bytes: u64,
     pub(crate) litters: bool,
+    /// Format 1's way to defer a clean-up: until every transaction aborted before this one ended is reverted.
     pub(crate) lingers: bool,
+    /// If it commits, it is cleaned up only after these.
+    pub(crate) after: Vec<Xid>,
+    pub(crate) was_prepared: bool,
+    /// Format 1 did not keep the segments that hold a transaction's releases.
+    pub(crate) may_lack_releases: bool,
     pub(crate) last_active: u64,
     /// Zero until undo begins.
     pub(crate) undo_began: u64,
-    /// The log segments that hold its chain.
+    /// The log segments that hold its chain, its releases and its marks: all that the index has of it.
     pub(crate) segments: Vec<u32>,
 }
 
@@ -67,6 +74,8 @@ pub(crate) struct Txn {
     pub(crate) busy: bool,
     pub(crate) failure: Option<Failure>,
     pub(crate) aborted_at: Option<Instant>,
+    /// Its keys were found to be still in use, and its revert is tried again at this time.
+    pub(crate) postponed_until: Option<Instant>,
     /// Held while its keys are being restored. A writer keeps it until the keys it restored are released.
     ///
     /// It guards whether a writer's restore has failed since the present slice began. That may have left half done
@@ -89,6 +98,8 @@ pub(crate) struct Table {
     /// Undo of large transactions forgotten since then, whose space a checkpoint would free.
     pub(crate) freed_bytes: u64,
     pub(crate) checkpoint_retry_at: Option<Instant>,
+    /// The index has been rebuilt since then.
+    pub(crate) has_stale_checkpoint: bool,
 }
 
 /// A transaction this large is worth a checkpoint when it goes.
@@ -106,11 +117,23 @@ impl Table {
             tail_bytes: 0,
             freed_bytes: 0,
             checkpoint_retry_at: None,
+            has_stale_checkpoint: false,
         }
     }
 
     pub(crate) fn phase(&self, xid: Xid) -> Option<Phase> {
         self.txns.get(&xid).map(|txn| txn.phase)
+    }
+
+    /// I6: the owners whose index entries must be kept, and the log segments. This takes in more than a checkpoint
+    /// lists, as a commit that is not yet durable still has readers.
+    pub(crate) fn needs(&self) -> (Live, BTreeSet<u32>) {
+        let owners = || self.txns.iter().filter(|(_, txn)| txn.logged.head.is_some());
+        let live = Live {
+            owners: owners().map(|(&xid, _)| xid).collect(),
+            records: owners().map(|(_, txn)| txn.logged.records).sum(),
+        };
+        (live, owners().flat_map(|(_, txn)| txn.logged.segments.iter().copied()).collect())
     }
 
     /// Takes in a record of `size` bytes, as it is appended or replayed.
@@ -121,13 +144,17 @@ impl Table {
             Body::Protect(image) => return self.protected.push(image.clone()),
             Body::Mended(depth) => return self.protected.truncate(*depth as usize),
             Body::Forget => return self.forget(record.xid),
-            Body::Change(_) | Body::Prepare(_) | Body::Clock(_) => drop(self.txns.entry(record.xid).or_default()),
+            Body::Change(_) | Body::Prepare(_) | Body::Clock(_) | Body::After(_) => {
+                _ = self.txns.entry(record.xid).or_default()
+            }
             _ => {}
         }
         let Some(Txn { logged, .. }) = self.txns.get_mut(&record.xid) else { return };
         if let Body::Change(_) | Body::Rewound { .. } = record.body {
             (logged.head, logged.next) = (Some(lsn), Some(lsn));
             logged.bytes += size;
+        }
+        if let Body::Change(_) | Body::Rewound { .. } | Body::Release(_) | Body::Mark(_) = record.body {
             let segment = Position::from(lsn.get()).segment();
             if logged.segments.last() != Some(&segment) {
                 logged.segments.push(segment);
@@ -141,7 +168,10 @@ impl Table {
             }
             Body::Clock(time) => logged.last_active = *time,
             Body::UndoBegan(time) => logged.undo_began = *time,
-            Body::Prepare(gid) => (logged.phase, logged.gid) = (Phase::Prepared, gid.clone()),
+            Body::After(other) => logged.after.push(*other),
+            Body::Prepare(gid) => {
+                (logged.phase, logged.gid, logged.was_prepared) = (Phase::Prepared, gid.clone(), true)
+            }
             Body::Commit => logged.phase = Phase::Committed,
             Body::Abort => logged.phase = Phase::Aborted,
             Body::Progress { next, applied } => {
@@ -184,8 +214,11 @@ impl Table {
         self.freed_bytes += self.txns.remove(&xid).map(|txn| txn.logged.bytes).filter(|&n| n >= LARGE).unwrap_or(0);
     }
 
-    /// The aborted transaction whose revert may still need what `txn` left behind.
+    /// A transaction whose undo may still need what `txn` left behind.
+    ///
+    /// One that is reverted has put everything back where it found it, so it waits for nobody.
     pub(crate) fn lingers_for(&self, txn: &Txn) -> Option<Xid> {
-        self.aborted.first().copied().filter(|oldest| txn.logged.lingers && oldest.get() < txn.horizon)
+        let named = txn.logged.after.iter().find(|other| txn.phase != Phase::Reverted && self.txns.contains_key(other));
+        named.or(self.aborted.first().filter(|oldest| txn.logged.lingers && oldest.get() < txn.horizon)).copied()
     }
 }

@@ -10,6 +10,7 @@ use undo_record::{Body, Lsn, Xid};
 use crate::engine::Core;
 use crate::locks::Patience;
 use crate::plan::Obstacles;
+use crate::revert::IN_USE_RETRY;
 use crate::{Error, Plan, ResourceManager, View};
 
 /// How stale the time in the log may be while a transaction changes things, in nanoseconds.
@@ -23,7 +24,6 @@ pub(crate) struct Chain {
     pub(crate) head: Option<Lsn>,
     pub(crate) bytes: u64,
     pub(crate) litters: bool,
-    pub(crate) lingers: bool,
     /// Each savepoint's name, and the head of the chain at it. Oldest first.
     pub(crate) savepoints: Vec<(String, Option<Lsn>)>,
     /// The index knows only a key's oldest image. These keys have a newer one, since the last savepoint.
@@ -158,13 +158,23 @@ impl<R: ResourceManager> Transaction<R> {
                 let result = this.core.exclusively(this.xid, |view| {
                     plan(&Plan { view, chain: &this.chain, obstacles: &obstacles, logged: Cell::new(0) })
                 });
+                let timeout = this.lock_timeout;
+                let mut patience = || Patience {
+                    deadline: *deadline.get_or_insert_with(|| Instant::now().checked_add(timeout)),
+                    is_cancelled,
+                };
                 match (result, obstacles.into_inner()) {
                     (Err(_), Obstacles { aborted, .. }) if !aborted.is_empty() => {
-                        aborted.into_iter().try_for_each(|(owner, keys)| this.core.restore_keys(owner, &keys))?;
+                        for (owner, keys) in aborted {
+                            if this.core.is_in_use(owner)? {
+                                std::thread::sleep(patience().next_pause(owner)?.min(IN_USE_RETRY));
+                            } else {
+                                this.core.restore_keys(owner, &keys, &|| !is_cancelled())?;
+                            }
+                        }
                     }
                     (Err(_), Obstacles { open: Some(owner), .. }) => {
-                        let deadline = *deadline.get_or_insert_with(|| Instant::now().checked_add(this.lock_timeout));
-                        this.core.wait_for(this.xid, owner, &Patience { deadline, is_cancelled })?;
+                        this.core.wait_for(this.xid, owner, &patience())?
                     }
                     (result, _) => return result,
                 }
@@ -260,8 +270,8 @@ impl<R: ResourceManager> Transaction<R> {
         Ok(chain.head.map(|_| chain.tick(&self.core, self.xid)).transpose()?)
     }
 
-    /// Makes the changes so far durable.
-    pub(crate) fn force(&mut self) -> Result<(), R::Error> {
+    /// Makes the changes so far durable. If that fails, the transaction can only be rolled back whole.
+    pub fn force(&mut self) -> Result<(), R::Error> {
         self.forced_at = self.chain.get_mut().bytes;
         let synced = self.core.resource.sync(std::mem::take(&mut self.dirty));
         synced.inspect_err(|error| self.health = Health::Doomed(error.to_string()))

@@ -2,14 +2,18 @@
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use undo_record::{Body, Lsn, Xid};
 
-use crate::engine::Core;
+use crate::engine::{Core, time_of};
 use crate::index::Entry;
 use crate::journal::Journal;
 use crate::{Error, Phase, ResourceManager};
+
+/// The most records that are worked on in one hold of the latch.
+pub(crate) const BURST: usize = 256;
 
 /// How the owner of a key stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,9 +26,7 @@ pub enum Standing {
     Aborted,
     /// Aborted. The key is restored, but others of its keys are not.
     Restored,
-    /// Committed or reverted, and its clean-up waits for an aborted transaction.
-    Lingering,
-    /// Committed or reverted, and about to be cleaned up.
+    /// Committed or reverted, and not yet cleaned up.
     Ended,
 }
 
@@ -58,12 +60,43 @@ impl Holder {
     }
 }
 
+/// What the engine knows of a transaction that is not yet forgotten.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Owner {
+    /// Where it is in its life.
+    pub phase: Phase,
+    /// Its last sign of life. One at work gives a sign twice a second.
+    pub last_active: SystemTime,
+    /// A time before which undo had not touched its keys, once undo has begun.
+    pub undo_began: Option<SystemTime>,
+    /// Whether it is prepared, or was before it ended.
+    pub was_prepared: bool,
+    /// Whether undo, its own or another's, may still rely on its keys. See [`crate::Plan::clean_up_after`].
+    pub serves_undo: bool,
+}
+
+/// A place in a walk down a transaction's changes, which can go on in a later view. See [`View::next_changes`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Records {
+    /// The next record, once the walk has begun.
+    next: Option<Option<Lsn>>,
+}
+
+impl Records {
+    /// Whether the walk has reached the transaction's first record.
+    pub fn is_finished(&self) -> bool {
+        self.next == Some(None)
+    }
+}
+
 /// The engine while nothing changes but what the holder of the view does.
 pub struct View<'a, R> {
     pub(crate) core: &'a Core<R>,
     xid: Xid,
     exclusive: bool,
     pub(crate) wants_exclusive: Cell<bool>,
+    pub(crate) has_deferred: Cell<bool>,
 }
 
 impl<R> std::fmt::Debug for View<'_, R> {
@@ -74,7 +107,7 @@ impl<R> std::fmt::Debug for View<'_, R> {
 
 impl<'a, R: ResourceManager> View<'a, R> {
     pub(crate) fn new(core: &'a Core<R>, xid: Xid, exclusive: bool) -> Self {
-        View { core, xid, exclusive, wants_exclusive: Cell::new(false) }
+        View { core, xid, exclusive, wants_exclusive: Cell::new(false), has_deferred: Cell::new(false) }
     }
 
     /// The transaction whose own changes this view sees, or [`Xid::NONE`].
@@ -96,7 +129,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
     /// Who last logged `key`.
     #[doc(hidden)]
     pub fn holder(&self, key: &[u8]) -> Result<Option<Holder>, R::Error> {
-        Ok(self.core.journal.index.get(key)?.and_then(|entry| self.holder_of(entry)))
+        Ok(self.core.journal.with_index(|index| index.get(key))?.and_then(|entry| self.holder_of(entry)))
     }
 
     /// The first `limit` keys from `from` on that start with `prefix` and whose holder `wanted` accepts, in order.
@@ -108,7 +141,48 @@ impl<'a, R: ResourceManager> View<'a, R> {
         limit: usize,
         wanted: impl Fn(&Holder) -> bool,
     ) -> Result<Vec<(Bytes, Holder)>, R::Error> {
-        Ok(self.core.journal.index.scan(prefix, from, limit, |entry| self.holder_of(entry).filter(&wanted))?)
+        let pick = |entry| self.holder_of(entry).filter(&wanted);
+        Ok(self.core.journal.with_index(|index| index.scan(prefix, from, limit, pick))?)
+    }
+
+    /// Like [`View::scan`], but also gives keys that nobody holds any more, so that it reads `limit` keys at most.
+    pub fn scan_all(&self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<(Bytes, Option<Holder>)>, R::Error> {
+        let pick = |entry| Some(self.holder_of(entry));
+        Ok(self.core.journal.with_index(|index| index.scan(prefix, from, limit, pick))?)
+    }
+
+    /// What is known of transaction `xid`, unless it is forgotten.
+    pub fn owner(&self, xid: Xid) -> Option<Owner> {
+        let table = self.core.journal.table.lock();
+        table.txns.get(&xid).map(|txn| Owner {
+            phase: txn.phase,
+            last_active: time_of(txn.logged.last_active),
+            undo_began: (txn.logged.undo_began > 0).then(|| time_of(txn.logged.undo_began)),
+            was_prepared: txn.logged.was_prepared,
+            serves_undo: matches!(txn.phase, Phase::Aborted | Phase::Reverted)
+                || txn.logged.lingers && table.lingers_for(txn).is_some(),
+        })
+    }
+
+    /// Whether any transaction is aborted and not yet reverted.
+    pub fn has_aborted(&self) -> bool {
+        !self.core.journal.table.lock().aborted.is_empty()
+    }
+
+    /// Enters `key` in the index under this view's transaction, so that its undo can remember something. The mark is
+    /// not flushed, so a crash may lose it.
+    pub fn mark(&self, key: &[u8]) -> Result<(), R::Error> {
+        if self.xid != Xid::NONE {
+            self.core.append_urgently(self.xid, Body::Mark(Bytes::copy_from_slice(key)))?;
+        }
+        Ok(())
+    }
+
+    /// The error with which `restore` puts off slow work to [`ResourceManager::run_deferred`]. Not for a rollback to
+    /// a savepoint.
+    pub fn defer(&self) -> R::Error {
+        self.has_deferred.set(true);
+        Error::Again.into()
     }
 
     /// The holder's oldest image of its key.
@@ -121,7 +195,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
     }
 
     /// Whether other callers are waiting, so that long work should give up the latch and go on in a new call.
-    pub(crate) fn is_contended(&self) -> bool {
+    pub fn is_contended(&self) -> bool {
         self.core.waiting.load(Ordering::Relaxed) > 0
     }
 
@@ -175,16 +249,33 @@ impl<'a, R: ResourceManager> View<'a, R> {
 
     /// Shows `visit` the key and image of each key that this view's transaction has changed, newest first.
     pub fn changes(&self, mut visit: impl FnMut(&[u8], Bytes) -> Result<(), R::Error>) -> Result<(), R::Error> {
-        let mut next = self.core.journal.logged(self.xid, |logged| logged.head);
+        let mut records = Records::default();
+        while !records.is_finished() {
+            self.next_changes(&mut records, &mut visit)?;
+        }
+        Ok(())
+    }
+
+    /// Does a short part of [`View::changes`], from where `records` stands. A change whose `visit` fails comes again.
+    pub fn next_changes(
+        &self,
+        records: &mut Records,
+        mut visit: impl FnMut(&[u8], Bytes) -> Result<(), R::Error>,
+    ) -> Result<(), R::Error> {
+        let next = records.next.get_or_insert_with(|| self.core.journal.logged(self.xid, |logged| logged.head));
         let mut log = self.core.journal.wal.backwards();
-        while let Some(lsn) = next {
-            let body;
-            (body, next) = Journal::follow_link(&mut log, self.xid, lsn)?;
+        for _ in 0..BURST {
+            let Some(lsn) = *next else { break };
+            let (body, prev) = Journal::follow_link(&mut log, self.xid, lsn)?;
             if let Body::Change(change) = body
                 && change.first
                 && !change.bare
             {
                 visit(&change.key, change.image)?;
+            }
+            *next = prev;
+            if self.is_contended() {
+                break;
             }
         }
         Ok(())
@@ -197,7 +288,6 @@ impl<'a, R: ResourceManager> View<'a, R> {
             Phase::Active | Phase::Prepared => Standing::Open,
             Phase::Aborted if Some(entry.lsn) <= txn.logged.next => Standing::Aborted,
             Phase::Aborted => Standing::Restored,
-            _ if table.lingers_for(txn).is_some() => Standing::Lingering,
             _ => Standing::Ended,
         };
         Some(Holder { xid: entry.xid, standing, lsn: entry.lsn, bare: entry.bare })

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use undo_rpc::{Client, Op};
 
-use crate::support::{Daemon, run, undo_bin, wait_until};
+use crate::support::{Daemon, jam_undo, run, undo_bin, wait_until};
 
 const COPY: &str = r#"{"op": "put", "path": "copy", "source": "conf"}"#;
 
@@ -28,7 +28,7 @@ fn a_source_in_the_tree_is_refused_while_undo_is_stuck() {
     let root = dir.path();
     fs::write(root.join("conf"), "good").unwrap();
     assert_eq!(run(root, &["apply", "--hold", "h", "-"], r#"{"op": "put", "path": "conf", "data": "half"}"#).0, 0);
-    fs::remove_dir_all(root.join(".undo/stash/1")).unwrap();
+    jam_undo(root, 1);
     assert_eq!(run(root, &["rollback", "h"], "").0, 3);
     assert!(run(root, &["apply", "-"], COPY).1.contains("may hold aborted changes") && !root.join("copy").exists());
     assert!(run(root, &["apply", "-"], r#"{"op": "mkdir", "path": "d"}"#).1.starts_with("committed"));

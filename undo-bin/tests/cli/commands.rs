@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::support::{Daemon, run, snapshot, undo_bin, wait_until};
+use crate::support::{Daemon, jam_undo, run, snapshot, undo_bin, wait_until};
 
 fn lines(ops: impl IntoIterator<Item = Value>) -> String {
     ops.into_iter().map(|op| format!("{op}\n")).collect()
@@ -103,12 +103,10 @@ fn exit_statuses_tell_usage_rescues_and_pending_undo_apart() {
 
     fs::write(root.join("f"), "").unwrap();
     assert_eq!(run(root, &["apply", "--hold", "h", "-"], r#"{"op": "unlink", "path": "f"}"#).0, 0);
-    fs::remove_dir_all(root.join(".undo/stash/2")).unwrap();
-    assert_eq!(
-        [["rollback", "h"], ["recover", "--json"], ["abandon", "2"], ["recover", "--json"]]
-            .map(|args| run(root, &args, "").0),
-        [3, 3, 3, 0]
-    );
+    let obstacle = jam_undo(root, 2);
+    assert_eq!([["rollback", "h"], ["recover", "--json"]].map(|args| run(root, &args, "").0), [3, 3]);
+    fs::remove_file(obstacle).unwrap();
+    assert_eq!([["abandon", "2"], ["recover", "--json"]].map(|args| run(root, &args, "").0), [3, 0]);
 }
 
 #[test]

@@ -28,6 +28,15 @@ pub(crate) fn snapshot(root: &Path) -> String {
     String::from_utf8(Command::new("sh").args(["-c", script]).current_dir(root).output().unwrap().stdout).unwrap()
 }
 
+/// Makes the undo of a removal fail, with or without root: what it needs is gone, and a file is where it would report
+/// that. Returns that file.
+pub(crate) fn jam_undo(root: &Path, xid: u64) -> std::path::PathBuf {
+    let obstacle = root.join(format!(".undo/rescued/{xid}"));
+    std::fs::remove_dir_all(root.join(format!(".undo/stash/{xid}"))).unwrap();
+    std::fs::create_dir_all(root.join(".undo/rescued")).and_then(|()| std::fs::write(&obstacle, "")).unwrap();
+    obstacle
+}
+
 pub(crate) fn wait_until<T>(mut poll: impl FnMut() -> Option<T>) -> T {
     let attempts = (0..30_000).inspect(|_| std::thread::sleep(std::time::Duration::from_millis(2)));
     attempts.into_iter().find_map(|_| poll()).expect("it never happened")

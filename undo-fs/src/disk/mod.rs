@@ -88,6 +88,11 @@ pub trait Disk: Debug + Send + Sync {
 pub trait Node: Any + Debug + Send + Sync {
     fn stat(&self) -> io::Result<Stat>;
 
+    /// Whether it is open for reading or writing, and not only a reference to the object.
+    fn is_open(&self) -> bool {
+        false
+    }
+
     /// Fails with `EXDEV` at another mount or subvolume.
     fn lookup(&self, name: &[u8]) -> io::Result<(Handle, Stat)>;
 

@@ -160,6 +160,10 @@ impl Node for Object {
         statx(&self.file).map(|stat| convert(&stat))
     }
 
+    fn is_open(&self) -> bool {
+        self.is_open
+    }
+
     fn lookup(&self, name: &[u8]) -> io::Result<(Handle, Stat)> {
         let fd = fs::openat(&self.file, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
         let stat = statx(&fd)?;

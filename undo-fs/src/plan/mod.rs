@@ -2,27 +2,31 @@
 //!
 //! A batch ends where an operation needs the result of an earlier one, or at its budget.
 
+mod attributes;
 mod content;
 mod names;
+mod parents;
 mod planner;
+mod seal;
 mod step;
 mod unflushed;
 
 use std::io::Read;
 
-use undo_txn::{Plan, Transaction};
+use undo_txn::{Plan, ResourceManager, Transaction};
 
-use crate::dirty::Dirty;
+use crate::direct_readers::Undone;
+use crate::dirty::{self, Dirty};
 use crate::files::Files;
 use crate::tree::Tree;
 use crate::{Error, Op, Result};
-pub(crate) use planner::Parents;
+pub(crate) use parents::Parents;
 use planner::{Cursor, Planner};
+pub(crate) use seal::{seal, sync_each_file};
 use step::Step;
 pub(crate) use unflushed::Unflushed;
 
 const MAX_OPS: usize = 512;
-const MAX_KEPT_PARENTS: usize = 4;
 const MAX_LOGGED: u64 = 256 << 10;
 
 /// An error, and the operation that it belongs to.
@@ -40,6 +44,10 @@ pub(crate) struct Driver<'a> {
     pub(crate) parents: &'a mut Parents,
     /// What another program may change until the transaction ends, so that no earlier sync settles it.
     pub(crate) lent: &'a mut Dirty,
+    /// For a transaction that reads the directory directly.
+    pub(crate) undone: Option<&'a Undone>,
+    /// How many syncs had failed when the transaction began. A later failure may have been a lost write of its own.
+    pub(crate) failed_syncs: u64,
 }
 
 struct Batch<'a> {
@@ -57,7 +65,7 @@ impl Driver<'_> {
         while cursor.index < ops.len() {
             cursor = self.run_batch(ops, cursor).map_err(|Fault(index, cause)| {
                 let error = ops[index].blame(index, cause);
-                if !self.is_lenient {
+                if !self.is_lenient || error.kind() == crate::ErrorKind::Conflict {
                     self.txn.fail(&error);
                 }
                 error
@@ -70,10 +78,15 @@ impl Driver<'_> {
         let first = |error| Fault(from.index, error);
         let mut parents = Some(std::mem::take(self.parents)).filter(|_| self.is_lenient);
         let is_lenient = self.is_lenient;
-        let planned = self.txn.plan(|plan| plan_batch(plan, ops, from, parents.take().unwrap_or_default(), is_lenient));
+        let planned = self.txn.plan(|plan| {
+            let mut planner = Planner::new(plan);
+            (planner.parents, planner.undone) = (parents.take().unwrap_or_default().into(), self.undone);
+            plan_batch(&planner, ops, from, is_lenient)
+        });
         let Batch { mut steps, next, refusal, parents } = planned.map_err(first)?;
-        if self.is_lenient && parents.by_path.len() <= MAX_KEPT_PARENTS {
+        if self.is_lenient {
             *self.parents = parents;
+            self.parents.shrink();
         }
         if let Some(refusal) = refusal {
             return Err(refusal);
@@ -87,7 +100,8 @@ impl Driver<'_> {
         if !matches!(ops[from.index], Op::Adopt { .. }) {
             self.txn.resource().home.must_exist().inspect_err(|error| self.txn.fail(error)).map_err(first)?;
         }
-        let (mut index, mut made) = (from.index, Vec::new());
+        let intents: Vec<_> = steps.iter().filter_map(|(_, step)| step.intent()).collect();
+        let (mut index, mut made, mut written) = (from.index, Vec::new(), None);
         let mut needs_flush = steps.iter().any(|(_, step)| step.needs_flush());
         if needs_flush {
             self.unflushed.note_flush();
@@ -102,34 +116,34 @@ impl Driver<'_> {
                 let mut has_begun = false;
                 let dirty =
                     if matches!(step, Step::Allow { .. } | Step::Adopt(..)) { &mut *self.lent } else { &mut *dirty };
+                dirty.began_at(self.failed_syncs);
                 match step.apply(&tree, dirty, &mut has_begun) {
                     Ok(new) => made.extend(new),
                     Err(error) if has_begun => return Err(error),
                     Err(error) => return Ok(Err(error)),
                 }
             }
+            written = dirty.is_crowded(&*tree.files.disk).then(|| dirty.take_written());
             Ok(Ok(()))
         };
         let applied = if needs_flush { self.txn.apply(change) } else { self.txn.apply_within_own(change) };
-        let logged = if made.is_empty() || applied.is_err() {
+        let logged = if intents.is_empty() || applied.is_err() {
             Ok(())
         } else {
-            self.txn.plan(|plan| made.iter().try_for_each(|obj| Planner::new(plan).log_made(obj)))
+            self.txn.plan(|plan| {
+                let planner = Planner::new(plan);
+                made.iter().try_for_each(|obj| planner.log_made(obj))?;
+                intents.iter().try_for_each(|place| planner.withdraw_intent(place.as_place()))
+            })
         };
-        applied.flatten().and(logged).map(|()| next).map_err(|error| Fault(index, error))
+        let synced = written.map_or(Ok(()), |written| self.txn.resource().sync(written));
+        applied.flatten().and(logged).and(synced).map(|()| next).map_err(|error| Fault(index, error))
     }
 }
 
-fn plan_batch<'a>(
-    plan: &Plan<Files>,
-    ops: &'a [Op],
-    from: Cursor,
-    parents: Parents,
-    is_lenient: bool,
-) -> Result<Batch<'a>> {
+fn plan_batch<'a>(planner: &Planner, ops: &'a [Op], from: Cursor, is_lenient: bool) -> Result<Batch<'a>> {
     let mut batch = Batch { steps: Vec::new(), next: from, refusal: None, parents: Parents::default() };
-    let planner = Planner::new(plan);
-    planner.parents.replace(parents);
+    let (plan, disk): (&Plan<Files>, _) = (planner.plan, &*planner.tree.files.disk);
     let end = ops.len().min(from.index + MAX_OPS);
     while batch.next.index < end {
         let (index, mut cursor) = (batch.next.index, batch.next);
@@ -152,7 +166,7 @@ fn plan_batch<'a>(
         }
         let is_finished = !std::mem::take(&mut cursor.has_more);
         batch.next = if is_finished { Cursor { index: index + 1, ..Cursor::default() } } else { cursor };
-        let is_crowded = batch.steps.len() >= 4 && plan.resource().disk.is_short_of_handles();
+        let is_crowded = batch.steps.len() >= dirty::batch_size(disk).min(4) && disk.is_short_of_handles();
         if !is_finished || is_crowded || plan.logged_bytes() >= MAX_LOGGED {
             break;
         }

@@ -3,12 +3,15 @@
 use std::path::Path;
 
 use rustix::io::Errno;
+use undo_txn::{Holder, Xid};
 
 use super::planner::{Cursor, Planner};
 use super::step::{NewFile, Step};
 use crate::error::errno;
+use crate::image::{Image, SlotImage};
 use crate::key::{self, Id, Key, Place, Role};
 use crate::object::Obj;
+use crate::tree::decode_key;
 use crate::walk::{Split, Target};
 use crate::{FileType, RenameFlag, Result};
 
@@ -23,20 +26,52 @@ fn free(target: Target, is_for_dir: bool) -> Result<Target> {
 }
 
 fn contains(outer: &Obj, inner: &Obj) -> bool {
-    inner.trail.ancestry().any(|step| step.id == outer.id())
+    inner.trail.lies_in(&outer.trail)
 }
 
 impl Planner<'_> {
     /// Readies `obj` to leave its place, for `to` or for the stash.
-    fn uproot(&self, obj: &Obj, to: Option<Place>) -> Result<()> {
+    fn uproot(&self, obj: &Obj, to: Option<&Target>) -> Result<()> {
         if obj.id() == Id::ROOT {
             return errno(Errno::BUSY);
         }
-        self.claim(Key::Object(obj.id()))?;
-        if self.outwait_users(obj)? {
-            self.plan.linger();
+        self.claim_to_change(Key::Object(obj.id()))?;
+        let (id, xid) = (obj.id(), self.plan.xid());
+        for by in self.seekers(obj)? {
+            self.plan.clean_up_after(by)?;
+            // Whoever moves one of these directories moves `obj` with it.
+            for dir in to.iter().flat_map(|to| to.dir.trail.ancestry()).take_while(|dir| dir.id != Id::ROOT) {
+                self.plan.lock(&Key::Sought { id: dir.id, xid, by }.encode())?;
+            }
         }
-        std::iter::once(obj.trail.place()).chain(to).try_for_each(|place| self.note(obj.id(), Role::Moved, place))
+        self.note(id, Role::Moved, obj.trail.place())?;
+        let arrival = |to: &Target| {
+            self.plan.lock(&Key::Arrival { id, xid, sequence: self.plan.sequence(), place: to.place() }.encode())
+        };
+        to.map_or(Ok(()), arrival)
+    }
+
+    /// Waits for the open transactions that use `obj`. Returns those whose undo may yet have to find it, or
+    /// something in it.
+    fn seekers(&self, obj: &Obj) -> Result<Vec<Xid>> {
+        let others = self.outwait_users(obj)?.into_iter().map(|user| user.xid);
+        let mut seekers = Vec::new();
+        for user in others.chain(obj.is_dir().then(|| self.plan.xid())) {
+            seekers.extend(self.plan.owner(user).is_some_and(|owner| owner.serves_undo).then_some(user));
+            let notes = if obj.is_dir() {
+                self.plan.scan(&key::seekers_by(obj.id(), user), &[], usize::MAX, |_| true)?
+            } else {
+                Vec::new()
+            };
+            for (note, _) in notes {
+                if let Key::Sought { by, .. } = decode_key(&note)? {
+                    seekers.extend(self.plan.owner(by).map(|_| by));
+                }
+            }
+        }
+        seekers.sort_unstable();
+        seekers.dedup();
+        Ok(seekers)
     }
 
     pub(super) fn create<'o>(&self, target: Target, data: &'o [u8], mode: Option<u32>, replaces: bool) -> Planned<'o> {
@@ -57,15 +92,24 @@ impl Planner<'_> {
         let node = target.dir.node.make_file(mode & 0o777)?;
         let file = target.dir.entry(&target.name, node.clone(), node.stat()?);
         self.log_made(&file)?;
-        self.save_slot(target.place(), old, None)?;
+        self.save_slot(target.place(), old, None, None)?;
         let replaced = old.map(Obj::id);
         Ok(Some(Step::Place(NewFile { dir: target.dir, file, data, mode, inherited, replaced })))
     }
 
-    /// For what can be made only in place. Its identity is logged just afterwards.
+    fn intent(&self, place: Place) -> Vec<u8> {
+        Key::Note { id: Id::intended(None), xid: self.plan.xid(), role: Role::Intended, place }.encode()
+    }
+
+    /// For what can be made only in place. Its identity is logged just afterwards, and the intent then withdrawn.
     fn intend(&self, place: Place, link_target: Option<&[u8]>) -> Result<()> {
-        self.note(Id::intended(link_target), Role::Intended, place)?;
-        self.save_slot(place, None, None)
+        self.save_slot(place, None, None, None)?;
+        self.plan.annotate(&self.intent(place), Id::intended(link_target).encode())
+    }
+
+    /// From now on, what appears at `place` is the transaction's only if it has logged its identity.
+    pub(super) fn withdraw_intent(&self, place: Place) -> Result<()> {
+        self.plan.unlock(&self.intent(place))
     }
 
     pub(super) fn mkdir<'o>(
@@ -91,11 +135,14 @@ impl Planner<'_> {
     }
 
     /// The directory of a name that the caller fills itself. It must be the very one that the caller has open.
-    pub(super) fn callers_directory(&self, split: Split, ino: u64) -> Result<Obj> {
+    fn callers_directory(&self, split: Split, ino: u64) -> Result<Obj> {
         // No pin keeps another program from replacing a directory.
-        if self.parents.borrow().by_path.get(split.parent).is_some_and(|dir| dir.stat.ino != ino) {
-            self.parents.borrow_mut().clear();
+        if let Ok(dir) = self.find_parent(split)?
+            && dir.stat.ino == ino
+        {
+            return Ok(dir);
         }
+        self.parents.borrow_mut().clear();
         match self.find_parent(split)? {
             Ok(dir) if dir.stat.ino == ino => Ok(dir),
             _ => errno(Errno::STALE),
@@ -111,18 +158,23 @@ impl Planner<'_> {
             free(split.finish(self, dir.clone())?, true)?;
         }
         self.intend(dir.slot(split.name), text)?;
-        Ok(Some(Step::Allow { needs_flush: !is_fresh, obj: dir }))
+        Ok(Some(Step::Allow { needs_flush: !is_fresh, obj: dir, name: Some(split.name.into()) }))
     }
 
     pub(super) fn adopt<'o>(&self, split: Split, parent: u64, id: Id, is_dir: bool) -> Planned<'o> {
         let dir = self.callers_directory(split, parent)?;
         let place = dir.slot(split.name);
         // Anything else has a past that undo must keep.
-        if self.tree.own_change(Key::Slot(place))?.is_none() || self.tree.has_note(id, Role::Moved, place)? {
+        if self.plan.holder(&self.intent(place))?.is_none() {
             return Err(crate::Error::Invalid("it was not announced"));
         }
         self.log_made_at(place, id, is_dir)?;
+        self.withdraw_intent(place)?;
         Ok(Some(Step::Adopt(dir, split.name.into())))
+    }
+
+    pub(super) fn retract(&self, split: Split, parent: u64) -> Result<()> {
+        self.withdraw_intent(self.callers_directory(split, parent)?.slot(split.name))
     }
 
     pub(super) fn link<'o>(&self, from: Target, to: &Path) -> Planned<'o> {
@@ -133,9 +185,9 @@ impl Planner<'_> {
         if obj.is_dir() || to.dir.stat.mode & 0o1000 != 0 && ![0, obj.stat.uid, to.dir.stat.uid].contains(&user) {
             return errno(Errno::PERM);
         }
-        self.uproot(obj, Some(to.place()))?;
+        self.uproot(obj, Some(&to))?;
         self.plan.lock(&Key::Slot(from.place()).encode())?;
-        self.save_slot(to.place(), None, None)?;
+        self.save_slot(to.place(), None, None, Some(obj))?;
         Ok(Some(Step::Link(to.dir, to.name, obj.clone())))
     }
 
@@ -164,12 +216,12 @@ impl Planner<'_> {
             if other.is_dir() && !swaps {
                 self.must_be_empty(other)?;
             }
-            self.uproot(other, Some(from.place()))?;
+            self.uproot(other, Some(&from))?;
         }
-        self.uproot(obj, Some(to.place()))?;
+        self.uproot(obj, Some(&to))?;
         // Undo goes backwards, so it meets the source first, and moves the object straight back.
-        self.save_slot(to.place(), to.found.as_ref(), swaps.then(|| from.place()))?;
-        self.save_slot(from.place(), Some(obj), Some(to.place()))?;
+        self.save_slot(to.place(), to.found.as_ref(), swaps.then(|| from.place()), None)?;
+        self.save_slot(from.place(), Some(obj), Some(to.place()), to.found.as_ref())?;
         Ok(Some(Step::Rename { from, to, swaps }))
     }
 
@@ -177,8 +229,20 @@ impl Planner<'_> {
         self.must_be_settled(&key::slots_of(dir.id()))?;
         self.claim(Key::Object(dir.id()))?;
         self.outwait_users(dir)?;
-        let page = self.tree.insist(&[dir], || self.tree.entries(dir, None, 0))?;
-        if page.more { errno(Errno::NOTEMPTY) } else { Ok(()) }
+        let is_undone = |holder: &Holder| self.tree.is_anothers_change(holder);
+        let has_no_entry = || {
+            dir.all_names(|name| {
+                Ok(self.plan.holder(&Key::Slot(dir.slot(name)).encode())?.is_some_and(|it| is_undone(&it)))
+            })
+        };
+        let held_one = |_: Key, holder: &Holder| Ok(SlotImage::decode(&self.plan.image(holder)?)?.occupant);
+        let slots = key::slots_of(dir.id());
+        if !self.tree.insist(&[dir], has_no_entry)?
+            || self.plan.has_aborted() && self.tree.find_key(&slots, &slots, is_undone, held_one)?.is_some()
+        {
+            return errno(Errno::NOTEMPTY);
+        }
+        self.note(dir.id(), Role::Emptied, dir.trail.place())
     }
 
     pub(super) fn unlink<'o>(&self, target: Target) -> Planned<'o> {
@@ -194,10 +258,20 @@ impl Planner<'_> {
         self.remove(&target)
     }
 
-    pub(super) fn remove<'o>(&self, target: &Target) -> Planned<'o> {
+    pub(super) fn remove_tree<'o>(&self, target: &Target) -> Planned<'o> {
+        if let Some(dir) = Some(target.existing()?).filter(|obj| obj.is_dir() && obj.id() != Id::ROOT) {
+            if dir.node.holds_a_mount()? {
+                return errno(Errno::BUSY);
+            }
+            self.note(dir.id(), Role::Whole, dir.trail.place())?;
+        }
+        self.remove(target)
+    }
+
+    fn remove<'o>(&self, target: &Target) -> Planned<'o> {
         let obj = target.existing()?;
         self.uproot(obj, None)?;
-        self.save_slot(target.place(), Some(obj), None)?;
+        self.save_slot(target.place(), Some(obj), None, None)?;
         Ok(Some(Step::Remove(target.dir.clone(), obj.clone())))
     }
 }

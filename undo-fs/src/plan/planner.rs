@@ -3,17 +3,16 @@
 use std::cell::RefCell;
 use std::path::Path;
 
-use foldhash::{HashMap, HashSet};
-use rustix::io::Errno;
-use undo_txn::{Plan, Standing};
+use foldhash::HashSet;
+use undo_txn::{Holder, Plan};
 
+use super::parents::Parents;
 use super::step::{Change, Step};
-use crate::error::errno;
+use crate::direct_readers::Undone;
 use crate::files::Files;
 use crate::image::{Image, ObjectImage, SlotImage, State};
 use crate::key::{self, Id, Key, Place, Role};
 use crate::object::{Obj, bytes_of};
-use crate::op::Extent;
 use crate::tree::Tree;
 use crate::walk::{Guide, Split, Target};
 use crate::{Error, FileType, Op, Result};
@@ -32,24 +31,10 @@ pub(super) struct Planner<'a> {
     pub(super) plan: &'a Plan<'a, Files>,
     pub(super) tree: Tree<'a>,
     /// Keys that this batch is going to change, and the prefixes of the directories whose entries it will.
-    pending: RefCell<HashSet<Vec<u8>>>,
+    pub(super) pending: RefCell<HashSet<Vec<u8>>>,
     pub(super) parents: RefCell<Parents>,
-}
-
-/// What planning has learnt of the directories that it works in.
-#[derive(Debug, Default)]
-pub(crate) struct Parents {
-    /// The way to each is pinned, so no other transaction can change it.
-    pub(super) by_path: HashMap<Vec<u8>, Obj>,
-    /// The last that was found to be made since the last savepoint. To find that out takes a read of the log.
-    pub(super) fresh: Option<Id>,
-}
-
-impl Parents {
-    pub(crate) fn clear(&mut self) {
-        self.by_path.clear();
-        self.fresh = None;
-    }
+    /// For a transaction that reads the directory directly.
+    pub(super) undone: Option<&'a Undone>,
 }
 
 impl Guide for Planner<'_> {
@@ -81,7 +66,7 @@ impl Guide for Planner<'_> {
 
 impl<'a> Planner<'a> {
     pub(super) fn new(plan: &'a Plan<'a, Files>) -> Self {
-        Planner { plan, tree: Tree::new(plan), pending: RefCell::default(), parents: RefCell::default() }
+        Planner { plan, tree: Tree::new(plan), pending: RefCell::default(), parents: RefCell::default(), undone: None }
     }
 
     /// Logs what `op` needs. If it fails nothing has changed, and it may be tried again in the next batch.
@@ -104,7 +89,7 @@ impl<'a> Planner<'a> {
             Op::Rename { to, flag, .. } => self.rename(target()?, to, *flag),
             Op::Unlink { .. } => self.unlink(target()?),
             Op::Rmdir { .. } => self.rmdir(target()?),
-            Op::RemoveTree { .. } => self.remove(&target()?),
+            Op::RemoveTree { .. } => self.remove_tree(&target()?),
             Op::Lock { .. } => self.lock(&target()?).map(|()| None),
             Op::Expect { data, .. } => self.expect(&target()?, data.as_deref()).map(|()| None),
             Op::Announce { path, parent, target: text } => {
@@ -113,8 +98,8 @@ impl<'a> Planner<'a> {
             Op::Adopt { path, parent, ino, born, is_dir } => {
                 self.adopt(Split::new(path)?, *parent, Id::new(*ino, *born), *is_dir)
             }
-            Op::Retract { path, parent } => self.callers_directory(Split::new(path)?, *parent).map(|_| None),
-            Op::Expose { extent, .. } => self.expose(target()?.existing()?, extent.clone(), cursor),
+            Op::Retract { path, parent } => self.retract(Split::new(path)?, *parent).map(|()| None),
+            Op::Expose { extent, .. } => self.expose(target()?.existing()?, extent, cursor),
         }
     }
 
@@ -125,11 +110,11 @@ impl<'a> Planner<'a> {
 
     /// [`Split::find_parent`], unless it is known.
     pub(super) fn find_parent(&self, split: Split) -> Result<Result<Obj, Box<Target>>> {
-        if let Some(dir) = self.parents.borrow().by_path.get(split.parent) {
+        if let Some(dir) = self.parents.borrow().get(split.parent) {
             return Ok(Ok(dir.clone()));
         }
-        let found = split.find_parent(self)?;
-        Ok(found.inspect(|dir| drop(self.parents.borrow_mut().by_path.insert(split.parent.into(), dir.clone()))))
+        let nearest = self.parents.borrow().nearest(split.parent)?;
+        Ok(split.find_parent(self, nearest)?.inspect(|dir| self.parents.borrow_mut().insert(split.parent, dir)))
     }
 
     /// Fails, which ends the batch, if an earlier operation of it is going to change `key`.
@@ -137,7 +122,13 @@ impl<'a> Planner<'a> {
         if self.pending.borrow().contains(key) { Err(undo_txn::Error::Again.into()) } else { Ok(()) }
     }
 
-    pub(super) fn claim(&self, key: Key) -> Result<Option<undo_txn::Holder>> {
+    /// [`Planner::claim`], for a key whose live data a change builds on.
+    pub(super) fn claim_to_change(&self, key: Key) -> Result<Option<Holder>> {
+        let own = self.claim(key)?;
+        self.undone.map_or(Ok(()), |undone| undone.check(key)).map(|()| own)
+    }
+
+    pub(super) fn claim(&self, key: Key) -> Result<Option<Holder>> {
         let key = key.encode();
         self.must_be_settled(&key)?;
         self.plan.claim(&key)
@@ -147,45 +138,38 @@ impl<'a> Planner<'a> {
         self.plan.lock(&Key::Note { id, xid: self.plan.xid(), role, place }.encode())
     }
 
-    /// Waits for the open transactions that use `obj`. Returns whether an aborted one may yet have to find it.
-    pub(super) fn outwait_users(&self, obj: &Obj) -> Result<bool> {
-        let (notes, mut is_sought) = (key::notes_of(obj.id()), false);
-        let is_anothers =
-            |holder: &undo_txn::Holder| holder.xid != self.plan.xid() && holder.standing != Standing::Ended;
-        self.tree.find_key(&notes, &notes, is_anothers, |_, holder| {
-            is_sought = true;
-            self.plan.wait_for(holder).map(|()| None::<()>)
-        })?;
-        Ok(is_sought)
+    /// Waits for the open transactions that use `obj`. Returns the others that have used it.
+    pub(super) fn outwait_users(&self, obj: &Obj) -> Result<Vec<Holder>> {
+        let mut users = self.tree.noters(obj.id())?;
+        users.retain(|user| user.xid != self.plan.xid());
+        users.iter().try_for_each(|user| self.plan.wait_for(user))?;
+        Ok(users)
     }
 
-    pub(super) fn save_slot(&self, place: Place, occupant: Option<&Obj>, moves_to: Option<Place>) -> Result<()> {
+    /// `receives` and `moves_to` are those of [`SlotImage`].
+    pub(super) fn save_slot(
+        &self,
+        place: Place,
+        occupant: Option<&Obj>,
+        moves_to: Option<Place>,
+        receives: Option<&Obj>,
+    ) -> Result<()> {
         let key = Key::Slot(place).encode();
+        if let Some(undone) = self.undone {
+            self.plan.claim(&key)?;
+            undone.check(Key::Slot(place))?;
+        }
         self.plan.needs_clean_up();
-        self.plan.save_step(&key, SlotImage { occupant: occupant.map(Obj::id), moves_to }.encode())?;
-        if occupant.is_some_and(|obj| obj.stat.kind != FileType::File) {
-            self.parents.borrow_mut().clear();
+        let image = SlotImage { occupant: occupant.map(Obj::id), moves_to, receives: receives.map(Obj::id) };
+        self.plan.save_step(&key, image.encode())?;
+        if let Some(obj) = occupant.filter(|obj| obj.stat.kind != FileType::File) {
+            self.parents.borrow_mut().forget(obj);
         }
         self.pending.borrow_mut().extend([key, key::slots_of(place.dir)]);
         Ok(())
     }
 
-    /// Returns whether its contents need no images, as the transaction has made it since its last savepoint.
-    pub(super) fn save_object(&self, obj: &Obj) -> Result<bool> {
-        let key = Key::Object(obj.id()).encode();
-        self.must_be_settled(&key)?;
-        let mut is_new_image = false;
-        self.plan.save(&key, || {
-            is_new_image = true;
-            Ok(ObjectImage { place: obj.trail.place(), state: State::Was(self.tree.attributes(obj)?) }.encode())
-        })?;
-        if obj.is_dir() {
-            self.parents.borrow_mut().clear();
-        }
-        self.pending.borrow_mut().insert(key);
-        Ok(!is_new_image && self.is_fresh(obj.id())?)
-    }
-
+    /// Whether the transaction has made the object since its last savepoint, so that it needs no images.
     pub(super) fn is_fresh(&self, id: Id) -> Result<bool> {
         let own = self.plan.claim(&Key::Object(id).encode())?;
         Ok(own.is_some_and(|own| self.plan.is_since_savepoint(&own)) && self.tree.has_made(id)?)
@@ -197,43 +181,6 @@ impl<'a> Planner<'a> {
 
     pub(super) fn log_made_at(&self, place: Place, id: Id, is_dir: bool) -> Result<()> {
         self.plan.save_step(&Key::Object(id).encode(), ObjectImage { place, state: State::Made { is_dir } }.encode())
-    }
-
-    fn alter<'o>(&self, target: Target, change: Change<'o>) -> Result<Option<Step<'o>>> {
-        let obj = target.existing()?;
-        match change {
-            Change::Mode(_) if obj.stat.kind == FileType::Symlink => return errno(Errno::LOOP),
-            Change::Owner(_, Some(gid)) if gid != obj.stat.gid && !self.files().disk.may_use_group(obj.stat.gid) => {
-                self.claim(Key::Object(obj.id()))?;
-                // Undo could not give it back to its group.
-                return errno(Errno::PERM);
-            }
-            Change::Mtime(_) => self.save_metadata(obj, Extent::Time),
-            _ => self.save_metadata(obj, Extent::Mode),
-        }?;
-        Ok(Some(Step::Alter(obj.clone(), change)))
-    }
-
-    /// Returns what [`Planner::save_object`] does.
-    pub(super) fn save_metadata(&self, obj: &Obj, extent: Extent) -> Result<bool> {
-        if obj.is_dir() && !matches!(extent, Extent::Time | Extent::Content) {
-            self.outwait_users(obj)?;
-        }
-        let is_fresh = self.save_object(obj)?;
-        // The change would clear a setuid or setgid bit that this user cannot set again.
-        let disk = &self.files().disk;
-        let is_anothers = ![0, obj.stat.uid].contains(&disk.uid());
-        let loses_a_bit = obj.stat.mode & 0o6000 != 0 && is_anothers
-            || obj.stat.mode & 0o2000 != 0 && !disk.may_use_group(obj.stat.gid);
-        if loses_a_bit && extent != Extent::Time && !self.tree.has_made(obj.id())? {
-            return errno(Errno::PERM);
-        }
-        match extent {
-            Extent::Time if !is_fresh => self.note(obj.id(), Role::Dated, obj.trail.place())?,
-            Extent::Content if !is_fresh => self.note(obj.id(), Role::Written, obj.trail.place())?,
-            _ => {}
-        }
-        Ok(is_fresh)
     }
 
     fn lock(&self, target: &Target) -> Result<()> {

@@ -2,14 +2,19 @@
 
 use std::io::{self, Read};
 
+use rustix::io::Errno;
+
+use crate::attributes::Attributes;
 use crate::dirty::Dirty;
 use crate::disk::Node;
-use crate::image::Attributes;
+use crate::error::unless;
 use crate::key::Id;
+use crate::key::PlaceBuf;
+use crate::locations::Location;
 use crate::object::Obj;
 use crate::tree::Tree;
 use crate::walk::Target;
-use crate::{RenameFlag, Result, Timestamp};
+use crate::{FileType, RenameFlag, Result, Timestamp};
 
 const SETGID: u32 = 0o2000;
 
@@ -50,6 +55,8 @@ pub(super) enum Step<'a> {
     /// The caller makes the change itself.
     Allow {
         obj: Obj,
+        /// The name that it is about to fill, if `obj` is a directory.
+        name: Option<Vec<u8>>,
         needs_flush: bool,
     },
     /// The caller has filled this name of this directory itself, and may go on to change what it has made.
@@ -83,6 +90,14 @@ impl Step<'_> {
         !matches!(self, Step::Allow { needs_flush: false, .. } | Step::Adopt(..))
     }
 
+    /// The name that it fills with something whose identity is not yet logged.
+    pub(super) fn intent(&self) -> Option<PlaceBuf> {
+        match self {
+            Step::MakeDir(dir, name, _) | Step::MakeSymlink(dir, name, _) => Some(dir.slot(name).into()),
+            _ => None,
+        }
+    }
+
     /// Fills a new file. Nobody can see it yet, so this needs neither the log nor the latch.
     pub(super) fn fill(&mut self, source: Option<&mut dyn Read>) -> Result<()> {
         let Step::Place(NewFile { dir, file, data, mode, inherited, .. }) = self else { return Ok(()) };
@@ -93,7 +108,7 @@ impl Step<'_> {
             None => file.node.write_at(data, 0)?,
         }
         match inherited.take() {
-            Some(old) => Attributes { mode: *mode, ..old }.impose(&*file.node, file.stat).map(drop),
+            Some(old) => Attributes { mode: *mode, ..old }.impose(&*file.node, file.stat, false, || Ok(())).map(drop),
             None => unmask(dir, &*file.node, file.stat.mode, *mode),
         }
     }
@@ -104,18 +119,20 @@ impl Step<'_> {
         let just_made = |dir: &Obj, name: &[u8]| dir.node.lookup(name).map(|(node, stat)| dir.entry(name, node, stat));
         match self {
             Step::Place(NewFile { dir, file, replaced: None, .. }) => {
-                files.touch(dirty, [&file, &dir]);
+                files.touch_written(dirty, &file);
+                files.touch_slot(dirty, &dir, &file.trail.name);
                 dir.node.link(&file.trail.name, &*file.node)?;
             }
             Step::Place(NewFile { dir, file, replaced: Some(old), .. }) => {
-                files.touch(dirty, [&file, &dir]);
+                files.touch_written(dirty, &file);
+                files.touch_slot(dirty, &dir, &file.trail.name);
                 let bin = files.bin_for(xid, old, dirty)?;
                 // One exchange then puts the new file in its place, and the old one under its name in the stash.
                 let name = bin.add(old, |name| Ok(bin.0.node.link(name, &*file.node)?))?;
                 bin.0.node.rename(&name, &*dir.node, &file.trail.name, RenameFlag::Exchange)?;
             }
             Step::MakeDir(dir, name, mode) => {
-                files.touch(dirty, [&dir]);
+                files.touch_slot(dirty, &dir, &name);
                 dir.node.make_dir(&name, mode)?;
                 *has_begun = true;
                 let made = just_made(&dir, &name)?;
@@ -124,7 +141,7 @@ impl Step<'_> {
                 return Ok(Some(made));
             }
             Step::MakeSymlink(dir, name, target) => {
-                files.touch(dirty, [&dir]);
+                files.touch_slot(dirty, &dir, &name);
                 dir.node.make_symlink(&name, target)?;
                 *has_begun = true;
                 let made = just_made(&dir, &name)?;
@@ -132,13 +149,22 @@ impl Step<'_> {
                 return Ok(Some(made));
             }
             Step::Link(dir, name, obj) => {
-                files.touch(dirty, [&obj, &dir]);
+                files.touch(dirty, [&obj]);
+                files.touch_slot(dirty, &dir, &name);
                 dir.node.link(&name, &*obj.node)?;
             }
             Step::Rename { from, to, swaps } => {
-                files.touch(dirty, [&from.dir, &to.dir]);
+                files.touch_slot(dirty, &from.dir, &from.name);
+                files.touch_slot(dirty, &to.dir, &to.name);
                 let flag = if to.found.is_some() { RenameFlag::Exchange } else { RenameFlag::NoReplace };
-                let rename = || Ok(from.dir.node.rename(&from.name, &*to.dir.node, &to.name, flag)?);
+                let rename = || {
+                    from.dir.node.rename(&from.name, &*to.dir.node, &to.name, flag)?;
+                    for (left, entered) in [(&from, &to), (&to, &from)] {
+                        let dir = left.found.as_ref().filter(|obj| obj.is_dir());
+                        dir.inspect(|dir| files.locations.set(dir, Location::At(entered.place().into())));
+                    }
+                    Ok(())
+                };
                 let Some(old) = to.found.as_ref().filter(|_| !swaps) else { return rename().map(|()| None) };
                 // By way of an exchange, so that the destination is never missing.
                 tree.insist(&[old][..usize::from(old.is_dir())], rename)?;
@@ -156,17 +182,27 @@ impl Step<'_> {
                 }?;
             }
             Step::Write(file, data, offset) => {
-                files.touch(dirty, [&file]);
+                files.touch_written(dirty, &file);
                 *has_begun = true;
                 file.node.write_at(data, offset)?;
             }
             Step::SetLen(file, length) => {
-                files.touch(dirty, [&file]);
+                files.touch_written(dirty, &file);
                 file.node.set_len(length)?;
             }
+            Step::Allow { obj, name: Some(name), .. } => files.touch_slot(dirty, &obj, &name),
             Step::Allow { obj, .. } => files.touch(dirty, [&obj]),
-            Step::Adopt(..) if dirty.is_everything() => {}
-            Step::Adopt(dir, name) => files.touch(dirty, [&just_made(&dir, &name)?]),
+            Step::Adopt(dir, name) => {
+                files.touch_slot(dirty, &dir, &name);
+                if !dirty.is_everything() {
+                    // The command's own fsync would take an error from a descriptor that is opened only later.
+                    let made = just_made(&dir, &name)?;
+                    let open = (made.stat.kind == FileType::File)
+                        .then(|| unless(Errno::ACCESS, made.node.open(false)))
+                        .transpose()?;
+                    files.touch(dirty, [&Obj { node: open.flatten().unwrap_or(made.node), ..made }]);
+                }
+            }
         }
         Ok(None)
     }

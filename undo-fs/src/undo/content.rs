@@ -1,64 +1,71 @@
-//! Restoring an object's metadata and a file's blocks.
+//! Restoring an object's attributes and a file's contents.
+
+use std::ops::Range;
 
 use undo_txn::Undo;
 
-use super::rescue::is_late_edit;
+use crate::attributes::Attributes;
 use crate::dirty::Dirty;
-use crate::image::{Attributes, BlockImage, Image, MendImage, ObjectImage, State};
+use crate::image::{HoleImage, Image, MendImage, ObjectImage, State};
 use crate::key::{BLOCK, Id, Key, Role};
 use crate::object::Obj;
-use crate::tree::Tree;
+use crate::tree::{Tree, decode_key};
 use crate::{FileType, Result};
 
 impl Tree<'_> {
     pub(super) fn restore_object(&self, id: Id, image: ObjectImage, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
-        if image.state == (State::Made { is_dir: false }) {
-            return Ok(());
-        }
-        let (obj, was) = match (self.locate_along(id, &[image.place])?, image.state) {
-            (Some(obj), State::Was(was)) => (obj, was),
-            (Some(dir), State::Made { .. }) => return self.rescue_strangers(&dir, undo, dirty),
-            (None, State::Was(_)) => return self.salvage(undo, dirty),
-            (None, State::Made { .. }) => return Ok(()),
+        let is_retrace = undo.unattended.is_none();
+        let State::Was(was, touched) = &image.state else {
+            // The purge of an aborted transaction rescues what others have put in its directories.
+            let is_left = is_retrace && image.state == (State::Made { is_dir: true });
+            let dir = if is_left { self.locate_along(id, &[image.place])? } else { None };
+            return dir.map_or(Ok(()), |dir| self.rescue_entries(&dir, dirty));
         };
-        let was = self.changed_by(undo.xid, &obj, was)?;
-        self.files.touch(dirty, [&obj]);
-        if obj.stat.kind == FileType::File {
-            self.rescue_if_edited(&obj, &was, undo)?;
-            if obj.stat.size != was.size {
-                self.insist(&[&obj], || Ok(obj.node.open(true)?))?.set_len(was.size)?;
-                return self.put_back(&obj, obj.node.stat()?, &was);
+        let Some(obj) = self.locate_along(id, &[image.place])? else { return self.salvage(undo, dirty) };
+        let present = self.attributes(&obj)?;
+        let target = match touched {
+            // Each step has its own image.
+            Some(touched) if is_retrace => {
+                let mut target = present.clone();
+                target.take_from(was, *touched);
+                target
             }
+            _ => self.undone(undo.xid, id, was, *touched, present.clone())?,
+        };
+        if !is_retrace {
+            self.keep_edit(&obj, dirty)?;
+            self.keep_attributes(&obj, &present, &target, dirty)?;
+            self.note_restored_mtime(&obj, target.mtime)?;
         }
-        self.put_back(&obj, obj.stat, &was)
+        self.files.touch(dirty, [&obj]);
+        if obj.stat.kind == FileType::File && present.size != target.size {
+            let file = self.open_to_write(&obj)?;
+            self.files.touch_written(dirty, &file);
+            file.node.set_len(target.size)?;
+            return self.put_back(&obj, obj.node.stat()?, &target, false);
+        }
+        // Reading the xattrs may have lifted the mode for a moment, and has put it back.
+        self.put_back(&obj, obj.stat, &target, target.xattrs == present.xattrs)
     }
 
-    /// Rescues the entries of a directory that the transaction made, if it never touched their names.
-    fn rescue_strangers(&self, dir: &Obj, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
+    /// A rollback to a savepoint has taken back all that the transaction put in `dir`, so the rest is not its own.
+    fn rescue_entries(&self, dir: &Obj, dirty: &mut Dirty) -> Result<()> {
         for name in self.insist(&[dir], || Ok(dir.names()?))? {
-            if self.own_image(Key::Slot(dir.slot(&name)))?.is_none()
-                && let Some(stranger) = self.lookup(dir, &name)?
-            {
-                self.rescue_entry(undo.xid, dir, &stranger, dirty)?;
-            }
+            self.lookup_own(dir, &name)?.map_or(Ok(()), |stranger| self.rescue_entry(dir, &stranger, dirty))?;
         }
         Ok(())
     }
 
-    fn rescue_if_edited(&self, obj: &Obj, was: &Attributes, undo: &Undo) -> Result<()> {
-        let is_late = is_late_edit(&obj.stat, Some(was.mtime), undo.unattended.as_ref(), self.files.disk.now());
-        if is_late && self.has_role(obj.id(), undo.xid, Role::Written)? {
-            self.rescue_copy(undo.xid, obj)
-        } else {
-            Ok(())
-        }
+    fn open_to_write(&self, obj: &Obj) -> Result<Obj> {
+        Ok(Obj { node: self.insist(&[obj], || Ok(obj.node.open(true)?))?, ..obj.clone() })
     }
 
-    pub(super) fn restore_block(
+    /// Makes `range` hold `old` and then zeros, or a hole if there is no `old`.
+    pub(super) fn restore_range(
         &self,
         id: Id,
-        offset: u64,
-        image: BlockImage,
+        range: Range<u64>,
+        old: Option<&[u8]>,
         undo: &Undo,
         dirty: &mut Dirty,
     ) -> Result<()> {
@@ -67,44 +74,89 @@ impl Tree<'_> {
         if let Some(ObjectImage { state: State::Made { .. }, .. }) = own {
             return Ok(());
         }
-        let file = match dirty.last_written.take().filter(|last| last.id() == id) {
-            Some(last) => Obj { stat: last.node.stat()?, ..last },
-            None => match self.locate_along(id, own.as_ref().map(|own| own.place).as_slice())? {
-                Some(obj) => Obj { node: self.insist(&[&obj], || Ok(obj.node.open(true)?))?, ..obj },
-                None => return self.salvage(undo, dirty),
-            },
+        let last = dirty.last_written.take().filter(|last| last.id() == id);
+        let obj = match &last {
+            Some(last) => Some(Obj { stat: last.node.stat()?, ..last.clone() }),
+            None => self.locate_along(id, own.as_ref().map(|own| own.place).as_slice())?,
         };
+        let Some(obj) = obj.filter(|obj| obj.stat.nlink > 0) else { return self.salvage(undo, dirty) };
+        if undo.unattended.is_some() {
+            self.keep_edit(&obj, dirty)?;
+        }
+        let file = if last.is_some() { obj } else { self.open_to_write(&obj)? };
         // Writing changes the mtime, and clears setuid bits and capabilities.
         let present = self.attributes(&file)?;
         let size_limit = match own.map(|own| own.state) {
-            Some(State::Was(was)) => {
-                self.rescue_if_edited(&file, &was, undo)?;
-                was.size.max(present.size)
+            Some(State::Was(was, touched)) => {
+                self.undone(undo.xid, id, &was, touched, present.clone())?.size.max(present.size)
             }
             _ if undo.unattended.is_none() => u64::MAX,
             // The metadata has been handed to a later transaction, so no image would put it right after a crash.
-            _ => {
-                let protected = self.view.protected();
-                let protected = protected.as_deref().map(MendImage::decode).transpose()?;
-                if protected.is_none_or(|protected| protected.id != id) {
-                    self.protect(&file, present.mode, Some(present.clone()))?;
-                }
-                present.size
-            }
+            _ => self.protect_once(&file, &present).map(|()| present.size)?,
         };
-        self.files.touch(dirty, [&file]);
-        let written = match image.0 {
-            None if offset >= present.size => Ok(()),
-            None => file.node.punch_hole(offset..offset + BLOCK),
+        self.files.touch_written(dirty, &file);
+        let written = match old {
+            None if range.start >= present.size => Ok(()),
+            None => file.node.punch_hole(range.start..range.end.min(present.size.next_multiple_of(BLOCK))),
             Some(old) => {
-                let end = (offset + old.len() as u64).max(present.size).min(offset + BLOCK).min(size_limit);
+                let end = (range.start + old.len() as u64).max(present.size).min(range.end).min(size_limit);
                 let mut bytes = old.to_vec();
-                bytes.resize(end.saturating_sub(offset) as usize, 0);
-                file.node.write_at(&bytes, offset)
+                bytes.resize(end.saturating_sub(range.start) as usize, 0);
+                file.node.write_at(&bytes, range.start)
             }
         };
-        self.put_back(&file, file.node.stat()?, &present)?;
+        self.put_back(&file, file.node.stat()?, &present, false)?;
         dirty.last_written = Some(file);
         Ok(written?)
+    }
+
+    fn protect_once(&self, file: &Obj, present: &Attributes) -> Result<()> {
+        let protected = self.view.protected();
+        if protected.as_deref().map(MendImage::decode).transpose()?.is_none_or(|protected| protected.id != file.id()) {
+            self.protect(file, present.mode, Some(present.clone()))?;
+        }
+        Ok(())
+    }
+
+    /// Frees the space that the transaction's own output takes: in new files, past old ends, and in old holes.
+    /// A file that another program has edited is left for its turn, since keeping the edit takes space.
+    pub(crate) fn reclaim(&self, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
+        let key = decode_key(&undo.key)?;
+        let (Key::Object(id) | Key::Hole(id, _)) = key else { return Ok(()) };
+        let Some(first) = self.logged_image(Key::Object(id))? else { return Ok(()) };
+        let ObjectImage { place, state } = Image::decode(&first)?;
+        let is_made = state == State::Made { is_dir: false };
+        if !is_made && (self.own_change(key)?.is_none() || !self.has_role(id, undo.xid, Role::Written)?) {
+            return Ok(());
+        }
+        let Some(obj) = self.locate_along(id, &[place])?.filter(|obj| obj.stat.kind == FileType::File) else {
+            return Ok(());
+        };
+        if self.is_edited(&obj)? {
+            return Ok(());
+        }
+        match key {
+            Key::Hole(_, end) => self.restore_range(id, HoleImage::decode(&undo.image)?.0..end, None, undo, dirty),
+            // A link that the transaction did not make is another program's, and keeps the contents.
+            _ if is_made && obj.stat.nlink > 1 + self.own_links(id)? => Ok(()),
+            _ if is_made => {
+                let file = self.open_to_write(&obj)?;
+                self.files.touch_written(dirty, &file);
+                Ok(file.node.set_len(0)?)
+            }
+            _ => self.restore_object(id, Image::decode(&first)?, undo, dirty),
+        }
+    }
+
+    /// How many of the transaction's moves of a file gave it a further link.
+    fn own_links(&self, id: Id) -> Result<u64> {
+        let mut places = foldhash::HashSet::default();
+        self.find_note(&crate::key::notes_from(id, self.view.xid()), |place, _| {
+            if self.held_at(id, place)?.is_some() {
+                places.insert(crate::key::PlaceBuf::from(place));
+            }
+            Ok(None::<()>)
+        })?;
+        Ok((places.len() as u64).saturating_sub(1))
     }
 }

@@ -1,17 +1,18 @@
 //! Restoring a name. It never restores a second one: what is in the way goes to the stash, and is fetched from
-//! there when its own slot's turn comes.
+//! there when its own slot's turn comes. Whatever no slot fetches, and the transaction did not make, the purge rescues.
 
 use rustix::io::Errno;
 use undo_txn::{Standing, Undo, Xid};
 
 use crate::dirty::Dirty;
-use crate::error::errno;
+use crate::error::{errno, unless};
 use crate::image::{Image, SlotImage};
 use crate::key::{self, Id, Key, Place, Role};
+use crate::locations::{Handles, Location};
 use crate::object::Obj;
 use crate::stash::Bin;
 use crate::tree::Tree;
-use crate::{Error, FileType, RenameFlag, Result};
+use crate::{FileType, RenameFlag, Result};
 
 /// Where a slot's rightful occupant can be had.
 enum Source {
@@ -26,127 +27,197 @@ enum Source {
 enum Origin {
     /// The transaction made it, and nobody has changed it since.
     Made,
-    /// The transaction moved it there.
+    /// It is empty, and the transaction stopped between announcing it and logging its identity.
+    Announced,
+    /// The transaction has moved or linked it.
     Moved,
-    Unknown,
+    /// It is another program's, or another program has edited it.
+    Foreign,
 }
 
 impl Tree<'_> {
     pub(super) fn restore_slot(&self, place: Place, image: SlotImage, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         let Some(dir) = self.directory(place.dir)? else {
-            if image.occupant.is_some() {
-                return Err(Error::Missing("its directory".into()));
-            }
             // Another program has moved or removed the directory, perhaps with the transaction's file still in it.
-            return if self.has_made(place.dir)? { Ok(()) } else { self.salvage(undo, dirty) };
+            return if image.occupant.is_none() && self.has_made(place.dir)? {
+                Ok(())
+            } else {
+                self.salvage(undo, dirty)
+            };
         };
-        self.files.touch(dirty, [&dir]);
+        self.files.touch_slot(dirty, &dir, place.name);
         let occupant = self.lookup(&dir, place.name)?;
         if occupant.as_ref().map(Obj::id) == image.occupant {
             return Ok(());
         }
-        // Nothing is moved until it is known that the slot can be filled.
-        let source = image.occupant.map(|id| self.source_of(id, image.moves_to, undo)).transpose()?;
-        if let Some(occupant) = occupant {
-            match (self.origin(&occupant, undo)?, &source) {
-                // Undoing a `put`: a program that reads the directory sees one version or the other.
-                (Origin::Made, Some(Source::Move(from, obj)))
-                    if undo.unattended.is_some()
-                        && !occupant.is_dir()
-                        && !obj.is_dir()
-                        && self.files.stash.is_bin(from) =>
-                {
-                    return self.shift(from, obj, &dir, place.name, RenameFlag::Exchange, dirty);
-                }
-                (Origin::Made | Origin::Moved, _) => self.park(undo.xid, &dir, &occupant, true, dirty)?,
-                (Origin::Unknown, _) => self.rescue_entry(undo.xid, &dir, &occupant, dirty)?,
-            }
+        let source = image.occupant.map_or(Ok(None), |id| self.source_of(id, image.moves_to, undo))?;
+        let is_lost = image.occupant.is_some() && source.is_none();
+        let occupant = occupant.map(|obj| self.origin(&obj, image, undo).map(|origin| (obj, origin))).transpose()?;
+        if undo.unattended.is_some() {
+            let moved = source.iter().map(|(Source::Move(_, obj) | Source::Link(obj))| obj);
+            moved.chain(occupant.iter().map(|(obj, _)| obj)).try_for_each(|obj| self.keep_edit(obj, dirty))?;
         }
-        match source {
+        match (&occupant, &source) {
+            (None, _) => {}
+            // Undoing a `put`: a program that reads the directory sees one version or the other.
+            (Some((occupant, Origin::Made)), Some(Source::Move(from, obj)))
+                if undo.unattended.is_some()
+                    && !occupant.is_dir()
+                    && !obj.is_dir()
+                    && self.files.stash.is_bin(from) =>
+            {
+                return self.shift(from, obj, &dir, place.name, RenameFlag::Exchange, dirty);
+            }
+            // With nothing to put back, another program's file is in nobody's way, and a new one is the only version.
+            (Some((_, Origin::Foreign)), _) if is_lost => {}
+            (Some((occupant, Origin::Made)), _) if is_lost => self.rescue_entry(&dir, occupant, dirty)?,
+            (Some((occupant, Origin::Made | Origin::Moved)), _) => self.park(undo.xid, &dir, occupant, true, dirty)?,
+            (Some((occupant, Origin::Announced)), _) => self.insist(&[&dir], || {
+                Ok(if occupant.is_dir() { dir.node.remove_dir(place.name) } else { dir.node.unlink(place.name) }?)
+            })?,
+            (Some((occupant, Origin::Foreign)), _) => self.rescue_entry(&dir, occupant, dirty)?,
+        }
+        match source.map(|source| self.fill(source, &dir, place.name, dirty)) {
+            // Another program has removed the directory while it was open here.
+            Some(Err(error)) if error.is(Errno::NOENT) && dir.node.stat()?.nlink == 0 => self.salvage(undo, dirty),
+            Some(filled) => filled,
+            None if is_lost => self.salvage(undo, dirty),
             None => Ok(()),
-            Some(Source::Link(obj)) => {
+        }
+    }
+
+    fn fill(&self, source: Source, dir: &Obj, name: &[u8], dirty: &mut Dirty) -> Result<()> {
+        match source {
+            Source::Link(obj) => {
                 self.files.touch(dirty, [&obj]);
-                self.insist(&[&dir], || Ok(dir.node.link(place.name, &*obj.node)?))
+                self.insist(&[dir], || Ok(dir.node.link(name, &*obj.node)?))
             }
-            Some(Source::Move(from, obj)) => {
-                match self.shift(&from, &obj, &dir, place.name, RenameFlag::NoReplace, dirty) {
-                    Err(error) if error.is(Errno::INVAL) && obj.is_dir() => {
-                        self.untangle(dir.id(), obj.id(), dirty)?;
-                        self.shift(&from, &obj, &dir, place.name, RenameFlag::NoReplace, dirty)
-                    }
-                    moved => moved,
+            Source::Move(from, obj) => match self.shift(&from, &obj, dir, name, RenameFlag::NoReplace, dirty) {
+                Err(error) if error.is(Errno::INVAL) && obj.is_dir() => {
+                    self.untangle(dir.id(), obj.id(), dirty)?;
+                    self.shift(&from, &obj, dir, name, RenameFlag::NoReplace, dirty)
                 }
-            }
+                moved => moved,
+            },
         }
     }
 
     fn shift(&self, from: &Obj, obj: &Obj, to: &Obj, name: &[u8], flag: RenameFlag, dirty: &mut Dirty) -> Result<()> {
-        self.files.touch(dirty, [from, to]);
+        self.files.touch_slot(dirty, from, &obj.trail.name);
+        self.files.touch_slot(dirty, to, name);
         let involved = [from, to, obj];
         let involved = &involved[..2 + usize::from(obj.is_dir())];
-        self.insist(involved, || Ok(from.node.rename(&obj.trail.name, &*to.node, name, flag)?))
+        self.insist(involved, || Ok(from.node.rename(&obj.trail.name, &*to.node, name, flag)?))?;
+        self.files.locations.set(obj, Location::At(to.slot(name).into()));
+        Ok(())
     }
 
     /// Moves `obj` from `dir` to the stash. With `by_force`, whatever the mode of `dir`.
     pub(crate) fn park(&self, xid: Xid, dir: &Obj, obj: &Obj, by_force: bool, dirty: &mut Dirty) -> Result<()> {
-        self.files.touch(dirty, [dir]);
+        self.files.touch_slot(dirty, dir, &obj.trail.name);
         let bin = self.files.bin_for(xid, obj.id(), dirty)?;
         // A directory that changes its parent must be writable, though one that is removed need not be.
         let lifted: Vec<&Obj> = [obj.is_dir().then_some(obj), by_force.then_some(dir)].into_iter().flatten().collect();
         let rename = |name: &[u8]| Ok(dir.node.rename(&obj.trail.name, &*bin.0.node, name, RenameFlag::NoReplace)?);
-        self.insist(&lifted, || bin.add(obj.id(), rename).map(drop))
+        self.insist(&lifted, || bin.add(obj.id(), rename).map(drop))?;
+        if obj.is_dir() {
+            self.files.locations.set(obj, Location::Stashed(xid));
+        }
+        Ok(())
     }
 
-    fn source_of(&self, id: Id, moves_to: Option<Place>, undo: &Undo) -> Result<Source> {
-        // An object can have several links. A slot gives one up only if it is yet to be restored to something else.
-        let spare_at = |place: Place| -> Result<Option<(Obj, Obj)>> {
-            let is_spare = self.first_occupant(place)?.is_some_and(|first| first != Some(id));
-            if is_spare { self.held_at(id, place) } else { Ok(None) }
-        };
+    /// `None` if another program has moved or removed the object.
+    fn source_of(&self, id: Id, moves_to: Option<Place>, undo: &Undo) -> Result<Option<Source>> {
         let mut found = match moves_to {
             // Going back to a savepoint retraces each step.
             Some(place) if undo.unattended.is_none() => self.held_at(id, place)?,
-            Some(place) => spare_at(place)?,
+            Some(place) => self.spare_at(id, place)?,
             None => None,
         };
         if found.is_none() {
             found = self.files.stash.fetch(undo.xid, id, Bin::find)?;
         }
         if found.is_none() && undo.unattended.is_some() {
-            found = self.find_note(&key::notes_by(id, undo.xid, Role::Moved), |place, _| spare_at(place))?;
+            found = self.find_spare(id)?;
         }
         if found.is_none() {
             found = self.files.stash.fetch(undo.xid, id, Bin::search)?;
         }
-        match found {
-            Some((dir, obj)) => Ok(Source::Move(dir, obj)),
-            None => (self.locate(id)?.filter(|obj| !obj.is_dir()).map(Source::Link))
-                .ok_or_else(|| Error::Missing(format!("what it held (inode {id})"))),
-        }
+        Ok(match found {
+            Some((dir, obj)) => Some(Source::Move(dir, obj)),
+            None => self.locate(id)?.filter(|obj| !obj.is_dir()).map(Source::Link),
+        })
     }
 
-    fn origin(&self, obj: &Obj, undo: &Undo) -> Result<Origin> {
-        let place = obj.trail.place();
+    /// An object can have several links. A slot gives one up only if it is yet to be restored to something else.
+    fn spare_at(&self, id: Id, place: Place) -> Result<Option<(Obj, Obj)>> {
+        let is_spare = self.first_occupant(place)?.is_some_and(|first| first != Some(id));
+        if is_spare { self.held_at(id, place) } else { Ok(None) }
+    }
+
+    /// Looks for a spare link wherever the transaction has moved the object. Undo makes no place spare that was not,
+    /// so the search for a file's next link goes on where the last one ended.
+    fn find_spare(&self, id: Id) -> Result<Option<(Obj, Obj)>> {
+        let (xid, cursors) = (self.view.xid(), &self.files.spare_cursors);
+        let from = cursors.lock().get(&(xid, id)).cloned().unwrap_or_else(|| key::arrivals_by(id, xid));
+        self.find_key(
+            &key::notes_from(id, xid),
+            &from,
+            |_| true,
+            |key, _| match key {
+                Key::Arrival { place, .. } | Key::Note { role: Role::Moved, place, .. } => {
+                    let found = self.spare_at(id, place)?;
+                    if found.as_ref().is_some_and(|(_, obj)| !obj.is_dir() && obj.stat.nlink > 1) {
+                        cursors.lock().put((xid, id), key.encode());
+                    }
+                    Ok(found)
+                }
+                _ => Ok(None),
+            },
+        )
+    }
+
+    fn origin(&self, obj: &Obj, image: SlotImage, undo: &Undo) -> Result<Origin> {
+        let is_retrace = undo.unattended.is_none();
         if self.has_made(obj.id())? {
-            return Ok(if is_late_edit(self, obj, undo) { Origin::Unknown } else { Origin::Made });
-        } else if self.has_note(obj.id(), Role::Moved, place)? {
-            return Ok(Origin::Moved);
+            return Ok(if !is_retrace && self.is_edited(obj)? { Origin::Foreign } else { Origin::Made });
         }
-        // The transaction may have stopped between making an object and logging its identity.
+        let is_moved =
+            if is_retrace { image.receives == Some(obj.id()) } else { self.has_role(obj.id(), undo.xid, Role::Moved)? };
+        Ok(if is_moved {
+            Origin::Moved
+        } else if self.is_announced(obj)? {
+            Origin::Announced
+        } else {
+            Origin::Foreign
+        })
+    }
+
+    fn is_announced(&self, obj: &Obj) -> Result<bool> {
         let target = (obj.stat.kind == FileType::Symlink).then(|| obj.node.target()).transpose()?;
-        let is_as_intended = self.has_note(Id::intended(target.as_deref()), Role::Intended, place)?
+        let (expected, xid, place) = (Id::intended(target.as_deref()), self.view.xid(), obj.trail.place());
+        let intent = |id| Key::Note { id, xid, role: Role::Intended, place };
+        let is_intended = match self.logged_image(intent(Id::intended(None)))? {
+            Some(image) => Id::decode(&image)? == expected,
+            // Format 1 has it in the key.
+            None => self.view.holder(&intent(expected).encode())?.is_some(),
+        };
+        Ok(is_intended
+            && self.is_born_in_time(obj)?
             && match obj.stat.kind {
                 FileType::File => obj.stat.size == 0,
-                FileType::Dir => self.insist(&[obj], || obj.all_names(|_| Ok(false)))?,
+                FileType::Dir => {
+                    unless(Errno::ACCESS, self.insist(&[obj], || obj.all_names(|_| Ok(false))))? == Some(true)
+                }
                 FileType::Symlink | FileType::Other => true,
-            };
-        Ok(if is_as_intended { Origin::Made } else { Origin::Unknown })
+            })
     }
 
     /// Directory `inner` is to hold `outer`, and lies within it. So one on the way between them is out of place.
     fn untangle(&self, inner: Id, outer: Id, dirty: &mut Dirty) -> Result<()> {
-        self.uses_cache.set(false);
-        let inner = self.directory(inner)?.ok_or_else(|| Error::Missing("its directory".into()))?;
+        // The trail of a handle that has been kept may be that of an earlier time.
+        let handles = Handles::new(0);
+        let Some(inner) = Tree::with_handles(self.view, &handles).directory(inner)? else { return errno(Errno::INVAL) };
         for step in inner.trail.ancestry().take_while(|step| step.id != outer) {
             let holder = self.view.holder(&Key::Slot(step.place()).encode())?;
             if let Some(holder) =
@@ -159,8 +230,4 @@ impl Tree<'_> {
         }
         errno(Errno::INVAL)
     }
-}
-
-fn is_late_edit(tree: &Tree, obj: &Obj, undo: &Undo) -> bool {
-    super::rescue::is_late_edit(&obj.stat, None, undo.unattended.as_ref(), tree.files.disk.now())
 }

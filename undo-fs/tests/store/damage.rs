@@ -3,42 +3,24 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
 
-use undo_fs::{ErrorKind, Op};
+use undo_fs::Op;
 
 use crate::support::{Fixture, assert_same, on_disk, options};
 
 const FIRST_SEGMENT: &str = ".undo/log/0000000001.seg";
 
 #[test]
-fn scenario_12_a_deleted_stash_is_reported_and_can_be_abandoned() {
+fn a_deleted_stash_is_reported_and_the_only_version_left_is_kept() {
     let fixture = Fixture::new(&["a", "b"]);
     let mut txn = fixture.store.begin();
-    let xid = txn.xid();
     txn.append("b", "!").and_then(|()| txn.put("a", "new")).unwrap();
     fs::remove_dir_all(fixture.path(".undo/stash")).unwrap();
     let fixture = fixture.crash(txn);
     assert!(fixture.store.read("a").unwrap_err().to_string().contains("is missing"));
-    assert_eq!(fixture.store.drain().unwrap_err().kind(), ErrorKind::RevertFailed);
-    assert!(fixture.store.status().transactions[0].error.as_ref().unwrap().starts_with("\"a\": what it held"));
-    fixture.store.abandon(xid).unwrap();
-    assert_eq!(["a", "b"].map(|name| fs::read_to_string(fixture.path(name)).unwrap()), ["new", "b"]);
-    assert!(fixture.rescued()[0].contains("held") && fixture.store.status().transactions.is_empty());
-}
-
-#[test]
-fn abandoning_does_not_rescue_a_stash_of_empty_bins() {
-    let names: Vec<String> = (0..300).map(|index| index.to_string()).collect();
-    let fixture = Fixture::new(&names.iter().map(String::as_str).collect::<Vec<_>>());
-    let mut txn = fixture.store.begin();
-    let xid = txn.xid();
-    txn.put("0", "new").unwrap();
-    let stashed = fs::read_dir(fixture.path(&format!(".undo/stash/{xid}"))).unwrap();
-    stashed.for_each(|entry| fs::remove_file(entry.unwrap().path()).unwrap());
-    txn.apply(&names[1..].iter().map(|name| Op::Unlink { path: name.into() }).collect::<Vec<_>>()).unwrap();
-    let fixture = fixture.crash(txn);
-    assert_eq!(fixture.store.drain().unwrap_err().kind(), ErrorKind::RevertFailed);
-    fixture.store.abandon(xid).unwrap();
-    assert_eq!(fixture.store.rescued().unwrap().len(), 1);
+    fixture.store.drain().unwrap();
+    assert_eq!(fixture.on_disk().into_values().map(|facts| facts.data).collect::<Vec<_>>(), [b"b"]);
+    let rescued = fixture.rescued();
+    assert!(rescued[0] == "new" && rescued[1].contains("held"), "{rescued:?}");
 }
 
 #[test]

@@ -40,7 +40,8 @@ impl State {
     pub(super) fn find(&self, dir: NodeId, name: &str) -> io::Result<Option<NodeId>> {
         refuse_if(!self.object(dir).is_dir(), Errno::NOTDIR)?;
         self.permit(dir, SEARCH)?;
-        Ok(self.image.tree.child(dir, name))
+        let inode = self.image.tree.inode(dir);
+        Ok(if name == ".." { (inode.links > 0).then_some(inode.parent) } else { self.image.tree.child(dir, name) })
     }
 
     fn may_edit(&self, dir: NodeId) -> io::Result<()> {
@@ -65,6 +66,7 @@ impl State {
 
     /// What comes before any change to a file's contents.
     pub(super) fn modify(&mut self, id: NodeId) -> io::Result<()> {
+        self.written.insert(self.image.tree.inode(id).born);
         self.drop_privileges(id)?;
         self.update(id, Update::Mtime(self.now()))
     }
@@ -74,7 +76,9 @@ impl State {
         self.may_edit(dir)?;
         let mode = if kind == FileType::Symlink { mode } else { mode & !UMASK };
         let object = Object { target: target.into(), ..Object::new(kind, mode, self.image.uid, self.now()) };
-        Ok(self.image.tree.make(object))
+        let id = self.image.tree.make(object);
+        self.written.insert(self.image.tree.inode(id).born);
+        Ok(id)
     }
 
     pub(super) fn link(&mut self, dir: NodeId, name: &str, id: NodeId) -> io::Result<()> {

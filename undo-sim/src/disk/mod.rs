@@ -6,6 +6,7 @@ mod node;
 mod storage;
 mod volume;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
@@ -15,9 +16,12 @@ use parking_lot::{Mutex, MutexGuard};
 use rustix::io::Errno;
 use undo_fs::{Options, STORE_DIR, Store, Timestamp};
 
-use crate::object::{Snapshot, join};
-use change::{Change, NodeId, ROOT};
+use crate::object::{Object, Snapshot, join};
+use change::{Change, Data, NodeId, ROOT, Update};
 use volume::Volume;
+
+/// An object's birth time, which no other shares.
+pub(crate) type Birth = Timestamp;
 
 /// How a machine stops.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,6 +87,8 @@ pub struct Image {
     log: Volume,
     now: SystemTime,
     uid: u32,
+    /// Files that have lost a write, of which no sync has told. `None` where a sync of everything does tell.
+    untold: Option<BTreeSet<NodeId>>,
     history: Option<Vec<Arc<str>>>,
 }
 
@@ -94,7 +100,7 @@ impl Image {
             Crash::Kill => self.clone(),
             Crash::PowerCut { log, tree, doubles } => {
                 let (log, tree) = (self.log.cut(log, false, &mut rng), self.tree.cut(tree, doubles, &mut rng));
-                Image { log, tree, history, ..*self }
+                Image { log, tree, history, untold: self.untold.as_ref().map(|_| BTreeSet::new()), ..*self }
             }
         };
         image.now += Duration::from_millis(1);
@@ -122,6 +128,10 @@ struct State {
     capture_chance: f32,
     captured: Vec<Image>,
     is_off: bool,
+    /// The count of calls at which the work under way has taken too many.
+    call_limit: Option<u64>,
+    /// The files that have been made or written.
+    written: BTreeSet<Birth>,
 }
 
 impl State {
@@ -130,6 +140,7 @@ impl State {
             return Err(Errno::IO.into());
         }
         self.counts.calls += 1;
+        assert!(self.call_limit != Some(self.counts.calls), "the work takes more calls than its size accounts for");
         if call != Call::Read && self.rng.f32() < self.capture_chance {
             self.captured.push(self.image.clone());
         }
@@ -182,12 +193,16 @@ impl Machine {
     pub fn new(uid: u32) -> Machine {
         let now = SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000);
         let volume = Volume::new(uid, now.into());
-        Machine::start(Image { tree: volume.clone(), log: volume, now, uid, history: None }, Rng::with_seed(0))
+        Machine::start(
+            Image { tree: volume.clone(), log: volume, now, uid, untold: None, history: None },
+            Rng::with_seed(0),
+        )
     }
 
     fn start(image: Image, rng: Rng) -> Machine {
-        let (counts, fault, frozen, capture_chance, captured, is_off) = Default::default();
-        Machine(Arc::new(Mutex::new(State { image, rng, counts, fault, frozen, capture_chance, captured, is_off })))
+        let (counts, fault, frozen, capture_chance, captured, is_off, call_limit, written) = Default::default();
+        let state = State { image, rng, counts, fault, frozen, capture_chance, captured, is_off, call_limit, written };
+        Machine(Arc::new(Mutex::new(state)))
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -238,6 +253,37 @@ impl Machine {
         state.frozen = paths.iter().filter_map(|path| state.image.tree.resolve(path)).collect();
     }
 
+    /// From now on a sync of the whole filesystem reports no error, as on overlayfs.
+    pub fn hide_sync_errors(&self) {
+        self.lock().image.untold = Some(BTreeSet::new());
+    }
+
+    /// Runs `work`, and panics as soon as it makes more than `calls` calls.
+    pub fn within<T>(&self, calls: u64, work: impl FnOnce() -> T) -> T {
+        let limit = self.counts().calls + calls + 1;
+        self.lock().call_limit = Some(limit);
+        let result = work();
+        self.lock().call_limit = None;
+        result
+    }
+
+    /// Flips a byte in one of the index's files, if it has any.
+    pub fn damage_index(&self) {
+        let state = &mut *self.lock();
+        let files = &state.image.log.inode(ROOT).entries;
+        let runs: Vec<NodeId> = files.iter().filter(|(name, _)| name.ends_with(".run")).map(|(_, &id)| id).collect();
+        let Some(run) = state.rng.choice(runs) else { return };
+        let (content, mut byte) = (&state.image.log.inode(run).object.content, [0]);
+        let offset = state.rng.u64(..content.size.max(1));
+        if content.read(&mut byte, offset) == 1 {
+            state.note(|| format!("DAMAGE to index file {run} at {offset}"));
+            state
+                .image
+                .log
+                .change(Change::Object(run, Update::Write(offset, Data(vec![!byte[0]]))), Default::default());
+        }
+    }
+
     /// The work done since the machine started.
     pub fn counts(&self) -> Counts {
         self.lock().counts
@@ -252,15 +298,25 @@ impl Machine {
 
     /// The tree as a program that reads it directly sees it, less the store's own directory.
     pub fn snapshot(&self) -> Snapshot {
-        let (state, mut snapshot) = (self.lock(), Snapshot::default());
-        let mut rest = vec![(".".to_string(), ROOT)];
+        Snapshot(self.objects(".").into_iter().map(|(path, _, object)| (path, object)).collect())
+    }
+
+    /// What is at `top` and beneath it, by path. The store's own directory is left out unless `top` lies in it.
+    pub(crate) fn objects(&self, top: &str) -> Vec<(String, Birth, Arc<Object>)> {
+        let (state, mut found) = (self.lock(), Vec::new());
+        let mut rest: Vec<_> = state.image.tree.resolve(top).map(|id| (top.to_string(), id)).into_iter().collect();
         while let Some((path, id)) = rest.pop() {
             let inode = state.image.tree.inode(id);
             let entries = inode.entries.iter().filter(|(name, _)| id != ROOT || *name != STORE_DIR);
             rest.extend(entries.map(|(name, &child)| (join(&path, name), child)));
-            snapshot.0.insert(path, inode.object.clone());
+            found.push((path, inode.born, inode.object.clone()));
         }
-        snapshot
+        found
+    }
+
+    /// The files that have been made or written since the last call.
+    pub(crate) fn take_written(&self) -> BTreeSet<Birth> {
+        std::mem::take(&mut self.lock().written)
     }
 
     /// The names in the directory at `path`, if there is one.

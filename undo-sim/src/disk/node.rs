@@ -47,7 +47,11 @@ impl Machine {
         let state = &mut *self.lock();
         state.counts.flushes += 1;
         state.counts.full_syncs += u64::from(only.is_none());
-        state.call(Call::Change).inspect_err(|_| state.image.tree.lose_writes(only, &mut state.rng))?;
+        if let Err(error) = state.call(Call::Change) {
+            let lost = state.image.tree.lose_writes(only, &mut state.rng);
+            state.image.untold.as_mut().filter(|_| only.is_none() && !state.is_off).ok_or(error)?.extend(lost);
+        }
+        refuse_if(only.zip(state.image.untold.as_mut()).is_some_and(|(id, untold)| untold.remove(&id)), Errno::IO)?;
         state.note(|| format!("    sync {only:?}"));
         state.image.tree.sync(only);
         Ok(())
@@ -95,6 +99,10 @@ impl Disk for Machine {
     fn sync_everything(&self) -> io::Result<()> {
         self.sync_tree(None)
     }
+
+    fn syncfs_reports_errors(&self) -> bool {
+        self.lock().image.untold.is_none()
+    }
 }
 
 impl Descriptor {
@@ -128,6 +136,10 @@ impl Descriptor {
 impl Node for Descriptor {
     fn stat(&self) -> io::Result<Stat> {
         Ok(self.reading()?.stat(self.id))
+    }
+
+    fn is_open(&self) -> bool {
+        self.access != 0
     }
 
     fn lookup(&self, name: &[u8]) -> io::Result<(Handle, Stat)> {

@@ -100,7 +100,7 @@ impl File for LogFile {
         self.write_at(bytes, offset)?;
         let state = &mut *self.0.lock();
         state.counts.flushes += 1;
-        state.call(Call::LogWrite).inspect_err(|_| state.image.log.lose_writes(Some(self.1), &mut state.rng))?;
+        state.call(Call::LogWrite).inspect_err(|_| _ = state.image.log.lose_writes(Some(self.1), &mut state.rng))?;
         state.note(|| format!("    log: sync {} with {} bytes at {offset}", self.1, bytes.len()));
         state.image.log.sync(Some(self.1));
         Ok(())

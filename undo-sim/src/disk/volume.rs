@@ -85,7 +85,8 @@ impl Volume {
         let (id, ctime) = (self.next_id, object.mtime);
         let ino = self.free_inos.pop().unwrap_or(self.next_ino);
         (self.next_id, self.next_ino) = (id + 1, self.next_ino.max(ino + 1));
-        let (object, born) = (Arc::new(Object { ino, ..object }), Timestamp { sec: 0, nsec: id as u32 });
+        // The clock moves in milliseconds, so this keeps birth times apart.
+        let (object, born) = (Arc::new(Object { ino, ..object }), Timestamp { nsec: ctime.nsec + id as u32, ..ctime });
         let inode = Arc::new(Inode { object, born, ctime, links, parent: ROOT, entries: Default::default() });
         self.live.0.insert(id, inode.clone());
         self.durable.0.insert(id, inode);
@@ -147,12 +148,17 @@ impl Volume {
         }
     }
 
-    /// After a failed sync the kernel may call pages clean that it never wrote.
-    pub(super) fn lose_writes(&mut self, only: Option<NodeId>, rng: &mut Rng) {
+    /// After a failed sync the kernel may call pages clean that it never wrote. Returns whose they are.
+    pub(super) fn lose_writes(&mut self, only: Option<NodeId>, rng: &mut Rng) -> Vec<NodeId> {
+        let mut losers = Vec::new();
         self.unsynced.retain(|unsynced| match unsynced.change {
-            Change::Object(id, Update::Write(..)) if only.is_none_or(|only| only == id) => rng.bool(),
+            Change::Object(id, Update::Write(..)) if only.is_none_or(|only| only == id) && !rng.bool() => {
+                losers.push(id);
+                false
+            }
             _ => true,
         });
+        losers
     }
 
     /// What a power cut leaves, if each unsynced change survives with the chance `keep`.

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::RwLock;
-use undo_record::{Lsn, Xid};
+use undo_record::{Body, Lsn, Record, Xid};
 use undo_wal::storage::Storage;
 
 pub(crate) use block::Extent;
@@ -35,6 +35,20 @@ pub(crate) struct Entry {
     pub(crate) lsn: Lsn,
     /// The record has no image.
     pub(crate) bare: bool,
+}
+
+impl Entry {
+    /// What the record at `lsn` enters in the index, if anything.
+    pub(crate) fn of(record: &Record, lsn: Lsn) -> Option<(&[u8], Entry)> {
+        match &record.body {
+            Body::Change(change) if change.first => {
+                Some((&change.key, Entry { xid: record.xid, lsn, bare: change.bare }))
+            }
+            Body::Mark(key) => Some((key, Entry { xid: record.xid, lsn, bare: true })),
+            Body::Release(key) => Some((key, Entry { xid: Xid::NONE, lsn, bare: true })),
+            _ => None,
+        }
+    }
 }
 
 /// The transactions whose entries must be kept.
@@ -67,6 +81,13 @@ impl Index {
     pub(crate) fn open(storage: Arc<dyn Storage>, runs: Vec<RunInfo>) -> Result<Index> {
         let runs = runs.into_iter().map(|info| Run::open(&*storage, info).map(Arc::new)).collect::<Result<_>>()?;
         Ok(Index { storage, layers: RwLock::new(Layers { runs, ..Layers::default() }), cache: Cache::default() })
+    }
+
+    /// Puts all that `rebuilt` holds in the place of the runs. The entries in memory stay, and still win.
+    pub(crate) fn replace_runs(&self, rebuilt: Index) {
+        let (rebuilt, mut layers) = (rebuilt.layers.into_inner(), self.layers.write());
+        layers.runs = rebuilt.runs;
+        layers.frozen.insert(0, Arc::new(rebuilt.fresh));
     }
 
     pub(crate) fn insert(&self, key: &[u8], entry: Entry) {

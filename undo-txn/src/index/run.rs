@@ -46,7 +46,10 @@ pub(crate) struct Run {
 impl Run {
     pub(super) fn open(storage: &dyn Storage, info: RunInfo) -> Result<Run> {
         let name = name(info.number);
-        let file = storage.open(&name).map_err(|e| std::io::Error::new(e.kind(), format!("index run {name}: {e}")))?;
+        let file = storage.open(&name).map_err(|cause| match cause.kind() {
+            std::io::ErrorKind::NotFound => Error::Damaged(format!("the index, which lacks {name},")),
+            kind => std::io::Error::new(kind, format!("index run {name}: {cause}")).into(),
+        })?;
         let (run, mut header) = (Run { info, file }, [0; HEADER.len()]);
         let size = run.file.size()?;
         if size < run.info.size() {
@@ -66,7 +69,10 @@ impl Run {
             return Ok(block);
         }
         let mut bytes = vec![0; extent.len as usize];
-        self.file.read_at(&mut bytes, extent.offset)?;
+        self.file.read_at(&mut bytes, extent.offset).map_err(|cause| match cause.kind() {
+            std::io::ErrorKind::UnexpectedEof => self.damaged(extent.offset),
+            _ => cause.into(),
+        })?;
         let whole = bytes.split_last_chunk().filter(|(body, sum)| block::checksum(id.0, id.1, body) == **sum);
         let block = Block(whole.ok_or_else(|| self.damaged(extent.offset))?.0.into());
         if let Some(cache) = cache {

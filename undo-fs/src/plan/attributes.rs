@@ -1,0 +1,124 @@
+//! Planning a change to an object's attributes.
+
+use rustix::io::Errno;
+use undo_txn::{Phase, Xid};
+
+use super::planner::Planner;
+use super::step::{Change, Step};
+use crate::attributes::{Attributes, Touched};
+use crate::error::errno;
+use crate::image::{Image, ObjectImage, State};
+use crate::key::{Key, Role};
+use crate::object::Obj;
+use crate::op::Extent;
+use crate::walk::{Guide, Target};
+use crate::{FileType, Result};
+
+impl Planner<'_> {
+    pub(super) fn alter<'o>(&self, target: Target, change: Change<'o>) -> Result<Option<Step<'o>>> {
+        let obj = target.existing()?;
+        let extents = match change {
+            Change::Mode(_) if obj.stat.kind == FileType::Symlink => return errno(Errno::LOOP),
+            Change::Owner(_, Some(gid)) if gid != obj.stat.gid && !self.files().disk.may_use_group(obj.stat.gid) => {
+                self.claim(Key::Object(obj.id()))?;
+                // Undo could not give it back to its group.
+                return errno(Errno::PERM);
+            }
+            Change::Mode(_) => &[Extent::Mode][..],
+            Change::Owner(Some(_), Some(_)) => &[Extent::User, Extent::Group],
+            Change::Owner(Some(_), None) => &[Extent::User],
+            Change::Owner(None, _) => &[Extent::Group],
+            Change::Mtime(_) => &[Extent::Time],
+            Change::Xattr(name, _) => &[Extent::Xattr(name.into())],
+        };
+        self.save_metadata(obj, extents)?;
+        Ok(Some(Step::Alter(obj.clone(), change)))
+    }
+
+    /// Readies `obj` for a change of `extents`. Returns whether it is fresh, so that its contents need no images.
+    pub(super) fn save_metadata(&self, obj: &Obj, extents: &[Extent]) -> Result<bool> {
+        let (is_written, is_dated) = (extents == [Extent::Content], extents == [Extent::Time]);
+        if obj.is_dir() && !is_dated {
+            self.outwait_users(obj)?;
+        }
+        let own = self.claim_to_change(Key::Object(obj.id()))?.filter(|own| own.has_image());
+        let first = own.map(|own| self.plan.image(&own)).transpose()?;
+        let first = first.as_deref().map(ObjectImage::decode).transpose()?.map(|first| first.state);
+        let is_made = matches!(first, Some(State::Made { .. }));
+        if !is_made && !is_dated && self.loses_a_bit(obj) {
+            return errno(Errno::PERM);
+        }
+        let takes_over = (is_written || is_dated) && self.take_over(obj)?;
+        let is_fresh = is_made && own.is_some_and(|own| self.plan.is_since_savepoint(&own));
+        // The note comes first: a crash must not leave an image of the size without it.
+        if is_written && !is_fresh || takes_over {
+            self.note(obj.id(), if is_written { Role::Written } else { Role::Dated }, obj.trail.place())?;
+        }
+        if !is_fresh {
+            self.save_attributes(obj, first, Touched::by(extents, &obj.stat))?;
+        }
+        if obj.is_dir() {
+            self.parents.borrow_mut().forget(obj);
+        }
+        self.pending.borrow_mut().insert(Key::Object(obj.id()).encode());
+        Ok(is_fresh)
+    }
+
+    /// Whether a change would clear a setuid or setgid bit that this user cannot set again.
+    fn loses_a_bit(&self, obj: &Obj) -> bool {
+        let disk = &self.files().disk;
+        obj.stat.mode & 0o6000 != 0 && ![0, obj.stat.uid].contains(&disk.uid())
+            || obj.stat.mode & 0o2000 != 0 && !disk.may_use_group(obj.stat.gid)
+    }
+
+    /// `first` is the transaction's first image of the object, if it has one.
+    fn save_attributes(&self, obj: &Obj, first: Option<State>, touched: Touched) -> Result<()> {
+        let key = Key::Object(obj.id()).encode();
+        // A later image is read only for what it touches.
+        let some_attributes = || {
+            let mut attributes = self.tree.attributes(obj)?;
+            attributes.xattrs.retain(|name, _| name == touched.xattr);
+            Ok(attributes)
+        };
+        let image = |attributes: Attributes| {
+            ObjectImage { place: obj.trail.place(), state: State::Was(attributes, Some(touched)) }.encode()
+        };
+        match first {
+            None => return self.plan.save_step(&key, image(self.tree.attributes(obj)?)),
+            Some(State::Was(_, Some(first))) if !first.covers(touched) => {
+                let later = Key::Attributes { id: obj.id(), xid: self.plan.xid(), touched }.encode();
+                if self.plan.holder(&later)?.is_none() {
+                    self.plan.save_step(&later, some_attributes().map(|attributes| attributes.encode())?)?;
+                }
+            }
+            Some(_) => {}
+        }
+        self.plan.save_for_savepoint(&key, || some_attributes().map(image))
+    }
+
+    /// The aborted transactions that have written to a file, and may have blocks of it still to restore.
+    pub(super) fn aborted_writers(&self, obj: &Obj) -> Result<Vec<Xid>> {
+        let mut writers = Vec::new();
+        for noter in if self.plan.has_aborted() { self.tree.noters(obj.id())? } else { Vec::new() } {
+            let is_aborted = self.plan.owner(noter.xid).is_some_and(|owner| owner.phase == Phase::Aborted);
+            writers
+                .extend((is_aborted && self.tree.has_role(obj.id(), noter.xid, Role::Written)?).then_some(noter.xid));
+        }
+        Ok(writers)
+    }
+
+    /// Call it before giving a file a new mtime. Returns whether an aborted transaction has written to it.
+    ///
+    /// That one's undo knows another program's edit by the mtime. So an edit that is there now is kept first, and this
+    /// transaction's time of work is remembered until that undo is over.
+    fn take_over(&self, obj: &Obj) -> Result<bool> {
+        let writers = self.aborted_writers(obj)?;
+        for &xid in &writers {
+            if self.tree.is_edited_since_handover(xid, obj)? {
+                self.claim_contents(obj, 0..u64::MAX)?;
+            }
+            self.plan.clean_up_after(xid)?;
+        }
+        Ok(!writers.is_empty())
+    }
+}

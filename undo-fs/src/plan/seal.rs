@@ -1,0 +1,80 @@
+//! The last passes over what a transaction has changed, before it is decided.
+
+use undo_txn::{Records, ResourceManager, Transaction};
+
+use super::planner::Planner;
+use crate::dirty::Dirty;
+use crate::files::Files;
+use crate::image::{Image, ObjectImage, Seal, State};
+use crate::key::{Key, Role};
+use crate::object::Obj;
+use crate::tree::{Tree, decode_key};
+use crate::undo::{CLOCK_LAG, MAX_HASHED};
+use crate::{FileType, Result, Timestamp};
+
+/// The object of a record, if the transaction has changed more of it than its names, and whether that includes its
+/// contents.
+fn changed_object(tree: &Tree, key: &[u8], image: &[u8]) -> Result<Option<(Obj, bool)>> {
+    let Key::Object(id) = decode_key(key)? else { return Ok(None) };
+    let ObjectImage { place, state } = Image::decode(image)?;
+    let obj = if state == (State::Made { is_dir: true }) { None } else { tree.locate_along(id, &[place])? };
+    let Some(obj) = obj else { return Ok(None) };
+    Ok(match (state, obj.stat.kind) {
+        (State::Made { .. }, kind) => (kind == FileType::File).then_some((obj, true)),
+        (_, kind) => Some((obj, kind == FileType::File && tree.has_role(id, tree.view.xid(), Role::Written)?)),
+    })
+}
+
+/// Records the state that the transaction leaves each object in. A later difference is then known to be another
+/// program's, whenever it comes.
+pub(crate) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
+    let (mut records, mut newest_unhashed) = (Records::default(), Timestamp::default());
+    while !records.is_finished() {
+        txn.plan(|plan| {
+            let planner = Planner::new(plan);
+            let tree = &planner.tree;
+            plan.next_changes(&mut records, |key, image| {
+                let Some((obj, is_written)) = changed_object(tree, key, &image)? else { return Ok(()) };
+                // An earlier transaction's undo must not change the file after it is sealed.
+                planner.claim_contents(&obj, 0..u64::MAX)?;
+                let hash = (is_written && obj.stat.size <= MAX_HASHED).then(|| tree.hash(&obj)).transpose()?;
+                // Reading may have lifted the mode, which moves the ctime.
+                let (attributes, ctime) = (tree.attributes(&obj)?, obj.node.stat()?.ctime);
+                if is_written && hash.is_none() {
+                    newest_unhashed = newest_unhashed.max(ctime);
+                }
+                plan.annotate(&Key::Seal(obj.id(), plan.xid()).encode(), Seal { attributes, ctime, hash }.encode())
+            })
+        })?;
+    }
+    // Until the clock has ticked, an edit could leave the very times that are sealed.
+    let disk = &txn.resource().disk;
+    if newest_unhashed > (disk.now() - CLOCK_LAG).into() {
+        disk.pause(CLOCK_LAG);
+    }
+    Ok(())
+}
+
+/// Syncs each file that the transaction has made or written. It is for files that a command has written, where a sync
+/// of the whole filesystem does not report their errors.
+pub(crate) fn sync_each_file(txn: &mut Transaction<Files>) -> Result<()> {
+    let mut records = Records::default();
+    while !records.is_finished() {
+        let mut dirty = Dirty::default();
+        let walked = txn.read(|view| {
+            let tree = Tree::new(view);
+            let walked = view.next_changes(&mut records, |key, image| {
+                if dirty.is_crowded(&*tree.files.disk) {
+                    return Err(undo_txn::Error::Again.into());
+                } else if let Some((obj, true)) = changed_object(&tree, key, &image)? {
+                    let node = tree.insist(&[&obj], || Ok(obj.node.open(false)?))?;
+                    tree.files.touch_written(&mut dirty, &Obj { node, ..obj });
+                }
+                Ok(())
+            });
+            if dirty.is_crowded(&*tree.files.disk) { Ok(()) } else { walked }
+        });
+        walked.and_then(|()| txn.resource().sync(dirty)).inspect_err(|error| txn.fail(error))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,218 @@
+//! Telling whether another program has changed an object since its transaction stopped.
+//!
+//! A prepared transaction has sealed what it changed, so any difference from the seal is another program's. For the
+//! rest there is only the clock: a change well after the transaction's last sign of life is not its own.
+//!
+//! Undo itself moves ctimes and rewrites contents. So it asks before it first touches a file, keeps any edit, and marks
+//! that version of the file as checked. It leaves the mtime as it finds it, so a new mtime is a new version. A crash
+//! can lose the mark; in the doubt that follows, a file is copied rather than lost.
+
+use std::time::{Duration, SystemTime};
+
+use undo_txn::{Owner, Xid};
+
+use crate::attributes::Attributes;
+use crate::dirty::Dirty;
+use crate::image::{Image, ObjectImage, Seal, State};
+use crate::key::{self, Id, Key, Role};
+use crate::object::Obj;
+use crate::tree::Tree;
+use crate::{FileType, Result, Timestamp};
+
+/// A transaction logs the time twice a second, so its own changes are never this much later than the last one.
+pub(crate) const GRACE: Duration = Duration::from_secs(3);
+/// File times come from a clock that lags by up to a few ticks.
+pub(crate) const CLOCK_LAG: Duration = Duration::from_millis(20);
+/// A seal has the hash of a file up to this size. A larger one goes by its size and times.
+pub(crate) const MAX_HASHED: u64 = 4 << 20;
+
+/// What a transaction has done to a file's contents.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Work {
+    Made,
+    /// In place, over a file that had this mtime.
+    Written(Timestamp),
+    /// Likewise, and a later transaction has taken the file over, with some blocks still to be restored.
+    HandedOver,
+}
+
+/// Whether the ctime can be undo's own doing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ctime {
+    Untouched,
+    Touched,
+}
+
+impl Tree<'_> {
+    fn own(&self) -> Result<Owner> {
+        Ok(self.view.owner(self.view.xid()).ok_or(undo_txn::Error::NotPending(self.view.xid()))?)
+    }
+
+    /// Whether nothing that has happened so far can count as an edit, nor what undo is about to do.
+    fn is_prompt(&self, own: &Owner) -> bool {
+        !own.was_prepared && self.files.disk.now() < own.last_active + GRACE / 2
+    }
+
+    fn work_on(&self, obj: &Obj) -> Result<Option<Work>> {
+        if obj.stat.kind != FileType::File {
+            return Ok(None);
+        }
+        let has = |role| self.has_role(obj.id(), self.view.xid(), role);
+        Ok(match self.logged_image(Key::Object(obj.id()))?.as_deref().map(ObjectImage::decode).transpose()? {
+            Some(ObjectImage { state: State::Made { .. }, .. }) => Some(Work::Made),
+            // Putting the mtime back would hide an edit from the undo of a transaction that wrote the file earlier.
+            Some(ObjectImage { state: State::Was(was, touched), .. }) if has(Role::Written)? || has(Role::Dated)? => {
+                let present = Attributes::new(&obj.stat, was.xattrs.clone());
+                Some(Work::Written(self.undone(self.view.xid(), obj.id(), &was, touched, present)?.mtime))
+            }
+            Some(_) => None,
+            None => has(Role::Written)?.then_some(Work::HandedOver),
+        })
+    }
+
+    /// Call it before undo moves, links or changes `obj`. If the transaction wrote it in place and another program has
+    /// edited it since, this defers the restore until a copy is kept.
+    pub(super) fn keep_edit(&self, obj: &Obj, dirty: &mut Dirty) -> Result<()> {
+        let own = self.own()?;
+        let work = if self.is_prompt(&own) { None } else { self.work_on(obj)? };
+        let Some(work) = work.filter(|&work| work != Work::Made) else { return Ok(()) };
+        if self.is_checked(self.view.xid(), obj, work)? {
+            return Ok(());
+        } else if self.differs(&own, obj, work, self.ctime(&own, obj))? {
+            self.rescue_copy(obj, dirty)?;
+        }
+        self.mark_checked(obj)
+    }
+
+    /// Whether another program has edited a file that the transaction made or wrote, and no copy of that is kept.
+    /// If not, undo may touch it.
+    pub(super) fn is_edited(&self, obj: &Obj) -> Result<bool> {
+        let own = self.own()?;
+        let work = if self.is_prompt(&own) { None } else { self.work_on(obj)? };
+        let Some(work) = work else { return Ok(false) };
+        if self.is_checked(self.view.xid(), obj, work)? {
+            return Ok(false);
+        }
+        let is_edited = self.differs(&own, obj, work, self.ctime(&own, obj))?;
+        // A new file with one name is not looked at again before its purge.
+        if !is_edited && (work != Work::Made || obj.stat.nlink > 1) {
+            self.mark_checked(obj)?;
+        }
+        Ok(is_edited)
+    }
+
+    /// Whether a file that the transaction made, and undo has stashed, has been written to through an open descriptor.
+    pub(super) fn is_edited_in_stash(&self, obj: &Obj) -> Result<bool> {
+        let own = self.own()?;
+        if obj.stat.kind != FileType::File || obj.stat.size == 0 || self.is_prompt(&own) {
+            return Ok(false);
+        }
+        let differs = |Seal { attributes, .. }| (attributes.size, attributes.mtime) != (obj.stat.size, obj.stat.mtime);
+        Ok(self.seal(&own, obj.id())?.map_or_else(|| self.has_new_mtime(obj, own.last_active), differs))
+    }
+
+    /// Whether another program has edited a file in which aborted transaction `xid` still has blocks to restore.
+    pub(crate) fn is_edited_since_handover(&self, xid: Xid, obj: &Obj) -> Result<bool> {
+        Ok(self.has_new_mtime(obj, self.last_write(xid, obj.id())?) && !self.is_checked(xid, obj, Work::HandedOver)?)
+    }
+
+    /// Whether an object whose making was announced, and never confirmed, can be from the transaction's time.
+    pub(super) fn is_born_in_time(&self, obj: &Obj) -> Result<bool> {
+        Ok(obj.stat.born <= (self.own()?.last_active + GRACE).into())
+    }
+
+    /// Before undo overwrites attributes that another program has set since the seal, this keeps a note of them.
+    pub(super) fn keep_attributes(
+        &self,
+        obj: &Obj,
+        present: &Attributes,
+        target: &Attributes,
+        dirty: &mut Dirty,
+    ) -> Result<()> {
+        let own = self.own()?;
+        let Some(Seal { attributes: mut sealed, .. }) = self.seal(&own, obj.id())? else { return Ok(()) };
+        // A directory's mtime is nobody's work, and a written file's has been rescued with its contents.
+        if obj.is_dir() || self.has_role(obj.id(), self.view.xid(), Role::Written)? {
+            sealed.mtime = present.mtime;
+        }
+        if present.would_lose_a_change(&sealed, target) { self.rescue_attributes(obj, present, dirty) } else { Ok(()) }
+    }
+
+    /// Call it when a file gets its old `mtime` back, which may be before all its blocks do.
+    pub(super) fn note_restored_mtime(&self, obj: &Obj, mtime: Timestamp) -> Result<()> {
+        let is_due = self.own()?.was_prepared && self.has_role(obj.id(), self.view.xid(), Role::Written)?;
+        if is_due { self.view.mark(&Key::Checked(obj.id(), self.view.xid(), mtime).encode()) } else { Ok(()) }
+    }
+
+    fn seal(&self, own: &Owner, id: Id) -> Result<Option<Seal>> {
+        let image = if own.was_prepared { self.logged_image(Key::Seal(id, self.view.xid()))? } else { None };
+        image.as_deref().map(Seal::decode).transpose()
+    }
+
+    fn ctime(&self, own: &Owner, obj: &Obj) -> Ctime {
+        let interrupted = own.undo_began.filter(|&began| began < self.files.opened_at);
+        if interrupted.is_some_and(|began| obj.stat.ctime >= (began - CLOCK_LAG).into()) {
+            Ctime::Touched
+        } else {
+            Ctime::Untouched
+        }
+    }
+
+    fn is_checked(&self, xid: Xid, obj: &Obj, work: Work) -> Result<bool> {
+        let any_version = || self.view.scan(&key::checks_by(obj.id(), xid), &[], 1, |_| true);
+        Ok(self.view.holder(&Key::Checked(obj.id(), xid, obj.stat.mtime).encode())?.is_some()
+            || work == Work::Written(obj.stat.mtime) && !any_version()?.is_empty())
+    }
+
+    fn mark_checked(&self, obj: &Obj) -> Result<()> {
+        self.view.mark(&Key::Checked(obj.id(), self.view.xid(), obj.stat.mtime).encode())
+    }
+
+    /// The last sign of life of any transaction that has changed the mtime of a file which `xid` has handed over. Each
+    /// is remembered for as long as `xid`. A sealed one's does not count, as it marks the mtime that it hands over.
+    fn last_write(&self, xid: Xid, id: Id) -> Result<SystemTime> {
+        let mut last = SystemTime::UNIX_EPOCH;
+        for noter in self.noters(id)? {
+            if let Some(owner) = self.view.owner(noter.xid).filter(|owner| noter.xid != xid || !owner.was_prepared)
+                && (self.has_role(id, noter.xid, Role::Written)? || self.has_role(id, noter.xid, Role::Dated)?)
+            {
+                last = last.max(owner.last_active);
+            }
+        }
+        Ok(last)
+    }
+
+    /// A time in the future was set on purpose, and says nothing of when.
+    fn has_new_mtime(&self, obj: &Obj, stopped: SystemTime) -> bool {
+        let late = Timestamp::from(stopped + GRACE);
+        obj.stat.ctime > late && obj.stat.mtime > late && obj.stat.mtime <= self.files.disk.now().into()
+    }
+
+    fn differs(&self, own: &Owner, obj: &Obj, work: Work, ctime: Ctime) -> Result<bool> {
+        let (stat, is_touched) = (&obj.stat, ctime == Ctime::Touched);
+        let seal = match work {
+            // It has nothing to lose, and undo itself empties new files when the disk is full.
+            Work::Made if stat.size == 0 => return Ok(false),
+            Work::HandedOver => return Ok(self.has_new_mtime(obj, self.last_write(self.view.xid(), obj.id())?)),
+            Work::Written(old) if is_touched && stat.mtime == old => return Ok(false),
+            _ => self.seal(own, obj.id())?,
+        };
+        let Some(Seal { attributes: sealed, ctime, hash }) = seal else {
+            let is_late = stat.ctime > (own.last_active + GRACE).into();
+            return Ok(if is_touched { self.has_new_mtime(obj, own.last_active) } else { is_late });
+        };
+        if (stat.size, stat.mtime) != (sealed.size, sealed.mtime)
+            || work == Work::Made && self.attributes(obj)? != sealed
+        {
+            return Ok(true);
+        }
+        hash.map_or(Ok(stat.ctime > ctime), |hash| Ok(self.hash(obj)? != hash))
+    }
+
+    /// Of the contents of a file that has at most [`MAX_HASHED`] bytes.
+    pub(crate) fn hash(&self, obj: &Obj) -> Result<u128> {
+        let mut bytes = vec![0; obj.stat.size as usize];
+        let len = self.insist(&[obj], || Ok(obj.node.open(false)?))?.read_at(&mut bytes, 0)?;
+        Ok(twox_hash::XxHash3_128::oneshot(&bytes[..len]))
+    }
+}

@@ -1,0 +1,163 @@
+//! The purge: deleting an ended transaction's stash.
+//!
+//! Nowhere else does the store destroy a file with contents, so this is where other programs' work is told apart, by
+//! identity. What a committed transaction removed is deleted. After a revert all of that is back in the tree, so
+//! only what the transaction made is deleted, and further links to files that keep one. Anything else is rescued.
+//! A directory goes only by `rmdir`, so an entry that arrives at the last moment is met too.
+
+use std::path::PathBuf;
+
+use rustix::io::Errno;
+use undo_txn::Phase;
+
+use crate::dirty::Dirty;
+use crate::error::unless;
+use crate::key::Role;
+use crate::object::{Obj, path_of};
+use crate::stash::Bin;
+use crate::tree::Tree;
+use crate::{Error, RenameFlag, Result};
+
+/// A directory that lies deeper than this is moved to the top first, which bounds both the stack and the descriptors.
+const MAX_DEPTH: usize = 32;
+/// The directory on a shelf that takes such parts of trees that were removed whole.
+const DEEP: &[u8] = b"deep";
+
+/// What may be deleted of a directory's entries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Rule {
+    /// It is a shelf or a bin, so each entry was stashed by itself.
+    Stashed,
+    /// Only what the transaction made.
+    OnlyMade,
+    All,
+}
+
+struct Purge<'a> {
+    tree: &'a Tree<'a>,
+    shelf: Bin,
+    is_undone: bool,
+    max_depth: usize,
+    dirty: &'a mut Dirty,
+    go_on: &'a dyn Fn() -> bool,
+}
+
+impl Tree<'_> {
+    /// Deletes the shelf of this view's transaction. Returns whether it finished.
+    pub(crate) fn purge(&self, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
+        let (stash, xid) = (&self.files.stash, self.view.xid());
+        self.files.touch(dirty, [&stash.top]);
+        let Some(shelf) = stash.take_shelf(xid)? else { return Ok(true) };
+        let is_undone = self.view.owner(xid).is_none_or(|owner| owner.phase != Phase::Committed);
+        // Each level has two descriptors open. Three levels reach the entries of a directory in a bin.
+        let max_depth = (self.files.disk.handle_budget() / 4).clamp(3, MAX_DEPTH);
+        let mut purge = Purge { tree: self, shelf: shelf.clone(), is_undone, max_depth, dirty, go_on };
+        let purged = purge.directory(&stash.top, &shelf.0, Rule::Stashed, 0);
+        stash.forget_shelves();
+        purged.map_err(|error| error.at(shelf.0.trail.path()))
+    }
+}
+
+/// A mount, or something that this user may not delete.
+fn is_undeletable(error: &Error) -> bool {
+    [Errno::XDEV, Errno::BUSY, Errno::PERM, Errno::ACCESS].into_iter().any(|errno| error.is(errno))
+}
+
+impl Purge<'_> {
+    /// Each of these methods returns whether it finished.
+    fn directory(&mut self, parent: &Obj, dir: &Obj, rule: Rule, depth: usize) -> Result<bool> {
+        if dir.stat.mode & 0o700 != 0o700 {
+            // If it is not ours to change, it may still be ours to empty.
+            unless(Errno::PERM, dir.node.chmod(dir.stat.mode | 0o700))?;
+        }
+        if depth > self.max_depth {
+            let top = if rule == Rule::All { Bin(self.shelf.0.own_dir(DEEP)?) } else { self.shelf.clone() };
+            let hoist =
+                |name: &[u8]| Ok(parent.node.rename(&dir.trail.name, &*top.0.node, name, RenameFlag::NoReplace)?);
+            return top.add(dir.id(), hoist).map(|_| true);
+        }
+        let mut may_hold_more = true;
+        loop {
+            match parent.node.remove_dir(&dir.trail.name) {
+                Err(error) if may_hold_more && Errno::from_io_error(&error) == Some(Errno::NOTEMPTY) => {}
+                removed => return unless(Errno::NOENT, removed).map(|_| true),
+            }
+            may_hold_more = false;
+            let finished = dir.all_names(|name| {
+                may_hold_more = true;
+                Ok(self.entry(dir, name, rule, depth + 1)? && (self.go_on)())
+            })?;
+            if !finished {
+                return Ok(false);
+            }
+        }
+    }
+
+    fn entry(&mut self, dir: &Obj, name: &[u8], rule: Rule, depth: usize) -> Result<bool> {
+        let needs_no_look = rule == Rule::All || rule == Rule::Stashed && !self.is_undone;
+        if needs_no_look && unless(Errno::ISDIR, unless(Errno::NOENT, dir.node.unlink(name)))?.is_some() {
+            return Ok(true);
+        }
+        let Some(obj) = dir.lookup(name)? else { return Ok(true) };
+        match rule {
+            Rule::All => self.directory(dir, &obj, Rule::All, depth),
+            Rule::OnlyMade if self.is_own(&obj)? => self.delete(dir, &obj, Rule::OnlyMade, depth),
+            Rule::OnlyMade => {
+                let path = self.tree.logged_path(dir.id())?.join(path_of(name));
+                self.rescue(dir, &obj, path, "another program's file")
+            }
+            Rule::Stashed if obj.is_dir() && self.tree.files.stash.is_bin(&obj) => {
+                self.directory(dir, &obj, rule, depth)
+            }
+            Rule::Stashed => match self.stashed(dir, &obj, depth) {
+                Err(error) if is_undeletable(&error) => self.rescue(
+                    dir,
+                    &obj,
+                    self.tree.logged_path(obj.id())?,
+                    &format!("what cannot be deleted ({error})"),
+                ),
+                finished => finished,
+            },
+        }
+    }
+
+    fn stashed(&mut self, bin: &Obj, obj: &Obj, depth: usize) -> Result<bool> {
+        let (tree, id) = (self.tree, obj.id());
+        if !self.is_undone {
+            let has = |role| tree.has_role(id, tree.view.xid(), role);
+            // A directory that was empty when it was stashed can gain entries from a program that is still in it.
+            let was_empty = (has(Role::Emptied)? || tree.has_made(id)?) && !has(Role::Whole)?;
+            return self.directory(bin, obj, if was_empty { Rule::OnlyMade } else { Rule::All }, depth);
+        } else if self.is_own(obj)? {
+            return self.delete(bin, obj, Rule::OnlyMade, depth);
+        }
+        // Two purges must not each take the other's link for the one that stays.
+        let _alone = tree.files.unlinking.lock();
+        if !obj.is_dir() && obj.node.stat()?.nlink > 1 {
+            return self.delete(bin, obj, Rule::OnlyMade, depth);
+        }
+        self.rescue(bin, obj, tree.logged_path(id)?, "another program's file")
+    }
+
+    fn is_own(&self, obj: &Obj) -> Result<bool> {
+        Ok(self.tree.has_made(obj.id())? && !(self.is_undone && self.tree.is_edited_in_stash(obj)?))
+    }
+
+    fn delete(&mut self, dir: &Obj, obj: &Obj, rule: Rule, depth: usize) -> Result<bool> {
+        if obj.is_dir() {
+            return self.directory(dir, obj, rule, depth);
+        }
+        unless(Errno::NOENT, dir.node.unlink(&obj.trail.name)).map(|_| true)
+    }
+
+    fn rescue(&mut self, from: &Obj, obj: &Obj, path: PathBuf, why: &str) -> Result<bool> {
+        let files = self.tree.files;
+        let to = files.rescue_dir(self.tree.view.xid(), self.dirty)?;
+        // A directory that changes its parent must be writable.
+        if obj.is_dir() && obj.stat.mode & 0o200 == 0 {
+            unless(Errno::PERM, obj.node.chmod(obj.stat.mode | 0o200))?;
+        }
+        let rename = |name: &[u8]| Ok(from.node.rename(&obj.trail.name, &*to.node, name, RenameFlag::NoReplace)?);
+        files.keep(&to, &super::rescue::flatten(&path), obj.id(), why, rename).map(|()| true)
+    }
+}

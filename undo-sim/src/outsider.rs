@@ -1,0 +1,174 @@
+//! Another program, which changes the tree directly, and the list of its work.
+//!
+//! Each piece of its work must end in the tree or be rescued. There is one exception: an edit to a file within three
+//! seconds of the last sign of life of an unsealed transaction that wrote it. The outsider waits that time out.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::time::Duration;
+
+use fastrand::Rng;
+use undo_fs::disk::Disk;
+use undo_fs::{FileType, RenameFlag, STORE_DIR};
+
+use crate::Machine;
+use crate::disk::Birth;
+use crate::object::join;
+use crate::workload::one_of;
+
+/// Just past the time within which a change counts as a transaction's own.
+pub(crate) const WINDOW: Duration = Duration::from_millis(3010);
+/// Every byte that a transaction writes and does not commit.
+pub(crate) const UNCOMMITTED: u8 = 0xEE;
+const TOKEN: u64 = 8;
+
+#[derive(Clone, Copy, Debug)]
+enum Work {
+    /// Bytes that nothing else writes, put in this file.
+    Token(u64, Birth),
+    Object(Birth),
+    Xattr(u64, Birth),
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Outsider {
+    work: Vec<Work>,
+    /// What no transaction has made, so that an attribute set on it stays.
+    lasting: BTreeSet<Birth>,
+    /// Whether it moves, links and removes. Undo may then not find all that is its own.
+    pub(crate) moves: bool,
+    /// The shelves of transactions that have committed. A file there is as good as unlinked.
+    pub(crate) purgeable: Vec<String>,
+    count: u64,
+}
+
+/// What the outsider must know of the transactions to keep out of the clock's window.
+pub(crate) trait Clock {
+    /// Lets enough time pass before an edit of `file`. Returns whether it is sealed, so that undo notices even an
+    /// edit that keeps the mtime.
+    fn before_edit(&mut self, file: Birth) -> bool;
+}
+
+fn token(number: u64) -> Vec<u8> {
+    format!("<<{number:04}>>").into_bytes()
+}
+
+fn split(path: &str) -> (&str, &[u8]) {
+    path.rsplit_once('/').map_or((".", path.as_bytes()), |(dir, name)| (dir, name.as_bytes()))
+}
+
+impl Outsider {
+    /// Takes the tree as it is for its own work, and signs each file.
+    pub(crate) fn adopt(&mut self, machine: &Machine) -> io::Result<()> {
+        for (path, birth, object) in machine.objects(".") {
+            if self.lasting.insert(birth) && object.kind == FileType::File {
+                self.sign(machine, &path, birth, false)?;
+            }
+        }
+        machine.sync_everything()
+    }
+
+    /// Each token has a place of its own near the start, unless it is appended.
+    fn sign(&mut self, machine: &Machine, path: &str, birth: Birth, appends: bool) -> io::Result<()> {
+        let file = machine.node(path)?;
+        self.count += 1;
+        let end = file.stat()?.size.next_multiple_of(TOKEN);
+        file.write_at(&token(self.count), if appends && end > 4096 { end } else { self.count * TOKEN })?;
+        self.work.push(Work::Token(self.count, birth));
+        Ok(())
+    }
+
+    /// Does one thing, durably. What the kernel refuses is left undone.
+    pub(crate) fn act(&mut self, machine: &Machine, rng: &mut Rng, clock: &mut dyn Clock) {
+        let acted = machine.uncaptured(|| self.try_act(machine, rng, clock).and(machine.sync_everything()));
+        machine.note(|| format!("  the outsider: {acted:?}"));
+        machine.take_written();
+    }
+
+    fn try_act(&mut self, machine: &Machine, rng: &mut Rng, clock: &mut dyn Clock) -> io::Result<()> {
+        let mut objects = machine.objects(".");
+        let in_tree = objects.len();
+        // It can still have a descriptor of what is in the stash.
+        let stashed =
+            machine.objects(&format!("{STORE_DIR}/stash")).into_iter().filter(|(path, ..)| path.contains('-'));
+        let is_unlinked = |path: &str| self.purgeable.iter().any(|shelf| path.starts_with(shelf));
+        objects.extend(stashed.filter(|(path, _, object)| rng.bool() && (object.is_dir() || !is_unlinked(path))));
+        let of_kind = |kind| objects.iter().filter(move |(.., object)| object.kind == kind).collect::<Vec<_>>();
+        let (dir, ..) = rng.choice(of_kind(FileType::Dir)).ok_or(io::ErrorKind::NotFound)?;
+        let (name, (path, birth, object)) = (one_of(rng, &["a", "b", "c", "d"]), &objects[rng.usize(..in_tree)]);
+        let (new, parent) = (join(dir, name), machine.node(dir)?);
+        let kind = rng.u8(..if self.moves { 12 } else { 8 });
+        machine.note(|| format!("the outsider does {kind} with {path} and {new}"));
+        match kind {
+            0..=3 => {
+                let is_dir = kind == 0;
+                if is_dir {
+                    parent.make_dir(name.as_bytes(), 0o755)
+                } else {
+                    parent.link(name.as_bytes(), &*parent.make_file(0o644)?)
+                }?;
+                let birth = machine.node(&new)?.stat()?.born;
+                self.lasting.insert(birth);
+                self.work.push(Work::Object(birth));
+                if kind > 1 { self.sign(machine, &new, birth, false) } else { Ok(()) }
+            }
+            4..=6 => {
+                let (path, birth, object) = rng.choice(of_kind(FileType::File)).ok_or(io::ErrorKind::NotFound)?;
+                machine.note(|| format!("  it edits {path}"));
+                let may_hide = clock.before_edit(*birth) && !path.starts_with(STORE_DIR);
+                self.sign(machine, path, *birth, rng.bool())?;
+                if may_hide && rng.bool() { machine.node(path)?.set_mtime(object.mtime) } else { Ok(()) }
+            }
+            7 if self.lasting.contains(birth) && path != "." => {
+                self.count += 1;
+                machine.node(path)?.set_xattr(format!("user.{}", self.count).as_bytes(), Some(b""))?;
+                self.work.push(Work::Xattr(self.count, *birth));
+                Ok(())
+            }
+            _ if path == "." || new.starts_with(STORE_DIR) => Ok(()),
+            8 | 9 => {
+                let (from, old_name) = split(path);
+                machine.node(from)?.rename(old_name, &*parent, name.as_bytes(), RenameFlag::NoReplace)
+            }
+            10 => parent.link(name.as_bytes(), &*machine.node(path)?),
+            11 => {
+                let (from, old_name) = split(path);
+                if object.is_dir() {
+                    machine.node(from)?.remove_dir(old_name)
+                } else {
+                    machine.node(from)?.unlink(old_name)
+                }?;
+                self.lasting.remove(birth);
+                self.work.retain(|(Work::Token(_, it) | Work::Object(it) | Work::Xattr(_, it))| it != birth);
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks the disk once all undo is finished. `reported` is what the store says that it has rescued.
+    pub(crate) fn check(&self, machine: &Machine, reported: &[std::path::PathBuf]) -> Result<(), String> {
+        let mut objects = machine.objects(".");
+        let is_uncommitted = |bytes: Vec<u8>| bytes.contains(&UNCOMMITTED);
+        if let Some((path, ..)) = objects.iter().find(|(.., it)| !self.moves && is_uncommitted(it.content.bytes())) {
+            return Err(format!("{path} holds bytes that were never committed"));
+        }
+        objects.extend(reported.iter().flat_map(|path| machine.objects(&path.to_string_lossy())));
+        let contents: Vec<_> = objects.iter().map(|(.., object)| object.content.bytes()).collect();
+        let find = |birth| objects.iter().find(|(_, born, _)| *born == birth).map(|(.., object)| object);
+        let is_kept = |work: &&Work| match **work {
+            Work::Token(number, _) => {
+                let token = token(number);
+                contents.iter().any(|bytes| bytes.chunks(TOKEN as usize).any(|chunk| chunk == token))
+            }
+            Work::Object(birth) => find(birth).is_some(),
+            Work::Xattr(number, birth) => {
+                find(birth).is_some_and(|it| it.xattrs.contains_key(format!("user.{number}").as_bytes()))
+            }
+        };
+        self.work
+            .iter()
+            .find(|work| !is_kept(work))
+            .map_or(Ok(()), |lost| Err(format!("the outsider's {lost:?} is lost")))
+    }
+}

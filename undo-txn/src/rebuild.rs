@@ -1,0 +1,69 @@
+//! Rebuilding a damaged index from the log.
+//!
+//! The index holds nothing of its own: each entry comes from one record, and a transaction keeps the segments with
+//! its records until it is forgotten. Reading those segments in order therefore gives every entry that still counts.
+
+use std::collections::BTreeSet;
+
+use undo_record::{Lsn, Record};
+use undo_wal::Position;
+
+use crate::error::{Error, Result};
+use crate::index::{Entry, Index};
+use crate::journal::Journal;
+
+/// A rebuild writes out a run when it has this many entries in memory.
+const SPILL: usize = 32 << 10;
+
+impl Journal {
+    /// Runs `read`. If that meets damage, rebuilds the index and runs it again.
+    pub(crate) fn with_index<T>(&self, mut read: impl FnMut(&Index) -> Result<T>) -> Result<T> {
+        match read(&self.index) {
+            Err(Error::Damaged(_)) => {}
+            result => return result,
+        }
+        let mut next_run = self.checkpointing.lock();
+        // Another thread may have rebuilt it meanwhile.
+        read(&self.index).or_else(|error| self.rebuild(error, &mut next_run).and_then(|()| read(&self.index)))
+    }
+
+    /// Rebuilds the index if `error` is damage, and passes on any other. `next_run` is what `checkpointing` guards.
+    pub(crate) fn rebuild(&self, error: Error, next_run: &mut u64) -> Result<()> {
+        let table = self.table.lock();
+        // Without its releases, an aborted transaction would get back keys that others have changed since.
+        if !matches!(error, Error::Damaged(_)) || table.txns.values().any(|txn| txn.logged.may_lack_releases) {
+            return Err(error);
+        }
+        tracing::warn!(%error, "rebuilding the index from the log");
+        let (live, segments): (_, BTreeSet<u32>) = table.needs();
+        drop(table);
+        let (rebuilt, mut in_memory) = (Index::open(self.storage.clone(), Vec::new())?, 0);
+        for segment in segments {
+            for entry in
+                self.wal.entries(Position::from(u64::from(segment) << 32 | u64::from(Position::FIRST.offset())))
+            {
+                let (position, bytes) = match entry {
+                    Ok((position, _)) if position.segment() != segment => break,
+                    Err(undo_wal::Error::Missing(next)) if next != segment => break,
+                    entry => entry?,
+                };
+                let (record, lsn) = (Record::decode(bytes.into())?, Lsn::new(position.into()));
+                if let Some((key, entry)) = lsn.and_then(|lsn| Entry::of(&record, lsn))
+                    && live.owners.contains(&record.xid)
+                {
+                    rebuilt.insert(key, entry);
+                    in_memory += 1;
+                }
+                if in_memory == SPILL {
+                    rebuilt.freeze();
+                    (*next_run, in_memory) = (*next_run + 1, 0);
+                    rebuilt.install(rebuilt.write_frozen(*next_run - 1, &live)?);
+                }
+            }
+        }
+        self.index.replace_runs(rebuilt);
+        // The checkpoint on the disk still lists the damaged run.
+        self.table.lock().has_stale_checkpoint = true;
+        Ok(())
+    }
+}
