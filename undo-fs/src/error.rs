@@ -89,10 +89,10 @@ pub enum ErrorKind {
     OutcomeUnknown,
     /// The store is open elsewhere.
     Busy,
-    /// The change rests on something that has changed since.
-    Conflict,
     /// The caller gave up, through [`crate::Transaction::cancel_when`].
     Cancelled,
+    /// The change rests on something that has changed since.
+    Conflict,
 }
 
 impl Error {

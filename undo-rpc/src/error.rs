@@ -40,11 +40,11 @@ pub enum ErrorKind {
     UnknownSavepoint,
     ExpectationFailed,
     Limit,
-    Conflict,
     RevertFailed,
     /// Also when the connection broke while a decision was under way.
     OutcomeUnknown,
     Cancelled = 14,
+    Conflict = 15,
     /// Also any kind that a later release adds.
     #[serde(other)]
     Io = 13,

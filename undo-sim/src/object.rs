@@ -128,6 +128,10 @@ impl Content {
         })
     }
 
+    pub(crate) fn blocks(&self) -> usize {
+        self.blocks.len()
+    }
+
     pub(crate) fn next_data(&self, offset: u64) -> Option<u64> {
         let first = self.blocks.range(offset / BLOCK * BLOCK..).next();
         first.map(|(&base, _)| base.max(offset)).filter(|&data| data < self.size)

@@ -173,13 +173,11 @@ fn a_lifted_mode_that_could_not_be_put_back_does_not_undo_the_second_try() -> Ou
             let machine = Machine::new(1000);
             let store = machine.open(&options())?;
             let mut txn = store.begin();
-            // Even a rollback that retraces each step has to lift this mode, to read the xattr.
-            txn.create("file", "old")
-                .and_then(|()| txn.set_xattr("file", "user.a", ""))
-                .and_then(|()| txn.chmod("file", 0o200))?;
+            txn.create("file", "old").and_then(|()| txn.set_xattr("file", "user.a", ""))?;
             txn.commit().and_then(|()| store.drain())?;
             let (old, mut txn) = (machine.snapshot(), store.begin());
-            txn.savepoint("start")?;
+            // Even a rollback that retraces each step has to lift this mode, to read the xattr.
+            txn.chmod("file", 0o200).and_then(|()| txn.savepoint("start"))?;
             txn.append("file", "er").and_then(|()| txn.chmod("file", 0))?;
             machine.fail(Some(Fault { after, times: 1, is_full: true }));
             roll_back(&store, txn);

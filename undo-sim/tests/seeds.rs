@@ -4,10 +4,11 @@ use undo_sim::{Failure, run_seed};
 
 #[test]
 fn random_workloads_keep_every_promise() -> Result<(), Failure> {
-    let reports = (0..16).map(run_seed).collect::<Result<Vec<_>, _>>()?;
+    let reports = (0..32).map(run_seed).collect::<Result<Vec<_>, _>>()?;
     let total = |count: fn(&undo_sim::Report) -> u64| reports.iter().map(count).sum::<u64>();
     assert!(total(|report| report.recoveries) > 4000);
     assert!(total(|report| report.nested) > 1000);
+    assert!(total(|report| report.beside_an_outsider) > 1000);
     assert!(total(|report| report.commits) > 50);
     assert!(total(|report| report.faults) > 20);
     Ok(())

@@ -70,6 +70,8 @@ pub struct Counts {
     pub calls: u64,
     /// Bytes read from any file.
     pub bytes_read: u64,
+    /// Names read from any directory of the tree.
+    pub names_read: u64,
     /// Syncs of any kind.
     pub flushes: u64,
     /// Syncs of the whole filesystem.
@@ -128,6 +130,8 @@ struct State {
     capture_chance: f32,
     captured: Vec<Image>,
     is_off: bool,
+    /// The most blocks that the tree's files may take.
+    capacity: Option<usize>,
     /// The count of calls at which the work under way has taken too many.
     call_limit: Option<u64>,
     /// The files that have been made or written.
@@ -200,8 +204,21 @@ impl Machine {
     }
 
     fn start(image: Image, rng: Rng) -> Machine {
-        let (counts, fault, frozen, capture_chance, captured, is_off, call_limit, written) = Default::default();
-        let state = State { image, rng, counts, fault, frozen, capture_chance, captured, is_off, call_limit, written };
+        let (counts, fault, frozen, capture_chance, captured, is_off, capacity, call_limit, written) =
+            Default::default();
+        let state = State {
+            image,
+            rng,
+            counts,
+            fault,
+            frozen,
+            capture_chance,
+            captured,
+            is_off,
+            capacity,
+            call_limit,
+            written,
+        };
         Machine(Arc::new(Mutex::new(state)))
     }
 
@@ -265,6 +282,12 @@ impl Machine {
         let result = work();
         self.lock().call_limit = None;
         result
+    }
+
+    /// From now on the tree's files can take no more blocks than they do.
+    pub fn fill_up(&self) {
+        let state = &mut *self.lock();
+        state.capacity = Some(state.image.tree.blocks());
     }
 
     /// Flips a byte in one of the index's files, if it has any.

@@ -149,10 +149,11 @@ impl Node for Descriptor {
     }
 
     fn names(&self, visit: &mut dyn FnMut(&[u8]) -> ControlFlow<()>) -> io::Result<()> {
-        let state = self.reading()?;
+        let mut state = self.reading()?;
         refuse_if(!state.object(self.id).is_dir(), Errno::NOTDIR)?;
         state.permit(self.id, READ)?;
         let names: Vec<String> = state.image.tree.inode(self.id).entries.keys().cloned().collect();
+        state.counts.names_read += names.len() as u64;
         drop(state);
         // A real directory is not sorted either.
         _ = names.iter().rev().try_for_each(|name| visit(name.as_bytes()));
@@ -252,6 +253,8 @@ impl Node for Descriptor {
             return Ok(());
         }
         let mut state = self.machine.lock();
+        let needs_a_block = state.object(self.id).content.next_hole(offset) < offset + bytes.len() as u64;
+        refuse_if(state.capacity.is_some_and(|most| needs_a_block && state.image.tree.blocks() >= most), Errno::NOSPC)?;
         let outcome = state.call(Call::Change);
         let len = if outcome.is_ok() { bytes.len() } else { state.rng.usize(..bytes.len()) };
         state.modify(self.id)?;

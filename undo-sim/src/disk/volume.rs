@@ -56,6 +56,11 @@ impl Volume {
         self.live.get(id)
     }
 
+    /// How many blocks the files that have a name take.
+    pub(super) fn blocks(&self) -> usize {
+        self.live.0.values().filter(|inode| inode.links > 0).map(|inode| inode.object.content.blocks()).sum()
+    }
+
     pub(super) fn child(&self, dir: NodeId, name: &str) -> Option<NodeId> {
         self.inode(dir).entries.get(name).copied()
     }
