@@ -68,7 +68,8 @@ fn a_rollback_is_reported_only_when_it_is_done() {
     assert!(site.root.join(report["rescued"][0].as_str().unwrap()).exists());
 
     hold("rm conf");
-    site.bare("rm -r .undo/stash/*");
+    // What is lost cannot be reported either, so the undo sticks.
+    site.bare("cd .undo/stash; for xid in *; do rm -r $xid; : > ../rescued/$xid; done");
     let (status, out, _) = site.call(&["rollback", "h"]);
     assert_eq!((status, &*out), (3, "the undo of \"h\" is pending\n"));
 }
