@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use undo_txn::{Records, View, Xid};
+use undo_txn::{ChangeCursor, View, Xid};
 
 use crate::files::Files;
 use crate::image::{BlockImage, HoleImage, Image, ObjectImage, SlotImage, State};
@@ -41,7 +41,7 @@ struct Suspect {
 
 #[derive(Default)]
 struct Diff {
-    records: Records,
+    records: ChangeCursor,
     missing: HashSet<Id>,
     /// The objects that no longer have a name which they had, newest first.
     left: Vec<(Id, PlaceBuf)>,
@@ -144,7 +144,7 @@ impl Diff {
                 self.suspects.pop();
                 continue;
             };
-            let page = tree.view.scan(prefix, from, budget, |holder| holder.xid == tree.view.xid())?;
+            let page = tree.view.scan(prefix, from, budget, |owner| owner.xid == tree.view.xid())?;
             budget -= page.len().max(1);
             let obj = if page.is_empty() { None } else { tree.locate(*id)? };
             let (Some(obj), Some((last, _))) = (obj, page.last()) else {
@@ -153,8 +153,8 @@ impl Diff {
             };
             let (file, mut now) = (tree.insist(&[&obj], || Ok(obj.node.open(false)?))?, [0; BLOCK as usize]);
             let mut differs = false;
-            for (key, holder) in &page {
-                let image = tree.view.image(holder)?;
+            for (key, owner) in &page {
+                let image = tree.view.image(owner)?;
                 differs |= match decode_key(key)? {
                     Key::Block(_, offset) => {
                         let (len, mut old) = (
@@ -184,9 +184,9 @@ impl Diff {
         while dir != Id::ROOT && names.len() <= self.old_places.len() + 1 {
             if let Entry::Vacant(unknown) = self.old_places.entry(dir) {
                 let mut oldest: Option<(u64, PlaceBuf)> = None;
-                tree.find_note(&key::notes_from(dir, tree.view.xid()), |place, holder| {
-                    if oldest.as_ref().is_none_or(|(at, _)| holder.sequence() < *at) {
-                        oldest = Some((holder.sequence(), place.into()));
+                tree.find_note(&key::notes_from(dir, tree.view.xid()), |place, owner| {
+                    if oldest.as_ref().is_none_or(|(at, _)| owner.sequence() < *at) {
+                        oldest = Some((owner.sequence(), place.into()));
                     }
                     Ok(None::<()>)
                 })?;

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use undo_txn::{ResourceManager, Undo, View, Xid};
+use undo_txn::{Cause, ResourceManager, Undo, View, Xid};
 
 use crate::ballast::Ballast;
 use crate::continuations::Continuations;
@@ -99,9 +99,9 @@ impl ResourceManager for Files {
 
     fn restore(&self, view: &View<Self>, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         if dirty.is_crowded(&*self.disk) {
-            return match undo.unattended {
-                Some(_) => Err(view.defer()),
-                None => self.sync(dirty.take_written()).and_then(|()| self.restore(view, undo, dirty)),
+            return match undo.cause() {
+                Cause::Abort => Err(view.defer()),
+                Cause::Savepoint => self.sync(dirty.take_written()).and_then(|()| self.restore(view, undo, dirty)),
             };
         }
         let tree = Tree::new(view);
@@ -142,8 +142,8 @@ impl ResourceManager for Files {
         Tree::new(view).purge(dirty, go_on)
     }
 
-    fn mend(&self, view: &View<Self>, image: &[u8]) -> Result<()> {
-        Tree::new(view).mend(image)
+    fn undo_system_action(&self, view: &View<Self>, image: &[u8]) -> Result<()> {
+        Tree::new(view).undo_system_action(image)
     }
 
     fn salvage(&self, view: &View<Self>, undo: &Undo, dirty: &mut Dirty) -> Result<()> {

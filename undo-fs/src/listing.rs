@@ -170,7 +170,7 @@ impl Draft<'_> {
 
     /// Asks again about the names whose answers may have changed. Returns whether that was all of them.
     fn ask_again(&mut self, tree: &Tree) -> Result<bool> {
-        let has_committed = |xid: &&Xid| tree.view.owner(**xid).is_none_or(|owner| owner.phase == Phase::Committed);
+        let has_committed = |xid: &&Xid| tree.view.transaction(**xid).is_none_or(|txn| txn.phase == Phase::Committed);
         for _ in 0..BURST {
             let changed = self.snapshot.changes.lock().in_order.get(self.changes_seen).cloned();
             if let Some(name) = changed {
@@ -213,13 +213,13 @@ impl Draft<'_> {
     }
 
     fn ask(&mut self, tree: &Tree, name: Name) -> Result<()> {
-        let holder = tree.view.holder(&Key::Slot(self.dir.slot(&name)).encode())?;
-        let is_present = match holder.filter(|holder| tree.is_anothers_change(holder)) {
-            Some(holder) => {
-                if holder.standing == Standing::Open {
-                    self.undecided.entry(holder.xid).or_default().push(name.clone());
+        let owner = tree.view.owner(&Key::Slot(self.dir.slot(&name)).encode())?;
+        let is_present = match owner.filter(|owner| tree.is_anothers_change(owner)) {
+            Some(owner) => {
+                if owner.standing == Standing::Open {
+                    self.undecided.entry(owner.xid).or_default().push(name.clone());
                 }
-                SlotImage::decode(&tree.view.image(&holder)?)?.occupant.is_some()
+                SlotImage::decode(&tree.view.image(&owner)?)?.occupant.is_some()
             }
             // A mount on the name hides what it holds.
             None if self.snapshot.changes.lock().names.contains(&name) => {

@@ -124,7 +124,7 @@ impl Tree<'_> {
     /// The transactions that may have stashed an object, newest first.
     fn stashers(&self, id: Id) -> Result<Vec<Xid>> {
         let noters = self.noters(id)?.into_iter().rev().map(|noter| noter.xid);
-        let owner = self.view.holder(&Key::Object(id).encode())?.map(|owner| owner.xid);
+        let owner = self.view.owner(&Key::Object(id).encode())?.map(|owner| owner.xid);
         Ok(noters.chain(owner).collect())
     }
 
@@ -140,12 +140,12 @@ impl Tree<'_> {
             return Ok(locations);
         }
         let mut notes = Vec::new();
-        self.find_note(&key::notes_of(id), |place, holder| {
-            notes.push((holder.sequence(), at(place)));
+        self.find_note(&key::notes_of(id), |place, owner| {
+            notes.push((owner.sequence(), at(place)));
             Ok(None::<()>)
         })?;
-        if let Some(holder) = self.view.holder(&Key::Object(id).encode())?.filter(|holder| holder.has_image()) {
-            notes.push((holder.sequence(), at(ObjectImage::decode(&self.view.image(&holder)?)?.place)));
+        if let Some(owner) = self.view.owner(&Key::Object(id).encode())?.filter(|owner| owner.has_image()) {
+            notes.push((owner.sequence(), at(ObjectImage::decode(&self.view.image(&owner)?)?.place)));
         }
         // Undo puts it back in its first place. Otherwise a crash has cost it its latest moves.
         notes.sort_unstable_by_key(|&(sequence, _)| std::cmp::Reverse(sequence));

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use rustix::io::Errno;
-use undo_txn::Holder;
+use undo_txn::Owner;
 
 use crate::attributes::Attributes;
 use crate::error::unless;
@@ -41,8 +41,8 @@ impl Guide for Tree<'_> {
 }
 
 impl Tree<'_> {
-    pub(crate) fn is_anothers_change(&self, holder: &Holder) -> bool {
-        holder.xid != self.view.xid() && holder.has_changed_it()
+    pub(crate) fn is_anothers_change(&self, owner: &Owner) -> bool {
+        owner.xid != self.view.xid() && owner.has_changed_it()
     }
 
     /// The committed attributes, if another transaction has changed them. Their xattrs are right only if
@@ -52,12 +52,12 @@ impl Tree<'_> {
         obj: &Obj,
         live_xattrs: impl FnOnce() -> Result<Option<Xattrs>>,
     ) -> Result<Option<Attributes>> {
-        let holder = self.view.holder(&Key::Object(obj.id()).encode())?;
-        let Some(holder) = holder.filter(|holder| self.is_anothers_change(holder)) else { return Ok(None) };
-        let image = self.view.image(&holder)?;
+        let owner = self.view.owner(&Key::Object(obj.id()).encode())?;
+        let Some(owner) = owner.filter(|owner| self.is_anothers_change(owner)) else { return Ok(None) };
+        let image = self.view.image(&owner)?;
         let State::Was(was, touched) = ObjectImage::decode(&image)?.state else { return Ok(None) };
         let present = Attributes::new(&obj.stat, live_xattrs()?.unwrap_or_else(|| was.xattrs.clone()));
-        self.undone(holder.xid, obj.id(), &was, touched, present).map(Some)
+        self.undone(owner.xid, obj.id(), &was, touched, present).map(Some)
     }
 
     fn committed(&self, obj: &Obj) -> Result<Option<Attributes>> {
@@ -104,7 +104,7 @@ impl Tree<'_> {
         // What another transaction has cut off reads as zeros here, and comes from its images below.
         file.read_at(&mut data, offset)?;
         let end = offset + len as u64;
-        for (hole, _) in self.holes(obj.id(), offset..end, usize::MAX, |holder| self.is_anothers_change(holder))? {
+        for (hole, _) in self.holes(obj.id(), offset..end, usize::MAX, |owner| self.is_anothers_change(owner))? {
             data[(hole.start.max(offset) - offset) as usize..(hole.end.min(end) - offset) as usize].fill(0);
         }
         for start in (offset / BLOCK * BLOCK..end).step_by(BLOCK as usize) {
@@ -123,19 +123,19 @@ impl Tree<'_> {
         Ok((data, end >= size))
     }
 
-    /// The first `limit` logged holes of a file that overlap `range`, and whose holder `wanted` accepts, each with its key.
+    /// The first `limit` logged holes of a file that overlap `range`, and whose owner `wanted` accepts, each with its key.
     pub(crate) fn holes(
         &self,
         id: Id,
         range: Range<u64>,
         limit: usize,
-        wanted: impl Fn(&Holder) -> bool,
+        wanted: impl Fn(&Owner) -> bool,
     ) -> Result<Vec<(Range<u64>, Bytes)>> {
         let (mut from, mut holes) = (Key::Hole(id, range.start.saturating_add(1)).encode(), Vec::new());
         while holes.len() < limit
-            && let Some((key, holder)) = self.view.scan(&key::holes_of(id), &from, 1, &wanted)?.pop()
+            && let Some((key, owner)) = self.view.scan(&key::holes_of(id), &from, 1, &wanted)?.pop()
             && let Key::Hole(_, end) = decode_key(&key)?
-            && let HoleImage(start) = Image::decode(&self.view.image(&holder)?)?
+            && let HoleImage(start) = Image::decode(&self.view.image(&owner)?)?
             && start < range.end
         {
             from = key::after(&key);

@@ -134,7 +134,7 @@ impl Transaction {
         self.parents.clear();
         self.inner.check()?;
         self.inner.resource().home.must_exist().inspect_err(|error| self.fail(error))?;
-        self.inner.keep_alive()
+        self.inner.heartbeat()
     }
 
     /// Marks the transaction as failed, as a failed change would.
@@ -300,7 +300,7 @@ impl Transaction {
         if self.lent.is_empty() {
             return Ok(());
         }
-        self.inner.apply_within_own(|_, dirty| {
+        self.inner.apply_unflushed(|_, dirty| {
             dirty.absorb(std::mem::take(&mut self.lent));
             Ok(())
         })?;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use bytes::Bytes;
 use foldhash::HashSet;
 use rustix::io::Errno;
-use undo_txn::{Holder, View, Xid};
+use undo_txn::{Owner, View, Xid};
 
 use crate::Result;
 use crate::attributes::{Attributes, Touched};
@@ -53,14 +53,14 @@ impl<'a> Tree<'a> {
         &self,
         prefix: &[u8],
         from: &[u8],
-        wanted: impl Fn(&Holder) -> bool,
-        mut visit: impl FnMut(Key, &Holder) -> Result<Option<T>>,
+        wanted: impl Fn(&Owner) -> bool,
+        mut visit: impl FnMut(Key, &Owner) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let mut from = from.to_vec();
         loop {
             let page = self.view.scan(prefix, &from, SCAN_PAGE, &wanted)?;
-            for (key, holder) in &page {
-                if let Some(found) = visit(decode_key(key)?, holder)? {
+            for (key, owner) in &page {
+                if let Some(found) = visit(decode_key(key)?, owner)? {
                     return Ok(Some(found));
                 }
             }
@@ -75,13 +75,13 @@ impl<'a> Tree<'a> {
     pub(crate) fn find_note<T>(
         &self,
         prefix: &[u8],
-        mut visit: impl FnMut(Place, &Holder) -> Result<Option<T>>,
+        mut visit: impl FnMut(Place, &Owner) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         self.find_key(
             prefix,
             prefix,
             |_| true,
-            |key, holder| key.noted_place().map_or(Ok(None), |place| visit(place, holder)),
+            |key, owner| key.noted_place().map_or(Ok(None), |place| visit(place, owner)),
         )
     }
 
@@ -92,11 +92,11 @@ impl<'a> Tree<'a> {
     }
 
     /// The transactions that have a note on an object, oldest first. It skips over the further notes of each.
-    pub(crate) fn noters(&self, id: Id) -> Result<Vec<Holder>> {
+    pub(crate) fn noters(&self, id: Id) -> Result<Vec<Owner>> {
         let (prefix, mut from, mut noters) = (key::notes_of(id), Vec::new(), Vec::new());
         loop {
             let page = self.view.scan_all(&prefix, &from, SKIP_PAGE)?;
-            noters.extend(page.iter().filter_map(|(_, holder)| *holder));
+            noters.extend(page.iter().filter_map(|(_, owner)| *owner));
             match page.get(SKIP_PAGE - 1).map(|(last, _)| decode_key(last)).transpose()? {
                 Some(Key::Note { xid, .. } | Key::Arrival { xid, .. } | Key::Sought { xid, .. }) => {
                     from = key::notes_from(id, Xid::new(xid.get() + 1));
@@ -130,8 +130,8 @@ impl<'a> Tree<'a> {
     }
 
     /// This view's transaction's hold on `key`, if it has changed it and it is not yet restored.
-    pub(crate) fn own_change(&self, key: Key) -> Result<Option<Holder>> {
-        Ok(self.view.holder(&key.encode())?.filter(|holder| holder.xid == self.view.xid() && holder.has_changed_it()))
+    pub(crate) fn own_change(&self, key: Key) -> Result<Option<Owner>> {
+        Ok(self.view.owner(&key.encode())?.filter(|owner| owner.xid == self.view.xid() && owner.has_changed_it()))
     }
 
     /// The oldest image of such a key.
@@ -141,7 +141,7 @@ impl<'a> Tree<'a> {
 
     /// The oldest image of a key that this view's transaction has changed, also once the revert has passed it.
     pub(crate) fn logged_image(&self, key: Key) -> Result<Option<Bytes>> {
-        let own = self.view.holder(&key.encode())?.filter(|holder| holder.xid == self.view.xid() && holder.has_image());
+        let own = self.view.owner(&key.encode())?.filter(|owner| owner.xid == self.view.xid() && owner.has_image());
         own.map(|own| self.view.image(&own)).transpose()
     }
 
@@ -176,10 +176,10 @@ impl<'a> Tree<'a> {
         }
         // What still differs was changed later: by the transaction if it has logged that, or by another program.
         let mut later = self.view.scan(&key::attributes_by(id, xid), &[], usize::MAX, |_| true)?;
-        later.sort_unstable_by_key(|(_, holder)| std::cmp::Reverse(holder.sequence()));
-        for (key, holder) in later {
+        later.sort_unstable_by_key(|(_, owner)| std::cmp::Reverse(owner.sequence()));
+        for (key, owner) in later {
             if let Key::Attributes { touched, .. } = decode_key(&key)? {
-                present.take_from(&Image::decode(&self.view.image(&holder)?)?, touched);
+                present.take_from(&Image::decode(&self.view.image(&owner)?)?, touched);
             }
         }
         present.take_from(first, touched);
@@ -219,7 +219,7 @@ impl<'a> Tree<'a> {
         let lifted = objs.iter().try_for_each(&mut lift);
         let Some(mark) = first_mark else { return lifted.and(Err(denied)) };
         let result = lifted.and_then(|()| call());
-        self.view.mend_to(mark).and(result)
+        self.view.undo_system_actions(mark).and(result)
     }
 
     pub(crate) fn protect(&self, obj: &Obj, mode: u32, rest: Option<Attributes>) -> Result<usize> {
@@ -227,10 +227,10 @@ impl<'a> Tree<'a> {
         let trail = obj.trail.ancestry().take(undo_txn::MAX_IMAGE / 1024).map(|trail| trail.place()).collect();
         self.files.handles.put(obj);
         let rest = rest.map(|attributes| (attributes, Some(self.files.disk.now().into())));
-        self.view.protect(&MendImage { id: obj.id(), mode, rest, trail }.encode())
+        self.view.begin_system_action(&MendImage { id: obj.id(), mode, rest, trail }.encode())
     }
 
-    pub(crate) fn mend(&self, image: &[u8]) -> Result<()> {
+    pub(crate) fn undo_system_action(&self, image: &[u8]) -> Result<()> {
         let MendImage { id, mode, rest, trail } = Image::decode(image)?;
         let Some(obj) = self.locate_along(id, &trail)? else { return Ok(()) };
         // After a crash another program may have been here first, and its changes stay.
@@ -253,7 +253,7 @@ impl<'a> Tree<'a> {
         let mut lifted = None;
         let protect = || self.protect(obj, attributes.mode, None).map(|mark| lifted = Some(mark));
         let stat = attributes.impose(&*obj.node, stat, has_xattrs, protect)?;
-        lifted.map_or(Ok(()), |mark| self.view.mend_to(mark))?;
+        lifted.map_or(Ok(()), |mark| self.view.undo_system_actions(mark))?;
         if stat.mtime != attributes.mtime {
             match obj.node.set_mtime(attributes.mtime).map_err(crate::Error::from) {
                 // Only its owner may set a file's mtime, though others may write to it.

@@ -21,7 +21,7 @@ pub(crate) struct Core<R> {
     pub(crate) recovery: OnceLock<Recovery>,
     /// Shared while reading; exclusive while logging, changing, restoring, or publishing a commit. So nothing
     /// overtakes a reader between its look at the index and its look at the data. It is not held while waiting for
-    /// a transaction, or, but for [`View::protect`], across a flush or a sync.
+    /// a transaction, or, but for [`View::begin_system_action`], across a flush or a sync.
     pub(crate) latch: RwLock<()>,
     /// Callers that wait for the latch or a gate. Workers give way to them.
     pub(crate) waiting: AtomicUsize,
@@ -135,9 +135,9 @@ impl<R: ResourceManager> Core<R> {
         work: impl FnOnce(&View<R>) -> Result<T, R::Error>,
     ) -> Result<T, R::Error> {
         let view = View::new(self, xid, true);
-        view.mend_to(0)?;
+        view.undo_system_actions(0)?;
         let result = work(&view);
-        let mended = view.mend_to(0);
+        let mended = view.undo_system_actions(0);
         if view.is_contended() {
             RwLockWriteGuard::unlock_fair(latch);
         }

@@ -9,7 +9,7 @@ use undo_record::{Body, Change, Lsn, Xid};
 
 use crate::journal::FRAMING;
 use crate::transaction::Chain;
-use crate::{Error, Holder, ResourceManager, Standing, View};
+use crate::{Error, Owner, ResourceManager, Standing, View};
 
 /// What stands between a plan and its keys.
 #[derive(Debug, Default)]
@@ -17,7 +17,7 @@ pub(crate) struct Obstacles {
     /// The open transaction met first.
     pub(crate) open: Option<Xid>,
     /// Keys of aborted transactions, in the order met.
-    pub(crate) aborted: BTreeMap<Xid, Vec<(Bytes, Holder)>>,
+    pub(crate) aborted: BTreeMap<Xid, Vec<(Bytes, Owner)>>,
 }
 
 /// A transaction's means to take keys, within [`crate::Transaction::plan`]. It is also a [`View`].
@@ -48,7 +48,7 @@ impl<'a, R> Deref for Plan<'a, R> {
 impl<R: ResourceManager> Plan<'_, R> {
     /// Locks `key` and logs what `image` returns, unless the transaction has done so since its last savepoint.
     pub fn save(&self, key: &[u8], image: impl FnOnce() -> Result<Vec<u8>, R::Error>) -> Result<(), R::Error> {
-        let own = self.claim(key)?.filter(|own| !own.bare);
+        let own = self.access(key)?.filter(|own| !own.bare);
         if own.is_some_and(|own| self.chain.borrow().covers(key, own.lsn)) {
             return Ok(());
         }
@@ -62,39 +62,39 @@ impl<R: ResourceManager> Plan<'_, R> {
     /// Locks `key` and logs `image`, even if the key has one, so that a rollback to a savepoint retraces each step.
     #[doc(hidden)]
     pub fn save_step(&self, key: &[u8], image: Vec<u8>) -> Result<(), R::Error> {
-        let is_first = self.claim(key)?.is_none_or(|own| own.bare);
+        let is_first = self.access(key)?.is_none_or(|own| own.bare);
         self.log(key, Some(image), is_first)
     }
 
     /// Locks `key` against other writers, with no image. The key can later be saved.
     pub fn lock(&self, key: &[u8]) -> Result<(), R::Error> {
-        self.claim(key)?.map_or_else(|| self.log(key, None, true), |_| Ok(()))
+        self.access(key)?.map_or_else(|| self.log(key, None, true), |_| Ok(()))
     }
 
     /// Makes sure that `key`'s live data is committed or the transaction's own, without locking it.
     ///
     /// Returns the transaction's own hold on it, if it has one.
     #[doc(hidden)]
-    pub fn claim(&self, key: &[u8]) -> Result<Option<Holder>, R::Error> {
-        let Some(holder) = self.holder(key)? else { return Ok(None) };
-        if holder.xid == self.xid() {
-            return Ok(Some(holder));
+    pub fn access(&self, key: &[u8]) -> Result<Option<Owner>, R::Error> {
+        let Some(owner) = self.owner(key)? else { return Ok(None) };
+        if owner.xid == self.xid() {
+            return Ok(Some(owner));
         }
-        self.wait_for(&holder)?;
-        if !holder.has_changed_it() {
+        self.wait_for(&owner)?;
+        if !owner.has_changed_it() {
             return Ok(None);
         }
-        self.obstacles.borrow_mut().aborted.entry(holder.xid).or_default().push((Bytes::copy_from_slice(key), holder));
+        self.obstacles.borrow_mut().aborted.entry(owner.xid).or_default().push((Bytes::copy_from_slice(key), owner));
         Err(Error::Again.into())
     }
 
-    /// Waits for `holder` if it is another transaction, and open.
+    /// Waits for `owner` if it is another transaction, and open.
     #[doc(hidden)]
-    pub fn wait_for(&self, holder: &Holder) -> Result<(), R::Error> {
-        if holder.standing != Standing::Open || holder.xid == self.xid() {
+    pub fn wait_for(&self, owner: &Owner) -> Result<(), R::Error> {
+        if owner.standing != Standing::Open || owner.xid == self.xid() {
             return Ok(());
         }
-        self.obstacles.borrow_mut().open.get_or_insert(holder.xid);
+        self.obstacles.borrow_mut().open.get_or_insert(owner.xid);
         Err(Error::Again.into())
     }
 
@@ -108,7 +108,7 @@ impl<R: ResourceManager> Plan<'_, R> {
 
     /// Whether no savepoint stands between now and when the transaction logged `own`.
     #[doc(hidden)]
-    pub fn is_since_savepoint(&self, own: &Holder) -> bool {
+    pub fn is_since_savepoint(&self, own: &Owner) -> bool {
         self.chain.borrow().is_since_savepoint(own.lsn)
     }
 
@@ -125,7 +125,7 @@ impl<R: ResourceManager> Plan<'_, R> {
 
     /// If the transaction commits, delays its clean-up until that of transaction `other`, whose undo may need what
     /// this one leaves behind. This transaction's keys stay in the index until then. `other` must have ended.
-    pub fn clean_up_after(&self, other: Xid) -> Result<(), R::Error> {
+    pub fn defer_purge_until(&self, other: Xid) -> Result<(), R::Error> {
         self.needs_clean_up();
         let journal = &self.view.core.journal;
         if !journal.logged(self.xid(), |logged| logged.after.contains(&other)) {
@@ -151,7 +151,7 @@ impl<R: ResourceManager> Plan<'_, R> {
 
     /// Gives up a key that the transaction has only locked or annotated.
     pub fn unlock(&self, key: &[u8]) -> Result<(), R::Error> {
-        if self.holder(key)?.is_some_and(|holder| holder.xid == self.xid()) {
+        if self.owner(key)?.is_some_and(|owner| owner.xid == self.xid()) {
             self.view.core.journal.append(self.xid(), Body::Release(Bytes::copy_from_slice(key)))?;
         }
         Ok(())

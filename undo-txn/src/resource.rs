@@ -65,9 +65,9 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
         Ok(())
     }
 
-    /// Durably takes back a temporary change that was announced with [`View::protect`]. It may be repeated.
+    /// Durably takes back a temporary change that was announced with [`View::begin_system_action`]. It may be repeated.
     #[doc(hidden)]
-    fn mend(&self, view: &View<Self>, image: &[u8]) -> Result<(), Self::Error> {
+    fn undo_system_action(&self, view: &View<Self>, image: &[u8]) -> Result<(), Self::Error> {
         let _ = (view, image);
         Ok(())
     }
@@ -110,4 +110,20 @@ pub struct Undo {
     /// knows of changed its keys then. `None` when a live transaction goes back to a savepoint, in which case
     /// every image is restored, strictly from the newest back, and not only each key's oldest.
     pub unattended: Option<std::ops::Range<SystemTime>>,
+}
+
+/// Why a key is being restored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// Its transaction is aborted. Only each key's oldest image is restored, and keys may come in any order.
+    Abort,
+    /// Its transaction goes back to a savepoint. Every image since then is restored, strictly newest first.
+    Savepoint,
+}
+
+impl Undo {
+    /// Why it is being restored.
+    pub fn cause(&self) -> Cause {
+        if self.unattended.is_some() { Cause::Abort } else { Cause::Savepoint }
+    }
 }

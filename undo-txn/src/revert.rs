@@ -13,7 +13,7 @@ use undo_wal::Backwards;
 use crate::engine::{Core, time_of};
 use crate::journal::Journal;
 use crate::view::BURST;
-use crate::{Error, Holder, Phase, Records, ResourceManager, Standing, Undo, View};
+use crate::{ChangeCursor, Error, Owner, Phase, ResourceManager, Standing, Undo, View};
 
 /// How soon to ask again whether an aborted transaction's keys are still in use.
 pub(crate) const IN_USE_RETRY: Duration = Duration::from_millis(5);
@@ -87,19 +87,19 @@ impl<R: ResourceManager> Core<R> {
     /// Has the resource free the space that the transaction's own changes take. One key's failure stops no other's.
     fn reclaim(&self, xid: Xid) -> Result<(), R::Error> {
         let Some(gate) = self.gate(xid) else { return Ok(()) };
-        let (mut records, mut dirty) = (Records::default(), R::Dirty::default());
+        let (mut records, mut dirty) = (ChangeCursor::default(), R::Dirty::default());
         while !records.is_finished() {
             let _gate = gate.lock();
             let unattended = Some(self.journal.logged(xid, |logged| (logged.last_active, logged.undo_began)));
             let unattended = unattended.map(|(stopped, began)| time_of(stopped)..time_of(began));
             self.holding(self.latch.write(), xid, |view| {
                 view.next_changes(&mut records, |key, image| {
-                    if view.holder(key)?.is_some_and(|holder| holder.xid == xid) {
+                    if view.owner(key)?.is_some_and(|owner| owner.xid == xid) {
                         let undo =
                             Undo { xid, key: Bytes::copy_from_slice(key), image, unattended: unattended.clone() };
                         if let Err(error) = self.resource.reclaim(view, &undo, &mut dirty) {
                             tracing::warn!(%xid, %error, "some space cannot be freed ahead of its turn");
-                            view.mend_to(0)?;
+                            view.undo_system_actions(0)?;
                         }
                     }
                     Ok(())
@@ -179,12 +179,12 @@ impl<R: ResourceManager> Core<R> {
         if let Body::Change(change) = body {
             cost += change.image.len() / BYTES_PER_RECORD;
             // I5: a key that a writer has restored since is no longer this transaction's to touch.
-            if change.first && !change.bare && view.holder(&change.key)?.is_some_and(|holder| holder.lsn == lsn) {
+            if change.first && !change.bare && view.owner(&change.key)?.is_some_and(|owner| owner.lsn == lsn) {
                 let undo = Undo { xid, key: change.key, image: change.image, unattended: Some(unattended.clone()) };
                 match view.with_room(|| resource.restore(view, &undo, &mut slice.dirty)) {
                     Err(error) if slice.abandons && !view.has_deferred.get() => {
                         tracing::warn!(%xid, %error, "abandoning a record");
-                        view.mend_to(0)?;
+                        view.undo_system_actions(0)?;
                         resource.salvage(view, &undo, &mut slice.dirty)?;
                     }
                     restored => restored?,
@@ -230,30 +230,30 @@ impl<R: ResourceManager> Core<R> {
     /// does only that, and the writer asks again.
     pub(crate) fn restore_keys(
         &self,
-        owner: Xid,
-        keys: &[(Bytes, Holder)],
+        xid: Xid,
+        keys: &[(Bytes, Owner)],
         go_on: &dyn Fn() -> bool,
     ) -> Result<(), R::Error> {
-        let Some(gate) = self.gate(owner) else { return Ok(()) };
+        let Some(gate) = self.gate(xid) else { return Ok(()) };
         // Until the keys are released, a worker would take them to be its own, and could disturb them.
         let mut is_disturbed = self.ahead_of_workers(|| gate.lock());
-        let still_held = |view: &View<R>, key: &[u8], holder: &Holder| -> Result<bool, R::Error> {
-            Ok(view.holder(key)?.is_some_and(|now| now.lsn == holder.lsn && now.standing == Standing::Aborted))
+        let still_held = |view: &View<R>, key: &[u8], owner: &Owner| -> Result<bool, R::Error> {
+            Ok(view.owner(key)?.is_some_and(|now| now.lsn == owner.lsn && now.standing == Standing::Aborted))
         };
         let mut dirty = R::Dirty::default();
         let mut restore = || -> Result<bool, R::Error> {
-            let unattended = Some(self.begin_undo(owner)?);
+            let unattended = Some(self.begin_undo(xid)?);
             let mut restore_all = |view: &View<R>| {
-                for (key, holder) in keys {
-                    if still_held(view, key, holder)? {
-                        let (key, image, unattended) = (key.clone(), view.image(holder)?, unattended.clone());
-                        self.resource.restore(view, &Undo { xid: owner, key, image, unattended }, &mut dirty)?;
+                for (key, owner) in keys {
+                    if still_held(view, key, owner)? {
+                        let (key, image, unattended) = (key.clone(), view.image(owner)?, unattended.clone());
+                        self.resource.restore(view, &Undo { xid, key, image, unattended }, &mut dirty)?;
                     }
                 }
                 Ok(())
             };
             // A second try starts from the first key: one that failed halfway may have disturbed those before it.
-            let has_deferred = self.exclusively(owner, |view| match view.with_room(|| restore_all(view)) {
+            let has_deferred = self.exclusively(xid, |view| match view.with_room(|| restore_all(view)) {
                 Err(_) if view.has_deferred.get() => Ok(true),
                 restored => restored.map(|()| false),
             })?;
@@ -262,10 +262,10 @@ impl<R: ResourceManager> Core<R> {
             }
             // I5. The release needs no flush: it precedes the writer's own record, which gets one.
             self.resource.sync(std::mem::take(&mut dirty))?;
-            self.exclusively(owner, |view| {
-                for (key, holder) in keys {
-                    if still_held(view, key, holder)? {
-                        self.journal.append(owner, Body::Release(key.clone()))?;
+            self.exclusively(xid, |view| {
+                for (key, owner) in keys {
+                    if still_held(view, key, owner)? {
+                        self.journal.append(xid, Body::Release(key.clone()))?;
                     }
                 }
                 Ok(false)
@@ -281,7 +281,7 @@ impl<R: ResourceManager> Core<R> {
             }
             Ok(())
         });
-        restored.map_err(|error| Error::RevertFailed { xid: owner, cause: error.to_string() }.into())
+        restored.map_err(|error| Error::RevertFailed { xid, cause: error.to_string() }.into())
     }
 
     /// Logs when undo began, if it has not yet. Call it with the transaction's gate held.

@@ -190,32 +190,32 @@ impl<R: ResourceManager> Transaction<R> {
     ) -> Result<T, R::Error> {
         self.guarded(|this| {
             this.flush()?;
-            this.apply_unflushed(change)
+            this.change_latched(change)
         })
     }
 
     /// Like [`Transaction::apply`], for a change that needs no undo if the power fails first, because it lies
     /// within something that the transaction has made. The images logged so far outlive only the process.
     #[doc(hidden)]
-    pub fn apply_within_own<T>(
+    pub fn apply_unflushed<T>(
         &mut self,
         change: impl FnOnce(&View<R>, &mut R::Dirty) -> Result<T, R::Error>,
     ) -> Result<T, R::Error> {
         self.guarded(|this| {
-            this.keep_alive()?;
+            this.heartbeat()?;
             this.core.journal.wal.write_out().map_err(Error::from)?;
-            this.apply_unflushed(change)
+            this.change_latched(change)
         })
     }
 
-    /// A call for another thread, which syncs the images that [`Transaction::apply_within_own`] has left unflushed.
+    /// A call for another thread, which syncs the images that [`Transaction::apply_unflushed`] has left unflushed.
     #[doc(hidden)]
     pub fn log_syncer(&self) -> impl Fn() -> Result<(), Error> + Send + use<R> {
         let core = self.core.clone();
         move || Ok(core.journal.wal.sync_written()?)
     }
 
-    fn apply_unflushed<T>(
+    fn change_latched<T>(
         &mut self,
         change: impl FnOnce(&View<R>, &mut R::Dirty) -> Result<T, R::Error>,
     ) -> Result<T, R::Error> {
@@ -227,7 +227,7 @@ impl<R: ResourceManager> Transaction<R> {
 
     /// Logs the time if it is due. Call it a few times a second while saved keys change outside of `apply`.
     #[doc(hidden)]
-    pub fn keep_alive(&mut self) -> Result<(), R::Error> {
+    pub fn heartbeat(&mut self) -> Result<(), R::Error> {
         Ok(self.tick()?.map_or(Ok(()), |lsn| self.core.journal.flush_to(lsn)).map_err(Error::from)?)
     }
 

@@ -34,7 +34,7 @@ pub enum Standing {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[doc(hidden)]
-pub struct Holder {
+pub struct Owner {
     /// The transaction.
     pub xid: Xid,
     /// How it stands.
@@ -43,8 +43,8 @@ pub struct Holder {
     pub(crate) bare: bool,
 }
 
-impl Holder {
-    /// Whether the committed state of the key is this holder's before-image, and perhaps not the live data.
+impl Owner {
+    /// Whether the committed state of the key is this owner's before-image, and perhaps not the live data.
     pub fn has_changed_it(&self) -> bool {
         !self.bare && matches!(self.standing, Standing::Open | Standing::Aborted)
     }
@@ -54,7 +54,7 @@ impl Holder {
         !self.bare
     }
 
-    /// Orders holders by when they logged their keys.
+    /// Orders owners by when they logged their keys.
     pub fn sequence(&self) -> u64 {
         self.lsn.get()
     }
@@ -63,7 +63,7 @@ impl Holder {
 /// What the engine knows of a transaction that is not yet forgotten.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct Owner {
+pub struct TransactionInfo {
     /// Where it is in its life.
     pub phase: Phase,
     /// Its last sign of life. One at work gives a sign twice a second.
@@ -72,25 +72,25 @@ pub struct Owner {
     pub undo_began: Option<SystemTime>,
     /// Whether it is prepared, or was before it ended.
     pub was_prepared: bool,
-    /// Whether undo, its own or another's, may still rely on its keys. See [`crate::Plan::clean_up_after`].
+    /// Whether undo, its own or another's, may still rely on its keys. See [`crate::Plan::defer_purge_until`].
     pub serves_undo: bool,
 }
 
 /// A place in a walk down a transaction's changes, which can go on in a later view. See [`View::next_changes`].
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Records {
+pub struct ChangeCursor {
     /// The next record, once the walk has begun.
     next: Option<Option<Lsn>>,
 }
 
-impl Records {
+impl ChangeCursor {
     /// Whether the walk has reached the transaction's first record.
     pub fn is_finished(&self) -> bool {
         self.next == Some(None)
     }
 }
 
-/// The engine while nothing changes but what the holder of the view does.
+/// The engine while nothing changes but what the owner of the view does.
 pub struct View<'a, R> {
     pub(crate) core: &'a Core<R>,
     xid: Xid,
@@ -122,39 +122,39 @@ impl<'a, R: ResourceManager> View<'a, R> {
 
     /// What a reader must use in place of `key`'s live data, if another transaction has changed it.
     pub fn before_image(&self, key: &[u8]) -> Result<Option<Bytes>, R::Error> {
-        let holder = self.holder(key)?.filter(|holder| holder.xid != self.xid && holder.has_changed_it());
-        holder.map(|holder| self.image(&holder)).transpose()
+        let owner = self.owner(key)?.filter(|owner| owner.xid != self.xid && owner.has_changed_it());
+        owner.map(|owner| self.image(&owner)).transpose()
     }
 
     /// Who last logged `key`.
     #[doc(hidden)]
-    pub fn holder(&self, key: &[u8]) -> Result<Option<Holder>, R::Error> {
-        Ok(self.core.journal.with_index(|index| index.get(key))?.and_then(|entry| self.holder_of(entry)))
+    pub fn owner(&self, key: &[u8]) -> Result<Option<Owner>, R::Error> {
+        Ok(self.core.journal.with_index(|index| index.get(key))?.and_then(|entry| self.owner_of(entry)))
     }
 
-    /// The first `limit` keys from `from` on that start with `prefix` and whose holder `wanted` accepts, in order.
+    /// The first `limit` keys from `from` on that start with `prefix` and whose owner `wanted` accepts, in order.
     #[doc(hidden)]
     pub fn scan(
         &self,
         prefix: &[u8],
         from: &[u8],
         limit: usize,
-        wanted: impl Fn(&Holder) -> bool,
-    ) -> Result<Vec<(Bytes, Holder)>, R::Error> {
-        let pick = |entry| self.holder_of(entry).filter(&wanted);
+        wanted: impl Fn(&Owner) -> bool,
+    ) -> Result<Vec<(Bytes, Owner)>, R::Error> {
+        let pick = |entry| self.owner_of(entry).filter(&wanted);
         Ok(self.core.journal.with_index(|index| index.scan(prefix, from, limit, pick))?)
     }
 
     /// Like [`View::scan`], but also gives keys that nobody holds any more, so that it reads `limit` keys at most.
-    pub fn scan_all(&self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<(Bytes, Option<Holder>)>, R::Error> {
-        let pick = |entry| Some(self.holder_of(entry));
+    pub fn scan_all(&self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<(Bytes, Option<Owner>)>, R::Error> {
+        let pick = |entry| Some(self.owner_of(entry));
         Ok(self.core.journal.with_index(|index| index.scan(prefix, from, limit, pick))?)
     }
 
     /// What is known of transaction `xid`, unless it is forgotten.
-    pub fn owner(&self, xid: Xid) -> Option<Owner> {
+    pub fn transaction(&self, xid: Xid) -> Option<TransactionInfo> {
         let table = self.core.journal.table.lock();
-        table.txns.get(&xid).map(|txn| Owner {
+        table.txns.get(&xid).map(|txn| TransactionInfo {
             phase: txn.phase,
             last_active: time_of(txn.logged.last_active),
             undo_began: (txn.logged.undo_began > 0).then(|| time_of(txn.logged.undo_began)),
@@ -185,12 +185,12 @@ impl<'a, R: ResourceManager> View<'a, R> {
         Error::Again.into()
     }
 
-    /// The holder's oldest image of its key.
+    /// The owner's oldest image of its key.
     #[doc(hidden)]
-    pub fn image(&self, holder: &Holder) -> Result<Bytes, R::Error> {
-        match self.core.journal.read_link(holder.xid, holder.lsn)? {
+    pub fn image(&self, owner: &Owner) -> Result<Bytes, R::Error> {
+        match self.core.journal.read_link(owner.xid, owner.lsn)? {
             (Body::Change(change), _) => Ok(change.image),
-            _ => Err(Error::Damaged(format!("the index entry for transaction {}", holder.xid)).into()),
+            _ => Err(Error::Damaged(format!("the index entry for transaction {}", owner.xid)).into()),
         }
     }
 
@@ -201,10 +201,10 @@ impl<'a, R: ResourceManager> View<'a, R> {
 
     /// Announces a temporary change that belongs to no transaction, such as lifting a permission.
     ///
-    /// `image` is made durable. [`ResourceManager::mend`] receives it at [`View::mend_to`] with the returned mark,
+    /// `image` is made durable. [`ResourceManager::undo_system_action`] receives it at [`View::undo_system_actions`] with the returned mark,
     /// when the view ends, or after a crash, so nobody else ever sees the change.
     #[doc(hidden)]
-    pub fn protect(&self, image: &[u8]) -> Result<usize, R::Error> {
+    pub fn begin_system_action(&self, image: &[u8]) -> Result<usize, R::Error> {
         if !self.exclusive {
             self.wants_exclusive.set(true);
             return Err(Error::Again.into());
@@ -217,19 +217,19 @@ impl<'a, R: ResourceManager> View<'a, R> {
 
     /// The image of the newest temporary change that is still in force.
     #[doc(hidden)]
-    pub fn protected(&self) -> Option<Bytes> {
+    pub fn system_action(&self) -> Option<Bytes> {
         self.core.journal.table.lock().protected.last().cloned()
     }
 
     /// Takes back the temporary changes from `mark` on, newest first.
     #[doc(hidden)]
-    pub fn mend_to(&self, mark: usize) -> Result<(), R::Error> {
+    pub fn undo_system_actions(&self, mark: usize) -> Result<(), R::Error> {
         loop {
             let (image, depth) = match &self.core.journal.table.lock().protected[..] {
                 [rest @ .., image] if rest.len() >= mark => (image.clone(), rest.len() as u32),
                 _ => return Ok(()),
             };
-            self.core.resource.mend(self, &image)?;
+            self.core.resource.undo_system_action(self, &image)?;
             // Flushed, or a crash could mend it again over what someone has done since.
             let lsn = self.core.append_urgently(Xid::NONE, Body::Mended(depth))?;
             self.core.journal.flush_to(lsn).map_err(Error::from)?;
@@ -241,7 +241,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
         let mut has_tried = false;
         self.core.with_room(|| {
             if std::mem::replace(&mut has_tried, true) {
-                self.mend_to(0)?;
+                self.undo_system_actions(0)?;
             }
             attempt()
         })
@@ -249,7 +249,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
 
     /// Shows `visit` the key and image of each key that this view's transaction has changed, newest first.
     pub fn changes(&self, mut visit: impl FnMut(&[u8], Bytes) -> Result<(), R::Error>) -> Result<(), R::Error> {
-        let mut records = Records::default();
+        let mut records = ChangeCursor::default();
         while !records.is_finished() {
             self.next_changes(&mut records, &mut visit)?;
         }
@@ -259,7 +259,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
     /// Does a short part of [`View::changes`], from where `records` stands. A change whose `visit` fails comes again.
     pub fn next_changes(
         &self,
-        records: &mut Records,
+        records: &mut ChangeCursor,
         mut visit: impl FnMut(&[u8], Bytes) -> Result<(), R::Error>,
     ) -> Result<(), R::Error> {
         let next = records.next.get_or_insert_with(|| self.core.journal.logged(self.xid, |logged| logged.head));
@@ -281,7 +281,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
         Ok(())
     }
 
-    fn holder_of(&self, entry: Entry) -> Option<Holder> {
+    fn owner_of(&self, entry: Entry) -> Option<Owner> {
         let table = self.core.journal.table.lock();
         let txn = table.txns.get(&entry.xid)?;
         let standing = match txn.phase {
@@ -290,6 +290,6 @@ impl<'a, R: ResourceManager> View<'a, R> {
             Phase::Aborted => Standing::Restored,
             _ => Standing::Ended,
         };
-        Some(Holder { xid: entry.xid, standing, lsn: entry.lsn, bare: entry.bare })
+        Some(Owner { xid: entry.xid, standing, lsn: entry.lsn, bare: entry.bare })
     }
 }

@@ -44,7 +44,7 @@ impl ResourceManager for NoFiles {
         Err(Error::Busy)
     }
 
-    fn mend(&self, _: &View<Self>, _: &[u8]) -> Result<()> {
+    fn undo_system_action(&self, _: &View<Self>, _: &[u8]) -> Result<()> {
         Err(Error::Busy)
     }
 }

@@ -20,7 +20,7 @@ impl Planner<'_> {
         let extents = match change {
             Change::Mode(_) if obj.stat.kind == FileType::Symlink => return errno(Errno::LOOP),
             Change::Owner(_, Some(gid)) if gid != obj.stat.gid && !self.files().disk.may_use_group(obj.stat.gid) => {
-                self.claim(Key::Object(obj.id()))?;
+                self.access(Key::Object(obj.id()))?;
                 // Undo could not give it back to its group.
                 return errno(Errno::PERM);
             }
@@ -41,7 +41,7 @@ impl Planner<'_> {
         if obj.is_dir() && !is_dated {
             self.outwait_users(obj)?;
         }
-        let own = self.claim_to_change(Key::Object(obj.id()))?.filter(|own| own.has_image());
+        let own = self.access_to_change(Key::Object(obj.id()))?.filter(|own| own.has_image());
         let first = own.map(|own| self.plan.image(&own)).transpose()?;
         let first = first.as_deref().map(ObjectImage::decode).transpose()?.map(|first| first.state);
         let is_made = matches!(first, Some(State::Made { .. }));
@@ -87,7 +87,7 @@ impl Planner<'_> {
             None => return self.plan.save_step(&key, image(self.tree.attributes(obj)?)),
             Some(State::Was(_, Some(first))) if !first.covers(touched) => {
                 let later = Key::Attributes { id: obj.id(), xid: self.plan.xid(), touched }.encode();
-                if self.plan.holder(&later)?.is_none() {
+                if self.plan.owner(&later)?.is_none() {
                     self.plan.save_step(&later, some_attributes().map(|attributes| attributes.encode())?)?;
                 }
             }
@@ -100,7 +100,7 @@ impl Planner<'_> {
     pub(super) fn aborted_writers(&self, obj: &Obj) -> Result<Vec<Xid>> {
         let mut writers = Vec::new();
         for noter in if self.plan.has_aborted() { self.tree.noters(obj.id())? } else { Vec::new() } {
-            let is_aborted = self.plan.owner(noter.xid).is_some_and(|owner| owner.phase == Phase::Aborted);
+            let is_aborted = self.plan.transaction(noter.xid).is_some_and(|txn| txn.phase == Phase::Aborted);
             writers
                 .extend((is_aborted && self.tree.has_role(obj.id(), noter.xid, Role::Written)?).then_some(noter.xid));
         }
@@ -115,9 +115,9 @@ impl Planner<'_> {
         let writers = self.aborted_writers(obj)?;
         for &xid in &writers {
             if self.tree.is_edited_since_handover(xid, obj)? {
-                self.claim_contents(obj, 0..u64::MAX)?;
+                self.access_contents(obj, 0..u64::MAX)?;
             }
-            self.plan.clean_up_after(xid)?;
+            self.plan.defer_purge_until(xid)?;
         }
         Ok(!writers.is_empty())
     }

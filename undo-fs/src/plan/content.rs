@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use undo_txn::{Holder, Standing};
+use undo_txn::{Owner, Standing};
 
 use super::planner::{Cursor, Planner};
 use super::step::Step;
@@ -23,7 +23,7 @@ fn blocks(range: Range<u64>) -> impl Iterator<Item = u64> {
 }
 
 /// The first error, after all have been tried: an aborted transaction's keys are then restored together.
-fn all(claims: impl Iterator<Item = Result<Option<Holder>>>) -> Result<()> {
+fn all(claims: impl Iterator<Item = Result<Option<Owner>>>) -> Result<()> {
     claims.map(|claim| claim.map(drop)).reduce(Result::and).unwrap_or(Ok(()))
 }
 
@@ -40,8 +40,8 @@ impl Planner<'_> {
         let start = offset.map_or(obj.stat.size, |offset| offset + cursor.done);
         let range = start..start + part.len() as u64;
         let keys = blocks(range.clone()).map(|block| Key::Block(obj.id(), block));
-        all(std::iter::once(Key::Object(obj.id())).chain(keys).map(|key| self.claim(key)))?;
-        self.claim_contents(obj, obj.stat.size.min(start)..range.end)?;
+        all(std::iter::once(Key::Object(obj.id())).chain(keys).map(|key| self.access(key)))?;
+        self.access_contents(obj, obj.stat.size.min(start)..range.end)?;
         let file = Obj { node: obj.node.open(true)?, ..obj.clone() };
         if part.is_empty() {
             return Ok(None);
@@ -55,9 +55,9 @@ impl Planner<'_> {
 
     /// Logs only the blocks that hold data, so a sparse file costs what it stores.
     pub(super) fn truncate<'o>(&self, obj: &Obj, length: u64, cursor: &mut Cursor) -> Result<Option<Step<'o>>> {
-        self.claim(Key::Object(obj.id()))?;
+        self.access(Key::Object(obj.id()))?;
         if cursor.done == 0 {
-            self.claim_contents(obj, length.min(obj.stat.size)..length.max(obj.stat.size))?;
+            self.access_contents(obj, length.min(obj.stat.size)..length.max(obj.stat.size))?;
         }
         let file = Obj { node: obj.node.open(true)?, ..obj.clone() };
         if !self.save_metadata(obj, &[Extent::Content])? && length < obj.stat.size {
@@ -77,8 +77,8 @@ impl Planner<'_> {
         let is_content = *extent == Extent::Content && obj.stat.kind == FileType::File;
         let extent = if *extent == Extent::Content && !is_content { &Extent::Time } else { extent };
         if is_content && cursor.done == 0 {
-            self.claim(Key::Object(obj.id()))?;
-            self.claim_contents(obj, 0..u64::MAX)?;
+            self.access(Key::Object(obj.id()))?;
+            self.access_contents(obj, 0..u64::MAX)?;
         }
         let is_fresh = self.save_metadata(obj, std::slice::from_ref(extent))?;
         if !is_content || is_fresh {
@@ -86,7 +86,7 @@ impl Planner<'_> {
         }
         let reader = self.reader(obj)?;
         let note = Key::Note { id: obj.id(), xid: self.plan.xid(), role: Role::Exposed, place: obj.trail.place() };
-        let own = self.claim(note)?;
+        let own = self.access(note)?;
         if !own.is_some_and(|own| self.plan.is_since_savepoint(&own)) {
             let is_exposed = self.is_exposed(obj)?;
             // After the first time, only a savepoint needs the contents again.
@@ -112,25 +112,25 @@ impl Planner<'_> {
     }
 
     /// Has what an aborted transaction changed in `range` restored, without a look at each block.
-    pub(super) fn claim_contents(&self, obj: &Obj, range: Range<u64>) -> Result<()> {
+    pub(super) fn access_contents(&self, obj: &Obj, range: Range<u64>) -> Result<()> {
         const AT_ONCE: usize = 1024;
         let Some(first) = blocks(range.clone()).next() else { return Ok(()) };
         if self.aborted_writers(obj)?.is_empty() {
             return Ok(());
         }
-        let is_aborted = |holder: &Holder| holder.standing == Standing::Aborted;
+        let is_aborted = |owner: &Owner| owner.standing == Standing::Aborted;
         let (from, end) = (Key::Block(obj.id(), first).encode(), Key::Block(obj.id(), range.end).encode());
         let blocks = self.plan.scan(&key::blocks_of(obj.id()), &from, AT_ONCE, is_aborted)?;
         let blocks = blocks.into_iter().map(|(key, _)| key).filter(|key| key[..] < end[..]);
         let holes = self.tree.holes(obj.id(), first..range.end, AT_ONCE, is_aborted)?.into_iter().map(|(_, key)| key);
-        all(blocks.chain(holes).map(|key| self.plan.claim(&key)))
+        all(blocks.chain(holes).map(|key| self.plan.access(&key)))
     }
 
     /// Logs a batch's worth of the file from `offset`: each block of data, and each hole as one. Returns where it ends.
     ///
     /// No first image of a hole covers one of a block that has other contents, so they can be restored in any order.
     fn save_part(&self, obj: &Obj, reader: &Handle, mut offset: u64, is_exposed: bool) -> Result<u64> {
-        let (id, is_own) = (obj.id(), |holder: &Holder| holder.xid == self.plan.xid());
+        let (id, is_own) = (obj.id(), |owner: &Owner| owner.xid == self.plan.xid());
         let start = self.plan.logged_bytes();
         for _ in 0..CHUNK / BLOCK {
             if offset >= END || self.plan.logged_bytes() - start >= CHUNK {

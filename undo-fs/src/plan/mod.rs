@@ -126,7 +126,7 @@ impl Driver<'_> {
             written = dirty.is_crowded(&*tree.files.disk).then(|| dirty.take_written());
             Ok(Ok(()))
         };
-        let applied = if needs_flush { self.txn.apply(change) } else { self.txn.apply_within_own(change) };
+        let applied = if needs_flush { self.txn.apply(change) } else { self.txn.apply_unflushed(change) };
         let logged = if intents.is_empty() || applied.is_err() {
             Ok(())
         } else {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use rustix::io::Errno;
-use undo_txn::{Holder, Xid};
+use undo_txn::{Owner, Xid};
 
 use super::planner::{Cursor, Planner};
 use super::step::{NewFile, Step};
@@ -35,10 +35,10 @@ impl Planner<'_> {
         if obj.id() == Id::ROOT {
             return errno(Errno::BUSY);
         }
-        self.claim_to_change(Key::Object(obj.id()))?;
+        self.access_to_change(Key::Object(obj.id()))?;
         let (id, xid) = (obj.id(), self.plan.xid());
         for by in self.seekers(obj)? {
-            self.plan.clean_up_after(by)?;
+            self.plan.defer_purge_until(by)?;
             // Whoever moves one of these directories moves `obj` with it.
             for dir in to.iter().flat_map(|to| to.dir.trail.ancestry()).take_while(|dir| dir.id != Id::ROOT) {
                 self.plan.lock(&Key::Sought { id: dir.id, xid, by }.encode())?;
@@ -57,7 +57,7 @@ impl Planner<'_> {
         let others = self.outwait_users(obj)?.into_iter().map(|user| user.xid);
         let mut seekers = Vec::new();
         for user in others.chain(obj.is_dir().then(|| self.plan.xid())) {
-            seekers.extend(self.plan.owner(user).is_some_and(|owner| owner.serves_undo).then_some(user));
+            seekers.extend(self.plan.transaction(user).is_some_and(|txn| txn.serves_undo).then_some(user));
             let notes = if obj.is_dir() {
                 self.plan.scan(&key::seekers_by(obj.id(), user), &[], usize::MAX, |_| true)?
             } else {
@@ -65,7 +65,7 @@ impl Planner<'_> {
             };
             for (note, _) in notes {
                 if let Key::Sought { by, .. } = decode_key(&note)? {
-                    seekers.extend(self.plan.owner(by).map(|_| by));
+                    seekers.extend(self.plan.transaction(by).map(|_| by));
                 }
             }
         }
@@ -165,7 +165,7 @@ impl Planner<'_> {
         let dir = self.callers_directory(split, parent)?;
         let place = dir.slot(split.name);
         // Anything else has a past that undo must keep.
-        if self.plan.holder(&self.intent(place))?.is_none() {
+        if self.plan.owner(&self.intent(place))?.is_none() {
             return Err(crate::Error::Invalid("it was not announced"));
         }
         self.log_made_at(place, id, is_dir)?;
@@ -226,16 +226,16 @@ impl Planner<'_> {
     }
 
     fn must_be_empty(&self, dir: &Obj) -> Result<()> {
-        self.must_be_settled(&key::slots_of(dir.id()))?;
-        self.claim(Key::Object(dir.id()))?;
+        self.must_not_be_pending(&key::slots_of(dir.id()))?;
+        self.access(Key::Object(dir.id()))?;
         self.outwait_users(dir)?;
-        let is_undone = |holder: &Holder| self.tree.is_anothers_change(holder);
+        let is_undone = |owner: &Owner| self.tree.is_anothers_change(owner);
         let has_no_entry = || {
             dir.all_names(|name| {
-                Ok(self.plan.holder(&Key::Slot(dir.slot(name)).encode())?.is_some_and(|it| is_undone(&it)))
+                Ok(self.plan.owner(&Key::Slot(dir.slot(name)).encode())?.is_some_and(|it| is_undone(&it)))
             })
         };
-        let held_one = |_: Key, holder: &Holder| Ok(SlotImage::decode(&self.plan.image(holder)?)?.occupant);
+        let held_one = |_: Key, owner: &Owner| Ok(SlotImage::decode(&self.plan.image(owner)?)?.occupant);
         let slots = key::slots_of(dir.id());
         if !self.tree.insist(&[dir], has_no_entry)?
             || self.plan.has_aborted() && self.tree.find_key(&slots, &slots, is_undone, held_one)?.is_some()

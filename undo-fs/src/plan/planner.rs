@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use foldhash::HashSet;
-use undo_txn::{Holder, Plan};
+use undo_txn::{Owner, Plan};
 
 use super::parents::Parents;
 use super::step::{Change, Step};
@@ -47,7 +47,7 @@ impl Guide for Planner<'_> {
     }
 
     fn child(&self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
-        self.claim(Key::Slot(dir.slot(name)))?;
+        self.access(Key::Slot(dir.slot(name)))?;
         match dir.lookup(name)? {
             Some(obj) if obj.node.settle()? => dir.lookup(name),
             found => Ok(found),
@@ -55,7 +55,7 @@ impl Guide for Planner<'_> {
     }
 
     fn pass(&self, obj: &Obj) -> Result<()> {
-        self.claim(Key::Object(obj.id()))?;
+        self.access(Key::Object(obj.id()))?;
         if obj.is_dir() && obj.id() != Id::ROOT && crate::home::is_root(obj) {
             return Err(Error::OutsideRoot("a directory on the way is a root with a store of its own"));
         }
@@ -118,20 +118,20 @@ impl<'a> Planner<'a> {
     }
 
     /// Fails, which ends the batch, if an earlier operation of it is going to change `key`.
-    pub(super) fn must_be_settled(&self, key: &[u8]) -> Result<()> {
+    pub(super) fn must_not_be_pending(&self, key: &[u8]) -> Result<()> {
         if self.pending.borrow().contains(key) { Err(undo_txn::Error::Again.into()) } else { Ok(()) }
     }
 
-    /// [`Planner::claim`], for a key whose live data a change builds on.
-    pub(super) fn claim_to_change(&self, key: Key) -> Result<Option<Holder>> {
-        let own = self.claim(key)?;
+    /// [`Planner::access`], for a key whose live data a change builds on.
+    pub(super) fn access_to_change(&self, key: Key) -> Result<Option<Owner>> {
+        let own = self.access(key)?;
         self.undone.map_or(Ok(()), |undone| undone.check(key)).map(|()| own)
     }
 
-    pub(super) fn claim(&self, key: Key) -> Result<Option<Holder>> {
+    pub(super) fn access(&self, key: Key) -> Result<Option<Owner>> {
         let key = key.encode();
-        self.must_be_settled(&key)?;
-        self.plan.claim(&key)
+        self.must_not_be_pending(&key)?;
+        self.plan.access(&key)
     }
 
     pub(super) fn note(&self, id: Id, role: Role, place: Place) -> Result<()> {
@@ -139,7 +139,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Waits for the open transactions that use `obj`. Returns the others that have used it.
-    pub(super) fn outwait_users(&self, obj: &Obj) -> Result<Vec<Holder>> {
+    pub(super) fn outwait_users(&self, obj: &Obj) -> Result<Vec<Owner>> {
         let mut users = self.tree.noters(obj.id())?;
         users.retain(|user| user.xid != self.plan.xid());
         users.iter().try_for_each(|user| self.plan.wait_for(user))?;
@@ -156,7 +156,7 @@ impl<'a> Planner<'a> {
     ) -> Result<()> {
         let key = Key::Slot(place).encode();
         if let Some(undone) = self.undone {
-            self.plan.claim(&key)?;
+            self.plan.access(&key)?;
             undone.check(Key::Slot(place))?;
         }
         self.plan.needs_clean_up();
@@ -171,7 +171,7 @@ impl<'a> Planner<'a> {
 
     /// Whether the transaction has made the object since its last savepoint, so that it needs no images.
     pub(super) fn is_fresh(&self, id: Id) -> Result<bool> {
-        let own = self.plan.claim(&Key::Object(id).encode())?;
+        let own = self.plan.access(&Key::Object(id).encode())?;
         Ok(own.is_some_and(|own| self.plan.is_since_savepoint(&own)) && self.tree.has_made(id)?)
     }
 
@@ -185,7 +185,7 @@ impl<'a> Planner<'a> {
 
     fn lock(&self, target: &Target) -> Result<()> {
         if let Some(obj) = &target.found {
-            self.claim(Key::Object(obj.id()))?;
+            self.access(Key::Object(obj.id()))?;
             self.plan.lock(&Key::Object(obj.id()).encode())?;
         }
         self.plan.lock(&Key::Slot(target.place()).encode())

@@ -1,6 +1,6 @@
 //! The last passes over what a transaction has changed, before it is decided.
 
-use undo_txn::{Records, ResourceManager, Transaction};
+use undo_txn::{ChangeCursor, ResourceManager, Transaction};
 
 use super::planner::Planner;
 use crate::dirty::Dirty;
@@ -25,10 +25,10 @@ fn changed_object(tree: &Tree, key: &[u8], image: &[u8]) -> Result<Option<(Obj, 
     })
 }
 
-/// Records the state that the transaction leaves each object in. A later difference is then known to be another
+/// ChangeCursor the state that the transaction leaves each object in. A later difference is then known to be another
 /// program's, whenever it comes.
 pub(crate) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
-    let (mut records, mut newest_unhashed) = (Records::default(), Timestamp::default());
+    let (mut records, mut newest_unhashed) = (ChangeCursor::default(), Timestamp::default());
     while !records.is_finished() {
         txn.plan(|plan| {
             let planner = Planner::new(plan);
@@ -36,7 +36,7 @@ pub(crate) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
             plan.next_changes(&mut records, |key, image| {
                 let Some((obj, is_written)) = changed_object(tree, key, &image)? else { return Ok(()) };
                 // An earlier transaction's undo must not change the file after it is sealed.
-                planner.claim_contents(&obj, 0..u64::MAX)?;
+                planner.access_contents(&obj, 0..u64::MAX)?;
                 let hash = (is_written && obj.stat.size <= MAX_HASHED).then(|| tree.hash(&obj)).transpose()?;
                 // Reading may have lifted the mode, which moves the ctime.
                 let (attributes, ctime) = (tree.attributes(&obj)?, obj.node.stat()?.ctime);
@@ -58,7 +58,7 @@ pub(crate) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
 /// Syncs each file that the transaction has made or written. It is for files that a command has written, where a sync
 /// of the whole filesystem does not report their errors.
 pub(crate) fn sync_each_file(txn: &mut Transaction<Files>) -> Result<()> {
-    let mut records = Records::default();
+    let mut records = ChangeCursor::default();
     while !records.is_finished() {
         let mut dirty = Dirty::default();
         let walked = txn.read(|view| {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use undo_txn::Undo;
+use undo_txn::{Cause, Undo};
 
 use crate::attributes::Attributes;
 use crate::dirty::Dirty;
@@ -14,7 +14,7 @@ use crate::{FileType, Result};
 
 impl Tree<'_> {
     pub(super) fn restore_object(&self, id: Id, image: ObjectImage, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
-        let is_retrace = undo.unattended.is_none();
+        let is_retrace = undo.cause() == Cause::Savepoint;
         let State::Was(was, touched) = &image.state else {
             // The purge of an aborted transaction rescues what others have put in its directories.
             let is_left = is_retrace && image.state == (State::Made { is_dir: true });
@@ -69,7 +69,7 @@ impl Tree<'_> {
         undo: &Undo,
         dirty: &mut Dirty,
     ) -> Result<()> {
-        let own = self.own_image(Key::Object(id))?.filter(|_| undo.unattended.is_some());
+        let own = self.own_image(Key::Object(id))?.filter(|_| undo.cause() == Cause::Abort);
         let own = own.as_deref().map(ObjectImage::decode).transpose()?;
         if let Some(ObjectImage { state: State::Made { .. }, .. }) = own {
             return Ok(());
@@ -80,7 +80,7 @@ impl Tree<'_> {
             None => self.locate_along(id, own.as_ref().map(|own| own.place).as_slice())?,
         };
         let Some(obj) = obj.filter(|obj| obj.stat.nlink > 0) else { return self.salvage(undo, dirty) };
-        if undo.unattended.is_some() {
+        if undo.cause() == Cause::Abort {
             self.keep_edit(&obj, dirty)?;
         }
         let file = if last.is_some() { obj } else { self.open_to_write(&obj)? };
@@ -90,7 +90,7 @@ impl Tree<'_> {
             Some(State::Was(was, touched)) => {
                 self.undone(undo.xid, id, &was, touched, present.clone())?.size.max(present.size)
             }
-            _ if undo.unattended.is_none() => u64::MAX,
+            _ if undo.cause() == Cause::Savepoint => u64::MAX,
             // The metadata has been handed to a later transaction, so no image would put it right after a crash.
             _ => self.protect_once(&file, &present).map(|()| present.size)?,
         };
@@ -111,7 +111,7 @@ impl Tree<'_> {
     }
 
     fn protect_once(&self, file: &Obj, present: &Attributes) -> Result<()> {
-        let protected = self.view.protected();
+        let protected = self.view.system_action();
         if protected.as_deref().map(MendImage::decode).transpose()?.is_none_or(|protected| protected.id != file.id()) {
             self.protect(file, present.mode, Some(present.clone()))?;
         }

@@ -9,7 +9,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use undo_txn::{Owner, Xid};
+use undo_txn::{TransactionInfo, Xid};
 
 use crate::attributes::Attributes;
 use crate::dirty::Dirty;
@@ -44,12 +44,12 @@ enum Ctime {
 }
 
 impl Tree<'_> {
-    fn own(&self) -> Result<Owner> {
-        Ok(self.view.owner(self.view.xid()).ok_or(undo_txn::Error::NotPending(self.view.xid()))?)
+    fn own(&self) -> Result<TransactionInfo> {
+        Ok(self.view.transaction(self.view.xid()).ok_or(undo_txn::Error::NotPending(self.view.xid()))?)
     }
 
     /// Whether nothing that has happened so far can count as an edit, nor what undo is about to do.
-    fn is_prompt(&self, own: &Owner) -> bool {
+    fn is_prompt(&self, own: &TransactionInfo) -> bool {
         !own.was_prepared && self.files.disk.now() < own.last_active + GRACE / 2
     }
 
@@ -144,12 +144,12 @@ impl Tree<'_> {
         if is_due { self.view.mark(&Key::Checked(obj.id(), self.view.xid(), mtime).encode()) } else { Ok(()) }
     }
 
-    fn seal(&self, own: &Owner, id: Id) -> Result<Option<Seal>> {
+    fn seal(&self, own: &TransactionInfo, id: Id) -> Result<Option<Seal>> {
         let image = if own.was_prepared { self.logged_image(Key::Seal(id, self.view.xid()))? } else { None };
         image.as_deref().map(Seal::decode).transpose()
     }
 
-    fn ctime(&self, own: &Owner, obj: &Obj) -> Ctime {
+    fn ctime(&self, own: &TransactionInfo, obj: &Obj) -> Ctime {
         let interrupted = own.undo_began.filter(|&began| began < self.files.opened_at);
         if interrupted.is_some_and(|began| obj.stat.ctime >= (began - CLOCK_LAG).into()) {
             Ctime::Touched
@@ -160,7 +160,7 @@ impl Tree<'_> {
 
     fn is_checked(&self, xid: Xid, obj: &Obj, work: Work) -> Result<bool> {
         let any_version = || self.view.scan(&key::checks_by(obj.id(), xid), &[], 1, |_| true);
-        Ok(self.view.holder(&Key::Checked(obj.id(), xid, obj.stat.mtime).encode())?.is_some()
+        Ok(self.view.owner(&Key::Checked(obj.id(), xid, obj.stat.mtime).encode())?.is_some()
             || work == Work::Written(obj.stat.mtime) && !any_version()?.is_empty())
     }
 
@@ -173,10 +173,10 @@ impl Tree<'_> {
     fn last_write(&self, xid: Xid, id: Id) -> Result<SystemTime> {
         let mut last = SystemTime::UNIX_EPOCH;
         for noter in self.noters(id)? {
-            if let Some(owner) = self.view.owner(noter.xid).filter(|owner| noter.xid != xid || !owner.was_prepared)
+            if let Some(txn) = self.view.transaction(noter.xid).filter(|txn| noter.xid != xid || !txn.was_prepared)
                 && (self.has_role(id, noter.xid, Role::Written)? || self.has_role(id, noter.xid, Role::Dated)?)
             {
-                last = last.max(owner.last_active);
+                last = last.max(txn.last_active);
             }
         }
         Ok(last)
@@ -188,7 +188,7 @@ impl Tree<'_> {
         obj.stat.ctime > late && obj.stat.mtime > late && obj.stat.mtime <= self.files.disk.now().into()
     }
 
-    fn differs(&self, own: &Owner, obj: &Obj, work: Work, ctime: Ctime) -> Result<bool> {
+    fn differs(&self, own: &TransactionInfo, obj: &Obj, work: Work, ctime: Ctime) -> Result<bool> {
         let (stat, is_touched) = (&obj.stat, ctime == Ctime::Touched);
         let seal = match work {
             // It has nothing to lose, and undo itself empties new files when the disk is full.

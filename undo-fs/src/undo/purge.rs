@@ -48,7 +48,7 @@ impl Tree<'_> {
         let (stash, xid) = (&self.files.stash, self.view.xid());
         self.files.touch(dirty, [&stash.top]);
         let Some(shelf) = stash.take_shelf(xid)? else { return Ok(true) };
-        let is_undone = self.view.owner(xid).is_none_or(|owner| owner.phase != Phase::Committed);
+        let is_undone = self.view.transaction(xid).is_none_or(|txn| txn.phase != Phase::Committed);
         // Each level has two descriptors open. Three levels reach the entries of a directory in a bin.
         let max_depth = (self.files.disk.handle_budget() / 4).clamp(3, MAX_DEPTH);
         let mut purge = Purge { tree: self, shelf: shelf.clone(), is_undone, max_depth, dirty, go_on };

@@ -2,7 +2,7 @@
 //! there when its own slot's turn comes. Whatever no slot fetches, and the transaction did not make, the purge rescues.
 
 use rustix::io::Errno;
-use undo_txn::{Standing, Undo, Xid};
+use undo_txn::{Cause, Standing, Undo, Xid};
 
 use crate::dirty::Dirty;
 use crate::error::{errno, unless};
@@ -53,7 +53,7 @@ impl Tree<'_> {
         let source = image.occupant.map_or(Ok(None), |id| self.source_of(id, image.moves_to, undo))?;
         let is_lost = image.occupant.is_some() && source.is_none();
         let occupant = occupant.map(|obj| self.origin(&obj, image, undo).map(|origin| (obj, origin))).transpose()?;
-        if undo.unattended.is_some() {
+        if undo.cause() == Cause::Abort {
             let moved = source.iter().map(|(Source::Move(_, obj) | Source::Link(obj))| obj);
             moved.chain(occupant.iter().map(|(obj, _)| obj)).try_for_each(|obj| self.keep_edit(obj, dirty))?;
         }
@@ -61,7 +61,7 @@ impl Tree<'_> {
             (None, _) => {}
             // Undoing a `put`: a program that reads the directory sees one version or the other.
             (Some((occupant, Origin::Made)), Some(Source::Move(from, obj)))
-                if undo.unattended.is_some()
+                if undo.cause() == Cause::Abort
                     && !occupant.is_dir()
                     && !obj.is_dir()
                     && self.files.stash.is_bin(from) =>
@@ -130,14 +130,14 @@ impl Tree<'_> {
     fn source_of(&self, id: Id, moves_to: Option<Place>, undo: &Undo) -> Result<Option<Source>> {
         let mut found = match moves_to {
             // Going back to a savepoint retraces each step.
-            Some(place) if undo.unattended.is_none() => self.held_at(id, place)?,
+            Some(place) if undo.cause() == Cause::Savepoint => self.held_at(id, place)?,
             Some(place) => self.spare_at(id, place)?,
             None => None,
         };
         if found.is_none() {
             found = self.files.stash.fetch(undo.xid, id, Bin::find)?;
         }
-        if found.is_none() && undo.unattended.is_some() {
+        if found.is_none() && undo.cause() == Cause::Abort {
             found = self.find_spare(id)?;
         }
         if found.is_none() {
@@ -178,7 +178,7 @@ impl Tree<'_> {
     }
 
     fn origin(&self, obj: &Obj, image: SlotImage, undo: &Undo) -> Result<Origin> {
-        let is_retrace = undo.unattended.is_none();
+        let is_retrace = undo.cause() == Cause::Savepoint;
         if self.has_made(obj.id())? {
             return Ok(if !is_retrace && self.is_edited(obj)? { Origin::Foreign } else { Origin::Made });
         }
@@ -200,7 +200,7 @@ impl Tree<'_> {
         let is_intended = match self.logged_image(intent(Id::intended(None)))? {
             Some(image) => Id::decode(&image)? == expected,
             // Format 1 has it in the key.
-            None => self.view.holder(&intent(expected).encode())?.is_some(),
+            None => self.view.owner(&intent(expected).encode())?.is_some(),
         };
         Ok(is_intended
             && self.is_born_in_time(obj)?
@@ -219,13 +219,12 @@ impl Tree<'_> {
         let handles = Handles::new(0);
         let Some(inner) = Tree::with_handles(self.view, &handles).directory(inner)? else { return errno(Errno::INVAL) };
         for step in inner.trail.ancestry().take_while(|step| step.id != outer) {
-            let holder = self.view.holder(&Key::Slot(step.place()).encode())?;
-            if let Some(holder) =
-                holder.filter(|holder| holder.standing == Standing::Aborted && holder.has_changed_it())
-                && SlotImage::decode(&self.view.image(&holder)?)?.occupant != Some(step.id)
+            let owner = self.view.owner(&Key::Slot(step.place()).encode())?;
+            if let Some(owner) = owner.filter(|owner| owner.standing == Standing::Aborted && owner.has_changed_it())
+                && SlotImage::decode(&self.view.image(&owner)?)?.occupant != Some(step.id)
                 && let Some((dir, obj)) = self.held_at(step.id, step.place())?
             {
-                return self.park(holder.xid, &dir, &obj, true, dirty);
+                return self.park(owner.xid, &dir, &obj, true, dirty);
             }
         }
         errno(Errno::INVAL)
