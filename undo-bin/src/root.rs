@@ -1,4 +1,8 @@
 //! Which root a command means, and reaching its store: through the daemon, or by opening it.
+//!
+//! Only one process has a store open at a time. If that is a daemon, a command connects to it. Otherwise the command
+//! opens the store itself, and talks to it through the same [`Client`]. Either way the command *drains* before it
+//! exits: it waits until every aborted transaction is undone on disk, so that the next program finds the files right.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -9,11 +13,12 @@ use anyhow::{Context, Result, ensure};
 use undo_fs::{ErrorKind, Options, STORE_DIR, Store};
 use undo_rpc::{Bytes, Client};
 
-use crate::cli::Global;
+use crate::args::Global;
+use crate::exit;
 use crate::output::{self, note, shown};
 use crate::signals::{self, Phase};
-use crate::status;
 
+/// The root that `--root` names, else the nearest directory upward that has a store, else the current one.
 pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
     let nearest = || std::env::current_dir().map(|here| undo_fs::find_root(&here).unwrap_or(here));
     let root = global.root.clone().map_or_else(nearest, Ok).context("cannot find the current directory")?;
@@ -23,7 +28,7 @@ pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
     }
 }
 
-/// `error`, met on the way to the store of `root`, or in its place the permission that is missing.
+/// Explains a failure to reach the store of `root`. If a permission is missing, it names that instead of `error`.
 pub(crate) fn explained(root: &Path, error: impl Into<anyhow::Error>) -> anyhow::Error {
     match undo_fs::explain_denial(root) {
         Some(cause) => anyhow::Error::new(cause).context(format!("{root:?}")),
@@ -38,20 +43,28 @@ pub(crate) fn with_store(global: &Global) -> Result<PathBuf> {
     Ok(root)
 }
 
-/// Opens the store, waiting for any one-shot command that has it. Gives a connection instead if a daemon has it.
-pub(crate) fn open_or_connect(root: &Path, options: &Options) -> Result<Result<Store, Client>> {
+/// How a store was reached.
+pub(crate) enum Access {
+    /// This process has it open.
+    Opened(Store),
+    /// A daemon has it open.
+    ServedByDaemon,
+}
+
+/// Opens the store, unless a daemon serves it. Waits for any other command that has it open.
+pub(crate) fn reach(root: &Path, options: &Options) -> Result<Access> {
     ensure!(
         !undo_exec::is_supervised(root),
         "this is inside `undo-bin run` on {root:?}, whose transaction is open until its command ends"
     );
     let mut has_waited = false;
     loop {
-        if let Some(client) = Client::find(root).map_err(|error| explained(root, error))? {
-            return Ok(Err(client));
+        if Client::find(root).map_err(|error| explained(root, error))?.is_some() {
+            return Ok(Access::ServedByDaemon);
         }
         match options.open(root) {
             Err(error) if error.kind() == ErrorKind::Busy => {}
-            opened => return Ok(Ok(opened?)),
+            opened => return Ok(Access::Opened(opened?)),
         }
         if !std::mem::replace(&mut has_waited, true) {
             note(format_args!("waiting for another process to finish with {root:?}"));
@@ -60,6 +73,24 @@ pub(crate) fn open_or_connect(root: &Path, options: &Options) -> Result<Result<S
             }
         }
     }
+}
+
+/// Rolls back the open transaction, and leaves any failure for the drain that follows to report.
+///
+/// Closing the connection would roll back too, but a drain on another connection could then start before the rollback
+/// does, and miss it.
+pub(crate) fn roll_back_quietly(client: &mut Client) {
+    if let Err(error) = client.rollback(false) {
+        tracing::debug!(%error, "the drain that follows reports what is pending");
+    }
+}
+
+/// What a program finds if it reads the directory directly.
+pub(crate) enum OnDisk {
+    /// No aborted change is left.
+    Current,
+    /// Aborted changes are still there, because their undo fails with this error.
+    UndoPending(anyhow::Error),
 }
 
 /// How a drain has left the directory.
@@ -78,7 +109,7 @@ impl Finished {
     }
 }
 
-/// The store of a one-shot command.
+/// The store, as any command but the daemon holds it.
 pub(crate) struct Root {
     /// Absolute, and free of symlinks.
     pub(crate) path: PathBuf,
@@ -89,21 +120,25 @@ pub(crate) struct Root {
 }
 
 impl Root {
+    /// Opens a root that already has a store.
     pub(crate) fn existing(global: &Global) -> Result<Root> {
         with_store(global).and_then(|_| Root::open(global))
     }
 
-    /// Makes the store if need be, but not the directory.
+    /// Opens a root, and makes its store if there is none. The directory must exist.
     pub(crate) fn open(global: &Global) -> Result<Root> {
         let path = choose(global)?;
         let path = path.canonicalize().with_context(|| format!("{path:?}"))?;
-        let store = open_or_connect(&path, &Options::default().workers(0))?.ok();
+        let store = match reach(&path, &Options::default().workers(0))? {
+            Access::Opened(store) => Some(store),
+            Access::ServedByDaemon => None,
+        };
         let mut root = Root { path, json: global.json, store, rescued_before: HashSet::new() };
         root.rescued_before = root.client()?.status()?.rescued.into_iter().map(|path| path.0).collect();
         Ok(root)
     }
 
-    /// A new session.
+    /// A new connection to the store.
     pub(crate) fn client(&self) -> Result<Client> {
         match &self.store {
             Some(store) => Ok(Client::local(store)),
@@ -111,8 +146,8 @@ impl Root {
         }
     }
 
-    /// Waits until the directory itself is right, with a progress bar on a terminal if that takes long.
-    pub(crate) fn drain(&self) -> Result<()> {
+    /// Waits until all aborted changes are undone on disk, with a progress bar on a terminal if that takes long.
+    fn drain(&self) -> Result<()> {
         signals::begin_drain();
         let (mut client, (done, is_done)) = (self.client()?, mpsc::channel::<()>());
         std::thread::scope(|scope| {
@@ -138,13 +173,15 @@ impl Root {
         })
     }
 
-    /// Drains. The inner error says why the directory still shows aborted changes.
-    pub(crate) fn settle(&self) -> Result<Result<()>> {
-        let drained = self.drain();
-        // A clean-up that fails leaves the directory right.
-        let settled = if drained.is_err() && !self.client()?.status()?.reverting.is_empty() { drained } else { Ok(()) };
+    /// Drains at the start of a command that reads the directory directly.
+    pub(crate) fn drain_before_reading(&self) -> Result<OnDisk> {
+        let on_disk = match self.drain() {
+            Err(cause) if !self.client()?.status()?.reverting.is_empty() => OnDisk::UndoPending(cause),
+            // If nothing is left to revert, it was a purge that failed, and that leaves the files right.
+            _ => OnDisk::Current,
+        };
         signals::enter(Phase::Idle);
-        Ok(settled)
+        Ok(on_disk)
     }
 
     /// Drains, and reports what needs the user's attention.
@@ -161,11 +198,12 @@ impl Root {
             note(format_args!("undo is still pending: {error:#}"));
             note("fix the cause and run `undo-bin recover`, or give up with `undo-bin abandon XID`");
         }
-        let status = if failure.is_some() || !rescued.is_empty() { status::NEEDS_ATTENTION } else { status::DONE };
+        let status = if failure.is_some() || !rescued.is_empty() { exit::NEEDS_ATTENTION } else { exit::DONE };
         Finished { status, rescued, pending }
     }
 
-    /// Notes that the command's own changes are committed or held. A signal then leaves only others' undo pending.
+    /// Tells the signal watchdog that the command's changes are committed or held. An early exit is then a success,
+    /// unless other transactions are waiting for undo.
     pub(crate) fn note_kept(&self) {
         let status = self.client().and_then(|mut client| Ok(client.status()?));
         // The drain that follows reports a failure.
@@ -176,11 +214,11 @@ impl Root {
         });
     }
 
-    /// Finishes, whether or not the command worked.
+    /// Reports `outcome` if it is a failure, drains, and returns the exit status.
     pub(crate) fn conclude(&self, outcome: Result<()>) -> Result<u8> {
         Ok(match outcome.map_err(|error| output::report(&error, self.json)) {
-            Err(status::OUTCOME_UNKNOWN) => status::OUTCOME_UNKNOWN,
-            outcome => self.finish().status.max(outcome.err().unwrap_or(status::DONE)),
+            Err(exit::OUTCOME_UNKNOWN) => exit::OUTCOME_UNKNOWN,
+            outcome => self.finish().status.max(outcome.err().unwrap_or(exit::DONE)),
         })
     }
 }

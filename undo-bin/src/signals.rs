@@ -19,17 +19,17 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level;
 
+use crate::exit;
 use crate::output::{interject, say};
-use crate::status;
 
-/// From a signal to the exit.
+/// The time from a signal to the exit.
 const DEADLINE: Duration = Duration::from_millis(750);
-/// From a signal until a command that ignores it has been killed.
+/// The time from a signal until a command that ignores it has been killed.
 const COMMAND_GRACE: Duration = Duration::from_millis(3300);
-/// From the end of a command that took its time to the exit.
+/// The time allowed for undo after a command has ended, if the command used up the deadline.
 const AFTER_COMMAND: Duration = Duration::from_millis(500);
-/// How long the last words wait for a stream that nobody reads.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+/// How long the exit waits for its message to be written, in case the stream is a full pipe.
+const MESSAGE_TIMEOUT: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_millis(10);
 
 static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
@@ -38,7 +38,7 @@ static PHASE: Mutex<Phase> = Mutex::new(Phase::Idle);
 /// What an exit at this moment would leave behind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
-    /// Nothing of this process's.
+    /// Nothing: this process has made no change.
     Idle,
     /// A command's changes. The command has the signal too, and time to tidy up.
     Command,
@@ -80,7 +80,7 @@ pub(crate) fn begin_drain() {
     }
 }
 
-/// It holds the number of the last signal that was caught, or 0.
+/// The flag that holds the number of the last signal that was caught, or 0.
 pub(crate) fn flag() -> Arc<AtomicUsize> {
     CAUGHT.clone()
 }
@@ -104,7 +104,7 @@ pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
         let mut has_asked = false;
         for signal in signals.forever() {
             main.unpark();
-            // Someone who interrupts their own work at a terminal wants it undone, and can say so if not.
+            // At a terminal, the first Ctrl-C lets the rollback run to its end, and only a second one exits early.
             let is_open = matches!(*PHASE.lock(), Phase::Command | Phase::Working);
             let asks = signal == SIGINT && is_open && !has_asked && io::stderr().is_terminal();
             if !has_asked {
@@ -122,10 +122,11 @@ pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
     thread::Builder::new().name("undo-signals".into()).spawn(watch).map(drop)
 }
 
-/// A signal that is ignored, as under `nohup`, stays so: a command inherits that, and would not a handler.
+/// The signals to catch. One that is ignored, as under `nohup`, is left ignored, so that `run`'s command inherits that.
+/// If it had a handler, `exec` would reset it to the default action.
 fn not_ignored() -> io::Result<Vec<i32>> {
     let status = match std::fs::read("/proc/self/status") {
-        // Opening the store says that it needs `/proc`.
+        // Without `/proc` the store cannot open, and reports that more clearly.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         status => status?,
     };
@@ -153,30 +154,31 @@ fn await_deadline(signal: i32) {
     }
 }
 
-/// A shell stops a script only if its command has died of the signal.
+/// Ends the process by the signal's default action. A shell stops a script only if its command has died that way.
 fn die_of(signal: i32) -> ! {
-    // A container's first process cannot.
+    // The kernel does not apply default actions to process 1, as in a container.
     if !rustix::process::getpid().is_init() {
         let _exits_below = low_level::emulate_default_handler(signal);
     }
     low_level::exit(128 + signal)
 }
 
+/// Says what is left undone, and exits.
 fn leave(program: Program, as_json: bool, signal: i32) -> ! {
-    // It stays locked, so the message stays true.
+    // The lock is held until the exit, so the phase cannot change after the message is chosen.
     let phase = PHASE.lock();
-    let failure = |status| if program == Program::Run { status::RUN_FAILED } else { status };
+    let failure = |status| if program == Program::Run { exit::RUN_FAILED } else { status };
     let (status, kind, text) = match *phase {
         Phase::Idle => die_of(signal),
-        Phase::Serving => (status::DONE, None, "unfinished work resumes at the next start"),
-        Phase::Kept => (status::DONE, None, "the changes are kept, and the next command cleans up"),
+        Phase::Serving => (exit::DONE, None, "unfinished work resumes at the next start"),
+        Phase::Kept => (exit::DONE, None, "the changes are kept, and the next command cleans up"),
         Phase::Deciding => (
-            failure(status::OUTCOME_UNKNOWN),
+            failure(exit::OUTCOME_UNKNOWN),
             Some("outcome_unknown"),
             "the outcome is unknown; run `undo-bin recover`, and look",
         ),
         Phase::Command | Phase::Working | Phase::Undoing => {
-            (failure(status::NEEDS_ATTENTION), Some("cancelled"), "undo is still pending; run `undo-bin recover`")
+            (failure(exit::NEEDS_ATTENTION), Some("cancelled"), "undo is still pending; run `undo-bin recover`")
         }
     };
     let (done, is_done) = mpsc::channel::<()>();
@@ -188,7 +190,7 @@ fn leave(program: Program, as_json: bool, signal: i32) -> ! {
         }
         drop(done);
     });
-    let _said_or_stuck = is_done.recv_timeout(LAST_WORDS);
+    let _said_or_stuck = is_done.recv_timeout(MESSAGE_TIMEOUT);
     low_level::exit(status.into())
 }
 
@@ -206,7 +208,8 @@ impl Read for Interruptible {
         let pause = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
         loop {
             let ready = rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&pause)))?;
-            // Looked at after the wait: the signal may have ended the plan's writer too, halfway through.
+            // The signal may have killed the pipe's writer too. Checking after the wait keeps the early end of the
+            // input from passing for the end of the plan.
             check()?;
             if ready > 0 {
                 return self.0.read(buffer);

@@ -1,4 +1,7 @@
-//! `undo-bin apply`: a plan as one transaction.
+//! `apply`: a plan as one transaction.
+//!
+//! The plan is streamed, so it may be of any size. A plan in a regular file is also read through once beforehand, so
+//! that a mistake in it is reported before anything changes.
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -10,10 +13,9 @@ use rustix::fs::{Mode, OFlags};
 use serde_json::json;
 use undo_rpc::Plan;
 
-use crate::cli::Global;
-use crate::commands::roll_back_quietly;
+use crate::args::Global;
 use crate::output::{self, Usage, count, say, shown};
-use crate::root::{self, Root};
+use crate::root::{self, OnDisk, Root, roll_back_quietly};
 use crate::signals::{self, Interruptible, Phase};
 
 pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<u8> {
@@ -22,13 +24,13 @@ pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<
         let advice = format!("this directory is below the root {chosen:?}; pass --root to say that paths start there");
         return Err(Usage(advice).into());
     }
-    // A typo in a first plan makes no store.
+    // Where there is no store yet, the plan is checked first, so that a bad one leaves no store behind.
     let early = root::with_store(global).is_err().then(|| Input::open(path)).transpose()?;
     let root = Root::open(global)?;
     let work = || {
         // The plan and its sources are read directly, and may lie in the tree.
-        let is_settled = root.settle()?.is_ok();
-        let may_read = |file: &Path| match is_settled || !file.canonicalize()?.starts_with(&root.path) {
+        let is_current = matches!(root.drain_before_reading()?, OnDisk::Current);
+        let may_read = |file: &Path| match is_current || !file.canonicalize()?.starts_with(&root.path) {
             true => Ok(()),
             false => Err(io::Error::other("it may hold aborted changes, since an earlier undo is still pending")),
         };
@@ -39,7 +41,7 @@ pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<
         let mut client = root.client()?;
         client.cancel_when(|| signals::caught().is_some())?;
         signals::try_enter(Phase::Working)?;
-        // However it ends, the undo is left to `finish`, which shows its progress.
+        // A threshold of 0 makes any rollback return at once. `finish` then does the undo, and shows its progress.
         client.begin_with(Some(0), None)?;
         let open_source = |source: &Path| {
             may_read(source)?;
@@ -91,7 +93,7 @@ struct Input {
 }
 
 impl Input {
-    /// A plan that can be read twice is refused for a typo before anything is touched.
+    /// Opens the plan, and checks all of it if it can be read twice.
     fn open(path: &Path) -> Result<Input> {
         if path == "-" {
             return Ok(Input { file: io::stdin().as_fd().try_clone_to_owned()?.into(), checked: None });

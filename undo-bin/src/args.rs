@@ -1,5 +1,6 @@
 //! The commands and their flags.
 
+use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -32,7 +33,7 @@ pub(crate) struct Global {
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
     /// Run a command as one transaction: keep its changes if it succeeds, else undo them
-    Run(crate::run::Run),
+    Run(Run),
     /// Apply a plan as one transaction
     Apply {
         /// A JSON array or JSON Lines of operations; - for standard input
@@ -79,6 +80,28 @@ pub(crate) enum Command {
     },
     /// Print the man page
     Man,
+}
+
+const RUN_HELP: &str = "Only what lies beneath the root is undone. Changes outside it pass through, as does everything \
+                        else that the command does: this is not a sandbox.\n\n\
+                        Exit status: the command's; 128+N if signal N ended it; 126 or 127 if it cannot be executed or \
+                        found; 125 if undo-bin itself failed, or the undo needs attention.";
+
+#[derive(Debug, Args)]
+#[command(after_help = RUN_HELP)]
+pub(crate) struct Run {
+    /// Hold a successful command's changes under this name, for `commit` or `rollback` to decide
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub(crate) hold: Option<String>,
+    /// Run the command, list its changes, and undo them
+    #[arg(long, conflicts_with = "hold")]
+    pub(crate) dry_run: bool,
+    /// Kill the processes that a successful command leaves running, instead of waiting for them
+    #[arg(long)]
+    pub(crate) kill_leftovers: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub(crate) command: Vec<OsString>,
 }
 
 #[derive(Debug, Args)]

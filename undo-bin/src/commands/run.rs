@@ -1,6 +1,9 @@
-//! `undo-bin run`: a command inside a transaction.
+//! `run`: a command inside a transaction.
+//!
+//! `undo-exec` runs the command, and has each change logged before it happens. This module begins the transaction,
+//! decides it by the command's exit status, and prints the summary. If this process dies first, its connection to the
+//! store closes, which rolls the transaction back.
 
-use std::ffi::OsString;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::unix::process::ExitStatusExt;
@@ -8,43 +11,17 @@ use std::path::Path;
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result, ensure};
-use clap::Args;
 use serde_json::{Value, json};
 use undo_fs::Xid;
 use undo_rpc::reply::{Change, ChangeKind};
 use undo_rpc::{Client, ErrorKind, Op};
 
-use crate::cli::Global;
-use crate::commands::{changes, print_changes, roll_back_quietly};
+use crate::args::{Global, Run};
+use crate::changes::{changes, print_changes};
+use crate::exit::{self, CANNOT_EXECUTE, NOT_FOUND, RUN_FAILED};
 use crate::output::{self, note, say};
-use crate::root::Root;
+use crate::root::{OnDisk, Root, roll_back_quietly};
 use crate::signals::{self, Phase, Program};
-use crate::status::{self, RUN_FAILED as OWN_FAILURE};
-
-const CANNOT_EXECUTE: u8 = 126;
-const NOT_FOUND: u8 = 127;
-
-const HELP: &str = "Only what lies beneath the root is undone. Changes outside it pass through, as does everything \
-                    else that the command does: this is not a sandbox.\n\n\
-                    Exit status: the command's; 128+N if signal N ended it; 126 or 127 if it cannot be executed or \
-                    found; 125 if undo-bin itself failed, or the undo needs attention.";
-
-#[derive(Debug, Args)]
-#[command(after_help = HELP)]
-pub(crate) struct Run {
-    /// Hold a successful command's changes under this name, for `commit` or `rollback` to decide
-    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    hold: Option<String>,
-    /// Run the command, list its changes, and undo them
-    #[arg(long, conflicts_with = "hold")]
-    dry_run: bool,
-    /// Kill the processes that a successful command leaves running, instead of waiting for them
-    #[arg(long)]
-    kill_leftovers: bool,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
-    command: Vec<OsString>,
-}
 
 /// The command's transaction.
 struct Open<'a> {
@@ -94,6 +71,16 @@ enum Fate<'a> {
     RolledBack,
 }
 
+/// What is left for the user to do once the transaction has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Aftermath {
+    Clean,
+    /// The command's changes are rolled back, but files were rescued or other work is stuck.
+    NeedsAttention,
+    /// The command's changes are aborted, and still on disk.
+    UndoPending,
+}
+
 /// A command that ran to its end.
 struct Outcome<'a> {
     status: ExitStatus,
@@ -112,15 +99,17 @@ pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
 }
 
 fn begin<'a>(root: &'a Root, flags: &Run) -> Result<Open<'a>> {
-    // The command reads the directory directly.
-    root.settle()?.context("the command was not run, because an earlier undo is still pending")?;
+    // The command reads the directory directly, so it must not find aborted changes there.
+    if let OnDisk::UndoPending(cause) = root.drain_before_reading()? {
+        return Err(cause.context("the command was not run, because an earlier undo is still pending"));
+    }
     let (mut client, mut attendance) = (root.client()?, root.client()?);
     if let Some(id) = &flags.hold {
         let is_taken = client.status()?.prepared.iter().any(|held| held.gid.as_ref() == Some(id));
         ensure!(!is_taken, "the command was not run, because a transaction is already held as {id:?}");
     }
     client.cancel_when(|| signals::caught().is_some())?;
-    // However it ends, the undo is left to `finish`, which shows its progress.
+    // A threshold of 0 makes any rollback return at once. `finish` then does the undo, and shows its progress.
     let xid = client.begin_with(Some(0), None)?;
     attendance.attend(xid).context("the command was not run")?;
     signals::try_enter(Phase::Command)?;
@@ -134,16 +123,20 @@ fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
     let xid = txn.xid;
     drop(txn);
     let finished = root.finish();
-    let is_tidy = finished.status == status::DONE;
+    let is_tidy = finished.status == exit::DONE;
     match outcome {
         Ok(outcome) => {
-            // A commit stands, whatever is left to tidy.
-            let is_whole = is_tidy || outcome.fate != Fate::RolledBack;
-            outcome.report(root.json, flags.dry_run, is_whole, finished.has_undone(xid));
-            if is_whole { exit_status(outcome.status) } else { OWN_FAILURE }
+            // Changes that are kept count as a success, even if their purge or another transaction's undo is stuck.
+            let aftermath = match outcome.fate {
+                Fate::RolledBack if !finished.has_undone(xid) => Aftermath::UndoPending,
+                Fate::RolledBack if !is_tidy => Aftermath::NeedsAttention,
+                _ => Aftermath::Clean,
+            };
+            outcome.report(root.json, flags, aftermath);
+            if aftermath == Aftermath::Clean { exit_status(outcome.status) } else { RUN_FAILED }
         }
         Err(status) if is_tidy => status,
-        Err(_) => OWN_FAILURE,
+        Err(_) => RUN_FAILED,
     }
 }
 
@@ -155,7 +148,7 @@ fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Outcome<'a>> {
     let changes = match changes(client, None) {
         // The signal may have cancelled the transaction.
         Err(_) if signals::caught().is_some() => None,
-        // A summary is not worth the command's work.
+        // Failing here would roll back the command's work for the sake of a summary.
         Err(error) if !flags.dry_run => {
             note(format_args!("cannot count the changes: {error:#}"));
             None
@@ -186,16 +179,16 @@ fn failure(error: &anyhow::Error, as_json: bool) -> u8 {
     match error.downcast_ref() {
         Some(undo_exec::Error::Exec { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => NOT_FOUND,
         Some(undo_exec::Error::Exec { .. }) => CANNOT_EXECUTE,
-        _ => OWN_FAILURE,
+        _ => RUN_FAILED,
     }
 }
 
 fn exit_status(status: ExitStatus) -> u8 {
-    status.code().or(status.signal().map(|signal| 128 + signal)).map_or(OWN_FAILURE, |code| code as u8)
+    status.code().or(status.signal().map(|signal| 128 + signal)).map_or(RUN_FAILED, |code| code as u8)
 }
 
 impl Outcome<'_> {
-    fn report(&self, as_json: bool, lists_changes: bool, is_whole: bool, is_undone: bool) {
+    fn report(&self, as_json: bool, flags: &Run, aftermath: Aftermath) {
         let kinds = [ChangeKind::Added, ChangeKind::Modified, ChangeKind::Renamed, ChangeKind::Removed];
         let count = |kind| Some(self.changes.as_ref()?.iter().filter(|change| change.change == kind).count());
         let [added, modified, renamed, removed] = kinds.map(count);
@@ -210,8 +203,12 @@ impl Outcome<'_> {
         let (outcome, text) = match self.fate {
             Fate::Committed => ("committed", "committed".into()),
             Fate::Held(id) => ("held", format!("holding as {id:?}")),
-            Fate::RolledBack if !is_undone => ("needs_attention", "not yet undone, see above".into()),
-            Fate::RolledBack if !is_whole => ("needs_attention", "rolled back, but see above".into()),
+            Fate::RolledBack if aftermath == Aftermath::UndoPending => {
+                ("needs_attention", "not yet undone, see above".into())
+            }
+            Fate::RolledBack if aftermath == Aftermath::NeedsAttention => {
+                ("needs_attention", "rolled back, but see above".into())
+            }
             Fate::RolledBack if self.status.success() => ("rolled_back", "dry run, rolled back".into()),
             Fate::RolledBack => ("rolled_back", format!("the command failed ({}), rolled back", self.status)),
         };
@@ -222,13 +219,15 @@ impl Outcome<'_> {
             });
             if let Fate::Held(id) = self.fate {
                 value["held"] = json!(id);
-            } else if lists_changes {
+            } else if flags.dry_run {
                 value["changes"] = json!(self.changes);
             }
-            // The command's last line may be unfinished.
+            // The command's output may not end in a newline, and the JSON needs a line of its own.
             return say(false, Value::Null, format_args!("\n{value}"));
         }
-        if lists_changes && let Err(error) = print_changes(self.changes.as_deref().unwrap_or_default(), false) {
+        if flags.dry_run
+            && let Err(error) = print_changes(self.changes.as_deref().unwrap_or_default(), false)
+        {
             note(format_args!("cannot list the changes: {error}"));
         }
         note(format_args!("{text}: {counts}"));

@@ -1,4 +1,10 @@
-//! `daemon`.
+//! `daemon`: serving a root on a Unix socket.
+//!
+//! The server and the workers have threads of their own. The main thread refreshes the gauges until a signal comes. It
+//! does not wait for pending undo then, because the next start resumes that.
+
+mod prometheus;
+mod scrape;
 
 use std::io;
 use std::os::linux::net::SocketAddrExt;
@@ -7,20 +13,24 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use undo_rpc::Server;
 
-use crate::cli::Daemon;
+use crate::args::Daemon;
+use crate::exit;
+use crate::root::{self, Access};
 use crate::signals::{self, Phase, Program};
-use crate::{monitor, root};
 
 const GAUGE_PERIOD: Duration = Duration::from_secs(1);
 
 pub(crate) fn serve(root: &Path, flags: &Daemon) -> Result<u8> {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
     grow_descriptor_table();
     signals::catch(Program::Daemon, false)?;
-    let metrics = monitor::install(flags.metrics)?;
+    let metrics = prometheus::install(flags.metrics)?;
     // Until here a signal ends the process at once, which is as safe as any crash.
-    let Ok(store) = root::open_or_connect(root, &flags.options())? else { bail!("a daemon already serves {root:?}") };
+    let Access::Opened(store) = root::reach(root, &flags.options())? else { bail!("a daemon already serves {root:?}") };
     signals::enter(Phase::Serving);
 
     let socket = flags.socket.clone().unwrap_or_else(|| store.root().join(undo_fs::STORE_DIR).join("socket"));
@@ -30,12 +40,12 @@ pub(crate) fn serve(root: &Path, flags: &Daemon) -> Result<u8> {
         tracing::warn!(%error, "cannot notify the service manager");
     }
     while signals::caught().is_none() {
-        metrics.iter().for_each(|metrics| monitor::refresh(&store, metrics));
+        metrics.iter().for_each(|metrics| prometheus::refresh(&store, metrics));
         std::thread::park_timeout(GAUGE_PERIOD);
     }
     tracing::info!("stopping; unfinished undo resumes at the next start");
     drop(server);
-    Ok(crate::status::DONE)
+    Ok(exit::DONE)
 }
 
 /// See sd_notify(3). A leading `@` stands for the abstract namespace.
@@ -50,7 +60,8 @@ fn notify_ready() -> io::Result<()> {
     socket.send_to_addr(b"READY=1\n", &address).map(drop)
 }
 
-/// Once there are threads, each growth of the table stalls a call for several scheduler ticks.
+/// Makes the kernel enlarge the table of file descriptors now. Once the process has threads, each enlargement would
+/// stall a request for several scheduler ticks.
 fn grow_descriptor_table() {
     if let Err(error) = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), 2047) {
         tracing::debug!(%error, "the descriptor table stays small");

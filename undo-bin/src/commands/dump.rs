@@ -1,4 +1,6 @@
 //! `dump`: the log as text.
+//!
+//! It reads the log's files without opening the store, so it changes nothing, and works on a log that recovery refuses.
 
 use std::io::{self, BufWriter, Write};
 use std::ops::ControlFlow;
@@ -10,12 +12,13 @@ use undo_record::{Body, Record};
 use undo_wal::storage::Directory;
 
 use crate::output::count;
+use crate::{exit, root};
 
 pub(crate) fn dump(root: &Path, as_json: bool) -> Result<u8> {
     let dir = root.join(undo_fs::STORE_DIR).join("log");
     let log = match Directory::read_only(&dir) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            return Err(crate::root::explained(root, error));
+            return Err(root::explained(root, error));
         }
         opened => opened.with_context(|| format!("{dir:?}"))?,
     };
@@ -37,7 +40,7 @@ pub(crate) fn dump(root: &Path, as_json: bool) -> Result<u8> {
     })?;
     written.and_then(|()| out.flush())?;
     ensure!(damaged == 0, "the log cannot be read in {}", count(damaged, "place"));
-    Ok(crate::status::DONE)
+    Ok(exit::DONE)
 }
 
 fn describe(body: &Body) -> (&'static str, String) {

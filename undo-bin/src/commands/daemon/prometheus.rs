@@ -7,7 +7,7 @@ use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gau
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use undo_fs::{Phase, Store};
 
-use crate::cli::Metrics;
+use crate::args::Metrics;
 
 const DEFAULT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
 const SECONDS: &[f64] = &[1e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.1, 0.25, 1., 5., 30.];
@@ -51,7 +51,7 @@ const GAUGES: &[(&str, &str)] = &[
     ("undo_recovery_duration_seconds", "Seconds that opening the store took."),
 ];
 
-/// Returns the metrics, if they are served.
+/// Starts recording and serving metrics. Returns `None` if they are off, or if the default address is taken.
 pub(crate) fn install(choice: Option<Metrics>) -> Result<Option<PrometheusHandle>> {
     let Metrics::At(address) = choice.unwrap_or(Metrics::At(DEFAULT)) else { return Ok(None) };
     let listener = match TcpListener::bind(address) {
@@ -77,7 +77,7 @@ pub(crate) fn install(choice: Option<Metrics>) -> Result<Option<PrometheusHandle
         series(label, values).into_iter().for_each(|labels| _ = histogram!(name, labels));
     }
     GAUGES.iter().for_each(|&(name, help)| describe_gauge!(name, help));
-    crate::scrape::serve(listener, &metrics)?;
+    super::scrape::serve(listener, &metrics)?;
     Ok(Some(metrics))
 }
 

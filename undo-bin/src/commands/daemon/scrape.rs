@@ -35,7 +35,7 @@ fn answer(mut stream: TcpStream, metrics: &PrometheusHandle) -> io::Result<()> {
     let (began, mut request, mut part) = (Instant::now(), Vec::new(), [0; 2048]);
     // An empty line ends the request.
     while !request.split_inclusive(|&byte| byte == b'\n').any(|line| matches!(line, b"\r\n" | b"\n")) {
-        // A timeout of zero is refused, which ends it too.
+        // Once the time is up the timeout is zero, which `set_read_timeout` refuses. That ends the request.
         stream.set_read_timeout(Some(PATIENCE.saturating_sub(began.elapsed())))?;
         match stream.read(&mut part)? {
             len if len == 0 || request.len() > MAX_REQUEST => return Err(io::ErrorKind::InvalidData.into()),

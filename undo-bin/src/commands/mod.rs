@@ -1,0 +1,42 @@
+//! The commands, one to a file. Each returns its exit status.
+
+mod abandon;
+mod apply;
+mod commit;
+mod completions;
+mod daemon;
+mod diff;
+mod dump;
+mod man;
+mod recover;
+mod rollback;
+mod run;
+mod status;
+
+use anyhow::Result;
+
+use crate::args::{Command, Global};
+use crate::root::{self, Root};
+use crate::signals::{self, Program};
+
+pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
+    let existing = || Root::existing(global);
+    // `run` and the daemon have their own exit statuses, so they catch signals themselves.
+    if !matches!(command, Command::Run(_) | Command::Daemon(_)) {
+        signals::catch(Program::Other, global.json)?;
+    }
+    match command {
+        Command::Run(flags) => Ok(run::run(global, &flags)),
+        Command::Apply { plan, hold } => apply::apply(global, &plan, hold.as_deref()),
+        Command::Diff { id, patch } => diff::diff(&existing()?, &id, patch),
+        Command::Commit { id } => commit::commit(&existing()?, &id),
+        Command::Rollback { id } => rollback::rollback(&existing()?, &id),
+        Command::Status => status::status(&existing()?),
+        Command::Recover => recover::recover(global),
+        Command::Abandon { xid } => abandon::abandon(&existing()?, xid),
+        Command::Dump => dump::dump(&root::with_store(global)?, global.json),
+        Command::Daemon(flags) => daemon::serve(&root::choose(global)?, &flags),
+        Command::Completions { shell } => completions::completions(shell),
+        Command::Man => man::man(),
+    }
+}

@@ -1,0 +1,29 @@
+//! `rollback`: undoing a held transaction's changes.
+
+use anyhow::Result;
+use serde_json::json;
+use undo_rpc::ErrorKind;
+
+use crate::exit;
+use crate::output::say;
+use crate::root::Root;
+use crate::signals::{self, Phase};
+
+pub(crate) fn rollback(root: &Root, id: &str) -> Result<u8> {
+    let mut client = root.client()?;
+    let held = client.status()?.prepared.into_iter().find(|held| held.gid.as_deref() == Some(id));
+    signals::try_enter(Phase::Deciding)?;
+    match client.rollback_prepared(id, false) {
+        // `RevertFailed` means that the transaction is aborted but its undo is stuck, which `finish` reports.
+        Err(error) if error.kind != ErrorKind::RevertFailed => return root.conclude(Err(error.into())),
+        _ => {}
+    }
+    let finished = root.finish();
+    let rescued = &finished.rescued;
+    if held.map_or(finished.status == exit::DONE, |held| finished.has_undone(held.xid)) {
+        say(root.json, json!({ "rolled_back": id, "rescued": rescued }), format_args!("rolled back {id:?}"));
+    } else {
+        say(root.json, json!({ "pending": id, "rescued": rescued }), format_args!("the undo of {id:?} is pending"));
+    }
+    Ok(finished.status)
+}

@@ -1,0 +1,62 @@
+//! `status`: the transactions, their progress, and the space that they hold.
+
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::Result;
+use humansize::{BINARY, format_size};
+use serde_json::json;
+use undo_rpc::reply::Status;
+
+use crate::exit;
+use crate::output::{count, shown, without_controls};
+use crate::root::Root;
+
+pub(crate) fn status(root: &Root) -> Result<u8> {
+    // Without a daemon, nothing undoes in the background. Pending undo is done here, which also shows if it is stuck.
+    let exit_status = if root.store.is_some() { root.finish().status } else { exit::DONE };
+    let status = root.client()?.status()?;
+    let text = if root.json { json!(status).to_string() } else { as_text(root, &status) };
+    writeln!(io::stdout(), "{text}")?;
+    Ok(exit_status)
+}
+
+fn as_text(root: &Root, status: &Status) -> String {
+    let (size, Status { wal, recovery, .. }) = (|bytes| format_size(bytes, BINARY), status);
+    let mut lines = vec![
+        format!(
+            "root      {} ({})",
+            shown(root.path.as_os_str().as_bytes()),
+            if root.store.is_some() { "no daemon" } else { "served by a daemon" }
+        ),
+        format!("space     {} of log ({}), {} of index", size(wal.bytes), wal.backend, size(wal.index_bytes)),
+        format!(
+            "recovery  rolled back {}, read {} in {:.1} ms",
+            count(recovery.losers, "transaction"),
+            count(recovery.records_replayed, "record"),
+            recovery.seconds * 1e3
+        ),
+    ];
+    let phases = [
+        ("active", &status.active),
+        ("held", &status.prepared),
+        ("reverting", &status.reverting),
+        ("cleaning", &status.cleaning),
+    ];
+    for (phase, txn) in phases.iter().flat_map(|(phase, all)| all.iter().map(move |txn| (*phase, txn))) {
+        let name = txn.gid.as_ref().map(|gid| format!(" {gid:?}")).unwrap_or_default();
+        let done = if phase == "reverting" { format!("{} of ", txn.applied) } else { String::new() };
+        let waits = txn.waits_for.map(|xid| format!(", waits for {xid}")).unwrap_or_default();
+        let (records, undo, held) = (count(txn.records, "record"), size(txn.undo_bytes), size(txn.held_bytes));
+        lines.push(format!(
+            "{phase:<10}transaction {}{name}: {done}{records} ({undo}), holds {held} of log{waits}",
+            txn.xid
+        ));
+        lines.extend(txn.error.iter().map(|error| format!("          failing: {}", without_controls(error, &[]))));
+    }
+    if phases.iter().all(|(_, all)| all.is_empty()) {
+        lines.push("idle      no transaction is open, held or waiting for undo".into());
+    }
+    lines.extend(status.rescued.iter().map(|path| format!("rescued   {}", shown(&path.0))));
+    lines.join("\n")
+}
