@@ -79,7 +79,7 @@ fn rollback_and_recovery_cost_the_same_at_any_size() -> Outcome {
 }
 
 #[test]
-fn scenario_26_a_small_commit_syncs_only_what_it_changed() -> Outcome {
+fn a_small_commit_syncs_only_what_it_changed() -> Outcome {
     let (machine, store) = small_tree()?;
     let (before, old) = (machine.counts(), machine.node("other")?.stat()?.size);
     machine.node("other")?.write_at(&[1; 1 << 16], 0)?;

@@ -10,7 +10,7 @@ use undo_fs::{Op, Options, Phase, Store};
 use undo_sim::{Crash, Machine, check_disk, check_reads};
 
 #[test]
-fn scenario_13_a_transaction_wholly_before_the_checkpoint_is_undone() -> Outcome {
+fn a_transaction_wholly_before_the_checkpoint_is_undone() -> Outcome {
     let (machine, store) = small_tree()?;
     let (old, mut txn) = (machine.snapshot(), store.begin());
     txn.apply(&changes())?;
@@ -21,7 +21,7 @@ fn scenario_13_a_transaction_wholly_before_the_checkpoint_is_undone() -> Outcome
 }
 
 #[test]
-fn scenario_14_a_queued_revert_outlives_the_checkpoints_that_pass_it() -> Outcome {
+fn a_queued_revert_outlives_the_checkpoints_that_pass_it() -> Outcome {
     let (machine, store) = small_tree()?;
     let (old, mut txn) = (machine.snapshot(), store.begin());
     txn.apply(&changes())?;
@@ -46,7 +46,7 @@ impl Read for Checkpointing<'_> {
 }
 
 #[test]
-fn scenario_15_a_checkpoint_between_logging_and_applying_loses_no_record() -> Outcome {
+fn a_checkpoint_between_logging_and_applying_loses_no_record() -> Outcome {
     for earlier in 0..changes().len() {
         let (machine, store) = small_tree()?;
         let (old, mut txn) = (machine.snapshot(), store.begin());
@@ -61,7 +61,7 @@ fn scenario_15_a_checkpoint_between_logging_and_applying_loses_no_record() -> Ou
 }
 
 #[test]
-fn scenario_16_crashes_in_revert_and_clean_up_and_then_in_their_recovery_lose_nothing() -> Outcome {
+fn crashes_in_revert_and_clean_up_and_then_in_their_recovery_lose_nothing() -> Outcome {
     let (machine, store) = small_tree()?;
     let (old, mut txn) = (machine.snapshot(), store.begin());
     txn.apply(&changes())?;
@@ -81,7 +81,7 @@ fn scenario_16_crashes_in_revert_and_clean_up_and_then_in_their_recovery_lose_no
 }
 
 #[test]
-fn scenario_17_removals_finish_after_a_crash_just_past_the_commit_record() -> Outcome {
+fn removals_finish_after_a_crash_just_past_the_commit_record() -> Outcome {
     let (machine, store) = small_tree()?;
     let mut txn = store.begin();
     txn.apply(&changes())?;
@@ -94,7 +94,7 @@ fn scenario_17_removals_finish_after_a_crash_just_past_the_commit_record() -> Ou
 }
 
 #[test]
-fn scenario_18_a_prepared_transaction_takes_either_decision_after_many_segments_and_two_crashes() -> Outcome {
+fn a_prepared_transaction_takes_either_decision_after_many_segments_and_two_crashes() -> Outcome {
     let (machine, store) = small_tree()?;
     let mut txn = store.begin();
     let edit_other = |round: u8| {

@@ -13,7 +13,7 @@ fn pending(store: &Store) -> Vec<(Phase, bool)> {
 }
 
 #[test]
-fn scenario_20_a_denied_restore_is_reported_survives_a_restart_and_holds_up_no_other() -> Outcome {
+fn a_denied_restore_is_reported_survives_a_restart_and_holds_up_no_other() -> Outcome {
     let (machine, store) = small_tree()?;
     let old = machine.snapshot();
     for path in ["edited", "other"] {
@@ -51,7 +51,7 @@ fn scenario_20_a_denied_restore_is_reported_survives_a_restart_and_holds_up_no_o
 }
 
 #[test]
-fn scenario_21_a_fault_at_any_call_of_a_commit_leaves_all_or_nothing() -> Outcome {
+fn a_fault_at_any_call_of_a_commit_leaves_all_or_nothing() -> Outcome {
     let (mut refused, mut unknown) = (0, 0);
     for (is_full, times) in [(false, 1), (true, 1), (false, u64::MAX), (true, u64::MAX)] {
         for after in 0.. {

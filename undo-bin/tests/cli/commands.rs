@@ -129,7 +129,7 @@ fn dump_reads_past_damage_and_changes_nothing() {
 }
 
 #[test]
-fn scenario_11_a_second_daemon_refuses_and_one_shot_commands_take_turns() {
+fn a_second_daemon_refuses_and_one_shot_commands_take_turns() {
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("log"), "").unwrap();
     std::thread::scope(|scope| {

@@ -57,7 +57,7 @@ fn recovery_reads_a_bounded_tail_and_reverts_before_opening_only_when_asked() {
 
 /// The benchmark times the same stop with a million records.
 #[test]
-fn scenario_23_sigterm_does_not_wait_for_a_revert_and_the_next_start_resumes_it() {
+fn sigterm_does_not_wait_for_a_revert_and_the_next_start_resumes_it() {
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let (root, ops) = (dir.path(), chmods(dir.path(), 200_000));
     let (daemon, mut client) = Daemon::start(root, &[]);
@@ -92,7 +92,7 @@ fn refuse_io_uring(errno: i32) -> std::io::Result<()> {
 }
 
 #[test]
-fn scenario_27_without_io_uring_auto_falls_back_and_reads_the_same_log() {
+fn without_io_uring_auto_falls_back_and_reads_the_same_log() {
     let dir = tempfile::tempdir().unwrap();
     let (root, ops) = (dir.path(), chmods(dir.path(), 3));
     for errno in [libc::EPERM, libc::ENOSYS, libc::ENOMEM] {

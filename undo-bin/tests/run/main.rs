@@ -2,7 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a test's helper fails its test")]
 
 mod deep;
-mod scenarios;
+mod outcomes;
 mod signals;
 mod site;
 mod store;

@@ -75,7 +75,7 @@ fn a_tree_of_the_greatest_depth_is_removed_and_cleaned_up() {
 }
 
 #[test]
-fn scenario_24_an_idle_transaction_pins_only_its_own_segment() {
+fn an_idle_transaction_pins_only_its_own_segment() {
     let fixture = in_memory(options());
     fixture.commit(|txn| txn.create("idle", "old").and_then(|()| txn.create("busy", "")));
     fixture.store.drain().unwrap();
@@ -96,7 +96,7 @@ fn scenario_24_an_idle_transaction_pins_only_its_own_segment() {
 }
 
 #[test]
-fn scenario_25_aborts_without_workers_stay_bounded_and_none_is_forgotten() {
+fn aborts_without_workers_stay_bounded_and_none_is_forgotten() {
     let fixture = in_memory(options());
     fixture.commit(|txn| {
         txn.apply(

@@ -24,7 +24,7 @@ fn a_deleted_stash_is_reported_and_the_only_version_left_is_kept() {
 }
 
 #[test]
-fn scenario_12_a_deleted_old_segment_is_reported_and_the_stash_is_kept() {
+fn a_deleted_old_segment_is_reported_and_the_stash_is_kept() {
     let fixture = Fixture::new(&["precious"]);
     fixture.commit(|txn| txn.put("big", vec![1; 9 << 20]));
     let mut txn = fixture.store.begin();
@@ -53,7 +53,7 @@ fn refusal(damage: impl FnOnce(&Fixture)) -> String {
 }
 
 #[test]
-fn scenario_12_a_deleted_log_is_refused() {
+fn a_deleted_log_is_refused() {
     assert!(
         refusal(|fixture| fs::remove_dir_all(fixture.path(".undo/log")).unwrap())
             .contains("the log in .undo/log is missing")
@@ -65,7 +65,7 @@ fn overwrite(fixture: &Fixture, path: &str, bytes: &[u8], offset: u64) {
 }
 
 #[test]
-fn scenario_19_a_flipped_byte_is_reported_with_its_position_and_a_torn_tail_is_not() {
+fn a_flipped_byte_is_reported_with_its_position_and_a_torn_tail_is_not() {
     let error = refusal(|fixture| overwrite(fixture, FIRST_SEGMENT, &[0xAA], 55));
     assert!(error.contains("0000000001.seg:32"), "{error}");
 

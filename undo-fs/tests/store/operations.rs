@@ -12,7 +12,7 @@ use undo_fs::{ErrorKind, Op, RenameFlag, Result, Transaction};
 use crate::support::{Fixture, as_ordinary_user, assert_errno, assert_same, is_root, on_disk, through};
 
 #[test]
-fn scenario_01_create_over_a_committed_file_is_refused_and_harms_nothing() {
+fn create_over_a_committed_file_is_refused_and_harms_nothing() {
     let fixture = Fixture::new(&["a"]);
     let (before, mut txn) = (fixture.on_disk(), fixture.store.begin());
     txn.create("b", "new").unwrap();
@@ -22,7 +22,7 @@ fn scenario_01_create_over_a_committed_file_is_refused_and_harms_nothing() {
 }
 
 #[test]
-fn scenario_02_every_swap_of_kinds_at_one_name() {
+fn every_swap_of_kinds_at_one_name_is_undone() {
     let makers: [fn(&mut Transaction) -> Result<()>; 3] = [
         |txn| txn.create("x", "file"),
         |txn| txn.mkdir("x").and_then(|()| txn.create("x/in", "in")),
@@ -48,7 +48,7 @@ fn scenario_02_every_swap_of_kinds_at_one_name() {
 }
 
 #[test]
-fn scenario_03_holes_come_back_and_undo_is_as_small_as_the_data() {
+fn holes_come_back_and_undo_is_as_small_as_the_data() {
     const SIZE: u64 = 10 << 30;
     let fixture = Fixture::new(&[]);
     let file = File::create_new(fixture.path("sparse")).unwrap();
@@ -85,7 +85,7 @@ fn scenario_03_holes_come_back_and_undo_is_as_small_as_the_data() {
 }
 
 #[test]
-fn scenario_04_moves_into_new_directories_and_under_children_are_undone() {
+fn moves_into_new_directories_and_under_children_are_undone() {
     for first_touch in ["", "f", "p/c/g", "p/h"] {
         let fixture = Fixture::new(&["f", "p/c/g", "p/h"]);
         let mut txn = fixture.store.begin();
@@ -102,7 +102,7 @@ fn scenario_04_moves_into_new_directories_and_under_children_are_undone() {
 }
 
 #[test]
-fn scenario_04_a_writer_restores_one_name_of_a_rotation_of_10000() {
+fn a_writer_restores_one_name_of_a_rotation_of_10000() {
     let names: Vec<String> = (0..10_000).map(|i| i.to_string()).collect();
     let fixture = Fixture::new(&names.iter().map(String::as_str).collect::<Vec<_>>());
     let (before, mut txn) = (fixture.on_disk(), fixture.store.begin());
@@ -118,7 +118,7 @@ fn scenario_04_a_writer_restores_one_name_of_a_rotation_of_10000() {
 }
 
 #[test]
-fn scenario_05_a_file_outlives_the_directory_that_an_aborted_move_left_it_in() {
+fn a_file_outlives_the_directory_that_an_aborted_move_left_it_in() {
     for remove in [Op::Rmdir { path: "d".into() }, Op::RemoveTree { path: "d".into() }] {
         let fixture = Fixture::new(&["keep/f", "d/"]);
         let (mut want, mut txn) = (fixture.on_disk(), fixture.store.begin());
@@ -132,7 +132,7 @@ fn scenario_05_a_file_outlives_the_directory_that_an_aborted_move_left_it_in() {
 }
 
 #[test]
-fn scenario_06_an_ordinary_user_gets_past_its_own_modes() {
+fn an_ordinary_user_gets_past_its_own_modes() {
     as_ordinary_user(|| {
         for ending in ["rollback", "crash", "rollback_to", "writer"] {
             let mut fixture = Fixture::new(&["d/f", "d/gone", "ro/in/f"]);
@@ -164,7 +164,7 @@ fn scenario_06_an_ordinary_user_gets_past_its_own_modes() {
 }
 
 #[test]
-fn scenario_07_no_path_leaves_the_root() {
+fn no_path_leaves_the_root() {
     let (outside, fixture) = (tempfile::tempdir().unwrap(), Fixture::new(&["d/f"]));
     fs::write(outside.path().join("f"), "outside").unwrap();
     for (target, name) in [

@@ -8,7 +8,7 @@ use undo_fs::ErrorKind;
 use crate::support::{Fixture, assert_same, options};
 
 #[test]
-fn scenario_08_one_commits_and_one_aborts_in_the_same_directory() {
+fn one_commits_and_one_aborts_in_the_same_directory() {
     let fixture = Fixture::new(&["d/a", "d/b"]);
     let (mut loser, mut winner) = (fixture.store.begin(), fixture.store.begin());
     loser.put("d/a", "lost").and_then(|()| loser.create("d/x", "lost")).unwrap();
@@ -19,7 +19,7 @@ fn scenario_08_one_commits_and_one_aborts_in_the_same_directory() {
 }
 
 #[test]
-fn scenario_09_a_plain_programs_files_are_rescued() {
+fn a_plain_programs_files_are_rescued() {
     let fixture = Fixture::new(&["old"]);
     let (before, mut txn) = (fixture.on_disk(), fixture.store.begin());
     txn.mkdir_all("new/deep")
@@ -35,7 +35,7 @@ fn scenario_09_a_plain_programs_files_are_rescued() {
 }
 
 #[test]
-fn scenario_10_edits_between_a_crash_and_its_recovery_are_kept() {
+fn edits_between_a_crash_and_its_recovery_are_kept() {
     let fixture = Fixture::new(&["chmodded", "put", "unedited", "written"]);
     let (mut want, mut txn) = (fixture.on_disk(), fixture.store.begin());
     txn.append("written", "!").and_then(|()| txn.append("unedited", "!")).unwrap();
@@ -60,7 +60,7 @@ fn scenario_10_edits_between_a_crash_and_its_recovery_are_kept() {
 }
 
 #[test]
-fn scenario_11_a_root_has_one_owner_and_roots_do_not_nest() {
+fn a_root_has_one_owner_and_roots_do_not_nest() {
     let fixture = Fixture::new(&["sub/"]);
     assert_eq!(options().open(&fixture.dir).unwrap_err().kind(), ErrorKind::Busy);
     for inner in ["sub", "sub/not/yet"] {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::site::{Site, UNDO_BIN, WRITER, assert_gone, outcome};
 
 #[test]
-fn scenario_28_sed_redirection_mmap_and_a_static_binary_are_undone() {
+fn sed_redirection_mmap_and_a_static_binary_are_undone() {
     for site in Site::alone_and_with_a_daemon() {
         site.compile(include_str!("../programs/static_mmap.c"), &["-static", "-nostdlib", "-fno-stack-protector"]);
         let script = "sed -i s/old/new/ conf && echo more >> log && echo made > new && ../program && cat *";
@@ -26,7 +26,7 @@ fn scenario_28_sed_redirection_mmap_and_a_static_binary_are_undone() {
 }
 
 #[test]
-fn scenario_29_a_background_child_cannot_write_after_rollback() {
+fn a_background_child_cannot_write_after_rollback() {
     for site in Site::alone_and_with_a_daemon() {
         let (mut run, writer) = site.start(&format!("{WRITER} read line; exit 1"));
         assert_eq!(run.wait().unwrap().code(), Some(1));
@@ -36,7 +36,7 @@ fn scenario_29_a_background_child_cannot_write_after_rollback() {
 }
 
 #[test]
-fn scenario_29_a_background_child_cannot_write_after_the_supervisor_is_killed() {
+fn a_background_child_cannot_write_after_the_supervisor_is_killed() {
     for site in Site::alone_and_with_a_daemon() {
         for kill in [rustix::process::kill_process, rustix::process::kill_process_group] {
             let (mut run, writer) = site.start(&format!("{WRITER} wait"));
@@ -52,7 +52,7 @@ fn scenario_29_a_background_child_cannot_write_after_the_supervisor_is_killed() 
 }
 
 #[test]
-fn scenario_30_without_the_filter_the_command_is_not_run() {
+fn without_the_filter_the_command_is_not_run() {
     let site = Site::new();
     let mut command = site.command(site.compile(include_str!("../programs/without_seccomp.c"), &[]));
     let (status, out, err) =
@@ -63,7 +63,7 @@ fn scenario_30_without_the_filter_the_command_is_not_run() {
 }
 
 #[test]
-fn scenario_31_ctrl_c_rolls_back_and_the_command_keeps_its_terminal() {
+fn ctrl_c_rolls_back_and_the_command_keeps_its_terminal() {
     let (site, flags) = (Site::new(), OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC);
     let mut keyboard = File::from(pty::openpt(flags).unwrap());
     pty::unlockpt(&keyboard).unwrap();
