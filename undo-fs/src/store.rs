@@ -51,7 +51,7 @@ impl Store {
 
     /// Sets aside what undo may need, unless it needs it now, and frees what readers have left.
     fn replenish(&self) {
-        let (files, undo_is_pending) = (self.0.engine.resource(), || undo_txn::internal::has_backlog(&self.0.engine));
+        let (files, undo_is_pending) = (self.0.engine.resource(), || !self.0.engine.backlog().is_empty());
         files.ballast.replenish(undo_is_pending);
         if !undo_is_pending() {
             files.disk.hold_descriptors();
@@ -134,8 +134,6 @@ impl Store {
     /// For tests: runs the `pick`th of the jobs that are due, for as long as `go_on` says. False if there is none.
     #[doc(hidden)]
     pub fn work(&self, pick: usize, go_on: &dyn Fn() -> bool) -> bool {
-        let jobs = undo_txn::internal::due(&self.0.engine, 16);
-        let job = pick.checked_rem(jobs.len()).map(|index| jobs[index].clone());
-        job.map(|job| undo_txn::internal::run(&self.0.engine, job, go_on)).is_some()
+        undo_worker::step(&self.0.engine, pick, go_on)
     }
 }

@@ -3,6 +3,14 @@
 //! It reads about [`Config::checkpoint_bytes`] of log, however large the transactions that a crash caught. Those
 //! are marked aborted, which makes every read right at once; their undo runs after the engine is open.
 //!
+//! 1. **Load** (`load.rs`): read the checkpoint, open the log, and replay its tail.
+//! 2. **Analysis** (`analysis.rs`): decide the fate of each transaction.
+//! 3. **Undo**, only in [`Mode::Blocking`].
+//! 4. **Report** (`report.rs`): to the log, the metrics and [`Engine::status`].
+//!
+//! There is no redo, because a transaction's changes are durable before its commit record is. The first two steps
+//! change nothing in the resource, and undo may be repeated, so a crash during recovery needs no special care.
+//!
 //! ```
 //! # struct Nothing;
 //! # impl undo_txn::ResourceManager for Nothing {
@@ -26,14 +34,17 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod analysis;
+mod load;
+mod report;
+
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
 
-use undo_record::Record;
-use undo_txn::internal::{self, Replay};
-use undo_txn::{Config, Engine, Error, Phase, Recovery, ResourceManager};
+use undo_txn::{Config, Engine, Error, ResourceManager};
 use undo_wal::storage::{Backend, Directory, Storage};
+
+use crate::report::Report;
 
 /// When the transactions that a crash caught are undone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,10 +74,11 @@ pub fn open_with<R: ResourceManager>(
     recover(Arc::new(storage), resource, config, mode, |_| Ok(()))
 }
 
-/// For `undo-fs`: opens the engine whose log is in `storage`, making it if need be.
+/// Like [`open_with`], for a log in any [`Storage`], and with a look before anything is undone.
 ///
-/// `inspect` sees the engine before anything is undone, and can refuse it.
-#[doc(hidden)]
+/// `inspect` gets the engine after analysis, when [`Engine::status`] lists what the crash left and the resource has not
+/// been touched. If it fails, recovery stops there and returns its error. A read within it first undoes any system
+/// action that the crash interrupted.
 pub fn recover<R: ResourceManager>(
     storage: Arc<dyn Storage>,
     resource: R,
@@ -74,46 +86,20 @@ pub fn recover<R: ResourceManager>(
     mode: Mode,
     inspect: impl FnOnce(&Engine<R>) -> Result<(), R::Error>,
 ) -> Result<Engine<R>, R::Error> {
-    let (started, mut report) = (Instant::now(), Recovery::default());
-    let replay = Replay::load(storage, config)?;
-    report.records_replayed = replay_tail(&replay)?;
-    let engine = replay.open(resource, |logged| {
-        let phase = fate(logged);
-        report.losers += u64::from(phase == Phase::Aborted);
-        phase
-    });
+    let mut report = Report::start();
+    let mut loaded = load::load(storage, &config)?;
+    let losers = analysis::abort_losers(&mut loaded.state);
+    let engine = Engine::from_recovered(loaded.state, resource, config);
     inspect(&engine)?;
-    let aborted = engine.status().transactions.into_iter().filter(|txn| txn.phase == Phase::Aborted);
-    let to_undo: u64 = aborted.map(|txn| txn.records - txn.applied).sum();
-    tracing::info!(records_replayed = report.records_replayed, "recovery: read the checkpoint and the log's tail");
-    tracing::info!(transactions = report.losers, records_to_undo = to_undo, "recovery: rolled back");
+    report.analysed(&engine, loaded.records_replayed, losers);
     if mode == Mode::Blocking {
         engine.drain()?;
-        report.applied_before_open = to_undo;
+        report.undone();
     }
-    // Taking the latch mends any temporary change that the crash interrupted. If it cannot, the next call tries.
+    // Any read first undoes the system actions that the crash interrupted. If this one cannot, the next call tries.
     if let Err(error) = engine.read(|_| Ok(())) {
         tracing::error!(%error, "recovery: a temporary change cannot be taken back yet");
     }
-    report.duration = started.elapsed();
-    tracing::info!(records_applied = report.applied_before_open, took = ?report.duration, "recovery: open");
-    metrics::gauge!("undo_recovery_duration_seconds").set(report.duration);
-    metrics::counter!("undo_aborts_total", "path" => "recovery").increment(report.losers);
-    internal::set_recovery(&engine, report);
+    report.publish(&engine);
     Ok(engine)
-}
-
-fn replay_tail(replay: &Replay) -> Result<u64, Error> {
-    let (wal, from) = replay.tail();
-    wal.entries(from).try_fold(0, |count, entry| {
-        let (position, bytes) = entry?;
-        let len = bytes.len();
-        let record = Record::decode(bytes.into()).map_err(|_| undo_wal::Error::Damaged(position))?;
-        replay.replay(position, record, len).map(|()| count + 1)
-    })
-}
-
-/// Presumed abort: only a record keeps a transaction's changes.
-fn fate(logged: Phase) -> Phase {
-    if logged == Phase::Active { Phase::Aborted } else { logged }
 }

@@ -1,8 +1,20 @@
-//! Checkpoints, which bound both the index's memory and what recovery reads, and free what nothing needs.
+//! Checkpoints, which bound the index's memory and what recovery reads, and free the log that nothing needs.
+//!
+//! A checkpoint copies the transaction table and freezes the index at one position of the log. It flushes the log,
+//! writes the index as a run, and replaces the checkpoint file by a rename. Old runs and segments go only after that,
+//! so a crash at any point leaves either the old checkpoint or the new one, with all that it refers to.
 
+use crate::engine::Core;
 use crate::error::Result;
 use crate::journal::Journal;
 use crate::manifest::Manifest;
+use crate::table::Table;
+
+impl<R> Core<R> {
+    pub(crate) fn checkpoint_is_due(&self, table: &Table) -> bool {
+        table.tail_bytes + table.freed_bytes >= self.config.checkpoint_bytes || table.has_stale_checkpoint
+    }
+}
 
 impl Journal {
     /// Takes a checkpoint if, once it is this caller's turn, `is_due` still wants one. Transactions go on meanwhile.
@@ -30,7 +42,7 @@ impl Journal {
                 next_run: *next_run + 1,
                 runs: Vec::new(),
                 txns: txns.map(|(&xid, txn)| (xid, txn.logged.clone())).collect(),
-                protected: table.protected.clone(),
+                system_actions: table.system_actions.clone(),
             };
             (live, needed) = table.needs();
             (tail_bytes, freed_bytes) = (table.tail_bytes, table.freed_bytes);

@@ -15,8 +15,8 @@ pub struct Config {
     pub checkpoint_bytes: u64,
     /// The size of a log segment. Default 4 MiB.
     pub segment_size: u32,
-    /// How many records a revert undoes between two durable notes of its progress. Default 8192.
-    #[doc(hidden)]
+    /// How many records a revert undoes before it syncs and logs its progress. It bounds the work that a crash makes
+    /// it repeat. Default 8192.
     pub revert_slice: usize,
     /// With more ended transactions than this waiting for the workers, `begin` does one slice of their work first.
     /// Default 4096.

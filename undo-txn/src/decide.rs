@@ -1,4 +1,8 @@
 //! How a transaction ends: commit, prepare, and the abort policy.
+//!
+//! A commit syncs the changes, logs and flushes its record, and only then shows others the new phase. So nobody sees a
+//! commit that a crash could take back. A rollback only shows the new phase: a transaction with no commit or prepare
+//! record is aborted anyway.
 
 use std::time::Instant;
 
@@ -6,6 +10,7 @@ use bytes::Bytes;
 use undo_record::{Body, MAX_KEY, Xid};
 
 use crate::engine::Core;
+use crate::table::Activity;
 use crate::transaction::Health;
 use crate::{Engine, Error, Phase, ResourceManager, Transaction};
 
@@ -17,6 +22,13 @@ pub struct Rollback {
     pub deferred: bool,
     /// The records in its chain.
     pub records: u64,
+}
+
+/// When a rollback waits for the resource itself to be restored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Wait {
+    BelowThreshold,
+    Always,
 }
 
 /// The abort policy.
@@ -67,7 +79,8 @@ impl<R: ResourceManager> Transaction<R> {
             // I2: force, then commit.
             this.force()?;
             let lsn = this.core.journal.append(this.xid, body)?;
-            // From here only the log can say what became of it. If it cannot, the locks stay.
+            // The record may reach the disk even if the flush fails, so from here on the handle must not roll back.
+            // After a failed flush the transaction keeps its locks, and the next recovery decides it.
             this.health = Health::Ended;
             this.core.journal.flush_to(lsn).map_err(Error::OutcomeUnknown)?;
             this.core.publish(this.xid, phase);
@@ -81,15 +94,15 @@ impl<R: ResourceManager> Transaction<R> {
     /// resource too. If that fails the transaction is still rolled back, and the error says that its revert is
     /// pending.
     pub fn rollback(mut self) -> Result<Rollback, R::Error> {
-        self.abort(false)
+        self.abort(Wait::BelowThreshold)
     }
 
     /// Like [`Transaction::rollback`], but returns only when the resource itself is durably restored.
     pub fn rollback_and_wait(mut self) -> Result<Rollback, R::Error> {
-        self.abort(true)
+        self.abort(Wait::Always)
     }
 
-    fn abort(&mut self, wait: bool) -> Result<Rollback, R::Error> {
+    fn abort(&mut self, wait: Wait) -> Result<Rollback, R::Error> {
         match std::mem::replace(&mut self.health, Health::Ended) {
             Health::Ended => self.check().map(|()| Rollback::default()),
             _ => self.core.abort(self.xid, self.threshold, wait),
@@ -100,7 +113,7 @@ impl<R: ResourceManager> Transaction<R> {
 impl<R: ResourceManager> Drop for Transaction<R> {
     fn drop(&mut self) {
         if !matches!(self.health, Health::Ended)
-            && let Err(error) = self.abort(false)
+            && let Err(error) = self.abort(Wait::BelowThreshold)
         {
             tracing::error!(%error, "a dropped transaction is rolled back, but not yet reverted");
         }
@@ -118,6 +131,7 @@ impl<R: ResourceManager> Engine<R> {
 
     /// Rolls back the transaction that is prepared as `gid`. With `wait`, the resource itself is restored on return.
     pub fn rollback_prepared(&self, gid: &str, wait: bool) -> Result<Rollback, R::Error> {
+        let wait = if wait { Wait::Always } else { Wait::BelowThreshold };
         self.0.abort(self.0.log_decision(gid, Body::Abort)?, self.0.config.instant_abort_threshold, wait)
     }
 }
@@ -132,33 +146,37 @@ impl<R: ResourceManager> Core<R> {
     /// Makes a decision on a prepared transaction durable. Of two that race, one finds no such transaction.
     fn log_decision(&self, gid: &str, body: Body) -> Result<Xid, R::Error> {
         let xid = self.prepared(gid)?;
-        let set_busy = |busy| {
+        let switch = |from: Activity, to: Activity| {
             let mut table = self.journal.table.lock();
-            let txn = table.txns.get_mut(&xid).filter(|txn| txn.phase == Phase::Prepared && txn.busy != busy);
-            txn.map(|txn| txn.busy = busy)
+            let txn = table.txns.get_mut(&xid).filter(|txn| txn.phase == Phase::Prepared && txn.activity == from);
+            txn.map(|txn| txn.activity = to)
         };
-        set_busy(true).ok_or_else(|| Error::UnknownGid(gid.into()))?;
+        switch(Activity::Idle, Activity::Deciding).ok_or_else(|| Error::UnknownGid(gid.into()))?;
         let logged = self.append_urgently(xid, body);
         let flushed = logged.and_then(|lsn| Ok(self.journal.flush_to(lsn).map_err(Error::OutcomeUnknown)?));
         // A failed flush has poisoned the log, so no second decision can follow this one into it.
-        flushed.map(|()| xid).inspect_err(|_| _ = set_busy(false))
+        flushed.map(|()| xid).inspect_err(|_| _ = switch(Activity::Deciding, Activity::Idle))
     }
 
     /// Shows everyone a phase that is durable, or that needs no record.
     pub(crate) fn publish(&self, xid: Xid, phase: Phase) {
-        // Readers treat open and aborted owners alike. An end changes what they see, so it waits for them.
+        // An abort changes nothing for readers, who use the before-images either way, so it needs no latch. A commit or
+        // the end of a revert sends them to the live data, so it waits for the reads in progress.
         let has_keys = || self.journal.logged(xid, |logged| logged.head.is_some());
         let latch = (phase.has_ended() && has_keys()).then(|| self.ahead_of_workers(|| self.latch.write()));
         let mut table = self.journal.table.lock();
         if let Some(txn) = table.txns.get_mut(&xid) {
-            (txn.busy, txn.failure) = (false, None);
+            (txn.activity, txn.failure) = (Activity::Idle, None);
         }
         table.publish(xid, phase);
         let has_work = table.txns.contains_key(&xid) || phase == Phase::Reverted || self.checkpoint_is_due(&table);
+        if has_work {
+            table.epoch.advance();
+        }
         drop((table, latch));
         self.released.notify_all();
         if has_work {
-            self.work_changed.notify_all();
+            self.backlog_changed.notify_all();
         }
         match phase {
             Phase::Committed => metrics::counter!("undo_transactions_total", "outcome" => "committed").increment(1),
@@ -168,12 +186,12 @@ impl<R: ResourceManager> Core<R> {
     }
 
     /// I3: an abort needs no record.
-    fn abort(&self, xid: Xid, threshold: u64, wait: bool) -> Result<Rollback, R::Error> {
+    fn abort(&self, xid: Xid, threshold: u64, wait: Wait) -> Result<Rollback, R::Error> {
         let started = Instant::now();
         let (records, bytes) = self.journal.logged(xid, |logged| (logged.records, logged.bytes));
         let deferred = defers(bytes, threshold);
         self.publish(xid, Phase::Aborted);
-        let finished = if wait || !deferred { self.finish(xid) } else { Ok(()) };
+        let finished = if wait == Wait::Always || !deferred { self.finish(xid) } else { Ok(()) };
         let path = if deferred { "deferred" } else { "inline" };
         metrics::counter!("undo_aborts_total", "path" => path).increment(1);
         metrics::histogram!("undo_rollback_duration_seconds", "path" => path).record(started.elapsed());

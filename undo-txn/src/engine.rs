@@ -1,4 +1,11 @@
 //! The engine, and the latch that orders its readers and writers.
+//!
+//! A read has two steps: it looks in the index, and then at the live data or a before-image. The latch keeps every
+//! change out from between them. Readers share it. Logging, changing, restoring and publishing a commit each take it
+//! exclusively. It is not held while waiting for a transaction, nor across a flush or a sync, except by a system
+//! action. Workers give it up as soon as anyone else waits for it.
+//!
+//! Locks are taken in this order: a transaction's restore gate, the latch, the journal's locks, the table.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -9,6 +16,7 @@ use undo_record::{Body, Xid};
 
 use crate::journal::Journal;
 use crate::table::Txn;
+use crate::view::Latch;
 use crate::{Config, Error, Recovery, ResourceManager, Transaction, View};
 
 /// An open engine. Clones share it. `undo-recovery` makes one.
@@ -19,9 +27,6 @@ pub(crate) struct Core<R> {
     pub(crate) config: Config,
     pub(crate) journal: Journal,
     pub(crate) recovery: OnceLock<Recovery>,
-    /// Shared while reading; exclusive while logging, changing, restoring, or publishing a commit. So nothing
-    /// overtakes a reader between its look at the index and its look at the data. It is not held while waiting for
-    /// a transaction, or, but for [`View::begin_system_action`], across a flush or a sync.
     pub(crate) latch: RwLock<()>,
     /// Callers that wait for the latch or a gate. Workers give way to them.
     pub(crate) waiting: AtomicUsize,
@@ -30,7 +35,7 @@ pub(crate) struct Core<R> {
     /// With the table's lock: a transaction has released its locks.
     pub(crate) released: Condvar,
     /// With the table's lock: there may be new work, or some has finished.
-    pub(crate) work_changed: Condvar,
+    pub(crate) backlog_changed: Condvar,
 }
 
 impl<R: ResourceManager> Clone for Engine<R> {
@@ -51,7 +56,12 @@ impl<R: ResourceManager> Engine<R> {
         &self.0.resource
     }
 
-    /// Starts a transaction.
+    /// The settings that the engine was opened with.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// Starts a transaction. If thousands of others wait for their revert or purge, it first does a slice of that work.
     pub fn begin(&self) -> Transaction<R> {
         self.0.begun.fetch_add(1, Ordering::Relaxed);
         self.0.relieve_backlog();
@@ -75,7 +85,7 @@ impl<R: ResourceManager> Engine<R> {
     ) -> Result<T, R::Error> {
         let xid = self.0.prepared(gid)?;
         let value = self.0.read(xid, &mut read)?;
-        // A rollback takes no latch, but its revert does. If it came meanwhile, the view was another's.
+        // A rollback needs no latch, so it may have come just before the read, which then saw a half-reverted state.
         if self.0.prepared(gid)? == xid { Ok(value) } else { Err(Error::UnknownGid(gid.into()).into()) }
     }
 
@@ -93,6 +103,11 @@ impl<R: ResourceManager> Engine<R> {
 }
 
 impl<R: ResourceManager> Core<R> {
+    pub(crate) fn new(resource: R, config: Config, journal: Journal) -> Self {
+        let (recovery, latch, waiting, begun, released, backlog_changed) = Default::default();
+        Core { resource, config, journal, recovery, latch, waiting, begun, released, backlog_changed }
+    }
+
     /// Makes workers give way while `acquire` blocks.
     pub(crate) fn ahead_of_workers<T>(&self, acquire: impl FnOnce() -> T) -> T {
         self.waiting.fetch_add(1, Ordering::Relaxed);
@@ -101,6 +116,7 @@ impl<R: ResourceManager> Core<R> {
         guard
     }
 
+    /// Runs `read` under the shared latch, or under the exclusive one if there is a system action to begin or undo.
     pub(crate) fn read<T>(
         &self,
         xid: Xid,
@@ -108,8 +124,8 @@ impl<R: ResourceManager> Core<R> {
     ) -> Result<T, R::Error> {
         {
             let _shared = self.ahead_of_workers(|| self.latch.read());
-            if self.journal.table.lock().protected.is_empty() {
-                let view = View::new(self, xid, false);
+            if self.journal.table.lock().system_actions.is_empty() {
+                let view = View::new(self, xid, Latch::Shared);
                 let result = read(&view);
                 if !view.wants_exclusive.get() {
                     return result;
@@ -124,24 +140,25 @@ impl<R: ResourceManager> Core<R> {
         xid: Xid,
         work: impl FnOnce(&View<R>) -> Result<T, R::Error>,
     ) -> Result<T, R::Error> {
-        self.holding(self.ahead_of_workers(|| self.latch.write()), xid, work)
+        self.with_latch(self.ahead_of_workers(|| self.latch.write()), xid, work)
     }
 
-    /// Temporary changes are mended before the latch is given up, and any that could not be before more is done.
-    pub(crate) fn holding<T>(
+    /// Runs `work`, and undoes its system actions before anyone else can see them. If that fails they stay in force,
+    /// so whoever takes the latch next starts by trying again.
+    pub(crate) fn with_latch<T>(
         &self,
         latch: RwLockWriteGuard<'_, ()>,
         xid: Xid,
         work: impl FnOnce(&View<R>) -> Result<T, R::Error>,
     ) -> Result<T, R::Error> {
-        let view = View::new(self, xid, true);
+        let view = View::new(self, xid, Latch::Exclusive);
         view.undo_system_actions(0)?;
         let result = work(&view);
-        let mended = view.undo_system_actions(0);
+        let undone = view.undo_system_actions(0);
         if view.is_contended() {
             RwLockWriteGuard::unlock_fair(latch);
         }
-        result.and_then(|value| mended.map(|()| value))
+        result.and_then(|value| undone.map(|()| value))
     }
 
     pub(crate) fn now(&self) -> u64 {
@@ -153,7 +170,7 @@ impl<R: ResourceManager> Core<R> {
         attempt().or_else(|error| if self.resource.make_room(&error) { attempt() } else { Err(error) })
     }
 
-    /// Logs a record that ending a transaction depends on.
+    /// Logs a record that ending a transaction depends on, using the resource's reserve if the disk is full.
     pub(crate) fn append_urgently(&self, xid: Xid, body: Body) -> Result<undo_record::Lsn, R::Error> {
         self.with_room(|| Ok(self.journal.append(xid, body.clone())?))
     }

@@ -36,13 +36,13 @@ impl Journal {
         bytes.clear();
         record.encode(&mut bytes)?;
         let position = self.wal.append(&bytes)?;
-        self.note(position, record, bytes.len())
+        self.take_in(position, record, bytes.len())
     }
 
     /// Brings the table and the index up to a record that is in the log.
-    pub(crate) fn note(&self, position: Position, record: Record, len: usize) -> Result<Lsn> {
+    pub(crate) fn take_in(&self, position: Position, record: Record, len: usize) -> Result<Lsn> {
         let lsn = Lsn::new(position.into()).ok_or(undo_wal::Error::NoEntry(position))?;
-        self.table.lock().note(lsn, &record, len as u64 + FRAMING);
+        self.table.lock().take_in(lsn, &record, len as u64 + FRAMING);
         if let Some((key, entry)) = Entry::of(&record, lsn) {
             self.index.insert(key, entry);
         }

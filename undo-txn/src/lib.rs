@@ -58,24 +58,26 @@
 //! 7. **An error is never success.** A failed revert stays pending, visible, and is retried.
 #![forbid(unsafe_code)]
 
+pub mod backlog;
 mod checkpoint;
-mod clean;
 mod config;
 mod decide;
+mod drain;
 mod engine;
 mod error;
 mod index;
-#[doc(hidden)]
-pub mod internal;
 mod journal;
+mod lease;
 mod locks;
 mod manifest;
 mod plan;
+mod purge;
 mod rebuild;
 mod resource;
+pub mod restart;
+mod restore;
 mod revert;
 mod savepoint;
-mod schedule;
 mod status;
 mod table;
 mod transaction;

@@ -25,7 +25,7 @@ pub(crate) struct Manifest {
     pub(crate) next_run: u64,
     pub(crate) runs: Vec<RunInfo>,
     pub(crate) txns: Vec<(Xid, Logged)>,
-    pub(crate) protected: Vec<Bytes>,
+    pub(crate) system_actions: Vec<Bytes>,
 }
 
 impl Manifest {
@@ -33,8 +33,15 @@ impl Manifest {
     pub(crate) fn load(storage: &dyn Storage) -> Result<Manifest> {
         let file = match storage.open(NAME) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let (runs, txns, protected) = Default::default();
-                return Ok(Manifest { replay_from: Position::FIRST, next_xid: 1, next_run: 1, runs, txns, protected });
+                let (runs, txns, system_actions) = Default::default();
+                return Ok(Manifest {
+                    replay_from: Position::FIRST,
+                    next_xid: 1,
+                    next_run: 1,
+                    runs,
+                    txns,
+                    system_actions,
+                });
             }
             opened => opened?,
         };
@@ -80,16 +87,16 @@ impl Manifest {
             put(out, &[xid.get(), Lsn::or_zero(txn.head), Lsn::or_zero(txn.next), txn.records, txn.applied]);
             put(out, &[txn.bytes, txn.last_active, txn.undo_began]);
             let phase = PHASES.iter().take_while(|&&phase| phase != txn.phase).count();
-            out.put_slice(&[phase as u8, txn.litters.into(), txn.lingers.into()]);
+            out.put_slice(&[phase as u8, txn.needs_purge.into(), txn.defers_purge_v1.into()]);
             put_bytes(out, &txn.gid);
             put(out, &[txn.segments.len() as u64]);
             txn.segments.iter().for_each(|&segment| out.put_u32_le(segment));
             out.put_slice(&[txn.was_prepared.into(), txn.may_lack_releases.into()]);
-            put(out, &[txn.after.len() as u64]);
-            txn.after.iter().for_each(|other| put(out, &[other.get()]));
+            put(out, &[txn.purge_after.len() as u64]);
+            txn.purge_after.iter().for_each(|other| put(out, &[other.get()]));
         }
-        put(out, &[self.protected.len() as u64]);
-        self.protected.iter().for_each(|image| put_bytes(out, image));
+        put(out, &[self.system_actions.len() as u64]);
+        self.system_actions.iter().for_each(|image| put_bytes(out, image));
     }
 }
 
@@ -121,13 +128,17 @@ fn decode(input: &mut &[u8], version: u32) -> Decoded<Manifest> {
         let phase = usize::from(input.try_get_u8()?);
         let txn = Logged {
             phase: *PHASES.get(phase).ok_or(TryGetError { requested: phase, available: PHASES.len() })?,
-            litters: input.try_get_u8()? != 0,
-            lingers: input.try_get_u8()? != 0,
+            needs_purge: input.try_get_u8()? != 0,
+            defers_purge_v1: input.try_get_u8()? != 0,
             gid: bytes(input)?,
             segments: list(input, |input| input.try_get_u32_le())?,
             was_prepared: version > 1 && input.try_get_u8()? != 0,
             may_lack_releases: if version > 1 { input.try_get_u8()? != 0 } else { undo_began > 0 },
-            after: if version > 1 { list(input, |input| input.try_get_u64_le().map(Xid::new))? } else { Vec::new() },
+            purge_after: if version > 1 {
+                list(input, |input| input.try_get_u64_le().map(Xid::new))?
+            } else {
+                Vec::new()
+            },
             head: Lsn::new(head),
             next: Lsn::new(next),
             records,
@@ -138,5 +149,12 @@ fn decode(input: &mut &[u8], version: u32) -> Decoded<Manifest> {
         };
         Ok((Xid::new(xid), txn))
     })?;
-    Ok(Manifest { replay_from: replay_from.into(), next_xid, next_run, runs, txns, protected: list(input, bytes)? })
+    Ok(Manifest {
+        replay_from: replay_from.into(),
+        next_xid,
+        next_run,
+        runs,
+        txns,
+        system_actions: list(input, bytes)?,
+    })
 }

@@ -48,7 +48,7 @@ impl<'a, R> Deref for Plan<'a, R> {
 impl<R: ResourceManager> Plan<'_, R> {
     /// Locks `key` and logs what `image` returns, unless the transaction has done so since its last savepoint.
     pub fn save(&self, key: &[u8], image: impl FnOnce() -> Result<Vec<u8>, R::Error>) -> Result<(), R::Error> {
-        let own = self.access(key)?.filter(|own| !own.bare);
+        let own = self.access(key)?.filter(|own| !own.lock_only);
         if own.is_some_and(|own| self.chain.borrow().covers(key, own.lsn)) {
             return Ok(());
         }
@@ -62,7 +62,7 @@ impl<R: ResourceManager> Plan<'_, R> {
     /// Locks `key` and logs `image`, even if the key has one, so that a rollback to a savepoint retraces each step.
     #[doc(hidden)]
     pub fn save_step(&self, key: &[u8], image: Vec<u8>) -> Result<(), R::Error> {
-        let is_first = self.access(key)?.is_none_or(|own| own.bare);
+        let is_first = self.access(key)?.is_none_or(|own| own.lock_only);
         self.log(key, Some(image), is_first)
     }
 
@@ -120,7 +120,7 @@ impl<R: ResourceManager> Plan<'_, R> {
 
     /// Has [`ResourceManager::clean_up`] run when the transaction has ended. It holds from the next record on.
     pub fn needs_clean_up(&self) {
-        self.chain.borrow_mut().litters = true;
+        self.chain.borrow_mut().needs_purge = true;
     }
 
     /// If the transaction commits, delays its clean-up until that of transaction `other`, whose undo may need what
@@ -128,7 +128,7 @@ impl<R: ResourceManager> Plan<'_, R> {
     pub fn defer_purge_until(&self, other: Xid) -> Result<(), R::Error> {
         self.needs_clean_up();
         let journal = &self.view.core.journal;
-        if !journal.logged(self.xid(), |logged| logged.after.contains(&other)) {
+        if !journal.logged(self.xid(), |logged| logged.purge_after.contains(&other)) {
             journal.append(self.xid(), Body::After(other))?;
         }
         Ok(())
@@ -176,9 +176,9 @@ impl<R: ResourceManager> Plan<'_, R> {
             return Err(Error::Again.into());
         }
         let (core, mut chain) = (self.view.core, self.chain.borrow_mut());
-        let bare = image.is_none();
+        let lock_only = image.is_none();
         let mut change = Change::new(chain.head, Bytes::copy_from_slice(key), image.unwrap_or_default().into());
-        (change.first, change.bare, change.litters) = (first, bare, chain.litters);
+        (change.first, change.bare, change.litters) = (first, lock_only, chain.needs_purge);
         let size = change.encoded_len() as u64 + FRAMING;
         if let Some(limit) = limit.filter(|&limit| chain.bytes + size > limit) {
             return Err(Error::Limit { what: "the transaction's undo, in bytes,", limit }.into());

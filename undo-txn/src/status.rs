@@ -102,7 +102,7 @@ impl<R: ResourceManager> Engine<R> {
             undo_bytes: txn.logged.bytes,
             held_bytes: txn.logged.segments.len() as u64 * u64::from(core.config.segment_size),
             aborted_for: txn.aborted_at.filter(|_| txn.phase == Phase::Aborted).map(|at| at.elapsed()),
-            waits_for: if txn.phase.has_ended() { table.lingers_for(txn) } else { txn.waits_for },
+            waits_for: if txn.phase.has_ended() { table.purge_waits_for(txn) } else { txn.waits_for },
             error: txn.failure.as_ref().map(|failure| failure.cause.clone()),
         });
         Status {

@@ -1,45 +1,50 @@
-//! The transactions that the engine knows, which includes the map of aborted ones.
+//! The transaction table: every transaction that is not yet forgotten, and what phase it is in.
 //!
 //! ```text
 //! Active ──► Prepared ──► Committed ──┐
-//!    │          │            ▲        ├──► forgotten, once cleaned up
+//!    │          │            ▲        ├──► forgotten, once purged
 //!    ├──────────┼────────────┘        │
 //!    └──────────┴──► Aborted ──► Reverted
 //! ```
 //!
-//! The table's lock is never held across I/O, so rollback never waits for a disk.
+//! An index entry names only its owner, and means what the owner's phase makes it mean. So one change here commits or
+//! rolls back any number of keys. The table's lock is never held across I/O, so rollback never waits for a disk.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 use undo_record::{Body, Lsn, Record, Xid};
 use undo_wal::Position;
 
 use crate::Phase;
+use crate::backlog::{Epoch, Failures, Task};
 use crate::index::Live;
+use crate::restore::Gate;
 
 /// What the log says of a transaction. A checkpoint stores it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Logged {
     pub(crate) phase: Phase,
     pub(crate) gid: Bytes,
+    /// The newest record of its chain.
     pub(crate) head: Option<Lsn>,
     /// The newest record that is not yet reverted.
     pub(crate) next: Option<Lsn>,
     pub(crate) records: u64,
     pub(crate) applied: u64,
     pub(crate) bytes: u64,
-    pub(crate) litters: bool,
-    /// Format 1's way to defer a clean-up: until every transaction aborted before this one ended is reverted.
-    pub(crate) lingers: bool,
-    /// If it commits, it is cleaned up only after these.
-    pub(crate) after: Vec<Xid>,
+    /// The resource has something to free when it has ended.
+    pub(crate) needs_purge: bool,
+    /// Format 1's way to defer a purge: until every transaction aborted before this one ended is reverted.
+    pub(crate) defers_purge_v1: bool,
+    /// If it commits, it is purged only after these.
+    pub(crate) purge_after: Vec<Xid>,
     pub(crate) was_prepared: bool,
     /// Format 1 did not keep the segments that hold a transaction's releases.
     pub(crate) may_lack_releases: bool,
+    /// The time of its last heartbeat, in nanoseconds since 1970.
     pub(crate) last_active: u64,
     /// Zero until undo begins.
     pub(crate) undo_began: u64,
@@ -51,15 +56,27 @@ impl Logged {
     /// Whether a recovery would still have something to do for it.
     pub(crate) fn outlives_a_crash(&self) -> bool {
         let has_begun = self.head.is_some() || self.last_active > 0;
-        has_begun && (self.litters || !self.phase.has_ended()) || self.phase == Phase::Prepared
+        has_begun && (self.needs_purge || !self.phase.has_ended()) || self.phase == Phase::Prepared
     }
 }
 
+/// Why a transaction's revert or purge is stuck.
 #[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) cause: String,
-    pub(crate) attempts: u32,
-    pub(crate) retry_at: Instant,
+    pub(crate) history: Failures,
+}
+
+/// What is being done to a transaction that has no handle any more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Activity {
+    #[default]
+    Idle,
+    /// It is prepared, and a thread is logging its commit or rollback.
+    Deciding,
+    Leased(Task),
+    /// Its keys were found to be still in use, and its revert cannot be leased before this time.
+    PostponedUntil(Instant),
 }
 
 #[derive(Debug, Default)]
@@ -67,60 +84,49 @@ pub(crate) struct Txn {
     pub(crate) logged: Logged,
     /// What other transactions see. It follows `logged.phase` once that is durable, and leads it for an abort.
     pub(crate) phase: Phase,
-    /// A lingering clean-up waits for the aborted transactions below this.
+    /// The first xid that had not begun when it ended. A deferred purge waits only for transactions below this.
     pub(crate) horizon: u64,
+    /// The owner of the lock that it is waiting for.
     pub(crate) waits_for: Option<Xid>,
-    /// Some thread is reverting, cleaning or deciding it.
-    pub(crate) busy: bool,
+    pub(crate) activity: Activity,
     pub(crate) failure: Option<Failure>,
     pub(crate) aborted_at: Option<Instant>,
-    /// Its keys were found to be still in use, and its revert is tried again at this time.
-    pub(crate) postponed_until: Option<Instant>,
-    /// Held while its keys are being restored. A writer keeps it until the keys it restored are released.
-    ///
-    /// It guards whether a writer's restore has failed since the present slice began. That may have left half done
-    /// what the slice had finished, so the slice must not log its progress.
-    pub(crate) gate: Arc<Mutex<bool>>,
+    pub(crate) gate: Arc<Gate>,
 }
 
-#[derive(Debug)]
+impl Txn {
+    pub(crate) fn failures(&self) -> Option<Failures> {
+        self.failure.as_ref().map(|failure| failure.history)
+    }
+}
+
+#[derive(Debug, Default)]
 pub(crate) struct Table {
     pub(crate) txns: BTreeMap<Xid, Txn>,
+    /// Aborted, and not yet reverted.
     pub(crate) aborted: BTreeSet<Xid>,
-    /// Committed or reverted, and not yet cleaned up.
-    pub(crate) littering: BTreeSet<Xid>,
+    /// Committed or reverted, and not yet purged.
+    pub(crate) unpurged: BTreeSet<Xid>,
+    /// Advances whenever `Core::backlog_changed` is notified.
+    pub(crate) epoch: Epoch,
+    /// The names of prepared transactions.
     pub(crate) gids: BTreeMap<Bytes, Xid>,
     pub(crate) next_xid: u64,
-    /// The images that take back temporary changes, oldest first.
-    pub(crate) protected: Vec<Bytes>,
+    /// The images of the system actions in force, oldest first.
+    pub(crate) system_actions: Vec<Bytes>,
     /// Log written since the last checkpoint.
     pub(crate) tail_bytes: u64,
     /// Undo of large transactions forgotten since then, whose space a checkpoint would free.
     pub(crate) freed_bytes: u64,
-    pub(crate) checkpoint_retry_at: Option<Instant>,
     /// The index has been rebuilt since then.
     pub(crate) has_stale_checkpoint: bool,
+    pub(crate) checkpoint_failures: Option<Failures>,
 }
 
 /// A transaction this large is worth a checkpoint when it goes.
 const LARGE: u64 = 256 << 10;
 
 impl Table {
-    pub(crate) fn new(next_xid: u64, protected: Vec<Bytes>) -> Table {
-        Table {
-            txns: BTreeMap::new(),
-            aborted: BTreeSet::new(),
-            littering: BTreeSet::new(),
-            gids: BTreeMap::new(),
-            next_xid,
-            protected,
-            tail_bytes: 0,
-            freed_bytes: 0,
-            checkpoint_retry_at: None,
-            has_stale_checkpoint: false,
-        }
-    }
-
     pub(crate) fn phase(&self, xid: Xid) -> Option<Phase> {
         self.txns.get(&xid).map(|txn| txn.phase)
     }
@@ -137,12 +143,12 @@ impl Table {
     }
 
     /// Takes in a record of `size` bytes, as it is appended or replayed.
-    pub(crate) fn note(&mut self, lsn: Lsn, record: &Record, size: u64) {
+    pub(crate) fn take_in(&mut self, lsn: Lsn, record: &Record, size: u64) {
         self.tail_bytes += size;
         self.next_xid = self.next_xid.max(record.xid.get().saturating_add(1));
         match &record.body {
-            Body::Protect(image) => return self.protected.push(image.clone()),
-            Body::Mended(depth) => return self.protected.truncate(*depth as usize),
+            Body::Protect(image) => return self.system_actions.push(image.clone()),
+            Body::Mended(depth) => return self.system_actions.truncate(*depth as usize),
             Body::Forget => return self.forget(record.xid),
             Body::Change(_) | Body::Prepare(_) | Body::Clock(_) | Body::After(_) => {
                 _ = self.txns.entry(record.xid).or_default()
@@ -163,12 +169,12 @@ impl Table {
         match &record.body {
             Body::Change(change) => {
                 logged.records += 1;
-                logged.litters |= change.litters;
-                logged.lingers |= change.lingers;
+                logged.needs_purge |= change.litters;
+                logged.defers_purge_v1 |= change.lingers;
             }
             Body::Clock(time) => logged.last_active = *time,
             Body::UndoBegan(time) => logged.undo_began = *time,
-            Body::After(other) => logged.after.push(*other),
+            Body::After(other) => logged.purge_after.push(*other),
             Body::Prepare(gid) => {
                 (logged.phase, logged.gid, logged.was_prepared) = (Phase::Prepared, gid.clone(), true)
             }
@@ -200,9 +206,9 @@ impl Table {
                 txn.aborted_at = Some(Instant::now());
                 self.aborted.insert(xid);
             }
-            Phase::Committed | Phase::Reverted if txn.logged.litters => {
+            Phase::Committed | Phase::Reverted if txn.logged.needs_purge => {
                 self.aborted.remove(&xid);
-                self.littering.insert(xid);
+                self.unpurged.insert(xid);
             }
             Phase::Committed | Phase::Reverted => self.forget(xid),
         }
@@ -210,15 +216,18 @@ impl Table {
 
     fn forget(&mut self, xid: Xid) {
         self.aborted.remove(&xid);
-        self.littering.remove(&xid);
+        self.unpurged.remove(&xid);
         self.freed_bytes += self.txns.remove(&xid).map(|txn| txn.logged.bytes).filter(|&n| n >= LARGE).unwrap_or(0);
     }
 
-    /// A transaction whose undo may still need what `txn` left behind.
+    /// A transaction that holds back the purge of `txn`, because its undo may still need what `txn` left behind.
     ///
-    /// One that is reverted has put everything back where it found it, so it waits for nobody.
-    pub(crate) fn lingers_for(&self, txn: &Txn) -> Option<Xid> {
-        let named = txn.logged.after.iter().find(|other| txn.phase != Phase::Reverted && self.txns.contains_key(other));
-        named.or(self.aborted.first().filter(|oldest| txn.logged.lingers && oldest.get() < txn.horizon)).copied()
+    /// If `txn` is reverted, it has put everything back where it found it, and `purge_after` no longer applies.
+    pub(crate) fn purge_waits_for(&self, txn: &Txn) -> Option<Xid> {
+        let named =
+            txn.logged.purge_after.iter().find(|other| txn.phase != Phase::Reverted && self.txns.contains_key(other));
+        named
+            .or(self.aborted.first().filter(|oldest| txn.logged.defers_purge_v1 && oldest.get() < txn.horizon))
+            .copied()
     }
 }

@@ -10,7 +10,7 @@ use undo_record::{Body, Lsn, Xid};
 use crate::engine::Core;
 use crate::locks::Patience;
 use crate::plan::Obstacles;
-use crate::revert::IN_USE_RETRY;
+use crate::restore::IN_USE_RETRY;
 use crate::{Error, Plan, ResourceManager, View};
 
 /// How stale the time in the log may be while a transaction changes things, in nanoseconds.
@@ -23,7 +23,7 @@ const SAVED_AGAIN_LIMIT: usize = 4096;
 pub(crate) struct Chain {
     pub(crate) head: Option<Lsn>,
     pub(crate) bytes: u64,
-    pub(crate) litters: bool,
+    pub(crate) needs_purge: bool,
     /// Each savepoint's name, and the head of the chain at it. Oldest first.
     pub(crate) savepoints: Vec<(String, Option<Lsn>)>,
     /// The index knows only a key's oldest image. These keys have a newer one, since the last savepoint.

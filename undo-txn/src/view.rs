@@ -40,18 +40,18 @@ pub struct Owner {
     /// How it stands.
     pub standing: Standing,
     pub(crate) lsn: Lsn,
-    pub(crate) bare: bool,
+    pub(crate) lock_only: bool,
 }
 
 impl Owner {
     /// Whether the committed state of the key is this owner's before-image, and perhaps not the live data.
     pub fn has_changed_it(&self) -> bool {
-        !self.bare && matches!(self.standing, Standing::Open | Standing::Aborted)
+        !self.lock_only && matches!(self.standing, Standing::Open | Standing::Aborted)
     }
 
     /// Whether it has logged an image of the key, and not only locked it.
     pub fn has_image(&self) -> bool {
-        !self.bare
+        !self.lock_only
     }
 
     /// Orders owners by when they logged their keys.
@@ -90,11 +90,19 @@ impl ChangeCursor {
     }
 }
 
+/// How the thread that has a view holds the engine's latch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Latch {
+    NotHeld,
+    Shared,
+    Exclusive,
+}
+
 /// The engine while nothing changes but what the owner of the view does.
 pub struct View<'a, R> {
     pub(crate) core: &'a Core<R>,
     xid: Xid,
-    exclusive: bool,
+    latch: Latch,
     pub(crate) wants_exclusive: Cell<bool>,
     pub(crate) has_deferred: Cell<bool>,
 }
@@ -106,8 +114,8 @@ impl<R> std::fmt::Debug for View<'_, R> {
 }
 
 impl<'a, R: ResourceManager> View<'a, R> {
-    pub(crate) fn new(core: &'a Core<R>, xid: Xid, exclusive: bool) -> Self {
-        View { core, xid, exclusive, wants_exclusive: Cell::new(false), has_deferred: Cell::new(false) }
+    pub(crate) fn new(core: &'a Core<R>, xid: Xid, latch: Latch) -> Self {
+        View { core, xid, latch, wants_exclusive: Cell::new(false), has_deferred: Cell::new(false) }
     }
 
     /// The transaction whose own changes this view sees, or [`Xid::NONE`].
@@ -160,7 +168,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
             undo_began: (txn.logged.undo_began > 0).then(|| time_of(txn.logged.undo_began)),
             was_prepared: txn.logged.was_prepared,
             serves_undo: matches!(txn.phase, Phase::Aborted | Phase::Reverted)
-                || txn.logged.lingers && table.lingers_for(txn).is_some(),
+                || txn.logged.defers_purge_v1 && table.purge_waits_for(txn).is_some(),
         })
     }
 
@@ -205,11 +213,11 @@ impl<'a, R: ResourceManager> View<'a, R> {
     /// when the view ends, or after a crash, so nobody else ever sees the change.
     #[doc(hidden)]
     pub fn begin_system_action(&self, image: &[u8]) -> Result<usize, R::Error> {
-        if !self.exclusive {
+        if self.latch != Latch::Exclusive {
             self.wants_exclusive.set(true);
             return Err(Error::Again.into());
         }
-        let depth = self.core.journal.table.lock().protected.len();
+        let depth = self.core.journal.table.lock().system_actions.len();
         let lsn = self.core.append_urgently(Xid::NONE, Body::Protect(Bytes::copy_from_slice(image)))?;
         self.core.journal.flush_to(lsn).map_err(Error::from)?;
         Ok(depth)
@@ -218,14 +226,14 @@ impl<'a, R: ResourceManager> View<'a, R> {
     /// The image of the newest temporary change that is still in force.
     #[doc(hidden)]
     pub fn system_action(&self) -> Option<Bytes> {
-        self.core.journal.table.lock().protected.last().cloned()
+        self.core.journal.table.lock().system_actions.last().cloned()
     }
 
     /// Takes back the temporary changes from `mark` on, newest first.
     #[doc(hidden)]
     pub fn undo_system_actions(&self, mark: usize) -> Result<(), R::Error> {
         loop {
-            let (image, depth) = match &self.core.journal.table.lock().protected[..] {
+            let (image, depth) = match &self.core.journal.table.lock().system_actions[..] {
                 [rest @ .., image] if rest.len() >= mark => (image.clone(), rest.len() as u32),
                 _ => return Ok(()),
             };
@@ -236,7 +244,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
         }
     }
 
-    /// [`Core::with_room`]. What the first try left to be mended is mended first, or it would undo the second.
+    /// [`Core::with_room`]. What the first try left to be undone is undone first, or it would undo the second.
     pub(crate) fn with_room(&self, mut attempt: impl FnMut() -> Result<(), R::Error>) -> Result<(), R::Error> {
         let mut has_tried = false;
         self.core.with_room(|| {
@@ -290,6 +298,6 @@ impl<'a, R: ResourceManager> View<'a, R> {
             Phase::Aborted => Standing::Restored,
             _ => Standing::Ended,
         };
-        Some(Owner { xid: entry.xid, standing, lsn: entry.lsn, bare: entry.bare })
+        Some(Owner { xid: entry.xid, standing, lsn: entry.lsn, lock_only: entry.lock_only })
     }
 }

@@ -1,4 +1,8 @@
-//! The threads that revert aborted transactions, clean up after ended ones, and take checkpoints.
+//! The threads that revert aborted transactions, purge ended ones, and take checkpoints.
+//!
+//! The engine lists that work in its [backlog](undo_txn::backlog). This crate decides when it is done: what shares a
+//! sync (`schedule.rs`), when a failure is tried again (`retry.rs`), how a revert gives way to live transactions
+//! (`throttle.rs`), and on which thread (`pool.rs`). None of these choices can change what a reader sees.
 //!
 //! ```
 //! # struct Nothing;
@@ -24,93 +28,38 @@
 //! ```
 #![forbid(unsafe_code)]
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+mod pool;
+mod retry;
+mod schedule;
+mod throttle;
 
-use crossbeam_queue::ArrayQueue;
-use undo_txn::internal::{self, Job};
+use std::time::Instant;
+
 use undo_txn::{Engine, ResourceManager};
 
-const QUEUE: usize = 64;
-/// A worker that wakes waits this long. Whoever woke it is about to need the processor and the latch, and the small
-/// jobs that arrive meanwhile share one sync.
-const GATHER: Duration = Duration::from_millis(10);
-/// While transactions are being begun, a slice ends after this long, so that their syncs find little of its work to
-/// wait for, and the worker then rests for as long as the slice took.
-const POLITE_SLICE: Duration = Duration::from_millis(1);
+pub use crate::pool::Pool;
+use crate::schedule::Agenda;
 
-/// Running workers. Dropping it stops them.
-#[derive(Debug)]
-pub struct Pool<R: ResourceManager> {
-    shared: Arc<Shared<R>>,
-    threads: Vec<JoinHandle<()>>,
+/// How many jobs of each task [`step`] chooses from.
+const CHOICES: usize = 16;
+
+/// Does on this thread what a worker would do next: one slice of one job, or less if `go_on` says no. Returns false if
+/// no job is due.
+///
+/// `pick`, modulo the number of jobs, chooses one; 0 is the most urgent. A simulator can so replay any order of
+/// background work from a seed. A failure shows in [`Engine::status`].
+pub fn step<R: ResourceManager>(engine: &Engine<R>, pick: usize, go_on: &dyn Fn() -> bool) -> bool {
+    let jobs = Agenda::of(engine, CHOICES, Instant::now()).jobs;
+    let Some(index) = pick.checked_rem(jobs.len()) else { return false };
+    jobs[index].run(engine, go_on);
+    true
 }
 
-#[derive(Debug)]
-struct Shared<R: ResourceManager> {
-    engine: Engine<R>,
-    /// Refilled only when empty, so each due transaction gets a slice before any gets its next.
-    queue: ArrayQueue<Job>,
-    stop: AtomicBool,
-}
-
-impl<R: ResourceManager> Pool<R> {
-    /// Starts `workers` threads. With none, nothing is reverted until someone needs it or calls [`Engine::drain`].
-    pub fn start(engine: &Engine<R>, workers: usize) -> std::io::Result<Self> {
-        let shared = Shared { engine: engine.clone(), queue: ArrayQueue::new(QUEUE), stop: AtomicBool::new(false) };
-        let mut pool = Pool { shared: Arc::new(shared), threads: Vec::new() };
-        for number in 0..workers {
-            let shared = pool.shared.clone();
-            pool.threads
-                .push(thread::Builder::new().name(format!("undo-worker-{number}")).spawn(move || shared.work())?);
-        }
-        Ok(pool)
-    }
-}
-
-impl<R: ResourceManager> Drop for Pool<R> {
-    fn drop(&mut self) {
-        internal::stop(&self.shared.engine, &self.shared.stop);
-        self.threads.iter().for_each(|thread| thread.thread().unpark());
-        if self.threads.drain(..).filter_map(|thread| thread.join().err()).count() > 0 {
-            tracing::error!("a worker panicked");
-        }
-    }
-}
-
-impl<R: ResourceManager> Shared<R> {
-    fn is_running(&self) -> bool {
-        !self.stop.load(Ordering::Relaxed)
-    }
-
-    fn work(&self) {
-        let mut has_more = false;
-        while self.is_running() {
-            if !has_more {
-                internal::wait_for_work(&self.engine, &self.stop);
-                thread::park_timeout(GATHER);
-            }
-            if self.queue.is_empty() {
-                // A job that does not fit stays due.
-                internal::due(&self.engine, QUEUE / 3).into_iter().for_each(|job| _ = self.queue.push(job));
-            }
-            has_more = self.queue.pop().filter(|_| self.is_running()).is_some_and(|job| self.run(job));
-        }
-    }
-
-    /// Returns whether to look for more work at once.
-    fn run(&self, job: Job) -> bool {
-        let (started, begun, reverts) = (Instant::now(), internal::begun(&self.engine), job.reverts());
-        let has_company = || reverts && internal::begun(&self.engine) != begun;
-        let go_on = || self.is_running() && !(has_company() && started.elapsed() > POLITE_SLICE);
-        // The engine keeps a panic as the transaction's failure, so the worker can go on to others.
-        let ran = catch_unwind(AssertUnwindSafe(|| internal::run(&self.engine, job, &go_on)));
-        if has_company() {
-            thread::park_timeout(started.elapsed().min(GATHER));
-        }
-        ran.is_ok() && (reverts || !self.queue.is_empty())
+/// Does on this thread the purges and checkpoints that are due, until none is or `go_on` says no. It reverts nothing.
+pub fn purge_while<R: ResourceManager>(engine: &Engine<R>, go_on: &dyn Fn() -> bool) {
+    while go_on()
+        && let Some(job) = Agenda::of(engine, 1, Instant::now()).jobs.into_iter().find(|job| !job.is_revert())
+    {
+        job.run(engine, go_on);
     }
 }

@@ -10,7 +10,8 @@
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use undo_txn::{Engine, internal};
+use undo_txn::Engine;
+use undo_txn::backlog::Task;
 use undo_wal::storage::Storage;
 
 use super::idle::is_idle;
@@ -102,11 +103,11 @@ pub(crate) fn hand_over(engine: &Engine<Files>) -> Result<()> {
 
 /// Returns whether nothing is left to finish. It reverts nothing, and gives up on a long clean-up.
 fn finish_clean_up(engine: &Engine<Files>) -> bool {
-    let started = Instant::now();
-    let go_on = || started.elapsed() < PATIENCE;
-    while let Some(job) = internal::due(engine, 1).into_iter().next().filter(|job| !job.reverts() && go_on()) {
-        internal::run(engine, job, &go_on);
+    if engine.backlog().pending(Task::Revert).next().is_some() {
+        return false;
     }
+    let started = Instant::now();
+    undo_worker::purge_while(engine, &|| started.elapsed() < PATIENCE);
     engine.status().transactions.is_empty() && engine.read(|_| Ok(())).is_ok()
 }
 

@@ -15,7 +15,7 @@ use super::Entry;
 pub(super) const SIZE: usize = 4096;
 pub(super) const CHECKSUM: usize = 4;
 const VALUE: usize = 16;
-const BARE: u64 = 1 << 63;
+const LOCK_ONLY: u64 = 1 << 63;
 const CACHED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 /// Where a block is in its run, checksum included.
@@ -32,11 +32,11 @@ pub(super) fn checksum(run: u64, offset: u64, body: &[u8]) -> [u8; CHECKSUM] {
 }
 
 pub(super) fn entry_to_value(entry: Entry) -> [u64; 2] {
-    [entry.xid.get() | if entry.bare { BARE } else { 0 }, entry.lsn.get()]
+    [entry.xid.get() | if entry.lock_only { LOCK_ONLY } else { 0 }, entry.lsn.get()]
 }
 
 pub(super) fn value_to_entry([owner, lsn]: [u64; 2]) -> Option<Entry> {
-    Some(Entry { xid: Xid::new(owner & !BARE), lsn: Lsn::new(lsn)?, bare: owner & BARE != 0 })
+    Some(Entry { xid: Xid::new(owner & !LOCK_ONLY), lsn: Lsn::new(lsn)?, lock_only: owner & LOCK_ONLY != 0 })
 }
 
 /// A block whose checksum held, without it.

@@ -34,7 +34,7 @@ pub(crate) struct Entry {
     pub(crate) xid: Xid,
     pub(crate) lsn: Lsn,
     /// The record has no image.
-    pub(crate) bare: bool,
+    pub(crate) lock_only: bool,
 }
 
 impl Entry {
@@ -42,10 +42,10 @@ impl Entry {
     pub(crate) fn of(record: &Record, lsn: Lsn) -> Option<(&[u8], Entry)> {
         match &record.body {
             Body::Change(change) if change.first => {
-                Some((&change.key, Entry { xid: record.xid, lsn, bare: change.bare }))
+                Some((&change.key, Entry { xid: record.xid, lsn, lock_only: change.bare }))
             }
-            Body::Mark(key) => Some((key, Entry { xid: record.xid, lsn, bare: true })),
-            Body::Release(key) => Some((key, Entry { xid: Xid::NONE, lsn, bare: true })),
+            Body::Mark(key) => Some((key, Entry { xid: record.xid, lsn, lock_only: true })),
+            Body::Release(key) => Some((key, Entry { xid: Xid::NONE, lsn, lock_only: true })),
             _ => None,
         }
     }

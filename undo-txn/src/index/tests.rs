@@ -22,7 +22,8 @@ fn it_agrees_with_a_map_while_owners_come_and_go() {
         owners.insert(Xid::new(round));
         for step in 0..rng.choice([1, 30, 3000]).unwrap() {
             let key = format!("{:04}{}", rng.u32(..5000), "x".repeat(rng.choice([0, 0, 900]).unwrap())).into_bytes();
-            let entry = Entry { xid: Xid::new(round), lsn: Lsn::new(round << 32 | step).unwrap(), bare: rng.bool() };
+            let entry =
+                Entry { xid: Xid::new(round), lsn: Lsn::new(round << 32 | step).unwrap(), lock_only: rng.bool() };
             index.insert(&key, entry);
             model.insert(key, entry);
         }
@@ -44,7 +45,7 @@ fn it_agrees_with_a_map_while_owners_come_and_go() {
 #[test]
 fn a_flipped_byte_is_reported() {
     let (dir, index) = empty();
-    index.insert(b"key", Entry { xid: Xid::new(1), lsn: Lsn::new(1).unwrap(), bare: false });
+    index.insert(b"key", Entry { xid: Xid::new(1), lsn: Lsn::new(1).unwrap(), lock_only: false });
     checkpoint(&index, 1, &BTreeSet::from([Xid::new(1)]), 1);
     let path = dir.path().join("0000000001.run");
     let mut bytes = std::fs::read(&path).unwrap();

@@ -1,0 +1,134 @@
+//! Restoring on demand: a writer that needs a key of an aborted transaction restores it at once, ahead of the revert.
+//!
+//! The writer restores the key, syncs, and logs a `Release`. Only then may it take the key (I5). The revert finds that
+//! the key has another owner, and skips it. The aborted transaction's [`Gate`] keeps the two from working at once.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use undo_record::{Body, Xid};
+
+use crate::engine::{Core, time_of};
+use crate::{Error, Owner, ResourceManager, Standing, Undo, View};
+
+/// How soon to ask again whether an aborted transaction's keys are still in use.
+pub(crate) const IN_USE_RETRY: Duration = Duration::from_millis(5);
+/// Undo that begins within this many nanoseconds of the transaction's last heartbeat does not flush its start time.
+const PROMPT: u64 = 1_000_000_000;
+
+/// Held while keys of one aborted transaction are being restored. A writer holds it until it has released them.
+pub(crate) type Gate = Mutex<SliceWork>;
+
+/// Whether the keys that the revert's present slice has restored are still as it left them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum SliceWork {
+    #[default]
+    Intact,
+    /// A writer began to restore keys and did not finish. Some that the slice had restored may be half done again, so
+    /// the slice must not log its progress.
+    Disturbed,
+}
+
+/// How some calls of [`ResourceManager::restore`] ended, short of an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Restored {
+    Done,
+    /// One called [`View::defer`], and is to be repeated after [`ResourceManager::run_deferred`].
+    Deferred,
+}
+
+impl<R: ResourceManager> Core<R> {
+    pub(crate) fn gate(&self, xid: Xid) -> Option<Arc<Gate>> {
+        self.journal.table.lock().txns.get(&xid).map(|txn| txn.gate.clone())
+    }
+
+    /// Whether undo must not begin yet.
+    pub(crate) fn is_in_use(&self, xid: Xid) -> Result<bool, R::Error> {
+        Ok(self.journal.logged(xid, |logged| logged.undo_began == 0)
+            && self.with_room(|| self.resource.is_in_use(xid))?)
+    }
+
+    /// Restores keys of an aborted transaction for a writer, and releases them. If the resource defers some work it
+    /// does only that, and the writer asks again.
+    pub(crate) fn restore_keys(
+        &self,
+        xid: Xid,
+        keys: &[(Bytes, Owner)],
+        go_on: &dyn Fn() -> bool,
+    ) -> Result<(), R::Error> {
+        let Some(gate) = self.gate(xid) else { return Ok(()) };
+        let mut dirty = R::Dirty::default();
+        // Without the gate, a worker could start to restore a key again between its sync and its release.
+        let mut slice_work = self.ahead_of_workers(|| gate.lock());
+        let restored = self.restore_and_release(xid, keys, &mut dirty);
+        if !matches!(restored, Ok(Restored::Done)) {
+            *slice_work = SliceWork::Disturbed;
+        }
+        drop(slice_work);
+        let finished = restored.and_then(|restored| match restored {
+            Restored::Done => Ok(()),
+            Restored::Deferred => {
+                self.with_room(|| self.resource.run_deferred(&mut dirty, go_on))?;
+                self.resource.sync(dirty)
+            }
+        });
+        finished.map_err(|error| Error::RevertFailed { xid, cause: error.to_string() }.into())
+    }
+
+    fn restore_and_release(
+        &self,
+        xid: Xid,
+        keys: &[(Bytes, Owner)],
+        dirty: &mut R::Dirty,
+    ) -> Result<Restored, R::Error> {
+        let is_unrestored = |view: &View<R>, key: &[u8], owner: &Owner| -> Result<bool, R::Error> {
+            Ok(view.owner(key)?.is_some_and(|now| now.lsn == owner.lsn && now.standing == Standing::Aborted))
+        };
+        let unattended = Some(self.begin_undo(xid)?);
+        let mut restore_all = |view: &View<R>| {
+            for (key, owner) in keys {
+                if is_unrestored(view, key, owner)? {
+                    let (key, image, unattended) = (key.clone(), view.image(owner)?, unattended.clone());
+                    self.resource.restore(view, &Undo { xid, key, image, unattended }, dirty)?;
+                }
+            }
+            Ok(())
+        };
+        // A second try starts from the first key: one that failed halfway may have disturbed those before it.
+        let restored = self.exclusively(xid, |view| match view.with_room(|| restore_all(view)) {
+            Err(_) if view.has_deferred.get() => Ok(Restored::Deferred),
+            result => result.map(|()| Restored::Done),
+        })?;
+        if restored == Restored::Deferred {
+            return Ok(restored);
+        }
+        // I5. The release needs no flush: it precedes the writer's own record, which gets one.
+        self.resource.sync(std::mem::take(dirty))?;
+        self.exclusively(xid, |view| {
+            for (key, owner) in keys {
+                if is_unrestored(view, key, owner)? {
+                    self.journal.append(xid, Body::Release(key.clone()))?;
+                }
+            }
+            Ok(Restored::Done)
+        })
+    }
+
+    /// Logs when undo began, if it has not yet, and returns [`Undo::unattended`]. Call it with the gate held.
+    pub(crate) fn begin_undo(&self, xid: Xid) -> Result<Range<SystemTime>, R::Error> {
+        let (stopped, mut began) = self.journal.logged(xid, |logged| (logged.last_active, logged.undo_began));
+        if began == 0 {
+            began = self.now();
+            let lsn = self.append_urgently(xid, Body::UndoBegan(began))?;
+            let (was_prepared, head) = self.journal.logged(xid, |logged| (logged.was_prepared, logged.head));
+            // I1 holds for undo too: the records that it acts on are flushed first. After a long pause so is the start
+            // time, or a recovery would take undo's own changes for another program's.
+            let needed = if began.saturating_sub(stopped) > PROMPT || was_prepared { Some(lsn) } else { head };
+            needed.map_or(Ok(()), |lsn| self.journal.flush_to(lsn)).map_err(Error::from)?;
+        }
+        Ok(time_of(stopped)..time_of(began))
+    }
+}
