@@ -46,15 +46,15 @@ const UNDO_BEGAN: u8 = 7;
 const PROGRESS: u8 = 8;
 const RELEASE: u8 = 9;
 const FORGET: u8 = 10;
-const PROTECT: u8 = 11;
-const MENDED: u8 = 12;
+const SYSTEM_ACTION: u8 = 11;
+const SYSTEM_ACTIONS_UNDONE: u8 = 12;
 const MARK: u8 = 13;
 const AFTER: u8 = 14;
 
 const FIRST: u8 = 1;
-const LITTERS: u8 = 2;
-const LINGERS: u8 = 4;
-const BARE: u8 = 8;
+const NEEDS_PURGE: u8 = 2;
+const DEFERS_PURGE: u8 = 4;
+const LOCK_ONLY: u8 = 8;
 
 impl Change {
     /// The size of the record that holds this change.
@@ -113,7 +113,7 @@ fn encode_body(body: &Body, out: &mut Vec<u8>) -> u8 {
     match body {
         Body::Change(Change { prev, key, image, first, bare, litters, lingers }) => {
             out.put_u64_le(Lsn::or_zero(*prev));
-            let flags = [(first, FIRST), (bare, BARE), (litters, LITTERS), (lingers, LINGERS)];
+            let flags = [(first, FIRST), (bare, LOCK_ONLY), (litters, NEEDS_PURGE), (lingers, DEFERS_PURGE)];
             out.put_u8(flags.iter().filter(|(set, _)| **set).map(|(_, bit)| bit).sum());
             out.put_u16_le(key.len() as u16);
             out.put_slice(key);
@@ -131,8 +131,8 @@ fn encode_body(body: &Body, out: &mut Vec<u8>) -> u8 {
         Body::Forget => FORGET,
         Body::Mark(key) => put(MARK, &[], key),
         Body::After(other) => put(AFTER, &[other.get()], &[]),
-        Body::Protect(image) => put(PROTECT, &[], image),
-        Body::Mended(depth) => put(MENDED, &[], &depth.to_le_bytes()),
+        Body::Protect(image) => put(SYSTEM_ACTION, &[], image),
+        Body::Mended(depth) => put(SYSTEM_ACTIONS_UNDONE, &[], &depth.to_le_bytes()),
     }
 }
 
@@ -141,7 +141,7 @@ fn decode_body(kind: u8, bytes: &mut Bytes) -> Result<Body, Error> {
     Ok(match kind {
         CHANGE => {
             let (prev, flags, key_len) = (link(bytes)?, bytes.try_get_u8()?, usize::from(bytes.try_get_u16_le()?));
-            if flags & !(FIRST | BARE | LITTERS | LINGERS) != 0 {
+            if flags & !(FIRST | LOCK_ONLY | NEEDS_PURGE | DEFERS_PURGE) != 0 {
                 return Err(Error::Flags(flags));
             }
             if key_len > bytes.len() {
@@ -152,9 +152,9 @@ fn decode_body(kind: u8, bytes: &mut Bytes) -> Result<Body, Error> {
                 key: bytes.split_to(key_len),
                 image: std::mem::take(bytes),
                 first: flags & FIRST != 0,
-                bare: flags & BARE != 0,
-                litters: flags & LITTERS != 0,
-                lingers: flags & LINGERS != 0,
+                bare: flags & LOCK_ONLY != 0,
+                litters: flags & NEEDS_PURGE != 0,
+                lingers: flags & DEFERS_PURGE != 0,
             })
         }
         REWOUND => Body::Rewound { prev: link(bytes)?, to: link(bytes)? },
@@ -168,8 +168,8 @@ fn decode_body(kind: u8, bytes: &mut Bytes) -> Result<Body, Error> {
         FORGET => Body::Forget,
         MARK => Body::Mark(std::mem::take(bytes)),
         AFTER => Body::After(Xid::new(bytes.try_get_u64_le()?)),
-        PROTECT => Body::Protect(std::mem::take(bytes)),
-        MENDED => Body::Mended(bytes.try_get_u32_le()?),
+        SYSTEM_ACTION => Body::Protect(std::mem::take(bytes)),
+        SYSTEM_ACTIONS_UNDONE => Body::Mended(bytes.try_get_u32_le()?),
         unknown => return Err(Error::Kind(unknown)),
     })
 }

@@ -31,16 +31,17 @@ pub struct Change {
     pub image: Bytes,
     /// This is the transaction's oldest image of the key, which is the committed one.
     pub first: bool,
-    /// The key is only locked: it will not change, and the image is empty.
+    /// The record is lock-only: the key will not change, and the image is empty.
     pub bare: bool,
-    /// The transaction leaves something to clean up when it ends.
+    /// The transaction needs a purge when it ends.
     pub litters: bool,
-    /// Its clean-up must wait for the transactions that were aborted before it ended.
+    /// Its purge is deferred until the transactions that were aborted before it ended are reverted. Only format 1 sets
+    /// this; [`Body::After`] replaces it.
     pub lingers: bool,
 }
 
 impl Change {
-    /// A first image with no clean-up.
+    /// A first image with no purge.
     pub fn new(prev: Option<Lsn>, key: Bytes, image: Bytes) -> Self {
         Change { prev, key, image, first: true, bare: false, litters: false, lingers: false }
     }
@@ -59,13 +60,13 @@ pub enum Body {
         /// The head of the chain at the savepoint.
         to: Option<Lsn>,
     },
-    /// The transaction was still at work at this time.
+    /// A heartbeat: the transaction was still at work at this time.
     Clock(u64),
     /// The transaction's changes are durable, and it awaits a decision under this name.
     Prepare(Bytes),
-    /// The transaction stands.
+    /// The transaction is committed.
     Commit,
-    /// A prepared transaction does not stand. Others need no record to be aborted.
+    /// A prepared transaction is rolled back. Others need no record to be aborted.
     Abort,
     /// Undo had not touched the transaction's keys before this time.
     UndoBegan(u64),
@@ -78,14 +79,14 @@ pub enum Body {
     },
     /// The transaction gives up this key: a lock that it needs no more, or a key durably restored ahead of the rest.
     Release(Bytes),
-    /// The transaction is cleaned up, and nothing refers to it any more.
+    /// The transaction is purged, and nothing refers to it any more.
     Forget,
-    /// A temporary change is about to be made, and this image takes it back. These form a stack.
+    /// A system action begins: a temporary change is about to be made, and this image takes it back. They nest.
     Protect(Bytes),
-    /// All but this many of the oldest temporary changes are durably taken back.
+    /// All but this many of the oldest system actions are durably undone.
     Mended(u32),
     /// Undo enters this key in the index under the transaction's name, to remember something. Not part of the chain.
     Mark(Bytes),
-    /// The transaction is not to be cleaned up before this other one is.
+    /// The transaction is not to be purged before this other one is.
     After(Xid),
 }

@@ -18,7 +18,7 @@ pub struct Config {
     /// How many records a revert undoes before it syncs and logs its progress. It bounds the work that a crash makes
     /// it repeat. Default 8192.
     pub revert_slice: usize,
-    /// With more ended transactions than this waiting for the workers, `begin` does one slice of their work first.
+    /// With more transactions than this waiting for their revert or purge, `begin` first does a slice of that work.
     /// Default 4096.
     pub(crate) max_backlog: usize,
 }

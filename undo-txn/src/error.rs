@@ -52,7 +52,7 @@ pub enum Error {
     /// The transaction has no savepoint of this name.
     #[error("there is no savepoint {0:?}")]
     UnknownSavepoint(String),
-    /// Only a transaction whose revert or clean-up is failing can be abandoned.
+    /// Only a transaction whose revert or purge is failing can be abandoned.
     #[error("transaction {0} is not waiting to be reverted or cleaned up")]
     NotPending(Xid),
     /// A stated limit was passed.
@@ -63,7 +63,7 @@ pub enum Error {
         /// The limit.
         limit: u64,
     },
-    /// Undo or clean-up failed. It stays pending and is retried; reads are right meanwhile.
+    /// Undo or purge failed. It stays pending and is retried; reads are right meanwhile.
     #[error("transaction {xid} cannot be finished: {cause}")]
     RevertFailed {
         /// Whose it is.
@@ -71,7 +71,7 @@ pub enum Error {
         /// The message of the failure.
         cause: String,
     },
-    /// The log failed while it held the decision. The next recovery settles it one way or the other.
+    /// The log failed while it held the decision. The next recovery decides it one way or the other.
     #[error("the outcome is unknown until recovery: {0}")]
     OutcomeUnknown(undo_wal::Error),
     /// Passes through a closure given to [`crate::Transaction::plan`] or [`crate::Engine::read`], which then runs

@@ -12,6 +12,13 @@
 //! So rollback is one change of state. `undo-worker` restores the keys afterwards, and `undo-recovery` opens an
 //! [`Engine`]. This crate starts no threads.
 //!
+//! | to                                | read                                                     |
+//! |-----------------------------------|----------------------------------------------------------|
+//! | write a resource manager          | the [`guide`], then [`ResourceManager`], [`Plan`], [`View`] |
+//! | run transactions                  | [`Engine`], [`Transaction`]                              |
+//! | schedule reverts and purges       | [`backlog`]                                              |
+//! | see how an engine is recovered    | [`restart`]                                              |
+//!
 //! ```
 //! use std::{collections::HashMap, sync::Mutex};
 //! use undo_txn::{Error, ResourceManager, Undo, View};
@@ -65,11 +72,13 @@ mod decide;
 mod drain;
 mod engine;
 mod error;
+pub mod guide;
 mod index;
 mod journal;
 mod lease;
 mod locks;
 mod manifest;
+mod owner;
 mod plan;
 mod purge;
 mod rebuild;
@@ -88,10 +97,11 @@ pub use config::Config;
 pub use decide::Rollback;
 pub use engine::Engine;
 pub use error::Error;
+pub use owner::{Owner, Standing, TransactionInfo};
 pub use plan::Plan;
 pub use resource::{Cause, ResourceManager, Undo};
 pub use status::{Phase, Recovery, Status, TransactionStatus};
 pub use transaction::Transaction;
 pub use undo_record::{Error as RecordError, MAX_IMAGE, MAX_KEY, Xid};
 pub use undo_wal::Error as LogError;
-pub use view::{ChangeCursor, Owner, Standing, TransactionInfo, View};
+pub use view::{ChangeCursor, View};

@@ -1,4 +1,7 @@
-//! Waiting for another transaction.
+//! Waiting for another transaction's locks, and detecting deadlock.
+//!
+//! A transaction releases all of its locks at once, so a waiter waits for their owner and not for a key. It records
+//! that edge in the table. A wait that would close a cycle is refused instead, so no cycle ever exists.
 
 use std::time::{Duration, Instant};
 
@@ -9,12 +12,12 @@ use crate::engine::Core;
 use crate::error::{Error, Result};
 use crate::table::Table;
 
-/// How often a wait looks at what cannot wake it.
+/// How often a waiter checks whether it has been cancelled.
 pub(crate) const POLL: Duration = Duration::from_millis(50);
 
 /// When a transaction stops waiting.
 pub(crate) struct Patience<'a> {
-    /// `None` is too far off to reach.
+    /// `None` if the timeout is too long for the clock.
     pub(crate) deadline: Option<Instant>,
     pub(crate) is_cancelled: &'a dyn Fn() -> bool,
 }

@@ -1,4 +1,6 @@
 //! The checkpoint file: everything that recovery would otherwise have to read the whole log for.
+//!
+//! It is written under another name, synced and renamed, so it is always whole. A checksum catches later damage.
 
 use std::io;
 

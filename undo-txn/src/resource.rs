@@ -1,3 +1,5 @@
+//! The trait that a resource implements. The `guide` module explains how its methods fit together.
+
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -5,24 +7,39 @@ use undo_record::Xid;
 
 use crate::View;
 
-/// Something that transactions change in place. Only `restore` and `sync` are required.
+/// Something that transactions change in place. Start with the [guide](crate::guide).
+///
+/// | implement                                   | if                                                    |
+/// |---------------------------------------------|-------------------------------------------------------|
+/// | `restore`, `sync`                           | always                                                |
+/// | `clean_up` or `purge`                       | a transaction leaves something to free when it ends   |
+/// | `undo_system_action`                        | the resource calls [`View::begin_system_action`]      |
+/// | `run_deferred`                              | `restore` calls [`View::defer`]                       |
+/// | `is_in_use`, `now`                          | other processes change the resource                   |
+/// | `make_room`, `is_out_of_space`, `reclaim`   | undo needs space, and must work on a full disk        |
+/// | `salvage`, `salvage_rest`                   | users can get something out of an abandoned revert    |
 pub trait ResourceManager: Send + Sync + Sized + 'static {
     /// The error of this resource, and of every engine call on it.
     type Error: std::error::Error + From<crate::Error> + Send + 'static;
 
-    /// A note of what has been changed and not yet synced.
+    /// What has been changed and not yet synced. The default must mean nothing. Each transaction and each slice of a
+    /// revert has its own.
     type Dirty: Default + Send;
 
     /// Makes `undo.key` hold `undo.image`, whatever it holds now.
     ///
     /// The change being undone may have been made wholly, partly or not at all, and the call may be repeated. Note
     /// the key in `dirty` even if it was already right: a killed process may have left it right but not durable.
+    ///
+    /// After an error the revert stays pending, readers go on using the image, and the call is made again later.
     fn restore(&self, view: &View<Self>, undo: &Undo, dirty: &mut Self::Dirty) -> Result<(), Self::Error>;
 
     /// Makes everything noted in `dirty` durable. It runs beside other calls.
+    ///
+    /// The engine logs a commit or a revert's progress on the strength of it, so it must report every failure.
     fn sync(&self, dirty: Self::Dirty) -> Result<(), Self::Error>;
 
-    /// Frees what an ended transaction left, if it called [`crate::Plan::needs_clean_up`].
+    /// The purge of a committed or reverted transaction: frees what it left, if it called [`crate::Plan::needs_clean_up`].
     ///
     /// Returns whether it finished; it should stop early when `go_on` says no. It runs beside other calls, and
     /// may be repeated.
@@ -33,13 +50,14 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
 
     /// [`ResourceManager::clean_up`], for a resource that must look at what the transaction logged.
     ///
-    /// The view is that of the ended transaction. It holds no latch, so only that transaction's own keys stand still.
+    /// The view is that of the ended transaction. It holds no latch, so other transactions may change
+    /// what it says of any key meanwhile.
     fn purge(&self, view: &View<Self>, dirty: &mut Self::Dirty, go_on: &dyn Fn() -> bool) -> Result<bool, Self::Error> {
         self.clean_up(view.xid(), dirty, go_on)
     }
 
-    /// Whether something outside the engine may still be changing the keys of aborted transaction `xid`. Its undo
-    /// does not begin until that is over.
+    /// Whether something outside the engine may still be changing the keys of aborted transaction `xid`. The engine asks
+    /// every few milliseconds, and begins the undo at the first no.
     fn is_in_use(&self, xid: Xid) -> Result<bool, Self::Error> {
         let _ = xid;
         Ok(false)
@@ -58,15 +76,17 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
         false
     }
 
-    /// Frees now the space that undoing a key would free later. When a revert runs out of space, it is called for
-    /// every key that the transaction still owns, restored or not.
+    /// Frees now the space that restoring a key would free later, and changes nothing that a reader needs.
+    ///
+    /// When a revert runs out of space, it is called for every key that the transaction still owns, restored or not.
     fn reclaim(&self, view: &View<Self>, undo: &Undo, dirty: &mut Self::Dirty) -> Result<(), Self::Error> {
         let _ = (view, undo, dirty);
         Ok(())
     }
 
-    /// Durably takes back a temporary change that was announced with [`View::begin_system_action`]. It may be repeated.
-    #[doc(hidden)]
+    /// Takes back the change whose `image` was given to [`View::begin_system_action`], and makes that durable itself.
+    ///
+    /// The change may not have been made, and the call may be repeated. Until it succeeds, every read and write fails.
     fn undo_system_action(&self, view: &View<Self>, image: &[u8]) -> Result<(), Self::Error> {
         let _ = (view, image);
         Ok(())
@@ -84,7 +104,8 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
         Ok(())
     }
 
-    /// Called when undo or a decision fails. Returns true if it freed something, so that a retry may succeed.
+    /// Gives up a reserve of space, or of whatever else `error` says is lacking. It is called when undo, a purge or
+    /// the logging of a decision fails. If it returns true, the engine tries once more at once.
     fn make_room(&self, error: &Self::Error) -> bool {
         let _ = error;
         false
@@ -106,9 +127,10 @@ pub struct Undo {
     pub key: Bytes,
     /// What it must hold.
     pub image: Bytes,
-    /// For an aborted transaction, the time from its last sign of life until undo began: nothing that the engine
-    /// knows of changed its keys then. `None` when a live transaction goes back to a savepoint, in which case
-    /// every image is restored, strictly from the newest back, and not only each key's oldest.
+    /// The time from the transaction's last heartbeat until its undo began. Neither the transaction nor its undo changed
+    /// the key then, so a change stamped in this range is another program's.
+    ///
+    /// It is `None` in a rollback to a savepoint. [`Undo::cause`] is the plain way to ask that.
     pub unattended: Option<std::ops::Range<SystemTime>>,
 }
 

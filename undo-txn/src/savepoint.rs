@@ -1,4 +1,7 @@
 //! Savepoints, as in SQL: a name may be used again, and then means its newest use.
+//!
+//! A rollback to one restores every image since, newest first, and logs a `Rewound` record so that a later one skips
+//! them. Each key keeps its lock and its oldest image, so a crash halfway is an ordinary abort.
 
 use undo_record::{Body, Lsn};
 
@@ -38,7 +41,7 @@ impl<R: ResourceManager> Transaction<R> {
 
     /// Undoes the changes since a savepoint, and lets a failed transaction go on. The savepoint and all locks stay.
     ///
-    /// It takes as long as those changes are many.
+    /// Its time grows with the number of those changes.
     pub fn rollback_to(&mut self, name: &str) -> Result<(), R::Error> {
         let depth = self.find_savepoint(name).inspect_err(|error| self.fail(error))?;
         if let Health::Failed(_) = self.health {
@@ -46,7 +49,7 @@ impl<R: ResourceManager> Transaction<R> {
         }
         self.guarded(|this| {
             let to = this.chain.get_mut().savepoints[depth].1;
-            // Half a rewind is a state that no savepoint's images were made for.
+            // A rewind that stops halfway leaves a state from which no savepoint can be reached.
             this.rewind(to).inspect_err(|error| this.health = Health::Doomed(error.to_string()))?;
             let chain = this.chain.get_mut();
             chain.savepoints.truncate(depth + 1);

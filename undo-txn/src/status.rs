@@ -13,11 +13,11 @@ pub enum Phase {
     Active,
     /// Durable, and awaiting a decision.
     Prepared,
-    /// Committed, and not yet cleaned up.
+    /// Committed, and not yet purged.
     Committed,
     /// Rolled back, and not yet reverted.
     Aborted,
-    /// Reverted, and not yet cleaned up.
+    /// Reverted, and not yet purged.
     Reverted,
 }
 
@@ -65,9 +65,9 @@ pub struct TransactionStatus {
     pub held_bytes: u64,
     /// How long it has been waiting for its revert.
     pub aborted_for: Option<Duration>,
-    /// The transaction that it waits for: for a lock, or before it can be cleaned up.
+    /// The transaction that it waits for: for a lock, or before it can be purged.
     pub waits_for: Option<Xid>,
-    /// Why its revert or clean-up last failed.
+    /// Why its revert or purge last failed.
     pub error: Option<String>,
 }
 

@@ -1,4 +1,7 @@
 //! A transaction at work. Savepoints are in `savepoint`, and its end in `decide`.
+//!
+//! `plan` logs before-images, and `apply` flushes them before it runs the change (I1). A step that fails may have
+//! made half of its change, so the transaction then accepts nothing but a rollback.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
@@ -28,7 +31,7 @@ pub(crate) struct Chain {
     pub(crate) savepoints: Vec<(String, Option<Lsn>)>,
     /// The index knows only a key's oldest image. These keys have a newer one, since the last savepoint.
     pub(crate) saved_again: HashSet<Box<[u8]>>,
-    /// Images up to here do not serve the newest savepoint. It never falls, as undone records serve none.
+    /// The head of the chain at the last savepoint, or rollback to one. A key whose image is no newer needs another.
     pub(crate) mark: Option<Lsn>,
     /// The last time that it logged, and where.
     clock: Option<(u64, Lsn)>,
@@ -64,9 +67,9 @@ impl Chain {
 #[derive(Debug)]
 pub(crate) enum Health {
     Working,
-    /// A rollback to a savepoint can still mend it.
+    /// A rollback to a savepoint can still save it.
     Failed(String),
-    /// Changes from before any savepoint may not be on the disk.
+    /// Only a whole rollback is left: a sync has failed, or a rollback to a savepoint has stopped halfway.
     Doomed(String),
     Ended,
 }
@@ -141,8 +144,10 @@ impl<R: ResourceManager> Transaction<R> {
         self.core.read(self.xid, read)
     }
 
-    /// Runs `plan` to take keys and log their images, again and again until it is not blocked. It must not change
-    /// the resource.
+    /// Runs `plan` to lock keys and log their images. It is run again each time another transaction was in its way, so
+    /// it must not change the resource.
+    ///
+    /// Fails with [`Error::LockTimeout`] or [`Error::Deadlock`] if a key cannot be had.
     pub fn plan<T>(&mut self, mut plan: impl FnMut(&Plan<R>) -> Result<T, R::Error>) -> Result<T, R::Error> {
         self.guarded(|this| {
             this.keep_bounded()?;
@@ -152,7 +157,7 @@ impl<R: ResourceManager> Transaction<R> {
                 if is_cancelled() {
                     return Err(Error::Cancelled.into());
                 }
-                // Even a plan can move a ctime, by lifting a permission.
+                // A plan's system actions can leave timestamps, which must fall within the transaction's life.
                 this.tick()?;
                 let obstacles = RefCell::<Obstacles>::default();
                 let result = this.core.exclusively(this.xid, |view| {
@@ -194,9 +199,11 @@ impl<R: ResourceManager> Transaction<R> {
         })
     }
 
-    /// Like [`Transaction::apply`], for a change that needs no undo if the power fails first, because it lies
-    /// within something that the transaction has made. The images logged so far outlive only the process.
-    #[doc(hidden)]
+    /// Like [`Transaction::apply`], but only hands the images to the kernel. They outlive a crash of the process, and
+    /// not a power cut.
+    ///
+    /// The caller must know that undo is right without them. That is so for a change within something that the
+    /// transaction has made, and whose own record is flushed: undo removes the whole of it.
     pub fn apply_unflushed<T>(
         &mut self,
         change: impl FnOnce(&View<R>, &mut R::Dirty) -> Result<T, R::Error>,
@@ -208,8 +215,10 @@ impl<R: ResourceManager> Transaction<R> {
         })
     }
 
-    /// A call for another thread, which syncs the images that [`Transaction::apply_unflushed`] has left unflushed.
-    #[doc(hidden)]
+    /// Returns a function that syncs the images which [`Transaction::apply_unflushed`] has written.
+    ///
+    /// Another thread can call it to limit what a power cut loses, without holding this one up. It is no substitute
+    /// for the flush in [`Transaction::apply`].
     pub fn log_syncer(&self) -> impl Fn() -> Result<(), Error> + Send + use<R> {
         let core = self.core.clone();
         move || Ok(core.journal.wal.sync_written()?)
@@ -225,8 +234,10 @@ impl<R: ResourceManager> Transaction<R> {
         result.and_then(|value| ticked.map(|_| value))
     }
 
-    /// Logs the time if it is due. Call it a few times a second while saved keys change outside of `apply`.
-    #[doc(hidden)]
+    /// Durably logs that the transaction is still at work, at most twice a second.
+    ///
+    /// Call it a few times a second while saved keys change outside of [`Transaction::apply`]. Otherwise those changes
+    /// fall within [`crate::Undo::unattended`], and look like another program's.
     pub fn heartbeat(&mut self) -> Result<(), R::Error> {
         Ok(self.tick()?.map_or(Ok(()), |lsn| self.core.journal.flush_to(lsn)).map_err(Error::from)?)
     }

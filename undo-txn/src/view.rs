@@ -1,8 +1,10 @@
 //! What a resource manager can ask of the index while it holds the latch.
+//!
+//! A view is only ever lent to a closure or a method, for one hold of the latch. So what it says of a key cannot go out
+//! of date before the resource has acted on it.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering;
-use std::time::SystemTime;
 
 use bytes::Bytes;
 use undo_record::{Body, Lsn, Xid};
@@ -10,71 +12,10 @@ use undo_record::{Body, Lsn, Xid};
 use crate::engine::{Core, time_of};
 use crate::index::Entry;
 use crate::journal::Journal;
-use crate::{Error, Phase, ResourceManager};
+use crate::{Error, Owner, Phase, ResourceManager, Standing, TransactionInfo};
 
 /// The most records that are worked on in one hold of the latch.
 pub(crate) const BURST: usize = 256;
-
-/// How the owner of a key stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[doc(hidden)]
-pub enum Standing {
-    /// Active or prepared.
-    Open,
-    /// Aborted, and the key is not yet restored.
-    Aborted,
-    /// Aborted. The key is restored, but others of its keys are not.
-    Restored,
-    /// Committed or reverted, and not yet cleaned up.
-    Ended,
-}
-
-/// A transaction that has logged a key, and is not yet forgotten.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-#[doc(hidden)]
-pub struct Owner {
-    /// The transaction.
-    pub xid: Xid,
-    /// How it stands.
-    pub standing: Standing,
-    pub(crate) lsn: Lsn,
-    pub(crate) lock_only: bool,
-}
-
-impl Owner {
-    /// Whether the committed state of the key is this owner's before-image, and perhaps not the live data.
-    pub fn has_changed_it(&self) -> bool {
-        !self.lock_only && matches!(self.standing, Standing::Open | Standing::Aborted)
-    }
-
-    /// Whether it has logged an image of the key, and not only locked it.
-    pub fn has_image(&self) -> bool {
-        !self.lock_only
-    }
-
-    /// Orders owners by when they logged their keys.
-    pub fn sequence(&self) -> u64 {
-        self.lsn.get()
-    }
-}
-
-/// What the engine knows of a transaction that is not yet forgotten.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct TransactionInfo {
-    /// Where it is in its life.
-    pub phase: Phase,
-    /// Its last sign of life. One at work gives a sign twice a second.
-    pub last_active: SystemTime,
-    /// A time before which undo had not touched its keys, once undo has begun.
-    pub undo_began: Option<SystemTime>,
-    /// Whether it is prepared, or was before it ended.
-    pub was_prepared: bool,
-    /// Whether undo, its own or another's, may still rely on its keys. See [`crate::Plan::defer_purge_until`].
-    pub serves_undo: bool,
-}
 
 /// A place in a walk down a transaction's changes, which can go on in a later view. See [`View::next_changes`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -98,12 +39,17 @@ pub(crate) enum Latch {
     Exclusive,
 }
 
-/// The engine while nothing changes but what the owner of the view does.
+/// A look at the version index, during which no other transaction changes the resource.
+///
+/// The engine lends one to each read, change and restore. Other writers wait while it lasts, so keep the work short.
+/// The one exception is the view of [`ResourceManager::purge`], which holds nobody up.
 pub struct View<'a, R> {
     pub(crate) core: &'a Core<R>,
     xid: Xid,
     latch: Latch,
+    /// A read has asked to begin a system action, and is to be run again under the exclusive latch.
     pub(crate) wants_exclusive: Cell<bool>,
+    /// [`View::defer`] has been called.
     pub(crate) has_deferred: Cell<bool>,
 }
 
@@ -113,6 +59,7 @@ impl<R> std::fmt::Debug for View<'_, R> {
     }
 }
 
+/// # Reading a key
 impl<'a, R: ResourceManager> View<'a, R> {
     pub(crate) fn new(core: &'a Core<R>, xid: Xid, latch: Latch) -> Self {
         View { core, xid, latch, wants_exclusive: Cell::new(false), has_deferred: Cell::new(false) }
@@ -134,14 +81,36 @@ impl<'a, R: ResourceManager> View<'a, R> {
         owner.map(|owner| self.image(&owner)).transpose()
     }
 
-    /// Who last logged `key`.
-    #[doc(hidden)]
+    /// Whether other callers are waiting, so that long work should give up the latch and go on in a new call.
+    pub fn is_contended(&self) -> bool {
+        self.core.waiting.load(Ordering::Relaxed) > 0
+    }
+}
+
+/// # Owners and ranges
+///
+/// The [guide](crate::guide#4-reading-a-range) builds a range read from these.
+impl<R: ResourceManager> View<'_, R> {
+    /// The transaction that last saved or locked `key`, unless it has released the key or is forgotten.
+    ///
+    /// That may be this view's own, or one that has ended. See [`Owner::has_changed_it`].
     pub fn owner(&self, key: &[u8]) -> Result<Option<Owner>, R::Error> {
         Ok(self.core.journal.with_index(|index| index.get(key))?.and_then(|entry| self.owner_of(entry)))
     }
 
-    /// The first `limit` keys from `from` on that start with `prefix` and whose owner `wanted` accepts, in order.
-    #[doc(hidden)]
+    /// What the key held before `owner` first changed it. `owner` must come from this view, and [`Owner::has_image`].
+    pub fn image(&self, owner: &Owner) -> Result<Bytes, R::Error> {
+        match self.core.journal.read_link(owner.xid, owner.lsn)? {
+            (Body::Change(change), _) => Ok(change.image),
+            _ => Err(Error::Damaged(format!("the index entry for transaction {}", owner.xid)).into()),
+        }
+    }
+
+    /// The first `limit` keys that start with `prefix`, are not below `from`, and have an owner that `wanted` accepts, in
+    /// the order of their bytes.
+    ///
+    /// Fewer than `limit` means that there are no more. For the next page, pass the last key with a zero byte added as
+    /// `from`. The time taken grows with the keys passed over too; [`View::scan_all`] bounds it.
     pub fn scan(
         &self,
         prefix: &[u8],
@@ -153,7 +122,7 @@ impl<'a, R: ResourceManager> View<'a, R> {
         Ok(self.core.journal.with_index(|index| index.scan(prefix, from, limit, pick))?)
     }
 
-    /// Like [`View::scan`], but also gives keys that nobody holds any more, so that it reads `limit` keys at most.
+    /// Like [`View::scan`], but also gives keys that have no owner any more, so that it reads `limit` keys at most.
     pub fn scan_all(&self, prefix: &[u8], from: &[u8], limit: usize) -> Result<Vec<(Bytes, Option<Owner>)>, R::Error> {
         let pick = |entry| Some(self.owner_of(entry));
         Ok(self.core.journal.with_index(|index| index.scan(prefix, from, limit, pick))?)
@@ -177,85 +146,22 @@ impl<'a, R: ResourceManager> View<'a, R> {
         !self.core.journal.table.lock().aborted.is_empty()
     }
 
-    /// Enters `key` in the index under this view's transaction, so that its undo can remember something. The mark is
-    /// not flushed, so a crash may lose it.
-    pub fn mark(&self, key: &[u8]) -> Result<(), R::Error> {
-        if self.xid != Xid::NONE {
-            self.core.append_urgently(self.xid, Body::Mark(Bytes::copy_from_slice(key)))?;
-        }
-        Ok(())
+    fn owner_of(&self, entry: Entry) -> Option<Owner> {
+        let table = self.core.journal.table.lock();
+        let txn = table.txns.get(&entry.xid)?;
+        let standing = match txn.phase {
+            Phase::Active | Phase::Prepared => Standing::Open,
+            Phase::Aborted if Some(entry.lsn) <= txn.logged.next => Standing::Aborted,
+            Phase::Aborted => Standing::Restored,
+            _ => Standing::Ended,
+        };
+        Some(Owner { xid: entry.xid, standing, lsn: entry.lsn, lock_only: entry.lock_only })
     }
+}
 
-    /// The error with which `restore` puts off slow work to [`ResourceManager::run_deferred`]. Not for a rollback to
-    /// a savepoint.
-    pub fn defer(&self) -> R::Error {
-        self.has_deferred.set(true);
-        Error::Again.into()
-    }
-
-    /// The owner's oldest image of its key.
-    #[doc(hidden)]
-    pub fn image(&self, owner: &Owner) -> Result<Bytes, R::Error> {
-        match self.core.journal.read_link(owner.xid, owner.lsn)? {
-            (Body::Change(change), _) => Ok(change.image),
-            _ => Err(Error::Damaged(format!("the index entry for transaction {}", owner.xid)).into()),
-        }
-    }
-
-    /// Whether other callers are waiting, so that long work should give up the latch and go on in a new call.
-    pub fn is_contended(&self) -> bool {
-        self.core.waiting.load(Ordering::Relaxed) > 0
-    }
-
-    /// Announces a temporary change that belongs to no transaction, such as lifting a permission.
-    ///
-    /// `image` is made durable. [`ResourceManager::undo_system_action`] receives it at [`View::undo_system_actions`] with the returned mark,
-    /// when the view ends, or after a crash, so nobody else ever sees the change.
-    #[doc(hidden)]
-    pub fn begin_system_action(&self, image: &[u8]) -> Result<usize, R::Error> {
-        if self.latch != Latch::Exclusive {
-            self.wants_exclusive.set(true);
-            return Err(Error::Again.into());
-        }
-        let depth = self.core.journal.table.lock().system_actions.len();
-        let lsn = self.core.append_urgently(Xid::NONE, Body::Protect(Bytes::copy_from_slice(image)))?;
-        self.core.journal.flush_to(lsn).map_err(Error::from)?;
-        Ok(depth)
-    }
-
-    /// The image of the newest temporary change that is still in force.
-    #[doc(hidden)]
-    pub fn system_action(&self) -> Option<Bytes> {
-        self.core.journal.table.lock().system_actions.last().cloned()
-    }
-
-    /// Takes back the temporary changes from `mark` on, newest first.
-    #[doc(hidden)]
-    pub fn undo_system_actions(&self, mark: usize) -> Result<(), R::Error> {
-        loop {
-            let (image, depth) = match &self.core.journal.table.lock().system_actions[..] {
-                [rest @ .., image] if rest.len() >= mark => (image.clone(), rest.len() as u32),
-                _ => return Ok(()),
-            };
-            self.core.resource.undo_system_action(self, &image)?;
-            // Flushed, or a crash could mend it again over what someone has done since.
-            let lsn = self.core.append_urgently(Xid::NONE, Body::Mended(depth))?;
-            self.core.journal.flush_to(lsn).map_err(Error::from)?;
-        }
-    }
-
-    /// [`Core::with_room`]. What the first try left to be undone is undone first, or it would undo the second.
-    pub(crate) fn with_room(&self, mut attempt: impl FnMut() -> Result<(), R::Error>) -> Result<(), R::Error> {
-        let mut has_tried = false;
-        self.core.with_room(|| {
-            if std::mem::replace(&mut has_tried, true) {
-                self.undo_system_actions(0)?;
-            }
-            attempt()
-        })
-    }
-
-    /// Shows `visit` the key and image of each key that this view's transaction has changed, newest first.
+/// # A transaction's own changes
+impl<R: ResourceManager> View<'_, R> {
+    /// Shows `visit` each key that this view's transaction has changed, with its oldest image, newest key first.
     pub fn changes(&self, mut visit: impl FnMut(&[u8], Bytes) -> Result<(), R::Error>) -> Result<(), R::Error> {
         let mut records = ChangeCursor::default();
         while !records.is_finished() {
@@ -288,16 +194,80 @@ impl<'a, R: ResourceManager> View<'a, R> {
         }
         Ok(())
     }
+}
 
-    fn owner_of(&self, entry: Entry) -> Option<Owner> {
-        let table = self.core.journal.table.lock();
-        let txn = table.txns.get(&entry.xid)?;
-        let standing = match txn.phase {
-            Phase::Active | Phase::Prepared => Standing::Open,
-            Phase::Aborted if Some(entry.lsn) <= txn.logged.next => Standing::Aborted,
-            Phase::Aborted => Standing::Restored,
-            _ => Standing::Ended,
-        };
-        Some(Owner { xid: entry.xid, standing, lsn: entry.lsn, lock_only: entry.lock_only })
+/// # Within a restore
+impl<R: ResourceManager> View<'_, R> {
+    /// Makes this view's transaction the lock-only owner of `key`, so that one step of its undo can leave word for a later
+    /// one, which finds it with [`View::owner`] or [`View::scan`].
+    ///
+    /// It replaces any other owner, so use a key that no other transaction does. A crash may lose the mark, as it is not
+    /// flushed.
+    pub fn mark(&self, key: &[u8]) -> Result<(), R::Error> {
+        if self.xid != Xid::NONE {
+            self.core.append_urgently(self.xid, Body::Mark(Bytes::copy_from_slice(key)))?;
+        }
+        Ok(())
+    }
+
+    /// The error with which `restore` puts off slow work to [`ResourceManager::run_deferred`]. Note the work in the `Dirty`
+    /// first. It must not be used when the cause is [`crate::Cause::Savepoint`].
+    pub fn defer(&self) -> R::Error {
+        self.has_deferred.set(true);
+        Error::Again.into()
+    }
+
+    /// [`Core::with_room`]. The first try's system actions are undone before the second, whose work they would spoil.
+    pub(crate) fn with_room(&self, mut attempt: impl FnMut() -> Result<(), R::Error>) -> Result<(), R::Error> {
+        let mut has_tried = false;
+        self.core.with_room(|| {
+            if std::mem::replace(&mut has_tried, true) {
+                self.undo_system_actions(0)?;
+            }
+            attempt()
+        })
+    }
+}
+
+/// # System actions
+///
+/// A system action is a temporary change that belongs to no transaction, such as lifting a permission. They nest.
+impl<R: ResourceManager> View<'_, R> {
+    /// Durably logs `image`, which says how to take back a change that the caller is about to make. Returns a mark for
+    /// [`View::undo_system_actions`].
+    ///
+    /// [`ResourceManager::undo_system_action`] gets the image at that call, when the view ends, or after a crash, so no
+    /// other view ever sees the change. It costs two flushes of the log.
+    ///
+    /// In a read, the first call fails: pass the error on, and the read is run again with the latch to itself. It cannot
+    /// be used in a purge.
+    pub fn begin_system_action(&self, image: &[u8]) -> Result<usize, R::Error> {
+        if self.latch != Latch::Exclusive {
+            self.wants_exclusive.set(true);
+            return Err(Error::Again.into());
+        }
+        let depth = self.core.journal.table.lock().system_actions.len();
+        let lsn = self.core.append_urgently(Xid::NONE, Body::Protect(Bytes::copy_from_slice(image)))?;
+        self.core.journal.flush_to(lsn).map_err(Error::from)?;
+        Ok(depth)
+    }
+
+    /// The image of the newest system action that is still in force.
+    pub fn system_action(&self) -> Option<Bytes> {
+        self.core.journal.table.lock().system_actions.last().cloned()
+    }
+
+    /// Undoes the system action that returned `mark`, and all later ones, newest first. A mark of 0 undoes them all.
+    pub fn undo_system_actions(&self, mark: usize) -> Result<(), R::Error> {
+        loop {
+            let (image, depth) = match &self.core.journal.table.lock().system_actions[..] {
+                [rest @ .., image] if rest.len() >= mark => (image.clone(), rest.len() as u32),
+                _ => return Ok(()),
+            };
+            self.core.resource.undo_system_action(self, &image)?;
+            // Flushed, or a crash could undo it again over what someone has done since.
+            let lsn = self.core.append_urgently(Xid::NONE, Body::Mended(depth))?;
+            self.core.journal.flush_to(lsn).map_err(Error::from)?;
+        }
     }
 }

@@ -63,9 +63,10 @@ impl Wal {
         self.reach_and_prepare(state, Goal::Written(end))
     }
 
-    /// Syncs what [`Wal::write_out`] has written, without holding up further writes. It settles no flush, but if the
-    /// disk fails it, every later one fails.
-    #[doc(hidden)]
+    /// Syncs what [`Wal::write_out`] has written to the newest segment, without holding up further writes.
+    ///
+    /// It only narrows what a power cut can lose: use [`Wal::flush_to`] to know that an entry is durable. If it fails,
+    /// so does every later flush.
     pub fn sync_written(&self) -> Result<()> {
         let name = segment::name(self.state.lock().written.segment());
         // The kernel tells each handle of a lost write only once, and a flush that runs meanwhile must hear of it.

@@ -95,7 +95,7 @@ impl Options {
             // A killed process may have named this segment without syncing the name.
             storage.sync().map_err(during("sync the log's directory"))?;
         }
-        settle(&current, &survey)?;
+        seal_tail(&current, &survey)?;
         let zeroed = current.file.data_end().map_err(during("read the log"))?.min(current.len.into()) as u32;
         Ok(Wal::new(storage, self.segment_size, &numbers, current, survey.end, zeroed))
     }
@@ -129,7 +129,7 @@ fn judge(survey: &Survey, next: Next) -> Verdict {
 }
 
 /// Makes the entries that were read durable, and erases what follows them, lest a later append line up with it.
-fn settle(segment: &Segment, survey: &Survey) -> Result<()> {
+fn seal_tail(segment: &Segment, survey: &Survey) -> Result<()> {
     let sealed_end = survey.end + frame::HEADER as u32;
     let is_sealed = survey.marker == Some(Kind::Seal) && survey.written <= sealed_end;
     if is_sealed || survey.written == segment::HEADER {

@@ -27,8 +27,7 @@ impl Wal {
         self.backwards().read(position)
     }
 
-    /// For reading many entries, each older than the last.
-    #[doc(hidden)]
+    /// A reader for many entries, each older than the last. It is faster at that than [`Wal::read`].
     pub fn backwards(&self) -> Backwards<'_> {
         Backwards { wal: self, scanner: None }
     }
@@ -82,7 +81,6 @@ impl Wal {
 
 /// The reader of [`Wal::backwards`]. Entries that lie close together come from one read of the disk.
 #[derive(Debug)]
-#[doc(hidden)]
 pub struct Backwards<'a> {
     wal: &'a Wal,
     scanner: Option<Scanner>,

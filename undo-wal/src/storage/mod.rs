@@ -10,7 +10,6 @@ use std::io;
 use std::sync::Arc;
 
 pub use directory::{Backend, Directory};
-#[doc(hidden)]
 pub use uring::Ring;
 
 /// A flat set of named files. A new, changed or removed name is durable only after [`Storage::sync`].

@@ -9,7 +9,9 @@ use parking_lot::Mutex;
 
 const DEPTH: u32 = 32;
 
-/// One thread uses it at a time. Another that finds it busy makes plain system calls.
+/// An io_uring for syncing files side by side. Each call returns only when its requests have completed.
+///
+/// One thread uses it at a time. Another that finds it in use makes plain system calls, with the same result.
 pub struct Ring(Mutex<Option<IoUring>>);
 
 /// What a request returned. `None` if it was not run, and is left to a plain system call.
