@@ -7,9 +7,16 @@ use std::process::Command;
 /// Runs the page's examples in one shell, in an empty directory. Returns how many commands they have.
 fn try_page(page: &Path) -> usize {
     let text = std::fs::read_to_string(page).unwrap();
-    let has_socat = Command::new("socat").arg("-V").output().is_ok();
+    let has_socat = undo_testing::has_program("socat");
     let blocks = text.split("```console\n").skip(1).map(|rest| rest.split("```").next().unwrap());
-    let transcript: String = blocks.filter(|block| has_socat || !block.contains("socat")).collect();
+    let (runnable, left_out): (Vec<&str>, Vec<&str>) = blocks.partition(|block| has_socat || !block.contains("socat"));
+    if !left_out.is_empty() {
+        undo_testing::skip(format_args!(
+            "the examples with socat in {:?} need that program",
+            page.file_name().unwrap()
+        ));
+    }
+    let transcript = runnable.concat();
     let commands: Vec<&str> = transcript.lines().filter_map(|line| line.strip_prefix("$ ")).collect();
     let script = commands.iter().enumerate().map(|(i, command)| format!("printf '$ %s\\n' \"${{{i}}}\"\n{command}\n"));
 

@@ -144,12 +144,11 @@ fn a_second_daemon_refuses_and_one_shot_commands_take_turns() {
     assert!(run(dir.path(), &["status"], "").1.contains("served by a daemon"));
 }
 
-/// It needs root to set up, and without root it has nothing to try.
 #[test]
 fn an_ordinary_user_is_refused_what_it_could_not_undo_and_root_its_store() {
     use std::os::unix::process::CommandExt;
     if !rustix::process::geteuid().is_root() {
-        return;
+        return undo_testing::skip("it needs root");
     }
     let dir = tempfile::tempdir().unwrap();
     let set_up = format!(

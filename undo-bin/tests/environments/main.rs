@@ -18,11 +18,12 @@ refused() {
     case $said in *"$words"*) ;; *) echo "refused for another reason: $said"; exit 1; esac
 }
 aborted() { status=0; "$@" || status=$?; same $status 9; }
-needs() { "$@" || exit 77; }
+needs() { "$@" || { echo "needs: $*"; exit 77; }; }
 await() { for _ in $(seq 2000); do "$@" && return; sleep 0.01; done; exit 1; }
 "#;
 
-/// Runs `script` as root in `$TOP`, a new directory, with mounts of its own. Any user can run `undo-bin` there.
+/// Runs `script` as root in `$TOP`, a new directory, with mounts of its own. Any user can run `undo-bin` there. If a
+/// command that follows `needs` fails, the rest of the script is skipped.
 #[track_caller]
 fn check(script: &str) {
     let unshare = || {
@@ -31,7 +32,7 @@ fn check(script: &str) {
         command
     };
     if !rustix::process::geteuid().is_root() || !unshare().arg(":").output().is_ok_and(|run| run.status.success()) {
-        return eprintln!("skipped: it needs root and a mount namespace");
+        return undo_testing::skip("it needs root and a mount namespace");
     }
     let top = tempfile::tempdir().unwrap();
     let (built, program) = (env!("CARGO_BIN_EXE_undo-bin"), top.path().join("undo-bin"));
@@ -47,7 +48,10 @@ fn check(script: &str) {
         .unwrap();
     let text = format!("{}{}", String::from_utf8_lossy(&output.stderr), String::from_utf8_lossy(&output.stdout));
     match output.status.code() {
-        Some(77) => eprintln!("skipped: this machine cannot do the last of these:\n{text}"),
+        Some(77) => {
+            let needed = text.lines().rev().find_map(|line| line.strip_prefix("needs: ")).expect(&text);
+            undo_testing::skip(format_args!("this machine cannot do `{needed}`"));
+        }
         code => assert_eq!(code, Some(0), "{text}"),
     }
 }

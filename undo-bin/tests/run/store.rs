@@ -38,7 +38,7 @@ fn recover_waits_for_a_dying_run_and_not_for_a_live_one() {
 #[test]
 fn a_run_with_more_rights_than_its_daemon_is_refused() {
     if !rustix::process::geteuid().is_root() {
-        return eprintln!("skipped: it needs root");
+        return undo_testing::skip("it needs root");
     }
     let mut site = Site::new();
     // The build directory may be closed to the other user.

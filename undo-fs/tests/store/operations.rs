@@ -214,6 +214,8 @@ fn setuid_bits_and_capabilities_survive_a_write_that_is_undone_late() {
     fixture.commit(|txn| txn.chmod("tool", 0o4755));
     if is_root() {
         fixture.commit(|txn| txn.set_xattr("tool", "security.capability", capability));
+    } else {
+        undo_testing::skip("the part on capabilities needs root");
     }
     let (before, mut txn) = (fixture.on_disk(), fixture.store.begin());
     txn.write_at("tool", "x", 0).and_then(|()| txn.rollback()).unwrap();

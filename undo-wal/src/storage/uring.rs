@@ -115,7 +115,7 @@ mod tests {
 
     #[test]
     fn one_failed_sync_fails_them_all() {
-        let Ok(ring) = Ring::new() else { return eprintln!("skipped: io_uring is refused") };
+        let Ok(ring) = Ring::new() else { return undo_testing::skip("io_uring is refused") };
         let (file, (pipe, _writer)) = (tempfile::tempfile().unwrap(), io::pipe().unwrap());
         let mut files = vec![file.as_fd(); DEPTH as usize + 3];
         ring.sync_all(&files).unwrap();

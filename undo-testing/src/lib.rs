@@ -1,0 +1,21 @@
+//! How a test says that it cannot run on this machine.
+//!
+//! Rust's test harness cannot skip a test once it has started, and it hides what a passing test prints with `println!`
+//! or `eprintln!`. [`skip`] writes to standard error directly, so the notice shows in the output of plain `cargo test`.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::Command;
+
+/// Says that the calling test, or the part of it that `reason` names, did not run. The caller then leaves that out.
+pub fn skip(reason: impl Display) {
+    // The harness names each test's thread after the test. One write keeps the notice whole among other tests' output.
+    let notice = format!("\nSKIPPED {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
+    io::stderr().write_all(notice.as_bytes()).expect("standard error cannot be written");
+}
+
+/// Whether `program` is installed.
+pub fn has_program(program: &str) -> bool {
+    let search = Command::new("sh").args(["-c", r#"command -v "$0""#, program]).output();
+    search.expect("sh cannot be run").status.success()
+}
