@@ -156,7 +156,9 @@ impl ResourceManager for Files {
 
     fn make_room(&self, error: &Error) -> bool {
         if error.is(Errno::MFILE) || error.is(Errno::NFILE) {
-            return self.handles.clear() | self.disk.release_descriptors();
+            let has_closed = self.handles.clear() | self.disk.release_descriptors();
+            self.handles.set_budget(self.disk.handle_budget());
+            return has_closed;
         }
         self.is_out_of_space(error) && self.ballast.release()
     }

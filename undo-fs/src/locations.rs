@@ -65,7 +65,13 @@ pub(crate) struct Handles(Mutex<Lru<Id, Obj>>);
 impl Handles {
     /// `budget` is that of the whole store.
     pub(crate) fn new(budget: usize) -> Handles {
-        Handles(Mutex::new(lru((budget / 4).clamp(2, MAX_HANDLES))))
+        let handles = Handles(Mutex::new(lru(1)));
+        handles.set_budget(budget);
+        handles
+    }
+
+    pub(crate) fn set_budget(&self, budget: usize) {
+        self.0.lock().resize(NonZeroUsize::new((budget / 4).clamp(2, MAX_HANDLES)).unwrap_or(NonZeroUsize::MIN));
     }
 
     pub(crate) fn get(&self, id: Id) -> Option<Obj> {

@@ -44,6 +44,8 @@ impl Store {
     }
 
     pub(crate) fn start(engine: Engine<Files>, workers: usize) -> Result<Store> {
+        // Recovery may have left undo pending, and the program has yet to open its own files.
+        engine.resource().disk.hold_descriptors();
         let store = Store(Arc::new(Shared { pool: Some(Pool::start(&engine, workers)?), engine }));
         store.replenish();
         Ok(store)
@@ -55,6 +57,7 @@ impl Store {
         files.ballast.replenish(undo_is_pending);
         if !undo_is_pending() {
             files.disk.hold_descriptors();
+            files.handles.set_budget(files.disk.handle_budget());
         }
         files.listings.prune();
         files.diffs.prune(|_, _| false);

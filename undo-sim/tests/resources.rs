@@ -137,3 +137,22 @@ fn a_lost_write_fails_the_commit_where_syncfs_would_not_tell() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn a_purge_waits_for_a_revert_whose_file_an_earlier_commit_has_moved_into_its_directory() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let mut txn = store.begin();
+    txn.mkdir("holder").and_then(|()| txn.commit())?;
+    let mut stuck = store.begin();
+    stuck.chmod("dir/inner", 0o600)?;
+    machine.freeze(&["dir/inner"]);
+    assert!(stuck.rollback_and_wait().is_err());
+    for (from, to) in [("dir", "holder/dir"), ("holder", "elsewhere")] {
+        let mut txn = store.begin();
+        txn.rename(from, to).and_then(|()| txn.commit())?;
+    }
+    assert!(store.drain().is_err());
+    let phases: Vec<Phase> = store.status().transactions.iter().map(|txn| txn.phase).collect();
+    assert_eq!(phases, [Phase::Aborted, Phase::Committed, Phase::Committed]);
+    Ok(())
+}

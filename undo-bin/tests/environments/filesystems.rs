@@ -44,3 +44,26 @@ fn a_directory_that_ignores_case_is_refused() {
         same "$(ls -A folded)" """#,
     );
 }
+
+#[test]
+fn a_tree_that_holds_a_mount_is_not_removed() {
+    check(
+        r#"mkdir -p app/tree/point; cd app; echo old > tree/f; needs mount -t tmpfs none tree/point; touch tree/point/g
+        echo '{"op": "remove_tree", "path": "tree"}' > ../plan
+        refused "busy" undo-bin apply ../plan
+        same "$(cat tree/f) $(ls tree/point)" "old g"
+        umount tree/point; undo-bin apply ../plan
+        same "$(ls; ls .undo/stash)" """#,
+    );
+}
+
+#[test]
+fn what_a_user_removes_and_cannot_delete_is_rescued() {
+    check(
+        r#"mkdir -p app/tree/roots; cd app; echo kept > tree/roots/f; chown 65534:65534 . tree
+        status=0; echo '{"op": "remove_tree", "path": "tree"}' | user undo-bin apply - || status=$?
+        same "$status $(cat .undo/rescued/1/tree/roots/f)" "3 kept"
+        user undo-bin recover
+        same "$(ls; ls .undo/stash)" """#,
+    );
+}

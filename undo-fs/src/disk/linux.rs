@@ -67,10 +67,11 @@ impl Linux {
         if statx(&for_syncfs)?.stx_mask & StatxFlags::BTIME.bits() == 0 {
             return Err(io::Error::new(io::ErrorKind::Unsupported, "its filesystem records no birth times"));
         }
+        let handle_budget = process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4;
         Ok(Linux {
             root,
-            handle_budget: process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4,
-            reserve: Reserve::default(),
+            handle_budget,
+            reserve: Reserve::new(handle_budget),
             syncfs_reports_errors: std::fs::read_to_string("/proc/sys/kernel/osrelease")
                 .is_ok_and(|release| syncfs_reports_errors(kind, &release)),
             uid: process::geteuid().as_raw(),
@@ -109,11 +110,12 @@ impl Disk for Linux {
     }
 
     fn is_short_of_handles(&self) -> bool {
-        OPEN_HANDLES.load(Ordering::Relaxed) > self.handle_budget
+        self.reserve.is_spent() || OPEN_HANDLES.load(Ordering::Relaxed) > self.handle_budget
     }
 
     fn handle_budget(&self) -> usize {
-        self.handle_budget.try_into().unwrap_or(usize::MAX)
+        // What undo keeps open would use up the reserve that it has been given.
+        if self.reserve.is_spent() { 0 } else { self.handle_budget.try_into().unwrap_or(usize::MAX) }
     }
 
     fn hold_descriptors(&self) {

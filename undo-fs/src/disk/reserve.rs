@@ -1,25 +1,40 @@
 //! Descriptors that are held open only to be closed when undo finds none free.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-/// More than one restore has open at once, with the log's files.
-const SIZE: usize = 12;
-
-#[derive(Debug, Default)]
-pub(super) struct Reserve(Mutex<Vec<OwnedFd>>);
+#[derive(Debug)]
+pub(super) struct Reserve {
+    size: usize,
+    held: Mutex<Vec<OwnedFd>>,
+    is_spent: AtomicBool,
+}
 
 impl Reserve {
+    /// `budget` is how many handles the store may keep open. The least size covers one restore and the log's files.
+    pub(super) fn new(budget: u64) -> Reserve {
+        Reserve { size: (budget / 2).clamp(12, 32) as usize, held: Mutex::default(), is_spent: AtomicBool::new(false) }
+    }
+
     /// Takes as many copies of `any` as are missing and can be had.
     pub(super) fn hold(&self, any: BorrowedFd) {
-        let mut held = self.0.lock();
-        let missing = SIZE - held.len();
+        let mut held = self.held.lock();
+        let missing = self.size - held.len();
         held.extend(std::iter::repeat_with(|| any.try_clone_to_owned()).take(missing).map_while(Result::ok));
+        self.is_spent.store(held.len() < self.size, Ordering::Relaxed);
     }
 
     /// Returns whether there were any.
     pub(super) fn release(&self) -> bool {
-        !std::mem::take(&mut *self.0.lock()).is_empty()
+        let mut held = self.held.lock();
+        self.is_spent.store(true, Ordering::Relaxed);
+        !std::mem::take(&mut *held).is_empty()
+    }
+
+    /// Whether the process has run out of descriptors, and the reserve has not been filled since.
+    pub(super) fn is_spent(&self) -> bool {
+        self.is_spent.load(Ordering::Relaxed)
     }
 }

@@ -25,7 +25,7 @@ fn changed_object(tree: &Tree, key: &[u8], image: &[u8]) -> Result<Option<(Obj, 
     })
 }
 
-/// ChangeCursor the state that the transaction leaves each object in. A later difference is then known to be another
+/// Records the state that the transaction leaves each object in. A later difference is then known to be another
 /// program's, whenever it comes.
 pub(crate) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
     let (mut records, mut newest_unhashed) = (ChangeCursor::default(), Timestamp::default());

@@ -4,6 +4,7 @@
 mod bounds;
 mod concurrency;
 mod damage;
+mod descriptors;
 mod diff;
 mod formats;
 mod listing;

@@ -142,3 +142,13 @@ fn no_revert_begins_while_a_command_holds_its_lock() {
     store.drain().unwrap();
     assert_eq!(fs::read(dir.path().join("f")).unwrap(), b"f");
 }
+
+#[test]
+fn a_rollback_to_a_savepoint_rescues_a_file_in_a_new_directory_at_once() {
+    let fixture = Fixture::new(&[]);
+    let mut txn = fixture.store.begin();
+    txn.savepoint("start").and_then(|()| txn.mkdir("inbox")).unwrap();
+    fs::write(fixture.path("inbox/mail"), "theirs").unwrap();
+    txn.rollback_to("start").unwrap();
+    assert_eq!(fixture.rescued(), ["theirs"]);
+}

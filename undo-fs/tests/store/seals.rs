@@ -82,3 +82,29 @@ fn edits_whose_paths_flatten_alike_are_each_kept() {
     rescued.sort();
     assert_eq!(rescued, ["a%", "a/", "c/", "d/"]);
 }
+
+#[test]
+fn a_new_file_that_is_edited_in_the_stash_is_rescued() {
+    let fixture = Fixture::new(&[]);
+    let mut txn = fixture.store.begin();
+    txn.create("new", "ours").and_then(|()| txn.prepare("held")).unwrap();
+    let file = fs::File::options().write(true).open(fixture.path("new")).unwrap();
+    fixture.store.rollback_prepared("held", false).unwrap();
+    assert!(fixture.store.work(0, &|| true) && !fixture.path("new").exists());
+    file.write_all_at(b"theirs", 0).unwrap();
+    fixture.store.drain().unwrap();
+    assert_eq!(fixture.rescued(), ["theirs"]);
+}
+
+#[test]
+fn a_file_too_large_to_hash_is_held_only_once_the_clock_has_moved_on() {
+    // The clock that stamps files ticks at least this often.
+    const TICK: std::time::Duration = std::time::Duration::from_millis(10);
+    let fixture = Fixture::new(&["f"]);
+    for round in 0..10 {
+        let mut txn = fixture.store.begin();
+        txn.write_at("f", "!", (5 << 20) + round).and_then(|()| txn.prepare("held")).unwrap();
+        assert!(fixture.path("f").metadata().unwrap().modified().unwrap().elapsed().unwrap() > 2 * TICK);
+        fixture.store.commit_prepared("held").unwrap();
+    }
+}
