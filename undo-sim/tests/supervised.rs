@@ -94,3 +94,29 @@ fn a_commit_syncs_an_exposed_file_that_was_written_after_an_earlier_sync() -> Ou
     txn.commit()?;
     survives_as(&machine, &machine.snapshot())
 }
+
+#[test]
+fn links_to_a_new_file_in_a_new_directory_share_flushes_and_are_undone_from_any_crash() -> Outcome {
+    let machine = Machine::new(0);
+    let store = machine.open(&Options::default())?;
+    let mut txn = store.begin();
+    txn.create("old", "old").and_then(|()| txn.commit())?;
+    let (old, mut txn) = (machine.snapshot(), store.begin());
+    txn.mkdir("new")?;
+    make(&machine, &mut txn, "new", "made")?;
+    // This one needs its record, and the flush makes the new file's identity durable too.
+    txn.attempt(&Op::Rename { from: "old".into(), to: "new/old".into(), flag: undo_fs::RenameFlag::NoReplace })?;
+    let (before, mut images) = (machine.counts(), Vec::new());
+    machine.capture(0.3);
+    let names = || (0..40).map(|number| std::path::PathBuf::from(format!("new/{number}")));
+    let links = names().map(|to| Op::Link { from: "new/made".into(), to });
+    for op in links.chain(names().chain(["new/made".into(), "new/old".into()]).map(|path| Op::Unlink { path })) {
+        txn.attempt(&op)?;
+        images.extend(machine.captured());
+    }
+    assert!(machine.counts().flushes - before.flushes < 10, "{:?}", machine.counts());
+    images.push(machine.image());
+    restarts(&images).try_for_each(|machine| common::recovers_to(&machine, &old))?;
+    txn.commit().and_then(|()| store.drain())?;
+    survives_as(&machine, &machine.snapshot())
+}

@@ -106,7 +106,7 @@ impl Driver<'_> {
         if needs_flush {
             self.unflushed.note_flush();
         }
-        for _ in steps.iter().filter(|(index, _)| matches!(ops[*index], Op::Announce { .. })) {
+        for _ in steps.iter().filter(|(_, step)| step.may_fill_a_name_unflushed()) {
             needs_flush |= self.unflushed.add(self.txn);
         }
         let change = |view: &undo_txn::View<Files>, dirty: &mut Dirty| {

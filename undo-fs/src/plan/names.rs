@@ -186,9 +186,16 @@ impl Planner<'_> {
             return errno(Errno::PERM);
         }
         self.uproot(obj, Some(&to))?;
+        let needs_flush = !self.is_scratch(&to.dir, obj)?;
         self.plan.lock(&Key::Slot(from.place()).encode())?;
         self.save_slot(to.place(), None, None, Some(obj))?;
-        Ok(Some(Step::Link(to.dir, to.name, obj.clone())))
+        Ok(Some(Step::Link { dir: to.dir, name: to.name, obj: obj.clone(), needs_flush }))
+    }
+
+    /// Whether a command's transaction has made both the file and the directory. Undo then deletes the two by their
+    /// identities, and needs no record of the file's names there.
+    fn is_scratch(&self, dir: &Obj, obj: &Obj) -> Result<bool> {
+        Ok(self.undone.is_some() && !obj.is_dir() && self.is_fresh(dir.id())? && self.is_fresh(obj.id())?)
     }
 
     /// The checks come in the order of the kernel's, so the errors are the same.
@@ -271,7 +278,8 @@ impl Planner<'_> {
     fn remove<'o>(&self, target: &Target) -> Planned<'o> {
         let obj = target.existing()?;
         self.uproot(obj, None)?;
+        let needs_flush = !self.is_scratch(&target.dir, obj)?;
         self.save_slot(target.place(), Some(obj), None, None)?;
-        Ok(Some(Step::Remove(target.dir.clone(), obj.clone())))
+        Ok(Some(Step::Remove { dir: target.dir.clone(), obj: obj.clone(), needs_flush }))
     }
 }

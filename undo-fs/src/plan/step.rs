@@ -42,13 +42,22 @@ pub(super) enum Step<'a> {
     Place(NewFile<'a>),
     MakeDir(Obj, Vec<u8>, u32),
     MakeSymlink(Obj, Vec<u8>, &'a [u8]),
-    Link(Obj, Vec<u8>, Obj),
+    Link {
+        dir: Obj,
+        name: Vec<u8>,
+        obj: Obj,
+        needs_flush: bool,
+    },
     Rename {
         from: Target,
         to: Target,
         swaps: bool,
     },
-    Remove(Obj, Obj),
+    Remove {
+        dir: Obj,
+        obj: Obj,
+        needs_flush: bool,
+    },
     Alter(Obj, Change<'a>),
     Write(Obj, &'a [u8], u64),
     SetLen(Obj, u64),
@@ -87,7 +96,18 @@ impl io::Write for Appender<'_> {
 
 impl Step<'_> {
     pub(super) fn needs_flush(&self) -> bool {
-        !matches!(self, Step::Allow { needs_flush: false, .. } | Step::Adopt(..))
+        match *self {
+            Step::Allow { needs_flush, .. } | Step::Link { needs_flush, .. } | Step::Remove { needs_flush, .. } => {
+                needs_flush
+            }
+            Step::Adopt(..) => false,
+            _ => true,
+        }
+    }
+
+    /// Whether it counts toward the limit on names whose records are not yet durable.
+    pub(super) fn may_fill_a_name_unflushed(&self) -> bool {
+        matches!(self, Step::Allow { name: Some(_), .. } | Step::Link { needs_flush: false, .. })
     }
 
     /// The name that it fills with something whose identity is not yet logged.
@@ -148,7 +168,7 @@ impl Step<'_> {
                 files.touch(dirty, [&made]);
                 return Ok(Some(made));
             }
-            Step::Link(dir, name, obj) => {
+            Step::Link { dir, name, obj, .. } => {
                 files.touch(dirty, [&obj]);
                 files.touch_slot(dirty, &dir, &name);
                 dir.node.link(&name, &*obj.node)?;
@@ -171,7 +191,7 @@ impl Step<'_> {
                 *has_begun = true;
                 tree.park(xid, &from.dir, &from.dir.entry(&from.name, old.node.clone(), old.stat), false, dirty)?;
             }
-            Step::Remove(dir, obj) => tree.park(xid, &dir, &obj, false, dirty)?,
+            Step::Remove { dir, obj, .. } => tree.park(xid, &dir, &obj, false, dirty)?,
             Step::Alter(obj, change) => {
                 files.touch(dirty, [&obj]);
                 match change {

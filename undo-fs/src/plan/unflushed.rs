@@ -1,7 +1,7 @@
 //! Bounding the names that are filled before their records are durable.
 //!
-//! In a directory that the transaction has made, undo needs no record to remove a name. But without one it cannot
-//! tell the file from another program's, and rescues it.
+//! In a directory that the transaction has made, undo needs no record to remove a name. But without the record of a
+//! file's making it cannot tell the file from another program's, and rescues it under each of its names.
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
