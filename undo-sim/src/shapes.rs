@@ -15,10 +15,12 @@ use crate::{Failure, Machine, Snapshot, check_reads};
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
-/// For each operation. A linear method takes about half of this, and a quadratic one several times it.
-const UNDO_CALLS: u64 = 100;
-const DIFF_CALLS: u64 = 30;
-/// For each component of each path that is read.
+// Each bound is about twice the most that any of 600 seeds takes.
+/// For each operation, as are the next two.
+const APPLY_CALLS: u64 = 45;
+const UNDO_CALLS: u64 = 40;
+const DIFF_CALLS: u64 = 20;
+/// For each operation, and each component of each path that is read.
 const READ_CALLS: u64 = 40;
 
 /// What is committed first, and what is then undone.
@@ -107,7 +109,7 @@ fn undo(world: &mut World, machine: &mut Machine, (before, ops): Shape) -> Outco
     before.iter().try_for_each(|op| txn.attempt(op))?;
     txn.commit().and_then(|()| store.drain())?;
     let (old, size, mut txn) = (machine.snapshot(), ops.len() as u64 + 20, store.begin());
-    machine.within(UNDO_CALLS * size * 2, || ops.iter().try_for_each(|op| txn.attempt(op)))?;
+    machine.within(APPLY_CALLS * size, || ops.iter().try_for_each(|op| txn.attempt(op)))?;
     machine.within(DIFF_CALLS * size, || txn.reader().diff(None, usize::MAX))?;
     world.report.operations += size;
     txn.rollback()?;
