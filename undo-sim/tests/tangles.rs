@@ -80,8 +80,8 @@ fn a_file_that_undo_has_moved_is_found_without_a_search() -> Outcome {
     let mut txn = store.begin();
     txn.create("0", "file").and_then(|()| txn.commit())?;
     let mut txn = store.begin();
-    txn.rename("0", "1").and_then(|()| txn.savepoint("here"))?;
-    (1..200).try_for_each(|number| txn.rename(number.to_string(), (number + 1).to_string()))?;
+    txn.rename("0", "1").and_then(|()| txn.rename("1", "2")).and_then(|()| txn.savepoint("here"))?;
+    (2..200).try_for_each(|number| txn.rename(number.to_string(), (number + 1).to_string()))?;
     // This leaves it at neither its first nor its last noted place.
     txn.rollback_to("here")?;
     assert_eq!(machine.within(30, || store.read("0"))?, b"file");
