@@ -31,6 +31,8 @@
 mod pool;
 mod retry;
 mod schedule;
+#[cfg(test)]
+mod tests;
 mod throttle;
 
 use std::time::Instant;
