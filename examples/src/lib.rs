@@ -1,5 +1,6 @@
 //! Programs built on the undo crates.
 
+pub mod ordered;
 pub mod records;
 
 #[cfg(doctest)]
