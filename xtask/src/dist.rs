@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use crate::shell::{self, Run, cmd, workspace};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const CRATES: [&str; 9] = [
+/// The crates that are published.
+pub(crate) const CRATES: [&str; 9] = [
     "undo-record",
     "undo-wal",
     "undo-txn",

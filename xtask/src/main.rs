@@ -1,5 +1,6 @@
 //! Benchmarks, long tests and packaging.
 
+mod api;
 mod bench;
 mod daemon;
 mod dist;
@@ -36,6 +37,8 @@ enum Task {
     Postgres,
     /// Check the metrics and the alert rules with promtool and a real Prometheus
     Prometheus,
+    /// Check that the published crates keep the API of the last release (needs cargo-semver-checks)
+    Api,
     /// Pack the program and the crates into target/dist, and check that the crates work by themselves
     Dist,
 }
@@ -51,6 +54,7 @@ fn main() -> anyhow::Result<()> {
         Task::Fuzz(args) => fuzz::run(&args),
         Task::Postgres => postgres::run(),
         Task::Prometheus => prometheus::run(),
+        Task::Api => api::run(),
         Task::Dist => dist::run(),
     }
 }
