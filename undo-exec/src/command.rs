@@ -5,7 +5,7 @@ use std::process::{self, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use undo_fs::CommandLock;
+use undo_fs::external::CommandLock;
 
 use crate::serve::Server;
 use crate::supervise::{Policy, supervise};
@@ -89,7 +89,7 @@ impl Command {
     /// It returns, with an error too, only when the command and all its descendants are gone. Those that a failed
     /// command leaves are killed. If this process dies they are all killed, and the transaction ends after that.
     pub fn status(self, txn: &mut dyn Transaction) -> Result<ExitStatus, Error> {
-        txn.keep_alive().map_err(Error::Transaction)?;
+        txn.heartbeat().map_err(Error::Transaction)?;
         // The keeper holds it too. It is dropped last, when no process is left and before the caller can roll back.
         let lock = CommandLock::hold(txn.root(), txn.xid()).map_err(Error::Supervisor)?;
         let connection = txn.connection().map(|fd| fd.as_raw_fd());

@@ -44,10 +44,10 @@ mod stat;
 mod supervise;
 mod sys;
 mod table;
-mod transaction;
 mod write_behind;
 
 pub use command::Command;
 pub use error::Error;
 pub use root::is_supervised;
-pub use transaction::Transaction;
+/// What a [`Command`] runs in: an [`undo_fs::Transaction`], or a daemon's through `undo_rpc::Supervised`.
+pub use undo_fs::external::External as Transaction;

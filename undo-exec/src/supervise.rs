@@ -63,7 +63,7 @@ pub(crate) fn supervise(
         let status = watch(keeper, policy, || {
             // One call can take long, and a signal to stop must not wait for it.
             let Some(mut server) = server.try_lock_for(TICK / 5) else { return Ok(()) };
-            server.keep_alive()?;
+            server.heartbeat()?;
             write_behind.advance(server.changed_objects()).map_err(Error::Transaction)
         });
         is_over.store(true, Ordering::SeqCst);
@@ -72,7 +72,7 @@ pub(crate) fn supervise(
         answering.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(outlasted).and(status)
     });
     let synced = write_behind.finish_unless(|| policy.requested_stop().is_some()).map_err(Error::Transaction);
-    let status = status.and_then(|status| synced.and_then(|()| server.lock().keep_alive()).map(|()| status));
+    let status = status.and_then(|status| synced.and_then(|()| server.lock().heartbeat()).map(|()| status));
     match (status, policy.requested_stop()) {
         (Err(Error::Transaction(cause)), Some(signal)) if cause.kind() == io::ErrorKind::Interrupted => {
             Ok(ExitStatus::from_raw(signal))

@@ -156,6 +156,7 @@ fn calls_on_descriptors() {
         let link = |fd: &OwnedFd, to| {
             fs::linkat(CWD, format!("/proc/self/fd/{}", fd.as_raw_fd()), CWD, to, AtFlags::SYMLINK_FOLLOW)
         };
+        out.note("fsetxattr, unlinked", fs::fsetxattr(&old, "user.late", b"1", fs::XattrFlags::empty()));
         out.note("link, unlinked", link(&old, "back"));
         out.note("write, unlinked", write(old));
 

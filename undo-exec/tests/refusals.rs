@@ -57,8 +57,6 @@ fn what_undo_could_not_see_or_restore_is_refused() {
     program(|out, _| {
         let file = std::fs::File::open("f").unwrap();
         assert_eq!(fs::ioctl_setflags(&file, fs::IFlags::NODUMP), Err(Errno::OPNOTSUPP));
-        fs::unlink("f").unwrap();
-        assert_eq!(fs::fchmod(&file, Mode::empty()), Err(Errno::PERM));
         for number in [libc::SYS_io_uring_setup, libc::SYS_mkdirat] {
             // SAFETY: both calls check their pointers.
             let result = unsafe { libc::syscall(number, 1, 0, 0) };

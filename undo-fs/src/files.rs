@@ -1,4 +1,7 @@
-//! Files as a resource manager.
+//! Files as a resource manager: what the engine calls, and the state that an open store's parts share.
+//!
+//! The engine knows only keys and images. It calls in here to restore one, to make changes durable, and to purge an
+//! ended transaction's stash, and each call goes on to [`crate::undo`] or [`crate::write::dirty`].
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -7,19 +10,19 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use undo_txn::{Cause, ResourceManager, Undo, View, Xid};
 
-use crate::ballast::Ballast;
-use crate::continuations::Continuations;
-use crate::direct_readers::DirectReaders;
-use crate::dirty::{Dirty, Syncer};
 use crate::disk::Disk;
+use crate::external::direct_readers::DirectReaders;
+use crate::format::key::Id;
 use crate::home::Home;
-use crate::key::Id;
-use crate::listing::Listings;
-use crate::locations::{Handles, Locations, Lru, lru};
-use crate::object::Obj;
-use crate::stash::{Bin, Stash};
-use crate::tree::Tree;
-use crate::undo::Copies;
+use crate::namespace::locations::{Handles, Locations, Lru, lru};
+use crate::namespace::object::Obj;
+use crate::namespace::stash::{Bin, Stash};
+use crate::namespace::tree::Tree;
+use crate::read::continuations::Continuations;
+use crate::read::listing::Listings;
+use crate::undo::SpaceReserve;
+use crate::undo::{Copies, Restorer, purge};
+use crate::write::dirty::{Dirty, Syncer};
 use crate::{Change, Error, Result};
 
 #[derive(Debug)]
@@ -27,12 +30,12 @@ pub(crate) struct Files {
     pub(crate) disk: Arc<dyn Disk>,
     pub(crate) home: Home,
     pub(crate) stash: Stash,
-    pub(crate) ballast: Ballast,
+    pub(crate) reserve: SpaceReserve,
     /// Undo that began before this was interrupted.
     pub(crate) opened_at: SystemTime,
     pub(crate) handles: Handles,
     pub(crate) locations: Locations,
-    /// For a file with several links, the note at which the search for a spare one goes on.
+    /// For a file with several links, the key at which the search for a spare one goes on.
     pub(crate) spare_cursors: Mutex<Lru<(Xid, Id), Vec<u8>>>,
     pub(crate) copies: Copies,
     /// Held while a purge decides by its count of links that a file keeps one.
@@ -44,7 +47,7 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    pub(crate) fn new(disk: Arc<dyn Disk>, home: Home, ballast: Ballast, slice: usize) -> Result<Files> {
+    pub(crate) fn new(disk: Arc<dyn Disk>, home: Home, reserve: SpaceReserve, slice: usize) -> Result<Files> {
         Ok(Files {
             stash: Stash::new(home.stash()?, slice),
             opened_at: disk.now(),
@@ -59,7 +62,7 @@ impl Files {
             syncer: Syncer::default(),
             disk,
             home,
-            ballast,
+            reserve,
         })
     }
 
@@ -106,7 +109,7 @@ impl ResourceManager for Files {
         }
         let tree = Tree::new(view);
         tree.missing.replace(std::mem::take(&mut dirty.missing));
-        let restored = tree.restore(undo, dirty);
+        let restored = Restorer { tree: &tree }.restore(undo, dirty);
         dirty.missing = tree.missing.take();
         restored
     }
@@ -130,7 +133,7 @@ impl ResourceManager for Files {
         if dirty.is_crowded(&*self.disk) {
             self.sync(dirty.take_written())?;
         }
-        Tree::new(view).reclaim(undo, dirty)
+        Restorer { tree: &Tree::new(view) }.reclaim(undo, dirty)
     }
 
     fn sync(&self, dirty: Dirty) -> Result<()> {
@@ -139,7 +142,7 @@ impl ResourceManager for Files {
     }
 
     fn purge(&self, view: &View<Self>, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
-        Tree::new(view).purge(dirty, go_on)
+        purge(&Tree::new(view), dirty, go_on)
     }
 
     fn undo_system_action(&self, view: &View<Self>, image: &[u8]) -> Result<()> {
@@ -147,7 +150,7 @@ impl ResourceManager for Files {
     }
 
     fn salvage(&self, view: &View<Self>, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
-        Tree::new(view).salvage(undo, dirty)
+        Restorer { tree: &Tree::new(view) }.salvage(undo, dirty)
     }
 
     fn salvage_rest(&self, xid: Xid, dirty: &mut Dirty) -> Result<()> {
@@ -160,7 +163,7 @@ impl ResourceManager for Files {
             self.handles.set_budget(self.disk.handle_budget());
             return has_closed;
         }
-        self.is_out_of_space(error) && self.ballast.release()
+        self.is_out_of_space(error) && self.reserve.release()
     }
 
     fn now(&self) -> SystemTime {

@@ -20,46 +20,31 @@
 //! see uncommitted changes too, and see a large rollback only when it is reverted: [`Store::drain`] waits for that.
 #![forbid(unsafe_code)]
 
-mod attributes;
-mod ballast;
-mod continuations;
-mod describe;
-mod diff;
-mod direct_readers;
-mod dirty;
 #[doc(hidden)]
 #[allow(missing_docs, reason = "most methods are the system call of their name")]
 pub mod disk;
 mod error;
+pub mod external;
 mod files;
+mod format;
 mod home;
-mod image;
-mod key;
-mod listing;
-mod locate;
-mod locations;
 mod metadata;
-mod object;
+mod namespace;
 mod op;
 mod options;
-mod plan;
 mod read;
-mod reader;
-mod stash;
 mod store;
 mod transaction;
-mod tree;
 mod undo;
-mod walk;
+mod write;
 
-pub use describe::describe;
-pub use disk::CommandLock;
 pub use error::{Error, ErrorKind, Result};
+pub use format::describe::describe;
 pub use home::{STORE_DIR, explain_denial, find_root};
 pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};
-pub use op::{Extent, Op, RenameFlag};
+pub use op::{Op, RenameFlag};
 pub use options::Options;
-pub use reader::Reader;
+pub use read::Reader;
 pub use store::Store;
 pub use transaction::Transaction;
 pub use undo_recovery::Mode as RecoveryMode;

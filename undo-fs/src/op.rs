@@ -17,18 +17,6 @@ pub enum RenameFlag {
     Exchange,
 }
 
-/// How much of an object another program is about to change.
-#[doc(hidden)]
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Extent {
-    Mode,
-    User,
-    Group,
-    Xattr(Vec<u8>),
-    Time,
-    Content,
-}
-
 /// One operation, for [`crate::Transaction::apply`]. Each succeeds or fails as its system call would.
 ///
 /// Paths are relative to the root. A symlink as the last component is never followed. The umask does not apply.
@@ -74,20 +62,6 @@ pub enum Op {
     Lock { path: PathBuf },
     /// Locks, and fails unless the file holds `data`, or, for `None`, unless the name is free.
     Expect { path: PathBuf, data: Option<Vec<u8>> },
-    /// For `undo-exec`: the caller is about to make something empty here, or a symlink to `target`. It has just
-    /// seen that the name is free, in the directory whose inode number is `parent`.
-    /// If the path now leads to another, it fails with `ESTALE`.
-    #[doc(hidden)]
-    Announce { path: PathBuf, parent: u64, target: Option<PathBuf> },
-    /// For `undo-exec`: the caller has made what it announced, and found it to be this.
-    #[doc(hidden)]
-    Adopt { path: PathBuf, parent: u64, ino: u64, born: Timestamp, is_dir: bool },
-    /// For `undo-exec`: the caller has not made what it announced.
-    #[doc(hidden)]
-    Retract { path: PathBuf, parent: u64 },
-    /// For `undo-exec`: the caller may from now on change this much of the object directly.
-    #[doc(hidden)]
-    Expose { path: PathBuf, extent: Extent },
 }
 
 impl Op {
@@ -110,18 +84,14 @@ impl Op {
             | Op::Rmdir { path }
             | Op::RemoveTree { path }
             | Op::Lock { path }
-            | Op::Expect { path, .. }
-            | Op::Announce { path, .. }
-            | Op::Adopt { path, .. }
-            | Op::Retract { path, .. }
-            | Op::Expose { path, .. } => (path, None),
+            | Op::Expect { path, .. } => (path, None),
         }
     }
 
     /// Refuses paths past the stated limits. A command's own calls have none.
     pub(crate) fn check_paths(&self) -> Result<(), Error> {
         let (path, to) = self.paths();
-        [path].into_iter().chain(to).try_for_each(crate::walk::check_length)
+        [path].into_iter().chain(to).try_for_each(crate::namespace::walk::check_length)
     }
 
     /// Refuses numbers that the system call would ignore or take for something else.

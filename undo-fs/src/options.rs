@@ -10,10 +10,10 @@ use undo_recovery::Mode;
 use undo_txn::{Config, Engine, Phase, ResourceManager};
 use undo_wal::storage::{Backend, Storage};
 
-use crate::ballast::Ballast;
 use crate::disk::{Disk, Linux};
 use crate::files::Files;
 use crate::home::{Home, Marker, STORE_DIR, Watch, explain_denial, find_root, owner};
+use crate::undo::SpaceReserve;
 use crate::{Error, Result, Store};
 
 /// How to open a [`Store`].
@@ -121,12 +121,12 @@ impl Options {
             home.discard_log(&*disk, &*log)?;
         }
         // Enough for a new segment, and for some restores.
-        let ballast = Ballast::new(log.clone(), u64::from(self.config.segment_size) * 3 / 2);
+        let reserve = SpaceReserve::new(log.clone(), u64::from(self.config.segment_size) * 3 / 2);
         let inspect = |engine: &Engine<Files>| {
             update_marker(engine, marker)?;
             Ok(engine.resource().home.watch.as_ref().map_or(Ok(()), |watch| watch.arm())?)
         };
-        let files = Files::new(disk, home, ballast, self.config.revert_slice)?;
+        let files = Files::new(disk, home, reserve, self.config.revert_slice)?;
         let engine = undo_recovery::recover(log, files, self.config.clone(), self.recovery, inspect)?;
         Store::start(engine, self.workers)
     }
@@ -140,13 +140,13 @@ fn busy_if_locked(error: io::Error) -> Error {
 fn update_marker(engine: &Engine<Files>, marker: Marker) -> Result<()> {
     let files @ Files { home, disk, .. } = engine.resource();
     if marker == Marker::Current {
-        return home.finish_claim(&**disk);
+        return home.finish_marker(&**disk);
     }
     let is_unfinished = |txn: &undo_txn::TransactionStatus| matches!(txn.phase, Phase::Aborted | Phase::Prepared);
     let is_unfinished_copy = marker != Marker::Outdated && engine.status().transactions.iter().any(is_unfinished);
-    let claim = || home.claim(&**disk, is_unfinished_copy);
+    let take = || home.take_tree(&**disk, is_unfinished_copy);
     // An outdated store may have undo to finish on a full disk.
-    claim().or_else(|error| if files.make_room(&error) { claim() } else { Err(error) })
+    take().or_else(|error| if files.make_room(&error) { take() } else { Err(error) })
 }
 
 /// Durably makes `root` if it is missing, unless it would lie within another root. Counts the directories made.

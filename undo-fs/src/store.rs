@@ -7,7 +7,7 @@ use undo_txn::{Engine, Rollback, Status, Xid};
 use undo_worker::Pool;
 
 use crate::files::Files;
-use crate::reader::Viewpoint;
+use crate::read::Viewpoint;
 use crate::{Options, Reader, Result, Transaction};
 
 /// The most paths that [`Store::rescued`] returns.
@@ -54,7 +54,7 @@ impl Store {
     /// Sets aside what undo may need, unless it needs it now, and frees what readers have left.
     fn replenish(&self) {
         let (files, undo_is_pending) = (self.0.engine.resource(), || !self.0.engine.backlog().is_empty());
-        files.ballast.replenish(undo_is_pending);
+        files.reserve.replenish(undo_is_pending);
         if !undo_is_pending() {
             files.disk.hold_descriptors();
             files.handles.set_budget(files.disk.handle_budget());
@@ -128,10 +128,10 @@ impl Store {
         self.0.engine.resource().rescued(MAX_RESCUED)
     }
 
-    /// For `undo-rpc`: frees the space that is set aside for a full disk. Returns whether there was any.
-    #[doc(hidden)]
+    /// Frees the space that is set aside for undo, for a caller that cannot start on a full disk without some.
+    /// Returns whether there was any. The store sets it aside again when it can.
     pub fn make_room(&self) -> bool {
-        self.0.engine.resource().ballast.release()
+        self.0.engine.resource().reserve.release()
     }
 
     /// For tests: runs the `pick`th of the jobs that are due, for as long as `go_on` says. False if there is none.

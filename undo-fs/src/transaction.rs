@@ -7,11 +7,13 @@ use std::time::Duration;
 
 use undo_txn::{Rollback, Xid};
 
-use crate::direct_readers::Undone;
-use crate::dirty::Dirty;
+use crate::external::direct_readers::Undone;
+use crate::external::unflushed::Unflushed;
+use crate::external::{External, Failure, Request};
 use crate::files::Files;
-use crate::plan::{Driver, Parents, Unflushed};
-use crate::reader::Viewpoint;
+use crate::read::Viewpoint;
+use crate::write::dirty::Dirty;
+use crate::write::{Driver, Parents, Plannable};
 use crate::{Op, Reader, RenameFlag, Result, Timestamp};
 
 /// A set of changes that happen wholly or not at all. Dropping it rolls it back.
@@ -23,8 +25,9 @@ pub struct Transaction {
     inner: undo_txn::Transaction<Files>,
     unflushed: Unflushed,
     parents: Parents,
-    lent: Dirty,
-    /// From when a command first works in the transaction.
+    /// What another process may change until the transaction ends.
+    exposed: Dirty,
+    /// Present from when another process first works in the transaction.
     undone: Option<Arc<Undone>>,
     /// How many syncs had failed when it began.
     failed_syncs: u64,
@@ -32,9 +35,9 @@ pub struct Transaction {
 
 impl Transaction {
     pub(crate) fn new(inner: undo_txn::Transaction<Files>) -> Self {
-        let (failed_syncs, (unflushed, parents, lent, undone)) =
+        let (failed_syncs, (unflushed, parents, exposed, undone)) =
             (inner.resource().syncer.failures(), Default::default());
-        Transaction { inner, unflushed, parents, lent, undone, failed_syncs }
+        Transaction { inner, unflushed, parents, exposed, undone, failed_syncs }
     }
 
     /// Its number.
@@ -73,12 +76,12 @@ impl Transaction {
         self.reader().read(path)
     }
 
-    fn drive(&mut self, ops: &[Op], source: Option<&mut dyn Read>, is_lenient: bool) -> Result<()> {
+    fn drive(&mut self, ops: &[impl Plannable], source: Option<&mut dyn Read>) -> Result<()> {
         let source = source.map(|source| source as &mut dyn Read);
         self.forget_diff();
-        let Transaction { inner: txn, unflushed, parents, lent, undone, failed_syncs } = self;
+        let Transaction { inner: txn, unflushed, parents, exposed, undone, failed_syncs } = self;
         let (undone, failed_syncs) = (undone.as_deref(), *failed_syncs);
-        Driver { txn, source, is_lenient, unflushed, parents, lent, undone, failed_syncs }.run(ops)
+        Driver { txn, source, unflushed, parents, exposed, undone, failed_syncs }.run(ops)
     }
 
     /// A page of the diff that follows a change must not come from before it.
@@ -92,14 +95,14 @@ impl Transaction {
 
     /// Applies operations in order. [`crate::Error::index`] says which one failed.
     pub fn apply(&mut self, ops: &[Op]) -> Result<()> {
-        self.drive(ops, None, false)
+        self.drive(ops, None)
     }
 
     /// Applies a `Create`, `Put` or `Write` with data of any size from `source`, in place of its own.
     pub fn apply_from(&mut self, op: Op, mut source: impl Read) -> Result<()> {
         const PART: u64 = 4 << 20;
         let (path, mut offset) = match op {
-            Op::Create { .. } | Op::Put { .. } => return self.drive(&[op], Some(&mut source), false),
+            Op::Create { .. } | Op::Put { .. } => return self.drive(&[op], Some(&mut source)),
             Op::Write { path, offset, .. } => (path, offset),
             _ => {
                 return Err(op.blame(0, crate::Error::Invalid("it takes no stream")))
@@ -117,24 +120,6 @@ impl Transaction {
                 return Ok(());
             }
         }
-    }
-
-    /// For `undo-exec`: applies one operation. A refusal that has changed nothing leaves the transaction working.
-    #[doc(hidden)]
-    pub fn attempt(&mut self, op: &Op) -> Result<()> {
-        self.admit_command();
-        self.drive(std::slice::from_ref(op), None, true)
-    }
-
-    /// For `undo-exec`: call it a few times a second while exposed files may change. It fails if the transaction has.
-    #[doc(hidden)]
-    pub fn keep_alive(&mut self) -> Result<()> {
-        self.admit_command();
-        // Another program can replace a directory that is pinned, so paths are resolved afresh now and then.
-        self.parents.clear();
-        self.inner.check()?;
-        self.inner.resource().home.must_exist().inspect_err(|error| self.fail(error))?;
-        self.inner.heartbeat()
     }
 
     /// Marks the transaction as failed, as a failed change would.
@@ -278,7 +263,7 @@ impl Transaction {
     /// Makes the changes durable and visible. After any error but [`crate::ErrorKind::OutcomeUnknown`] they are
     /// rolled back.
     pub fn commit(mut self) -> Result<()> {
-        self.take_back_lent()?;
+        self.sync_exposed()?;
         self.inner.commit()
     }
 
@@ -288,20 +273,20 @@ impl Transaction {
     /// On success, or if the outcome is unknown, this handle is spent: dropping it does nothing, and its methods
     /// fail. After any other error the transaction has failed, and can be rolled back.
     pub fn prepare(&mut self, gid: &str) -> Result<()> {
-        self.take_back_lent()?;
-        crate::plan::seal(&mut self.inner)?;
+        self.sync_exposed()?;
+        crate::write::seal(&mut self.inner)?;
         self.inner.prepare(gid)
     }
 
     /// Has the next sync take in what another program was allowed to change.
-    fn take_back_lent(&mut self) -> Result<()> {
+    fn sync_exposed(&mut self) -> Result<()> {
         // This waits for a sync of the log that is under way, and may yet fail.
         self.unflushed = Unflushed::default();
-        if self.lent.is_empty() {
+        if self.exposed.is_empty() {
             return Ok(());
         }
         self.inner.apply_unflushed(|_, dirty| {
-            dirty.absorb(std::mem::take(&mut self.lent));
+            dirty.absorb(std::mem::take(&mut self.exposed));
             Ok(())
         })?;
         if self.inner.resource().disk.syncfs_reports_errors() {
@@ -309,7 +294,7 @@ impl Transaction {
         }
         // The files' own syncs are cheap once their data is written.
         self.inner.force()?;
-        crate::plan::sync_each_file(&mut self.inner)
+        crate::write::sync_each_file(&mut self.inner)
     }
 
     /// Undoes the changes. From its return every call through the store sees the committed state.
@@ -322,5 +307,32 @@ impl Transaction {
     /// Like [`Transaction::rollback`], but returns only when the directory itself is durably restored.
     pub fn rollback_and_wait(self) -> Result<Rollback> {
         self.inner.rollback_and_wait()
+    }
+}
+
+impl External for Transaction {
+    fn root(&self) -> &Path {
+        self.root()
+    }
+
+    fn xid(&self) -> Xid {
+        self.xid()
+    }
+
+    fn request(&mut self, request: &Request) -> Result<(), Failure> {
+        self.admit_command();
+        Ok(self.drive(std::slice::from_ref(request), None)?)
+    }
+
+    fn heartbeat(&mut self) -> std::io::Result<()> {
+        self.admit_command();
+        // Locks do not keep another program from replacing a directory, so paths are resolved afresh now and then.
+        self.parents.clear();
+        let mut beat = || {
+            self.inner.check()?;
+            self.inner.resource().home.must_exist().inspect_err(|error| self.inner.fail(error))?;
+            self.inner.heartbeat()
+        };
+        beat().map_err(std::io::Error::other)
     }
 }

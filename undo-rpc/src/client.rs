@@ -14,10 +14,9 @@ use undo_fs::{Op, Store};
 
 use crate::cancel::{self, Cancel};
 use crate::error::WireError;
-use crate::op::{Attempt, Fields};
+use crate::op::Fields;
 use crate::reply::{Changes, Data, Names, RolledBack, Root, Stat, Status};
 use crate::request::Request;
-use crate::rights::Rights;
 use crate::session::Session;
 use crate::{Bytes, Error, ErrorKind, Result, socket};
 
@@ -157,7 +156,7 @@ impl Client {
         }
     }
 
-    fn tell(&mut self, request: Request) -> Result<()> {
+    pub(crate) fn tell(&mut self, request: Request) -> Result<()> {
         self.call::<IgnoredAny>(request).map(drop)
     }
 
@@ -201,32 +200,8 @@ impl Client {
         }
     }
 
-    /// See [`undo_fs::Transaction::attempt`].
-    #[doc(hidden)]
-    pub fn attempt(&mut self, op: &Op) -> Result<()> {
-        self.tell(Request::Attempt { what: Attempt::of(op)? })
-    }
-
-    /// See [`undo_fs::Transaction::keep_alive`].
-    #[doc(hidden)]
-    pub fn keep_alive(&mut self) -> Result<()> {
-        self.tell(Request::KeepAlive {})
-    }
-
-    /// For `undo-bin run`, on a connection that only the supervisor holds: transaction `xid` is about to run a command.
-    ///
-    /// It fails if the daemon could not undo that. Once this connection is closed, a drain waits for the transaction.
-    #[doc(hidden)]
-    pub fn attend(&mut self, xid: u64) -> Result<()> {
-        match self.0 {
-            Link::Local(_) => Ok(()),
-            Link::Remote { .. } => self.tell(Request::Attend { xid, rights: Rights::own()? }),
-        }
-    }
-
-    /// For `undo-exec`: the connection to the daemon, if the store is not in this process.
-    #[doc(hidden)]
-    pub fn connection(&self) -> Option<BorrowedFd<'_>> {
+    /// The connection to the daemon, if the store is not in this process.
+    pub(crate) fn connection(&self) -> Option<BorrowedFd<'_>> {
         if let Link::Remote { stream, .. } = &self.0 { Some(stream.get_ref().as_fd()) } else { None }
     }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use undo_fs::{Extent, Op, RenameFlag, Timestamp};
+use undo_fs::{Op, RenameFlag, Timestamp};
 
 use crate::reply::Time;
 use crate::{Bytes, Error, ErrorKind, Mode, Result};
@@ -173,64 +173,6 @@ impl Fields {
                 Fields { absent: data.is_none().then_some(true), data: data.map(Bytes), ..at(Name::Expect, path) }
             }
             _ => return invalid("the protocol has no such operation"),
-        })
-    }
-}
-
-/// What `run` asks of a daemon's transaction.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case", deny_unknown_fields)]
-pub(crate) enum Attempt {
-    Op(Box<Fields>),
-    Announce(Bytes, u64, Option<Bytes>),
-    Adopt { path: Bytes, parent: u64, ino: u64, born: Time, is_dir: bool },
-    Retract(Bytes, u64),
-    ExposeMode(Bytes),
-    ExposeUser(Bytes),
-    ExposeGroup(Bytes),
-    ExposeXattr(Bytes, Bytes),
-    ExposeTime(Bytes),
-    ExposeContent(Bytes),
-}
-
-impl Attempt {
-    pub(crate) fn of(op: &Op) -> Result<Attempt> {
-        Ok(match op {
-            Op::Announce { path, parent, target } => {
-                Attempt::Announce((&**path).into(), *parent, target.as_deref().map(Into::into))
-            }
-            &Op::Adopt { ref path, parent, ino, born, is_dir } => {
-                Attempt::Adopt { path: (&**path).into(), parent, ino, born: born.into(), is_dir }
-            }
-            Op::Retract { path, parent } => Attempt::Retract((&**path).into(), *parent),
-            Op::Expose { path, extent: Extent::Mode } => Attempt::ExposeMode((&**path).into()),
-            Op::Expose { path, extent: Extent::User } => Attempt::ExposeUser((&**path).into()),
-            Op::Expose { path, extent: Extent::Group } => Attempt::ExposeGroup((&**path).into()),
-            Op::Expose { path, extent: Extent::Xattr(name) } => {
-                Attempt::ExposeXattr((&**path).into(), Bytes(name.clone()))
-            }
-            Op::Expose { path, extent: Extent::Time } => Attempt::ExposeTime((&**path).into()),
-            Op::Expose { path, extent: Extent::Content } => Attempt::ExposeContent((&**path).into()),
-            op => Attempt::Op(Box::new(Fields::of(op.clone())?)),
-        })
-    }
-
-    pub(crate) fn into_op(self) -> Result<Op> {
-        Ok(match self {
-            Attempt::Op(fields) => fields.into_op()?,
-            Attempt::Announce(path, parent, target) => {
-                Op::Announce { path: path.into(), parent, target: target.map(Into::into) }
-            }
-            Attempt::Adopt { path, parent, ino, born: Time { sec, nsec }, is_dir } => {
-                Op::Adopt { path: path.into(), parent, ino, born: Timestamp { sec, nsec }, is_dir }
-            }
-            Attempt::Retract(path, parent) => Op::Retract { path: path.into(), parent },
-            Attempt::ExposeMode(path) => Op::Expose { path: path.into(), extent: Extent::Mode },
-            Attempt::ExposeUser(path) => Op::Expose { path: path.into(), extent: Extent::User },
-            Attempt::ExposeGroup(path) => Op::Expose { path: path.into(), extent: Extent::Group },
-            Attempt::ExposeXattr(path, name) => Op::Expose { path: path.into(), extent: Extent::Xattr(name.0) },
-            Attempt::ExposeTime(path) => Op::Expose { path: path.into(), extent: Extent::Time },
-            Attempt::ExposeContent(path) => Op::Expose { path: path.into(), extent: Extent::Content },
         })
     }
 }

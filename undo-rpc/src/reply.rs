@@ -48,7 +48,6 @@ replies! {
         rescued: Vec<Bytes>, recovery: Recovery, wal: Wal,
     }
     /// Of `root`.
-    #[doc(hidden)]
     Root { path: Bytes, dev: String, ino: String }
 }
 

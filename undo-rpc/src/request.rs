@@ -5,7 +5,8 @@ use serde_json::value::RawValue;
 use undo_fs::Op;
 
 use crate::error::{INVALID_REQUEST, METHOD_NOT_FOUND, PARSE_ERROR};
-use crate::op::{Attempt, Fields};
+use crate::external::Attempt;
+use crate::op::Fields;
 use crate::rights::Rights;
 use crate::{Bytes, Error, ErrorKind, Result};
 

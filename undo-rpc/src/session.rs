@@ -9,10 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use undo_fs::external::External;
 use undo_fs::{Op, Phase, Reader, Store, Transaction, Xid};
 
 use crate::cancel::Cancel;
 use crate::connections::{Connections, has_hung_up};
+use crate::external::unwrapped;
 use crate::reply::{Changes, Data, Names, RolledBack, Root, Stat, Status};
 use crate::request::{Class, Request};
 use crate::rights::Rights;
@@ -215,8 +217,8 @@ impl Session {
                 file.rewind()?;
                 self.change(|txn| txn.apply_from(op, file))?;
             }
-            Request::Attempt { what } => self.txn()?.attempt(&what.into_op()?)?,
-            Request::KeepAlive {} => self.txn()?.keep_alive()?,
+            Request::Attempt { what } => self.txn()?.request(&what.into_request()?).map_err(unwrapped)?,
+            Request::KeepAlive {} => self.txn()?.heartbeat().map_err(unwrapped)?,
             Request::Attend { xid, rights } => {
                 if let Some(reason) = rights.beyond(&Rights::own()?) {
                     return Err(Error::new(

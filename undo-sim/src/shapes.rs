@@ -6,7 +6,8 @@
 use std::path::PathBuf;
 
 use fastrand::Rng;
-use undo_fs::{Extent, Op, Options, RenameFlag, Store};
+use undo_fs::external::{Extent, External, Request, Subject};
+use undo_fs::{Op, Options, RenameFlag, Store};
 
 use crate::check::check_drained;
 use crate::seed::World;
@@ -24,7 +25,11 @@ const DIFF_CALLS: u64 = 20;
 const READ_CALLS: u64 = 40;
 
 /// What is committed first, and what is then undone.
-type Shape = (Vec<Op>, Vec<Op>);
+type Shape = (Vec<Op>, Vec<Request>);
+
+fn applied(ops: impl IntoIterator<Item = Op>) -> Vec<Request> {
+    ops.into_iter().map(Request::Apply).collect()
+}
 
 fn mkdir(path: impl Into<PathBuf>) -> Op {
     Op::Mkdir { path: path.into(), mode: None, parents: false }
@@ -45,16 +50,16 @@ fn deep(rng: &mut Rng, size: usize) -> Shape {
     let remove =
         dirs().rev().flat_map(|dir| [Op::Unlink { path: format!("{dir}f").into() }, Op::Rmdir { path: dir.into() }]);
     match rng.u8(..3) {
-        0 => (Vec::new(), build),
-        1 => (build, remove.collect()),
-        _ => (Vec::new(), build.into_iter().chain(remove).collect()),
+        0 => (Vec::new(), applied(build)),
+        1 => (build, applied(remove)),
+        _ => (Vec::new(), applied(build.into_iter().chain(remove))),
     }
 }
 
 /// Each directory is moved into the next, so that the first ends up deepest.
 fn nested(_: &mut Rng, size: usize) -> Shape {
     let dirs = (0..=size).flat_map(|n| [mkdir(format!("d{n}")), create(format!("d{n}/f"))]);
-    (dirs.collect(), (0..size).map(|n| rename(format!("d{n}"), format!("d{}/s", n + 1))).collect())
+    (dirs.collect(), applied((0..size).map(|n| rename(format!("d{n}"), format!("d{}/s", n + 1)))))
 }
 
 /// A few directories are moved into one another at random, each time under a new name.
@@ -71,7 +76,7 @@ fn shuffled(rng: &mut Rng, size: usize) -> Shape {
             ops.extend([rename(from, &to), Op::Write { path: to.join("f"), data: vec![2], offset: None }]);
         }
     }
-    (before, ops)
+    (before, applied(ops))
 }
 
 /// One file has many links. They are removed, or each moved twice, to a name that is logged before its old one.
@@ -81,7 +86,7 @@ fn linked(rng: &mut Rng, size: usize) -> Shape {
     let unlink = |name: &'static str| (0..size).map(move |n| Op::Unlink { path: format!("{name}{n}").into() });
     let moves =
         (0..size).flat_map(|n| [rename(format!("a{n}"), format!("b{n}")), rename(format!("b{n}"), format!("c{n}"))]);
-    (before, if rng.bool() { unlink("a").collect() } else { unlink("c").chain(moves).collect() })
+    (before, if rng.bool() { applied(unlink("a")) } else { applied(unlink("c").chain(moves)) })
 }
 
 /// Many files with a little data and long holes are laid open to a command.
@@ -89,7 +94,7 @@ fn sparse(rng: &mut Rng, size: usize) -> Shape {
     let names = || (0..size / 20).map(|n| PathBuf::from(format!("f{n}")));
     let far = |path| Op::Write { path, data: vec![1], offset: Some(rng.u64(1..4) << 20) };
     let before = names().map(create).chain(names().map(far)).collect();
-    (before, names().map(|path| Op::Expose { path, extent: Extent::Content }).collect())
+    (before, names().map(|path| Request::Expose(Subject::Path(path), Extent::Content)).collect())
 }
 
 pub(crate) fn run(world: &mut World, mut machine: Machine) -> Result<(), Failure> {
@@ -106,10 +111,10 @@ fn undo(world: &mut World, machine: &mut Machine, (before, ops): Shape) -> Outco
     let mut store = machine.open(&options)?;
     let mut txn = store.begin();
     // As for a command, paths have no limit.
-    before.iter().try_for_each(|op| txn.attempt(op))?;
+    applied(before).iter().try_for_each(|op| txn.request(op))?;
     txn.commit().and_then(|()| store.drain())?;
     let (old, size, mut txn) = (machine.snapshot(), ops.len() as u64 + 20, store.begin());
-    machine.within(APPLY_CALLS * size, || ops.iter().try_for_each(|op| txn.attempt(op)))?;
+    machine.within(APPLY_CALLS * size, || ops.iter().try_for_each(|op| txn.request(op)))?;
     machine.within(DIFF_CALLS * size, || txn.reader().diff(None, usize::MAX))?;
     world.report.operations += size;
     txn.rollback()?;

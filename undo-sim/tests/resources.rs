@@ -7,7 +7,8 @@ use std::io::{self, Read};
 use std::time::Duration;
 
 use common::{Outcome, options, small_tree, survives_as};
-use undo_fs::{Extent, Op, Options, Phase};
+use undo_fs::external::{Extent, External, Request, Subject};
+use undo_fs::{Op, Options, Phase};
 use undo_sim::{Fault, Machine, check_disk};
 
 #[test]
@@ -119,7 +120,7 @@ fn a_lost_write_fails_the_commit_where_syncfs_would_not_tell() -> Outcome {
         let (old, mut txn) = (machine.snapshot(), store.begin());
         txn.symlink("target", "link")?;
         if is_exposed {
-            txn.attempt(&Op::Expose { path: "other".into(), extent: Extent::Content })?;
+            txn.request(&Request::Expose(Subject::Path("other".into()), Extent::Content))?;
         }
         for offset in 0..20 {
             if is_exposed {

@@ -3,17 +3,19 @@
 mod common;
 
 use common::{Outcome, restarts, small_tree, survives_as};
-use undo_fs::{Extent, Op, Options, Transaction};
+use undo_fs::external::{Extent, External, Identity, Name, Request, Subject};
+use undo_fs::{Options, Transaction};
 use undo_sim::{Crash, Machine};
 
 /// Makes a file as `undo-exec` does, and writes to it as its command would.
 fn make(machine: &Machine, txn: &mut Transaction, dir: &str, name: &str) -> Outcome {
     let (path, dir) = (std::path::Path::new(dir).join(name), machine.node(dir)?);
-    txn.attempt(&Op::Announce { path: path.clone(), parent: dir.stat()?.ino, target: None })?;
+    let announced = Name { path, parent: dir.stat()?.ino };
+    txn.request(&Request::Announce { name: announced.clone(), target: None })?;
     let file = dir.make_file(0o644)?;
     dir.link(name.as_bytes(), &*file)?;
     let stat = file.stat()?;
-    txn.attempt(&Op::Adopt { path, parent: dir.stat()?.ino, ino: stat.ino, born: stat.born, is_dir: false })?;
+    txn.request(&Request::Adopt { name: announced, made: Identity { ino: stat.ino, born: stat.born }, is_dir: false })?;
     Ok(file.write_at(b"data", 0)?)
 }
 
@@ -59,9 +61,14 @@ fn a_taken_name_is_refused_in_a_directory_from_before_the_last_savepoint() -> Ou
     txn.mkdir("new")?;
     make(&machine, &mut txn, "new", "kept")?;
     txn.savepoint("here")?;
-    let refusal =
-        txn.attempt(&Op::Announce { path: "new/kept".into(), parent: machine.node("new")?.stat()?.ino, target: None });
-    assert_eq!(refusal.unwrap_err().raw_os_error(), Some(rustix::io::Errno::EXIST.raw_os_error()));
+    let refusal = txn.request(&Request::Announce {
+        name: Name { path: "new/kept".into(), parent: machine.node("new")?.stat()?.ino },
+        target: None,
+    });
+    assert_eq!(
+        std::io::Error::from(refusal.unwrap_err()).raw_os_error(),
+        Some(rustix::io::Errno::EXIST.raw_os_error())
+    );
     Ok(())
 }
 
@@ -87,9 +94,9 @@ fn a_commit_syncs_an_exposed_file_that_was_written_after_an_earlier_sync() -> Ou
     txn.commit()?;
 
     let mut txn = store.begin();
-    txn.attempt(&Op::Expose { path: "other".into(), extent: Extent::Content })?;
+    txn.request(&Request::Expose(Subject::Path("other".into()), Extent::Content))?;
     // So much undo makes the transaction sync what it has changed so far.
-    txn.attempt(&Op::Expose { path: "edited".into(), extent: Extent::Content })?;
+    txn.request(&Request::Expose(Subject::Path("edited".into()), Extent::Content))?;
     machine.node("other")?.write_at(b"late", 0)?;
     txn.commit()?;
     survives_as(&machine, &machine.snapshot())

@@ -13,8 +13,9 @@ use std::process::ExitStatus;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use undo_fs::Xid;
+use undo_fs::external::{External, Failure, Request};
 use undo_rpc::reply::{Change, ChangeKind};
-use undo_rpc::{Client, ErrorKind, Op};
+use undo_rpc::{ErrorKind, Supervised};
 
 use crate::args::{Global, Run};
 use crate::changes::{changes, print_changes};
@@ -23,43 +24,32 @@ use crate::output::{self, note, say};
 use crate::root::{OnDisk, Root, roll_back_quietly};
 use crate::signals::{self, Phase, Program};
 
-/// The command's transaction.
-struct Open<'a> {
-    root: &'a Path,
-    xid: u64,
-    client: Client,
-    /// Unlike the other connection, it closes the moment that this process dies.
-    _attendance: Client,
-}
+/// The command's transaction. It tells the signal handler when the store, and not the command, is at work.
+struct Open(Supervised);
 
-fn as_io(error: undo_rpc::Error) -> io::Error {
-    let kind = if error.kind == ErrorKind::Cancelled { io::ErrorKind::Interrupted } else { io::ErrorKind::Other };
-    io::Error::new(kind, error)
-}
-
-impl undo_exec::Transaction for Open<'_> {
+impl External for Open {
     fn root(&self) -> &Path {
-        self.root
+        self.0.root()
     }
 
     fn xid(&self) -> Xid {
-        Xid::new(self.xid)
+        self.0.xid()
     }
 
-    fn attempt(&mut self, op: &Op) -> io::Result<()> {
+    fn request(&mut self, request: &Request) -> Result<(), Failure> {
         // The time that the store takes is not the command's to tidy up in.
         signals::enter(Phase::Working);
-        let attempted = self.client.attempt(op);
+        let outcome = self.0.request(request);
         signals::enter(Phase::Command);
-        attempted.map_err(|error| error.errno.map_or_else(|| as_io(error), io::Error::from_raw_os_error))
+        outcome
     }
 
-    fn keep_alive(&mut self) -> io::Result<()> {
-        self.client.keep_alive().map_err(as_io)
+    fn heartbeat(&mut self) -> io::Result<()> {
+        self.0.heartbeat()
     }
 
     fn connection(&self) -> Option<BorrowedFd<'_>> {
-        self.client.connection()
+        self.0.connection()
     }
 }
 
@@ -98,12 +88,12 @@ pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
     work().unwrap_or_else(|error| failure(&error, global.json))
 }
 
-fn begin<'a>(root: &'a Root, flags: &Run) -> Result<Open<'a>> {
+fn begin(root: &Root, flags: &Run) -> Result<Open> {
     // The command reads the directory directly, so it must not find aborted changes there.
     if let OnDisk::UndoPending(cause) = root.drain_before_reading()? {
         return Err(cause.context("the command was not run, because an earlier undo is still pending"));
     }
-    let (mut client, mut attendance) = (root.client()?, root.client()?);
+    let (mut client, attendance) = (root.client()?, root.client()?);
     if let Some(id) = &flags.hold {
         let is_taken = client.status()?.prepared.iter().any(|held| held.gid.as_ref() == Some(id));
         ensure!(!is_taken, "the command was not run, because a transaction is already held as {id:?}");
@@ -111,16 +101,16 @@ fn begin<'a>(root: &'a Root, flags: &Run) -> Result<Open<'a>> {
     client.cancel_when(|| signals::caught().is_some())?;
     // A threshold of 0 makes any rollback return at once. `finish` then does the undo, and shows its progress.
     let xid = client.begin_with(Some(0), None)?;
-    attendance.attend(xid).context("the command was not run")?;
+    let txn = Supervised::new(&root.path, xid, client, attendance).context("the command was not run")?;
     signals::try_enter(Phase::Command)?;
-    Ok(Open { root: &root.path, xid, client, _attendance: attendance })
+    Ok(Open(txn))
 }
 
 /// Runs the command, decides its transaction, and returns the exit status.
 fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
-    let outcome = transact(&mut txn, flags).inspect_err(|_| roll_back_quietly(&mut txn.client));
+    let outcome = transact(&mut txn, flags).inspect_err(|_| roll_back_quietly(txn.0.client()));
     let outcome = outcome.map_err(|error| failure(&error, root.json));
-    let xid = txn.xid;
+    let xid = txn.xid().get();
     drop(txn);
     let finished = root.finish();
     let is_tidy = finished.status == exit::DONE;
@@ -143,7 +133,7 @@ fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
 fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Outcome<'a>> {
     let (program, args) = flags.command.split_first().context("no command was given")?;
     let command = undo_exec::Command::new(program).args(args).kill_leftovers(flags.kill_leftovers);
-    let (mut status, client) = (command.stop_on(signals::flag()).status(txn)?, &mut txn.client);
+    let (mut status, client) = (command.stop_on(signals::flag()).status(txn)?, txn.0.client());
     signals::enter(Phase::Working);
     let changes = match changes(client, None) {
         // The signal may have cancelled the transaction.

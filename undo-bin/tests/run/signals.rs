@@ -3,7 +3,8 @@
 use std::process::{Child, Stdio};
 
 use rustix::process::{Pid, Signal};
-use undo_fs::{CommandLock, Xid};
+use undo_fs::Xid;
+use undo_fs::external::CommandLock;
 use undo_rpc::Client;
 
 use crate::site::{Site, outcome, wait_until};

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use rustix::fs::{self, Access, AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid, XattrFlags};
 use rustix::io::Errno;
-use undo_fs::{Extent, Op};
+use undo_fs::external::{self, Extent, Identity};
 
 use super::{DONE, Request, Served, Stop};
 use crate::call::{Change, Subject};
@@ -36,7 +36,7 @@ impl Saved {
             Extent::Mode => Some(&mut self.mode),
             Extent::User => Some(&mut self.user),
             Extent::Group => Some(&mut self.group),
-            Extent::Xattr(_) => None,
+            _ => None,
         }
     }
 
@@ -61,8 +61,11 @@ impl Request<'_> {
         let path = match self.place_of(object)? {
             Place::Outside => return Ok(false),
             Place::Inside(path) => path,
-            // The store saves only what has a path, and undo would put this back as it finds it.
-            Place::Removed | Place::Home => return Err(Errno::PERM.into()),
+            Place::Removed => {
+                let removed = external::Subject::Removed(Identity { ino: object.stat.ino, born: object.stat.born });
+                return self.ask(external::Request::Expose(removed, extent)).map(|()| true);
+            }
+            Place::Home => return Err(Errno::PERM.into()),
         };
         if extent == Extent::Content {
             // A file is not worth saving whole for a call that is going to fail.
@@ -73,7 +76,7 @@ impl Request<'_> {
 
     fn save(&mut self, path: &Path, object: &Stat, extent: Extent) -> Served<()> {
         // An overlay has now copied it up, which gives it a new birth time.
-        let saved = match self.attempt(Op::Expose { path: path.into(), extent: extent.clone() }) {
+        let saved = match self.ask(external::Request::Expose(external::Subject::Path(path.into()), extent.clone())) {
             Ok(()) => self.root.find(path, object).ok_or(Stop::Again)?,
             Err(Stop::Fail(Errno::NOENT)) => return Err(Stop::Again),
             Err(stop) => return Err(stop),
@@ -82,19 +85,6 @@ impl Request<'_> {
             *flag = true;
         }
         Ok(())
-    }
-
-    /// Call it before the last name of a file is removed. If the command has opened the file for writing it may yet
-    /// change its mode or owner through the descriptor, and by then the store has no path to save them by.
-    pub(super) fn before_removing(&mut self, path: &Path, file: &Stat) -> Served<()> {
-        let saved = self.saved(file);
-        let mut extents =
-            [Extent::Mode, Extent::User, Extent::Group].into_iter().filter(|extent| !saved.covers(extent));
-        if saved.content && file.links == 1 {
-            extents.try_for_each(|extent| self.save(path, file, extent))
-        } else {
-            Ok(())
-        }
     }
 
     pub(super) fn alter(&mut self, subject: &Subject, change: &Change) -> Served {

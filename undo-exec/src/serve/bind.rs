@@ -42,7 +42,7 @@ impl Request<'_> {
             }
         };
         let made = Stat::at(&entry.dir.fd, &entry.name[..]).map_err(Stop::fatal(&path))?;
-        self.settle(&entry, &path, made.filter(|made| made.kind == FileType::Socket))?;
+        self.end_announcement(&entry, &path, made.filter(|made| made.kind == FileType::Socket))?;
         Ok(reply)
     }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::{Errno, Result};
-use undo_fs::Op;
+use undo_fs::external::{self, Identity, Name};
 
 use super::alter::Saved;
 use super::{DONE, Request, Served, Stop};
@@ -58,26 +58,29 @@ impl Request<'_> {
         self.caller.act(|| Stat::at(&entry.dir.fd, &entry.name[..]))
     }
 
-    /// Call it only for a name that has just been seen to be free, and then call [`Request::settle`].
+    /// Call it only for a name that has just been seen to be free, and then call [`Request::end_announcement`].
     pub(super) fn announce(&mut self, entry: &Entry, path: &Path, target: Option<&[u8]>) -> Served<()> {
         let target = target.map(|text| OsStr::from_bytes(text).into());
-        match self.attempt(Op::Announce { path: path.into(), parent: entry.dir.stat.ino, target }) {
+        let name = Name { path: path.into(), parent: entry.dir.stat.ino };
+        match self.ask(external::Request::Announce { name, target }) {
             Err(Stop::Fail(Errno::STALE)) => Err(Stop::Again),
             announced => announced,
         }
     }
 
     /// Ends an announcement: the name now holds `made`, or was not filled.
-    pub(super) fn settle(&mut self, entry: &Entry, path: &Path, made: Option<Stat>) -> Served<()> {
-        let parent = entry.dir.stat.ino;
-        let op = match made {
-            Some(made) => {
-                Op::Adopt { path: path.into(), parent, ino: made.ino, born: made.born, is_dir: made.is_dir() }
-            }
-            None => Op::Retract { path: path.into(), parent },
+    pub(super) fn end_announcement(&mut self, entry: &Entry, path: &Path, made: Option<Stat>) -> Served<()> {
+        let name = Name { path: path.into(), parent: entry.dir.stat.ino };
+        let request = match made {
+            Some(made) => external::Request::Adopt {
+                name,
+                made: Identity { ino: made.ino, born: made.born },
+                is_dir: made.is_dir(),
+            },
+            None => external::Request::Retract(name),
         };
         // The store must hear of it even if the caller has been killed meanwhile.
-        self.txn.attempt(&op).map_err(Stop::fatal(path))?;
+        self.txn.request(&request).map_err(Stop::fatal(path))?;
         if let Some(made) = made {
             self.saved.insert((made.ino, made.born), Saved::MADE);
             self.root.ancestry.borrow_mut().arrived(&entry.dir.stat, &entry.name, &made);
@@ -101,7 +104,7 @@ impl Request<'_> {
         let look = || Stat::at(dir, name)?.ok_or(Errno::NOENT);
         if let Some(path) = path {
             let made = filled.is_ok().then(look).transpose().map_err(Stop::fatal(path))?;
-            self.settle(entry, path, made)?;
+            self.end_announcement(entry, path, made)?;
         }
         let filled = filled?;
         if withheld != 0 {

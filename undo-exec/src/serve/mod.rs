@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 use foldhash::HashMap;
 use rustix::io::Errno;
+use undo_fs::external::{self, Failure};
 use undo_fs::{Op, Timestamp};
 
 use crate::affinity::Affinity;
@@ -102,9 +103,9 @@ impl<'a> Server<'a> {
         &self.root
     }
 
-    pub(crate) fn keep_alive(&mut self) -> Result<(), Error> {
+    pub(crate) fn heartbeat(&mut self) -> Result<(), Error> {
         self.root.ancestry.get_mut().doubt();
-        self.txn.keep_alive().map_err(Error::Transaction)
+        self.txn.heartbeat().map_err(Error::Transaction)
     }
 
     /// How many objects the command has made or altered.
@@ -180,9 +181,17 @@ impl Request<'_> {
         served
     }
 
-    fn attempt(&mut self, op: Op) -> Served<()> {
+    /// Has the store do something for a caller that is still waiting.
+    fn ask(&mut self, request: external::Request) -> Served<()> {
         self.listener.confirm(self.notification)?;
-        self.txn.attempt(&op).map_err(|error| Errno::from_io_error(&error).map_or(Stop::Fatal(error), Stop::Fail))
+        self.txn.request(&request).map_err(|failure| match failure {
+            Failure::Refused(errno) => Stop::Fail(Errno::from_raw_os_error(errno)),
+            Failure::Fatal(error) => Stop::Fatal(error),
+        })
+    }
+
+    fn apply(&mut self, op: Op) -> Served<()> {
+        self.ask(external::Request::Apply(op))
     }
 
     fn find(&self, subject: &Subject) -> Served<Object> {

@@ -64,12 +64,11 @@ impl Request<'_> {
         let victim = self.occupant(&entry)?.ok_or(Errno::NOENT)?;
         if is_rmdir || !entry.must_be_dir {
             self.may_change(&entry, Some(&victim))?;
-            self.before_removing(&path, &victim)?;
         }
         if is_mount_point(&entry, &victim) && is_rmdir == victim.is_dir() {
             return Err(Errno::BUSY.into());
         }
-        self.attempt(if is_rmdir { Op::Rmdir { path } } else { Op::Unlink { path: as_given(path, &entry) } })?;
+        self.apply(if is_rmdir { Op::Rmdir { path } } else { Op::Unlink { path: as_given(path, &entry) } })?;
         self.root.ancestry.borrow_mut().removed(&victim);
         Ok(DONE)
     }
@@ -127,11 +126,8 @@ impl Request<'_> {
                 return Err(Errno::BUSY.into());
             }
         }
-        if let Some(replaced) = replaced.filter(|_| flag == RenameFlag::Replace) {
-            self.before_removing(&to_path, &replaced)?;
-        }
         self.before_changing(changes)?;
-        self.attempt(Op::Rename { from: as_given(from_path, &from), to: as_given(to_path, &to), flag })?;
+        self.apply(Op::Rename { from: as_given(from_path, &from), to: as_given(to_path, &to), flag })?;
         let mut ancestry = self.root.ancestry.borrow_mut();
         match (swapped, replaced) {
             (Some(swapped), _) => ancestry.arrived(&from.dir.stat, &from.name, &swapped),
@@ -163,7 +159,7 @@ impl Request<'_> {
         };
         self.may_link(&object)?;
         self.may_change(&entry, None)?;
-        self.attempt(Op::Link { from, to })?;
+        self.apply(Op::Link { from, to })?;
         Ok(DONE)
     }
 

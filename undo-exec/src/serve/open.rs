@@ -5,7 +5,8 @@ use std::path::Path;
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
-use undo_fs::{Extent, Op};
+use undo_fs::Op;
+use undo_fs::external::Extent;
 
 use super::{Request, Served, Stop};
 use crate::call::Open;
@@ -96,7 +97,7 @@ impl Request<'_> {
         // The kernel would have found that out before it made the file.
         if let Err(Stop::Fail(Errno::MFILE)) = handed {
             match path {
-                Some(path) => self.attempt(Op::Unlink { path: path.into() })?,
+                Some(path) => self.apply(Op::Unlink { path: path.into() })?,
                 None => self.caller.act(|| fs::unlinkat(dir, name, AtFlags::empty()))?,
             }
         }

@@ -63,7 +63,7 @@ impl Linux {
         let mount = Arc::new(Mount { descriptors, place: place(&stat), overlay, may_fold_case, anchored });
         let root = Object::wrap(for_syncfs.try_clone()?, true, &mount);
         // On an overlay it is the upper layer that must record birth times.
-        root.settle()?;
+        root.pin_identity()?;
         if statx(&for_syncfs)?.stx_mask & StatxFlags::BTIME.bits() == 0 {
             return Err(io::Error::new(io::ErrorKind::Unsupported, "its filesystem records no birth times"));
         }

@@ -99,7 +99,7 @@ pub trait Node: Any + Debug + Send + Sync {
     /// Readies the object for a change. Returns whether that may have changed its identity.
     ///
     /// Fails with `Unsupported`, and the reason, if a change to it could not be undone.
-    fn settle(&self) -> io::Result<bool> {
+    fn pin_identity(&self) -> io::Result<bool> {
         Ok(false)
     }
 

@@ -179,12 +179,12 @@ impl Node for Object {
         Ok((Arc::new(found), stat))
     }
 
-    fn settle(&self) -> io::Result<bool> {
+    fn pin_identity(&self) -> io::Result<bool> {
         if self.is_dir && self.mount.may_fold_case && self.folds_case()? {
             let reason = "a directory on the way ignores case, so undo could not tell its names apart";
             return Err(io::Error::new(io::ErrorKind::Unsupported, reason));
         }
-        self.mount.overlay.as_ref().map_or(Ok(false), |overlay| overlay.settle(self).map(|()| true))
+        self.mount.overlay.as_ref().map_or(Ok(false), |overlay| overlay.pin_identity(self).map(|()| true))
     }
 
     fn has_command_lock(&self, xid: u64) -> io::Result<bool> {

@@ -87,7 +87,7 @@ impl Overlay {
     }
 
     /// Copies `object` up, unless its identity or its links would not survive that. Its directory is copied up.
-    pub(super) fn settle(&self, object: &Object) -> io::Result<()> {
+    pub(super) fn pin_identity(&self, object: &Object) -> io::Result<()> {
         let raw = statx(&object.file)?;
         let stat = convert(&raw);
         if place(&raw) != object.mount.place {

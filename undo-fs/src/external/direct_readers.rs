@@ -13,7 +13,7 @@ use foldhash::quality::FixedState;
 use parking_lot::Mutex;
 use undo_txn::Xid;
 
-use crate::key::Key;
+use crate::format::key::Key;
 use crate::{Error, Result};
 
 /// The hashes of the keys that undo has restored.

@@ -1,7 +1,8 @@
 //! Bounding the names that are filled before their records are durable.
 //!
-//! In a directory that the transaction has made, undo needs no record to remove a name. But without the record of a
-//! file's making it cannot tell the file from another program's, and rescues it under each of its names.
+//! In a directory that the transaction has made, undo needs no record to remove a name. So a command need not
+//! wait for a flush of the log for each new file. But without the record undo cannot tell the file from another
+//! program's, and rescues it. A thread therefore syncs the log meanwhile, and the command waits only if it gets far ahead.
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
@@ -42,7 +43,7 @@ impl Syncer {
 
 impl Unflushed {
     /// Counts a name that is about to be filled. Returns whether the log must be flushed first.
-    pub(super) fn add(&mut self, txn: &Transaction<Files>) -> bool {
+    pub(crate) fn add(&mut self, txn: &Transaction<Files>) -> bool {
         if let (Some(taken_in), Some(Syncer { outcomes, .. })) = (self.syncing, &self.syncer)
             && let Some(is_synced) = if self.names >= LIMIT { outcomes.recv().ok() } else { outcomes.try_recv().ok() }
         {
@@ -60,7 +61,7 @@ impl Unflushed {
         must_flush
     }
 
-    pub(super) fn note_flush(&mut self) {
+    pub(crate) fn note_flush(&mut self) {
         (self.names, self.syncing) = (0, self.syncing.map(|_| 0));
     }
 }

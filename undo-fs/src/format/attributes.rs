@@ -6,7 +6,7 @@
 use rustix::io::Errno;
 
 use crate::disk::{Node, Stat};
-use crate::op::Extent;
+use crate::external::Extent;
 use crate::{FileType, Result, Timestamp, Xattrs};
 
 const ACCESS_ACL: &[u8] = b"system.posix_acl_access";

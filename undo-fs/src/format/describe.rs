@@ -1,11 +1,10 @@
 //! Keys and images as text, for people.
 
-use crate::attributes::Attributes;
-use crate::image::{BlockImage, HoleImage, Image, ObjectImage, Seal, SlotImage, State};
-use crate::key::Key;
+use crate::format::attributes::Attributes;
+use crate::format::image::{BlockImage, HoleImage, Image, ObjectImage, Seal, SlotImage, State};
+use crate::format::key::Key;
 
 /// One line that says what a record of a store's log holds. The wording may change.
-#[doc(hidden)]
 pub fn describe(key: &[u8], image: &[u8]) -> String {
     let known = Key::decode(key).and_then(|key| describe_known(key, image));
     known.unwrap_or_else(|| format!("key \"{}\", image of {} bytes", key.escape_ascii(), image.len()))
@@ -13,7 +12,7 @@ pub fn describe(key: &[u8], image: &[u8]) -> String {
 
 fn describe_known(key: Key, image: &[u8]) -> Option<String> {
     Some(match key {
-        Key::Note { id, role, place, .. } => format!("{id} is {role:?} at {place}"),
+        Key::Intention { id, role, place, .. } => format!("{id} is {role:?} at {place}"),
         Key::Arrival { id, place, .. } => format!("{id} arrives at {place}"),
         Key::Sought { id, by, .. } => format!("{id} holds something that transaction {by} has used"),
         Key::Checked(id, ..) => format!("{id} has been checked for a later edit"),

@@ -2,8 +2,8 @@
 
 use bytes::{Buf, BufMut};
 
-use crate::attributes::{Attributes, Touched};
-use crate::key::{Id, Place};
+use crate::format::attributes::{Attributes, Touched};
+use crate::format::key::{Id, Place};
 use crate::{Result, Timestamp};
 
 /// What a slot holds, and where the transaction is about to move that, if not to the stash.
@@ -47,14 +47,14 @@ pub(crate) struct Seal {
     pub(crate) hash: Option<u128>,
 }
 
-/// Takes back a temporary change.
+/// Takes back a system action: a lifted mode, or the side effects of undo's own write.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct MendImage<'a> {
+pub(crate) struct SystemActionImage<'a> {
     pub(crate) id: Id,
     pub(crate) mode: u32,
     /// Present if the contents are about to be written, with the time. Format 1 has no time.
     pub(crate) rest: Option<(Attributes, Option<Timestamp>)>,
-    /// The object's place, then its parent's, and so on: no transaction need have noted them.
+    /// The object's place, then its parent's, and so on: no transaction need have logged them.
     pub(crate) trail: Vec<Place<'a>>,
 }
 
@@ -228,12 +228,12 @@ impl<'a> Image<'a> for BlockImage<'a> {
 
     fn take(input: &mut &'a [u8]) -> Option<Self> {
         <Option<&[u8]> as Image>::take(input)
-            .filter(|bytes| bytes.map_or(0, <[u8]>::len) as u64 <= crate::key::BLOCK)
+            .filter(|bytes| bytes.map_or(0, <[u8]>::len) as u64 <= crate::format::key::BLOCK)
             .map(BlockImage)
     }
 }
 
-impl<'a> Image<'a> for MendImage<'a> {
+impl<'a> Image<'a> for SystemActionImage<'a> {
     fn put(&self, out: &mut Vec<u8>) {
         self.id.put(out);
         out.put_u32_le(self.mode);
@@ -254,6 +254,6 @@ impl<'a> Image<'a> for MendImage<'a> {
             _ => return None,
         };
         let trail = std::iter::from_fn(|| (!input.is_empty()).then(|| Image::take(input))).collect::<Option<_>>()?;
-        Some(MendImage { id, mode, rest, trail })
+        Some(SystemActionImage { id, mode, rest, trail })
     }
 }

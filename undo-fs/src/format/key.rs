@@ -1,12 +1,19 @@
-//! The keys that files give the engine. None holds a path, so moving a directory changes none beneath it.
+//! The keys that files give the engine.
+//!
+//! A key names what is locked and restored: a name in a directory (a *slot*), an object's attributes, or a block of a
+//! file. None holds a path, so moving a directory changes no key beneath it.
+//!
+//! A transaction also takes an *intention lock* on each object that it passes through or moves. Any number of
+//! transactions can hold one; whoever wants to move the object waits for them all. Its key includes the object's
+//! *location* at that time, which is how undo later finds the object: see [`crate::namespace`].
 
 use std::fmt;
 
 use undo_txn::Xid;
 
 use crate::Timestamp;
-use crate::attributes::Touched;
 use crate::disk::Stat;
+use crate::format::attributes::Touched;
 
 /// Contents are logged in blocks of this size.
 pub(crate) const BLOCK: u64 = 4096;
@@ -32,7 +39,7 @@ impl Id {
     }
 
     /// Stands for an object that is not yet made: a symlink to `target`, or something empty.
-    pub(crate) fn intended(target: Option<&[u8]>) -> Id {
+    pub(crate) fn announced(target: Option<&[u8]>) -> Id {
         let digest = target.map_or(0, |target| (target.len() as u64) << 32 | u64::from(crc32fast::hash(target)));
         Id((u128::from(u64::MAX) << 64 | u128::from(digest)).to_be_bytes())
     }
@@ -70,12 +77,12 @@ impl From<Place<'_>> for PlaceBuf {
     }
 }
 
-/// Why a transaction notes an object's place.
+/// Why a transaction takes an intention lock on an object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(crate) enum Role {
     /// A path that it uses goes through the object.
-    Pinned = b'p',
+    Traversed = b'p',
     /// It moves or links the object from here. In format 1, also to here.
     Moved = b'm',
     /// It changes the contents, and so the size and mtime.
@@ -85,15 +92,23 @@ pub(crate) enum Role {
     /// It has logged every block and hole.
     Exposed = b'e',
     /// It is about to make something here, whose identity it cannot know yet.
-    Intended = b'i',
+    Announced = b'i',
     /// It removes the directory, which is empty.
     Emptied = b'r',
     /// It removes the directory with all that it holds.
     Whole = b't',
 }
 
-const ROLES: [Role; 8] =
-    [Role::Pinned, Role::Moved, Role::Written, Role::Dated, Role::Exposed, Role::Intended, Role::Emptied, Role::Whole];
+const ROLES: [Role; 8] = [
+    Role::Traversed,
+    Role::Moved,
+    Role::Written,
+    Role::Dated,
+    Role::Exposed,
+    Role::Announced,
+    Role::Emptied,
+    Role::Whole,
+];
 /// It sorts just before [`Role::Moved`], so that one scan finds all of an object's moves.
 const ARRIVAL: u8 = b'l';
 const SOUGHT: u8 = b's';
@@ -109,11 +124,11 @@ pub(crate) enum Key<'a> {
     Block(Id, u64),
     /// The hole that ends at an offset.
     Hole(Id, u64),
-    /// An object's notes are both the places to look for it and the shared locks on it.
-    Note { id: Id, xid: Xid, role: Role, place: Place<'a> },
-    /// A note that the object is moved or linked to here. A transaction's latest sorts first.
+    /// An intention lock on the object, with a place to look for it.
+    Intention { id: Id, xid: Xid, role: Role, place: Place<'a> },
+    /// An intention lock that says that the object is moved or linked to here. A transaction's latest sorts first.
     Arrival { id: Id, xid: Xid, sequence: u64, place: Place<'a> },
-    /// A note that the directory has come to hold something which the undo of transaction `by` may look for.
+    /// An intention lock that says that the directory has come to hold something which the undo of transaction `by` may look for.
     Sought { id: Id, xid: Xid, by: Xid },
     /// The old values of attributes that the object's first image does not stand for.
     Attributes { id: Id, xid: Xid, touched: Touched<'a> },
@@ -138,7 +153,7 @@ impl<'a> Key<'a> {
             Key::Object(id) => [b"O", &id.0[..]].concat(),
             Key::Block(id, offset) => [b"B", &id.0[..], &offset.to_be_bytes()].concat(),
             Key::Hole(id, end) => [b"H", &id.0[..], &end.to_be_bytes()].concat(),
-            Key::Note { id, xid, role, place } => own(b'N', id, xid, &[&[role as u8], &place.dir.0, place.name]),
+            Key::Intention { id, xid, role, place } => own(b'N', id, xid, &[&[role as u8], &place.dir.0, place.name]),
             Key::Arrival { id, xid, sequence, place } => {
                 own(b'N', id, xid, &[&[ARRIVAL], &(!sequence).to_be_bytes(), &place.dir.0, place.name])
             }
@@ -170,9 +185,12 @@ impl<'a> Key<'a> {
                 Key::Arrival { id, xid, sequence: !sequence, place: place(rest)? }
             }
             (b'N', [SOUGHT, rest @ ..]) => Key::Sought { id, xid, by: Xid::new(last_number(rest)?) },
-            (b'N', [role, rest @ ..]) => {
-                Key::Note { id, xid, role: ROLES.into_iter().find(|&known| known as u8 == *role)?, place: place(rest)? }
-            }
+            (b'N', [role, rest @ ..]) => Key::Intention {
+                id,
+                xid,
+                role: ROLES.into_iter().find(|&known| known as u8 == *role)?,
+                place: place(rest)?,
+            },
             (b'A', [bits, xattr @ ..]) => Key::Attributes { id, xid, touched: Touched { bits: *bits, xattr } },
             (b'Z', []) => Key::Seal(id, xid),
             (b'C', _) => {
@@ -183,13 +201,18 @@ impl<'a> Key<'a> {
         })
     }
 
-    /// The place that a note gives for its object.
-    pub(crate) fn noted_place(self) -> Option<Place<'a>> {
+    /// The place that an intention lock gives for its object.
+    pub(crate) fn location(self) -> Option<Place<'a>> {
         match self {
-            Key::Note { place, .. } | Key::Arrival { place, .. } => Some(place),
+            Key::Intention { place, .. } | Key::Arrival { place, .. } => Some(place),
             _ => None,
         }
     }
+}
+
+/// [`Key::decode`], for a key that comes from the log.
+pub(crate) fn decode_key(key: &[u8]) -> crate::Result<Key<'_>> {
+    Ok(Key::decode(key).ok_or_else(|| undo_txn::Error::Damaged("a key".into()))?)
 }
 
 /// What the keys of a directory's slots start with.
@@ -205,25 +228,25 @@ pub(crate) fn holes_of(id: Id) -> Vec<u8> {
     [b"H", &id.0[..]].concat()
 }
 
-pub(crate) fn notes_of(id: Id) -> Vec<u8> {
+pub(crate) fn intentions_of(id: Id) -> Vec<u8> {
     [b"N", &id.0[..]].concat()
 }
 
-/// What the keys of one transaction's notes on an object start with.
-pub(crate) fn notes_from(id: Id, xid: Xid) -> Vec<u8> {
+/// What the keys of one transaction's intention locks on an object start with.
+pub(crate) fn intentions_from(id: Id, xid: Xid) -> Vec<u8> {
     [b"N", &id.0[..], &xid.get().to_be_bytes()].concat()
 }
 
-pub(crate) fn notes_by(id: Id, xid: Xid, role: Role) -> Vec<u8> {
-    [notes_from(id, xid), vec![role as u8]].concat()
+pub(crate) fn intentions_by(id: Id, xid: Xid, role: Role) -> Vec<u8> {
+    [intentions_from(id, xid), vec![role as u8]].concat()
 }
 
 pub(crate) fn arrivals_by(id: Id, xid: Xid) -> Vec<u8> {
-    [notes_from(id, xid), vec![ARRIVAL]].concat()
+    [intentions_from(id, xid), vec![ARRIVAL]].concat()
 }
 
 pub(crate) fn seekers_by(id: Id, xid: Xid) -> Vec<u8> {
-    [notes_from(id, xid), vec![SOUGHT]].concat()
+    [intentions_from(id, xid), vec![SOUGHT]].concat()
 }
 
 pub(crate) fn attributes_by(id: Id, xid: Xid) -> Vec<u8> {
@@ -241,6 +264,6 @@ pub(crate) fn after(key: &[u8]) -> Vec<u8> {
 
 impl fmt::Display for Place<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} in {}", crate::object::path_of(self.name), self.dir)
+        write!(f, "{:?} in {}", crate::namespace::object::path_of(self.name), self.dir)
     }
 }

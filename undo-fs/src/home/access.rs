@@ -24,7 +24,6 @@ pub(super) fn belongs_to(owner: u32, roots_owner: u32, user: u32) -> String {
 }
 
 /// For a caller that has been denied access to the store of `root`: the first thing in the way, if any is.
-#[doc(hidden)]
 pub fn explain_denial(root: &Path) -> Option<Error> {
     let (root, user) = (std::path::absolute(root).ok()?, rustix::process::geteuid().as_raw());
     let home = root.join(STORE_DIR);

@@ -10,7 +10,7 @@ use undo_txn::{Config, Engine, ResourceManager, Undo, View};
 use undo_wal::storage::{File, Storage};
 
 use crate::disk::Handle;
-use crate::object::Obj;
+use crate::namespace::object::Obj;
 use crate::{Error, FileType, RecoveryMode, Result};
 
 /// No file of a log is this large, and some are read whole.

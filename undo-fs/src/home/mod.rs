@@ -14,8 +14,8 @@ use undo_wal::storage::Storage;
 
 use crate::disk::Disk;
 use crate::error::unless;
-use crate::key::Id;
-use crate::object::Obj;
+use crate::format::key::Id;
+use crate::namespace::object::Obj;
 use crate::{Error, FileType, RenameFlag, Result};
 pub use access::explain_denial;
 pub(crate) use watch::Watch;
@@ -81,7 +81,7 @@ pub(crate) struct Home {
 impl Home {
     pub(crate) fn open(disk: &dyn Disk) -> Result<Home> {
         let node = disk.root();
-        node.settle()?;
+        node.pin_identity()?;
         let root = Obj::top(node.clone(), node.stat()?, Id::ROOT, b"");
         let Obj { node, stat, .. } = root.own_dir(STORE_DIR.as_bytes())?;
         Ok(Home { root, dir: Obj::top(node, stat, Id::of(&stat), STORE_DIR.as_bytes()), watch: None })
@@ -136,7 +136,7 @@ impl Home {
     }
 
     /// Makes the store this tree's, in the present format, if it is new, a copy or outdated.
-    pub(crate) fn claim(&self, disk: &dyn Disk, is_unfinished_copy: bool) -> Result<()> {
+    pub(crate) fn take_tree(&self, disk: &dyn Disk, is_unfinished_copy: bool) -> Result<()> {
         if is_unfinished_copy {
             return Err(Error::Refused(format!(
                 "this is a copy of a tree with unfinished transactions, and undo cannot tell the copied files apart; \
@@ -148,7 +148,7 @@ impl Home {
         sync(disk, &self.root)?;
         sync(disk, &self.dir)?;
         self.write_marker(disk, &self.own_marker(VERSION), None)?;
-        self.finish_claim(disk)
+        self.finish_marker(disk)
     }
 
     /// Replaces the marker in one step. It is durable once the store's directory is synced.
@@ -185,8 +185,8 @@ impl Home {
         probed
     }
 
-    /// Makes the marker durable, if a claim has not got that far. Work must not be logged in a tree that can lose it.
-    pub(crate) fn finish_claim(&self, disk: &dyn Disk) -> Result<()> {
+    /// Makes the marker durable, if its writer has not got that far. Work must not be logged in a tree that can lose it.
+    pub(crate) fn finish_marker(&self, disk: &dyn Disk) -> Result<()> {
         if self.dir.lookup(CLAIMING.as_bytes())?.is_some() {
             sync(disk, &self.dir)?;
             self.dir.node.remove_dir(CLAIMING.as_bytes())?;

@@ -20,7 +20,7 @@ use super::{CLAIMING, GITIGNORE, Home, LOG, MARKER, Marker, STASH, STORE_DIR, is
 use crate::disk::Disk;
 use crate::error::unless;
 use crate::files::Files;
-use crate::object::Obj;
+use crate::namespace::object::Obj;
 use crate::{Error, Result};
 
 const RESCUED: &str = "rescued";

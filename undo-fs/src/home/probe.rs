@@ -7,7 +7,7 @@ use rustix::io::Errno;
 
 use crate::disk::Node;
 use crate::error::unless;
-use crate::object::Obj;
+use crate::namespace::object::Obj;
 use crate::{Error, RenameFlag, Result, Timestamp};
 
 const SCRATCH: &[u8] = b"probe";
@@ -61,7 +61,7 @@ fn try_calls(dir: &dyn Node, missing: &mut Missing) -> io::Result<()> {
     }
     let (link, stat) = dir.lookup(b"a")?;
     // An overlay whose inode numbers cannot be trusted says so here.
-    link.settle()?;
+    link.pin_identity()?;
     if stat.born == Timestamp::default() {
         missing.0.push("birth times");
     }

@@ -1,9 +1,9 @@
 //! Finding an object by its identity.
 //!
-//! A transaction notes the place of each object that it touches or passes through, and each place that it moves one
-//! to. If it moves something that an aborted transaction may look for, its notes and its stash are kept until that
-//! one is finished. So an object that undo needs is at a noted place, or in a noter's stash, unless another program
-//! has moved it.
+//! A transaction logs the location of each object that it touches or passes through, and each location that it moves
+//! one to. If it moves something that an aborted transaction may look for, its purge is deferred until that one is
+//! finished, so its locations and its stash stay. An object that undo needs is therefore at a logged location or in
+//! some transaction's stash, unless another program has moved it.
 //!
 //! The store remembers where each move of its own has put an object, so the first place tried is nearly always right.
 //! After a crash it has to search. A place can be probed only once its directory is found, and old places can form
@@ -16,12 +16,12 @@ use foldhash::{HashMap, HashSet};
 use undo_txn::Xid;
 
 use crate::Result;
-use crate::image::{Image, ObjectImage};
-use crate::key::{self, Id, Key, Place, PlaceBuf};
-use crate::locations::Location;
-use crate::object::Obj;
-use crate::stash::Bin;
-use crate::tree::Tree;
+use crate::format::image::{Image, ObjectImage};
+use crate::format::key::{self, Id, Key, Place, PlaceBuf};
+use crate::namespace::locations::Location;
+use crate::namespace::object::Obj;
+use crate::namespace::stash::Bin;
+use crate::namespace::tree::Tree;
 
 /// The sources of an object's possible locations, cheapest and likeliest first.
 #[derive(Clone, Copy)]
@@ -30,8 +30,8 @@ enum Source {
     Memory,
     /// Where each transaction last moved it.
     LastMoves,
-    /// Every place that has been noted.
-    AllNotes,
+    /// Every place that has been logged.
+    AllLocations,
 }
 
 /// An object that is being looked for.
@@ -123,24 +123,24 @@ impl Tree<'_> {
 
     /// The transactions that may have stashed an object, newest first.
     fn stashers(&self, id: Id) -> Result<Vec<Xid>> {
-        let noters = self.noters(id)?.into_iter().rev().map(|noter| noter.xid);
+        let lockers = self.log.lockers(id)?.into_iter().rev().map(|locker| locker.xid);
         let owner = self.view.owner(&Key::Object(id).encode())?.map(|owner| owner.xid);
-        Ok(noters.chain(owner).collect())
+        Ok(lockers.chain(owner).collect())
     }
 
     /// The likeliest first.
-    fn noted_locations(&self, id: Id, source: Source) -> Result<Vec<Location>> {
+    fn logged_locations(&self, id: Id, source: Source) -> Result<Vec<Location>> {
         let mut locations = Vec::new();
         let at = |place: Place| Location::At(place.into());
         if let Source::LastMoves = source {
             for xid in self.stashers(id)? {
-                let last_move = self.first_note(&key::arrivals_by(id, xid))?;
+                let last_move = self.log.first_location(&key::arrivals_by(id, xid))?;
                 locations.extend(last_move.map(Location::At).into_iter().chain([Location::Stashed(xid)]));
             }
             return Ok(locations);
         }
         let mut notes = Vec::new();
-        self.find_note(&key::notes_of(id), |place, owner| {
+        self.log.find_location(&key::intentions_of(id), |place, owner| {
             notes.push((owner.sequence(), at(place)));
             Ok(None::<()>)
         })?;
@@ -187,7 +187,7 @@ impl Search<'_> {
     fn take_up(&mut self, id: Id) {
         if let Entry::Vacant(new) = self.taken_up.entry(id) {
             new.insert(None);
-            let sources = [Source::Memory, Source::LastMoves, Source::AllNotes].into_iter();
+            let sources = [Source::Memory, Source::LastMoves, Source::AllLocations].into_iter();
             self.stack.push(Quest { id, sources, locations: Vec::new() });
         }
     }
@@ -217,7 +217,7 @@ impl Search<'_> {
                         self.tree.files.locations.get(id).into_iter().chain(hint).collect()
                     }
                     Some(source) if !self.tree.missing.borrow().contains(&id) => {
-                        self.tree.noted_locations(id, source)?
+                        self.tree.logged_locations(id, source)?
                     }
                     _ => {
                         self.stack.pop();

@@ -9,8 +9,8 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use undo_txn::Xid;
 
-use crate::key::{Id, PlaceBuf};
-use crate::object::Obj;
+use crate::format::key::{Id, PlaceBuf};
+use crate::namespace::object::Obj;
 
 /// About 12 MiB when full.
 const MAX_DIRS: usize = 128 << 10;

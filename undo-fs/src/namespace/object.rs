@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use crate::disk::{Handle, Stat};
 use crate::error::unless;
-use crate::key::{Id, Place};
+use crate::format::key::{Id, Place};
 use crate::{FileType, Result};
 
 #[derive(Clone, Debug)]
@@ -59,6 +59,12 @@ pub(crate) fn bytes_of(path: &Path) -> &[u8] {
 }
 
 impl Trail {
+    /// For an object of which only the last place is known.
+    pub(crate) fn of_place(id: Id, place: Place) -> Arc<Trail> {
+        let parent = Arc::new(Trail { id: place.dir, name: Box::default(), parent: None, depth: 0 });
+        Arc::new(Trail { id, name: place.name.into(), parent: Some(parent), depth: 1 })
+    }
+
     /// Itself first.
     pub(crate) fn ancestry(&self) -> impl Iterator<Item = &Trail> {
         std::iter::successors(Some(self), |trail| trail.parent.as_deref())

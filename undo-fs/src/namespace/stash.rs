@@ -1,4 +1,4 @@
-//! The stash: where a transaction keeps what it has removed or replaced, until it is cleaned up.
+//! The stash: where a transaction keeps what it has removed or replaced, until its purge.
 //!
 //! Each transaction has a directory, its *shelf*. An object's links are named by its identity, and then `.1`, `.2`, ….
 //! The first few lie on the shelf itself, and the rest in subdirectories by inode number. In one large hashed
@@ -11,8 +11,8 @@ use undo_txn::Xid;
 
 use crate::Result;
 use crate::error::unless;
-use crate::key::Id;
-use crate::object::{Obj, Trail};
+use crate::format::key::Id;
+use crate::namespace::object::{Obj, Trail};
 
 const MAX_LOOSE: usize = 256;
 
@@ -62,7 +62,7 @@ impl Stash {
     pub(crate) fn make_bin(&self, xid: Xid, id: Id) -> Result<(Bin, Bin)> {
         let shelf = self.make(&self.top, &xid.to_string())?;
         let count = *self.loose.lock().entry(xid).and_modify(|count| *count += 1).or_default();
-        // Undo stashes too, and must get by on the one inode that the ballast frees.
+        // Undo stashes too, and must get by on the one inode that the reserve frees.
         let make = || unless(Errno::DQUOT, unless(Errno::NOSPC, self.make(&shelf.0, &bin_name(id))));
         let bin = if count < self.max_loose { None } else { make()?.flatten() };
         Ok((shelf.clone(), bin.unwrap_or(shelf)))

@@ -7,9 +7,9 @@ use rustix::io::Errno;
 
 use crate::error::errno;
 use crate::files::Files;
+use crate::format::key::{Id, Place};
 use crate::home::STORE_DIR;
-use crate::key::{Id, Place};
-use crate::object::{Obj, bytes_of, path_of};
+use crate::namespace::object::{Obj, bytes_of, path_of};
 use crate::{Error, FileType, Result};
 
 const MAX_DEPTH: usize = 256;
@@ -73,6 +73,15 @@ impl Target {
     }
 }
 
+/// How far the directories of a path lead.
+#[derive(Debug)]
+pub(crate) enum Parent {
+    /// To the directory that holds the last component.
+    Found(Obj),
+    /// To the first one that is missing.
+    Missing(Box<Target>),
+}
+
 /// A path that is fit to resolve.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Split<'a> {
@@ -115,10 +124,10 @@ impl<'a> Split<'a> {
         Ok(Split { parent: &path[..start], name, must_be_dir: start + name.len() < path.len() })
     }
 
-    /// The directory that holds the last component, or the first missing one on the way to it.
+    /// Follows all components but the last.
     ///
     /// `start` is a directory that the path's first components are known to name, one for each of its ancestors.
-    pub(crate) fn find_parent(&self, guide: &impl Guide, start: Option<Obj>) -> Result<Result<Obj, Box<Target>>> {
+    pub(crate) fn find_parent(&self, guide: &impl Guide, start: Option<Obj>) -> Result<Parent> {
         let mut dir = start.map_or_else(|| guide.top().and_then(|top| guide.pass(&top).map(|()| top)), Ok)?;
         let (mut above, mut symlinks) = (VecDeque::new(), 0);
         let mut rest: Vec<Vec<u8>> = components(self.parent).skip(dir.trail.depth).map(Vec::from).collect();
@@ -140,7 +149,13 @@ impl<'a> Split<'a> {
                 continue;
             }
             let Some(child) = child(guide, &dir, &name)? else {
-                return Ok(Err(Box::new(Target { dir, name, found: None, is_last: false, must_be_dir: true })));
+                return Ok(Parent::Missing(Box::new(Target {
+                    dir,
+                    name,
+                    found: None,
+                    is_last: false,
+                    must_be_dir: true,
+                })));
             };
             match child.stat.kind {
                 FileType::Dir => {
@@ -165,10 +180,15 @@ impl<'a> Split<'a> {
                 FileType::File | FileType::Other => return errno(Errno::NOTDIR),
             }
         }
-        Ok(Ok(dir))
+        Ok(Parent::Found(dir))
     }
 
-    pub(crate) fn finish(&self, guide: &impl Guide, dir: Obj) -> Result<Target> {
+    /// Looks up the last component.
+    pub(crate) fn finish(&self, guide: &impl Guide, parent: Parent) -> Result<Target> {
+        let dir = match parent {
+            Parent::Found(dir) => dir,
+            Parent::Missing(target) => return Ok(*target),
+        };
         let found = if self.name.is_empty() { Some(guide.top()?) } else { child(guide, &dir, self.name)? };
         Ok(Target { dir, name: self.name.into(), found, is_last: true, must_be_dir: self.must_be_dir })
     }
@@ -191,5 +211,5 @@ pub(crate) fn is_home(dir: &Obj, name: &[u8]) -> bool {
 
 pub(crate) fn resolve(guide: &impl Guide, path: &Path) -> Result<Target> {
     let split = Split::new(path)?;
-    split.find_parent(guide, None)?.map_or_else(|missing| Ok(*missing), |dir| split.finish(guide, dir))
+    split.finish(guide, split.find_parent(guide, None)?)
 }

@@ -1,50 +1,53 @@
-//! Reads: the disk, with other transactions' changes replaced by their before-images.
+//! Reading the committed state from a disk that also holds uncommitted changes.
+//!
+//! For each name, object and block that a read meets, it asks the index whether another transaction has changed it.
+//! If so, that transaction's before-image stands in for the live data. An aborted transaction counts like an open one
+//! until its key is restored, which is why a rollback takes effect at once. The latch keeps both still meanwhile.
 
-use std::ops::Range;
 use std::path::Path;
 
-use bytes::Bytes;
 use rustix::io::Errno;
-use undo_txn::Owner;
 
-use crate::attributes::Attributes;
 use crate::error::unless;
 use crate::files::Files;
-use crate::image::{BlockImage, HoleImage, Image, ObjectImage, SlotImage, State};
-use crate::key::{self, BLOCK, Id, Key};
-use crate::object::{Obj, into_path};
-use crate::tree::{Tree, decode_key};
-use crate::walk::{Guide, resolve};
+use crate::format::attributes::Attributes;
+use crate::format::image::{BlockImage, Image, ObjectImage, SlotImage, State};
+use crate::format::key::{BLOCK, Key};
+use crate::namespace::object::{Obj, into_path};
+use crate::namespace::tree::Tree;
+use crate::namespace::walk::{Guide, resolve};
 use crate::{Error, FileType, Metadata, Result, Xattrs};
 
 pub(crate) const MAY_READ: u32 = 0o400;
 const MAY_SEARCH: u32 = 0o100;
 
-impl Guide for Tree<'_> {
+/// The tree as a reader sees it: what is committed, and the changes of the transaction whose view it is.
+#[derive(Clone, Copy)]
+pub(crate) struct Committed<'a> {
+    pub(crate) tree: &'a Tree<'a>,
+}
+
+impl Guide for Committed<'_> {
     fn files(&self) -> &Files {
-        self.files
+        self.tree.files
     }
 
     fn top(&self) -> Result<Obj> {
-        self.root()
+        self.tree.root()
     }
 
     fn child(&self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
-        let Some(image) = self.view.before_image(&Key::Slot(dir.slot(name)).encode())? else {
+        let Some(image) = self.tree.view.before_image(&Key::Slot(dir.slot(name)).encode())? else {
             return self.as_committed(dir, MAY_SEARCH, || dir.lookup(name));
         };
         let SlotImage { occupant: Some(id), moves_to, .. } = Image::decode(&image)? else { return Ok(None) };
-        let obj = self.locate_along(id, moves_to.as_slice())?;
+        let obj = self.tree.locate_along(id, moves_to.as_slice())?;
         let obj = obj.ok_or_else(|| Error::Missing(format!("its committed version (inode {id})")))?;
         Ok(Some(dir.entry(name, obj.node, obj.stat)))
     }
 }
 
-impl Tree<'_> {
-    pub(crate) fn is_anothers_change(&self, owner: &Owner) -> bool {
-        owner.xid != self.view.xid() && owner.has_changed_it()
-    }
-
+impl Committed<'_> {
     /// The committed attributes, if another transaction has changed them. Their xattrs are right only if
     /// `live_xattrs` gives some.
     fn committed_with(
@@ -52,12 +55,12 @@ impl Tree<'_> {
         obj: &Obj,
         live_xattrs: impl FnOnce() -> Result<Option<Xattrs>>,
     ) -> Result<Option<Attributes>> {
-        let owner = self.view.owner(&Key::Object(obj.id()).encode())?;
-        let Some(owner) = owner.filter(|owner| self.is_anothers_change(owner)) else { return Ok(None) };
-        let image = self.view.image(&owner)?;
+        let owner = self.tree.view.owner(&Key::Object(obj.id()).encode())?;
+        let Some(owner) = owner.filter(|owner| self.tree.log.is_anothers_change(owner)) else { return Ok(None) };
+        let image = self.tree.view.image(&owner)?;
         let State::Was(was, touched) = ObjectImage::decode(&image)?.state else { return Ok(None) };
         let present = Attributes::new(&obj.stat, live_xattrs()?.unwrap_or_else(|| was.xattrs.clone()));
-        self.undone(owner.xid, obj.id(), &was, touched, present).map(Some)
+        self.tree.log.undone(owner.xid, obj.id(), &was, touched, present).map(Some)
     }
 
     fn committed(&self, obj: &Obj) -> Result<Option<Attributes>> {
@@ -68,7 +71,7 @@ impl Tree<'_> {
     pub(crate) fn as_committed<T>(&self, obj: &Obj, needed: u32, mut call: impl FnMut() -> Result<T>) -> Result<T> {
         match call() {
             Err(error) if error.is(Errno::ACCESS) && self.committed(obj)?.is_some_and(|was| was.mode & needed != 0) => {
-                self.insist(&[obj], call)
+                self.tree.with_permissions_lifted(&[obj], call)
             }
             result => result,
         }
@@ -104,11 +107,13 @@ impl Tree<'_> {
         // What another transaction has cut off reads as zeros here, and comes from its images below.
         file.read_at(&mut data, offset)?;
         let end = offset + len as u64;
-        for (hole, _) in self.holes(obj.id(), offset..end, usize::MAX, |owner| self.is_anothers_change(owner))? {
+        for (hole, _) in
+            self.tree.log.holes(obj.id(), offset..end, usize::MAX, |owner| self.tree.log.is_anothers_change(owner))?
+        {
             data[(hole.start.max(offset) - offset) as usize..(hole.end.min(end) - offset) as usize].fill(0);
         }
         for start in (offset / BLOCK * BLOCK..end).step_by(BLOCK as usize) {
-            if let Some(image) = self.view.before_image(&Key::Block(obj.id(), start).encode())? {
+            if let Some(image) = self.tree.view.before_image(&Key::Block(obj.id(), start).encode())? {
                 let from = start.max(offset);
                 let old = BlockImage::decode(&image)?
                     .0
@@ -121,27 +126,6 @@ impl Tree<'_> {
             }
         }
         Ok((data, end >= size))
-    }
-
-    /// The first `limit` logged holes of a file that overlap `range`, and whose owner `wanted` accepts, each with its key.
-    pub(crate) fn holes(
-        &self,
-        id: Id,
-        range: Range<u64>,
-        limit: usize,
-        wanted: impl Fn(&Owner) -> bool,
-    ) -> Result<Vec<(Range<u64>, Bytes)>> {
-        let (mut from, mut holes) = (Key::Hole(id, range.start.saturating_add(1)).encode(), Vec::new());
-        while holes.len() < limit
-            && let Some((key, owner)) = self.view.scan(&key::holes_of(id), &from, 1, &wanted)?.pop()
-            && let Key::Hole(_, end) = decode_key(&key)?
-            && let HoleImage(start) = Image::decode(&self.view.image(&owner)?)?
-            && start < range.end
-        {
-            from = key::after(&key);
-            holes.push((start..end, key));
-        }
-        Ok(holes)
     }
 }
 

@@ -13,11 +13,12 @@ use foldhash::{HashMap, HashSet};
 use undo_txn::{ChangeCursor, View, Xid};
 
 use crate::files::Files;
-use crate::image::{BlockImage, HoleImage, Image, ObjectImage, SlotImage, State};
-use crate::key::{self, BLOCK, Id, Key, Place, PlaceBuf};
-use crate::locations::Handles;
-use crate::object::{Obj, bytes_of, into_path, path_of};
-use crate::tree::{Tree, decode_key};
+use crate::format::image::{BlockImage, HoleImage, Image, ObjectImage, SlotImage, State};
+use crate::format::key::decode_key;
+use crate::format::key::{self, BLOCK, Id, Key, Place, PlaceBuf};
+use crate::namespace::locations::Handles;
+use crate::namespace::object::{Obj, bytes_of, into_path, path_of};
+use crate::namespace::tree::Tree;
 use crate::{Change, ChangeKind, FileType, Page, Reader, Result};
 
 /// Blocks compared, or old paths worked out, in one hold of the latch.
@@ -128,7 +129,7 @@ impl Diff {
         let obj = obj.map_or_else(|| tree.locate(id), |obj| Ok(Some(obj)))?;
         let Some(obj) = obj.filter(|obj| obj.trail.is_in_tree()) else { return Ok(()) };
         let present = tree.attributes(&obj)?;
-        if tree.undone(tree.view.xid(), id, &was, touched, present.clone())? != present {
+        if tree.log.undone(tree.view.xid(), id, &was, touched, present.clone())? != present {
             self.modified.push(obj.trail.path());
         } else if obj.stat.kind == FileType::File {
             let rest = [key::blocks_of(id), key::holes_of(id)].map(|prefix| (prefix, Vec::new())).into();
@@ -151,7 +152,8 @@ impl Diff {
                 rest.pop();
                 continue;
             };
-            let (file, mut now) = (tree.insist(&[&obj], || Ok(obj.node.open(false)?))?, [0; BLOCK as usize]);
+            let (file, mut now) =
+                (tree.with_permissions_lifted(&[&obj], || Ok(obj.node.open(false)?))?, [0; BLOCK as usize]);
             let mut differs = false;
             for (key, owner) in &page {
                 let image = tree.view.image(owner)?;
@@ -177,14 +179,14 @@ impl Diff {
         Ok(())
     }
 
-    /// The path that `place` had. The transaction's oldest note of a directory is from before it moved that.
+    /// The path that `place` had. The transaction's oldest location for a directory is from before it moved that.
     fn old_path(&mut self, tree: &Tree, place: PlaceBuf) -> Result<PathBuf> {
         let (mut names, mut dir) = (vec![place.name], place.dir);
-        // Another program's moves can make the notes form a ring.
+        // Another program's moves can make the locations form a ring.
         while dir != Id::ROOT && names.len() <= self.old_places.len() + 1 {
             if let Entry::Vacant(unknown) = self.old_places.entry(dir) {
                 let mut oldest: Option<(u64, PlaceBuf)> = None;
-                tree.find_note(&key::notes_from(dir, tree.view.xid()), |place, owner| {
+                tree.log.find_location(&key::intentions_from(dir, tree.view.xid()), |place, owner| {
                     if oldest.as_ref().is_none_or(|(at, _)| owner.sequence() < *at) {
                         oldest = Some((owner.sequence(), place.into()));
                     }

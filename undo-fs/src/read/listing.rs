@@ -17,14 +17,15 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use undo_txn::{Phase, Standing, Xid};
 
-use crate::continuations::Continuations;
 use crate::error::{errno, unless};
-use crate::image::{Image, SlotImage};
-use crate::key::{self, Id, Key, Place};
-use crate::object::Obj;
-use crate::read::MAY_READ;
-use crate::tree::{Tree, decode_key};
-use crate::walk::{is_home, resolve};
+use crate::format::image::{Image, SlotImage};
+use crate::format::key::decode_key;
+use crate::format::key::{self, Id, Key, Place};
+use crate::namespace::object::Obj;
+use crate::namespace::tree::Tree;
+use crate::namespace::walk::{is_home, resolve};
+use crate::read::committed::{Committed, MAY_READ};
+use crate::read::continuations::Continuations;
 use crate::{Page, Reader, Result};
 
 /// So many names are worked on in one hold of the latch. A directory with no more is read afresh for each page.
@@ -113,7 +114,7 @@ fn read_names(dir: &Obj, most: usize) -> Result<Option<Vec<Name>>> {
 pub(crate) fn list(reader: Reader, path: &Path, after: &[u8], limit: usize) -> Result<Page> {
     let listings = &reader.files().listings;
     let (mut draft, is_read, is_finished) = reader.look(|tree| {
-        let target = resolve(tree, path)?;
+        let target = resolve(&Committed { tree }, path)?;
         let dir = target.existing()?.clone();
         if !dir.is_dir() {
             return errno(Errno::NOTDIR);
@@ -122,7 +123,7 @@ pub(crate) fn list(reader: Reader, path: &Path, after: &[u8], limit: usize) -> R
             Some(snapshot) => (snapshot, true),
             None => {
                 // A mode is lifted only under the latch, so then all of it is read here.
-                let whole = || tree.as_committed(&dir, MAY_READ, || read_names(&dir, usize::MAX));
+                let whole = || Committed { tree }.as_committed(&dir, MAY_READ, || read_names(&dir, usize::MAX));
                 let names = unless(Errno::ACCESS, read_names(&dir, BURST))?.map_or_else(whole, Ok)?;
                 let is_read = names.is_some();
                 (Snapshot { names: names.unwrap_or_default(), changes: listings.watch(dir.id()) }, is_read)
@@ -137,7 +138,8 @@ pub(crate) fn list(reader: Reader, path: &Path, after: &[u8], limit: usize) -> R
     })?;
     if !is_read {
         let dir = &draft.dir;
-        let lifted = || reader.look(|tree| tree.as_committed(dir, MAY_READ, || read_names(dir, usize::MAX)));
+        let lifted =
+            || reader.look(|tree| Committed { tree }.as_committed(dir, MAY_READ, || read_names(dir, usize::MAX)));
         let names = unless(Errno::ACCESS, read_names(dir, usize::MAX))?.map_or_else(lifted, Ok)?;
         draft.snapshot.names = names.unwrap_or_default();
     }
@@ -214,7 +216,7 @@ impl Draft<'_> {
 
     fn ask(&mut self, tree: &Tree, name: Name) -> Result<()> {
         let owner = tree.view.owner(&Key::Slot(self.dir.slot(&name)).encode())?;
-        let is_present = match owner.filter(|owner| tree.is_anothers_change(owner)) {
+        let is_present = match owner.filter(|owner| tree.log.is_anothers_change(owner)) {
             Some(owner) => {
                 if owner.standing == Standing::Open {
                     self.undecided.entry(owner.xid).or_default().push(name.clone());

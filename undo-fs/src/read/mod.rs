@@ -1,4 +1,11 @@
 //! The reads that a store, a transaction and a prepared transaction share.
+//!
+//! [`committed`] answers `stat` and `read`, [`listing`] lists a directory, and [`diff`] lists a transaction's changes.
+
+pub(crate) mod committed;
+pub(crate) mod continuations;
+pub(crate) mod diff;
+pub(crate) mod listing;
 
 use std::ffi::OsStr;
 use std::io;
@@ -8,9 +15,10 @@ use std::path::{Path, PathBuf};
 use undo_txn::{Engine, View};
 
 use crate::files::Files;
-use crate::object::bytes_of;
-use crate::tree::Tree;
+use crate::namespace::object::bytes_of;
+use crate::namespace::tree::Tree;
 use crate::{Change, Metadata, Page, Result};
+use committed::Committed;
 
 /// Reads the tree: the committed state, and the changes of the transaction that it came from, if any.
 ///
@@ -43,8 +51,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn look_at<T>(self, path: &Path, read: impl Fn(&Tree, &Path) -> Result<T>) -> Result<T> {
-        self.look(|tree| read(tree, path).map_err(|error| error.at(path)))
+    fn look_at<T>(self, path: &Path, read: impl Fn(Committed, &Path) -> Result<T>) -> Result<T> {
+        self.look(|tree| read(Committed { tree }, path).map_err(|error| error.at(path)))
     }
 
     /// An object's metadata. A symlink is not followed.
@@ -79,14 +87,14 @@ impl<'a> Reader<'a> {
     /// Paging through a large directory reads it once. So, as with `readdir`, a later page may miss what a program
     /// that bypasses the store has changed since the first.
     pub fn list_page(self, path: impl AsRef<Path>, after: Option<&OsStr>, limit: usize) -> Result<Page> {
-        crate::listing::list(self, path.as_ref(), after.unwrap_or_default().as_bytes(), limit)
+        crate::read::listing::list(self, path.as_ref(), after.unwrap_or_default().as_bytes(), limit)
             .map_err(|error| error.at(path))
     }
 
     /// The first `limit` of the transaction's changes whose paths sort after `after`. The first page reads all
     /// its records, and keeps the changes in memory for the pages that follow.
     pub fn diff(self, after: Option<&Path>, limit: usize) -> Result<Page<Change>> {
-        crate::diff::diff(self, after.map(bytes_of), limit)
+        crate::read::diff::diff(self, after.map(bytes_of), limit)
     }
 }
 

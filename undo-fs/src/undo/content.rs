@@ -1,63 +1,67 @@
 //! Restoring an object's attributes and a file's contents.
+//!
+//! Attributes and blocks are separate keys, restored in any order. So writing a block back leaves the attributes as it
+//! found them, and only the object's own key sets the size and the mtime.
 
 use std::ops::Range;
 
 use undo_txn::{Cause, Undo};
 
-use crate::attributes::Attributes;
-use crate::dirty::Dirty;
-use crate::image::{HoleImage, Image, MendImage, ObjectImage, State};
-use crate::key::{BLOCK, Id, Key, Role};
-use crate::object::Obj;
-use crate::tree::{Tree, decode_key};
+use super::Restorer;
+use crate::format::attributes::Attributes;
+use crate::format::image::{HoleImage, Image, ObjectImage, State, SystemActionImage};
+use crate::format::key::decode_key;
+use crate::format::key::{BLOCK, Id, Key, Role};
+use crate::namespace::object::Obj;
+use crate::write::dirty::Dirty;
 use crate::{FileType, Result};
 
-impl Tree<'_> {
+impl Restorer<'_> {
     pub(super) fn restore_object(&self, id: Id, image: ObjectImage, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
-        let is_retrace = undo.cause() == Cause::Savepoint;
+        let is_to_savepoint = undo.cause() == Cause::Savepoint;
         let State::Was(was, touched) = &image.state else {
             // The purge of an aborted transaction rescues what others have put in its directories.
-            let is_left = is_retrace && image.state == (State::Made { is_dir: true });
-            let dir = if is_left { self.locate_along(id, &[image.place])? } else { None };
+            let is_left = is_to_savepoint && image.state == (State::Made { is_dir: true });
+            let dir = if is_left { self.tree.locate_along(id, &[image.place])? } else { None };
             return dir.map_or(Ok(()), |dir| self.rescue_entries(&dir, dirty));
         };
-        let Some(obj) = self.locate_along(id, &[image.place])? else { return self.salvage(undo, dirty) };
-        let present = self.attributes(&obj)?;
+        let Some(obj) = self.tree.locate_along(id, &[image.place])? else { return self.salvage(undo, dirty) };
+        let present = self.tree.attributes(&obj)?;
         let target = match touched {
             // Each step has its own image.
-            Some(touched) if is_retrace => {
+            Some(touched) if is_to_savepoint => {
                 let mut target = present.clone();
                 target.take_from(was, *touched);
                 target
             }
-            _ => self.undone(undo.xid, id, was, *touched, present.clone())?,
+            _ => self.tree.log.undone(undo.xid, id, was, *touched, present.clone())?,
         };
-        if !is_retrace {
-            self.keep_edit(&obj, dirty)?;
-            self.keep_attributes(&obj, &present, &target, dirty)?;
-            self.note_restored_mtime(&obj, target.mtime)?;
+        if !is_to_savepoint {
+            self.edits().keep_edit(&obj, dirty)?;
+            self.edits().keep_attributes(&obj, &present, &target, dirty)?;
+            self.edits().note_restored_mtime(&obj, target.mtime)?;
         }
-        self.files.touch(dirty, [&obj]);
+        self.tree.files.touch(dirty, [&obj]);
         if obj.stat.kind == FileType::File && present.size != target.size {
             let file = self.open_to_write(&obj)?;
-            self.files.touch_written(dirty, &file);
+            self.tree.files.touch_written(dirty, &file);
             file.node.set_len(target.size)?;
-            return self.put_back(&obj, obj.node.stat()?, &target, false);
+            return self.tree.put_back(&obj, obj.node.stat()?, &target, false);
         }
         // Reading the xattrs may have lifted the mode for a moment, and has put it back.
-        self.put_back(&obj, obj.stat, &target, target.xattrs == present.xattrs)
+        self.tree.put_back(&obj, obj.stat, &target, target.xattrs == present.xattrs)
     }
 
     /// A rollback to a savepoint has taken back all that the transaction put in `dir`, so the rest is not its own.
     fn rescue_entries(&self, dir: &Obj, dirty: &mut Dirty) -> Result<()> {
-        for name in self.insist(&[dir], || Ok(dir.names()?))? {
-            self.lookup_own(dir, &name)?.map_or(Ok(()), |stranger| self.rescue_entry(dir, &stranger, dirty))?;
+        for name in self.tree.with_permissions_lifted(&[dir], || Ok(dir.names()?))? {
+            self.tree.lookup_own(dir, &name)?.map_or(Ok(()), |stranger| self.rescue_entry(dir, &stranger, dirty))?;
         }
         Ok(())
     }
 
     fn open_to_write(&self, obj: &Obj) -> Result<Obj> {
-        Ok(Obj { node: self.insist(&[obj], || Ok(obj.node.open(true)?))?, ..obj.clone() })
+        Ok(Obj { node: self.tree.with_permissions_lifted(&[obj], || Ok(obj.node.open(true)?))?, ..obj.clone() })
     }
 
     /// Makes `range` hold `old` and then zeros, or a hole if there is no `old`.
@@ -69,7 +73,7 @@ impl Tree<'_> {
         undo: &Undo,
         dirty: &mut Dirty,
     ) -> Result<()> {
-        let own = self.own_image(Key::Object(id))?.filter(|_| undo.cause() == Cause::Abort);
+        let own = self.tree.log.own_image(Key::Object(id))?.filter(|_| undo.cause() == Cause::Abort);
         let own = own.as_deref().map(ObjectImage::decode).transpose()?;
         if let Some(ObjectImage { state: State::Made { .. }, .. }) = own {
             return Ok(());
@@ -77,24 +81,24 @@ impl Tree<'_> {
         let last = dirty.last_written.take().filter(|last| last.id() == id);
         let obj = match &last {
             Some(last) => Some(Obj { stat: last.node.stat()?, ..last.clone() }),
-            None => self.locate_along(id, own.as_ref().map(|own| own.place).as_slice())?,
+            None => self.tree.locate_along(id, own.as_ref().map(|own| own.place).as_slice())?,
         };
         let Some(obj) = obj.filter(|obj| obj.stat.nlink > 0) else { return self.salvage(undo, dirty) };
         if undo.cause() == Cause::Abort {
-            self.keep_edit(&obj, dirty)?;
+            self.edits().keep_edit(&obj, dirty)?;
         }
         let file = if last.is_some() { obj } else { self.open_to_write(&obj)? };
         // Writing changes the mtime, and clears setuid bits and capabilities.
-        let present = self.attributes(&file)?;
+        let present = self.tree.attributes(&file)?;
         let size_limit = match own.map(|own| own.state) {
             Some(State::Was(was, touched)) => {
-                self.undone(undo.xid, id, &was, touched, present.clone())?.size.max(present.size)
+                self.tree.log.undone(undo.xid, id, &was, touched, present.clone())?.size.max(present.size)
             }
             _ if undo.cause() == Cause::Savepoint => u64::MAX,
             // The metadata has been handed to a later transaction, so no image would put it right after a crash.
-            _ => self.protect_once(&file, &present).map(|()| present.size)?,
+            _ => self.guard_attributes(&file, &present).map(|()| present.size)?,
         };
-        self.files.touch_written(dirty, &file);
+        self.tree.files.touch_written(dirty, &file);
         let written = match old {
             None if range.start >= present.size => Ok(()),
             None => file.node.punch_hole(range.start..range.end.min(present.size.next_multiple_of(BLOCK))),
@@ -105,15 +109,20 @@ impl Tree<'_> {
                 file.node.write_at(&bytes, range.start)
             }
         };
-        self.put_back(&file, file.node.stat()?, &present, false)?;
+        self.tree.put_back(&file, file.node.stat()?, &present, false)?;
         dirty.last_written = Some(file);
         Ok(written?)
     }
 
-    fn protect_once(&self, file: &Obj, present: &Attributes) -> Result<()> {
-        let protected = self.view.system_action();
-        if protected.as_deref().map(MendImage::decode).transpose()?.is_none_or(|protected| protected.id != file.id()) {
-            self.protect(file, present.mode, Some(present.clone()))?;
+    fn guard_attributes(&self, file: &Obj, present: &Attributes) -> Result<()> {
+        let protected = self.tree.view.system_action();
+        if protected
+            .as_deref()
+            .map(SystemActionImage::decode)
+            .transpose()?
+            .is_none_or(|protected| protected.id != file.id())
+        {
+            self.tree.begin_system_action(file, present.mode, Some(present.clone()))?;
         }
         Ok(())
     }
@@ -123,16 +132,18 @@ impl Tree<'_> {
     pub(crate) fn reclaim(&self, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         let key = decode_key(&undo.key)?;
         let (Key::Object(id) | Key::Hole(id, _)) = key else { return Ok(()) };
-        let Some(first) = self.logged_image(Key::Object(id))? else { return Ok(()) };
+        let Some(first) = self.tree.log.logged_image(Key::Object(id))? else { return Ok(()) };
         let ObjectImage { place, state } = Image::decode(&first)?;
         let is_made = state == State::Made { is_dir: false };
-        if !is_made && (self.own_change(key)?.is_none() || !self.has_role(id, undo.xid, Role::Written)?) {
+        if !is_made
+            && (self.tree.log.own_change(key)?.is_none() || !self.tree.log.has_role(id, undo.xid, Role::Written)?)
+        {
             return Ok(());
         }
-        let Some(obj) = self.locate_along(id, &[place])?.filter(|obj| obj.stat.kind == FileType::File) else {
+        let Some(obj) = self.tree.locate_along(id, &[place])?.filter(|obj| obj.stat.kind == FileType::File) else {
             return Ok(());
         };
-        if self.is_edited(&obj)? {
+        if self.edits().is_edited(&obj)? {
             return Ok(());
         }
         match key {
@@ -141,7 +152,7 @@ impl Tree<'_> {
             _ if is_made && obj.stat.nlink > 1 + self.own_links(id)? => Ok(()),
             _ if is_made => {
                 let file = self.open_to_write(&obj)?;
-                self.files.touch_written(dirty, &file);
+                self.tree.files.touch_written(dirty, &file);
                 Ok(file.node.set_len(0)?)
             }
             _ => self.restore_object(id, Image::decode(&first)?, undo, dirty),
@@ -151,9 +162,9 @@ impl Tree<'_> {
     /// How many of the transaction's moves of a file gave it a further link.
     fn own_links(&self, id: Id) -> Result<u64> {
         let mut places = foldhash::HashSet::default();
-        self.find_note(&crate::key::notes_from(id, self.view.xid()), |place, _| {
-            if self.held_at(id, place)?.is_some() {
-                places.insert(crate::key::PlaceBuf::from(place));
+        self.tree.log.find_location(&crate::format::key::intentions_from(id, self.tree.view.xid()), |place, _| {
+            if self.tree.held_at(id, place)?.is_some() {
+                places.insert(crate::format::key::PlaceBuf::from(place));
             }
             Ok(None::<()>)
         })?;

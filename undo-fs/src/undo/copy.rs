@@ -8,14 +8,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use undo_txn::{ResourceManager, Xid};
 
-use crate::attributes::Attributes;
-use crate::dirty::Dirty;
+use super::Edits;
 use crate::disk::Handle;
 use crate::files::Files;
-use crate::key::Id;
-use crate::locations::{Lru, lru};
-use crate::object::Obj;
-use crate::tree::Tree;
+use crate::format::attributes::Attributes;
+use crate::format::key::Id;
+use crate::namespace::locations::{Lru, lru};
+use crate::namespace::object::Obj;
+use crate::write::dirty::Dirty;
 use crate::{Result, Timestamp};
 
 const CHUNK: usize = 256 << 10;
@@ -72,10 +72,10 @@ impl Default for Copies {
     }
 }
 
-impl Tree<'_> {
+impl Edits<'_> {
     /// Returns once this version of the file is kept. Until then it defers.
     pub(super) fn rescue_copy(&self, obj: &Obj, dirty: &mut Dirty) -> Result<()> {
-        let source = || Ok(Source::File(self.insist(&[obj], || Ok(obj.node.open(false)?))?));
+        let source = || Ok(Source::File(self.tree.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))?));
         self.rescue_part(obj, Part::Contents, source, dirty)
     }
 
@@ -91,12 +91,12 @@ impl Tree<'_> {
         source: impl FnOnce() -> Result<Source>,
         dirty: &mut Dirty,
     ) -> Result<()> {
-        let (xid, id, version) = (self.view.xid(), obj.id(), (obj.stat.size, obj.stat.mtime));
+        let (xid, id, version) = (self.tree.view.xid(), obj.id(), (obj.stat.size, obj.stat.mtime));
         let new = || Arc::new(Mutex::new(Rescue { xid, id, version, copying: None, copies: 0, bytes: 0 }));
-        let shared = self.files.copies.0.lock().get_or_insert((xid, id, part), new).clone();
+        let shared = self.tree.files.copies.0.lock().get_or_insert((xid, id, part), new).clone();
         // Whoever has the lock is copying, and must not be waited for under the latch.
         if let Some(mut rescue) = shared.try_lock().filter(|rescue| rescue.copying.is_none()) {
-            let path = self.logged_path(id)?;
+            let path = self.tree.log.logged_path(id)?;
             if rescue.copies > 0 && rescue.version == version {
                 return Ok(());
             } else if rescue.copies >= MAX_COPIES || rescue.copies >= 2 && rescue.bytes + obj.stat.size > MAX_COPIED {
@@ -108,7 +108,7 @@ impl Tree<'_> {
             (rescue.version, rescue.copying) = (version, Some(Copying { source: source()?, name, target: None }));
         }
         dirty.rescue = Some(shared);
-        Err(self.view.defer())
+        Err(self.tree.view.defer())
     }
 }
 

@@ -11,12 +11,12 @@ use std::time::{Duration, SystemTime};
 
 use undo_txn::{TransactionInfo, Xid};
 
-use crate::attributes::Attributes;
-use crate::dirty::Dirty;
-use crate::image::{Image, ObjectImage, Seal, State};
-use crate::key::{self, Id, Key, Role};
-use crate::object::Obj;
-use crate::tree::Tree;
+use crate::format::attributes::Attributes;
+use crate::format::image::{Image, ObjectImage, Seal, State};
+use crate::format::key::{self, Id, Key, Role};
+use crate::namespace::object::Obj;
+use crate::namespace::tree::Tree;
+use crate::write::dirty::Dirty;
 use crate::{FileType, Result, Timestamp};
 
 /// A transaction logs the time twice a second, so its own changes are never this much later than the last one.
@@ -43,31 +43,43 @@ enum Ctime {
     Touched,
 }
 
-impl Tree<'_> {
+/// Looks for other programs' edits on behalf of one transaction's undo, and keeps them.
+#[derive(Clone, Copy)]
+pub(crate) struct Edits<'a> {
+    pub(crate) tree: &'a Tree<'a>,
+}
+
+impl Edits<'_> {
     fn own(&self) -> Result<TransactionInfo> {
-        Ok(self.view.transaction(self.view.xid()).ok_or(undo_txn::Error::NotPending(self.view.xid()))?)
+        Ok(self.tree.view.transaction(self.tree.view.xid()).ok_or(undo_txn::Error::NotPending(self.tree.view.xid()))?)
     }
 
     /// Whether nothing that has happened so far can count as an edit, nor what undo is about to do.
     fn is_prompt(&self, own: &TransactionInfo) -> bool {
-        !own.was_prepared && self.files.disk.now() < own.last_active + GRACE / 2
+        !own.was_prepared && self.tree.files.disk.now() < own.last_active + GRACE / 2
     }
 
     fn work_on(&self, obj: &Obj) -> Result<Option<Work>> {
         if obj.stat.kind != FileType::File {
             return Ok(None);
         }
-        let has = |role| self.has_role(obj.id(), self.view.xid(), role);
-        Ok(match self.logged_image(Key::Object(obj.id()))?.as_deref().map(ObjectImage::decode).transpose()? {
-            Some(ObjectImage { state: State::Made { .. }, .. }) => Some(Work::Made),
-            // Putting the mtime back would hide an edit from the undo of a transaction that wrote the file earlier.
-            Some(ObjectImage { state: State::Was(was, touched), .. }) if has(Role::Written)? || has(Role::Dated)? => {
-                let present = Attributes::new(&obj.stat, was.xattrs.clone());
-                Some(Work::Written(self.undone(self.view.xid(), obj.id(), &was, touched, present)?.mtime))
-            }
-            Some(_) => None,
-            None => has(Role::Written)?.then_some(Work::HandedOver),
-        })
+        let has = |role| self.tree.log.has_role(obj.id(), self.tree.view.xid(), role);
+        Ok(
+            match self.tree.log.logged_image(Key::Object(obj.id()))?.as_deref().map(ObjectImage::decode).transpose()? {
+                Some(ObjectImage { state: State::Made { .. }, .. }) => Some(Work::Made),
+                // Putting the mtime back would hide an edit from the undo of a transaction that wrote the file earlier.
+                Some(ObjectImage { state: State::Was(was, touched), .. })
+                    if has(Role::Written)? || has(Role::Dated)? =>
+                {
+                    let present = Attributes::new(&obj.stat, was.xattrs.clone());
+                    Some(Work::Written(
+                        self.tree.log.undone(self.tree.view.xid(), obj.id(), &was, touched, present)?.mtime,
+                    ))
+                }
+                Some(_) => None,
+                None => has(Role::Written)?.then_some(Work::HandedOver),
+            },
+        )
     }
 
     /// Call it before undo moves, links or changes `obj`. If the transaction wrote it in place and another program has
@@ -76,7 +88,7 @@ impl Tree<'_> {
         let own = self.own()?;
         let work = if self.is_prompt(&own) { None } else { self.work_on(obj)? };
         let Some(work) = work.filter(|&work| work != Work::Made) else { return Ok(()) };
-        if self.is_checked(self.view.xid(), obj, work)? {
+        if self.is_checked(self.tree.view.xid(), obj, work)? {
             return Ok(());
         } else if self.differs(&own, obj, work, self.ctime(&own, obj))? {
             self.rescue_copy(obj, dirty)?;
@@ -90,7 +102,7 @@ impl Tree<'_> {
         let own = self.own()?;
         let work = if self.is_prompt(&own) { None } else { self.work_on(obj)? };
         let Some(work) = work else { return Ok(false) };
-        if self.is_checked(self.view.xid(), obj, work)? {
+        if self.is_checked(self.tree.view.xid(), obj, work)? {
             return Ok(false);
         }
         let is_edited = self.differs(&own, obj, work, self.ctime(&own, obj))?;
@@ -132,7 +144,7 @@ impl Tree<'_> {
         let own = self.own()?;
         let Some(Seal { attributes: mut sealed, .. }) = self.seal(&own, obj.id())? else { return Ok(()) };
         // A directory's mtime is nobody's work, and a written file's has been rescued with its contents.
-        if obj.is_dir() || self.has_role(obj.id(), self.view.xid(), Role::Written)? {
+        if obj.is_dir() || self.tree.log.has_role(obj.id(), self.tree.view.xid(), Role::Written)? {
             sealed.mtime = present.mtime;
         }
         if present.would_lose_a_change(&sealed, target) { self.rescue_attributes(obj, present, dirty) } else { Ok(()) }
@@ -140,17 +152,19 @@ impl Tree<'_> {
 
     /// Call it when a file gets its old `mtime` back, which may be before all its blocks do.
     pub(super) fn note_restored_mtime(&self, obj: &Obj, mtime: Timestamp) -> Result<()> {
-        let is_due = self.own()?.was_prepared && self.has_role(obj.id(), self.view.xid(), Role::Written)?;
-        if is_due { self.view.mark(&Key::Checked(obj.id(), self.view.xid(), mtime).encode()) } else { Ok(()) }
+        let is_due =
+            self.own()?.was_prepared && self.tree.log.has_role(obj.id(), self.tree.view.xid(), Role::Written)?;
+        if is_due { self.tree.view.mark(&Key::Checked(obj.id(), self.tree.view.xid(), mtime).encode()) } else { Ok(()) }
     }
 
     fn seal(&self, own: &TransactionInfo, id: Id) -> Result<Option<Seal>> {
-        let image = if own.was_prepared { self.logged_image(Key::Seal(id, self.view.xid()))? } else { None };
+        let image =
+            if own.was_prepared { self.tree.log.logged_image(Key::Seal(id, self.tree.view.xid()))? } else { None };
         image.as_deref().map(Seal::decode).transpose()
     }
 
     fn ctime(&self, own: &TransactionInfo, obj: &Obj) -> Ctime {
-        let interrupted = own.undo_began.filter(|&began| began < self.files.opened_at);
+        let interrupted = own.undo_began.filter(|&began| began < self.tree.files.opened_at);
         if interrupted.is_some_and(|began| obj.stat.ctime >= (began - CLOCK_LAG).into()) {
             Ctime::Touched
         } else {
@@ -159,22 +173,24 @@ impl Tree<'_> {
     }
 
     fn is_checked(&self, xid: Xid, obj: &Obj, work: Work) -> Result<bool> {
-        let any_version = || self.view.scan(&key::checks_by(obj.id(), xid), &[], 1, |_| true);
-        Ok(self.view.owner(&Key::Checked(obj.id(), xid, obj.stat.mtime).encode())?.is_some()
+        let any_version = || self.tree.view.scan(&key::checks_by(obj.id(), xid), &[], 1, |_| true);
+        Ok(self.tree.view.owner(&Key::Checked(obj.id(), xid, obj.stat.mtime).encode())?.is_some()
             || work == Work::Written(obj.stat.mtime) && !any_version()?.is_empty())
     }
 
     fn mark_checked(&self, obj: &Obj) -> Result<()> {
-        self.view.mark(&Key::Checked(obj.id(), self.view.xid(), obj.stat.mtime).encode())
+        self.tree.view.mark(&Key::Checked(obj.id(), self.tree.view.xid(), obj.stat.mtime).encode())
     }
 
     /// The last sign of life of any transaction that has changed the mtime of a file which `xid` has handed over. Each
     /// is remembered for as long as `xid`. A sealed one's does not count, as it marks the mtime that it hands over.
     fn last_write(&self, xid: Xid, id: Id) -> Result<SystemTime> {
         let mut last = SystemTime::UNIX_EPOCH;
-        for noter in self.noters(id)? {
-            if let Some(txn) = self.view.transaction(noter.xid).filter(|txn| noter.xid != xid || !txn.was_prepared)
-                && (self.has_role(id, noter.xid, Role::Written)? || self.has_role(id, noter.xid, Role::Dated)?)
+        for locker in self.tree.log.lockers(id)? {
+            if let Some(txn) =
+                self.tree.view.transaction(locker.xid).filter(|txn| locker.xid != xid || !txn.was_prepared)
+                && (self.tree.log.has_role(id, locker.xid, Role::Written)?
+                    || self.tree.log.has_role(id, locker.xid, Role::Dated)?)
             {
                 last = last.max(txn.last_active);
             }
@@ -185,7 +201,7 @@ impl Tree<'_> {
     /// A time in the future was set on purpose, and says nothing of when.
     fn has_new_mtime(&self, obj: &Obj, stopped: SystemTime) -> bool {
         let late = Timestamp::from(stopped + GRACE);
-        obj.stat.ctime > late && obj.stat.mtime > late && obj.stat.mtime <= self.files.disk.now().into()
+        obj.stat.ctime > late && obj.stat.mtime > late && obj.stat.mtime <= self.tree.files.disk.now().into()
     }
 
     fn differs(&self, own: &TransactionInfo, obj: &Obj, work: Work, ctime: Ctime) -> Result<bool> {
@@ -193,7 +209,7 @@ impl Tree<'_> {
         let seal = match work {
             // It has nothing to lose, and undo itself empties new files when the disk is full.
             Work::Made if stat.size == 0 => return Ok(false),
-            Work::HandedOver => return Ok(self.has_new_mtime(obj, self.last_write(self.view.xid(), obj.id())?)),
+            Work::HandedOver => return Ok(self.has_new_mtime(obj, self.last_write(self.tree.view.xid(), obj.id())?)),
             Work::Written(old) if is_touched && stat.mtime == old => return Ok(false),
             _ => self.seal(own, obj.id())?,
         };
@@ -202,17 +218,10 @@ impl Tree<'_> {
             return Ok(if is_touched { self.has_new_mtime(obj, own.last_active) } else { is_late });
         };
         if (stat.size, stat.mtime) != (sealed.size, sealed.mtime)
-            || work == Work::Made && self.attributes(obj)? != sealed
+            || work == Work::Made && self.tree.attributes(obj)? != sealed
         {
             return Ok(true);
         }
-        hash.map_or(Ok(stat.ctime > ctime), |hash| Ok(self.hash(obj)? != hash))
-    }
-
-    /// Of the contents of a file that has at most [`MAX_HASHED`] bytes.
-    pub(crate) fn hash(&self, obj: &Obj) -> Result<u128> {
-        let mut bytes = vec![0; obj.stat.size as usize];
-        let len = self.insist(&[obj], || Ok(obj.node.open(false)?))?.read_at(&mut bytes, 0)?;
-        Ok(twox_hash::XxHash3_128::oneshot(&bytes[..len]))
+        hash.map_or(Ok(stat.ctime > ctime), |hash| Ok(self.tree.hash(obj)? != hash))
     }
 }

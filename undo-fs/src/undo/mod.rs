@@ -1,23 +1,48 @@
-//! Restoring a key to its image, from whatever state the disk is in.
+//! Undo: putting back what a transaction changed, and deleting its stash once it has ended.
+//!
+//! The engine hands over one key and its before-image at a time. A restore does not reverse a change; it looks at the
+//! disk, and makes the key hold the image. So it is right whichever changes survived a crash, and right when repeated.
+//!
+//! | to undo | see |
+//! |---|---|
+//! | a rename, link, create or removal | [`slot`] |
+//! | a write, or a change of attributes | [`content`] |
+//!
+//! Undo never destroys what another program has done. [`edits`] notices its edits, [`copy`] and [`rescue`] keep them,
+//! and [`purge`] deletes only what is the transaction's own.
 
 mod content;
 mod copy;
 mod edits;
 mod purge;
 mod rescue;
+mod reserve;
 mod slot;
 
 use undo_txn::Undo;
 
 use crate::Result;
-use crate::dirty::Dirty;
-use crate::image::{BlockImage, HoleImage, Image};
-use crate::key::{BLOCK, Key};
-use crate::tree::{Tree, decode_key};
+use crate::format::image::{BlockImage, HoleImage, Image};
+use crate::format::key::decode_key;
+use crate::format::key::{BLOCK, Key};
+use crate::namespace::tree::Tree;
+use crate::write::dirty::Dirty;
 pub(crate) use copy::{Copies, SharedRescue};
-pub(crate) use edits::{CLOCK_LAG, GRACE, MAX_HASHED};
+pub(crate) use edits::{CLOCK_LAG, Edits, GRACE, MAX_HASHED};
+pub(crate) use purge::purge;
+pub(crate) use reserve::SpaceReserve;
 
-impl Tree<'_> {
+/// Restores the keys of the transaction whose view `tree` has.
+#[derive(Clone, Copy)]
+pub(crate) struct Restorer<'a> {
+    pub(crate) tree: &'a Tree<'a>,
+}
+
+impl Restorer<'_> {
+    fn edits(&self) -> Edits<'_> {
+        Edits { tree: self.tree }
+    }
+
     pub(crate) fn restore(&self, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         let key = decode_key(&undo.key)?;
         let restored = match key {
@@ -29,7 +54,7 @@ impl Tree<'_> {
             Key::Hole(id, end) => self.restore_range(id, HoleImage::decode(&undo.image)?.0..end, None, undo, dirty),
             _ => return Ok(()),
         };
-        self.files.direct_readers.note_undone(undo.xid, key);
+        self.tree.files.direct_readers.note_undone(undo.xid, key);
         restored.map_err(|error| error.at(self.path_for(key, undo)))
     }
 }

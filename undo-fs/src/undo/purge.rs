@@ -10,12 +10,13 @@ use std::path::PathBuf;
 use rustix::io::Errno;
 use undo_txn::Phase;
 
-use crate::dirty::Dirty;
+use super::Edits;
 use crate::error::unless;
-use crate::key::Role;
-use crate::object::{Obj, path_of};
-use crate::stash::Bin;
-use crate::tree::Tree;
+use crate::format::key::Role;
+use crate::namespace::object::{Obj, path_of};
+use crate::namespace::stash::Bin;
+use crate::namespace::tree::Tree;
+use crate::write::dirty::Dirty;
 use crate::{Error, RenameFlag, Result};
 
 /// A directory that lies deeper than this is moved to the top first, which bounds both the stack and the descriptors.
@@ -42,20 +43,18 @@ struct Purge<'a> {
     go_on: &'a dyn Fn() -> bool,
 }
 
-impl Tree<'_> {
-    /// Deletes the shelf of this view's transaction. Returns whether it finished.
-    pub(crate) fn purge(&self, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
-        let (stash, xid) = (&self.files.stash, self.view.xid());
-        self.files.touch(dirty, [&stash.top]);
-        let Some(shelf) = stash.take_shelf(xid)? else { return Ok(true) };
-        let is_undone = self.view.transaction(xid).is_none_or(|txn| txn.phase != Phase::Committed);
-        // Each level has two descriptors open. Three levels reach the entries of a directory in a bin.
-        let max_depth = (self.files.disk.handle_budget() / 4).clamp(3, MAX_DEPTH);
-        let mut purge = Purge { tree: self, shelf: shelf.clone(), is_undone, max_depth, dirty, go_on };
-        let purged = purge.directory(&stash.top, &shelf.0, Rule::Stashed, 0);
-        stash.forget_shelves();
-        purged.map_err(|error| error.at(shelf.0.trail.path()))
-    }
+/// Deletes the shelf of the transaction whose view `tree` has. Returns whether it finished.
+pub(crate) fn purge(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
+    let (stash, xid) = (&tree.files.stash, tree.view.xid());
+    tree.files.touch(dirty, [&stash.top]);
+    let Some(shelf) = stash.take_shelf(xid)? else { return Ok(true) };
+    let is_undone = tree.view.transaction(xid).is_none_or(|txn| txn.phase != Phase::Committed);
+    // Each level has two descriptors open. Three levels reach the entries of a directory in a bin.
+    let max_depth = (tree.files.disk.handle_budget() / 4).clamp(3, MAX_DEPTH);
+    let mut purge = Purge { tree, shelf: shelf.clone(), is_undone, max_depth, dirty, go_on };
+    let purged = purge.directory(&stash.top, &shelf.0, Rule::Stashed, 0);
+    stash.forget_shelves();
+    purged.map_err(|error| error.at(shelf.0.trail.path()))
 }
 
 /// A mount, or something that this user may not delete.
@@ -103,7 +102,7 @@ impl Purge<'_> {
             Rule::All => self.directory(dir, &obj, Rule::All, depth),
             Rule::OnlyMade if self.is_own(&obj)? => self.delete(dir, &obj, Rule::OnlyMade, depth),
             Rule::OnlyMade => {
-                let path = self.tree.logged_path(dir.id())?.join(path_of(name));
+                let path = self.tree.log.logged_path(dir.id())?.join(path_of(name));
                 self.rescue(dir, &obj, path, "another program's file")
             }
             Rule::Stashed if obj.is_dir() && self.tree.files.stash.is_bin(&obj) => {
@@ -113,7 +112,7 @@ impl Purge<'_> {
                 Err(error) if is_undeletable(&error) => self.rescue(
                     dir,
                     &obj,
-                    self.tree.logged_path(obj.id())?,
+                    self.tree.log.logged_path(obj.id())?,
                     &format!("what cannot be deleted ({error})"),
                 ),
                 finished => finished,
@@ -124,9 +123,9 @@ impl Purge<'_> {
     fn stashed(&mut self, bin: &Obj, obj: &Obj, depth: usize) -> Result<bool> {
         let (tree, id) = (self.tree, obj.id());
         if !self.is_undone {
-            let has = |role| tree.has_role(id, tree.view.xid(), role);
+            let has = |role| tree.log.has_role(id, tree.view.xid(), role);
             // A directory that was empty when it was stashed can gain entries from a program that is still in it.
-            let was_empty = (has(Role::Emptied)? || tree.has_made(id)?) && !has(Role::Whole)?;
+            let was_empty = (has(Role::Emptied)? || tree.log.has_made(id)?) && !has(Role::Whole)?;
             return self.directory(bin, obj, if was_empty { Rule::OnlyMade } else { Rule::All }, depth);
         } else if self.is_own(obj)? {
             return self.delete(bin, obj, Rule::OnlyMade, depth);
@@ -136,11 +135,12 @@ impl Purge<'_> {
         if !obj.is_dir() && obj.node.stat()?.nlink > 1 {
             return self.delete(bin, obj, Rule::OnlyMade, depth);
         }
-        self.rescue(bin, obj, tree.logged_path(id)?, "another program's file")
+        self.rescue(bin, obj, tree.log.logged_path(id)?, "another program's file")
     }
 
     fn is_own(&self, obj: &Obj) -> Result<bool> {
-        Ok(self.tree.has_made(obj.id())? && !(self.is_undone && self.tree.is_edited_in_stash(obj)?))
+        Ok(self.tree.log.has_made(obj.id())?
+            && !(self.is_undone && Edits { tree: self.tree }.is_edited_in_stash(obj)?))
     }
 
     fn delete(&mut self, dir: &Obj, obj: &Obj, rule: Rule, depth: usize) -> Result<bool> {

@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use undo_txn::{Undo, Xid};
 
-use crate::dirty::Dirty;
+use super::Restorer;
 use crate::error::unless;
 use crate::files::Files;
-use crate::image::{BlockImage, Image, ObjectImage, SlotImage};
-use crate::key::{Id, Key, Place};
-use crate::object::{Obj, bytes_of, path_of};
-use crate::stash::Bin;
-use crate::tree::{Tree, decode_key};
+use crate::format::image::{BlockImage, Image, ObjectImage, SlotImage};
+use crate::format::key::decode_key;
+use crate::format::key::{Id, Key, Place};
+use crate::namespace::object::{Obj, bytes_of, path_of};
+use crate::namespace::stash::Bin;
+use crate::write::dirty::Dirty;
 use crate::{RenameFlag, Result};
 
 const RESCUED: &[u8] = b"rescued";
@@ -93,19 +94,21 @@ impl Files {
     }
 }
 
-impl Tree<'_> {
+impl Restorer<'_> {
     /// Moves an entry that the transaction cannot show to be its own.
     pub(super) fn rescue_entry(&self, from: &Obj, obj: &Obj, dirty: &mut Dirty) -> Result<()> {
-        let path = self.logged_path(from.id())?.join(path_of(&obj.trail.name));
+        let path = self.tree.log.logged_path(from.id())?.join(path_of(&obj.trail.name));
         self.move_out(from, obj, &path, "another program's file", dirty)
     }
 
     fn move_out(&self, from: &Obj, obj: &Obj, path: &Path, why: &str, dirty: &mut Dirty) -> Result<()> {
-        let dir = self.files.rescue_dir(self.view.xid(), dirty)?;
-        self.files.touch_slot(dirty, from, &obj.trail.name);
+        let dir = self.tree.files.rescue_dir(self.tree.view.xid(), dirty)?;
+        self.tree.files.touch_slot(dirty, from, &obj.trail.name);
         let rename = |name: &[u8]| Ok(from.node.rename(&obj.trail.name, &*dir.node, name, RenameFlag::NoReplace)?);
         let lifted = &[from, obj][..1 + usize::from(obj.is_dir())];
-        self.files.keep(&dir, &flatten(path), obj.id(), why, |name| self.insist(lifted, || rename(name)))
+        self.tree.files.keep(&dir, &flatten(path), obj.id(), why, |name| {
+            self.tree.with_permissions_lifted(lifted, || rename(name))
+        })
     }
 
     /// Keeps an image that cannot be restored.
@@ -116,7 +119,7 @@ impl Tree<'_> {
         let (suffix, offset, bytes) = match key {
             Key::Slot(place) => {
                 if let Some(id) = SlotImage::decode(&undo.image)?.occupant
-                    && let Some((bin, obj)) = self.files.stash.fetch(undo.xid, id, Bin::find)?
+                    && let Some((bin, obj)) = self.tree.files.stash.fetch(undo.xid, id, Bin::find)?
                 {
                     return self.move_out(&bin, &obj, &path, "a file that cannot be put back", dirty);
                 }
@@ -132,7 +135,7 @@ impl Tree<'_> {
             return Ok(());
         }
         let (dir, name) =
-            (self.files.rescue_dir(undo.xid, dirty)?, [&flatten(&path)[..], b".~", suffix.as_bytes()].concat());
+            (self.tree.files.rescue_dir(undo.xid, dirty)?, [&flatten(&path)[..], b".~", suffix.as_bytes()].concat());
         let file = match dir.lookup(&name)? {
             Some(file) => Obj { node: file.node.open(true)?, ..file },
             None => {
@@ -142,17 +145,17 @@ impl Tree<'_> {
                 dir.entry(&name, node.clone(), node.stat()?)
             }
         };
-        self.files.touch_written(dirty, &file);
+        self.tree.files.touch_written(dirty, &file);
         Ok(file.node.write_at(&bytes, offset)?)
     }
 
     /// The best path that can be given for a key in a message.
     pub(super) fn path_for(&self, key: Key, undo: &Undo) -> PathBuf {
-        let of_place = |place: Place| Ok(self.logged_path(place.dir)?.join(path_of(place.name)));
+        let of_place = |place: Place| Ok(self.tree.log.logged_path(place.dir)?.join(path_of(place.name)));
         match key {
             Key::Slot(place) => of_place(place),
             Key::Object(_) => ObjectImage::decode(&undo.image).and_then(|image| of_place(image.place)),
-            Key::Block(id, _) | Key::Hole(id, _) => self.logged_path(id),
+            Key::Block(id, _) | Key::Hole(id, _) => self.tree.log.logged_path(id),
             _ => Ok(PathBuf::new()),
         }
         .unwrap_or_default()

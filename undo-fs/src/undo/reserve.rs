@@ -8,31 +8,39 @@ use undo_wal::storage::Storage;
 const NAME: &str = "ballast";
 
 #[derive(Debug)]
-pub(crate) struct Ballast {
+pub(crate) struct SpaceReserve {
     storage: Arc<dyn Storage>,
     size: u64,
-    is_held: Mutex<bool>,
+    space: Mutex<Space>,
 }
 
-impl Ballast {
-    pub(crate) fn new(storage: Arc<dyn Storage>, size: u64) -> Ballast {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Space {
+    Held,
+    Released,
+}
+
+impl SpaceReserve {
+    pub(crate) fn new(storage: Arc<dyn Storage>, size: u64) -> SpaceReserve {
         let is_held = storage.open(NAME).and_then(|file| file.size()).is_ok_and(|held| held >= size);
-        Ballast { storage, size, is_held: Mutex::new(is_held) }
+        SpaceReserve { storage, size, space: Mutex::new(if is_held { Space::Held } else { Space::Released }) }
     }
 
     /// Sets the space aside, unless `undo_is_pending`. On a full disk a later call tries again.
     pub(crate) fn replenish(&self, undo_is_pending: impl FnOnce() -> bool) {
-        let mut is_held = self.is_held.lock();
-        if !*is_held && !undo_is_pending() {
-            let made = self.storage.create(NAME, self.size);
-            *is_held = made.inspect_err(|error| tracing::debug!(%error, "no space can be set aside for undo")).is_ok();
+        let mut space = self.space.lock();
+        if *space == Space::Released && !undo_is_pending() {
+            match self.storage.create(NAME, self.size) {
+                Ok(_) => *space = Space::Held,
+                Err(error) => tracing::debug!(%error, "no space can be set aside for undo"),
+            }
         }
     }
 
     /// Returns whether it freed any.
     pub(crate) fn release(&self) -> bool {
-        let mut is_held = self.is_held.lock();
-        if !std::mem::take(&mut *is_held) {
+        let mut space = self.space.lock();
+        if std::mem::replace(&mut *space, Space::Released) == Space::Released {
             return false;
         }
         tracing::warn!("the disk is full: using the space that was set aside for undo");

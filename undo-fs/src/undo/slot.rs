@@ -1,17 +1,22 @@
-//! Restoring a name. It never restores a second one: what is in the way goes to the stash, and is fetched from
-//! there when its own slot's turn comes. Whatever no slot fetches, and the transaction did not make, the purge rescues.
+//! Restoring a name: this is where a rename, link, create or removal is undone.
+//!
+//! A slot's image says which object the name held. The restore finds that object, in the stash or wherever the
+//! transaction moved it, and moves it back. It never restores a second name: what is in the way goes to the stash, and
+//! is fetched from there when its own slot's turn comes. So a cycle of renames is undone one name at a time, in any
+//! order. Whatever no slot fetches, and the transaction did not make, the purge rescues.
 
 use rustix::io::Errno;
-use undo_txn::{Cause, Standing, Undo, Xid};
+use undo_txn::{Cause, Standing, Undo};
 
-use crate::dirty::Dirty;
+use super::Restorer;
 use crate::error::{errno, unless};
-use crate::image::{Image, SlotImage};
-use crate::key::{self, Id, Key, Place, Role};
-use crate::locations::{Handles, Location};
-use crate::object::Obj;
-use crate::stash::Bin;
-use crate::tree::Tree;
+use crate::format::image::{Image, SlotImage};
+use crate::format::key::{self, Id, Key, Place, Role};
+use crate::namespace::locations::{Handles, Location};
+use crate::namespace::object::Obj;
+use crate::namespace::stash::Bin;
+use crate::namespace::tree::{Permissions, Tree};
+use crate::write::dirty::Dirty;
 use crate::{FileType, RenameFlag, Result};
 
 /// Where a slot's rightful occupant can be had.
@@ -35,18 +40,18 @@ enum Origin {
     Foreign,
 }
 
-impl Tree<'_> {
+impl Restorer<'_> {
     pub(super) fn restore_slot(&self, place: Place, image: SlotImage, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
-        let Some(dir) = self.directory(place.dir)? else {
+        let Some(dir) = self.tree.directory(place.dir)? else {
             // Another program has moved or removed the directory, perhaps with the transaction's file still in it.
-            return if image.occupant.is_none() && self.has_made(place.dir)? {
+            return if image.occupant.is_none() && self.tree.log.has_made(place.dir)? {
                 Ok(())
             } else {
                 self.salvage(undo, dirty)
             };
         };
-        self.files.touch_slot(dirty, &dir, place.name);
-        let occupant = self.lookup(&dir, place.name)?;
+        self.tree.files.touch_slot(dirty, &dir, place.name);
+        let occupant = self.tree.lookup(&dir, place.name)?;
         if occupant.as_ref().map(Obj::id) == image.occupant {
             return Ok(());
         }
@@ -55,7 +60,7 @@ impl Tree<'_> {
         let occupant = occupant.map(|obj| self.origin(&obj, image, undo).map(|origin| (obj, origin))).transpose()?;
         if undo.cause() == Cause::Abort {
             let moved = source.iter().map(|(Source::Move(_, obj) | Source::Link(obj))| obj);
-            moved.chain(occupant.iter().map(|(obj, _)| obj)).try_for_each(|obj| self.keep_edit(obj, dirty))?;
+            moved.chain(occupant.iter().map(|(obj, _)| obj)).try_for_each(|obj| self.edits().keep_edit(obj, dirty))?;
         }
         match (&occupant, &source) {
             (None, _) => {}
@@ -64,15 +69,17 @@ impl Tree<'_> {
                 if undo.cause() == Cause::Abort
                     && !occupant.is_dir()
                     && !obj.is_dir()
-                    && self.files.stash.is_bin(from) =>
+                    && self.tree.files.stash.is_bin(from) =>
             {
                 return self.shift(from, obj, &dir, place.name, RenameFlag::Exchange, dirty);
             }
             // With nothing to put back, another program's file is in nobody's way, and a new one is the only version.
             (Some((_, Origin::Foreign)), _) if is_lost => {}
             (Some((occupant, Origin::Made)), _) if is_lost => self.rescue_entry(&dir, occupant, dirty)?,
-            (Some((occupant, Origin::Made | Origin::Moved)), _) => self.park(undo.xid, &dir, occupant, true, dirty)?,
-            (Some((occupant, Origin::Announced)), _) => self.insist(&[&dir], || {
+            (Some((occupant, Origin::Made | Origin::Moved)), _) => {
+                self.tree.stash(undo.xid, &dir, occupant, Permissions::Lifted, dirty)?
+            }
+            (Some((occupant, Origin::Announced)), _) => self.tree.with_permissions_lifted(&[&dir], || {
                 Ok(if occupant.is_dir() { dir.node.remove_dir(place.name) } else { dir.node.unlink(place.name) }?)
             })?,
             (Some((occupant, Origin::Foreign)), _) => self.rescue_entry(&dir, occupant, dirty)?,
@@ -89,8 +96,8 @@ impl Tree<'_> {
     fn fill(&self, source: Source, dir: &Obj, name: &[u8], dirty: &mut Dirty) -> Result<()> {
         match source {
             Source::Link(obj) => {
-                self.files.touch(dirty, [&obj]);
-                self.insist(&[dir], || Ok(dir.node.link(name, &*obj.node)?))
+                self.tree.files.touch(dirty, [&obj]);
+                self.tree.with_permissions_lifted(&[dir], || Ok(dir.node.link(name, &*obj.node)?))
             }
             Source::Move(from, obj) => match self.shift(&from, &obj, dir, name, RenameFlag::NoReplace, dirty) {
                 Err(error) if error.is(Errno::INVAL) && obj.is_dir() => {
@@ -103,26 +110,13 @@ impl Tree<'_> {
     }
 
     fn shift(&self, from: &Obj, obj: &Obj, to: &Obj, name: &[u8], flag: RenameFlag, dirty: &mut Dirty) -> Result<()> {
-        self.files.touch_slot(dirty, from, &obj.trail.name);
-        self.files.touch_slot(dirty, to, name);
+        self.tree.files.touch_slot(dirty, from, &obj.trail.name);
+        self.tree.files.touch_slot(dirty, to, name);
         let involved = [from, to, obj];
         let involved = &involved[..2 + usize::from(obj.is_dir())];
-        self.insist(involved, || Ok(from.node.rename(&obj.trail.name, &*to.node, name, flag)?))?;
-        self.files.locations.set(obj, Location::At(to.slot(name).into()));
-        Ok(())
-    }
-
-    /// Moves `obj` from `dir` to the stash. With `by_force`, whatever the mode of `dir`.
-    pub(crate) fn park(&self, xid: Xid, dir: &Obj, obj: &Obj, by_force: bool, dirty: &mut Dirty) -> Result<()> {
-        self.files.touch_slot(dirty, dir, &obj.trail.name);
-        let bin = self.files.bin_for(xid, obj.id(), dirty)?;
-        // A directory that changes its parent must be writable, though one that is removed need not be.
-        let lifted: Vec<&Obj> = [obj.is_dir().then_some(obj), by_force.then_some(dir)].into_iter().flatten().collect();
-        let rename = |name: &[u8]| Ok(dir.node.rename(&obj.trail.name, &*bin.0.node, name, RenameFlag::NoReplace)?);
-        self.insist(&lifted, || bin.add(obj.id(), rename).map(drop))?;
-        if obj.is_dir() {
-            self.files.locations.set(obj, Location::Stashed(xid));
-        }
+        self.tree
+            .with_permissions_lifted(involved, || Ok(from.node.rename(&obj.trail.name, &*to.node, name, flag)?))?;
+        self.tree.files.locations.set(obj, Location::At(to.slot(name).into()));
         Ok(())
     }
 
@@ -130,42 +124,42 @@ impl Tree<'_> {
     fn source_of(&self, id: Id, moves_to: Option<Place>, undo: &Undo) -> Result<Option<Source>> {
         let mut found = match moves_to {
             // Going back to a savepoint retraces each step.
-            Some(place) if undo.cause() == Cause::Savepoint => self.held_at(id, place)?,
+            Some(place) if undo.cause() == Cause::Savepoint => self.tree.held_at(id, place)?,
             Some(place) => self.spare_at(id, place)?,
             None => None,
         };
         if found.is_none() {
-            found = self.files.stash.fetch(undo.xid, id, Bin::find)?;
+            found = self.tree.files.stash.fetch(undo.xid, id, Bin::find)?;
         }
         if found.is_none() && undo.cause() == Cause::Abort {
             found = self.find_spare(id)?;
         }
         if found.is_none() {
-            found = self.files.stash.fetch(undo.xid, id, Bin::search)?;
+            found = self.tree.files.stash.fetch(undo.xid, id, Bin::search)?;
         }
         Ok(match found {
             Some((dir, obj)) => Some(Source::Move(dir, obj)),
-            None => self.locate(id)?.filter(|obj| !obj.is_dir()).map(Source::Link),
+            None => self.tree.locate(id)?.filter(|obj| !obj.is_dir()).map(Source::Link),
         })
     }
 
     /// An object can have several links. A slot gives one up only if it is yet to be restored to something else.
     fn spare_at(&self, id: Id, place: Place) -> Result<Option<(Obj, Obj)>> {
-        let is_spare = self.first_occupant(place)?.is_some_and(|first| first != Some(id));
-        if is_spare { self.held_at(id, place) } else { Ok(None) }
+        let is_spare = self.tree.log.first_occupant(place)?.is_some_and(|first| first != Some(id));
+        if is_spare { self.tree.held_at(id, place) } else { Ok(None) }
     }
 
     /// Looks for a spare link wherever the transaction has moved the object. Undo makes no place spare that was not,
     /// so the search for a file's next link goes on where the last one ended.
     fn find_spare(&self, id: Id) -> Result<Option<(Obj, Obj)>> {
-        let (xid, cursors) = (self.view.xid(), &self.files.spare_cursors);
+        let (xid, cursors) = (self.tree.view.xid(), &self.tree.files.spare_cursors);
         let from = cursors.lock().get(&(xid, id)).cloned().unwrap_or_else(|| key::arrivals_by(id, xid));
-        self.find_key(
-            &key::notes_from(id, xid),
+        self.tree.log.find_key(
+            &key::intentions_from(id, xid),
             &from,
             |_| true,
             |key, _| match key {
-                Key::Arrival { place, .. } | Key::Note { role: Role::Moved, place, .. } => {
+                Key::Arrival { place, .. } | Key::Intention { role: Role::Moved, place, .. } => {
                     let found = self.spare_at(id, place)?;
                     if found.as_ref().is_some_and(|(_, obj)| !obj.is_dir() && obj.stat.nlink > 1) {
                         cursors.lock().put((xid, id), key.encode());
@@ -178,12 +172,15 @@ impl Tree<'_> {
     }
 
     fn origin(&self, obj: &Obj, image: SlotImage, undo: &Undo) -> Result<Origin> {
-        let is_retrace = undo.cause() == Cause::Savepoint;
-        if self.has_made(obj.id())? {
-            return Ok(if !is_retrace && self.is_edited(obj)? { Origin::Foreign } else { Origin::Made });
+        let is_to_savepoint = undo.cause() == Cause::Savepoint;
+        if self.tree.log.has_made(obj.id())? {
+            return Ok(if !is_to_savepoint && self.edits().is_edited(obj)? { Origin::Foreign } else { Origin::Made });
         }
-        let is_moved =
-            if is_retrace { image.receives == Some(obj.id()) } else { self.has_role(obj.id(), undo.xid, Role::Moved)? };
+        let is_moved = if is_to_savepoint {
+            image.receives == Some(obj.id())
+        } else {
+            self.tree.log.has_role(obj.id(), undo.xid, Role::Moved)?
+        };
         Ok(if is_moved {
             Origin::Moved
         } else if self.is_announced(obj)? {
@@ -195,19 +192,20 @@ impl Tree<'_> {
 
     fn is_announced(&self, obj: &Obj) -> Result<bool> {
         let target = (obj.stat.kind == FileType::Symlink).then(|| obj.node.target()).transpose()?;
-        let (expected, xid, place) = (Id::intended(target.as_deref()), self.view.xid(), obj.trail.place());
-        let intent = |id| Key::Note { id, xid, role: Role::Intended, place };
-        let is_intended = match self.logged_image(intent(Id::intended(None)))? {
+        let (expected, xid, place) = (Id::announced(target.as_deref()), self.tree.view.xid(), obj.trail.place());
+        let announcement = |id| Key::Intention { id, xid, role: Role::Announced, place };
+        let is_announced = match self.tree.log.logged_image(announcement(Id::announced(None)))? {
             Some(image) => Id::decode(&image)? == expected,
             // Format 1 has it in the key.
-            None => self.view.owner(&intent(expected).encode())?.is_some(),
+            None => self.tree.view.owner(&announcement(expected).encode())?.is_some(),
         };
-        Ok(is_intended
-            && self.is_born_in_time(obj)?
+        Ok(is_announced
+            && self.edits().is_born_in_time(obj)?
             && match obj.stat.kind {
                 FileType::File => obj.stat.size == 0,
                 FileType::Dir => {
-                    unless(Errno::ACCESS, self.insist(&[obj], || obj.all_names(|_| Ok(false))))? == Some(true)
+                    unless(Errno::ACCESS, self.tree.with_permissions_lifted(&[obj], || obj.all_names(|_| Ok(false))))?
+                        == Some(true)
                 }
                 FileType::Symlink | FileType::Other => true,
             })
@@ -217,14 +215,16 @@ impl Tree<'_> {
     fn untangle(&self, inner: Id, outer: Id, dirty: &mut Dirty) -> Result<()> {
         // The trail of a handle that has been kept may be that of an earlier time.
         let handles = Handles::new(0);
-        let Some(inner) = Tree::with_handles(self.view, &handles).directory(inner)? else { return errno(Errno::INVAL) };
+        let Some(inner) = Tree::with_handles(self.tree.view, &handles).directory(inner)? else {
+            return errno(Errno::INVAL);
+        };
         for step in inner.trail.ancestry().take_while(|step| step.id != outer) {
-            let owner = self.view.owner(&Key::Slot(step.place()).encode())?;
+            let owner = self.tree.view.owner(&Key::Slot(step.place()).encode())?;
             if let Some(owner) = owner.filter(|owner| owner.standing == Standing::Aborted && owner.has_changed_it())
-                && SlotImage::decode(&self.view.image(&owner)?)?.occupant != Some(step.id)
-                && let Some((dir, obj)) = self.held_at(step.id, step.place())?
+                && SlotImage::decode(&self.tree.view.image(&owner)?)?.occupant != Some(step.id)
+                && let Some((dir, obj)) = self.tree.held_at(step.id, step.place())?
             {
-                return self.park(owner.xid, &dir, &obj, true, dirty);
+                return self.tree.stash(owner.xid, &dir, &obj, Permissions::Lifted, dirty);
             }
         }
         errno(Errno::INVAL)

@@ -5,17 +5,18 @@ use undo_txn::{Phase, Xid};
 
 use super::planner::Planner;
 use super::step::{Change, Step};
-use crate::attributes::{Attributes, Touched};
 use crate::error::errno;
-use crate::image::{Image, ObjectImage, State};
-use crate::key::{Key, Role};
-use crate::object::Obj;
-use crate::op::Extent;
-use crate::walk::{Guide, Target};
+use crate::external::Extent;
+use crate::format::attributes::{Attributes, Touched};
+use crate::format::image::{Image, ObjectImage, State};
+use crate::format::key::{Key, Role};
+use crate::namespace::object::Obj;
+use crate::namespace::walk::{Guide, Target};
+use crate::undo::Edits;
 use crate::{FileType, Result};
 
 impl Planner<'_> {
-    pub(super) fn alter<'o>(&self, target: Target, change: Change<'o>) -> Result<Option<Step<'o>>> {
+    pub(crate) fn alter<'o>(&self, target: Target, change: Change<'o>) -> Result<Option<Step<'o>>> {
         let obj = target.existing()?;
         let extents = match change {
             Change::Mode(_) if obj.stat.kind == FileType::Symlink => return errno(Errno::LOOP),
@@ -36,7 +37,7 @@ impl Planner<'_> {
     }
 
     /// Readies `obj` for a change of `extents`. Returns whether it is fresh, so that its contents need no images.
-    pub(super) fn save_metadata(&self, obj: &Obj, extents: &[Extent]) -> Result<bool> {
+    pub(crate) fn save_metadata(&self, obj: &Obj, extents: &[Extent]) -> Result<bool> {
         let (is_written, is_dated) = (extents == [Extent::Content], extents == [Extent::Time]);
         if obj.is_dir() && !is_dated {
             self.outwait_users(obj)?;
@@ -50,9 +51,9 @@ impl Planner<'_> {
         }
         let takes_over = (is_written || is_dated) && self.take_over(obj)?;
         let is_fresh = is_made && own.is_some_and(|own| self.plan.is_since_savepoint(&own));
-        // The note comes first: a crash must not leave an image of the size without it.
+        // The intention lock comes first: a crash must not leave an image of the size without it.
         if is_written && !is_fresh || takes_over {
-            self.note(obj.id(), if is_written { Role::Written } else { Role::Dated }, obj.trail.place())?;
+            self.lock_intention(obj.id(), if is_written { Role::Written } else { Role::Dated }, obj.trail.place())?;
         }
         if !is_fresh {
             self.save_attributes(obj, first, Touched::by(extents, &obj.stat))?;
@@ -97,12 +98,13 @@ impl Planner<'_> {
     }
 
     /// The aborted transactions that have written to a file, and may have blocks of it still to restore.
-    pub(super) fn aborted_writers(&self, obj: &Obj) -> Result<Vec<Xid>> {
+    pub(crate) fn aborted_writers(&self, obj: &Obj) -> Result<Vec<Xid>> {
         let mut writers = Vec::new();
-        for noter in if self.plan.has_aborted() { self.tree.noters(obj.id())? } else { Vec::new() } {
-            let is_aborted = self.plan.transaction(noter.xid).is_some_and(|txn| txn.phase == Phase::Aborted);
-            writers
-                .extend((is_aborted && self.tree.has_role(obj.id(), noter.xid, Role::Written)?).then_some(noter.xid));
+        for locker in if self.plan.has_aborted() { self.tree.log.lockers(obj.id())? } else { Vec::new() } {
+            let is_aborted = self.plan.transaction(locker.xid).is_some_and(|txn| txn.phase == Phase::Aborted);
+            writers.extend(
+                (is_aborted && self.tree.log.has_role(obj.id(), locker.xid, Role::Written)?).then_some(locker.xid),
+            );
         }
         Ok(writers)
     }
@@ -114,7 +116,7 @@ impl Planner<'_> {
     fn take_over(&self, obj: &Obj) -> Result<bool> {
         let writers = self.aborted_writers(obj)?;
         for &xid in &writers {
-            if self.tree.is_edited_since_handover(xid, obj)? {
+            if (Edits { tree: &self.tree }).is_edited_since_handover(xid, obj)? {
                 self.access_contents(obj, 0..u64::MAX)?;
             }
             self.plan.defer_purge_until(xid)?;

@@ -6,17 +6,15 @@ use undo_txn::{Owner, Standing};
 
 use super::planner::{Cursor, Planner};
 use super::step::Step;
+use crate::Result;
 use crate::disk::Handle;
-use crate::image::{BlockImage, HoleImage, Image};
-use crate::key::{self, BLOCK, Key, Role};
-use crate::object::Obj;
-use crate::op::Extent;
-use crate::{FileType, Result};
+use crate::external::Extent;
+use crate::format::image::{BlockImage, Image};
+use crate::format::key::{self, BLOCK, Key, Role};
+use crate::namespace::object::Obj;
 
 /// How much of a file one batch takes on.
-const CHUNK: u64 = 256 << 10;
-/// Where the hole ends that follows every file. The transaction may have cut off a part in which it is yet to write.
-const END: u64 = i64::MAX as u64 / BLOCK * BLOCK;
+pub(crate) const CHUNK: u64 = 256 << 10;
 
 fn blocks(range: Range<u64>) -> impl Iterator<Item = u64> {
     (range.start / BLOCK * BLOCK..if range.is_empty() { 0 } else { range.end }).step_by(BLOCK as usize)
@@ -28,7 +26,7 @@ fn all(claims: impl Iterator<Item = Result<Option<Owner>>>) -> Result<()> {
 }
 
 impl Planner<'_> {
-    pub(super) fn write<'o>(
+    pub(crate) fn write<'o>(
         &self,
         obj: &Obj,
         data: &'o [u8],
@@ -54,7 +52,7 @@ impl Planner<'_> {
     }
 
     /// Logs only the blocks that hold data, so a sparse file costs what it stores.
-    pub(super) fn truncate<'o>(&self, obj: &Obj, length: u64, cursor: &mut Cursor) -> Result<Option<Step<'o>>> {
+    pub(crate) fn truncate<'o>(&self, obj: &Obj, length: u64, cursor: &mut Cursor) -> Result<Option<Step<'o>>> {
         self.access(Key::Object(obj.id()))?;
         if cursor.done == 0 {
             self.access_contents(obj, length.min(obj.stat.size)..length.max(obj.stat.size))?;
@@ -73,46 +71,17 @@ impl Planner<'_> {
         Ok(Some(Step::SetLen(file, length)))
     }
 
-    pub(super) fn expose<'o>(&self, obj: &Obj, extent: &Extent, cursor: &mut Cursor) -> Result<Option<Step<'o>>> {
-        let is_content = *extent == Extent::Content && obj.stat.kind == FileType::File;
-        let extent = if *extent == Extent::Content && !is_content { &Extent::Time } else { extent };
-        if is_content && cursor.done == 0 {
-            self.access(Key::Object(obj.id()))?;
-            self.access_contents(obj, 0..u64::MAX)?;
-        }
-        let is_fresh = self.save_metadata(obj, std::slice::from_ref(extent))?;
-        if !is_content || is_fresh {
-            return Ok(Some(Step::Allow { obj: obj.clone(), name: None, needs_flush: !is_fresh }));
-        }
-        let reader = self.reader(obj)?;
-        let note = Key::Note { id: obj.id(), xid: self.plan.xid(), role: Role::Exposed, place: obj.trail.place() };
-        let own = self.access(note)?;
-        if !own.is_some_and(|own| self.plan.is_since_savepoint(&own)) {
-            let is_exposed = self.is_exposed(obj)?;
-            // After the first time, only a savepoint needs the contents again.
-            if !is_exposed || self.plan.has_savepoint() {
-                cursor.done = self.save_part(obj, &reader, cursor.done, is_exposed)?;
-                cursor.has_more = cursor.done < END;
-            }
-            if cursor.has_more {
-                return Ok(None);
-            }
-            self.plan.lock(&note.encode())?;
-        }
-        Ok(Some(Step::Allow { obj: Obj { node: reader, ..obj.clone() }, name: None, needs_flush: true }))
-    }
-
     /// Whether all that the file held is logged, so that what it holds now may be another process's writes.
-    fn is_exposed(&self, obj: &Obj) -> Result<bool> {
-        Ok(self.undone.is_some() && self.tree.has_role(obj.id(), self.plan.xid(), Role::Exposed)?)
+    pub(crate) fn is_exposed(&self, obj: &Obj) -> Result<bool> {
+        Ok(self.undone.is_some() && self.tree.log.has_role(obj.id(), self.plan.xid(), Role::Exposed)?)
     }
 
-    fn reader(&self, obj: &Obj) -> Result<Handle> {
-        self.tree.insist(&[obj], || Ok(obj.node.open(false)?))
+    pub(crate) fn reader(&self, obj: &Obj) -> Result<Handle> {
+        self.tree.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))
     }
 
     /// Has what an aborted transaction changed in `range` restored, without a look at each block.
-    pub(super) fn access_contents(&self, obj: &Obj, range: Range<u64>) -> Result<()> {
+    pub(crate) fn access_contents(&self, obj: &Obj, range: Range<u64>) -> Result<()> {
         const AT_ONCE: usize = 1024;
         let Some(first) = blocks(range.clone()).next() else { return Ok(()) };
         if self.aborted_writers(obj)?.is_empty() {
@@ -122,47 +91,12 @@ impl Planner<'_> {
         let (from, end) = (Key::Block(obj.id(), first).encode(), Key::Block(obj.id(), range.end).encode());
         let blocks = self.plan.scan(&key::blocks_of(obj.id()), &from, AT_ONCE, is_aborted)?;
         let blocks = blocks.into_iter().map(|(key, _)| key).filter(|key| key[..] < end[..]);
-        let holes = self.tree.holes(obj.id(), first..range.end, AT_ONCE, is_aborted)?.into_iter().map(|(_, key)| key);
+        let holes =
+            self.tree.log.holes(obj.id(), first..range.end, AT_ONCE, is_aborted)?.into_iter().map(|(_, key)| key);
         all(blocks.chain(holes).map(|key| self.plan.access(&key)))
     }
 
-    /// Logs a batch's worth of the file from `offset`: each block of data, and each hole as one. Returns where it ends.
-    ///
-    /// No first image of a hole covers one of a block that has other contents, so they can be restored in any order.
-    fn save_part(&self, obj: &Obj, reader: &Handle, mut offset: u64, is_exposed: bool) -> Result<u64> {
-        let (id, is_own) = (obj.id(), |owner: &Owner| owner.xid == self.plan.xid());
-        let start = self.plan.logged_bytes();
-        for _ in 0..CHUNK / BLOCK {
-            if offset >= END || self.plan.logged_bytes() - start >= CHUNK {
-                break;
-            }
-            let data = reader.next_data(offset)?.map_or(END, |data| data / BLOCK * BLOCK);
-            if data == offset {
-                let end = reader.next_hole(offset)?.max(offset + 1).next_multiple_of(BLOCK).min(offset + CHUNK);
-                self.save_blocks(obj, reader, offset..end, is_exposed)?;
-                offset = end;
-                continue;
-            }
-            let hole = Key::Hole(id, data).encode();
-            self.plan.save_for_savepoint(&hole, || Ok(HoleImage(offset).encode()))?;
-            let mut end = data;
-            if let Some((logged, _)) = self.tree.holes(id, offset..offset + 1, 1, is_own)?.pop() {
-                end = end.min(logged.end);
-            } else if !is_exposed {
-                let next = self.plan.scan(&key::blocks_of(id), &Key::Block(id, offset).encode(), 1, is_own)?.pop();
-                if let Some(Key::Block(_, block)) = next.as_ref().and_then(|(key, _)| Key::decode(key)) {
-                    end = end.min(block);
-                }
-                if end > offset {
-                    self.plan.save_step(&Key::Hole(id, end).encode(), HoleImage(offset).encode())?;
-                }
-            }
-            offset = end.max(offset + BLOCK);
-        }
-        Ok(offset)
-    }
-
-    fn save_blocks(&self, obj: &Obj, reader: &Handle, range: Range<u64>, is_exposed: bool) -> Result<()> {
+    pub(crate) fn save_blocks(&self, obj: &Obj, reader: &Handle, range: Range<u64>, is_exposed: bool) -> Result<()> {
         let mut buffer = [0; BLOCK as usize];
         blocks(range).try_for_each(|block| {
             let image = || {

@@ -1,4 +1,10 @@
 //! Forcing changes to the disk.
+//!
+//! There is no redo log, so a commit must first make its changes durable, and so must each slice of a revert. Whoever
+//! changes an object lists it in a [`Dirty`]. A few objects are synced one by one, and more with one `syncfs`.
+//!
+//! The kernel reports a lost write once, to whoever syncs first. So the store counts failed syncs, and a sync fails if
+//! any other has since its changes began.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -7,8 +13,8 @@ use foldhash::HashSet;
 use parking_lot::Mutex;
 
 use crate::disk::{Disk, Handle};
-use crate::key::Id;
-use crate::object::Obj;
+use crate::format::key::Id;
+use crate::namespace::object::Obj;
 use crate::undo::SharedRescue;
 use crate::{FileType, Result};
 
@@ -169,7 +175,7 @@ mod tests {
 
     #[test]
     fn a_sync_learns_of_a_failure_that_another_has_yet_to_count() {
-        let (syncer, [shared, apart]) = (&Syncer::default(), [b"a", b"b"].map(|name| Id::intended(Some(name))));
+        let (syncer, [shared, apart]) = (&Syncer::default(), [b"a", b"b"].map(|name| Id::announced(Some(name))));
         let ((began, has_begun), (synced, has_synced)) = (mpsc::channel(), mpsc::channel());
         let fail_late = move || {
             began.send(()).unwrap();

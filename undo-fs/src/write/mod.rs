@@ -1,33 +1,60 @@
-//! Turning operations into changes: a batch is logged, flushed once, and then applied.
+//! Turning operations into changes on the disk.
+//!
+//! Operations go in batches, and each batch in two steps. The [`planner`] resolves paths, takes locks and logs
+//! before-images, and changes nothing. Then the log is flushed, once for the whole batch, and only then does each
+//! [`step`] make its system calls. So whatever a crash leaves, the log can undo it.
 //!
 //! A batch ends where an operation needs the result of an earlier one, or at its budget.
 
 mod attributes;
-mod content;
-mod names;
+pub(crate) mod content;
+pub(crate) mod dirty;
+pub(crate) mod names;
 mod parents;
-mod planner;
+pub(crate) mod planner;
 mod seal;
-mod step;
-mod unflushed;
+pub(crate) mod step;
 
 use std::io::Read;
 
 use undo_txn::{Plan, ResourceManager, Transaction};
 
-use crate::direct_readers::Undone;
-use crate::dirty::{self, Dirty};
+use crate::external::direct_readers::Undone;
+use crate::external::unflushed::Unflushed;
 use crate::files::Files;
-use crate::tree::Tree;
+use crate::namespace::tree::Tree;
 use crate::{Error, Op, Result};
+use dirty::Dirty;
 pub(crate) use parents::Parents;
-use planner::{Cursor, Planner};
+use planner::{Cursor, Planned, Planner};
 pub(crate) use seal::{seal, sync_each_file};
-use step::Step;
-pub(crate) use unflushed::Unflushed;
+use step::{Failed, Step};
 
 const MAX_OPS: usize = 512;
 const MAX_LOGGED: u64 = 256 << 10;
+
+/// An operation of the API, or a request for another process.
+pub(crate) trait Plannable {
+    /// Whether an error that has changed nothing leaves the transaction working, as a failed system call would.
+    const IS_EXTERNAL: bool;
+
+    fn plan<'o>(&'o self, planner: &Planner, cursor: &mut Cursor) -> Planned<'o>;
+
+    /// Adds to `cause` what it happened to. `index` is its place in the batch.
+    fn blame(&self, index: usize, cause: Error) -> Error;
+}
+
+impl Plannable for Op {
+    const IS_EXTERNAL: bool = false;
+
+    fn plan<'o>(&'o self, planner: &Planner, cursor: &mut Cursor) -> Planned<'o> {
+        self.check_paths().and_then(|()| planner.plan(self, cursor))
+    }
+
+    fn blame(&self, index: usize, cause: Error) -> Error {
+        self.blame(index, cause)
+    }
+}
 
 /// An error, and the operation that it belongs to.
 struct Fault(usize, Error);
@@ -37,13 +64,11 @@ pub(crate) struct Driver<'a> {
     pub(crate) txn: &'a mut Transaction<Files>,
     /// What the only operation, a `put`, takes its data from.
     pub(crate) source: Option<&'a mut dyn Read>,
-    /// An error that has changed nothing leaves the transaction working.
-    pub(crate) is_lenient: bool,
     pub(crate) unflushed: &'a mut Unflushed,
-    /// What lenient calls have resolved. They come one operation at a time, mostly in the same few directories.
+    /// What external requests have resolved. They come one operation at a time, mostly in the same few directories.
     pub(crate) parents: &'a mut Parents,
-    /// What another program may change until the transaction ends, so that no earlier sync settles it.
-    pub(crate) lent: &'a mut Dirty,
+    /// What another program may change until the transaction ends, so that only its last sync covers it.
+    pub(crate) exposed: &'a mut Dirty,
     /// For a transaction that reads the directory directly.
     pub(crate) undone: Option<&'a Undone>,
     /// How many syncs had failed when the transaction began. A later failure may have been a lost write of its own.
@@ -59,13 +84,13 @@ struct Batch<'a> {
 }
 
 impl Driver<'_> {
-    pub(crate) fn run(mut self, ops: &[Op]) -> Result<()> {
+    pub(crate) fn run<P: Plannable>(mut self, ops: &[P]) -> Result<()> {
         self.txn.check()?;
         let mut cursor = Cursor::default();
         while cursor.index < ops.len() {
             cursor = self.run_batch(ops, cursor).map_err(|Fault(index, cause)| {
                 let error = ops[index].blame(index, cause);
-                if !self.is_lenient || error.kind() == crate::ErrorKind::Conflict {
+                if !P::IS_EXTERNAL || error.kind() == crate::ErrorKind::Conflict {
                     self.txn.fail(&error);
                 }
                 error
@@ -74,17 +99,16 @@ impl Driver<'_> {
         Ok(())
     }
 
-    fn run_batch(&mut self, ops: &[Op], from: Cursor) -> Result<Cursor, Fault> {
+    fn run_batch<P: Plannable>(&mut self, ops: &[P], from: Cursor) -> Result<Cursor, Fault> {
         let first = |error| Fault(from.index, error);
-        let mut parents = Some(std::mem::take(self.parents)).filter(|_| self.is_lenient);
-        let is_lenient = self.is_lenient;
+        let mut parents = Some(std::mem::take(self.parents)).filter(|_| P::IS_EXTERNAL);
         let planned = self.txn.plan(|plan| {
             let mut planner = Planner::new(plan);
             (planner.parents, planner.undone) = (parents.take().unwrap_or_default().into(), self.undone);
-            plan_batch(&planner, ops, from, is_lenient)
+            plan_batch(&planner, ops, from)
         });
         let Batch { mut steps, next, refusal, parents } = planned.map_err(first)?;
-        if self.is_lenient {
+        if P::IS_EXTERNAL {
             *self.parents = parents;
             self.parents.shrink();
         }
@@ -97,11 +121,11 @@ impl Driver<'_> {
             step.fill(self.source.take()).map_err(|error| Fault(*index, error))?;
         }
         // What is adopted has been made already, just after this check of its announcement.
-        if !matches!(ops[from.index], Op::Adopt { .. }) {
+        if !matches!(steps[0].1, Step::Adopt(..)) {
             self.txn.resource().home.must_exist().inspect_err(|error| self.txn.fail(error)).map_err(first)?;
         }
-        let intents: Vec<_> = steps.iter().filter_map(|(_, step)| step.intent()).collect();
-        let (mut index, mut made, mut written) = (from.index, Vec::new(), None);
+        let announcements: Vec<_> = steps.iter().filter_map(|(_, step)| step.announcement()).collect();
+        let (mut index, mut made, mut written, mut refusal) = (from.index, Vec::new(), None, None);
         let mut needs_flush = steps.iter().any(|(_, step)| step.needs_flush());
         if needs_flush {
             self.unflushed.note_flush();
@@ -113,47 +137,54 @@ impl Driver<'_> {
             let tree = Tree::new(view);
             for (step_index, step) in steps {
                 index = step_index;
-                let mut has_begun = false;
                 let dirty =
-                    if matches!(step, Step::Allow { .. } | Step::Adopt(..)) { &mut *self.lent } else { &mut *dirty };
+                    if matches!(step, Step::Allow { .. } | Step::Adopt(..)) { &mut *self.exposed } else { &mut *dirty };
                 dirty.began_at(self.failed_syncs);
-                match step.apply(&tree, dirty, &mut has_begun) {
+                match step.apply(&tree, dirty) {
                     Ok(new) => made.extend(new),
-                    Err(error) if has_begun => return Err(error),
-                    Err(error) => return Ok(Err(error)),
+                    // An error from this closure fails the transaction.
+                    Err(Failed::Halfway(error)) => return Err(error),
+                    Err(Failed::Cleanly(error)) => {
+                        refusal = Some(error);
+                        return Ok(());
+                    }
                 }
             }
             written = dirty.is_crowded(&*tree.files.disk).then(|| dirty.take_written());
-            Ok(Ok(()))
+            Ok(())
         };
         let applied = if needs_flush { self.txn.apply(change) } else { self.txn.apply_unflushed(change) };
-        let logged = if intents.is_empty() || applied.is_err() {
+        let logged = if announcements.is_empty() || applied.is_err() {
             Ok(())
         } else {
             self.txn.plan(|plan| {
                 let planner = Planner::new(plan);
                 made.iter().try_for_each(|obj| planner.log_made(obj))?;
-                intents.iter().try_for_each(|place| planner.withdraw_intent(place.as_place()))
+                announcements.iter().try_for_each(|place| planner.withdraw_announcement(place.as_place()))
             })
         };
         let synced = written.map_or(Ok(()), |written| self.txn.resource().sync(written));
-        applied.flatten().and(logged).and(synced).map(|()| next).map_err(|error| Fault(index, error))
+        applied
+            .and(refusal.map_or(Ok(()), Err))
+            .and(logged)
+            .and(synced)
+            .map(|()| next)
+            .map_err(|error| Fault(index, error))
     }
 }
 
-fn plan_batch<'a>(planner: &Planner, ops: &'a [Op], from: Cursor, is_lenient: bool) -> Result<Batch<'a>> {
+fn plan_batch<'a>(planner: &Planner, ops: &'a [impl Plannable], from: Cursor) -> Result<Batch<'a>> {
     let mut batch = Batch { steps: Vec::new(), next: from, refusal: None, parents: Parents::default() };
     let (plan, disk): (&Plan<Files>, _) = (planner.plan, &*planner.tree.files.disk);
     let end = ops.len().min(from.index + MAX_OPS);
     while batch.next.index < end {
         let (index, mut cursor) = (batch.next.index, batch.next);
-        let checked = if is_lenient { Ok(()) } else { ops[index].check_paths() };
-        match checked.and_then(|()| planner.plan(&ops[index], &mut cursor)) {
+        match ops[index].plan(planner, &mut cursor) {
             Ok(step) => batch.steps.extend(step.map(|step| (index, step))),
             Err(again) if plan.is_blocked() && batch.next == from => {
                 // The keys that the next operations need are restored with the same sync.
                 for op in &ops[index + 1..end] {
-                    let _also_blocked = planner.plan(op, &mut Cursor::default());
+                    let _also_blocked = op.plan(planner, &mut Cursor::default());
                 }
                 return Err(again);
             }
@@ -171,7 +202,7 @@ fn plan_batch<'a>(planner: &Planner, ops: &'a [Op], from: Cursor, is_lenient: bo
             break;
         }
     }
-    // A blocked plan pins nothing.
+    // A blocked plan has locked no directory, so what it has resolved may not stay true.
     if !plan.is_blocked() {
         batch.parents = planner.parents.take();
     }

@@ -5,19 +5,17 @@ use std::path::Path;
 use rustix::io::Errno;
 use undo_txn::{Owner, Xid};
 
-use super::planner::{Cursor, Planner};
+use super::planner::{Cursor, Planned, Planner};
 use super::step::{NewFile, Step};
 use crate::error::errno;
-use crate::image::{Image, SlotImage};
-use crate::key::{self, Id, Key, Place, Role};
-use crate::object::Obj;
-use crate::tree::decode_key;
-use crate::walk::{Split, Target};
+use crate::format::image::{Image, SlotImage};
+use crate::format::key::decode_key;
+use crate::format::key::{self, Id, Key, Place, Role};
+use crate::namespace::object::Obj;
+use crate::namespace::walk::Target;
 use crate::{FileType, RenameFlag, Result};
 
-type Planned<'o> = Result<Option<Step<'o>>>;
-
-fn free(target: Target, is_for_dir: bool) -> Result<Target> {
+pub(crate) fn free(target: Target, is_for_dir: bool) -> Result<Target> {
     match target.reached()? {
         Target { found: Some(_), .. } => errno(Errno::EXIST),
         Target { must_be_dir: true, .. } if !is_for_dir => errno(Errno::NOENT),
@@ -44,7 +42,7 @@ impl Planner<'_> {
                 self.plan.lock(&Key::Sought { id: dir.id, xid, by }.encode())?;
             }
         }
-        self.note(id, Role::Moved, obj.trail.place())?;
+        self.lock_intention(id, Role::Moved, obj.trail.place())?;
         let arrival = |to: &Target| {
             self.plan.lock(&Key::Arrival { id, xid, sequence: self.plan.sequence(), place: to.place() }.encode())
         };
@@ -74,7 +72,7 @@ impl Planner<'_> {
         Ok(seekers)
     }
 
-    pub(super) fn create<'o>(&self, target: Target, data: &'o [u8], mode: Option<u32>, replaces: bool) -> Planned<'o> {
+    pub(crate) fn create<'o>(&self, target: Target, data: &'o [u8], mode: Option<u32>, replaces: bool) -> Planned<'o> {
         let target = target.reached()?;
         let old = match &target.found {
             _ if target.must_be_dir && !target.name.is_empty() => return errno(Errno::ISDIR),
@@ -97,22 +95,22 @@ impl Planner<'_> {
         Ok(Some(Step::Place(NewFile { dir: target.dir, file, data, mode, inherited, replaced })))
     }
 
-    fn intent(&self, place: Place) -> Vec<u8> {
-        Key::Note { id: Id::intended(None), xid: self.plan.xid(), role: Role::Intended, place }.encode()
+    pub(crate) fn announcement(&self, place: Place) -> Vec<u8> {
+        Key::Intention { id: Id::announced(None), xid: self.plan.xid(), role: Role::Announced, place }.encode()
     }
 
-    /// For what can be made only in place. Its identity is logged just afterwards, and the intent then withdrawn.
-    fn intend(&self, place: Place, link_target: Option<&[u8]>) -> Result<()> {
+    /// For what can be made only in place. Its identity is logged just afterwards, and the announcement then withdrawn.
+    pub(crate) fn log_announcement(&self, place: Place, link_target: Option<&[u8]>) -> Result<()> {
         self.save_slot(place, None, None, None)?;
-        self.plan.annotate(&self.intent(place), Id::intended(link_target).encode())
+        self.plan.annotate(&self.announcement(place), Id::announced(link_target).encode())
     }
 
     /// From now on, what appears at `place` is the transaction's only if it has logged its identity.
-    pub(super) fn withdraw_intent(&self, place: Place) -> Result<()> {
-        self.plan.unlock(&self.intent(place))
+    pub(crate) fn withdraw_announcement(&self, place: Place) -> Result<()> {
+        self.plan.unlock(&self.announcement(place))
     }
 
-    pub(super) fn mkdir<'o>(
+    pub(crate) fn mkdir<'o>(
         &self,
         target: Target,
         mode: Option<u32>,
@@ -123,61 +121,18 @@ impl Planner<'_> {
             return Ok(None);
         }
         let target = if parents && !target.is_last { target } else { free(target, true)? };
-        self.intend(target.place(), None)?;
+        self.log_announcement(target.place(), None)?;
         (cursor.has_more, cursor.done) = (!target.is_last, cursor.done + 1);
         Ok(Some(Step::MakeDir(target.dir, target.name, mode.filter(|_| target.is_last).unwrap_or(0o755))))
     }
 
-    pub(super) fn symlink<'o>(&self, target: Target, text: &'o [u8]) -> Planned<'o> {
+    pub(crate) fn symlink<'o>(&self, target: Target, text: &'o [u8]) -> Planned<'o> {
         let target = free(target, false)?;
-        self.intend(target.place(), Some(text))?;
+        self.log_announcement(target.place(), Some(text))?;
         Ok(Some(Step::MakeSymlink(target.dir, target.name, text)))
     }
 
-    /// The directory of a name that the caller fills itself. It must be the very one that the caller has open.
-    fn callers_directory(&self, split: Split, ino: u64) -> Result<Obj> {
-        // No pin keeps another program from replacing a directory.
-        if let Ok(dir) = self.find_parent(split)?
-            && dir.stat.ino == ino
-        {
-            return Ok(dir);
-        }
-        self.parents.borrow_mut().clear();
-        match self.find_parent(split)? {
-            Ok(dir) if dir.stat.ino == ino => Ok(dir),
-            _ => errno(Errno::STALE),
-        }
-    }
-
-    pub(super) fn announce<'o>(&self, split: Split, parent: u64, text: Option<&[u8]>) -> Planned<'o> {
-        let dir = self.callers_directory(split, parent)?;
-        let is_fresh = self.parents.borrow().fresh == Some(dir.id()) || self.is_fresh(dir.id())?;
-        self.parents.borrow_mut().fresh = is_fresh.then(|| dir.id());
-        // No other transaction can enter a fresh directory, so the name is still as the caller has seen it.
-        if !is_fresh || split.name.is_empty() {
-            free(split.finish(self, dir.clone())?, true)?;
-        }
-        self.intend(dir.slot(split.name), text)?;
-        Ok(Some(Step::Allow { needs_flush: !is_fresh, obj: dir, name: Some(split.name.into()) }))
-    }
-
-    pub(super) fn adopt<'o>(&self, split: Split, parent: u64, id: Id, is_dir: bool) -> Planned<'o> {
-        let dir = self.callers_directory(split, parent)?;
-        let place = dir.slot(split.name);
-        // Anything else has a past that undo must keep.
-        if self.plan.owner(&self.intent(place))?.is_none() {
-            return Err(crate::Error::Invalid("it was not announced"));
-        }
-        self.log_made_at(place, id, is_dir)?;
-        self.withdraw_intent(place)?;
-        Ok(Some(Step::Adopt(dir, split.name.into())))
-    }
-
-    pub(super) fn retract(&self, split: Split, parent: u64) -> Result<()> {
-        self.withdraw_intent(self.callers_directory(split, parent)?.slot(split.name))
-    }
-
-    pub(super) fn link<'o>(&self, from: Target, to: &Path) -> Planned<'o> {
+    pub(crate) fn link<'o>(&self, from: Target, to: &Path) -> Planned<'o> {
         let obj = from.existing()?;
         let to = free(self.resolve(to)?, false)?;
         // In a sticky directory, undo could remove the link only if this user owned one of the two.
@@ -199,7 +154,7 @@ impl Planner<'_> {
     }
 
     /// The checks come in the order of the kernel's, so the errors are the same.
-    pub(super) fn rename<'o>(&self, from: Target, to: &Path, flag: RenameFlag) -> Planned<'o> {
+    pub(crate) fn rename<'o>(&self, from: Target, to: &Path, flag: RenameFlag) -> Planned<'o> {
         let (from, to) = (from.reached()?, self.resolve(to)?.reached()?);
         if from.name.is_empty() || to.name.is_empty() {
             return errno(Errno::BUSY);
@@ -236,7 +191,7 @@ impl Planner<'_> {
         self.must_not_be_pending(&key::slots_of(dir.id()))?;
         self.access(Key::Object(dir.id()))?;
         self.outwait_users(dir)?;
-        let is_undone = |owner: &Owner| self.tree.is_anothers_change(owner);
+        let is_undone = |owner: &Owner| self.tree.log.is_anothers_change(owner);
         let has_no_entry = || {
             dir.all_names(|name| {
                 Ok(self.plan.owner(&Key::Slot(dir.slot(name)).encode())?.is_some_and(|it| is_undone(&it)))
@@ -244,19 +199,19 @@ impl Planner<'_> {
         };
         let held_one = |_: Key, owner: &Owner| Ok(SlotImage::decode(&self.plan.image(owner)?)?.occupant);
         let slots = key::slots_of(dir.id());
-        if !self.tree.insist(&[dir], has_no_entry)?
-            || self.plan.has_aborted() && self.tree.find_key(&slots, &slots, is_undone, held_one)?.is_some()
+        if !self.tree.with_permissions_lifted(&[dir], has_no_entry)?
+            || self.plan.has_aborted() && self.tree.log.find_key(&slots, &slots, is_undone, held_one)?.is_some()
         {
             return errno(Errno::NOTEMPTY);
         }
-        self.note(dir.id(), Role::Emptied, dir.trail.place())
+        self.lock_intention(dir.id(), Role::Emptied, dir.trail.place())
     }
 
-    pub(super) fn unlink<'o>(&self, target: Target) -> Planned<'o> {
+    pub(crate) fn unlink<'o>(&self, target: Target) -> Planned<'o> {
         if target.existing()?.is_dir() { errno(Errno::ISDIR) } else { self.remove(&target) }
     }
 
-    pub(super) fn rmdir<'o>(&self, target: Target) -> Planned<'o> {
+    pub(crate) fn rmdir<'o>(&self, target: Target) -> Planned<'o> {
         match target.existing()? {
             obj if !obj.is_dir() => return errno(Errno::NOTDIR),
             obj if obj.id() != Id::ROOT => self.must_be_empty(obj)?,
@@ -265,12 +220,12 @@ impl Planner<'_> {
         self.remove(&target)
     }
 
-    pub(super) fn remove_tree<'o>(&self, target: &Target) -> Planned<'o> {
+    pub(crate) fn remove_tree<'o>(&self, target: &Target) -> Planned<'o> {
         if let Some(dir) = Some(target.existing()?).filter(|obj| obj.is_dir() && obj.id() != Id::ROOT) {
             if dir.node.holds_a_mount()? {
                 return errno(Errno::BUSY);
             }
-            self.note(dir.id(), Role::Whole, dir.trail.place())?;
+            self.lock_intention(dir.id(), Role::Whole, dir.trail.place())?;
         }
         self.remove(target)
     }

@@ -1,13 +1,14 @@
 //! What planning has learnt of the directories that it works in.
 //!
-//! The way to each is pinned, so no other transaction can change it, and a path need not be resolved twice.
+//! The transaction has an intention lock on every directory on the way to each, so no other transaction can move
+//! them, and a path need not be resolved twice.
 
 use foldhash::HashMap;
 
 use crate::Result;
-use crate::key::Id;
-use crate::object::Obj;
-use crate::walk::components;
+use crate::format::key::Id;
+use crate::namespace::object::Obj;
+use crate::namespace::walk::components;
 
 /// A path that shares fewer components than this with the last one is resolved from the root.
 const WORTH_SHARING: usize = 8;
@@ -19,7 +20,7 @@ pub(crate) struct Parents {
     /// is likely to be near.
     last: Option<(Vec<u8>, Obj)>,
     /// The last that was found to be made since the last savepoint. To find that out takes a read of the log.
-    pub(super) fresh: Option<Id>,
+    pub(crate) fresh: Option<Id>,
 }
 
 impl Parents {
@@ -28,24 +29,24 @@ impl Parents {
     }
 
     /// Forgets what a change to `obj` can make untrue.
-    pub(super) fn forget(&mut self, obj: &Obj) {
+    pub(crate) fn forget(&mut self, obj: &Obj) {
         self.by_path.clear();
         self.last.take_if(|(_, last)| last.trail.lies_in(&obj.trail));
         self.fresh = None;
     }
 
     /// Closes all but a few handles.
-    pub(super) fn shrink(&mut self) {
+    pub(crate) fn shrink(&mut self) {
         if self.by_path.len() > 4 {
             self.by_path.clear();
         }
     }
 
-    pub(super) fn get(&self, path: &[u8]) -> Option<&Obj> {
+    pub(crate) fn get(&self, path: &[u8]) -> Option<&Obj> {
         self.by_path.get(path)
     }
 
-    pub(super) fn insert(&mut self, path: &[u8], dir: &Obj) {
+    pub(crate) fn insert(&mut self, path: &[u8], dir: &Obj) {
         self.by_path.insert(path.into(), dir.clone());
         let names = dir.trail.ancestry().take(dir.trail.depth).map(|step| &*step.name);
         if dir.trail.depth >= WORTH_SHARING && names.eq(components(path).rev()) {
@@ -54,7 +55,7 @@ impl Parents {
     }
 
     /// A directory that the first components of `path` name, if one is nearer than the root.
-    pub(super) fn nearest(&self, path: &[u8]) -> Result<Option<Obj>> {
+    pub(crate) fn nearest(&self, path: &[u8]) -> Result<Option<Obj>> {
         let Some((known, last)) = &self.last else { return Ok(None) };
         let shared = components(path).zip(components(known)).take_while(|(a, b)| a == b).count();
         let climbs = last.trail.depth - shared;

@@ -1,4 +1,7 @@
-//! A writer's view of the tree: it takes each key that it looks at, so what it finds on the disk is right.
+//! A writer's view of the tree.
+//!
+//! The planner asks the engine for access to each key before it looks at the disk. That waits for an open owner, and
+//! restores the key from an aborted one. So what the planner then finds is committed, or the transaction's own.
 
 use std::cell::RefCell;
 use std::path::Path;
@@ -8,33 +11,37 @@ use undo_txn::{Owner, Plan};
 
 use super::parents::Parents;
 use super::step::{Change, Step};
-use crate::direct_readers::Undone;
+use crate::external::direct_readers::Undone;
 use crate::files::Files;
-use crate::image::{Image, ObjectImage, SlotImage, State};
-use crate::key::{self, Id, Key, Place, Role};
-use crate::object::{Obj, bytes_of};
-use crate::tree::Tree;
-use crate::walk::{Guide, Split, Target};
+use crate::format::image::{Image, ObjectImage, SlotImage, State};
+use crate::format::key::{self, Id, Key, Place, Role};
+use crate::namespace::object::{Obj, bytes_of};
+use crate::namespace::tree::Tree;
+use crate::namespace::walk::{Guide, Parent, Split, Target};
+use crate::read::committed::Committed;
 use crate::{Error, FileType, Op, Result};
 
 /// How far the operations have got. A large one takes several batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Cursor {
-    pub(super) index: usize,
+pub(crate) struct Cursor {
+    pub(crate) index: usize,
     /// Within the operation. Its meaning is the operation's own.
-    pub(super) done: u64,
+    pub(crate) done: u64,
     /// Set by an operation that is not finished.
-    pub(super) has_more: bool,
+    pub(crate) has_more: bool,
 }
 
-pub(super) struct Planner<'a> {
-    pub(super) plan: &'a Plan<'a, Files>,
-    pub(super) tree: Tree<'a>,
+/// What an operation's next part is to do, once its images are durable. Some parts only log.
+pub(crate) type Planned<'o> = Result<Option<Step<'o>>>;
+
+pub(crate) struct Planner<'a> {
+    pub(crate) plan: &'a Plan<'a, Files>,
+    pub(crate) tree: Tree<'a>,
     /// Keys that this batch is going to change, and the prefixes of the directories whose entries it will.
-    pub(super) pending: RefCell<HashSet<Vec<u8>>>,
-    pub(super) parents: RefCell<Parents>,
+    pub(crate) pending: RefCell<HashSet<Vec<u8>>>,
+    pub(crate) parents: RefCell<Parents>,
     /// For a transaction that reads the directory directly.
-    pub(super) undone: Option<&'a Undone>,
+    pub(crate) undone: Option<&'a Undone>,
 }
 
 impl Guide for Planner<'_> {
@@ -49,7 +56,7 @@ impl Guide for Planner<'_> {
     fn child(&self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
         self.access(Key::Slot(dir.slot(name)))?;
         match dir.lookup(name)? {
-            Some(obj) if obj.node.settle()? => dir.lookup(name),
+            Some(obj) if obj.node.pin_identity()? => dir.lookup(name),
             found => Ok(found),
         }
     }
@@ -59,18 +66,18 @@ impl Guide for Planner<'_> {
         if obj.is_dir() && obj.id() != Id::ROOT && crate::home::is_root(obj) {
             return Err(Error::OutsideRoot("a directory on the way is a root with a store of its own"));
         }
-        // Once blocked nothing can be logged, but the claims further down are still worth collecting.
-        if self.plan.is_blocked() { Ok(()) } else { self.note(obj.id(), Role::Pinned, obj.trail.place()) }
+        // Once blocked nothing can be logged, but the keys further down can be restored in the same go.
+        if self.plan.is_blocked() { Ok(()) } else { self.lock_intention(obj.id(), Role::Traversed, obj.trail.place()) }
     }
 }
 
 impl<'a> Planner<'a> {
-    pub(super) fn new(plan: &'a Plan<'a, Files>) -> Self {
+    pub(crate) fn new(plan: &'a Plan<'a, Files>) -> Self {
         Planner { plan, tree: Tree::new(plan), pending: RefCell::default(), parents: RefCell::default(), undone: None }
     }
 
     /// Logs what `op` needs. If it fails nothing has changed, and it may be tried again in the next batch.
-    pub(super) fn plan<'o>(&self, op: &'o Op, cursor: &mut Cursor) -> Result<Option<Step<'o>>> {
+    pub(crate) fn plan<'o>(&self, op: &'o Op, cursor: &mut Cursor) -> Result<Option<Step<'o>>> {
         op.check()?;
         let target = || self.resolve(op.paths().0);
         match op {
@@ -92,62 +99,58 @@ impl<'a> Planner<'a> {
             Op::RemoveTree { .. } => self.remove_tree(&target()?),
             Op::Lock { .. } => self.lock(&target()?).map(|()| None),
             Op::Expect { data, .. } => self.expect(&target()?, data.as_deref()).map(|()| None),
-            Op::Announce { path, parent, target: text } => {
-                self.announce(Split::new(path)?, *parent, text.as_deref().map(bytes_of))
-            }
-            Op::Adopt { path, parent, ino, born, is_dir } => {
-                self.adopt(Split::new(path)?, *parent, Id::new(*ino, *born), *is_dir)
-            }
-            Op::Retract { path, parent } => self.retract(Split::new(path)?, *parent).map(|()| None),
-            Op::Expose { extent, .. } => self.expose(target()?.existing()?, extent, cursor),
         }
     }
 
-    pub(super) fn resolve(&self, path: &Path) -> Result<Target> {
+    pub(crate) fn resolve(&self, path: &Path) -> Result<Target> {
         let split = Split::new(path)?;
-        self.find_parent(split)?.map_or_else(|missing| Ok(*missing), |dir| split.finish(self, dir))
+        split.finish(self, self.find_parent(split)?)
     }
 
     /// [`Split::find_parent`], unless it is known.
-    pub(super) fn find_parent(&self, split: Split) -> Result<Result<Obj, Box<Target>>> {
+    pub(crate) fn find_parent(&self, split: Split) -> Result<Parent> {
         if let Some(dir) = self.parents.borrow().get(split.parent) {
-            return Ok(Ok(dir.clone()));
+            return Ok(Parent::Found(dir.clone()));
         }
         let nearest = self.parents.borrow().nearest(split.parent)?;
-        Ok(split.find_parent(self, nearest)?.inspect(|dir| self.parents.borrow_mut().insert(split.parent, dir)))
+        let parent = split.find_parent(self, nearest)?;
+        if let Parent::Found(dir) = &parent {
+            self.parents.borrow_mut().insert(split.parent, dir);
+        }
+        Ok(parent)
     }
 
     /// Fails, which ends the batch, if an earlier operation of it is going to change `key`.
-    pub(super) fn must_not_be_pending(&self, key: &[u8]) -> Result<()> {
+    pub(crate) fn must_not_be_pending(&self, key: &[u8]) -> Result<()> {
         if self.pending.borrow().contains(key) { Err(undo_txn::Error::Again.into()) } else { Ok(()) }
     }
 
     /// [`Planner::access`], for a key whose live data a change builds on.
-    pub(super) fn access_to_change(&self, key: Key) -> Result<Option<Owner>> {
+    pub(crate) fn access_to_change(&self, key: Key) -> Result<Option<Owner>> {
         let own = self.access(key)?;
         self.undone.map_or(Ok(()), |undone| undone.check(key)).map(|()| own)
     }
 
-    pub(super) fn access(&self, key: Key) -> Result<Option<Owner>> {
+    pub(crate) fn access(&self, key: Key) -> Result<Option<Owner>> {
         let key = key.encode();
         self.must_not_be_pending(&key)?;
         self.plan.access(&key)
     }
 
-    pub(super) fn note(&self, id: Id, role: Role, place: Place) -> Result<()> {
-        self.plan.lock(&Key::Note { id, xid: self.plan.xid(), role, place }.encode())
+    pub(crate) fn lock_intention(&self, id: Id, role: Role, place: Place) -> Result<()> {
+        self.plan.lock(&Key::Intention { id, xid: self.plan.xid(), role, place }.encode())
     }
 
     /// Waits for the open transactions that use `obj`. Returns the others that have used it.
-    pub(super) fn outwait_users(&self, obj: &Obj) -> Result<Vec<Owner>> {
-        let mut users = self.tree.noters(obj.id())?;
+    pub(crate) fn outwait_users(&self, obj: &Obj) -> Result<Vec<Owner>> {
+        let mut users = self.tree.log.lockers(obj.id())?;
         users.retain(|user| user.xid != self.plan.xid());
         users.iter().try_for_each(|user| self.plan.wait_for(user))?;
         Ok(users)
     }
 
     /// `receives` and `moves_to` are those of [`SlotImage`].
-    pub(super) fn save_slot(
+    pub(crate) fn save_slot(
         &self,
         place: Place,
         occupant: Option<&Obj>,
@@ -170,16 +173,16 @@ impl<'a> Planner<'a> {
     }
 
     /// Whether the transaction has made the object since its last savepoint, so that it needs no images.
-    pub(super) fn is_fresh(&self, id: Id) -> Result<bool> {
+    pub(crate) fn is_fresh(&self, id: Id) -> Result<bool> {
         let own = self.plan.access(&Key::Object(id).encode())?;
-        Ok(own.is_some_and(|own| self.plan.is_since_savepoint(&own)) && self.tree.has_made(id)?)
+        Ok(own.is_some_and(|own| self.plan.is_since_savepoint(&own)) && self.tree.log.has_made(id)?)
     }
 
-    pub(super) fn log_made(&self, obj: &Obj) -> Result<()> {
+    pub(crate) fn log_made(&self, obj: &Obj) -> Result<()> {
         self.log_made_at(obj.trail.place(), obj.id(), obj.is_dir())
     }
 
-    pub(super) fn log_made_at(&self, place: Place, id: Id, is_dir: bool) -> Result<()> {
+    pub(crate) fn log_made_at(&self, place: Place, id: Id, is_dir: bool) -> Result<()> {
         self.plan.save_step(&Key::Object(id).encode(), ObjectImage { place, state: State::Made { is_dir } }.encode())
     }
 
@@ -199,7 +202,8 @@ impl<'a> Planner<'a> {
             (Some(_), None) => "it exists",
             (Some(obj), Some(_)) if obj.stat.kind != FileType::File => "it is not a regular file",
             (Some(obj), Some(data))
-                if obj.stat.size == data.len() as u64 && self.tree.read_file(obj, 0, data.len())?.0 == data =>
+                if obj.stat.size == data.len() as u64
+                    && (Committed { tree: &self.tree }).read_file(obj, 0, data.len())?.0 == data =>
             {
                 return Ok(());
             }

@@ -3,13 +3,14 @@
 use undo_txn::{ChangeCursor, ResourceManager, Transaction};
 
 use super::planner::Planner;
-use crate::dirty::Dirty;
 use crate::files::Files;
-use crate::image::{Image, ObjectImage, Seal, State};
-use crate::key::{Key, Role};
-use crate::object::Obj;
-use crate::tree::{Tree, decode_key};
+use crate::format::image::{Image, ObjectImage, Seal, State};
+use crate::format::key::decode_key;
+use crate::format::key::{Key, Role};
+use crate::namespace::object::Obj;
+use crate::namespace::tree::Tree;
 use crate::undo::{CLOCK_LAG, MAX_HASHED};
+use crate::write::dirty::Dirty;
 use crate::{FileType, Result, Timestamp};
 
 /// The object of a record, if the transaction has changed more of it than its names, and whether that includes its
@@ -21,7 +22,7 @@ fn changed_object(tree: &Tree, key: &[u8], image: &[u8]) -> Result<Option<(Obj, 
     let Some(obj) = obj else { return Ok(None) };
     Ok(match (state, obj.stat.kind) {
         (State::Made { .. }, kind) => (kind == FileType::File).then_some((obj, true)),
-        (_, kind) => Some((obj, kind == FileType::File && tree.has_role(id, tree.view.xid(), Role::Written)?)),
+        (_, kind) => Some((obj, kind == FileType::File && tree.log.has_role(id, tree.view.xid(), Role::Written)?)),
     })
 }
 
@@ -67,7 +68,7 @@ pub(crate) fn sync_each_file(txn: &mut Transaction<Files>) -> Result<()> {
                 if dirty.is_crowded(&*tree.files.disk) {
                     return Err(undo_txn::Error::Again.into());
                 } else if let Some((obj, true)) = changed_object(&tree, key, &image)? {
-                    let node = tree.insist(&[&obj], || Ok(obj.node.open(false)?))?;
+                    let node = tree.with_permissions_lifted(&[&obj], || Ok(obj.node.open(false)?))?;
                     tree.files.touch_written(&mut dirty, &Obj { node, ..obj });
                 }
                 Ok(())

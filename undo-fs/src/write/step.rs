@@ -4,22 +4,22 @@ use std::io::{self, Read};
 
 use rustix::io::Errno;
 
-use crate::attributes::Attributes;
-use crate::dirty::Dirty;
 use crate::disk::Node;
 use crate::error::unless;
-use crate::key::Id;
-use crate::key::PlaceBuf;
-use crate::locations::Location;
-use crate::object::Obj;
-use crate::tree::Tree;
-use crate::walk::Target;
-use crate::{FileType, RenameFlag, Result, Timestamp};
+use crate::format::attributes::Attributes;
+use crate::format::key::Id;
+use crate::format::key::PlaceBuf;
+use crate::namespace::locations::Location;
+use crate::namespace::object::Obj;
+use crate::namespace::tree::{Permissions, Tree};
+use crate::namespace::walk::Target;
+use crate::write::dirty::Dirty;
+use crate::{Error, FileType, RenameFlag, Result, Timestamp};
 
 const SETGID: u32 = 0o2000;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Change<'a> {
+pub(crate) enum Change<'a> {
     Mode(u32),
     Owner(Option<u32>, Option<u32>),
     Mtime(Timestamp),
@@ -28,17 +28,17 @@ pub(super) enum Change<'a> {
 
 /// A file that has no name yet.
 #[derive(Debug)]
-pub(super) struct NewFile<'a> {
-    pub(super) dir: Obj,
-    pub(super) file: Obj,
-    pub(super) data: &'a [u8],
-    pub(super) mode: u32,
-    pub(super) inherited: Option<Attributes>,
-    pub(super) replaced: Option<Id>,
+pub(crate) struct NewFile<'a> {
+    pub(crate) dir: Obj,
+    pub(crate) file: Obj,
+    pub(crate) data: &'a [u8],
+    pub(crate) mode: u32,
+    pub(crate) inherited: Option<Attributes>,
+    pub(crate) replaced: Option<Id>,
 }
 
 #[derive(Debug)]
-pub(super) enum Step<'a> {
+pub(crate) enum Step<'a> {
     Place(NewFile<'a>),
     MakeDir(Obj, Vec<u8>, u32),
     MakeSymlink(Obj, Vec<u8>, &'a [u8]),
@@ -72,6 +72,20 @@ pub(super) enum Step<'a> {
     Adopt(Obj, Vec<u8>),
 }
 
+/// How a step failed.
+pub(crate) enum Failed {
+    /// It has changed nothing.
+    Cleanly(Error),
+    /// It has left half a change, which only a rollback takes back.
+    Halfway(Error),
+}
+
+impl<E: Into<Error>> From<E> for Failed {
+    fn from(error: E) -> Failed {
+        Failed::Cleanly(error.into())
+    }
+}
+
 /// Gives a new object what the umask took from `mode`. A default ACL takes the place of the umask, and stands.
 fn unmask(dir: &Obj, node: &dyn Node, has: u32, mode: u32) -> Result<()> {
     let has_default_acl =
@@ -95,7 +109,7 @@ impl io::Write for Appender<'_> {
 }
 
 impl Step<'_> {
-    pub(super) fn needs_flush(&self) -> bool {
+    pub(crate) fn needs_flush(&self) -> bool {
         match *self {
             Step::Allow { needs_flush, .. } | Step::Link { needs_flush, .. } | Step::Remove { needs_flush, .. } => {
                 needs_flush
@@ -106,12 +120,12 @@ impl Step<'_> {
     }
 
     /// Whether it counts toward the limit on names whose records are not yet durable.
-    pub(super) fn may_fill_a_name_unflushed(&self) -> bool {
+    pub(crate) fn may_fill_a_name_unflushed(&self) -> bool {
         matches!(self, Step::Allow { name: Some(_), .. } | Step::Link { needs_flush: false, .. })
     }
 
     /// The name that it fills with something whose identity is not yet logged.
-    pub(super) fn intent(&self) -> Option<PlaceBuf> {
+    pub(crate) fn announcement(&self) -> Option<PlaceBuf> {
         match self {
             Step::MakeDir(dir, name, _) | Step::MakeSymlink(dir, name, _) => Some(dir.slot(name).into()),
             _ => None,
@@ -119,7 +133,7 @@ impl Step<'_> {
     }
 
     /// Fills a new file. Nobody can see it yet, so this needs neither the log nor the latch.
-    pub(super) fn fill(&mut self, source: Option<&mut dyn Read>) -> Result<()> {
+    pub(crate) fn fill(&mut self, source: Option<&mut dyn Read>) -> Result<()> {
         let Step::Place(NewFile { dir, file, data, mode, inherited, .. }) = self else { return Ok(()) };
         match source {
             Some(source) => {
@@ -133,10 +147,12 @@ impl Step<'_> {
         }
     }
 
-    /// Returns the object that it made in place, if any. Sets `has_begun` once a failure would leave half a change.
-    pub(super) fn apply(self, tree: &Tree, dirty: &mut Dirty, has_begun: &mut bool) -> Result<Option<Obj>> {
+    /// Returns the object that it made in place, if any.
+    pub(crate) fn apply(self, tree: &Tree, dirty: &mut Dirty) -> Result<Option<Obj>, Failed> {
         let (files, xid) = (tree.files, tree.view.xid());
-        let just_made = |dir: &Obj, name: &[u8]| dir.node.lookup(name).map(|(node, stat)| dir.entry(name, node, stat));
+        let just_made = |dir: &Obj, name: &[u8]| -> Result<Obj> {
+            Ok(dir.node.lookup(name).map(|(node, stat)| dir.entry(name, node, stat))?)
+        };
         match self {
             Step::Place(NewFile { dir, file, replaced: None, .. }) => {
                 files.touch_written(dirty, &file);
@@ -154,17 +170,15 @@ impl Step<'_> {
             Step::MakeDir(dir, name, mode) => {
                 files.touch_slot(dirty, &dir, &name);
                 dir.node.make_dir(&name, mode)?;
-                *has_begun = true;
-                let made = just_made(&dir, &name)?;
+                let made = just_made(&dir, &name).map_err(Failed::Halfway)?;
                 files.touch(dirty, [&made]);
-                unmask(&dir, &*made.node, made.stat.mode, mode | made.stat.mode & SETGID)?;
+                unmask(&dir, &*made.node, made.stat.mode, mode | made.stat.mode & SETGID).map_err(Failed::Halfway)?;
                 return Ok(Some(made));
             }
             Step::MakeSymlink(dir, name, target) => {
                 files.touch_slot(dirty, &dir, &name);
                 dir.node.make_symlink(&name, target)?;
-                *has_begun = true;
-                let made = just_made(&dir, &name)?;
+                let made = just_made(&dir, &name).map_err(Failed::Halfway)?;
                 files.touch(dirty, [&made]);
                 return Ok(Some(made));
             }
@@ -177,7 +191,7 @@ impl Step<'_> {
                 files.touch_slot(dirty, &from.dir, &from.name);
                 files.touch_slot(dirty, &to.dir, &to.name);
                 let flag = if to.found.is_some() { RenameFlag::Exchange } else { RenameFlag::NoReplace };
-                let rename = || {
+                let rename = || -> Result<()> {
                     from.dir.node.rename(&from.name, &*to.dir.node, &to.name, flag)?;
                     for (left, entered) in [(&from, &to), (&to, &from)] {
                         let dir = left.found.as_ref().filter(|obj| obj.is_dir());
@@ -185,13 +199,19 @@ impl Step<'_> {
                     }
                     Ok(())
                 };
-                let Some(old) = to.found.as_ref().filter(|_| !swaps) else { return rename().map(|()| None) };
+                let Some(old) = to.found.as_ref().filter(|_| !swaps) else { return Ok(rename().map(|()| None)?) };
                 // By way of an exchange, so that the destination is never missing.
-                tree.insist(&[old][..usize::from(old.is_dir())], rename)?;
-                *has_begun = true;
-                tree.park(xid, &from.dir, &from.dir.entry(&from.name, old.node.clone(), old.stat), false, dirty)?;
+                tree.with_permissions_lifted(&[old][..usize::from(old.is_dir())], rename)?;
+                tree.stash(
+                    xid,
+                    &from.dir,
+                    &from.dir.entry(&from.name, old.node.clone(), old.stat),
+                    Permissions::Checked,
+                    dirty,
+                )
+                .map_err(Failed::Halfway)?;
             }
-            Step::Remove { dir, obj, .. } => tree.park(xid, &dir, &obj, false, dirty)?,
+            Step::Remove { dir, obj, .. } => tree.stash(xid, &dir, &obj, Permissions::Checked, dirty)?,
             Step::Alter(obj, change) => {
                 files.touch(dirty, [&obj]);
                 match change {
@@ -203,8 +223,7 @@ impl Step<'_> {
             }
             Step::Write(file, data, offset) => {
                 files.touch_written(dirty, &file);
-                *has_begun = true;
-                file.node.write_at(data, offset)?;
+                file.node.write_at(data, offset).map_err(|error| Failed::Halfway(error.into()))?;
             }
             Step::SetLen(file, length) => {
                 files.touch_written(dirty, &file);

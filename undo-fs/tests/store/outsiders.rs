@@ -3,7 +3,8 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
-use undo_fs::{ErrorKind, Extent, Op, Timestamp};
+use undo_fs::external::{Extent, External, Request, Subject};
+use undo_fs::{ErrorKind, Op, Timestamp};
 
 use crate::support::{Fixture, assert_same, options, xattrs};
 
@@ -120,10 +121,11 @@ fn a_rollback_to_a_savepoint_leaves_other_attributes_too() {
 fn a_command_cannot_build_on_a_change_that_was_undone_since_it_began() {
     let fixture = Fixture::new(&["edited", "other"]);
     let [mut first, mut second] = [(); 2].map(|()| fixture.store.begin());
-    second.keep_alive().unwrap();
+    second.heartbeat().unwrap();
     first.append("edited", "!").and_then(|()| first.rollback_and_wait()).unwrap();
-    second.attempt(&Op::Expose { path: "other".into(), extent: Extent::Content }).unwrap();
-    assert_eq!(second.attempt(&Op::Unlink { path: "edited".into() }).unwrap_err().kind(), ErrorKind::Conflict);
+    second.request(&Request::Expose(Subject::Path("other".into()), Extent::Content)).unwrap();
+    let failure = second.request(&Request::Apply(Op::Unlink { path: "edited".into() })).unwrap_err();
+    assert_eq!(std::io::Error::from(failure).downcast::<undo_fs::Error>().unwrap().kind(), ErrorKind::Conflict);
     assert_eq!(second.commit().unwrap_err().kind(), ErrorKind::TransactionFailed);
 }
 
@@ -131,7 +133,7 @@ fn a_command_cannot_build_on_a_change_that_was_undone_since_it_began() {
 fn no_revert_begins_while_a_command_holds_its_lock() {
     let Fixture { store, dir } = Fixture::new(&["f"]);
     let mut txn = store.begin();
-    let lock = undo_fs::CommandLock::hold(dir.path(), txn.xid()).unwrap();
+    let lock = undo_fs::external::CommandLock::hold(dir.path(), txn.xid()).unwrap();
     txn.append("f", "!").unwrap();
     drop((txn, store));
     let store = options().open(&dir).unwrap();

@@ -3,7 +3,8 @@
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use undo_fs::{ErrorKind, Extent, Op, RenameFlag};
+use undo_fs::external::{Extent, External, Request, Subject};
+use undo_fs::{ErrorKind, Op, RenameFlag};
 
 use crate::support::{Fixture, assert_same, on_disk, options, through};
 
@@ -33,7 +34,7 @@ fn a_hole_is_one_record_and_comes_back() {
     let file = fs::File::options().write(true).open(fixture.path("image")).unwrap();
     file.set_len(1 << 40).and_then(|()| file.write_all_at(b"middle", 1 << 30)).unwrap();
     let (blocks, mut txn) = (file.metadata().unwrap().blocks(), fixture.store.begin());
-    txn.attempt(&Op::Expose { path: "image".into(), extent: Extent::Content }).unwrap();
+    txn.request(&Request::Expose(Subject::Path("image".into()), Extent::Content)).unwrap();
     [9000, 1 << 30, 1 << 35, 1 << 40].into_iter().try_for_each(|offset| file.write_all_at(b"theirs", offset)).unwrap();
     assert!(txn.rollback().unwrap().records < 10);
     let read = |offset| fixture.store.reader().read_at("image", offset, 6).unwrap().0;

@@ -1,0 +1,167 @@
+//! Changes that another process makes inside a transaction. `undo-exec` runs a command on this.
+//!
+//! The process changes files with its own system calls, so the store must hear of each change *before* it is made,
+//! and log what undo needs. Its supervisor tells the store, through the [`External`] handle of the transaction:
+//!
+//! | the process is about to | the supervisor sends |
+//! |---|---|
+//! | rename, link or remove | [`Request::Apply`], and the store makes the change for it |
+//! | change an object that exists | [`Request::Expose`], and then lets it |
+//! | make something new | [`Request::Announce`], makes it, and sends [`Request::Adopt`] or [`Request::Retract`] |
+//!
+//! All the while the supervisor calls [`External::heartbeat`], and holds a [`CommandLock`], so that no undo begins
+//! under a process that may still write.
+//!
+//! ```
+//! use undo_fs::external::{Extent, External, Request, Subject};
+//!
+//! # let root = tempfile::tempdir()?;
+//! let file = root.path().join("notes");
+//! std::fs::write(&file, "old")?;
+//! let store = undo_fs::Store::open(&root)?;
+//! let mut txn = store.begin();
+//! txn.request(&Request::Expose(Subject::Path("notes".into()), Extent::Content))?;
+//! std::fs::write(&file, "new")?; // As another process would.
+//! txn.rollback_and_wait()?;
+//! assert_eq!(std::fs::read(&file)?, b"old");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+pub(crate) mod direct_readers;
+mod plan;
+pub(crate) mod unflushed;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+
+pub use crate::disk::CommandLock;
+use crate::{Error, ErrorKind, Op, Timestamp, Xid};
+
+/// An open transaction, as the supervisor of another process sees it. The store may be in this process, as with
+/// [`crate::Transaction`], or in a daemon.
+pub trait External: Send {
+    /// The store's root.
+    fn root(&self) -> &Path;
+
+    /// The transaction's number.
+    fn xid(&self) -> Xid;
+
+    /// Has the store do one thing. Paths may be of any depth and length.
+    fn request(&mut self, request: &Request) -> Result<(), Failure>;
+
+    /// Logs that the process may still be writing, so that undo does not take its writes for a stranger's. Call it a
+    /// few times a second, and before the first request. It fails if the transaction has.
+    fn heartbeat(&mut self) -> io::Result<()>;
+
+    /// The descriptor whose closing rolls the transaction back, if the store is in another process. Keep it open for
+    /// as long as the process may write.
+    fn connection(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}
+
+/// What a supervisor asks of the store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Request {
+    /// Apply this operation.
+    Apply(Op),
+    /// The caller has just seen that a name is free, and is about to make something empty there.
+    Announce {
+        /// The name.
+        name: Name,
+        /// Where it will point, if it is to be a symlink.
+        target: Option<PathBuf>,
+    },
+    /// The caller has made what it announced. The process may now change that in any way.
+    Adopt {
+        /// The name that was announced.
+        name: Name,
+        /// What it holds now.
+        made: Identity,
+        /// Whether that is a directory.
+        is_dir: bool,
+    },
+    /// The caller has not made what it announced.
+    Retract(Name),
+    /// Save this much of an object. The process may then change that much directly, until the transaction ends.
+    Expose(Subject, Extent),
+}
+
+/// A name in a directory that the caller has open.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Name {
+    /// Its path from the root.
+    pub path: PathBuf,
+    /// The directory's inode number. If the path now leads to another, the request is refused with `ESTALE`.
+    pub parent: u64,
+}
+
+/// What tells an object from every other on its filesystem.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Identity {
+    /// Its inode number, which is soon reused.
+    pub ino: u64,
+    /// Its birth time.
+    pub born: Timestamp,
+}
+
+/// An object that exists.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Subject {
+    /// The one at this path from the root.
+    Path(PathBuf),
+    /// One that the transaction has removed, and that the process still has open.
+    Removed(Identity),
+}
+
+/// How much of an object the process is about to change.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Extent {
+    /// Its mode.
+    Mode,
+    /// Its owner.
+    User,
+    /// Its group.
+    Group,
+    /// The extended attribute of this name.
+    Xattr(Vec<u8>),
+    /// Its mtime.
+    Time,
+    /// Its bytes, length and mtime.
+    Content,
+}
+
+/// Why a request was not met.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// A system call would have failed with this `errno`. The process can be told so, and go on.
+    #[error("{}", io::Error::from_raw_os_error(*.0))]
+    Refused(i32),
+    /// The process must be stopped. The kind is [`io::ErrorKind::Interrupted`] if the request was cancelled.
+    #[error(transparent)]
+    Fatal(io::Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
+        match error.raw_os_error() {
+            Some(errno) => Failure::Refused(errno),
+            None if error.kind() == ErrorKind::Cancelled => {
+                Failure::Fatal(io::Error::new(io::ErrorKind::Interrupted, error))
+            }
+            None => Failure::Fatal(io::Error::other(error)),
+        }
+    }
+}
+
+impl From<Failure> for io::Error {
+    fn from(failure: Failure) -> io::Error {
+        match failure {
+            Failure::Refused(errno) => io::Error::from_raw_os_error(errno),
+            Failure::Fatal(error) => error,
+        }
+    }
+}

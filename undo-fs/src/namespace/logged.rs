@@ -1,0 +1,196 @@
+//! What the log says of objects and names. Nothing here touches the tree on the disk.
+//!
+//! Each question is a lookup or a prefix scan in the engine's version index, over the keys of [`crate::format::key`].
+//! "Own" means logged by the transaction whose view this is.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use bytes::Bytes;
+use undo_txn::{Owner, View, Xid};
+
+use crate::Result;
+use crate::files::Files;
+use crate::format::attributes::{Attributes, Touched};
+use crate::format::image::{HoleImage, Image, ObjectImage, SlotImage, State};
+use crate::format::key::{self, Id, Key, Place, PlaceBuf, Role, decode_key};
+use crate::namespace::object::path_of;
+
+const SCAN_PAGE: usize = 256;
+/// Reading this many keys costs about as much as a new seek in the index.
+const SKIP_PAGE: usize = 8;
+/// A path that is made up for a message or a rescued file keeps about this many bytes of its end.
+const MAX_LOGGED_PATH: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Logged<'a> {
+    pub(super) view: &'a View<'a, Files>,
+}
+
+impl Logged<'_> {
+    /// Whether a reader must use this owner's before-image in place of the live data.
+    pub(crate) fn is_anothers_change(&self, owner: &Owner) -> bool {
+        owner.xid != self.view.xid() && owner.has_changed_it()
+    }
+
+    /// The first thing that `visit` returns for the keys from `from` on that start with `prefix`.
+    pub(crate) fn find_key<T>(
+        &self,
+        prefix: &[u8],
+        from: &[u8],
+        wanted: impl Fn(&Owner) -> bool,
+        mut visit: impl FnMut(Key, &Owner) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let mut from = from.to_vec();
+        loop {
+            let page = self.view.scan(prefix, &from, SCAN_PAGE, &wanted)?;
+            for (key, owner) in &page {
+                if let Some(found) = visit(decode_key(key)?, owner)? {
+                    return Ok(Some(found));
+                }
+            }
+            match page.get(SCAN_PAGE - 1) {
+                Some((last, _)) => from = key::after(last),
+                None => return Ok(None),
+            }
+        }
+    }
+
+    /// The first thing that `visit` returns for the locations in the intention locks that start with `prefix`.
+    pub(crate) fn find_location<T>(
+        &self,
+        prefix: &[u8],
+        mut visit: impl FnMut(Place, &Owner) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        self.find_key(
+            prefix,
+            prefix,
+            |_| true,
+            |key, owner| key.location().map_or(Ok(None), |place| visit(place, owner)),
+        )
+    }
+
+    /// The location in the first intention lock that starts with `prefix`.
+    pub(crate) fn first_location(&self, prefix: &[u8]) -> Result<Option<PlaceBuf>> {
+        let Some((key, _)) = self.view.scan(prefix, &[], 1, |_| true)?.pop() else { return Ok(None) };
+        Ok(decode_key(&key)?.location().map(Into::into))
+    }
+
+    /// The transactions that have an intention lock on an object, oldest first. It skips over the further locks of each.
+    pub(crate) fn lockers(&self, id: Id) -> Result<Vec<Owner>> {
+        let (prefix, mut from, mut lockers) = (key::intentions_of(id), Vec::new(), Vec::new());
+        loop {
+            let page = self.view.scan_all(&prefix, &from, SKIP_PAGE)?;
+            lockers.extend(page.iter().filter_map(|(_, owner)| *owner));
+            match page.get(SKIP_PAGE - 1).map(|(last, _)| decode_key(last)).transpose()? {
+                Some(Key::Intention { xid, .. } | Key::Arrival { xid, .. } | Key::Sought { xid, .. }) => {
+                    from = key::intentions_from(id, Xid::new(xid.get() + 1));
+                }
+                _ => break,
+            }
+        }
+        lockers.dedup_by_key(|locker| locker.xid);
+        Ok(lockers)
+    }
+
+    /// A path that this view's transaction knew an object by. It reads only the index, so it is for messages and
+    /// names, and may mix the places of different times.
+    pub(crate) fn logged_path(&self, mut id: Id) -> Result<PathBuf> {
+        let (mut names, mut len) = (Vec::new(), 0);
+        while id != Id::ROOT && len < MAX_LOGGED_PATH {
+            let place = match (
+                self.first_location(&key::intentions_from(id, self.view.xid()))?,
+                self.logged_image(Key::Object(id))?,
+            ) {
+                (Some(place), _) => place,
+                (None, Some(image)) => ObjectImage::decode(&image)?.place.into(),
+                (None, None) => Place { dir: Id::ROOT, name: format!("inode-{id}").as_bytes() }.into(),
+            };
+            (id, len) = (place.dir, len + place.name.len() + 1);
+            names.push(place.name);
+        }
+        Ok(names.iter().rev().map(|name| path_of(name)).collect())
+    }
+
+    pub(crate) fn has_role(&self, id: Id, xid: Xid, role: Role) -> Result<bool> {
+        Ok(!self.view.scan(&key::intentions_by(id, xid, role), &[], 1, |_| true)?.is_empty())
+    }
+
+    /// This view's transaction's hold on `key`, if it has changed it and it is not yet restored.
+    pub(crate) fn own_change(&self, key: Key) -> Result<Option<Owner>> {
+        Ok(self.view.owner(&key.encode())?.filter(|owner| owner.xid == self.view.xid() && owner.has_changed_it()))
+    }
+
+    /// The oldest image of such a key.
+    pub(crate) fn own_image(&self, key: Key) -> Result<Option<Bytes>> {
+        self.own_change(key)?.map(|own| self.view.image(&own)).transpose()
+    }
+
+    /// The oldest image of a key that this view's transaction has changed, also once the revert has passed it.
+    pub(crate) fn logged_image(&self, key: Key) -> Result<Option<Bytes>> {
+        let own = self.view.owner(&key.encode())?.filter(|owner| owner.xid == self.view.xid() && owner.has_image());
+        own.map(|own| self.view.image(&own)).transpose()
+    }
+
+    /// It stays true once the revert has passed that record: the object may be in a slot that was logged earlier.
+    pub(crate) fn has_made(&self, id: Id) -> Result<bool> {
+        let Some(image) = self.logged_image(Key::Object(id))? else { return Ok(false) };
+        Ok(matches!(ObjectImage::decode(&image)?.state, State::Made { .. }))
+    }
+
+    /// What the slot held before this view's transaction changed it, if it has.
+    pub(crate) fn first_occupant(&self, place: Place) -> Result<Option<Option<Id>>> {
+        self.own_image(Key::Slot(place))?.map(|image| Ok(SlotImage::decode(&image)?.occupant)).transpose()
+    }
+
+    /// `present`, with the old value of each attribute that transaction `xid` has changed. `first` and `touched` are
+    /// from its first image of the object.
+    pub(crate) fn undone(
+        &self,
+        xid: Xid,
+        id: Id,
+        first: &Attributes,
+        touched: Option<Touched>,
+        mut present: Attributes,
+    ) -> Result<Attributes> {
+        let touched = match touched {
+            Some(touched) => touched,
+            None => Touched::in_format_1(self.has_role(id, xid, Role::Written)?, self.has_role(id, xid, Role::Dated)?),
+        };
+        present.take_from(first, touched);
+        if present == *first {
+            return Ok(present);
+        }
+        // What still differs was changed later: by the transaction if it has logged that, or by another program.
+        let mut later = self.view.scan(&key::attributes_by(id, xid), &[], usize::MAX, |_| true)?;
+        later.sort_unstable_by_key(|(_, owner)| std::cmp::Reverse(owner.sequence()));
+        for (key, owner) in later {
+            if let Key::Attributes { touched, .. } = decode_key(&key)? {
+                present.take_from(&Image::decode(&self.view.image(&owner)?)?, touched);
+            }
+        }
+        present.take_from(first, touched);
+        Ok(present)
+    }
+
+    /// The first `limit` logged holes of a file that overlap `range`, and whose owner `wanted` accepts, each with its key.
+    pub(crate) fn holes(
+        &self,
+        id: Id,
+        range: Range<u64>,
+        limit: usize,
+        wanted: impl Fn(&Owner) -> bool,
+    ) -> Result<Vec<(Range<u64>, Bytes)>> {
+        let (mut from, mut holes) = (Key::Hole(id, range.start.saturating_add(1)).encode(), Vec::new());
+        while holes.len() < limit
+            && let Some((key, owner)) = self.view.scan(&key::holes_of(id), &from, 1, &wanted)?.pop()
+            && let Key::Hole(_, end) = decode_key(&key)?
+            && let HoleImage(start) = Image::decode(&self.view.image(&owner)?)?
+            && start < range.end
+        {
+            from = key::after(&key);
+            holes.push((start..end, key));
+        }
+        Ok(holes)
+    }
+}

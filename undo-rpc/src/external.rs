@@ -1,0 +1,179 @@
+//! The handle for another process's changes, over the protocol: see [`undo_fs::external`].
+//!
+//! Its three methods, `attend`, `attempt` and `keep_alive`, are private to this crate, and both ends must be of one
+//! version.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use undo_fs::external::{self, Extent, External, Failure, Identity, Name, Subject};
+use undo_fs::{Timestamp, Xid};
+
+use crate::op::Fields;
+use crate::reply::Time;
+use crate::request::Request;
+use crate::rights::Rights;
+use crate::{Bytes, Client, Error, ErrorKind, Result};
+
+/// A client's open transaction, in which another process is to make changes.
+#[derive(Debug)]
+pub struct Supervised {
+    root: PathBuf,
+    xid: u64,
+    client: Client,
+    _attendance: Client,
+}
+
+impl Supervised {
+    /// Takes over `client`, whose open transaction is `xid` on `root`. It fails if the daemon lacks a right that this
+    /// process has, and so could not undo all that its children do.
+    ///
+    /// `attendance` is a second connection, which no child may inherit. Its closing tells the daemon that this process
+    /// has died, and a `drain` then waits for the transaction to end.
+    pub fn new(root: impl Into<PathBuf>, xid: u64, client: Client, mut attendance: Client) -> Result<Supervised> {
+        if attendance.connection().is_some() {
+            attendance.tell(Request::Attend { xid, rights: Rights::own()? })?;
+        }
+        Ok(Supervised { root: root.into(), xid, client, _attendance: attendance })
+    }
+
+    /// The client, with which to decide the transaction once the process has ended.
+    pub fn client(&mut self) -> &mut Client {
+        &mut self.client
+    }
+}
+
+fn as_io(error: Error) -> io::Error {
+    let kind = if error.kind == ErrorKind::Cancelled { io::ErrorKind::Interrupted } else { io::ErrorKind::Other };
+    io::Error::new(kind, error)
+}
+
+impl External for Supervised {
+    fn root(&self) -> &Path {
+        &self.root
+    }
+
+    fn xid(&self) -> Xid {
+        Xid::new(self.xid)
+    }
+
+    fn request(&mut self, request: &external::Request) -> Result<(), Failure> {
+        let sent = Attempt::of(request).and_then(|what| self.client.tell(Request::Attempt { what }));
+        sent.map_err(|error| error.errno.map_or_else(|| Failure::Fatal(as_io(error)), Failure::Refused))
+    }
+
+    fn heartbeat(&mut self) -> io::Result<()> {
+        self.client.tell(Request::KeepAlive {}).map_err(as_io)
+    }
+
+    fn connection(&self) -> Option<BorrowedFd<'_>> {
+        self.client.connection()
+    }
+}
+
+/// The store's own error, which a handle wraps.
+pub(crate) fn unwrapped(error: impl Into<io::Error>) -> Error {
+    error.into().downcast::<undo_fs::Error>().map_or_else(Error::from, Error::from)
+}
+
+/// [`external::Request`] on the wire.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub(crate) enum Attempt {
+    Op(Box<Fields>),
+    Announce { path: Bytes, parent: u64, target: Option<Bytes> },
+    Adopt { path: Bytes, parent: u64, made: WireIdentity, is_dir: bool },
+    Retract { path: Bytes, parent: u64 },
+    Expose(Bytes, WireExtent),
+    ExposeRemoved(WireIdentity, WireExtent),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct WireIdentity(u64, Time);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum WireExtent {
+    Mode,
+    User,
+    Group,
+    Xattr(Bytes),
+    Time,
+    Content,
+}
+
+fn unknown<T>() -> Result<T> {
+    Err(Error::new(ErrorKind::Invalid, "the protocol has no such request"))
+}
+
+impl Attempt {
+    fn of(request: &external::Request) -> Result<Attempt> {
+        let bytes = |path: &PathBuf| Bytes::from(&**path);
+        let identity = |&Identity { ino, born }: &Identity| WireIdentity(ino, born.into());
+        Ok(match request {
+            external::Request::Apply(op) => Attempt::Op(Box::new(Fields::of(op.clone())?)),
+            external::Request::Announce { name, target } => {
+                Attempt::Announce { path: bytes(&name.path), parent: name.parent, target: target.as_ref().map(bytes) }
+            }
+            &external::Request::Adopt { ref name, ref made, is_dir } => {
+                Attempt::Adopt { path: bytes(&name.path), parent: name.parent, made: identity(made), is_dir }
+            }
+            external::Request::Retract(name) => Attempt::Retract { path: bytes(&name.path), parent: name.parent },
+            external::Request::Expose(Subject::Path(path), extent) => {
+                Attempt::Expose(bytes(path), WireExtent::of(extent)?)
+            }
+            external::Request::Expose(Subject::Removed(object), extent) => {
+                Attempt::ExposeRemoved(identity(object), WireExtent::of(extent)?)
+            }
+            _ => return unknown(),
+        })
+    }
+
+    pub(crate) fn into_request(self) -> Result<external::Request> {
+        let name = |path: Bytes, parent| Name { path: path.into(), parent };
+        let identity = |WireIdentity(ino, Time { sec, nsec })| Identity { ino, born: Timestamp { sec, nsec } };
+        Ok(match self {
+            Attempt::Op(fields) => external::Request::Apply(fields.into_op()?),
+            Attempt::Announce { path, parent, target } => {
+                external::Request::Announce { name: name(path, parent), target: target.map(Into::into) }
+            }
+            Attempt::Adopt { path, parent, made, is_dir } => {
+                external::Request::Adopt { name: name(path, parent), made: identity(made), is_dir }
+            }
+            Attempt::Retract { path, parent } => external::Request::Retract(name(path, parent)),
+            Attempt::Expose(path, extent) => external::Request::Expose(Subject::Path(path.into()), extent.into()),
+            Attempt::ExposeRemoved(object, extent) => {
+                external::Request::Expose(Subject::Removed(identity(object)), extent.into())
+            }
+        })
+    }
+}
+
+impl WireExtent {
+    fn of(extent: &Extent) -> Result<WireExtent> {
+        Ok(match extent {
+            Extent::Mode => WireExtent::Mode,
+            Extent::User => WireExtent::User,
+            Extent::Group => WireExtent::Group,
+            Extent::Xattr(name) => WireExtent::Xattr(Bytes(name.clone())),
+            Extent::Time => WireExtent::Time,
+            Extent::Content => WireExtent::Content,
+            _ => return unknown(),
+        })
+    }
+}
+
+impl From<WireExtent> for Extent {
+    fn from(extent: WireExtent) -> Extent {
+        match extent {
+            WireExtent::Mode => Extent::Mode,
+            WireExtent::User => Extent::User,
+            WireExtent::Group => Extent::Group,
+            WireExtent::Xattr(name) => Extent::Xattr(name.0),
+            WireExtent::Time => Extent::Time,
+            WireExtent::Content => Extent::Content,
+        }
+    }
+}
