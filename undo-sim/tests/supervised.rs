@@ -4,7 +4,7 @@ mod common;
 
 use common::{Outcome, restarts, small_tree, survives_as};
 use undo_fs::external::{Extent, External, Identity, Name, Request, Subject};
-use undo_fs::{Options, Transaction};
+use undo_fs::{Op, Options, Transaction};
 use undo_sim::{Crash, Machine};
 
 /// Makes a file as `undo-exec` does, and writes to it as its command would.
@@ -118,7 +118,7 @@ fn links_to_a_new_file_in_a_new_directory_share_flushes_and_are_undone_from_any_
     let names = || (0..40).map(|number| std::path::PathBuf::from(format!("new/{number}")));
     let links = names().map(|to| Op::Link { from: "new/made".into(), to });
     for op in links.chain(names().chain(["new/made".into(), "new/old".into()]).map(|path| Op::Unlink { path })) {
-        txn.attempt(&op)?;
+        txn.request(&Request::Apply(op))?;
         images.extend(machine.captured());
     }
     assert!(machine.counts().flushes - before.flushes < 10, "{:?}", machine.counts());
