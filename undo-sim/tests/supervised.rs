@@ -112,7 +112,7 @@ fn links_to_a_new_file_in_a_new_directory_share_flushes_and_are_undone_from_any_
     txn.mkdir("new")?;
     make(&machine, &mut txn, "new", "made")?;
     // This one needs its record, and the flush makes the new file's identity durable too.
-    txn.attempt(&Op::Rename { from: "old".into(), to: "new/old".into(), flag: undo_fs::RenameFlag::NoReplace })?;
+    txn.rename("old", "new/old")?;
     let (before, mut images) = (machine.counts(), Vec::new());
     machine.capture(0.3);
     let names = || (0..40).map(|number| std::path::PathBuf::from(format!("new/{number}")));
