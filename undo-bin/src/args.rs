@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, ColorChoice, Parser, Subcommand, ValueEnum};
 use undo_fs::{Backend, Options, RecoveryMode};
 
 const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed with nothing changed; 2 bad usage; 3 undo is still pending, or \
@@ -46,9 +46,23 @@ pub(crate) enum Command {
     Diff {
         /// The name it is held under
         id: String,
-        /// Print a unified diff
-        #[arg(long, conflicts_with = "json")]
-        patch: bool,
+        #[command(flatten)]
+        review: Review,
+    },
+    /// Print a file as it is committed
+    Cat {
+        /// The file
+        path: PathBuf,
+        #[command(flatten)]
+        state: WhichState,
+    },
+    /// List a directory as it is committed
+    Ls {
+        /// The directory
+        #[arg(default_value = ".")]
+        path: PathBuf,
+        #[command(flatten)]
+        state: WhichState,
     },
     /// Keep a held transaction's changes
     Commit {
@@ -80,6 +94,46 @@ pub(crate) enum Command {
     },
     /// Print the man page
     Man,
+}
+
+// What `diff` shows, and how.
+#[derive(Debug, Args)]
+pub(crate) struct Review {
+    /// Print a patch that `git apply` takes
+    #[arg(long, conflicts_with = "json")]
+    pub(crate) patch: bool,
+    /// Put the bytes of binary files in the patch
+    #[arg(long, requires = "patch")]
+    pub(crate) binary: bool,
+    /// Count the lines that each file has gained and lost
+    #[arg(long)]
+    pub(crate) stat: bool,
+    /// Leave out what matches this line of a .gitignore in the root; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) exclude: Vec<String>,
+    #[command(flatten)]
+    pub(crate) presentation: Presentation,
+    /// Show only these paths, and what is beneath them
+    #[arg(value_name = "PATH")]
+    pub(crate) paths: Vec<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Presentation {
+    /// When to use colour; `auto` means on a terminal, unless NO_COLOR is set
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    pub(crate) color: ColorChoice,
+    /// Do not start PAGER, or `less`, on a terminal
+    #[arg(long)]
+    pub(crate) no_pager: bool,
+}
+
+// The state of the tree that `cat` and `ls` read. Without a flag it is the committed one.
+#[derive(Debug, Args)]
+pub(crate) struct WhichState {
+    /// Show it with the changes of the transaction that is held under this name
+    #[arg(long, value_name = "ID")]
+    pub(crate) held: Option<String>,
 }
 
 const RUN_HELP: &str = "Only what lies beneath the root is undone. Changes outside it pass through, as does everything \

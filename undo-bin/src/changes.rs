@@ -3,7 +3,6 @@
 use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
-use serde_json::json;
 use undo_rpc::Client;
 use undo_rpc::reply::{Change, ChangeKind};
 
@@ -21,20 +20,26 @@ pub(crate) fn changes(client: &mut Client, id: Option<&str>) -> Result<Vec<Chang
     }
 }
 
-pub(crate) fn print_changes(changes: &[Change], json: bool) -> io::Result<()> {
+/// Prints a line for each change.
+pub(crate) fn print_changes(changes: &[Change]) -> io::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
-    if json {
-        writeln!(out, "{}", json!({ "changes": changes }))?;
-    }
-    for Change { path, change, from, .. } in changes.iter().filter(|_| !json) {
-        let verb = match change {
-            ChangeKind::Added => "added",
-            ChangeKind::Removed => "removed",
-            ChangeKind::Modified => "modified",
-            ChangeKind::Renamed => "renamed",
-        };
-        let from = from.as_ref().map(|from| format!("{} -> ", shown(&from.0))).unwrap_or_default();
-        writeln!(out, "{verb:<9}{from}{}", shown(&path.0))?;
+    for change in changes {
+        writeln!(out, "{:<9}{}", verb(change.change), names(change))?;
     }
     out.flush()
+}
+
+pub(crate) fn verb(kind: ChangeKind) -> &'static str {
+    match kind {
+        ChangeKind::Added => "added",
+        ChangeKind::Removed => "removed",
+        ChangeKind::Modified => "modified",
+        ChangeKind::Renamed => "renamed",
+    }
+}
+
+/// The change's path, or both paths of a rename.
+pub(crate) fn names(change: &Change) -> String {
+    let from = change.from.as_ref().map(|from| format!("{} -> ", shown(&from.0)));
+    from.unwrap_or_default() + &shown(&change.path.0)
 }

@@ -8,7 +8,10 @@ mod changes;
 mod commands;
 mod exit;
 mod output;
+mod paths;
+mod review;
 mod root;
+mod screen;
 mod signals;
 
 use std::io;

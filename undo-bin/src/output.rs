@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::str::Utf8Chunk;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
@@ -15,12 +17,28 @@ use crate::exit;
 #[error("{0}")]
 pub(crate) struct Usage(pub(crate) String);
 
-/// A path as it is, or quoted if it holds anything unusual.
-pub(crate) fn shown(path: &[u8]) -> String {
+/// `bytes` as text, if they are printable UTF-8 without a double quote or a backslash.
+pub(crate) fn as_plain_text(bytes: &[u8]) -> Option<&str> {
     // `str::escape_debug`, unlike that of `char`, leaves the combining marks of many writing systems alone.
     let is_plain = |text: &&str| text.split('\'').all(|part| part.escape_debug().eq(part.chars()));
-    let plain = str::from_utf8(path).ok().filter(is_plain);
-    plain.map_or_else(|| format!("{:?}", std::ffi::OsStr::from_bytes(path)), Into::into)
+    str::from_utf8(bytes).ok().filter(is_plain)
+}
+
+/// A path as it is, or quoted if it holds anything unusual.
+pub(crate) fn shown(path: &[u8]) -> String {
+    as_plain_text(path).map_or_else(|| format!("{:?}", std::ffi::OsStr::from_bytes(path)), Into::into)
+}
+
+/// As [`shown`], for a path from the root. The root itself is shown as ".".
+pub(crate) fn shown_path(path: &Path) -> String {
+    if path == "" { ".".into() } else { shown(path.as_os_str().as_bytes()) }
+}
+
+/// A file's bytes for a terminal. What is not UTF-8 is escaped, as are control characters but for newline and tab.
+pub(crate) fn terminal_safe(bytes: &[u8]) -> String {
+    let escape =
+        |chunk: Utf8Chunk| without_controls(chunk.valid(), &['\n', '\t']) + &chunk.invalid().escape_ascii().to_string();
+    bytes.utf8_chunks().map(escape).collect()
 }
 
 /// `text` with each control character escaped, except those in `kept`.
@@ -60,7 +78,11 @@ pub(crate) fn report(error: &anyhow::Error, as_json: bool) -> u8 {
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return exit::DONE;
     }
-    let (message, refusal) = (format!("{error:#}"), error.downcast_ref::<undo_rpc::Error>());
+    let (mut message, refusal) = (format!("{error:#}"), error.downcast_ref::<undo_rpc::Error>());
+    // What the protocol calls a prepared transaction, the command line calls a held one.
+    if let Some(refusal) = refusal.filter(|it| matches!(it.kind, ErrorKind::UnknownGid | ErrorKind::DuplicateGid)) {
+        message = message.replace(&refusal.message, &refusal.message.replacen("prepared", "held", 1));
+    }
     note(&message);
     if as_json {
         let data = refusal.map_or(json!({ "kind": if error.is::<Usage>() { "invalid" } else { "io" } }), |refusal| {

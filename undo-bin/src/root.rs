@@ -214,6 +214,11 @@ impl Root {
         });
     }
 
+    /// As [`Root::conclude`], for a command that only reads. It leaves pending undo to the daemon, if there is one.
+    pub(crate) fn conclude_reading(&self, outcome: Result<()>) -> Result<u8> {
+        if self.store.is_some() { self.conclude(outcome) } else { outcome.map(|()| exit::DONE) }
+    }
+
     /// Reports `outcome` if it is a failure, drains, and returns the exit status.
     pub(crate) fn conclude(&self, outcome: Result<()>) -> Result<u8> {
         Ok(match outcome.map_err(|error| output::report(&error, self.json)) {

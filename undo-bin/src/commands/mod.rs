@@ -2,11 +2,13 @@
 
 mod abandon;
 mod apply;
+mod cat;
 mod commit;
 mod completions;
 mod daemon;
 mod diff;
 mod dump;
+mod ls;
 mod man;
 mod recover;
 mod rollback;
@@ -28,7 +30,9 @@ pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
     match command {
         Command::Run(flags) => Ok(run::run(global, &flags)),
         Command::Apply { plan, hold } => apply::apply(global, &plan, hold.as_deref()),
-        Command::Diff { id, patch } => diff::diff(&existing()?, &id, patch),
+        Command::Diff { id, review } => diff::diff(existing()?, &id, &review),
+        Command::Cat { path, state } => cat::cat(&existing()?, &path, &state),
+        Command::Ls { path, state } => ls::ls(&existing()?, &path, &state),
         Command::Commit { id } => commit::commit(&existing()?, &id),
         Command::Rollback { id } => rollback::rollback(&existing()?, &id),
         Command::Status => status::status(&existing()?),

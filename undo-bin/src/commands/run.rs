@@ -216,7 +216,7 @@ impl Outcome<'_> {
             return say(false, Value::Null, format_args!("\n{value}"));
         }
         if flags.dry_run
-            && let Err(error) = print_changes(self.changes.as_deref().unwrap_or_default(), false)
+            && let Err(error) = print_changes(self.changes.as_deref().unwrap_or_default())
         {
             note(format_args!("cannot list the changes: {error}"));
         }

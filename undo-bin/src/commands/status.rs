@@ -16,9 +16,16 @@ pub(crate) fn status(root: &Root) -> Result<u8> {
     // Without a daemon, nothing undoes in the background. Pending undo is done here, which also shows if it is stuck.
     let exit_status = if root.store.is_some() { root.finish().status } else { exit::DONE };
     let status = root.client()?.status()?;
-    let text = if root.json { json!(status).to_string() } else { as_text(root, &status) };
+    let text = if root.json { as_json(&status) } else { as_text(root, &status) };
     writeln!(io::stdout(), "{text}")?;
     Ok(exit_status)
+}
+
+/// The protocol's answer, with the held transactions under that name too.
+fn as_json(status: &Status) -> String {
+    let mut value = json!(status);
+    value["held"] = json!(status.prepared);
+    value.to_string()
 }
 
 fn as_text(root: &Root, status: &Status) -> String {

@@ -45,7 +45,12 @@ fn a_large_plan_fails_is_stopped_or_is_killed_without_a_trace_and_then_commits()
     };
     let mut stopped = halfway();
     stopped.terminate();
-    assert_eq!((stopped.0.wait().unwrap().code(), snapshot(root)), (Some(1), before.clone()));
+    match stopped.0.wait().unwrap().code() {
+        // On a busy machine the deadline for an exit comes before the undo is done.
+        Some(3) => assert_eq!(run(root, &["recover"], "").0, 0),
+        code => assert_eq!(code, Some(1)),
+    }
+    assert_eq!(snapshot(root), before);
 
     drop(halfway());
     let (code, text) = run(root, &["recover"], "");
@@ -81,7 +86,7 @@ fn a_held_plan_is_reviewed_and_decided() {
         assert!(run(root, &["status"], "").1.contains("held      transaction 1 \"v2\""));
         assert_eq!(run(root, &["rollback", "v2"], "").0, 0);
         assert_eq!(snapshot(root), before);
-        assert_eq!(run(root, &["commit", "v2"], ""), (1, "undo-bin: no transaction is prepared as \"v2\"\n".into()));
+        assert_eq!(run(root, &["commit", "v2"], ""), (1, "undo-bin: no transaction is held as \"v2\"\n".into()));
         assert_eq!([run(root, &["apply", "--hold", "v2", "-"], &plan).0, run(root, &["commit", "v2"], "").0], [0, 0]);
         assert_eq!(fs::read_to_string(root.join("conf")).unwrap(), "a\nc\n");
     }

@@ -5,5 +5,8 @@ mod apply;
 mod bank;
 mod commands;
 mod daemon;
+mod git_apply;
 mod patch;
+mod reading;
+mod review;
 mod support;

@@ -72,3 +72,21 @@ impl Drop for Daemon {
         self.0.kill().and_then(|()| self.0.wait()).unwrap();
     }
 }
+
+/// A root that `set_up` has filled, in which the changes of `script` are held as "h".
+pub(crate) fn holding(set_up: &str, script: &str) -> tempfile::TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    let set_up = format!("umask 22; {set_up}");
+    assert!(Command::new("sh").args(["-ec", &set_up]).current_dir(&dir).status().unwrap().success());
+    let (code, text) = run(dir.path(), &["run", "--hold", "h", "--", "sh", "-ec", &format!("umask 22; {script}")], "");
+    assert_eq!(code, 0, "{text}");
+    dir
+}
+
+/// What a command prints, which must succeed. The arguments are split at spaces.
+#[track_caller]
+pub(crate) fn printed(dir: &Path, args: &str) -> String {
+    let (code, text) = run(dir, &args.split(' ').collect::<Vec<_>>(), "");
+    assert_eq!(code, 0, "{text}");
+    text
+}

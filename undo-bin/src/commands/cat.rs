@@ -1,0 +1,41 @@
+//! `cat`: a file as it is in one state of the tree.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use undo_rpc::Bytes;
+use undo_rpc::reply::FileType;
+
+use crate::args::WhichState;
+use crate::output::{shown_path, terminal_safe};
+use crate::paths;
+use crate::review::held::StoreState;
+use crate::review::state::{self, State};
+use crate::root::Root;
+
+pub(crate) fn cat(root: &Root, path: &Path, which: &WhichState) -> Result<u8> {
+    root.conclude_reading(StoreState::new(root, which.held.as_deref()).and_then(|state| print(&state, root, path)))
+}
+
+fn print(state: &dyn State, root: &Root, path: &Path) -> Result<()> {
+    let file = state::follow(state, &root.path, &paths::from_root(&root.path, path)?)?;
+    ensure!(file.stat.kind == FileType::File, "{}: not a regular file", shown_path(&file.path));
+    let (mut out, mut parts) = (io::stdout().lock(), file.parts().peekable());
+    loop {
+        // An empty file has no parts, and is printed as one empty part.
+        let part = parts.next().transpose().with_context(|| shown_path(&file.path))?.unwrap_or_default();
+        let is_last = parts.peek().is_none();
+        if root.json {
+            writeln!(out, "{}", json!({ "data": Bytes(part), "eof": is_last }))?;
+        } else if out.is_terminal() {
+            out.write_all(terminal_safe(&part).as_bytes())?;
+        } else {
+            out.write_all(&part)?;
+        }
+        if is_last {
+            return Ok(out.flush()?);
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The states that a store serves: the committed one, and that of a held transaction.
+
+use std::cell::RefCell;
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+
+use anyhow::Result;
+use undo_rpc::reply::{Change, Stat};
+use undo_rpc::{Bytes, Client};
+
+use super::state::{Comparison, Part, State};
+use crate::changes::changes;
+use crate::root::Root;
+
+/// The committed state, with the changes of one held transaction or of none.
+pub(crate) struct StoreState {
+    client: RefCell<Client>,
+    held: Option<String>,
+}
+
+impl StoreState {
+    pub(crate) fn new(root: &Root, held: Option<&str>) -> Result<StoreState> {
+        Ok(StoreState { client: RefCell::new(root.client()?), held: held.map(Into::into) })
+    }
+}
+
+/// The protocol calls the root ".".
+fn on_the_wire(path: &Path) -> &Path {
+    if path == "" { Path::new(".") } else { path }
+}
+
+impl State for StoreState {
+    fn stat(&self, path: &Path) -> Result<Option<Stat>> {
+        use io::ErrorKind::{NotADirectory, NotFound};
+        let is_absent = |errno| matches!(io::Error::from_raw_os_error(errno).kind(), NotFound | NotADirectory);
+        match self.client.borrow_mut().stat(on_the_wire(path), self.held.as_deref()) {
+            Err(error) if error.errno.is_some_and(is_absent) => Ok(None),
+            stat => Ok(Some(stat?)),
+        }
+    }
+
+    fn list(&self, dir: &Path) -> Result<Vec<OsString>> {
+        let mut names: Vec<Bytes> = Vec::new();
+        loop {
+            let page = self.client.borrow_mut().list(on_the_wire(dir), names.last().cloned(), self.held.as_deref())?;
+            names.extend(page.names);
+            if !page.more {
+                return Ok(names.into_iter().map(|name| OsString::from_vec(name.0)).collect());
+            }
+        }
+    }
+
+    fn read(&self, file: &Path, offset: u64) -> Result<Part> {
+        let read = self.client.borrow_mut().read(file, offset, self.held.as_deref())?;
+        Ok(Part::Bytes { data: read.data.0, is_last: read.eof })
+    }
+}
+
+/// The committed state, and what it would be if a held transaction were committed.
+pub(crate) struct Held {
+    before: StoreState,
+    after: StoreState,
+}
+
+impl Held {
+    pub(crate) fn new(root: &Root, id: &str) -> Result<Held> {
+        Ok(Held { before: StoreState::new(root, None)?, after: StoreState::new(root, Some(id))? })
+    }
+}
+
+impl Comparison for Held {
+    fn changes(&self) -> Result<Vec<Change>> {
+        changes(&mut self.after.client.borrow_mut(), self.after.held.as_deref())
+    }
+
+    fn before(&self) -> &dyn State {
+        &self.before
+    }
+
+    fn after(&self) -> &dyn State {
+        &self.after
+    }
+}

@@ -1,0 +1,68 @@
+//! Comparing two texts line by line. Only a line feed ends a line, and each line keeps its own.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use similar::{Algorithm, DiffTag};
+
+/// The unchanged lines that a hunk shows on each side of an edit.
+const CONTEXT: usize = 3;
+/// After this time the search for the shortest diff settles for a longer one, which is just as correct.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub(super) struct LineDiff<'a> {
+    pub(super) old: Vec<&'a [u8]>,
+    pub(super) new: Vec<&'a [u8]>,
+    edits: Vec<Edit>,
+}
+
+/// Lines of the old text, and the lines of the new text that take their place.
+pub(super) struct Edit {
+    pub(super) old: Range<usize>,
+    pub(super) new: Range<usize>,
+}
+
+/// Edits that lie close together.
+pub(super) struct Hunk<'a> {
+    /// All the lines that the hunk shows, with their context.
+    pub(super) span: Edit,
+    pub(super) edits: &'a [Edit],
+}
+
+impl<'a> LineDiff<'a> {
+    pub(super) fn new(old: &'a [u8], new: &'a [u8]) -> LineDiff<'a> {
+        let [old, new] = [old, new].map(|text| text.split_inclusive(|&byte| byte == b'\n').collect::<Vec<_>>());
+        let steps =
+            similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + PATIENCE));
+        let (mut edits, mut old_at, mut new_at) = (Vec::<Edit>::new(), 0, 0);
+        for step in steps {
+            let edit =
+                Edit { old: old_at..old_at + step.old_range().len(), new: new_at..new_at + step.new_range().len() };
+            (old_at, new_at) = (edit.old.end, edit.new.end);
+            if step.tag() != DiffTag::Equal {
+                edits.push(edit);
+            }
+        }
+        LineDiff { old, new, edits }
+    }
+
+    pub(super) fn insertions(&self) -> usize {
+        self.edits.iter().map(|edit| edit.new.len()).sum()
+    }
+
+    pub(super) fn deletions(&self) -> usize {
+        self.edits.iter().map(|edit| edit.old.len()).sum()
+    }
+
+    pub(super) fn hunks(&self) -> impl Iterator<Item = Hunk<'_>> {
+        self.edits.chunk_by(|a, b| b.old.start - a.old.end <= 2 * CONTEXT).map(|edits| {
+            let (first, last) = (&edits[0], &edits[edits.len() - 1]);
+            let (lead, trail) = (CONTEXT.min(first.old.start), CONTEXT.min(self.old.len() - last.old.end));
+            let span = Edit {
+                old: first.old.start - lead..last.old.end + trail,
+                new: first.new.start - lead..last.new.end + trail,
+            };
+            Hunk { span, edits }
+        })
+    }
+}

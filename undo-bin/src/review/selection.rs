@@ -1,0 +1,53 @@
+//! Which paths to show: those beneath the paths that were asked for, less those that a pattern excludes.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use super::state::Version;
+use crate::output::Usage;
+use crate::paths;
+
+pub(super) struct Selection {
+    /// Never empty: without a choice it holds the root.
+    wanted: Vec<PathBuf>,
+    excluded: Gitignore,
+}
+
+impl Selection {
+    /// The patterns are read as the lines of a `.gitignore` in the root.
+    pub(super) fn new(root: &Path, given: &[PathBuf], patterns: &[String]) -> Result<Selection> {
+        let mut wanted = given.iter().map(|path| paths::from_root(root, path)).collect::<Result<Vec<_>>>()?;
+        if wanted.is_empty() {
+            wanted.push(PathBuf::new());
+        }
+        let usage = |error: ignore::Error| Usage(format!("--exclude: {error}"));
+        let mut builder = GitignoreBuilder::new(".");
+        for pattern in patterns {
+            builder.add_line(None, pattern).map_err(usage)?;
+        }
+        Ok(Selection { wanted, excluded: builder.build().map_err(usage)? })
+    }
+
+    pub(super) fn is_everything(&self) -> bool {
+        self.excluded.is_empty() && self.wanted.iter().any(|wanted| wanted == "")
+    }
+
+    pub(super) fn includes(&self, object: &Version) -> bool {
+        self.wanted.iter().any(|wanted| object.path.starts_with(wanted)) && !self.excludes(object)
+    }
+
+    /// The paths that were asked for at or beneath `dir`.
+    pub(super) fn wanted_beneath(&self, dir: &Path) -> impl Iterator<Item = &PathBuf> {
+        self.wanted.iter().filter(move |wanted| wanted.starts_with(dir))
+    }
+
+    /// As in git, nothing beneath an excluded directory can be included again.
+    fn excludes(&self, object: &Version) -> bool {
+        let paths = object.path.ancestors().take_while(|path| *path != "");
+        let is_dir = std::iter::once(object.is_dir()).chain(std::iter::repeat(true));
+        !self.excluded.is_empty()
+            && paths.zip(is_dir).any(|(path, is_dir)| self.excluded.matched(path, is_dir).is_ignore())
+    }
+}
