@@ -132,14 +132,15 @@ fn any_data(rng: &mut Rng) -> Vec<u8> {
 }
 
 /// Makes one random change, unless the filesystem refuses it.
-fn try_any_change(txn: &mut Transaction, rng: &mut Rng, is_growing: bool) {
+fn try_any_change(txn: &mut Transaction, rng: &mut Rng, empty_dir: &Path, is_growing: bool) {
     let root = txn.root().to_owned();
     let all = paths(&root);
     let dirs: Vec<_> = all.iter().filter(|path| root.join(path).symlink_metadata().unwrap().is_dir()).collect();
     let dir = dirs.get(rng.usize(..=dirs.len())).map_or(Path::new(""), |dir| dir);
     let new = dir.join(OsStr::from_bytes(NAMES[rng.usize(..NAMES.len())]));
     let [old, other] = [(); 2].map(|()| rng.choice(&all).unwrap_or(&new).clone());
-    let target = *rng.choice(&["nowhere", "no where\n", ".", "/"]).unwrap();
+    // No symlink leads to others: git refuses even its own patch if it finds one through a symlink that it is to remove.
+    let target = *rng.choice(&[Path::new("nowhere"), Path::new("no where\n"), empty_dir]).unwrap();
     let data = any_data(rng);
     txn.savepoint("change").unwrap();
     let changed = match rng.u8(..if is_growing { 6 } else { 20 }) {
@@ -175,15 +176,16 @@ fn the_patches_of_random_changes_give_the_same_tree() {
     }
     let seeds = std::env::var("UNDO_SEEDS").map_or(40, |seeds| seeds.parse().unwrap());
     let (mut changed_trees, mut headers) = (0, String::new());
+    let empty_dir = tempfile::tempdir().unwrap();
     for seed in 0..seeds {
         println!("seed {seed}");
         let (dir, rng) = (tempfile::tempdir().unwrap(), &mut Rng::with_seed(seed));
         let store = Options::default().workers(0).open(dir.path()).unwrap();
         let mut txn = store.begin();
-        (0..25).for_each(|_| try_any_change(&mut txn, rng, true));
+        (0..25).for_each(|_| try_any_change(&mut txn, rng, empty_dir.path(), true));
         txn.commit().unwrap();
         let (before, mut txn) = (blobs(dir.path()), store.begin());
-        (0..rng.usize(1..30)).for_each(|_| try_any_change(&mut txn, rng, false));
+        (0..rng.usize(1..30)).for_each(|_| try_any_change(&mut txn, rng, empty_dir.path(), false));
         txn.prepare("h").unwrap();
         drop((txn, store));
 
