@@ -123,12 +123,15 @@ impl<R: ResourceManager> Core<R> {
         if began == 0 {
             began = self.now();
             let lsn = self.append_urgently(xid, Body::UndoBegan(began))?;
-            let (was_prepared, head) = self.journal.logged(xid, |logged| (logged.was_prepared, logged.head));
-            // I1 holds for undo too: the records that it acts on are flushed first. After a long pause so is the start
-            // time, or a recovery would take undo's own changes for another program's.
-            let needed = if began.saturating_sub(stopped) > PROMPT || was_prepared { Some(lsn) } else { head };
-            needed.map_or(Ok(()), |lsn| self.journal.flush_to(lsn)).map_err(Error::from)?;
+            // After a long pause the start time is flushed, or a recovery would take undo's own changes for another
+            // program's.
+            if began.saturating_sub(stopped) > PROMPT || self.journal.logged(xid, |logged| logged.was_prepared) {
+                self.journal.flush_to(lsn).map_err(Error::from)?;
+            }
         }
+        // I1 holds for undo too: the records that it acts on are durable first. An earlier try may have failed at that.
+        let head = self.journal.logged(xid, |logged| logged.head);
+        head.map_or(Ok(()), |lsn| self.journal.flush_to(lsn)).map_err(Error::from)?;
         Ok(time_of(stopped)..time_of(began))
     }
 }
