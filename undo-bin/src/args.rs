@@ -25,9 +25,22 @@ pub(crate) struct Global {
     /// The directory to work in [default: the nearest one upward that has a store, else the current one]
     #[arg(long, global = true, value_name = "DIR", env = "UNDO_ROOT")]
     pub(crate) root: Option<PathBuf>,
+    /// Where to put the store, if the root has none yet [default: under $XDG_STATE_HOME/undo if it can go there; else, and for the daemon, the root's .undo]
+    #[arg(long, global = true, value_name = "DIR", env = "UNDO_STORE")]
+    pub(crate) store: Option<PathBuf>,
     /// Print the result as JSON
     #[arg(long, global = true)]
     pub(crate) json: bool,
+}
+
+impl Global {
+    /// `options`, with the place that `--store` gives for a new store.
+    pub(crate) fn placing(&self, options: Options) -> Options {
+        match &self.store {
+            Some(dir) => options.store_in(dir),
+            None => options,
+        }
+    }
 }
 
 #[derive(Debug, Subcommand)]
@@ -85,6 +98,8 @@ pub(crate) enum Command {
         /// The transaction's number, as `status` shows it
         xid: u64,
     },
+    /// Set the store aside, also a damaged one, and leave the tree as it is; the next command makes a new store
+    Detach,
     /// Print the log without changing anything, also when it is damaged
     Dump,
     /// Print a shell's completion script

@@ -19,9 +19,14 @@ use crate::output::{self, note, shown};
 use crate::signals::{self, Phase};
 
 /// The root that `--root` names, else the nearest directory upward that has a store, else the current one.
-pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
+pub(crate) fn locate(global: &Global) -> Result<PathBuf> {
     let nearest = || std::env::current_dir().map(|here| undo_fs::find_root(&here).unwrap_or(here));
-    let root = global.root.clone().map_or_else(nearest, Ok).context("cannot find the current directory")?;
+    global.root.clone().map_or_else(nearest, Ok).context("cannot find the current directory")
+}
+
+/// The root that [`locate`] gives, if this user may reach its store.
+pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
+    let root = locate(global)?;
     match Client::socket_of(&root) {
         Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(explained(&root, error)),
         _ => Ok(root),
@@ -32,14 +37,14 @@ pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
 pub(crate) fn explained(root: &Path, error: impl Into<anyhow::Error>) -> anyhow::Error {
     match undo_fs::explain_denial(root) {
         Some(cause) => anyhow::Error::new(cause).context(format!("{root:?}")),
-        None => error.into().context(format!("{:?}", root.join(STORE_DIR))),
+        None => error.into().context(format!("{:?}", undo_fs::store_dir(root).unwrap_or(root.join(STORE_DIR)))),
     }
 }
 
 /// The root, for a command that must not make a store.
 pub(crate) fn with_store(global: &Global) -> Result<PathBuf> {
     let root = choose(global)?;
-    ensure!(root.join(STORE_DIR).try_exists().with_context(|| format!("{root:?}"))?, "{root:?} has no store");
+    ensure!(undo_fs::has_store(&root).with_context(|| format!("{root:?}"))?, "{root:?} has no store");
     Ok(root)
 }
 
@@ -129,7 +134,7 @@ impl Root {
     pub(crate) fn open(global: &Global) -> Result<Root> {
         let path = choose(global)?;
         let path = path.canonicalize().with_context(|| format!("{path:?}"))?;
-        let store = match reach(&path, &Options::default().workers(0))? {
+        let store = match reach(&path, &global.placing(Options::default().workers(0).store_in_state_home()))? {
             Access::Opened(store) => Some(store),
             Access::ServedByDaemon => None,
         };

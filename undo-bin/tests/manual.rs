@@ -23,8 +23,14 @@ fn try_page(page: &Path) -> usize {
     let program = std::env::var_os("UNDO_BIN").map_or(env!("CARGO_BIN_EXE_undo-bin").into(), PathBuf::from);
     let path = format!("{}:{}", program.parent().unwrap().display(), std::env::var("PATH").unwrap());
     let (dir, script) = (tempfile::tempdir().unwrap(), format!("exec 2>&1\n{}", script.collect::<String>()));
-    let output =
-        Command::new("sh").args(["-c", &script]).args(&commands).env("PATH", path).current_dir(&dir).output().unwrap();
+    let output = Command::new("sh")
+        .env("XDG_STATE_HOME", undo_testing::state_home())
+        .args(["-c", &script])
+        .args(&commands)
+        .env("PATH", path)
+        .current_dir(&dir)
+        .output()
+        .unwrap();
     assert_eq!(String::from_utf8_lossy(&output.stdout), transcript, "{page:?}");
     commands.len()
 }

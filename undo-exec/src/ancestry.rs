@@ -34,12 +34,25 @@ impl Key {
 #[derive(Debug)]
 enum Known {
     Root,
+    InStore,
     Outside,
     Entry { parent: Key, name: Vec<u8>, checked_in: u64 },
 }
 
+/// Where a directory lies.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Climbed {
+    /// At this path from the root.
+    Beneath(Vec<u8>),
+    /// In a store that is outside the root.
+    InStore,
+    Outside,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Ancestry {
+    /// The store's directory, if it is outside the root.
+    store: Option<Stat>,
     dirs: HashMap<Key, Known>,
     /// How often [`Ancestry::doubt`] has been called.
     round: u64,
@@ -49,8 +62,12 @@ pub(crate) struct Ancestry {
 }
 
 impl Ancestry {
-    /// The path from `root` to `dir`, or `None` if it lies outside.
-    pub(crate) fn path_of(&mut self, root: &Object, dir: &Object) -> Result<Option<Vec<u8>>> {
+    pub(crate) fn new(store: Option<Stat>) -> Ancestry {
+        Ancestry { store, ..Ancestry::default() }
+    }
+
+    /// Where `dir` lies.
+    pub(crate) fn path_of(&mut self, root: &Object, dir: &Object) -> Result<Climbed> {
         for _ in 0..2 {
             match self.climb(root, dir).and_then(|()| self.recall(root, &dir.stat)) {
                 Err(Errno::STALE) => self.dirs.clear(),
@@ -63,7 +80,7 @@ impl Ancestry {
     /// Another program may have moved directories since the last call.
     pub(crate) fn doubt(&mut self) {
         self.round += 1;
-        self.dirs.retain(|_, known| !matches!(known, Known::Outside));
+        self.dirs.retain(|_, known| !matches!(known, Known::Outside | Known::InStore));
     }
 
     /// The command has made `object` under `name` in `parent`, or moved it there.
@@ -90,8 +107,14 @@ impl Ancestry {
             let key = Key::of(&here.stat);
             if here.stat.is(&root.stat) {
                 self.dirs.insert(key, Known::Root);
+            } else if self.store.is_some_and(|store| here.stat.is(&store)) {
+                self.dirs.insert(key, Known::InStore);
             }
             match self.dirs.get(&key) {
+                Some(Known::InStore) => {
+                    self.dirs.extend(unknown.into_iter().map(|key| (key, Known::InStore)));
+                    return Ok(());
+                }
                 Some(known) => break matches!(known, Known::Outside),
                 // The top of the tree is its own parent.
                 None if unknown.last() == Some(&key) => break true,
@@ -136,12 +159,13 @@ impl Ancestry {
     }
 
     /// Fails with `ESTALE` if what is remembered is no longer true.
-    fn recall(&mut self, root: &Object, dir: &Stat) -> Result<Option<Vec<u8>>> {
+    fn recall(&mut self, root: &Object, dir: &Stat) -> Result<Climbed> {
         let (mut key, mut names, mut doubted) = (Key::of(dir), Vec::new(), Vec::new());
         loop {
             match self.dirs.get(&key) {
                 Some(Known::Root) => break,
-                Some(Known::Outside) if names.is_empty() => return Ok(None),
+                Some(Known::Outside) if names.is_empty() => return Ok(Climbed::Outside),
+                Some(Known::InStore) if names.is_empty() => return Ok(Climbed::InStore),
                 // Links that were learned at different times can form a ring.
                 Some(Known::Entry { parent, name, checked_in }) if names.len() < self.dirs.len() => {
                     doubted.extend((*checked_in != self.round).then_some(key));
@@ -167,7 +191,7 @@ impl Ancestry {
                 *checked_in = self.round;
             }
         }
-        Ok(Some(path))
+        Ok(Climbed::Beneath(path))
     }
 }
 
@@ -189,15 +213,17 @@ mod tests {
         for depth in 1..=DEPTH {
             dir = enter(&dir.fd, "d");
             ancestry.doubt();
-            assert_eq!(ancestry.path_of(&root, &dir).unwrap().unwrap().len(), 2 * depth - 1);
+            assert_eq!(ancestry.path_of(&root, &dir), Ok(Climbed::Beneath(vec!["d"; depth].join("/").into())));
         }
         assert_eq!(ancestry.steps, 2 * DEPTH);
 
         fs::renameat(&root.fd, "d", &root.fd, "moved").unwrap();
         ancestry.doubt();
-        assert!(ancestry.path_of(&root, &dir).unwrap().unwrap().starts_with(b"moved/d/"));
+        assert!(matches!(ancestry.path_of(&root, &dir), Ok(Climbed::Beneath(path)) if path.starts_with(b"moved/d/")));
         fs::renameat(&root.fd, "moved", &root.fd, "../out").unwrap();
         ancestry.doubt();
-        assert_eq!(ancestry.path_of(&root, &dir), Ok(None));
+        assert_eq!(ancestry.path_of(&root, &dir), Ok(Climbed::Outside));
+        let store = enter(&root.fd, "../out").stat;
+        assert_eq!(Ancestry::new(Some(store)).path_of(&root, &dir), Ok(Climbed::InStore));
     }
 }

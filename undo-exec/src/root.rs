@@ -11,7 +11,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use undo_fs::STORE_DIR;
 
-use crate::ancestry::Ancestry;
+use crate::ancestry::{Ancestry, Climbed};
 use crate::credentials::{Proc, link_to};
 use crate::stat::{Object, Stat};
 use crate::sys;
@@ -24,11 +24,12 @@ const MAX_ENDINGS: usize = 32;
 /// Such a process must not wait for that store, since the transaction is waiting for the process.
 pub fn is_supervised(root: &Path) -> bool {
     // The kernel would say that no such name exists. A supervisor refuses every change in there first.
-    rustix::fs::rmdir(root.join(STORE_DIR).join("is-supervised")) == Err(Errno::PERM)
+    undo_fs::store_dir(root).is_ok_and(|store| rustix::fs::rmdir(store.join("is-supervised")) == Err(Errno::PERM))
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Place {
+    /// None of the transaction's business. So is `.undo`, where it only holds links to a store outside the root.
     Outside,
     /// Relative to the root, which is itself `.`.
     Inside(PathBuf),
@@ -39,23 +40,18 @@ pub(crate) enum Place {
 }
 
 impl Place {
-    fn beneath(path: &[u8]) -> Place {
+    /// Of a path from the store's directory.
+    fn in_store(path: &[u8]) -> Place {
         let mut names = path.split(|&byte| byte == b'/');
-        if names.next() != Some(STORE_DIR.as_bytes()) {
-            Place::Inside(OsStr::from_bytes(if path.is_empty() { b"." } else { path }).into())
-        } else if names.next() == Some(b"stash") && names.count() >= 2 {
-            Place::Removed
-        } else {
-            Place::Home
-        }
+        if names.next() == Some(b"stash") && names.count() >= 2 { Place::Removed } else { Place::Home }
     }
 
-    /// The place of an entry of this directory.
-    pub(crate) fn join(self, name: &[u8]) -> Place {
-        match self {
-            Place::Inside(dir) if dir.as_os_str() == "." => Place::beneath(name),
-            Place::Inside(dir) => Place::Inside(dir.join(OsStr::from_bytes(name))),
-            place => place,
+    /// Of a path from the root.
+    fn beneath(path: &[u8], has_store_in_tree: bool) -> Place {
+        match strip(path, STORE_DIR.as_bytes()) {
+            None => Place::Inside(OsStr::from_bytes(if path.is_empty() { b"." } else { path }).into()),
+            Some(rest) if has_store_in_tree => Place::in_store(rest),
+            Some(_) => Place::Outside,
         }
     }
 }
@@ -64,6 +60,11 @@ impl Place {
 fn strip<'a>(path: &'a [u8], dir: &[u8]) -> Option<&'a [u8]> {
     let rest = path.strip_prefix(dir.strip_suffix(b"/").unwrap_or(dir))?;
     if rest.is_empty() { Some(rest) } else { rest.strip_prefix(b"/") }
+}
+
+/// What follows each slash of `path`, and then `.`.
+fn endings(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    (0..path.len()).filter(|&index| path[index] == b'/').map(|index| &path[index + 1..]).chain([&b"."[..]])
 }
 
 fn with_line_feeds(mut escaped: &[u8]) -> Vec<u8> {
@@ -76,21 +77,68 @@ fn with_line_feeds(mut escaped: &[u8]) -> Vec<u8> {
     path
 }
 
+/// The store's directory, where it lies outside the root.
+struct OutsideStore {
+    dir: Object,
+    path: Vec<u8>,
+}
+
+impl OutsideStore {
+    /// The way from the store to `object`, if it lies in there. `path` is what the kernel calls it.
+    fn path_to<'a>(&self, object: &Stat, path: &'a [u8]) -> Option<&'a [u8]> {
+        let own = &self.dir.stat;
+        let leads_there = |rest: &&[u8]| {
+            Stat::at_any_depth(self.dir.fd.as_fd(), rest).is_ok_and(|found| found.is_some_and(|found| found.is(object)))
+        };
+        match object.mount != own.mount && object.device == own.device {
+            true => endings(path).find(leads_there),
+            false => strip(path, &self.path),
+        }
+    }
+}
+
 pub(crate) struct Root {
     pub(crate) dir: Object,
     pub(crate) ancestry: RefCell<Ancestry>,
     path: Vec<u8>,
+    store: Option<OutsideStore>,
 }
 
 impl Root {
     pub(crate) fn open(proc: &Proc, path: &Path) -> io::Result<Root> {
-        let dir = rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Root { path: proc.path_of(&dir)?, dir: Object::new(dir)?, ancestry: RefCell::default() })
+        let open = |path: &Path| {
+            let dir = rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+            Ok::<_, io::Error>((proc.path_of(&dir)?, Object::new(dir)?))
+        };
+        let store = Some(undo_fs::store_dir(path)?).filter(|store| *store != path.join(STORE_DIR));
+        let store = store.as_deref().map(open).transpose()?.map(|(path, dir)| OutsideStore { dir, path });
+        let ((path, dir), ancestry) = (open(path)?, Ancestry::new(store.as_ref().map(|store| store.dir.stat)));
+        Ok(Root { path, dir, ancestry: RefCell::new(ancestry), store })
+    }
+
+    fn store_path(&self) -> PathBuf {
+        match &self.store {
+            Some(store) => OsStr::from_bytes(&store.path).into(),
+            None => Path::new(OsStr::from_bytes(&self.path)).join(STORE_DIR),
+        }
+    }
+
+    fn beneath(&self, path: &[u8]) -> Place {
+        Place::beneath(path, self.store.is_none())
+    }
+
+    /// The place of the entry `name` of `dir`.
+    pub(crate) fn place_in(&self, proc: &Proc, dir: &Object, name: &[u8]) -> Result<Place> {
+        Ok(match self.place_of(proc, dir)? {
+            Place::Inside(dir) if dir.as_os_str() == "." => self.beneath(name),
+            Place::Inside(dir) => Place::Inside(dir.join(OsStr::from_bytes(name))),
+            place => place,
+        })
     }
 
     /// This process's descriptors for the store's directory and its entries. One of them bears its lock.
     pub(crate) fn locks(&self) -> io::Result<Vec<RawFd>> {
-        let (home, mut locks) = (Path::new(OsStr::from_bytes(&self.path)).join(STORE_DIR), Vec::new());
+        let (home, mut locks) = (self.store_path(), Vec::new());
         for entry in std::fs::read_dir("/proc/self/fd")? {
             let entry = entry?;
             match std::fs::read_link(entry.path()) {
@@ -123,13 +171,15 @@ impl Root {
             Err(errno) => return Err(errno),
         };
         match (&object.found_at, path) {
-            _ if stat.is(own) => Ok(Place::beneath(b"")),
+            _ if stat.is(own) => Ok(self.beneath(b"")),
+            _ if self.store.as_ref().is_some_and(|store| stat.is(&store.dir.stat)) => Ok(Place::Home),
             // That directory has no `found_at`, so this goes one level deep.
-            (Some(entry), _) if !entry.is_dots() => Ok(self.place_of(proc, &entry.dir)?.join(&entry.name)),
-            _ if stat.is_dir() => {
-                let path = self.ancestry.borrow_mut().path_of(&self.dir, object)?;
-                Ok(path.map_or(Place::Outside, |path| Place::beneath(&path)))
-            }
+            (Some(entry), _) if !entry.is_dots() => self.place_in(proc, &entry.dir, &entry.name),
+            _ if stat.is_dir() => Ok(match self.ancestry.borrow_mut().path_of(&self.dir, object)? {
+                Climbed::Beneath(path) => self.beneath(&path),
+                Climbed::InStore => Place::Home,
+                Climbed::Outside => Place::Outside,
+            }),
             (_, Some(path)) => self.place_by_path(proc, object, &path),
             (_, None) => self.place_by_mapping(proc, object),
         }
@@ -159,23 +209,25 @@ impl Root {
 
     fn place_by_path(&self, proc: &Proc, object: &Object, path: &[u8]) -> Result<Place> {
         let own = &self.dir.stat;
+        if let Some(rest) = self.store.as_ref().and_then(|store| store.path_to(&object.stat, path)) {
+            return Ok(Place::in_store(rest));
+        }
         if object.stat.mount == own.mount {
             // Another program may move the root.
             let rest = strip(path, &self.path);
             let rest = if rest.is_some() { rest } else { strip(path, &proc.path_of(&self.dir.fd)?) };
-            return Ok(rest.map_or(Place::Outside, Place::beneath));
+            return Ok(rest.map_or(Place::Outside, |rest| self.beneath(rest)));
         }
         // A bind mount, or another namespace's, shows the same objects with another start to their paths.
         if object.stat.device == own.device {
-            let starts = (0..path.len()).filter(|&index| path[index] == b'/').map(|index| index + 1);
-            for rest in starts.map(|start| &path[start..]).chain([&b"."[..]]) {
+            for rest in endings(path) {
                 if self.holds(Path::new(OsStr::from_bytes(rest)), &object.stat) {
-                    return Ok(Place::beneath(rest));
+                    return Ok(self.beneath(rest));
                 }
             }
         }
         // The store refuses what is mounted beneath the root.
-        Ok(strip(path, &self.path).map_or(Place::Outside, Place::beneath))
+        Ok(strip(path, &self.path).map_or(Place::Outside, |rest| self.beneath(rest)))
     }
 
     /// Whether `path` is seen to lead to that object.
@@ -188,10 +240,11 @@ impl Root {
         Stat::at_any_depth(self.dir.fd.as_fd(), path.as_os_str().as_bytes()).ok()?.filter(|found| found.is(object))
     }
 
-    /// Whether `dir` is the root, or a directory above it.
+    /// Whether `dir` is the root, the store, or a directory above either.
     pub(crate) fn lies_in(&self, dir: &Stat) -> bool {
-        let is_dir = |path| matches!(Stat::at(rustix::fs::CWD, path), Ok(Some(found)) if found.is(dir));
-        dir.is_dir() && Path::new(OsStr::from_bytes(&self.path)).ancestors().any(is_dir)
+        let is_dir = |path: &Path| matches!(Stat::at(rustix::fs::CWD, path), Ok(Some(found)) if found.is(dir));
+        let mut paths = [&self.path].into_iter().chain(self.store.as_ref().map(|store| &store.path));
+        dir.is_dir() && paths.any(|path| Path::new(OsStr::from_bytes(path)).ancestors().any(is_dir))
     }
 }
 
@@ -209,9 +262,11 @@ mod tests {
 
     #[test]
     fn the_stores_directory_is_only_the_one_at_the_top() {
-        assert_eq!(Place::beneath(b"").join(b".undo"), Place::Home);
-        assert_eq!(Place::beneath(b"a").join(b".undo"), Place::Inside("a/.undo".into()));
-        assert_eq!(Place::beneath(b".undo/stash/7"), Place::Home);
-        assert_eq!(Place::beneath(b".undo/stash/7/12"), Place::Removed);
+        assert_eq!(Place::beneath(b".undo", true), Place::Home);
+        assert_eq!(Place::beneath(b".undone", true), Place::Inside(".undone".into()));
+        assert_eq!(Place::beneath(b"a/.undo", true), Place::Inside("a/.undo".into()));
+        assert_eq!(Place::beneath(b".undo/stash/7", true), Place::Home);
+        assert_eq!(Place::beneath(b".undo/stash/7/12", true), Place::Removed);
+        assert_eq!(Place::beneath(b".undo/stash", false), Place::Outside);
     }
 }

@@ -40,7 +40,7 @@ mod write;
 
 pub use error::{Error, ErrorKind, Result};
 pub use format::describe::describe;
-pub use home::{STORE_DIR, explain_denial, find_root};
+pub use home::{Detached, STORE_DIR, STORE_XATTR, detach, explain_denial, find_root, has_store, store_dir};
 pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};
 pub use op::{Op, RenameFlag};
 pub use options::Options;

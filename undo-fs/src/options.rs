@@ -1,20 +1,23 @@
 //! Opening a store.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
 use undo_recovery::Mode;
-use undo_txn::{Config, Engine, Phase, ResourceManager};
+use undo_txn::{Config, Engine, ResourceManager};
 use undo_wal::storage::{Backend, Storage};
 
 use crate::disk::{Disk, Linux};
 use crate::files::Files;
-use crate::home::{Home, Marker, STORE_DIR, Watch, explain_denial, find_root, owner};
+use crate::home::{Home, Marker, Placement, Watch, explain_denial, find_root, is_unfinished, owner};
 use crate::undo::SpaceReserve;
 use crate::{Error, Result, Store};
+
+/// The log of an idle store outside its tree. A user has one for every directory that they have worked in.
+const SMALL_SEGMENT: u32 = 256 << 10;
 
 /// How to open a [`Store`].
 #[derive(Clone, Debug)]
@@ -24,11 +27,18 @@ pub struct Options {
     workers: usize,
     recovery: Mode,
     backend: Backend,
+    placement: Placement,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Options { config: Config::default(), workers: 2, recovery: Mode::Deferred, backend: Backend::Auto }
+        Options {
+            config: Config::default(),
+            workers: 2,
+            recovery: Mode::Deferred,
+            backend: Backend::Auto,
+            placement: Placement::InTree,
+        }
     }
 }
 
@@ -46,6 +56,19 @@ impl Options {
     /// Whether io_uring is used, for the log and to sync a commit's files side by side.
     pub fn backend(self, backend: Backend) -> Self {
         Options { backend, ..self }
+    }
+
+    /// Puts a new store in `dir`, and not in the root's `.undo`. A root that has a store keeps it where it is.
+    ///
+    /// `dir` must be missing or empty, on the root's mount, and beneath no root. The root must take an xattr.
+    pub fn store_in(self, dir: impl Into<PathBuf>) -> Self {
+        Options { placement: Placement::At(dir.into()), ..self }
+    }
+
+    /// Puts a new store under `$XDG_STATE_HOME/undo/`, if the process owns the root and [`Options::store_in`] would
+    /// work there. Otherwise it goes in the root's `.undo`, as it does by default.
+    pub fn store_in_state_home(self) -> Self {
+        Options { placement: Placement::StateHome, ..self }
     }
 
     /// A transaction with this many bytes of undo or more is reverted in the background. Default 65536.
@@ -91,9 +114,9 @@ impl Options {
 
     fn open_real(&self, root: &Path) -> Result<Store> {
         let disk = Arc::new(Linux::open(root, self.backend)?);
-        let mut home = Home::open(&*disk)?;
+        let mut home = Home::find(&disk, &self.placement)?;
         owner::admit(&home, disk.uid())?;
-        let log = Arc::new(Watch::open(disk.path(), &home.dir.stat, self.backend).map_err(busy_if_locked)?);
+        let log = Arc::new(Watch::open(disk.path(), &home, self.backend).map_err(busy_if_locked)?);
         if matches!(home.check(&*log)?, Marker::Foreign | Marker::Vacant) {
             home.probe(&*log)?;
         }
@@ -120,14 +143,20 @@ impl Options {
         if marker == Marker::Vacant {
             home.discard_log(&*disk, &*log)?;
         }
+        let mut config = self.config.clone();
+        if home.outside.is_some() {
+            config.least_segment_size = Some(SMALL_SEGMENT.min(config.segment_size));
+        }
         // Enough for a new segment, and for some restores.
-        let reserve = SpaceReserve::new(log.clone(), u64::from(self.config.segment_size) * 3 / 2);
+        let [size, idle_size] =
+            [None, config.least_segment_size].map(|size| u64::from(size.unwrap_or(config.segment_size)) * 3 / 2);
+        let reserve = SpaceReserve::new(log.clone(), size, idle_size);
         let inspect = |engine: &Engine<Files>| {
             update_marker(engine, marker)?;
             Ok(engine.resource().home.watch.as_ref().map_or(Ok(()), |watch| watch.arm())?)
         };
         let files = Files::new(disk, home, reserve, self.config.revert_slice)?;
-        let engine = undo_recovery::recover(log, files, self.config.clone(), self.recovery, inspect)?;
+        let engine = undo_recovery::recover(log, files, config, self.recovery, inspect)?;
         Store::start(engine, self.workers)
     }
 }
@@ -142,7 +171,6 @@ fn update_marker(engine: &Engine<Files>, marker: Marker) -> Result<()> {
     if marker == Marker::Current {
         return home.finish_marker(&**disk);
     }
-    let is_unfinished = |txn: &undo_txn::TransactionStatus| matches!(txn.phase, Phase::Aborted | Phase::Prepared);
     let is_unfinished_copy = marker != Marker::Outdated && engine.status().transactions.iter().any(is_unfinished);
     let take = || home.take_tree(&**disk, is_unfinished_copy);
     // An outdated store may have undo to finish on a full disk.
@@ -155,7 +183,7 @@ fn make_root(root: &Path) -> Result<usize> {
     let existing = root.ancestors().nth(missing).unwrap_or(root).canonicalize()?;
     if let Some(outer) = if missing > 0 { Some(&*existing) } else { existing.parent() }.and_then(find_root) {
         return Err(Error::Refused(format!(
-            "it lies within the root {outer:?}, and roots cannot nest; if that one is a mistake, and idle, remove its {STORE_DIR}"
+            "it lies within the root {outer:?}, and roots cannot nest; if that one is a mistake, and idle, run `undo-bin detach` there"
         )));
     }
     if missing > 0 {

@@ -26,13 +26,29 @@ struct Shared {
     pool: Option<Pool<Files>>,
 }
 
+impl Shared {
+    fn shrink(&self) -> Result<()> {
+        if self.engine.status().transactions.is_empty() {
+            self.engine.resource().reserve.trim()?;
+        }
+        self.engine.shrink()
+    }
+}
+
 impl Drop for Shared {
     fn drop(&mut self) {
         self.pool = None;
+        if let Err(error) = self.shrink() {
+            tracing::warn!(%error, "the store takes more space than an idle one needs");
+        }
         if let Err(error) = self.engine.flush() {
             tracing::warn!(%error, "the store was not closed cleanly; the next opening recovers it");
         } else if let Err(error) = crate::home::owner::hand_over(&self.engine) {
             tracing::warn!(%error, "the store stays root's, and the directory's owner cannot open it");
+        }
+        if let Some(outside) = &self.engine.resource().home.outside {
+            outside.mend();
+            crate::home::sweep_beside(outside.path());
         }
     }
 }
@@ -47,6 +63,7 @@ impl Store {
         // Recovery may have left undo pending, and the program has yet to open its own files.
         engine.resource().disk.hold_descriptors();
         let store = Store(Arc::new(Shared { pool: Some(Pool::start(&engine, workers)?), engine }));
+        store.0.engine.resource().home.tie_to(store.root());
         store.replenish();
         Ok(store)
     }
@@ -66,6 +83,17 @@ impl Store {
     /// The root's absolute path.
     pub fn root(&self) -> &Path {
         self.0.engine.resource().disk.path()
+    }
+
+    /// The absolute path of the store's own directory: the root's `.undo`, or one outside the root.
+    pub fn dir(&self) -> PathBuf {
+        self.0.engine.resource().home.path(self.root())
+    }
+
+    /// For a store outside its tree: puts back the links in `.undo` and the root's xattr, if another program has
+    /// changed them. Opening, [`Store::drain`] and closing do so too.
+    pub fn mend_links(&self) {
+        self.0.engine.resource().home.outside.iter().for_each(|outside| outside.mend());
     }
 
     /// Starts a transaction.
@@ -105,7 +133,9 @@ impl Store {
     ///
     /// Fails with [`crate::ErrorKind::RevertFailed`], after finishing the rest, if one cannot be.
     pub fn drain(&self) -> Result<()> {
-        self.0.engine.drain()
+        let drained = self.0.engine.drain();
+        self.mend_links();
+        drained
     }
 
     /// Gives up on a revert or clean-up that keeps failing. What cannot be put back goes to `.undo/rescued/`.

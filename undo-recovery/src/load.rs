@@ -19,8 +19,11 @@ pub(crate) struct Loaded {
 pub(crate) fn load(storage: Arc<dyn Storage>, config: &Config) -> Result<Loaded, Error> {
     let checkpoint = Checkpoint::load(&*storage)?;
     let tail = checkpoint.replay_from();
-    let log =
-        undo_wal::Options::default().segment_size(config.segment_size).durable_to(tail).open_in(storage.clone())?;
+    let log = undo_wal::Options::default()
+        .segment_size(config.segment_size)
+        .least_segment_size(config.least_segment_size)
+        .durable_to(tail)
+        .open_in(storage.clone())?;
     let state = RecoveredState::new(storage, checkpoint, log)?;
     let mut records_replayed = 0;
     for entry in state.log().entries(tail) {

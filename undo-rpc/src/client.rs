@@ -74,7 +74,7 @@ impl Client {
 
     /// Where the daemon of `root` last said that it listens.
     pub fn socket_of(root: impl AsRef<Path>) -> io::Result<PathBuf> {
-        socket::pointer(root.as_ref()).read_link()
+        socket::pointer(&undo_fs::store_dir(root.as_ref())?).read_link()
     }
 
     /// Connects to the daemon of `root`, if one is running.

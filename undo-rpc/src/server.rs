@@ -43,7 +43,7 @@ impl Server {
     ///
     /// It refuses the connections that would leave undo too few descriptors under the process's `RLIMIT_NOFILE`.
     pub fn start(store: &Store, path: impl AsRef<Path>) -> io::Result<Server> {
-        let (path, pointer) = (std::path::absolute(path)?, socket::pointer(store.root()));
+        let (path, pointer) = (socket::place_for(store, std::path::absolute(path)?), socket::pointer(&store.dir()));
         let listen = || {
             let listener = socket::listen(&path)?;
             remove(&pointer)?;
@@ -53,6 +53,7 @@ impl Server {
             |error: &io::Error| matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
         let listener =
             listen().or_else(|error| if is_full(&error) && store.make_room() { listen() } else { Err(error) })?;
+        store.mend_links();
         let shared = Arc::new(Shared { listener, connections: Arc::default() });
         let (accepting, store) = (shared.clone(), store.clone());
         let acceptor = thread::Builder::new().name("undo-accept".into()).spawn(move || accepting.accept(&store))?;

@@ -199,7 +199,7 @@ impl Session {
             }
             Request::Abandon { xid } => self.store.abandon(Xid::new(xid))?,
             Request::Upload { data } => {
-                let start = || Ok(tempfile::tempfile_in(self.store.root().join(undo_fs::STORE_DIR))?);
+                let start = || Ok(tempfile::tempfile_in(self.store.dir())?);
                 let mut file = self.upload.take().unwrap_or_else(start)?;
                 file.write_all(&data.0)?;
                 self.upload = Some(Ok(file));

@@ -8,12 +8,20 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use undo_fs::{STORE_DIR, Store};
 
 const MAX_ADDRESS: usize = 107;
 
-/// A symlink to the socket, while a daemon runs.
-pub(crate) fn pointer(root: &Path) -> PathBuf {
-    root.join(undo_fs::STORE_DIR).join("daemon")
+/// A symlink to the socket, while a daemon runs. It lies in the store's directory, `store`.
+pub(crate) fn pointer(store: &Path) -> PathBuf {
+    store.join("daemon")
+}
+
+/// Where to bind a socket so that the absolute `path` leads to it. `.undo/socket` may be a link into the store.
+pub(crate) fn place_for(store: &Store, path: PathBuf) -> PathBuf {
+    let is_in_root =
+        || path.ancestors().nth(2).is_some_and(|dir| dir.canonicalize().is_ok_and(|dir| dir == store.root()));
+    if path.ends_with(Path::new(STORE_DIR).join("socket")) && is_in_root() { store.dir().join("socket") } else { path }
 }
 
 /// Gives `call` a path to the same place that fits a socket address.

@@ -1,11 +1,14 @@
-//! How a test says that it cannot run on this machine.
+//! How a test says that it cannot run on this machine, and keeps out of the developer's home.
 //!
 //! Rust's test harness cannot skip a test once it has started, and it hides what a passing test prints with `println!`
 //! or `eprintln!`. [`skip`] writes to standard error directly, so the notice shows in the output of plain `cargo test`.
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::Command;
+
+use tempfile::TempDir;
 
 /// Says that the calling test, or the part of it that `reason` names, did not run. The caller then leaves that out.
 pub fn skip(reason: impl Display) {
@@ -18,4 +21,10 @@ pub fn skip(reason: impl Display) {
 pub fn has_program(program: &str) -> bool {
     let search = Command::new("sh").args(["-c", r#"command -v "$0""#, program]).output();
     search.expect("sh cannot be run").status.success()
+}
+
+/// A value for `XDG_STATE_HOME`, on the same mount as other temporary directories. It is deleted when the test ends.
+pub fn state_home() -> PathBuf {
+    thread_local!(static DIR: TempDir = tempfile::tempdir().expect("a temporary directory cannot be made"));
+    DIR.with(|dir| dir.path().into())
 }

@@ -15,6 +15,8 @@ pub struct Config {
     pub checkpoint_bytes: u64,
     /// The size of a log segment. Default 4 MiB.
     pub segment_size: u32,
+    /// The size that segments start at, and that [`crate::Engine::shrink`] leaves. Default: the same.
+    pub least_segment_size: Option<u32>,
     /// How many records a revert undoes before it syncs and logs its progress. It bounds the work that a crash makes
     /// it repeat. Default 8192.
     pub revert_slice: usize,
@@ -31,6 +33,7 @@ impl Default for Config {
             max_undo_bytes: None,
             checkpoint_bytes: 1 << 20,
             segment_size: 4 << 20,
+            least_segment_size: None,
             revert_slice: 8192,
             max_backlog: 4096,
         }

@@ -94,6 +94,17 @@ impl<R: ResourceManager> Engine<R> {
         Ok(self.0.journal.checkpoint(|| true)?)
     }
 
+    /// If no transaction is left, brings the log down to one segment of [`Config::least_segment_size`], if that is set.
+    pub fn shrink(&self) -> Result<(), R::Error> {
+        let (journal, Some(least)) = (&self.0.journal, self.0.config.least_segment_size) else { return Ok(()) };
+        let is_large = journal.wal.size() > least.into() || journal.index.size() > u64::from(least) / 4;
+        if is_large && journal.table.lock().txns.is_empty() {
+            journal.wal.shrink().map_err(Error::from)?;
+            journal.checkpoint(|| true)?;
+        }
+        Ok(())
+    }
+
     /// Readies the engine for a quick next opening. It stays usable.
     pub fn flush(&self) -> Result<(), R::Error> {
         let journal = &self.0.journal;

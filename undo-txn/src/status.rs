@@ -92,6 +92,7 @@ impl<R: ResourceManager> Engine<R> {
     pub fn status(&self) -> Status {
         let core = &*self.0;
         let (log_bytes, index_bytes) = (core.journal.wal.size(), core.journal.index.size());
+        let sizes = core.journal.wal.segment_sizes();
         let table = core.journal.table.lock();
         let transactions = table.txns.iter().map(|(&xid, txn)| TransactionStatus {
             xid,
@@ -100,7 +101,7 @@ impl<R: ResourceManager> Engine<R> {
             records: txn.logged.records,
             applied: txn.logged.applied,
             undo_bytes: txn.logged.bytes,
-            held_bytes: txn.logged.segments.len() as u64 * u64::from(core.config.segment_size),
+            held_bytes: txn.logged.segments.iter().filter_map(|number| sizes.get(number)).copied().map(u64::from).sum(),
             aborted_for: txn.aborted_at.filter(|_| txn.phase == Phase::Aborted).map(|at| at.elapsed()),
             waits_for: if txn.phase.has_ended() { table.purge_waits_for(txn) } else { txn.waits_for },
             error: txn.failure.as_ref().map(|failure| failure.cause.clone()),

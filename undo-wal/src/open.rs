@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, Result, during};
 use crate::frame::{self, Frame, Kind};
+use crate::rollover::Sizes;
 use crate::scan::Survey;
 use crate::segment::{self, Segment};
 use crate::storage::{Backend, Directory, Storage};
@@ -14,13 +15,14 @@ use crate::{Position, Wal};
 #[derive(Clone, Debug)]
 pub struct Options {
     segment_size: u32,
+    least_segment_size: Option<u32>,
     backend: Backend,
     durable: Option<Position>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Options { segment_size: 16 << 20, backend: Backend::Auto, durable: None }
+        Options { segment_size: 16 << 20, least_segment_size: None, backend: Backend::Auto, durable: None }
     }
 }
 
@@ -29,6 +31,14 @@ impl Options {
     #[must_use]
     pub fn segment_size(mut self, bytes: u32) -> Self {
         self.segment_size = bytes.clamp(256, 1 << 30);
+        self
+    }
+
+    /// Starts with segments of this size, which grow to [`Options::segment_size`] as more is appended. It is for a log
+    /// that is mostly closed and should then be small: see [`Wal::shrink`].
+    #[must_use]
+    pub fn least_segment_size(mut self, bytes: Option<u32>) -> Self {
+        self.least_segment_size = bytes;
         self
     }
 
@@ -55,12 +65,14 @@ impl Options {
     /// Opens the log in `storage`, making it if need be.
     pub fn open_in(&self, storage: Arc<dyn Storage>) -> Result<Wal> {
         let mut numbers = segment::numbers(&*storage)?;
+        let usual = self.segment_size;
+        let sizes = Sizes { least: self.least_segment_size.map_or(usual, |least| least.clamp(256, usual)), usual };
         let Some(&last) = numbers.last() else {
             if let Some(position) = self.durable.filter(|&position| position != Position::FIRST) {
                 return Err(Error::Missing(position.segment()));
             }
-            let first = Arc::new(Segment::create(&*storage, 1, self.segment_size)?);
-            return Ok(Wal::new(storage, self.segment_size, &[1], first, segment::HEADER, segment::HEADER));
+            let first = Arc::new(Segment::create(&*storage, 1, sizes.least)?);
+            return Ok(Wal::new(storage, sizes, &[1], first, segment::HEADER, segment::HEADER));
         };
         let before_last = last.checked_sub(1).filter(|number| numbers.contains(number));
         let from = self.durable.unwrap_or(Position::new(before_last.unwrap_or(last), segment::HEADER));
@@ -97,7 +109,7 @@ impl Options {
         }
         seal_tail(&current, &survey)?;
         let zeroed = current.file.data_end().map_err(during("read the log"))?.min(current.len.into()) as u32;
-        Ok(Wal::new(storage, self.segment_size, &numbers, current, survey.end, zeroed))
+        Ok(Wal::new(storage, sizes, &numbers, current, survey.end, zeroed))
     }
 }
 

@@ -8,16 +8,31 @@
 //! whole one. Opening relies on exactly that. An append that finds no spare makes one itself, and a failure then
 //! refuses only its entry.
 
+use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::sync::Arc;
 
 use parking_lot::MutexGuard;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::flush::Goal;
 use crate::frame::Kind;
 use crate::segment::{self, Segment};
 use crate::wal::State;
 use crate::{Position, Wal};
+
+/// The range of sizes that new segments have.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    pub(crate) least: u32,
+    pub(crate) usual: u32,
+}
+
+impl Sizes {
+    /// Each new segment costs two syncs, so they grow quickly once a process has `appended` much.
+    fn after(self, appended: u64) -> u32 {
+        appended.saturating_mul(4).clamp(self.least.into(), self.usual.into()) as u32
+    }
+}
 
 /// The segment after the active one.
 #[derive(Debug, Default)]
@@ -38,6 +53,10 @@ pub(crate) struct Closing {
     pub(crate) at: Position,
     /// Its last entries, and the marker.
     pub(crate) tail: Arc<Vec<u8>>,
+}
+
+fn is_out_of_space(made: &Result<Segment>) -> bool {
+    matches!(made, Err(Error::Io { cause, .. }) if matches!(cause.kind(), StorageFull | QuotaExceeded))
 }
 
 impl State {
@@ -67,7 +86,7 @@ impl Wal {
         let may_be_due = state.wants_spare() || state.closing.is_some();
         self.reach(state, goal)?;
         if let Some(state) = may_be_due.then(|| self.state.lock()).filter(|state| state.wants_spare())
-            && let Err(error) = self.make_spare(state, self.segment_size)
+            && let Err(error) = self.make_grown_spare(state, 0)
         {
             tracing::warn!(%error, "the next log segment is left to the entry that needs it");
         }
@@ -87,20 +106,52 @@ impl Wal {
                 state.spare = Spare::BeingMade;
                 self.sleep(state, None);
             }
-            _ => self.make_spare(state, len.max(self.segment_size))?,
+            _ => self.make_grown_spare(state, len)?,
         }
         Ok(())
     }
 
-    /// Appends and flushes go on meanwhile.
-    fn make_spare(&self, mut state: MutexGuard<'_, State>, len: u32) -> Result<()> {
+    /// Goes on in a new segment of the least size, unless the active one is such and has no spare. Once the older ones
+    /// are pruned, the log takes no more than that.
+    pub fn shrink(&self) -> Result<()> {
+        loop {
+            let mut state = self.state.lock();
+            state.healthy()?;
+            if state.closing.is_some() {
+                let start = state.active.at(segment::HEADER);
+                self.reach(state, Goal::Written(start))?;
+                continue;
+            }
+            match std::mem::take(&mut state.spare) {
+                Spare::Ready(next) if next.len <= self.sizes.least => state.switch_to(next),
+                Spare::BeingMade => {
+                    state.spare = Spare::BeingMade;
+                    self.sleep(state, None);
+                }
+                Spare::Absent | Spare::Failed if state.active.len <= self.sizes.least => return Ok(()),
+                _ => self.make_spare(state, &[self.sizes.least])?,
+            }
+        }
+    }
+
+    /// Makes a spare of at least `len` bytes. A disk that has no room for a large one may have some for a small one.
+    fn make_grown_spare(&self, state: MutexGuard<'_, State>, len: u32) -> Result<()> {
+        let lens = [self.sizes.after(state.appended), self.sizes.least].map(|size| size.max(len));
+        self.make_spare(state, if lens[0] == lens[1] { &lens[1..] } else { &lens })
+    }
+
+    /// Makes a spare of the first of `lens` that there is room for. Appends and flushes go on meanwhile.
+    fn make_spare(&self, mut state: MutexGuard<'_, State>, lens: &[u32]) -> Result<()> {
         state.healthy()?;
         let number = state.active.number + 1;
         state.spare = Spare::BeingMade;
-        let made = MutexGuard::unlocked(&mut state, || Segment::create(&*self.storage, number, len));
+        let made = MutexGuard::unlocked(&mut state, || {
+            let create = |len| Segment::create(&*self.storage, number, len);
+            lens[1..].iter().fold(create(lens[0]), |made, &len| if is_out_of_space(&made) { create(len) } else { made })
+        });
         state.spare = Spare::Failed;
         let outcome = made.map(|next| {
-            state.segments.insert(number, len);
+            state.segments.insert(number, next.len);
             state.spare = Spare::Ready(next);
         });
         self.end_round(state);

@@ -20,7 +20,7 @@ use crate::error::{Error, Result, during};
 use crate::flush::Goal;
 use crate::frame::{self, Frame, Kind, MAX_ENTRY};
 use crate::group::Group;
-use crate::rollover::{Closing, Spare};
+use crate::rollover::{Closing, Sizes, Spare};
 use crate::segment::{self, Segment};
 use crate::storage::Storage;
 use crate::{Options, Position};
@@ -36,7 +36,7 @@ const HARD_BUFFER_LIMIT: usize = 8 << 20;
 #[derive(Debug)]
 pub struct Wal {
     pub(crate) storage: Arc<dyn Storage>,
-    pub(crate) segment_size: u32,
+    pub(crate) sizes: Sizes,
     pub(crate) state: Mutex<State>,
     /// Counts the writes that have ended. Threads that wait for one sleep on it.
     pub(crate) round: AtomicU32,
@@ -101,15 +101,16 @@ impl Wal {
 
     pub(crate) fn new(
         storage: Arc<dyn Storage>,
-        segment_size: u32,
+        sizes: Sizes,
         numbers: &[u32],
         active: Arc<Segment>,
         end: u32,
         zeroed: u32,
     ) -> Wal {
         let end = active.at(end);
+        let len_of = |number| if number == active.number { active.len } else { sizes.usual };
         let state = State {
-            segments: numbers.iter().map(|&number| (number, segment_size)).collect(),
+            segments: numbers.iter().map(|&number| (number, len_of(number))).collect(),
             active,
             closing: None,
             spare: Spare::Absent,
@@ -128,7 +129,7 @@ impl Wal {
             unwritten: None,
         };
         let (round, durable, mapped) = Default::default();
-        Wal { storage, segment_size, state: Mutex::new(state), round, durable, mapped }
+        Wal { storage, sizes, state: Mutex::new(state), round, durable, mapped }
     }
 
     /// Adds an entry, without waiting for it to be durable.
@@ -170,9 +171,14 @@ impl Wal {
         self.state.lock().end()
     }
 
-    /// The disk space that the segments take, in bytes. Those from before this opening count at the usual size.
+    /// The disk space that the segments take, in bytes. Those filled before this opening count at the usual size.
     pub fn size(&self) -> u64 {
         self.state.lock().segments.values().map(|&len| u64::from(len)).sum()
+    }
+
+    /// The size of each segment by its number, as [`Wal::size`] counts them.
+    pub fn segment_sizes(&self) -> BTreeMap<u32, u32> {
+        self.state.lock().segments.clone()
     }
 
     /// `"uring"` or `"sync"`: how the log is written.

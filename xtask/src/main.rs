@@ -44,7 +44,14 @@ enum Task {
 }
 
 fn main() -> anyhow::Result<()> {
-    match Task::parse() {
+    let task = Task::parse();
+    let state = tempfile::tempdir()?;
+    #[allow(unsafe_code, reason = "every program that a task starts must keep its stores out of the developer's home")]
+    // SAFETY: no other thread has been started.
+    unsafe {
+        std::env::set_var("XDG_STATE_HOME", state.path());
+    }
+    match task {
         Task::Bench(args) => bench::run(&args),
         Task::Sim(args) => sim::run(&args),
         Task::PowerCut(args) => torture::power_cut(&args),

@@ -44,7 +44,7 @@ const CASES: [Case; 7] = [
         name: "rsync --delete",
         tool: "rsync",
         setup: "cp -a ../files/p0 ../files/p1 start && mkdir new && cp -a ../files/p2 new && cp -a ../files/p3 new/p1",
-        command: "rsync -aH --checksum --delete --exclude /.undo ../new/ .",
+        command: "rsync -aH --checksum --delete ../new/ .",
         volatile: &[],
     },
     Case {

@@ -15,7 +15,7 @@ use crate::output::count;
 use crate::{exit, root};
 
 pub(crate) fn dump(root: &Path, as_json: bool) -> Result<u8> {
-    let dir = root.join(undo_fs::STORE_DIR).join("log");
+    let dir = undo_fs::store_dir(root)?.join("log");
     let log = match Directory::read_only(&dir) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
             return Err(root::explained(root, error));

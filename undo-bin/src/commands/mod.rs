@@ -6,6 +6,7 @@ mod cat;
 mod commit;
 mod completions;
 mod daemon;
+mod detach;
 mod diff;
 mod dump;
 mod ls;
@@ -38,8 +39,9 @@ pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
         Command::Status => status::status(&existing()?),
         Command::Recover => recover::recover(global),
         Command::Abandon { xid } => abandon::abandon(&existing()?, xid),
+        Command::Detach => detach::detach(&root::locate(global)?, global.json),
         Command::Dump => dump::dump(&root::with_store(global)?, global.json),
-        Command::Daemon(flags) => daemon::serve(&root::choose(global)?, &flags),
+        Command::Daemon(flags) => daemon::serve(global, &flags),
         Command::Completions { shell } => completions::completions(shell),
         Command::Man => man::man(),
     }

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use anyhow::Result;
 use humansize::{BINARY, format_size};
@@ -16,7 +17,7 @@ pub(crate) fn status(root: &Root) -> Result<u8> {
     // Without a daemon, nothing undoes in the background. Pending undo is done here, which also shows if it is stuck.
     let exit_status = if root.store.is_some() { root.finish().status } else { exit::DONE };
     let status = root.client()?.status()?;
-    let text = if root.json { as_json(&status) } else { as_text(root, &status) };
+    let text = if root.json { as_json(&status) } else { as_text(root, &undo_fs::store_dir(&root.path)?, &status) };
     writeln!(io::stdout(), "{text}")?;
     Ok(exit_status)
 }
@@ -28,7 +29,7 @@ fn as_json(status: &Status) -> String {
     value.to_string()
 }
 
-fn as_text(root: &Root, status: &Status) -> String {
+fn as_text(root: &Root, store: &Path, status: &Status) -> String {
     let (size, Status { wal, recovery, .. }) = (|bytes| format_size(bytes, BINARY), status);
     let mut lines = vec![
         format!(
@@ -36,6 +37,7 @@ fn as_text(root: &Root, status: &Status) -> String {
             shown(root.path.as_os_str().as_bytes()),
             if root.store.is_some() { "no daemon" } else { "served by a daemon" }
         ),
+        format!("store     {}", shown(store.as_os_str().as_bytes())),
         format!("space     {} of log ({}), {} of index", size(wal.bytes), wal.backend, size(wal.index_bytes)),
         format!(
             "recovery  rolled back {}, read {} in {:.1} ms",

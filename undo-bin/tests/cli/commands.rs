@@ -137,11 +137,12 @@ fn dump_reads_past_damage_and_changes_nothing() {
 fn a_second_daemon_refuses_and_one_shot_commands_take_turns() {
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("log"), "").unwrap();
-    std::thread::scope(|scope| {
-        let append =
-            || assert_eq!(run(dir.path(), &["apply", "-"], r#"{"op": "write", "path": "log", "data": "x"}"#).0, 0);
-        (0..4).for_each(|_| _ = scope.spawn(append));
-    });
+    let start = |_| undo_bin(dir.path(), &["apply", "-"]).spawn().unwrap();
+    let mut appenders: Vec<_> = (0..4).map(start).collect();
+    for appender in &mut appenders {
+        appender.stdin.take().unwrap().write_all(br#"{"op": "write", "path": "log", "data": "x"}"#).unwrap();
+    }
+    assert!(appenders.iter_mut().all(|appender| appender.wait().unwrap().success()));
     let (_daemon, mut client) = Daemon::start(dir.path(), &[]);
     let (code, text) = run(dir.path(), &["daemon", "--metrics", "off"], "");
     assert!(code == 1 && text.contains("already serves"), "{text}");

@@ -8,6 +8,7 @@ use undo_rpc::Client;
 
 pub(crate) fn undo_bin(root: &Path, args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_undo-bin"));
+    command.env("XDG_STATE_HOME", undo_testing::state_home());
     command.current_dir(root).args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

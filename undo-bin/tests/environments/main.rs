@@ -42,6 +42,7 @@ fn check(script: &str) {
         .arg(format!("{PRELUDE}\nneeds mount --bind \"$BUILT\" undo-bin\n{script}"))
         .env("PATH", format!("{}:{}", top.path().display(), std::env::var("PATH").unwrap()))
         .envs([("TOP", top.path().as_os_str()), ("BUILT", built.as_ref()), ("PRELUDE", PRELUDE.as_ref())])
+        .env("XDG_STATE_HOME", top.path().join("state"))
         .env_remove("UNDO_ROOT")
         .current_dir(&top)
         .output()

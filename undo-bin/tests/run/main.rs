@@ -3,6 +3,7 @@
 
 mod deep;
 mod outcomes;
+mod placement;
 mod signals;
 mod site;
 mod store;

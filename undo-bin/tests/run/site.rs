@@ -67,6 +67,7 @@ impl Site {
     pub(crate) fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command.current_dir(&self.root).env("UNDO_ROOT", &self.root).env("UNDO_BIN", UNDO_BIN).stdin(Stdio::null());
+        command.env("XDG_STATE_HOME", self.dir.path().join("state"));
         command
     }
 

@@ -104,6 +104,12 @@ impl Request<'_> {
             Change::Owner(_, u32::MAX) => Extent::User,
             Change::Owner(..) => self.expose(&object, Extent::Group).map(|_| Extent::User)?,
             Change::Mode(_) => Extent::Mode,
+            // Programs that copy a directory's xattrs, such as `rsync -X`, must neither fail nor cut the store loose.
+            Change::SetXattr { ref name, .. } | Change::RemoveXattr { ref name }
+                if name == undo_fs::STORE_XATTR.as_bytes() && object.stat.is(&self.root.dir.stat) =>
+            {
+                return Ok(DONE);
+            }
             Change::SetXattr { ref name, .. } | Change::RemoveXattr { ref name } => Extent::Xattr(name.clone()),
         };
         let is_ours = self.expose(&object, extent)?;

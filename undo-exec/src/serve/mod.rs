@@ -209,7 +209,7 @@ impl Request<'_> {
 
     /// The path in the root of a name that is to be filled or emptied, or `None` if it is outside.
     fn path_of(&self, entry: &Entry) -> Served<Option<PathBuf>> {
-        match self.place_of(&entry.dir)?.join(&entry.name) {
+        match self.root.place_in(self.caller.proc, &entry.dir, &entry.name)? {
             Place::Outside => Ok(None),
             Place::Inside(_) if entry.dir.stat.links == 0 => Err(Errno::NOENT.into()),
             Place::Inside(path) => Ok(Some(path)),

@@ -24,7 +24,7 @@ fn byte(xid: u64, kind: libc::c_int) -> libc::flock {
 impl CommandLock {
     /// Takes the lock of transaction `xid` in the store of `root`. It never waits.
     pub fn hold(root: &Path, xid: Xid) -> io::Result<CommandLock> {
-        let stash = File::open(root.join(crate::STORE_DIR).join("stash"))?;
+        let stash = File::open(crate::store_dir(root)?.join("stash"))?;
         fcntl(&stash, FcntlArg::F_OFD_SETLK(&byte(xid.get(), libc::F_RDLCK)))?;
         Ok(CommandLock(stash))
     }

@@ -15,7 +15,7 @@ use undo_wal::storage::{Backend, Ring};
 use super::object::{Mount, OPEN_HANDLES, Object, place, statx};
 use super::overlay::Overlay;
 use super::reserve::Reserve;
-use super::{Disk, Handle};
+use super::{Disk, Handle, Node, Stat};
 
 const BTRFS: u32 = 0x9123_683E;
 const OVERLAYFS: u32 = 0x794C_7630;
@@ -28,7 +28,7 @@ const SIDE_BY_SIDE: usize = 3;
 #[derive(Debug)]
 pub struct Linux {
     path: PathBuf,
-    root: Handle,
+    root: Arc<Object>,
     /// `syncfs` reports the write errors since this was opened.
     for_syncfs: OwnedFd,
     handle_budget: u64,
@@ -61,7 +61,7 @@ impl Linux {
             .iter()
             .any(|&(magic, name)| magic == kind && Path::new(&format!("/sys/fs/{name}/features/casefold")).exists());
         let mount = Arc::new(Mount { descriptors, place: place(&stat), overlay, may_fold_case, anchored });
-        let root = Object::wrap(for_syncfs.try_clone()?, true, &mount);
+        let root = Object::root(for_syncfs.try_clone()?, &mount);
         // On an overlay it is the upper layer that must record birth times.
         root.pin_identity()?;
         if statx(&for_syncfs)?.stx_mask & StatxFlags::BTIME.bits() == 0 {
@@ -80,6 +80,14 @@ impl Linux {
             for_syncfs,
             path,
         })
+    }
+
+    /// The directory at the absolute `path`, which may lie outside the root. Fails with `EXDEV` on another mount.
+    pub(crate) fn open_dir(&self, path: &Path) -> io::Result<(Handle, Stat)> {
+        match self.root.lookup(path.as_os_str().as_encoded_bytes())? {
+            (_, stat) if stat.kind != crate::FileType::Dir => Err(rustix::io::Errno::NOTDIR.into()),
+            dir => Ok(dir),
+        }
     }
 }
 

@@ -19,6 +19,7 @@ use std::time::SystemTime;
 
 pub use command_lock::CommandLock;
 pub use linux::Linux;
+pub(crate) use object::{MountId, stat_path};
 
 use crate::{FileType, RenameFlag, Timestamp, Xattrs};
 

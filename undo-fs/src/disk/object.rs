@@ -20,7 +20,7 @@ use rustix::process::{Gid, Uid};
 
 use super::overlay::{Overlay, Parent};
 use super::{Handle, Node, Stat};
-use crate::{FileType, RenameFlag, Timestamp};
+use crate::{FileType, RenameFlag, STORE_XATTR, Timestamp};
 
 const MAX_KNOWN_DURABLE: usize = 4096;
 /// `FS_CASEFOLD_FL`, which `chattr +F` sets.
@@ -31,12 +31,14 @@ const XATTR_MAX: usize = 65536;
 /// Descriptors are the process's, so all its stores share the count.
 pub(super) static OPEN_HANDLES: AtomicU64 = AtomicU64::new(0);
 
+/// The mount and the device. A rename works only where both are the same.
+pub(crate) type MountId = (u64, u32, u32);
 type Identities = HashSet<(u64, Timestamp)>;
 
 #[derive(Debug)]
 pub(super) struct Mount {
     pub(super) descriptors: OwnedFd,
-    pub(super) place: (u64, u32, u32),
+    pub(super) place: MountId,
     pub(super) overlay: Option<Overlay>,
     /// Whether single directories can be set to ignore case.
     pub(super) may_fold_case: bool,
@@ -51,6 +53,8 @@ pub(super) struct Object {
     pub(super) mount: Arc<Mount>,
     /// Set by a lookup.
     is_dir: bool,
+    /// The root's [`STORE_XATTR`] is not listed, so no image holds it and no undo changes it.
+    is_root: bool,
     /// Set by a lookup on an overlay, for anything but a directory.
     pub(super) parent: Option<Parent>,
 }
@@ -59,7 +63,14 @@ pub(super) fn statx(fd: impl AsFd) -> io::Result<fs::Statx> {
     Ok(fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID)?)
 }
 
-pub(super) fn place(stat: &fs::Statx) -> (u64, u32, u32) {
+/// Of what `path` leads to.
+pub(crate) fn stat_path(path: &std::path::Path) -> io::Result<(Stat, MountId)> {
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
+    let stat = fs::statx(fs::CWD, path, AtFlags::empty(), wanted)?;
+    Ok((convert(&stat), place(&stat)))
+}
+
+pub(super) fn place(stat: &fs::Statx) -> MountId {
     (stat.stx_mnt_id, stat.stx_dev_major, stat.stx_dev_minor)
 }
 
@@ -89,9 +100,15 @@ impl Object {
         Arc::new(Object::new(fd, is_open, mount))
     }
 
+    pub(super) fn root(fd: OwnedFd, mount: &Arc<Mount>) -> Arc<Object> {
+        let mut root = Object::new(fd, true, mount);
+        root.is_root = true;
+        Arc::new(root)
+    }
+
     fn new(fd: OwnedFd, is_open: bool, mount: &Arc<Mount>) -> Object {
         OPEN_HANDLES.fetch_add(1, Ordering::Relaxed);
-        Object { file: fd.into(), is_open, mount: mount.clone(), is_dir: false, parent: None }
+        Object { file: fd.into(), is_open, mount: mount.clone(), is_dir: false, is_root: false, parent: None }
     }
 
     /// A directory that cannot be read is taken to tell case apart.
@@ -220,7 +237,8 @@ impl Node for Object {
             false => fs::listxattr(self.path(), spare_capacity(buffer)),
         });
         let list = list.or_else(|error| if error == Errno::OPNOTSUPP { Ok(Vec::new()) } else { Err(error) })?;
-        Ok(list.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(Vec::from).collect())
+        let is_hidden = |name: &[u8]| name.is_empty() || self.is_root && name == STORE_XATTR.as_bytes();
+        Ok(list.split(|&byte| byte == 0).filter(|name| !is_hidden(name)).map(Vec::from).collect())
     }
 
     fn xattr(&self, name: &[u8]) -> io::Result<Vec<u8>> {

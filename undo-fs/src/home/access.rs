@@ -6,19 +6,19 @@ use std::path::Path;
 use rustix::fs::{Access, AtFlags, CWD};
 use rustix::io::Errno;
 
-use super::{LOG, MARKER, STASH, STORE_DIR};
+use super::{LOG, MARKER, STASH, STORE_DIR, store_dir};
 use crate::Error;
 
 /// Why `user` cannot have a store that is `owner`'s, in a directory that is `roots_owner`'s, and the way out.
-pub(super) fn belongs_to(owner: u32, roots_owner: u32, user: u32) -> String {
-    if owner == 0 && roots_owner == user {
+pub(super) fn belongs_to(owner: u32, roots_owner: u32, user: u32, is_in_tree: bool) -> String {
+    if owner == 0 && roots_owner == user && is_in_tree {
         "its store belongs to root, who is using it or has unfinished or held work in it; it becomes yours when root \
          leaves it idle: as root, stop any daemon, run `undo-bin status`, and commit or roll back what it lists"
             .into()
     } else {
         format!(
             "its store belongs to user {owner}, and only that user may open it; work as that user, or have them \
-             remove {STORE_DIR} once `undo-bin status` says that it is idle"
+             run `undo-bin detach` once `undo-bin status` says that it is idle"
         )
     }
 }
@@ -26,17 +26,23 @@ pub(super) fn belongs_to(owner: u32, roots_owner: u32, user: u32) -> String {
 /// For a caller that has been denied access to the store of `root`: the first thing in the way, if any is.
 pub fn explain_denial(root: &Path) -> Option<Error> {
     let (root, user) = (std::path::absolute(root).ok()?, rustix::process::geteuid().as_raw());
-    let home = root.join(STORE_DIR);
-    if let (Ok(home), Ok(root)) = (home.metadata(), root.metadata())
-        && ![home.uid(), 0].contains(&user)
+    let in_tree = root.join(STORE_DIR);
+    let home = store_dir(&root).unwrap_or_else(|_| in_tree.clone());
+    // A store outside the tree may lie in a directory that only its owner can enter.
+    let seen = home.ancestors().take(if home == in_tree { 1 } else { usize::MAX }).find_map(|dir| dir.metadata().ok());
+    if let (Some(seen), Ok(root)) = (seen, root.metadata())
+        && ![seen.uid(), 0].contains(&user)
     {
-        return Some(Error::Denied(belongs_to(home.uid(), root.uid(), user)));
+        return Some(Error::Denied(belongs_to(seen.uid(), root.uid(), user, home == in_tree)));
     }
     let (search, edit) = (Access::EXEC_OK, Access::READ_OK | Access::WRITE_OK);
     let mut needs: Vec<_> = root.ancestors().map(|dir| (dir.to_owned(), search, "enter")).collect();
     needs.reverse();
     needs.push((root.clone(), Access::READ_OK, "read"));
-    if !home.exists() {
+    if home != in_tree {
+        let above: Vec<_> = home.ancestors().skip(1).collect();
+        needs.extend(above.into_iter().rev().map(|dir| (dir.to_owned(), search, "enter")));
+    } else if !home.exists() {
         needs.extend(root.ancestors().find(|dir| dir.exists()).map(|dir| (dir.into(), edit, "make a store in")));
     }
     needs.extend([home.clone(), home.join(LOG), home.join(STASH)].map(|dir| (dir, edit | search, "use")));

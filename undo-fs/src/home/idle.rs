@@ -1,32 +1,43 @@
-//! Telling whether another user's store is idle, without acting on anything that its log says.
+//! Telling whether another user's or another tree's store is idle, without acting on anything that its log says.
 //!
 //! Recovery runs on a view of the log that drops every write, with a resource that has no files, and is stopped
 //! before any undo.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use undo_txn::{Config, Engine, ResourceManager, Undo, View};
 use undo_wal::storage::{File, Storage};
 
-use crate::disk::Handle;
+use crate::disk::{Handle, Linux};
 use crate::namespace::object::Obj;
-use crate::{Error, FileType, RecoveryMode, Result};
+use crate::{Backend, Error, FileType, RecoveryMode, Result};
 
 /// No file of a log is this large, and some are read whole.
 const MAX_FILE: u64 = 1 << 30;
 
 /// Whether the log in the directory `log`, which must be locked, has nothing left to finish.
 pub(super) fn is_idle(log: &Obj) -> Result<bool> {
-    let mut is_idle = None;
+    // A read first takes back any temporary change, which this resource refuses to do.
+    ask(log, |engine| engine.status().transactions.is_empty() && engine.read(|_| Ok(())).is_ok())
+}
+
+/// Whether the log in the directory `log` has a transaction whose changes are in the tree, and not committed.
+pub(super) fn has_unfinished_work(log: &Path) -> Result<bool> {
+    let log = super::top_of(&Linux::open(log, Backend::Sync)?)?;
+    ask(&log, |engine| engine.status().transactions.iter().any(super::is_unfinished))
+}
+
+fn ask(log: &Obj, question: impl FnOnce(&Engine<NoFiles>) -> bool) -> Result<bool> {
+    let mut answer = None;
     let inspect = |engine: &Engine<NoFiles>| {
-        // A read first takes back any temporary change, which this resource refuses to do.
-        is_idle = Some(engine.status().transactions.is_empty() && engine.read(|_| Ok(())).is_ok());
+        answer = Some(question(engine));
         Err(Error::Busy)
     };
     let storage = Arc::new(ReadOnly(log.clone()));
     let stopped = undo_recovery::recover(storage, NoFiles, Config::default(), RecoveryMode::Deferred, inspect);
-    is_idle.map_or_else(|| stopped.map(|_| false), Ok)
+    answer.map_or_else(|| stopped.map(|_| false), Ok)
 }
 
 #[derive(Debug)]

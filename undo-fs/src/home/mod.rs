@@ -1,48 +1,87 @@
-//! The directory `.undo/`, and the marker that says which format and which tree it belongs to.
+//! The store's own directory, and the marker that says which format and which tree it belongs to.
+//!
+//! That directory is `.undo/` in the root, or lies outside the tree. [`site`] finds it, and [`placement`] decides where
+//! a new one goes. One that is outside is tied to its root by a [`pointer`], and `.undo/` then holds [`links`] to it.
 
 mod access;
+mod detach;
 mod idle;
+mod links;
 pub(crate) mod owner;
+mod placement;
+mod pointer;
 mod probe;
+mod site;
+mod sweep;
 mod watch;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::io::Errno;
+use undo_txn::{Phase, TransactionStatus};
 use undo_wal::storage::Storage;
 
-use crate::disk::Disk;
+use crate::disk::{Disk, Linux};
 use crate::error::unless;
 use crate::format::key::Id;
 use crate::namespace::object::Obj;
+use crate::undo::BALLAST;
 use crate::{Error, FileType, RenameFlag, Result};
 pub use access::explain_denial;
+pub use detach::{Detached, detach};
+use links::Outside;
+pub(crate) use placement::Placement;
+pub use pointer::STORE_XATTR;
+pub(crate) use site::is_root;
+pub use site::{find_root, has_store, store_dir};
+pub(crate) use sweep::sweep_beside;
 pub(crate) use watch::Watch;
 
-/// The name of the store's own directory in the root.
+/// The name in the root of the store's own directory, or of the folder of links to it: see [`store_dir`].
 pub const STORE_DIR: &str = ".undo";
 const MARKER: &str = "format";
 const GITIGNORE: &str = ".gitignore";
+const IGNORE_ALL: &str = "*\n";
 const LOG: &str = "log";
 const STASH: &str = "stash";
+const RESCUED: &str = "rescued";
+/// The entries of history, which stay with the root's owner when root takes the store over.
+const HISTORY: &str = "history";
+/// The entries that root has made in another user's tree, which stay root's.
+const ROOTS_HISTORY: &str = "history.root";
+/// What a daemon has there while it runs, and leaves behind if it is killed.
+const DAEMONS: [&str; 2] = ["daemon", "socket"];
+/// A file has this name until it is whole.
+const NEW: &str = "new";
 const CHECKPOINT: &str = "checkpoint";
 /// It stands while the marker may be visible and not yet durable.
 const CLAIMING: &str = "claiming";
 const VERSION: u32 = 2;
-const WAY_OUT: &str = "to keep the tree as it is now, move .undo out of it; .undo/stash holds what was removed";
+const WAY_OUT: &str = "to keep the tree as it is now, run `undo-bin detach`";
 
-/// The nearest directory from `dir` upward that has a store. `dir` should be absolute and free of symlinks.
-pub fn find_root(dir: &Path) -> Option<PathBuf> {
-    // Another user's store cannot be looked into, and still counts.
-    let has_store =
-        |dir: &&Path| dir.join(STORE_DIR).is_dir() && dir.join(STORE_DIR).join(MARKER).try_exists().unwrap_or(true);
-    dir.ancestors().find(has_store).map(Into::into)
+/// Whether the transaction has changes in the tree that are not committed.
+pub(crate) fn is_unfinished(txn: &TransactionStatus) -> bool {
+    matches!(txn.phase, Phase::Aborted | Phase::Prepared)
 }
 
-/// Whether `dir` has a store. What keeps this from finding out stops the caller's next call too.
-pub(crate) fn is_root(dir: &Obj) -> bool {
-    dir.node.lookup(STORE_DIR.as_bytes()).is_ok_and(|(home, _)| home.lookup(MARKER.as_bytes()).is_ok())
+fn unfinished_copy() -> Error {
+    Error::Refused(format!(
+        "this is a copy of a tree with unfinished transactions, and undo cannot tell the copied files apart; \
+         finish them in the original and copy it again, or, {WAY_OUT}"
+    ))
+}
+
+fn top_of(disk: &dyn Disk) -> Result<Obj> {
+    let node = disk.root();
+    node.pin_identity()?;
+    Ok(Obj::top(node.clone(), node.stat()?, Id::ROOT, b""))
+}
+
+/// A store's directory outside the root. Paths within it are still told as `.undo/…`, which leads there.
+fn open_outside(disk: &Linux, store: &Path) -> Result<Obj> {
+    let (node, stat) = disk.open_dir(store)?;
+    Ok(Obj::top(node, stat, Id::of(&stat), STORE_DIR.as_bytes()))
 }
 
 fn is_segment(name: &str) -> bool {
@@ -51,7 +90,11 @@ fn is_segment(name: &str) -> bool {
 
 /// Whether the store gives files in the log's directory such a name.
 fn is_logs_own(name: &str) -> bool {
-    is_segment(name) || name.ends_with(".run") || name.ends_with(".tmp") || [CHECKPOINT, "ballast"].contains(&name)
+    is_segment(name)
+        || name.ends_with(".run")
+        || name.ends_with(".tmp")
+        || name == CHECKPOINT
+        || BALLAST.contains(&name)
 }
 
 fn vacant_marker() -> String {
@@ -76,15 +119,39 @@ pub(crate) struct Home {
     pub(crate) dir: Obj,
     /// A simulated disk has none.
     pub(crate) watch: Option<Arc<Watch>>,
+    /// `None` if the store is in the tree.
+    pub(crate) outside: Option<Outside>,
 }
 
 impl Home {
+    /// The store in the tree, whose directory is made if need be.
     pub(crate) fn open(disk: &dyn Disk) -> Result<Home> {
-        let node = disk.root();
-        node.pin_identity()?;
-        let root = Obj::top(node.clone(), node.stat()?, Id::ROOT, b"");
+        let root = top_of(disk)?;
         let Obj { node, stat, .. } = root.own_dir(STORE_DIR.as_bytes())?;
-        Ok(Home { root, dir: Obj::top(node, stat, Id::of(&stat), STORE_DIR.as_bytes()), watch: None })
+        Ok(Home { root, dir: Obj::top(node, stat, Id::of(&stat), STORE_DIR.as_bytes()), watch: None, outside: None })
+    }
+
+    /// The root's store wherever it lies. A new one goes where `placement` says.
+    pub(crate) fn find(disk: &Linux, placement: &Placement) -> Result<Home> {
+        let Some(path) = placement.settle(disk)? else { return Home::open(disk) };
+        let (root, dir) = (top_of(disk)?, open_outside(disk, &path)?);
+        let outside = Outside::open(disk.path(), &root, path, &dir)?;
+        Ok(Home { root, dir, watch: None, outside: Some(outside) })
+    }
+
+    /// The store's directory, for a root that is at `root`.
+    pub(crate) fn path(&self, root: &Path) -> PathBuf {
+        self.outside.as_ref().map_or_else(|| root.join(STORE_DIR), |outside| outside.path().into())
+    }
+
+    /// For a store that has just been opened: brings up to date what ties it to the tree, if it lies outside.
+    pub(crate) fn tie_to(&self, root: &Path) {
+        let Some(outside) = &self.outside else { return };
+        // Neither is needed for undo, which may have to run on a full disk.
+        if let Err(error) = self.dir.own_dir(RESCUED.as_bytes()).and_then(|_| Ok(outside.note_root(root)?)) {
+            tracing::warn!(%error, store = ?outside.path(), "the store's directory cannot be brought up to date");
+        }
+        outside.mend();
     }
 
     /// Fails if recovery would not find the log or the stash. Call it before a change or an acknowledgement.
@@ -138,10 +205,7 @@ impl Home {
     /// Makes the store this tree's, in the present format, if it is new, a copy or outdated.
     pub(crate) fn take_tree(&self, disk: &dyn Disk, is_unfinished_copy: bool) -> Result<()> {
         if is_unfinished_copy {
-            return Err(Error::Refused(format!(
-                "this is a copy of a tree with unfinished transactions, and undo cannot tell the copied files apart; \
-                 finish them in the original and copy it again, or, {WAY_OUT}"
-            )));
+            return Err(unfinished_copy());
         }
         self.dir.own_dir(CLAIMING.as_bytes())?;
         // The marker promises a log, so the log's directory is durable first.
@@ -153,14 +217,14 @@ impl Home {
 
     /// Replaces the marker in one step. It is durable once the store's directory is synced.
     fn write_marker(&self, disk: &dyn Disk, marker: &str, owner: Option<u32>) -> Result<()> {
-        for (name, text) in [(GITIGNORE, "*\n"), (MARKER, marker)] {
+        for (name, text) in [(GITIGNORE, IGNORE_ALL), (MARKER, marker)] {
             let (dir, file) = (&*self.dir.node, self.dir.node.make_file(0o600)?);
             file.write_at(text.as_bytes(), 0)?;
-            unless(Errno::NOENT, dir.unlink(b"new"))?;
+            unless(Errno::NOENT, dir.unlink(NEW.as_bytes()))?;
             owner.map_or(Ok(()), |owner| file.chown(Some(owner), None))?;
             disk.sync(std::slice::from_ref(&file))?;
-            dir.link(b"new", &*file)?;
-            dir.rename(b"new", dir, name.as_bytes(), RenameFlag::Replace)?;
+            dir.link(NEW.as_bytes(), &*file)?;
+            dir.rename(NEW.as_bytes(), dir, name.as_bytes(), RenameFlag::Replace)?;
         }
         Ok(())
     }
@@ -178,7 +242,8 @@ impl Home {
     /// Refuses a filesystem on which undo could not work. A store that was only just begun is then removed.
     pub(crate) fn probe(&self, log: &dyn Storage) -> Result<()> {
         let probed = probe::probe(&self.dir);
-        if probed.is_err() && self.dir.names()? == [LOG.as_bytes()] && log.list()?.is_empty() {
+        if probed.is_err() && self.outside.is_none() && self.dir.names()? == [LOG.as_bytes()] && log.list()?.is_empty()
+        {
             self.dir.node.remove_dir(LOG.as_bytes())?;
             self.root.node.remove_dir(STORE_DIR.as_bytes())?;
         }

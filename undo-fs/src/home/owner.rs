@@ -4,6 +4,8 @@
 //! the old contents of root's files. So the store is *vacated*: its marker is made to say that the log counts for
 //! nothing, and whoever opens it next starts a new one.
 //!
+//! Only a store in the tree changes hands. Its history does not: each of the two has a directory of its own for that.
+//!
 //! Root trusts a store only if both `.undo` and `.undo/log` are its own, and closed to others' writes. It takes
 //! `.undo` first and `log` last, so a crash between the two leaves a store that it still does not trust.
 
@@ -16,28 +18,29 @@ use undo_wal::storage::Storage;
 
 use super::idle::is_idle;
 use super::watch::Watch;
-use super::{CLAIMING, GITIGNORE, Home, LOG, MARKER, Marker, STASH, STORE_DIR, is_segment};
+use super::{
+    CLAIMING, DAEMONS, GITIGNORE, HISTORY, Home, LOG, MARKER, Marker, RESCUED, ROOTS_HISTORY, STASH, STORE_DIR,
+    is_segment,
+};
 use crate::disk::Disk;
 use crate::error::unless;
 use crate::files::Files;
 use crate::namespace::object::Obj;
 use crate::{Error, Result};
 
-const RESCUED: &str = "rescued";
 /// An empty directory, which says that root has handed the store over before, and may take it back.
 const SHARED: &str = "shared";
-/// What a daemon that was killed leaves behind.
-const DAEMONS: [&str; 2] = ["daemon", "socket"];
 /// How long closing goes on with clean-up, so that a daemon which stops just after a commit leaves the store idle.
 const PATIENCE: Duration = Duration::from_millis(300);
 
 /// Refuses a process that may neither use the store nor take it over.
 pub(crate) fn admit(home: &Home, user: u32) -> Result<()> {
     let (owner, roots_owner) = (home.dir.stat.uid, home.root.stat.uid);
-    if owner == user || user == 0 && owner == roots_owner && home.dir.lookup(SHARED.as_bytes())?.is_some() {
+    let may_take_over = user == 0 && owner == roots_owner && home.outside.is_none();
+    if owner == user || may_take_over && home.dir.lookup(SHARED.as_bytes())?.is_some() {
         return Ok(());
     }
-    Err(Error::Refused(super::access::belongs_to(owner, roots_owner, user)))
+    Err(Error::Refused(super::access::belongs_to(owner, roots_owner, user, home.outside.is_none())))
 }
 
 /// For root, with the log locked: makes the store its own, unless it already is. Refuses one that is not idle.
@@ -56,7 +59,8 @@ pub(crate) fn take_over(home: &Home, disk: &dyn Disk, watch: &Watch) -> Result<(
         return Err(Error::Refused(match dir.uid.max(locked.st_uid) {
             0 => format!(
                 "its store has unfinished or held work, and other users may write to it, so root does not act on it; \
-                 if you trust them, run `chmod -R go-w {STORE_DIR}`"
+                 if you trust them, run `chmod -R go-w {}`",
+                home.outside.as_ref().map_or(STORE_DIR.as_ref(), |outside| outside.path()).display()
             ),
             owner => format!(
                 "its store belongs to user {owner}, who has unfinished or held work in it, and root does not act on \
@@ -76,7 +80,7 @@ pub(crate) fn take_over(home: &Home, disk: &dyn Disk, watch: &Watch) -> Result<(
 /// For a store that is closing: if root has it in another user's directory, and it is idle, gives it to that user.
 pub(crate) fn hand_over(engine: &Engine<Files>) -> Result<()> {
     let Files { home, disk, .. } = engine.resource();
-    let Some(watch) = home.watch.as_ref().filter(|_| disk.uid() == 0) else { return Ok(()) };
+    let Some(watch) = home.watch.as_ref().filter(|_| disk.uid() == 0 && home.outside.is_none()) else { return Ok(()) };
     let owner = home.root.node.stat()?.uid;
     if owner == 0 || !finish_clean_up(engine) || home.has_stash()? {
         return Ok(());
@@ -84,7 +88,8 @@ pub(crate) fn hand_over(engine: &Engine<Files>) -> Result<()> {
     home.must_exist()?;
     // The user can rename any directory of root's to `.undo`, and must not be given what it held.
     let log = home.dir.own_dir(LOG.as_bytes())?;
-    let known = [MARKER, GITIGNORE, LOG, STASH, RESCUED, SHARED, CLAIMING, DAEMONS[0], DAEMONS[1]];
+    let known =
+        [MARKER, GITIGNORE, LOG, STASH, RESCUED, HISTORY, ROOTS_HISTORY, SHARED, CLAIMING, DAEMONS[0], DAEMONS[1]];
     let is_known = |name: &[u8]| Ok(known.iter().any(|known| known.as_bytes() == name));
     if !home.dir.all_names(is_known)? || !watch.list()?.iter().all(|name| super::is_logs_own(name)) {
         return Err(Error::Refused(format!("{STORE_DIR} holds files that are not the store's")));

@@ -10,7 +10,7 @@ use crate::error::unless;
 use crate::namespace::object::Obj;
 use crate::{Error, RenameFlag, Result, Timestamp};
 
-const SCRATCH: &[u8] = b"probe";
+pub(super) const SCRATCH: &[u8] = b"probe";
 /// What filesystems, kernels and seccomp filters say of a call that they do not offer.
 const NOT_OFFERED: [Errno; 6] = [Errno::OPNOTSUPP, Errno::INVAL, Errno::NOSYS, Errno::PERM, Errno::ISDIR, Errno::MLINK];
 

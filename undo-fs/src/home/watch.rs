@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Bound;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -18,8 +18,7 @@ use rustix::fs::{self, AtFlags, Mode, OFlags, Statx, StatxFlags};
 use rustix::io::Errno;
 use undo_wal::storage::{Backend, Directory, File, Storage};
 
-use super::{CHECKPOINT, LOG, MARKER, STASH, STORE_DIR, is_segment};
-use crate::disk::Stat;
+use super::{CHECKPOINT, Home, LOG, MARKER, STASH, STORE_DIR, is_segment};
 use crate::{Error, Result, Timestamp};
 
 /// File times come from a coarse clock, so a second change within this time may leave the same ctime.
@@ -32,6 +31,8 @@ const ROUND: usize = 32;
 pub(crate) struct Watch {
     log: Directory,
     root: OwnedFd,
+    /// The way from the root to the store: `.undo`, or an absolute path.
+    home_path: PathBuf,
     home: OwnedFd,
     home_ino: u64,
     expected: Mutex<Expected>,
@@ -64,7 +65,7 @@ fn fingerprint(dir: impl AsFd, name: &str) -> rustix::io::Result<Fingerprint> {
     Ok((stat.stx_ino, (!is_dir).then(|| (time(stat.stx_btime), stat.stx_size))))
 }
 
-fn stamp(dir: impl AsFd, name: &str) -> rustix::io::Result<Statx> {
+fn stamp(dir: impl AsFd, name: impl rustix::path::Arg) -> rustix::io::Result<Statx> {
     let wanted = StatxFlags::INO | StatxFlags::CTIME | StatxFlags::NLINK;
     fs::statx(dir, name, AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW, wanted)
 }
@@ -83,16 +84,17 @@ fn is_needed(name: &str) -> bool {
 }
 
 impl Watch {
-    /// Opens and locks the log of the store in `root`, whose directory must be the one that `home` describes.
-    pub(crate) fn open(root: &Path, home: &Stat, backend: Backend) -> io::Result<Watch> {
+    /// Opens and locks the log of the store `home`, whose root is at `root`.
+    pub(crate) fn open(root: &Path, home: &Home, backend: Backend) -> io::Result<Watch> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let root = fs::open(root, flags, Mode::empty())?;
-        let (home_ino, home) = (home.ino, fs::openat(&root, STORE_DIR, flags, Mode::empty())?);
+        let home_path = home.path(Path::new(""));
+        let (home_ino, home) = (home.dir.stat.ino, fs::openat(&root, &home_path, flags, Mode::empty())?);
         if stamp(&home, "")?.stx_ino != home_ino {
-            return Err(io::Error::other(format!("{STORE_DIR} was replaced while it was being opened")));
+            return Err(io::Error::other(format!("{} was replaced while it was being opened", home_path.display())));
         }
         let log = Directory::open(format!("/proc/self/fd/{}/{LOG}", home.as_raw_fd()), backend)?;
-        Ok(Watch { log, root, home, home_ino, expected: Mutex::default() })
+        Ok(Watch { log, root, home_path, home, home_ino, expected: Mutex::default() })
     }
 
     /// The directory that is locked.
@@ -120,14 +122,16 @@ impl Watch {
     /// Fails with the name of something that recovery needs and would not find.
     pub(super) fn check(&self) -> Result<()> {
         let expected = &mut *self.expected.lock();
-        let home = match stamp(&self.root, STORE_DIR) {
+        let home = match stamp(&self.root, &self.home_path) {
             // A transaction may take search permission from the root.
             Err(Errno::ACCESS) => stamp(&self.home, ""),
             found => found,
         };
         let home = match home {
             Ok(home) if home.stx_ino == self.home_ino && home.stx_nlink > 0 => home,
-            Ok(_) | Err(Errno::NOENT) => return Err(Error::Missing(STORE_DIR.into())),
+            Ok(_) | Err(Errno::NOENT | Errno::NOTDIR) => {
+                return Err(Error::Missing(self.home_path.display().to_string()));
+            }
             Err(errno) => return Err(Error::Io(errno.into())),
         };
         let ctimes = [home, stamp(&self.log, "").map_err(io::Error::from)?].map(|stat| time(stat.stx_ctime));

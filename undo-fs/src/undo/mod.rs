@@ -30,7 +30,7 @@ use crate::write::dirty::Dirty;
 pub(crate) use copy::{Copies, SharedRescue};
 pub(crate) use edits::{CLOCK_LAG, Edits, GRACE, MAX_HASHED};
 pub(crate) use purge::purge;
-pub(crate) use reserve::SpaceReserve;
+pub(crate) use reserve::{BALLAST, SpaceReserve};
 
 /// Restores the keys of the transaction whose view `tree` has.
 #[derive(Clone, Copy)]

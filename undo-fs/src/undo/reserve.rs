@@ -1,51 +1,93 @@
 //! Disk space that is set aside, so that undo can run on a full disk.
+//!
+//! A store that must be small when idle keeps only a part of it all the time. It sets the rest aside just before its
+//! first change, and frees that when it closes with nothing left to undo.
 
+use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use undo_wal::storage::Storage;
 
-const NAME: &str = "ballast";
+/// The files in the log's directory: the part that is always kept, and the rest.
+pub(crate) const BALLAST: [&str; 2] = ["ballast", "ballast.more"];
 
 #[derive(Debug)]
 pub(crate) struct SpaceReserve {
     storage: Arc<dyn Storage>,
+    parts: Mutex<[Part; 2]>,
+}
+
+#[derive(Debug)]
+struct Part {
+    name: &'static str,
     size: u64,
-    space: Mutex<Space>,
+    space: Space,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Space {
     Held,
+    /// The next change sets it aside.
+    Due,
     Released,
 }
 
 impl SpaceReserve {
-    pub(crate) fn new(storage: Arc<dyn Storage>, size: u64) -> SpaceReserve {
-        let is_held = storage.open(NAME).and_then(|file| file.size()).is_ok_and(|held| held >= size);
-        SpaceReserve { storage, size, space: Mutex::new(if is_held { Space::Held } else { Space::Released }) }
+    /// It comes to `size` bytes, of which `idle_size` are always kept.
+    pub(crate) fn new(storage: Arc<dyn Storage>, size: u64, idle_size: u64) -> SpaceReserve {
+        let part = |name, size| {
+            let is_held = size > 0 && storage.open(name).and_then(|file| file.size()).is_ok_and(|held| held >= size);
+            Part { name, size, space: if is_held { Space::Held } else { Space::Released } }
+        };
+        let parts = Mutex::new([part(BALLAST[0], idle_size), part(BALLAST[1], size.saturating_sub(idle_size))]);
+        SpaceReserve { storage, parts }
     }
 
     /// Sets the space aside, unless `undo_is_pending`. On a full disk a later call tries again.
     pub(crate) fn replenish(&self, undo_is_pending: impl FnOnce() -> bool) {
-        let mut space = self.space.lock();
-        if *space == Space::Released && !undo_is_pending() {
-            match self.storage.create(NAME, self.size) {
-                Ok(_) => *space = Space::Held,
-                Err(error) => tracing::debug!(%error, "no space can be set aside for undo"),
-            }
+        let mut parts = self.parts.lock();
+        let is_short = |part: &Part| part.space == Space::Released && part.size > 0;
+        if parts.iter().any(is_short) && !undo_is_pending() {
+            parts.iter_mut().filter(|part| is_short(part)).for_each(|part| part.space = Space::Due);
+            self.set_aside(&mut parts[0]);
+        }
+    }
+
+    /// Call it before a change.
+    pub(crate) fn complete(&self) {
+        self.set_aside(&mut self.parts.lock()[1]);
+    }
+
+    fn set_aside(&self, part: &mut Part) {
+        if part.space == Space::Due {
+            let made = self.storage.create(part.name, part.size);
+            let made = made.inspect_err(|error| tracing::debug!(%error, "no space can be set aside for undo"));
+            part.space = if made.is_ok() { Space::Held } else { Space::Released };
+        }
+    }
+
+    /// For a store that is closing with nothing left to undo: frees what an idle one does not keep.
+    pub(crate) fn trim(&self) -> io::Result<()> {
+        let [_, rest] = &mut *self.parts.lock();
+        match std::mem::replace(&mut rest.space, Space::Released) {
+            Space::Held => self.storage.remove(rest.name),
+            Space::Due | Space::Released => Ok(()),
         }
     }
 
     /// Returns whether it freed any.
     pub(crate) fn release(&self) -> bool {
-        let mut space = self.space.lock();
-        if std::mem::replace(&mut *space, Space::Released) == Space::Released {
+        let mut parts = self.parts.lock();
+        let release =
+            |part: &mut Part| (std::mem::replace(&mut part.space, Space::Released) == Space::Held).then_some(part.name);
+        let held: Vec<&str> = parts.iter_mut().filter_map(release).collect();
+        if held.is_empty() {
             return false;
         }
         tracing::warn!("the disk is full: using the space that was set aside for undo");
         // Freed blocks can be used again only once their freeing is durable.
-        let freed = self.storage.remove(NAME).and_then(|()| self.storage.sync());
+        let freed = held.iter().try_for_each(|name| self.storage.remove(name)).and_then(|()| self.storage.sync());
         freed.inspect_err(|error| tracing::error!(%error, "that space cannot be freed")).is_ok()
     }
 }

@@ -9,11 +9,11 @@ use crate::error::errno;
 use crate::external::Extent;
 use crate::format::attributes::{Attributes, Touched};
 use crate::format::image::{Image, ObjectImage, State};
-use crate::format::key::{Key, Role};
+use crate::format::key::{Id, Key, Role};
 use crate::namespace::object::Obj;
 use crate::namespace::walk::{Guide, Target};
 use crate::undo::Edits;
-use crate::{FileType, Result};
+use crate::{FileType, Result, STORE_XATTR};
 
 impl Planner<'_> {
     pub(crate) fn alter<'o>(&self, target: Target, change: Change<'o>) -> Result<Option<Step<'o>>> {
@@ -23,6 +23,9 @@ impl Planner<'_> {
             Change::Owner(_, Some(gid)) if gid != obj.stat.gid && !self.files().disk.may_use_group(obj.stat.gid) => {
                 self.access(Key::Object(obj.id()))?;
                 // Undo could not give it back to its group.
+                return errno(Errno::PERM);
+            }
+            Change::Xattr(name, _) if obj.id() == Id::ROOT && name == STORE_XATTR.as_bytes() => {
                 return errno(Errno::PERM);
             }
             Change::Mode(_) => &[Extent::Mode][..],

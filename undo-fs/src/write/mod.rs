@@ -117,6 +117,7 @@ impl Driver<'_> {
         } else if steps.is_empty() {
             return Ok(next);
         }
+        self.txn.resource().reserve.complete();
         for (index, step) in &mut steps {
             step.fill(self.source.take()).map_err(|error| Fault(*index, error))?;
         }

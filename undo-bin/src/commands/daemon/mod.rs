@@ -9,28 +9,30 @@ mod scrape;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use undo_rpc::Server;
 
-use crate::args::Daemon;
+use crate::args::{Daemon, Global};
 use crate::exit;
 use crate::root::{self, Access};
 use crate::signals::{self, Phase, Program};
 
 const GAUGE_PERIOD: Duration = Duration::from_secs(1);
 
-pub(crate) fn serve(root: &Path, flags: &Daemon) -> Result<u8> {
+pub(crate) fn serve(global: &Global, flags: &Daemon) -> Result<u8> {
+    let root = &root::choose(global)?;
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
     grow_descriptor_table();
     signals::catch(Program::Daemon, false)?;
     let metrics = prometheus::install(flags.metrics)?;
     // Until here a signal ends the process at once, which is as safe as any crash.
-    let Access::Opened(store) = root::reach(root, &flags.options())? else { bail!("a daemon already serves {root:?}") };
+    let Access::Opened(store) = root::reach(root, &global.placing(flags.options()))? else {
+        bail!("a daemon already serves {root:?}")
+    };
     signals::enter(Phase::Serving);
 
     let socket = flags.socket.clone().unwrap_or_else(|| store.root().join(undo_fs::STORE_DIR).join("socket"));
@@ -41,6 +43,10 @@ pub(crate) fn serve(root: &Path, flags: &Daemon) -> Result<u8> {
     }
     while signals::caught().is_none() {
         metrics.iter().for_each(|metrics| prometheus::refresh(&store, metrics));
+        // A command that is deleting the links would stumble on new ones. They come back when it ends.
+        if store.status().transactions.iter().all(|txn| txn.phase != undo_fs::Phase::Active) {
+            store.mend_links();
+        }
         std::thread::park_timeout(GAUGE_PERIOD);
     }
     tracing::info!("stopping; unfinished undo resumes at the next start");
