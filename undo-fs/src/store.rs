@@ -27,6 +27,12 @@ struct Shared {
 }
 
 impl Shared {
+    fn mend_links(&self) {
+        if let Some(outside) = &self.engine.resource().home.outside {
+            outside.mend(self.engine.status().transactions.iter().any(crate::home::is_unfinished));
+        }
+    }
+
     fn shrink(&self) -> Result<()> {
         if self.engine.status().transactions.is_empty() {
             self.engine.resource().reserve.trim()?;
@@ -46,8 +52,8 @@ impl Drop for Shared {
         } else if let Err(error) = crate::home::owner::hand_over(&self.engine) {
             tracing::warn!(%error, "the store stays root's, and the directory's owner cannot open it");
         }
+        self.mend_links();
         if let Some(outside) = &self.engine.resource().home.outside {
-            outside.mend();
             crate::home::sweep_beside(outside.path());
         }
     }
@@ -63,7 +69,8 @@ impl Store {
         // Recovery may have left undo pending, and the program has yet to open its own files.
         engine.resource().disk.hold_descriptors();
         let store = Store(Arc::new(Shared { pool: Some(Pool::start(&engine, workers)?), engine }));
-        store.0.engine.resource().home.tie_to(store.root());
+        store.0.engine.resource().home.note_root(store.root());
+        store.mend_links();
         store.replenish();
         Ok(store)
     }
@@ -93,7 +100,7 @@ impl Store {
     /// For a store outside its tree: puts back the links in `.undo` and the root's xattr, if another program has
     /// changed them. Opening, [`Store::drain`] and closing do so too.
     pub fn mend_links(&self) {
-        self.0.engine.resource().home.outside.iter().for_each(|outside| outside.mend());
+        self.0.mend_links();
     }
 
     /// Starts a transaction.

@@ -117,3 +117,19 @@ fn a_second_opener_is_refused() {
     let _first = Wal::open(&dir).unwrap();
     assert_eq!(Wal::open(&dir).unwrap_err().to_string(), "cannot open the log's directory: it is open elsewhere");
 }
+
+#[test]
+fn segments_grow_from_the_least_size_and_shrink_back() {
+    let (dir, options) = (tempfile::tempdir().unwrap(), small().least_segment_size(Some(512)));
+    for count in [3, 10, 60, 75] {
+        let wal = options.open(&dir).unwrap();
+        assert_eq!(wal.size(), 512);
+        let (before, written) = (all(&wal), fill(&wal, count));
+        assert_eq!(wal.segment_sizes().values().any(|&len| len == 4096), count >= 60);
+        wal.shrink().and_then(|()| wal.flush()).unwrap();
+        assert_eq!(all(&wal), [before, written].concat());
+        wal.prune(wal.end(), |_| false).unwrap();
+        let files = dir.path().read_dir().unwrap().map(|file| file.unwrap().metadata().unwrap().len());
+        assert_eq!(files.collect::<Vec<_>>(), [512]);
+    }
+}

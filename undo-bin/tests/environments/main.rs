@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod filesystems;
+mod outside;
 mod overlay;
 mod owners;
 

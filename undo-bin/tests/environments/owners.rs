@@ -91,3 +91,11 @@ fn a_denial_names_what_is_in_the_way() {
         for command in status dump; do refused 'log", which belongs to user 0' user undo-bin $command; done"#,
     );
 }
+
+#[test]
+fn history_stays_with_whoever_made_it() {
+    check(
+        r#"undo-bin run -- true; user mkdir -p .undo/history; mkdir -p -m 700 .undo/history.root
+        undo-bin run -- true; same "$(stat -c %u .undo .undo/history .undo/history.root | xargs)" "65534 65534 0""#,
+    );
+}

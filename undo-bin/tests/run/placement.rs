@@ -151,10 +151,14 @@ fn a_copy_gets_a_store_of_its_own_unless_work_was_unfinished() {
         same "$(xattr 'print(os.listxattr("../inside"))' | grep undo)" ""
         aborted undo run -- sh -c 'cp -a ../with nested && rm nested/conf && exit 9'; test ! -e nested
 
-        undo run --hold h -- rm conf; cp -a . ../held; cp -r . ../bare
-        for copy in ../held ../bare; do refused "copy of a tree with unfinished" undo --root $copy status; done
+        undo run --hold h -- rm conf; cp -a . ../held; cp -r . ../bare; cp -a . ../unlinked; rm -r ../unlinked/.undo
+        undo --root ../early run -- true
+        for copy in ../held ../bare ../unlinked; do refused "copy of a tree with unfinished" undo --root $copy status; done
         undo --root ../held detach | grep -F "no longer names the store $(store)"; undo --root ../held run -- true
-        undo rollback h; cat conf"#,
+        undo rollback h; cat conf; refused "copy of a tree with unfinished" undo --root ../bare status
+        undo run -- cp -a . ../later; undo --root ../later status
+        undo run -- sh -c 'rm conf; cp -a . ../crashed; kill -9 $(cut -d " " -f 4 /proc/$PPID/stat); sleep 60' || :
+        refused "copy of a tree with unfinished" undo --root ../crashed status"#,
     );
 }
 
@@ -178,11 +182,16 @@ fn a_daemon_serves_a_store_outside_at_the_documented_paths() {
     let mut site = Site::new();
     site.sh("true");
     site.serve(site.undo(&[]));
-    undo_rpc::Client::connect(site.root.join(".undo/socket")).unwrap().status().unwrap();
+    let connect = || undo_rpc::Client::connect(site.root.join(".undo/socket"));
+    crate::site::wait_until(|| connect().is_ok());
+    let mut client = connect().unwrap();
     site.bare("rm -r .undo");
     assert!(undo_rpc::Client::find(&site.root).unwrap().is_some());
     crate::site::wait_until(|| undo_rpc::Client::connect(site.root.join(".undo/daemon")).is_ok());
     assert!(site.call(&["detach"]).2.contains("stop its daemon"));
+    site.bare("mv ../state ../away");
+    assert!(client.apply(&[undo_fs::Op::Unlink { path: "conf".into() }]).is_err());
+    site.bare("mv ../away ../state; cat conf");
     site.kill_daemon();
     assert!(!undo_fs::Store::open(&site.root).unwrap().dir().starts_with(&site.root));
 }
@@ -238,7 +247,7 @@ fn of_an_orphaned_store_only_history_expires() {
             old=$(store ../$name)/history/1; mkdir -p $old/$(printf 'd/%.0s' $(seq 300)); : > $old/d/f; chmod 0 $old/d
             touch -d '15 days ago' $old
         done
-        mkdir $recent/history/2 $rescued/rescued/1; : > $rescued/rescued/1/f
+        touch $idle/history/last-number; mkdir $recent/history/2 $rescued/rescued/1; : > $rescued/rescued/1/f
         (cd ../held; undo run --hold h -- rm f); mv ../held ../moved; rm -r ../idle ../recent ../rescued
         undo run -- true; test -e $idle/history/1
 

@@ -1,6 +1,6 @@
 //! What a tree holds of a store outside it: the root's xattr, and `.undo/` as a folder of symlinks.
 //!
-//! The links are for people and scripts, and nothing in the store relies on them. Any program may change or delete
+//! The links are for people and scripts, and no undo relies on them. Any program may change or delete
 //! them, and they are put back.
 
 use std::fs::File;
@@ -22,6 +22,8 @@ use crate::{Error, Result};
 
 /// These always have a link. The daemon's files have one while they exist, since many tools stumble on a dead link.
 const ALWAYS: [&str; 4] = [MARKER, LOG, STASH, RESCUED];
+/// It is there while the tree has changes that are not committed, so that a copy made then can be told from others.
+const UNFINISHED: &str = "unfinished";
 /// Where the store keeps what another program has put in the place of a link.
 const DISPLACED: &str = "displaced";
 const FOLDER_MODE: u32 = 0o755;
@@ -64,9 +66,9 @@ impl Outside {
     }
 
     /// Puts back the xattr and the links. The store works without them, so a failure is only logged.
-    pub(crate) fn mend(&self) {
+    pub(crate) fn mend(&self, has_unfinished_work: bool) {
         let _alone = self.mending.lock();
-        for mended in [self.pointer.set_on_root(&self.root).map_err(Error::from), self.mend_folder()] {
+        for mended in [self.pointer.set_on_root(&self.root).map_err(Error::from), self.mend_folder(has_unfinished_work)] {
             match mended {
                 // The root's mode is the user's to choose.
                 Err(error) if error.is(Errno::ACCESS) => tracing::debug!(%error, "the root is closed to changes"),
@@ -76,18 +78,18 @@ impl Outside {
         }
     }
 
-    fn mend_folder(&self) -> Result<()> {
+    fn mend_folder(&self, has_unfinished_work: bool) -> Result<()> {
         let folder = self.open_folder()?;
         // It comes first, so that git never lists a link.
         self.mend_gitignore(&folder)?;
         for name in ALWAYS {
-            self.mend_link(&folder, name, true)?;
+            self.mend_link(&folder, name, Some(name))?;
         }
         for name in DAEMONS {
             let exists = unless(Errno::NOENT, system(fs::statat(&self.store, name, AtFlags::SYMLINK_NOFOLLOW)))?;
-            self.mend_link(&folder, name, exists.is_some())?;
+            self.mend_link(&folder, name, exists.map(|_| name))?;
         }
-        Ok(())
+        self.mend_link(&folder, UNFINISHED, has_unfinished_work.then_some(LOG))
     }
 
     fn open_folder(&self) -> Result<OwnedFd> {
@@ -124,16 +126,17 @@ impl Outside {
         Ok(open(OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?.write_all(IGNORE_ALL.as_bytes())?)
     }
 
-    fn mend_link(&self, folder: &OwnedFd, name: &str, is_wanted: bool) -> Result<()> {
-        let target = self.path().join(name);
+    /// Makes `name` a link to the store's entry `target`, or nothing.
+    fn mend_link(&self, folder: &OwnedFd, name: &str, target: Option<&str>) -> Result<()> {
+        let target = target.map(|target| self.path().join(target));
         match fs::readlinkat(folder, name, Vec::new()) {
-            Ok(found) if is_wanted && found.as_bytes() == bytes_of(&target) => return Ok(()),
+            Ok(found) if Some(found.as_bytes()) == target.as_deref().map(bytes_of) => return Ok(()),
             Ok(_) => system(fs::unlinkat(folder, name, AtFlags::empty()))?,
             Err(Errno::NOENT) => {}
             Err(Errno::INVAL) => self.displace(folder, name)?,
             Err(errno) => return Err(Error::Io(errno.into())),
         }
-        Ok(if is_wanted { system(fs::symlinkat(target, folder, name)) } else { Ok(()) }?)
+        Ok(system(target.map_or(Ok(()), |target| fs::symlinkat(target, folder, name)))?)
     }
 
     /// Moves what another program has put at `name` into the store, where nothing deletes it.
@@ -154,9 +157,15 @@ fn system<T>(result: rustix::io::Result<T>) -> io::Result<T> {
     Ok(result?)
 }
 
+/// Whether the links in `root` say that it has unfinished work.
+pub(super) fn say_unfinished(root: &Path) -> bool {
+    root.join(STORE_DIR).join(UNFINISHED).is_symlink()
+}
+
 /// Removes the links from `folder`, and its `.gitignore`. Anything else stays.
 pub(super) fn remove(folder: &Path) -> Result<()> {
-    for path in ALWAYS.iter().chain(&DAEMONS).map(|name| folder.join(name)).filter(|path| path.is_symlink()) {
+    let names = ALWAYS.iter().chain(&DAEMONS).chain([&UNFINISHED]);
+    for path in names.map(|name| folder.join(name)).filter(|path| path.is_symlink()) {
         std::fs::remove_file(path)?;
     }
     unless(Errno::NOENT, std::fs::remove_file(folder.join(GITIGNORE))).map(drop)

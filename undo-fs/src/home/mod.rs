@@ -144,14 +144,13 @@ impl Home {
         self.outside.as_ref().map_or_else(|| root.join(STORE_DIR), |outside| outside.path().into())
     }
 
-    /// For a store that has just been opened: brings up to date what ties it to the tree, if it lies outside.
-    pub(crate) fn tie_to(&self, root: &Path) {
+    /// For a store that has just been opened: if it lies outside, readies its directory and records the root's path.
+    pub(crate) fn note_root(&self, root: &Path) {
         let Some(outside) = &self.outside else { return };
         // Neither is needed for undo, which may have to run on a full disk.
         if let Err(error) = self.dir.own_dir(RESCUED.as_bytes()).and_then(|_| Ok(outside.note_root(root)?)) {
             tracing::warn!(%error, store = ?outside.path(), "the store's directory cannot be brought up to date");
         }
-        outside.mend();
     }
 
     /// Fails if recovery would not find the log or the stash. Call it before a change or an acknowledgement.

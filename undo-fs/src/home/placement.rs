@@ -54,7 +54,7 @@ impl Placement {
 
     fn make(&self, disk: &Linux, root: &RootDir, chosen: Option<PathBuf>, site: Site) -> Result<Option<PathBuf>> {
         match site {
-            Site::Copied(original) if has_unfinished_work(&original) => return Err(unfinished_copy()),
+            Site::Copied(original) if is_unfinished_copy(root, &original) => return Err(unfinished_copy()),
             Site::Gone(store) => tracing::warn!(?store, "the root's store has been deleted, so it gets a new one"),
             _ => {}
         }
@@ -123,8 +123,17 @@ fn lock_folder(root: &RootDir, user: u32) -> Result<Option<File>> {
     Ok(Some(folder))
 }
 
-/// Of the store of the tree that a root was copied from. One that cannot be seen from here has none that is known.
-fn has_unfinished_work(store: &Path) -> bool {
+/// Whether `copy` was made while the tree whose store is `store` had unfinished work, as far as that can be told.
+fn is_unfinished_copy(copy: &RootDir, store: &Path) -> bool {
+    if links::say_unfinished(&copy.path) {
+        return true;
+    }
+    // The original's links say so, and the copy's do not: the copy is older than that work.
+    let original = open_dir(store).and_then(Pointer::in_store).ok().flatten();
+    if copy.folder().join(LOG).is_symlink() && original.is_some_and(|original| links::say_unfinished(&original.path)) {
+        return false;
+    }
+    // The links tell nothing of work that is under way, or that a crash has caught.
     let log = store.join(LOG);
     // A log that is damaged, or is changing as it is read, may well have some.
     log.read_dir().is_ok_and(|mut names| names.next().is_some()) && idle::has_unfinished_work(&log).unwrap_or(true)
