@@ -75,7 +75,7 @@ impl World {
         config.instant_abort_threshold = one_of(&mut rng, &[0, 0, 600]);
         config.checkpoint_bytes = one_of(&mut rng, &[400, 3000, 20_000, 1 << 20]);
         config.segment_size = one_of(&mut rng, &[512, 2048, 8192, 8192]);
-        config.least_segment_size = (seed % 3 == 0).then_some(512);
+        config.least_segment_size = seed.is_multiple_of(3).then_some(512);
         config.revert_slice = one_of(&mut rng, &[1, 3, 8, 8192]);
         World {
             seed,

@@ -29,7 +29,7 @@ impl Tree {
         tree.add(root, Path::new("."))?;
         if let Some(top) = tree.0.get_mut(Path::new(".")) {
             top.links = 0;
-            top.xattrs.remove(undo_fs::STORE_XATTR.as_bytes());
+            top.xattrs.remove(&b"user.undo.store"[..]);
         }
         Ok(tree)
     }

@@ -68,7 +68,8 @@ impl Outside {
     /// Puts back the xattr and the links. The store works without them, so a failure is only logged.
     pub(crate) fn mend(&self, has_unfinished_work: bool) {
         let _alone = self.mending.lock();
-        for mended in [self.pointer.set_on_root(&self.root).map_err(Error::from), self.mend_folder(has_unfinished_work)] {
+        for mended in [self.pointer.set_on_root(&self.root).map_err(Error::from), self.mend_folder(has_unfinished_work)]
+        {
             match mended {
                 // The root's mode is the user's to choose.
                 Err(error) if error.is(Errno::ACCESS) => tracing::debug!(%error, "the root is closed to changes"),
