@@ -54,10 +54,42 @@ pub(crate) enum Command {
         /// Hold the changes under this name, for `commit` or `rollback` to decide
         #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
         hold: Option<String>,
+        #[command(flatten)]
+        keeping: Keeping,
     },
-    /// Show what a held transaction changed
+    /// List history, newest first
+    Log {
+        /// Only the entries that changed these paths, or what is beneath them
+        #[arg(value_name = "PATH")]
+        paths: Vec<PathBuf>,
+        /// Only the newest N
+        #[arg(short = 'n', long, value_name = "N")]
+        limit: Option<usize>,
+    },
+    /// Take back an entry of history; by default the newest that is in effect
+    Undo {
+        /// Take back this entry and all later ones
+        #[arg(long, value_name = "@N", value_parser = entry, conflicts_with = "entry")]
+        since: Option<u64>,
+        #[command(flatten)]
+        revert: Revert,
+    },
+    /// Bring back what an undo or a rollback took away; by default the newest
+    Redo(Revert),
+    /// Delete entries of history, and free their space
+    Forget {
+        /// The entries
+        #[arg(value_name = "@N", value_parser = entry, required_unless_present = "all")]
+        entries: Vec<u64>,
+        /// Delete every entry
+        #[arg(long, conflicts_with = "entries")]
+        all: bool,
+    },
+    /// Show or set how much history is kept
+    Retention(Retention),
+    /// Show what a held transaction or an entry of history changed
     Diff {
-        /// The name it is held under
+        /// The name it is held under, or @N
         id: String,
         #[command(flatten)]
         review: Review,
@@ -86,6 +118,9 @@ pub(crate) enum Command {
     Rollback {
         /// The name it is held under
         id: String,
+        /// List the changes that would be undone, and leave them held
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Serve the root on a Unix socket until SIGTERM or SIGINT
     Daemon(Daemon),
@@ -149,6 +184,72 @@ pub(crate) struct WhichState {
     /// Show it with the changes of the transaction that is held under this name
     #[arg(long, value_name = "ID")]
     pub(crate) held: Option<String>,
+    /// Show it as it was before this entry of history
+    #[arg(long, value_name = "@N", value_parser = entry, conflicts_with = "held")]
+    pub(crate) before: Option<u64>,
+}
+
+/// The number in `@N`.
+pub(crate) fn entry(text: &str) -> Result<u64, &'static str> {
+    let number = text.strip_prefix('@').and_then(|number| number.parse().ok());
+    number.ok_or("expected an entry as `log` shows it, such as @3; paths go after --")
+}
+
+// Whether a transaction is kept in history.
+#[derive(Debug, Args)]
+pub(crate) struct Keeping {
+    /// Keep nothing in history, so that this cannot be undone or redone later
+    #[arg(long)]
+    no_history: bool,
+    /// Whether to keep history
+    #[arg(long, env = "UNDO_HISTORY", value_name = "on|off", default_value = "on", hide = true, action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new())]
+    history: bool,
+    /// What `log` shows for it [default: the command line]
+    #[arg(long, value_name = "TEXT", conflicts_with = "no_history")]
+    label: Option<String>,
+}
+
+impl Keeping {
+    /// The label, if the transaction is kept. `words` are its command line.
+    pub(crate) fn label(&self, words: &[impl AsRef<std::ffi::OsStr>]) -> Option<String> {
+        let command_line = || shell_words::join(words.iter().map(|word| word.as_ref().to_string_lossy()));
+        (self.history && !self.no_history).then(|| self.label.clone().unwrap_or_else(command_line))
+    }
+}
+
+// What `undo` and `redo` take back, and how.
+#[derive(Debug, Args)]
+pub(crate) struct Revert {
+    /// The entry, as `log` shows it
+    #[arg(value_name = "@N", value_parser = entry)]
+    pub(crate) entry: Option<u64>,
+    /// Go on although paths have changed since; what is displaced is kept in history
+    #[arg(long)]
+    pub(crate) force: bool,
+    /// Check, and list what would change
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    /// Only these paths, and what is beneath them
+    #[arg(value_name = "PATH", last = true)]
+    pub(crate) paths: Vec<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Retention {
+    /// Keep an entry for so many days [default: 14]
+    #[arg(long, value_name = "N")]
+    pub(crate) days: Option<u64>,
+    /// Keep so many entries [default: 1000]
+    #[arg(long, value_name = "N")]
+    pub(crate) entries: Option<u64>,
+    /// Keep so much in all, such as 500M; the newest entry may exceed it for a day [default: 2G]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub(crate) bytes: Option<u64>,
+}
+
+/// A number of bytes, where K, M and G are powers of 1024.
+fn size(text: &str) -> Result<u64, parse_size::Error> {
+    parse_size::Config::new().with_binary().parse_size(text)
 }
 
 const RUN_HELP: &str = "Only what lies beneath the root is undone. Changes outside it pass through, as does everything \
@@ -168,6 +269,8 @@ pub(crate) struct Run {
     /// Kill the processes that a successful command leaves running, instead of waiting for them
     #[arg(long)]
     pub(crate) kill_leftovers: bool,
+    #[command(flatten)]
+    pub(crate) keeping: Keeping,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub(crate) command: Vec<OsString>,

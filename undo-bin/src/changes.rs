@@ -43,3 +43,10 @@ pub(crate) fn names(change: &Change) -> String {
     let from = change.from.as_ref().map(|from| format!("{} -> ", shown(&from.0)));
     from.unwrap_or_default() + &shown(&change.path.0)
 }
+
+/// The numbers of added, modified, renamed and removed paths, in words.
+pub(crate) fn counted(counts: [u64; 4]) -> String {
+    let named = counts.iter().zip(["added", "modified", "renamed", "removed"]).filter(|(count, _)| **count > 0);
+    let words: Vec<String> = named.map(|(count, verb)| format!("{count} {verb}")).collect();
+    if words.is_empty() { "no changes".into() } else { words.join(", ") }
+}

@@ -7,6 +7,7 @@ mod args;
 mod changes;
 mod commands;
 mod exit;
+mod hints;
 mod output;
 mod paths;
 mod review;

@@ -52,6 +52,18 @@ pub(crate) fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// How much history there is, of how much there may be.
+pub(crate) fn history_in_words(history: &undo_rpc::reply::Retention) -> String {
+    let [used, limit] =
+        [history.used_bytes, history.bytes].map(|bytes| humansize::format_size(bytes, humansize::BINARY));
+    format!(
+        "{} of {} entries, {used} of {limit}, each for {}",
+        history.used_entries,
+        history.entries,
+        count(history.days, "day")
+    )
+}
+
 /// One line on stderr. If that cannot be written there is nowhere left to say so.
 pub(crate) fn note(text: impl Display) {
     let _unreportable = writeln!(io::stderr(), "undo-bin: {}", without_controls(&text.to_string(), &[]));

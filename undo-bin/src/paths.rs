@@ -23,6 +23,11 @@ pub(crate) fn from_root(root: &Path, given: &Path) -> Result<PathBuf> {
     Ok(resolve(root, &start, given)?)
 }
 
+/// [`from_root`] of each path, as the protocol takes them.
+pub(crate) fn on_the_wire(root: &Path, given: &[PathBuf]) -> Result<Vec<undo_rpc::Bytes>> {
+    given.iter().map(|path| Ok(Path::new(".").join(from_root(root, path)?).as_path().into())).collect()
+}
+
 fn resolve(root: &Path, start: &Path, given: &Path) -> Result<PathBuf, Usage> {
     let mut absolute = PathBuf::new();
     for component in start.join(given).components() {

@@ -49,5 +49,8 @@ mod write_behind;
 pub use command::Command;
 pub use error::Error;
 pub use root::is_supervised;
+
 /// What a [`Command`] runs in: an [`undo_fs::Transaction`], or a daemon's through `undo_rpc::Supervised`.
-pub use undo_fs::external::External as Transaction;
+pub trait Transaction: undo_fs::external::External {}
+
+impl<T: undo_fs::external::External> Transaction for T {}

@@ -142,7 +142,8 @@ impl Error {
         self.raw_os_error() == Some(errno.raw_os_error())
     }
 
-    pub(crate) fn at(self, path: impl AsRef<Path>) -> Error {
+    /// This error, with the path that it happened at.
+    pub fn at(self, path: impl AsRef<Path>) -> Error {
         Error::At { path: path.as_ref().into(), to: None, index: None, cause: Box::new(self) }
     }
 }

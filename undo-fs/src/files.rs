@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use undo_txn::{Cause, ResourceManager, Undo, View, Xid};
 
+use crate::archive::{self, capture::Captures};
 use crate::disk::Disk;
 use crate::external::direct_readers::DirectReaders;
 use crate::format::key::Id;
@@ -21,7 +22,7 @@ use crate::namespace::tree::Tree;
 use crate::read::continuations::Continuations;
 use crate::read::listing::Listings;
 use crate::undo::SpaceReserve;
-use crate::undo::{Copies, Restorer, purge};
+use crate::undo::{Copies, Restorer};
 use crate::write::dirty::{Dirty, Syncer};
 use crate::{Change, Error, Result};
 
@@ -38,6 +39,8 @@ pub(crate) struct Files {
     /// For a file with several links, the key at which the search for a spare one goes on.
     pub(crate) spare_cursors: Mutex<Lru<(Xid, Id), Vec<u8>>>,
     pub(crate) copies: Copies,
+    pub(crate) archive: archive::directory::Directory,
+    pub(crate) captures: Captures,
     /// Held while a purge decides by its count of links that a file keeps one.
     pub(crate) unlinking: Mutex<()>,
     pub(crate) direct_readers: DirectReaders,
@@ -55,6 +58,8 @@ impl Files {
             locations: Locations::default(),
             spare_cursors: Mutex::new(lru(4096)),
             copies: Copies::default(),
+            archive: archive::directory::Directory::open(&home, &*disk)?,
+            captures: Captures::default(),
             unlinking: Mutex::default(),
             direct_readers: DirectReaders::default(),
             listings: Listings::default(),
@@ -115,6 +120,9 @@ impl ResourceManager for Files {
     }
 
     fn run_deferred(&self, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<()> {
+        if let Some(capture) = dirty.capture.take() {
+            return capture.lock().save(self);
+        }
         match dirty.rescue.take() {
             Some(rescue) => rescue.lock().advance(self, go_on),
             None => self.sync(dirty.take_written()),
@@ -133,7 +141,9 @@ impl ResourceManager for Files {
         if dirty.is_crowded(&*self.disk) {
             self.sync(dirty.take_written())?;
         }
-        Restorer { tree: &Tree::new(view) }.reclaim(undo, dirty)
+        let tree = Tree::new(view);
+        self.captures.give_up(&tree, &"the disk is full, and the undo needs their space")?;
+        Restorer { tree: &tree }.reclaim(undo, dirty)
     }
 
     fn sync(&self, dirty: Dirty) -> Result<()> {
@@ -142,7 +152,7 @@ impl ResourceManager for Files {
     }
 
     fn purge(&self, view: &View<Self>, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
-        purge(&Tree::new(view), dirty, go_on)
+        archive::file_away::purge(&Tree::new(view), dirty, go_on)
     }
 
     fn undo_system_action(&self, view: &View<Self>, image: &[u8]) -> Result<()> {
@@ -163,7 +173,7 @@ impl ResourceManager for Files {
             self.handles.set_budget(self.disk.handle_budget());
             return has_closed;
         }
-        self.is_out_of_space(error) && self.reserve.release()
+        self.is_out_of_space(error) && (self.archive.give_way(self) | self.reserve.release())
     }
 
     fn now(&self) -> SystemTime {

@@ -20,6 +20,7 @@
 //! see uncommitted changes too, and see a large rollback only when it is reverted: [`Store::drain`] waits for that.
 #![forbid(unsafe_code)]
 
+pub mod archive;
 #[doc(hidden)]
 #[allow(missing_docs, reason = "most methods are the system call of their name")]
 pub mod disk;

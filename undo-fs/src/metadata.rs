@@ -9,7 +9,7 @@ use std::time::SystemTime;
 pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
 
 /// What kind of object a name holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum FileType {
     /// A regular file.
     File,
@@ -22,7 +22,7 @@ pub enum FileType {
 }
 
 /// A file time, as the kernel keeps it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Timestamp {
     /// Whole seconds since 1970, rounded down.
     pub sec: i64,
@@ -84,6 +84,13 @@ pub struct Change {
     pub path: PathBuf,
     /// What became of it.
     pub kind: ChangeKind,
+}
+
+impl Change {
+    /// A change of this kind to `path`.
+    pub fn new(path: PathBuf, kind: ChangeKind) -> Change {
+        Change { path, kind }
+    }
 }
 
 /// What became of a path. A directory that is removed or renamed stands for all that it holds.

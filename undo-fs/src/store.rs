@@ -6,6 +6,7 @@ use std::sync::Arc;
 use undo_txn::{Engine, Rollback, Status, Xid};
 use undo_worker::Pool;
 
+use crate::archive::{Archive, Outcome, tag};
 use crate::files::Files;
 use crate::read::Viewpoint;
 use crate::{Options, Reader, Result, Transaction};
@@ -124,9 +125,18 @@ impl Store {
         Reader(Viewpoint::Prepared(&self.0.engine, gid))
     }
 
+    /// The entries that [kept](Transaction::keep) transactions have left.
+    pub fn archive(&self) -> Archive<'_> {
+        Archive(&self.0.engine)
+    }
+
     /// Commits the transaction that is prepared as `gid`.
     pub fn commit_prepared(&self, gid: &str) -> Result<()> {
         self.0.engine.resource().home.must_exist()?;
+        self.0.engine.read_prepared(gid, |view| match tag::read(view, Outcome::Committed)? {
+            Some(_) => tag::assign_number(view).map(drop),
+            None => Ok(()),
+        })?;
         self.0.engine.commit_prepared(gid)
     }
 

@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use undo_txn::{Rollback, Xid};
 
+use crate::archive::{self, ArchiveLock, Edit, Keep};
 use crate::external::direct_readers::Undone;
 use crate::external::unflushed::Unflushed;
 use crate::external::{External, Failure, Request};
 use crate::files::Files;
 use crate::read::Viewpoint;
 use crate::write::dirty::Dirty;
+use crate::write::planner::Planner;
 use crate::write::{Driver, Parents, Plannable};
 use crate::{Op, Reader, RenameFlag, Result, Timestamp};
 
@@ -31,13 +33,23 @@ pub struct Transaction {
     undone: Option<Arc<Undone>>,
     /// How many syncs had failed when it began.
     failed_syncs: u64,
+    archiving: Archiving,
+}
+
+/// Whether a transaction is to leave an entry in the archive.
+#[derive(Debug)]
+enum Archiving {
+    No,
+    /// That is logged with its first change, so one that makes none costs nothing.
+    Wanted(Keep, Vec<u8>),
+    Logged,
 }
 
 impl Transaction {
     pub(crate) fn new(inner: undo_txn::Transaction<Files>) -> Self {
         let (failed_syncs, (unflushed, parents, exposed, undone)) =
             (inner.resource().syncer.failures(), Default::default());
-        Transaction { inner, unflushed, parents, exposed, undone, failed_syncs }
+        Transaction { inner, unflushed, parents, exposed, undone, failed_syncs, archiving: Archiving::No }
     }
 
     /// Its number.
@@ -79,7 +91,11 @@ impl Transaction {
     fn drive(&mut self, ops: &[impl Plannable], source: Option<&mut dyn Read>) -> Result<()> {
         let source = source.map(|source| source as &mut dyn Read);
         self.forget_diff();
-        let Transaction { inner: txn, unflushed, parents, exposed, undone, failed_syncs } = self;
+        if let Archiving::Wanted(keep, tag) = &self.archiving {
+            self.inner.plan(|plan| archive::tag::log(plan, *keep, tag))?;
+            self.archiving = Archiving::Logged;
+        }
+        let Transaction { inner: txn, unflushed, parents, exposed, undone, failed_syncs, .. } = self;
         let (undone, failed_syncs) = (undone.as_deref(), *failed_syncs);
         Driver { txn, source, unflushed, parents, exposed, undone, failed_syncs }.run(ops)
     }
@@ -91,6 +107,30 @@ impl Transaction {
 
     fn admit_command(&mut self) {
         self.undone.get_or_insert_with(|| self.inner.resource().direct_readers.add(self.inner.xid()));
+    }
+
+    /// Has the transaction leave an entry with this `tag` in the [`archive`], unless it changes nothing in the end.
+    /// Call it before the first change.
+    pub fn keep(&mut self, keep: Keep, tag: Vec<u8>) {
+        self.archiving = Archiving::Wanted(keep, tag);
+    }
+
+    /// Applies changes that may take things out of entries. The lock must be held until the transaction is decided.
+    pub fn edit(&mut self, _: &ArchiveLock, edits: &[Edit]) -> Result<()> {
+        self.parents.clear();
+        self.drive(edits, None)
+    }
+
+    /// Runs `plan`, which may take locks, with the directories that earlier calls have resolved.
+    pub(crate) fn with_planner<T>(&mut self, plan: impl Fn(&Planner) -> Result<T>) -> Result<T> {
+        self.inner.plan(|engines| {
+            let planner = Planner::new(engines);
+            planner.parents.replace(std::mem::take(&mut self.parents));
+            let value = plan(&planner)?;
+            self.parents = planner.parents.take();
+            self.parents.shrink();
+            Ok(value)
+        })
     }
 
     /// Applies operations in order. [`crate::Error::index`] says which one failed.
@@ -264,6 +304,10 @@ impl Transaction {
     /// rolled back.
     pub fn commit(mut self) -> Result<()> {
         self.sync_exposed()?;
+        if let Archiving::Logged = self.archiving {
+            archive::observe::before_deciding(&mut self.inner)?;
+            self.inner.plan(|plan| archive::tag::assign_number(plan))?;
+        }
         self.inner.commit()
     }
 
@@ -274,6 +318,9 @@ impl Transaction {
     /// fail. After any other error the transaction has failed, and can be rolled back.
     pub fn prepare(&mut self, gid: &str) -> Result<()> {
         self.sync_exposed()?;
+        if let Archiving::Logged = self.archiving {
+            archive::observe::before_deciding(&mut self.inner)?;
+        }
         crate::write::seal(&mut self.inner)?;
         self.inner.prepare(gid)
     }

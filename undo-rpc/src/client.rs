@@ -113,7 +113,7 @@ impl Client {
         Ok(())
     }
 
-    fn call<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
+    pub(crate) fn call<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
         let cancelled = || Error::new(ErrorKind::Cancelled, "it was cancelled");
         let (stream, has_transaction, cancel, is_cancelled) = match &mut self.0 {
             Link::Remote { is_cancelled: true, .. } => return Err(cancelled()),
@@ -128,6 +128,7 @@ impl Client {
         let decides = match request {
             Request::Apply { .. } | Request::ApplyUpload { .. } => !*has_transaction,
             Request::Commit {} | Request::Prepare { .. } => true,
+            Request::Undo(ref what) | Request::Redo(ref what) => !what.dry_run,
             Request::CommitPrepared { .. } | Request::RollbackPrepared { .. } => true,
             _ => false,
         };
@@ -167,12 +168,23 @@ impl Client {
 
     /// Starts a transaction with settings of its own.
     pub fn begin_with(&mut self, instant_abort_threshold: Option<u64>, lock_timeout: Option<Duration>) -> Result<u64> {
+        self.begin_labelled(None, instant_abort_threshold, lock_timeout)
+    }
+
+    /// Like [`Client::begin_with`]. With a `label`, the transaction is kept in history.
+    pub fn begin_labelled(
+        &mut self,
+        label: Option<&str>,
+        instant_abort_threshold: Option<u64>,
+        lock_timeout: Option<Duration>,
+    ) -> Result<u64> {
         #[derive(Deserialize)]
         struct Begun {
             xid: u64,
         }
         let lock_timeout_ms = lock_timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX));
-        self.call(Request::Begin { instant_abort_threshold, lock_timeout_ms }).map(|begun: Begun| begun.xid)
+        self.call(Request::Begin { label: label.map(Into::into), instant_abort_threshold, lock_timeout_ms })
+            .map(|begun: Begun| begun.xid)
     }
 
     /// Applies operations. Outside a transaction they are one by themselves.
@@ -247,12 +259,14 @@ impl Client {
 
     /// An object's metadata.
     pub fn stat(&mut self, path: impl AsRef<Path>, gid: Option<&str>) -> Result<Stat> {
-        self.call(Request::Stat { path: path.as_ref().into(), gid: gid.map(Into::into) })
+        self.call(Request::Stat { entry: None, side: None, path: path.as_ref().into(), gid: gid.map(Into::into) })
     }
 
     /// Up to 16 MiB of a file, from `offset`.
     pub fn read(&mut self, path: impl AsRef<Path>, offset: u64, gid: Option<&str>) -> Result<Data> {
         self.call(Request::Read {
+            entry: None,
+            side: None,
             path: path.as_ref().into(),
             offset: Some(offset),
             length: None,
@@ -262,12 +276,19 @@ impl Client {
 
     /// A page of a directory's names.
     pub fn list(&mut self, path: impl AsRef<Path>, after: Option<Bytes>, gid: Option<&str>) -> Result<Names> {
-        self.call(Request::List { path: path.as_ref().into(), after, limit: None, gid: gid.map(Into::into) })
+        self.call(Request::List {
+            entry: None,
+            side: None,
+            path: path.as_ref().into(),
+            after,
+            limit: None,
+            gid: gid.map(Into::into),
+        })
     }
 
     /// A page of the changes of the open transaction, or of a prepared one.
     pub fn diff(&mut self, after: Option<Bytes>, gid: Option<&str>) -> Result<Changes> {
-        self.call(Request::Diff { gid: gid.map(Into::into), after, limit: Some(usize::MAX) })
+        self.call(Request::Diff { entry: None, gid: gid.map(Into::into), after, limit: Some(usize::MAX) })
     }
 
     /// Takes a checkpoint.

@@ -3,6 +3,8 @@ use std::fmt::Display;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::reply::Conflict;
+
 /// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -19,6 +21,8 @@ pub struct Error {
     pub errno: Option<i32>,
     /// Which of `ops` failed, counting from 0.
     pub index: Option<usize>,
+    /// The paths that stopped an `undo` or a `redo`.
+    pub conflicts: Vec<Conflict>,
     pub(crate) code: i32,
 }
 
@@ -44,7 +48,16 @@ pub enum ErrorKind {
     /// Also when the connection broke while a decision was under way.
     OutcomeUnknown,
     Cancelled = 14,
+    /// Also when `undo` or `redo` finds paths that have changed since: see [`Error::conflicts`].
     Conflict = 15,
+    /// No entry of history has that number.
+    UnknownEntry = 16,
+    /// An entry of history is not as it was written.
+    DamagedEntry = 17,
+    /// There is nothing to undo, or to redo.
+    NothingToDo = 18,
+    /// History does not have those bytes.
+    NotKept = 19,
     /// Also any kind that a later release adds.
     #[serde(other)]
     Io = 13,
@@ -67,7 +80,7 @@ impl Error {
                 ..message.floor_char_boundary(message.len() - MAX_MESSAGE / 2);
             message.replace_range(cut, "…");
         }
-        Error { kind, message, errno: None, index: None, code }
+        Error { kind, message, errno: None, index: None, conflicts: Vec::new(), code }
     }
 
     /// Without serde_json's position, which counts from the start of a part.
@@ -129,6 +142,8 @@ struct Details {
     errno: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    conflicts: Vec<Conflict>,
 }
 
 fn errno_name(errno: i32) -> String {
@@ -136,18 +151,19 @@ fn errno_name(errno: i32) -> String {
 }
 
 impl From<Error> for WireError {
-    fn from(Error { kind, message, errno, index, code }: Error) -> Self {
-        WireError { code, message, data: Details { kind, errno: errno.map(errno_name), index } }
+    fn from(Error { kind, message, errno, index, conflicts, code }: Error) -> Self {
+        WireError { code, message, data: Details { kind, errno: errno.map(errno_name), index, conflicts } }
     }
 }
 
 impl From<WireError> for Error {
-    fn from(WireError { code, message, data: Details { kind, errno, index } }: WireError) -> Self {
+    fn from(WireError { code, message, data: Details { kind, errno, index, conflicts } }: WireError) -> Self {
         Error {
             kind,
             message,
             errno: errno.and_then(|name| (1..256).find(|&errno| errno_name(errno) == name)),
             index,
+            conflicts,
             code,
         }
     }

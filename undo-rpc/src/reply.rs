@@ -47,6 +47,24 @@ replies! {
         active: Vec<Transaction>, prepared: Vec<Transaction>, reverting: Vec<Transaction>, cleaning: Vec<Transaction>,
         rescued: Vec<Bytes>, recovery: Recovery, wal: Wal,
     }
+    /// One entry in [`Entries`].
+    Entry {
+        id: u64, time: i64, kind: EntryKind, label: String, undone: bool,
+        added: u64, modified: u64, renamed: u64, removed: u64, bytes: u64,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")] damaged: bool,
+    }
+    /// Of `history`.
+    Entries { entries: Vec<Entry> }
+    Conflict { path: Bytes, problem: Problem }
+    /// Of `undo` and `redo`.
+    Reverted {
+        entries: Vec<u64>, label: String, added: u64, modified: u64, renamed: u64, removed: u64,
+        changes: Vec<Change>, conflicts: Vec<Conflict>,
+    }
+    /// Of `forget`.
+    Forgotten { forgotten: Vec<u64> }
+    /// Of `retention`.
+    Retention { days: u64, entries: u64, bytes: u64, used_entries: u64, used_bytes: u64 }
     /// Of `root`.
     Root { path: Bytes, dev: String, ino: String }
 }
@@ -67,6 +85,28 @@ pub enum ChangeKind {
     Removed,
     Modified,
     Renamed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum EntryKind {
+    Committed,
+    RolledBack,
+    Undo,
+    Redo,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Problem {
+    Missing,
+    New,
+    NotRestorable,
+    /// Also any that a later release adds.
+    #[serde(other)]
+    Changed,
 }
 
 impl From<Timestamp> for Time {

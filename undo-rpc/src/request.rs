@@ -8,7 +8,7 @@ use crate::error::{INVALID_REQUEST, METHOD_NOT_FOUND, PARSE_ERROR};
 use crate::external::Attempt;
 use crate::op::Fields;
 use crate::rights::Rights;
-use crate::{Bytes, Error, ErrorKind, Result};
+use crate::{Bytes, Error, ErrorKind, Limits, Result, Revert, Side};
 
 /// The most that a request line holds.
 pub(crate) const MAX_LINE: usize = 64 << 20;
@@ -17,6 +17,8 @@ pub(crate) const MAX_LINE: usize = 64 << 20;
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(crate) enum Request {
     Begin {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        label: Option<String>,
         instant_abort_threshold: Option<u64>,
         lock_timeout_ms: Option<u64>,
     },
@@ -49,25 +51,53 @@ pub(crate) enum Request {
     },
     Stat {
         path: Bytes,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        entry: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        side: Option<Side>,
         gid: Option<String>,
     },
     Read {
         path: Bytes,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        entry: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        side: Option<Side>,
         offset: Option<u64>,
         length: Option<u64>,
         gid: Option<String>,
     },
     List {
         path: Bytes,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        entry: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        side: Option<Side>,
         after: Option<Bytes>,
         limit: Option<usize>,
         gid: Option<String>,
     },
     Diff {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        entry: Option<u64>,
         gid: Option<String>,
         after: Option<Bytes>,
         limit: Option<usize>,
     },
+    History {
+        #[serde(default)]
+        paths: Vec<Bytes>,
+        limit: Option<usize>,
+    },
+    Undo(Revert),
+    Redo(Revert),
+    Forget {
+        #[serde(default)]
+        ids: Vec<u64>,
+        #[serde(default)]
+        all: bool,
+    },
+    Retention(Limits),
     Checkpoint {},
     Drain {},
     Abandon {
@@ -144,7 +174,7 @@ fn class_of(method: &str) -> Class {
     match method {
         _ if mentions_begin(method) => Class::Begin,
         "upload" => Class::Upload,
-        "stat" | "read" | "list" | "diff" | "status" | "root" | "attempt" => Class::Harmless,
+        "stat" | "read" | "list" | "diff" | "history" | "status" | "root" | "attempt" => Class::Harmless,
         _ => Class::Other,
     }
 }
@@ -223,9 +253,14 @@ impl Request {
         match self {
             Begin { .. } => Class::Begin,
             Request::Upload { .. } => Class::Upload,
-            Stat { .. } | Read { .. } | List { .. } | Diff { .. } | Status {} | Root {} | Attempt { .. } => {
-                Class::Harmless
-            }
+            Stat { .. }
+            | Read { .. }
+            | List { .. }
+            | Diff { .. }
+            | Request::History { .. }
+            | Status {}
+            | Root {}
+            | Attempt { .. } => Class::Harmless,
             _ => Class::Other,
         }
     }

@@ -15,7 +15,8 @@ use undo_fs::{Op, Phase, Reader, Store, Transaction, Xid};
 use crate::cancel::Cancel;
 use crate::connections::{Connections, has_hung_up};
 use crate::external::unwrapped;
-use crate::reply::{Changes, Data, Names, RolledBack, Root, Stat, Status};
+use crate::history::Browser;
+use crate::reply::{Changes, Data, Names, Reverted, RolledBack, Root, Stat, Status};
 use crate::request::{Class, Request};
 use crate::rights::Rights;
 use crate::{Bytes, Error, ErrorKind, Result};
@@ -33,6 +34,7 @@ pub(crate) struct Session {
     /// An error here is why a part is missing. The rest must not pass for the whole.
     upload: Option<Result<File>>,
     store: Store,
+    browser: Browser,
     cancel: Option<Cancel>,
     /// Its own connection and all of its server's, if it has one.
     connection: Option<(Arc<UnixStream>, Arc<Connections>)>,
@@ -63,7 +65,16 @@ fn page(limit: Option<usize>) -> usize {
 
 impl Session {
     pub(crate) fn new(store: Store) -> Session {
-        Session { txn: None, failed_begin: None, upload: None, store, cancel: None, connection: None, attended: None }
+        Session {
+            txn: None,
+            failed_begin: None,
+            upload: None,
+            browser: Browser::new(&store),
+            store,
+            cancel: None,
+            connection: None,
+            attended: None,
+        }
     }
 
     pub(crate) fn on_connection(mut self, own: Arc<UnixStream>, all: Arc<Connections>) -> Session {
@@ -79,7 +90,10 @@ impl Session {
     }
 
     fn begin(&self) -> Transaction {
-        let mut txn = self.store.begin();
+        self.cancellable(self.store.begin())
+    }
+
+    fn cancellable(&self, mut txn: Transaction) -> Transaction {
         if let Some(cancel) = self.cancel.clone() {
             txn.cancel_when(move || cancel.is_due());
         }
@@ -88,6 +102,9 @@ impl Session {
 
     pub(crate) fn handle(&mut self, class: Class, request: Result<Request>) -> Result<Value> {
         self.cancel.iter().for_each(Cancel::begin_call);
+        if class != Class::Harmless {
+            self.browser.forget_state();
+        }
         request.and_then(|request| self.dispatch(request)).inspect_err(|error| self.note_failure(class, error))
     }
 
@@ -173,8 +190,9 @@ impl Session {
             Request::Begin { .. } if self.txn.is_some() => {
                 return Err(Error::new(ErrorKind::Invalid, "a transaction is already open"));
             }
-            Request::Begin { instant_abort_threshold, lock_timeout_ms } => {
-                let txn = self.txn.insert(self.begin());
+            Request::Begin { instant_abort_threshold, lock_timeout_ms, label } => {
+                let txn = label.map_or_else(|| Ok(self.store.begin()), |label| self.browser.history.begin(&label))?;
+                let txn = self.txn.insert(self.cancellable(txn));
                 instant_abort_threshold.inspect(|&bytes| txn.set_instant_abort_threshold(bytes));
                 lock_timeout_ms.inspect(|&millis| txn.set_lock_timeout(Duration::from_millis(millis)));
                 return Ok(json!({ "xid": txn.xid().get() }));
@@ -192,6 +210,17 @@ impl Session {
             Request::RollbackPrepared { gid, wait } => {
                 return Ok(json!(RolledBack::from(self.store.rollback_prepared(&gid, wait == Some(true))?)));
             }
+            Request::Undo(_) | Request::Redo(_) if self.txn.is_some() => {
+                return Err(Error::new(ErrorKind::Invalid, "it is a transaction of its own, and one is already open"));
+            }
+            Request::Undo(what) => {
+                return Ok(json!(Reverted::from(self.browser.history.undo_in(self.begin(), &what.into_request()?)?)));
+            }
+            Request::Redo(what) => {
+                return Ok(json!(Reverted::from(self.browser.history.redo_in(self.begin(), &what.into_request()?)?)));
+            }
+            Request::Forget { ids, all } => return self.browser.forget(ids, all),
+            Request::Retention(limits) => return self.browser.retention(limits),
             Request::Checkpoint {} => self.store.checkpoint()?,
             Request::Drain {} => {
                 self.connection.as_ref().map_or(Ok(()), |(own, all)| all.await_departed(own))?;
@@ -233,15 +262,36 @@ impl Session {
         Ok(json!({}))
     }
 
-    fn read(&self, request: Request) -> Result<Value> {
+    fn read(&mut self, request: Request) -> Result<Value> {
+        let read_length = |length: Option<u64>| length.unwrap_or(MAX_READ).min(MAX_READ) as usize;
         Ok(match request {
-            Request::Stat { path, gid } => json!(Stat::from(self.reader(&gid).stat(PathBuf::from(path))?)),
-            Request::Read { path, offset, length, gid } => {
-                let length = length.unwrap_or(MAX_READ).min(MAX_READ) as usize;
+            Request::Stat { entry: Some(_), gid: Some(_), .. }
+            | Request::Read { entry: Some(_), gid: Some(_), .. }
+            | Request::List { entry: Some(_), gid: Some(_), .. }
+            | Request::Diff { entry: Some(_), gid: Some(_), .. } => {
+                return Err(Error::new(ErrorKind::Invalid, "expected `gid` or `entry`, not both"));
+            }
+            Request::Stat { entry: None, side: Some(_), .. }
+            | Request::Read { entry: None, side: Some(_), .. }
+            | Request::List { entry: None, side: Some(_), .. } => {
+                return Err(Error::new(ErrorKind::Invalid, "`side` needs `entry`"));
+            }
+            Request::History { paths, limit } => self.browser.entries(paths, limit)?,
+            Request::Diff { entry: Some(id), after, limit, .. } => self.browser.diff(id, after, page(limit))?,
+            Request::Stat { entry: Some(id), side, path, .. } => self.browser.stat(id, side, &PathBuf::from(path))?,
+            Request::Read { entry: Some(id), side, path, offset, length, .. } => {
+                self.browser.read(id, side, &PathBuf::from(path), offset.unwrap_or(0), read_length(length))?
+            }
+            Request::List { entry: Some(id), side, path, after, limit, .. } => {
+                self.browser.list(id, side, &PathBuf::from(path), after, page(limit))?
+            }
+            Request::Stat { path, gid, .. } => json!(Stat::from(self.reader(&gid).stat(PathBuf::from(path))?)),
+            Request::Read { path, offset, length, gid, .. } => {
+                let length = read_length(length);
                 let (data, eof) = self.reader(&gid).read_at(PathBuf::from(path), offset.unwrap_or(0), length)?;
                 json!(Data { data: Bytes(data), eof })
             }
-            Request::List { path, after, limit, gid } => {
+            Request::List { path, after, limit, gid, .. } => {
                 let after = after.map(|name| PathBuf::from(name).into_os_string());
                 let page = self.reader(&gid).list_page(PathBuf::from(path), after.as_deref(), page(limit))?;
                 json!(Names {
@@ -249,7 +299,7 @@ impl Session {
                     more: page.more
                 })
             }
-            Request::Diff { gid, after, limit } if gid.is_some() || self.txn.is_some() => {
+            Request::Diff { gid, after, limit, .. } if gid.is_some() || self.txn.is_some() => {
                 let page = self.reader(&gid).diff(after.map(PathBuf::from).as_deref(), page(limit))?;
                 json!(Changes { changes: page.items.into_iter().map(Into::into).collect(), more: page.more })
             }

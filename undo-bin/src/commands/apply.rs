@@ -13,12 +13,14 @@ use rustix::fs::{Mode, OFlags};
 use serde_json::json;
 use undo_rpc::Plan;
 
-use crate::args::Global;
+use crate::args::{Global, Keeping};
+use crate::hints;
 use crate::output::{self, Usage, count, say, shown};
 use crate::root::{self, OnDisk, Root, roll_back_quietly};
 use crate::signals::{self, Interruptible, Phase};
 
-pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<u8> {
+pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>, keeping: &Keeping) -> Result<u8> {
+    let label = keeping.label(&[Path::new("apply"), path]);
     let chosen = root::choose(global)?;
     if global.root.is_none() && chosen != std::env::current_dir()? {
         let advice = format!("this directory is below the root {chosen:?}; pass --root to say that paths start there");
@@ -42,7 +44,7 @@ pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<
         client.cancel_when(|| signals::caught().is_some())?;
         signals::try_enter(Phase::Working)?;
         // A threshold of 0 makes any rollback return at once. `finish` then does the undo, and shows its progress.
-        client.begin_with(Some(0), None)?;
+        client.begin_labelled(label.as_deref(), Some(0), None)?;
         let open_source = |source: &Path| {
             may_read(source)?;
             // Opening a FIFO would wait for its writer, and no signal would stop that.
@@ -79,7 +81,11 @@ pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>) -> Result<
         }
         Ok(())
     };
-    root.conclude(work())
+    let newest = label.as_ref().map(|_| hints::newest(&root));
+    let status = root.conclude(work())?;
+    let own = newest.and_then(|newest| hints::own_entry(&root, newest, |entry| Some(&entry.label) == label.as_ref()));
+    own.inspect(hints::tell);
+    Ok(status)
 }
 
 fn name(plan: &Path) -> String {

@@ -1,16 +1,26 @@
-//! `diff`: what a held transaction changed.
+//! `diff`: what a held transaction or an entry of history changed.
 
 use anyhow::Result;
 
-use crate::args::Review;
-use crate::review::{self, held::Held};
+use crate::args::{self, Review};
+use crate::review::{self, entry::Entry, held::Held, state::Comparison};
 use crate::root::Root;
 use crate::screen::Screen;
 
 pub(crate) fn diff(root: Root, id: &str, flags: &Review) -> Result<u8> {
     let mut screen = Screen::open(&flags.presentation, root.json)?;
-    let shown = Held::new(&root, id).and_then(|held| review::show(&held, &root.path, flags, root.json, &mut screen));
+    let shown = comparison(&root, id)
+        .and_then(|comparison| review::show(&*comparison, &root.path, flags, root.json, &mut screen));
     let status = root.conclude(shown)?;
     drop(root);
     screen.page(status)
+}
+
+/// A transaction can be held under a name such as `@1`, and is then the one that is meant.
+fn comparison(root: &Root, id: &str) -> Result<Box<dyn Comparison>> {
+    let is_held = || anyhow::Ok(root.client()?.status()?.prepared.iter().any(|held| held.gid.as_deref() == Some(id)));
+    Ok(match args::entry(id) {
+        Ok(entry) if !is_held()? => Box::new(Entry::new(root, entry)?),
+        _ => Box::new(Held::new(root, id)?),
+    })
 }

@@ -12,7 +12,7 @@ use undo_rpc::reply::{FileType, Stat};
 use crate::args::WhichState;
 use crate::output::shown;
 use crate::paths;
-use crate::review::held::StoreState;
+use crate::review::entry::chosen;
 use crate::review::state::{self, State};
 use crate::root::Root;
 
@@ -24,7 +24,7 @@ struct Entry {
 }
 
 pub(crate) fn ls(root: &Root, path: &Path, which: &WhichState) -> Result<u8> {
-    root.conclude_reading(StoreState::new(root, which.held.as_deref()).and_then(|state| print(&state, root, path)))
+    root.conclude_reading(chosen(root, which).and_then(|state| print(&*state, root, path)))
 }
 
 fn print(state: &dyn State, root: &Root, path: &Path) -> Result<()> {

@@ -9,9 +9,13 @@ mod daemon;
 mod detach;
 mod diff;
 mod dump;
+mod forget;
+mod log;
 mod ls;
 mod man;
 mod recover;
+mod retention;
+mod revert;
 mod rollback;
 mod run;
 mod status;
@@ -30,12 +34,18 @@ pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
     }
     match command {
         Command::Run(flags) => Ok(run::run(global, &flags)),
-        Command::Apply { plan, hold } => apply::apply(global, &plan, hold.as_deref()),
+        Command::Apply { plan, hold, keeping } => apply::apply(global, &plan, hold.as_deref(), &keeping),
+        Command::Log { paths, limit } => log::log(global, &paths, limit),
+        Command::Undo { since, revert } => revert::undo(&existing()?, since, &revert),
+        Command::Redo(revert) => revert::redo(&existing()?, &revert),
+        Command::Forget { entries, .. } => forget::forget(&existing()?, entries),
+        Command::Retention(limits) => retention::retention(&Root::open(global)?, &limits),
         Command::Diff { id, review } => diff::diff(existing()?, &id, &review),
         Command::Cat { path, state } => cat::cat(&existing()?, &path, &state),
         Command::Ls { path, state } => ls::ls(&existing()?, &path, &state),
         Command::Commit { id } => commit::commit(&existing()?, &id),
-        Command::Rollback { id } => rollback::rollback(&existing()?, &id),
+        Command::Rollback { id, dry_run: true } => rollback::preview(&existing()?, &id),
+        Command::Rollback { id, .. } => rollback::rollback(&existing()?, &id),
         Command::Status => status::status(&existing()?),
         Command::Recover => recover::recover(global),
         Command::Abandon { xid } => abandon::abandon(&existing()?, xid),

@@ -3,15 +3,18 @@
 use anyhow::Result;
 use serde_json::json;
 use undo_rpc::ErrorKind;
+use undo_rpc::reply::EntryKind;
 
-use crate::exit;
+use crate::changes::{changes, print_changes};
 use crate::output::say;
 use crate::root::Root;
 use crate::signals::{self, Phase};
+use crate::{exit, hints};
 
 pub(crate) fn rollback(root: &Root, id: &str) -> Result<u8> {
     let mut client = root.client()?;
     let held = client.status()?.prepared.into_iter().find(|held| held.gid.as_deref() == Some(id));
+    let newest = hints::newest(root);
     signals::try_enter(Phase::Deciding)?;
     match client.rollback_prepared(id, false) {
         // `RevertFailed` means that the transaction is aborted but its undo is stuck, which `finish` reports.
@@ -25,5 +28,20 @@ pub(crate) fn rollback(root: &Root, id: &str) -> Result<u8> {
     } else {
         say(root.json, json!({ "pending": id, "rescued": rescued }), format_args!("the undo of {id:?} is pending"));
     }
+    hints::own_entry(root, newest, |entry| entry.kind == EntryKind::RolledBack).inspect(hints::tell);
     Ok(finished.status)
+}
+
+/// `rollback --dry-run`.
+pub(crate) fn preview(root: &Root, id: &str) -> Result<u8> {
+    let work = || {
+        let changes = changes(&mut root.client()?, Some(id))?;
+        if !root.json {
+            print_changes(&changes)?;
+        }
+        let value = json!({ "held": id, "changes": changes });
+        say(root.json, value, format_args!("would roll back {id:?}, which stays held"));
+        Ok(())
+    };
+    root.conclude_reading(work())
 }

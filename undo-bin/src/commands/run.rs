@@ -18,8 +18,9 @@ use undo_rpc::reply::{Change, ChangeKind};
 use undo_rpc::{ErrorKind, Supervised};
 
 use crate::args::{Global, Run};
-use crate::changes::{changes, print_changes};
+use crate::changes::{changes, counted, print_changes};
 use crate::exit::{self, CANNOT_EXECUTE, NOT_FOUND, RUN_FAILED};
+use crate::hints;
 use crate::output::{self, note, say};
 use crate::root::{OnDisk, Root, roll_back_quietly};
 use crate::signals::{self, Phase, Program};
@@ -100,7 +101,7 @@ fn begin(root: &Root, flags: &Run) -> Result<Open> {
     }
     client.cancel_when(|| signals::caught().is_some())?;
     // A threshold of 0 makes any rollback return at once. `finish` then does the undo, and shows its progress.
-    let xid = client.begin_with(Some(0), None)?;
+    let xid = client.begin_labelled(flags.keeping.label(&flags.command).as_deref(), Some(0), None)?;
     let txn = Supervised::new(&root.path, xid, client, attendance).context("the command was not run")?;
     signals::try_enter(Phase::Command)?;
     Ok(Open(txn))
@@ -108,13 +109,22 @@ fn begin(root: &Root, flags: &Run) -> Result<Open> {
 
 /// Runs the command, decides its transaction, and returns the exit status.
 fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
+    let began = undo_fs::Timestamp::from(std::time::SystemTime::now()).sec;
     let outcome = transact(&mut txn, flags).inspect_err(|_| roll_back_quietly(txn.0.client()));
     let outcome = outcome.map_err(|error| failure(&error, root.json));
     let xid = txn.xid().get();
     drop(txn);
     let finished = root.finish();
     let is_tidy = finished.status == exit::DONE;
-    match outcome {
+    let has_changes =
+        outcome.as_ref().map_or(true, |outcome| outcome.changes.as_ref().is_none_or(|all| !all.is_empty()));
+    let label = flags
+        .keeping
+        .label(&flags.command)
+        .filter(|_| has_changes && !matches!(outcome, Ok(Outcome { fate: Fate::Held(_), .. })));
+    let entry = label
+        .and_then(|label| hints::own_entry(root, 0, |entry| entry.time >= began && label.starts_with(&entry.label)));
+    let status = match outcome {
         Ok(outcome) => {
             // Changes that are kept count as a success, even if their purge or another transaction's undo is stuck.
             let aftermath = match outcome.fate {
@@ -122,12 +132,14 @@ fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
                 Fate::RolledBack if !is_tidy => Aftermath::NeedsAttention,
                 _ => Aftermath::Clean,
             };
-            outcome.report(root.json, flags, aftermath);
+            outcome.report(root.json, flags, aftermath, entry.as_ref().map(|entry| entry.id));
             if aftermath == Aftermath::Clean { exit_status(outcome.status) } else { RUN_FAILED }
         }
         Err(status) if is_tidy => status,
         Err(_) => RUN_FAILED,
-    }
+    };
+    entry.filter(|_| !root.json).inspect(hints::tell);
+    status
 }
 
 fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Outcome<'a>> {
@@ -178,17 +190,13 @@ fn exit_status(status: ExitStatus) -> u8 {
 }
 
 impl Outcome<'_> {
-    fn report(&self, as_json: bool, flags: &Run, aftermath: Aftermath) {
+    fn report(&self, as_json: bool, flags: &Run, aftermath: Aftermath, entry: Option<u64>) {
         let kinds = [ChangeKind::Added, ChangeKind::Modified, ChangeKind::Renamed, ChangeKind::Removed];
         let count = |kind| Some(self.changes.as_ref()?.iter().filter(|change| change.change == kind).count());
         let [added, modified, renamed, removed] = kinds.map(count);
-        let counts = [(added, "added"), (modified, "modified"), (renamed, "renamed"), (removed, "removed")];
-        let counts: Vec<_> =
-            counts.iter().filter_map(|(n, verb)| Some(format!("{} {verb}", n.filter(|&n| n > 0)?))).collect();
         let counts = match self.changes {
             None => "changes not counted".into(),
-            Some(_) if counts.is_empty() => "no changes".into(),
-            Some(_) => counts.join(", "),
+            Some(_) => counted([added, modified, renamed, removed].map(|count| count.unwrap_or(0) as u64)),
         };
         let (outcome, text) = match self.fate {
             Fate::Committed => ("committed", "committed".into()),
@@ -207,6 +215,9 @@ impl Outcome<'_> {
                 "outcome": outcome, "status": exit_status(self.status),
                 "added": added, "modified": modified, "renamed": renamed, "removed": removed,
             });
+            if let Some(entry) = entry {
+                value["entry"] = json!(entry);
+            }
             if let Fate::Held(id) = self.fate {
                 value["held"] = json!(id);
             } else if flags.dry_run {

@@ -7,29 +7,35 @@ use std::path::Path;
 use anyhow::Result;
 use humansize::{BINARY, format_size};
 use serde_json::json;
-use undo_rpc::reply::Status;
+use undo_rpc::reply::{Retention, Status};
 
 use crate::exit;
-use crate::output::{count, shown, without_controls};
+use crate::output::{count, history_in_words, shown, without_controls};
 use crate::root::Root;
 
 pub(crate) fn status(root: &Root) -> Result<u8> {
     // Without a daemon, nothing undoes in the background. Pending undo is done here, which also shows if it is stuck.
     let exit_status = if root.store.is_some() { root.finish().status } else { exit::DONE };
     let status = root.client()?.status()?;
-    let text = if root.json { as_json(&status) } else { as_text(root, &undo_fs::store_dir(&root.path)?, &status) };
+    let history = root.client()?.retention(undo_rpc::Limits::default())?;
+    let text = if root.json {
+        as_json(&status, &history)
+    } else {
+        as_text(root, &undo_fs::store_dir(&root.path)?, &status, &history)
+    };
     writeln!(io::stdout(), "{text}")?;
     Ok(exit_status)
 }
 
-/// The protocol's answer, with the held transactions under that name too.
-fn as_json(status: &Status) -> String {
+/// The protocol's answer, with the held transactions under that name too, and history.
+fn as_json(status: &Status, history: &Retention) -> String {
     let mut value = json!(status);
     value["held"] = json!(status.prepared);
+    value["history"] = json!(history);
     value.to_string()
 }
 
-fn as_text(root: &Root, store: &Path, status: &Status) -> String {
+fn as_text(root: &Root, store: &Path, status: &Status, history: &Retention) -> String {
     let (size, Status { wal, recovery, .. }) = (|bytes| format_size(bytes, BINARY), status);
     let mut lines = vec![
         format!(
@@ -39,6 +45,7 @@ fn as_text(root: &Root, store: &Path, status: &Status) -> String {
         ),
         format!("store     {}", shown(store.as_os_str().as_bytes())),
         format!("space     {} of log ({}), {} of index", size(wal.bytes), wal.backend, size(wal.index_bytes)),
+        format!("history   {}", history_in_words(history)),
         format!(
             "recovery  rolled back {}, read {} in {:.1} ms",
             count(recovery.losers, "transaction"),

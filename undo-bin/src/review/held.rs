@@ -27,18 +27,22 @@ impl StoreState {
 }
 
 /// The protocol calls the root ".".
-fn on_the_wire(path: &Path) -> &Path {
+pub(super) fn on_the_wire(path: &Path) -> &Path {
     if path == "" { Path::new(".") } else { path }
+}
+
+pub(super) fn unless_absent(stat: undo_rpc::Result<Stat>) -> Result<Option<Stat>> {
+    use io::ErrorKind::{NotADirectory, NotFound};
+    let is_absent = |errno| matches!(io::Error::from_raw_os_error(errno).kind(), NotFound | NotADirectory);
+    match stat {
+        Err(error) if error.errno.is_some_and(is_absent) => Ok(None),
+        stat => Ok(Some(stat?)),
+    }
 }
 
 impl State for StoreState {
     fn stat(&self, path: &Path) -> Result<Option<Stat>> {
-        use io::ErrorKind::{NotADirectory, NotFound};
-        let is_absent = |errno| matches!(io::Error::from_raw_os_error(errno).kind(), NotFound | NotADirectory);
-        match self.client.borrow_mut().stat(on_the_wire(path), self.held.as_deref()) {
-            Err(error) if error.errno.is_some_and(is_absent) => Ok(None),
-            stat => Ok(Some(stat?)),
-        }
+        unless_absent(self.client.borrow_mut().stat(on_the_wire(path), self.held.as_deref()))
     }
 
     fn list(&self, dir: &Path) -> Result<Vec<OsString>> {

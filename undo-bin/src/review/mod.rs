@@ -1,9 +1,10 @@
 //! Showing how two states of the tree differ: as a list, as counts of lines, or as a patch.
 //!
 //! All of it is written against the traits in `state`, and knows nothing of where the states come from. `held`
-//! implements them for a held transaction.
+//! implements them for a held transaction, and `entry` for an entry of history.
 
 mod compare;
+pub(crate) mod entry;
 pub(crate) mod held;
 mod lines;
 mod list;

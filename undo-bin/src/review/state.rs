@@ -31,7 +31,6 @@ pub(crate) enum Part {
     /// At least one byte, unless the file ends here.
     Bytes { data: Vec<u8>, is_last: bool },
     /// The state knows that the file was there, but not what these bytes were.
-    #[allow(dead_code, reason = "a held transaction keeps every byte of both its states")]
     NotKept,
 }
 

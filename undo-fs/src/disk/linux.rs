@@ -113,6 +113,12 @@ impl Disk for Linux {
         SystemTime::now()
     }
 
+    fn space(&self) -> io::Result<Option<super::Space>> {
+        let stat = fs::fstatvfs(&self.for_syncfs)?;
+        Ok((stat.f_blocks > 0)
+            .then(|| super::Space { free: stat.f_bavail * stat.f_frsize, total: stat.f_blocks * stat.f_frsize }))
+    }
+
     fn pause(&self, time: Duration) {
         std::thread::sleep(time);
     }

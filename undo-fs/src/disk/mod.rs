@@ -41,6 +41,15 @@ pub struct Stat {
     pub ctime: Timestamp,
 }
 
+/// How full a filesystem is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Space {
+    /// The bytes that an ordinary user can still fill.
+    pub free: u64,
+    /// Its size in bytes.
+    pub total: u64,
+}
+
 /// The filesystem under a root, and the process that uses it.
 pub trait Disk: Debug + Send + Sync {
     fn root(&self) -> Handle;
@@ -54,6 +63,10 @@ pub trait Disk: Debug + Send + Sync {
     fn may_use_group(&self, gid: u32) -> bool;
 
     fn now(&self) -> SystemTime;
+
+    fn space(&self) -> io::Result<Option<Space>> {
+        Ok(None)
+    }
 
     /// Lets time pass, where file times come from a clock that lags.
     fn pause(&self, _: std::time::Duration) {}
@@ -88,6 +101,11 @@ pub trait Disk: Debug + Send + Sync {
 /// A file, directory, symlink or other object. No method follows a symlink.
 pub trait Node: Any + Debug + Send + Sync {
     fn stat(&self) -> io::Result<Stat>;
+
+    /// The disk space that it takes.
+    fn allocated(&self) -> io::Result<u64> {
+        Ok(self.stat()?.size)
+    }
 
     /// Whether it is open for reading or writing, and not only a reference to the object.
     fn is_open(&self) -> bool {

@@ -177,6 +177,10 @@ impl Node for Object {
         statx(&self.file).map(|stat| convert(&stat))
     }
 
+    fn allocated(&self) -> io::Result<u64> {
+        Ok(statx(&self.file)?.stx_blocks * 512)
+    }
+
     fn is_open(&self) -> bool {
         self.is_open
     }

@@ -99,7 +99,7 @@ pub struct Name {
 }
 
 /// What tells an object from every other on its filesystem.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Identity {
     /// Its inode number, which is soon reused.
     pub ino: u64,

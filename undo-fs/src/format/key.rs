@@ -19,7 +19,7 @@ use crate::format::attributes::Touched;
 pub(crate) const BLOCK: u64 = 4096;
 
 /// An object's identity: its inode number, which is soon reused, and its birth time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Id(pub(crate) [u8; 16]);
 
 impl Id {
@@ -59,7 +59,7 @@ pub(crate) struct Place<'a> {
 }
 
 /// A [`Place`] that owns its name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub(crate) struct PlaceBuf {
     pub(crate) dir: Id,
     pub(crate) name: Box<[u8]>,
@@ -136,6 +136,12 @@ pub(crate) enum Key<'a> {
     Seal(Id, Xid),
     /// A mark: undo has looked for another program's edit in the file's version with this mtime, and kept any.
     Checked(Id, Xid, Timestamp),
+    /// The transaction is to leave an entry in the archive. The image says when, and has its tag.
+    Tag(Xid),
+    /// A mark: the number and the time of that entry.
+    Numbered { xid: Xid, number: u64, time: Timestamp },
+    /// A mark: that entry has been given up.
+    Unkept(Xid),
 }
 
 impl<'a> Key<'a> {
@@ -161,6 +167,11 @@ impl<'a> Key<'a> {
             Key::Attributes { id, xid, touched } => own(b'A', id, xid, &[&[touched.bits], touched.xattr]),
             Key::Seal(id, xid) => own(b'Z', id, xid, &[]),
             Key::Checked(id, xid, mtime) => own(b'C', id, xid, &[&mtime.sec.to_be_bytes(), &mtime.nsec.to_be_bytes()]),
+            Key::Tag(xid) => own(b'T', Id::ROOT, xid, &[]),
+            Key::Numbered { xid, number, time } => {
+                own(b'E', Id::ROOT, xid, &[&number.to_be_bytes(), &time.sec.to_be_bytes(), &time.nsec.to_be_bytes()])
+            }
+            Key::Unkept(xid) => own(b'U', Id::ROOT, xid, &[]),
         }
     }
 
@@ -169,6 +180,10 @@ impl<'a> Key<'a> {
             |bytes: &'a [u8]| bytes.split_first_chunk().map(|(&number, rest)| (u64::from_be_bytes(number), rest));
         let last_number = |bytes| number(bytes).filter(|(_, rest)| rest.is_empty()).map(|(number, _)| number);
         let place = |bytes: &'a [u8]| bytes.split_first_chunk().map(|(&dir, name)| Place { dir: Id(dir), name });
+        let time = |bytes| {
+            let (sec, nsec) = number(bytes)?;
+            Some(Timestamp { sec: sec as i64, nsec: u32::from_be_bytes(nsec.try_into().ok()?) })
+        };
         let (&tag, rest) = bytes.split_first()?;
         let Place { dir: id, name: rest } = place(rest)?;
         match tag {
@@ -193,10 +208,12 @@ impl<'a> Key<'a> {
             },
             (b'A', [bits, xattr @ ..]) => Key::Attributes { id, xid, touched: Touched { bits: *bits, xattr } },
             (b'Z', []) => Key::Seal(id, xid),
-            (b'C', _) => {
-                let (sec, nsec) = number(rest)?;
-                Key::Checked(id, xid, Timestamp { sec: sec as i64, nsec: u32::from_be_bytes(nsec.try_into().ok()?) })
+            (b'C', _) => Key::Checked(id, xid, time(rest)?),
+            (b'T', []) => Key::Tag(xid),
+            (b'E', _) => {
+                number(rest).and_then(|(number, rest)| Some(Key::Numbered { xid, number, time: time(rest)? }))?
             }
+            (b'U', []) => Key::Unkept(xid),
             _ => return None,
         })
     }
@@ -255,6 +272,13 @@ pub(crate) fn attributes_by(id: Id, xid: Xid) -> Vec<u8> {
 
 pub(crate) fn checks_by(id: Id, xid: Xid) -> Vec<u8> {
     [b"C", &id.0[..], &xid.get().to_be_bytes()].concat()
+}
+
+/// What the keys of all [`Key::Numbered`] marks start with.
+pub(crate) const ALL_NUMBERS: &[u8] = b"E";
+
+pub(crate) fn numbers_of(xid: Xid) -> Vec<u8> {
+    [ALL_NUMBERS, &Id::ROOT.0, &xid.get().to_be_bytes()].concat()
 }
 
 /// The smallest key that sorts after `key`.

@@ -100,7 +100,8 @@ impl Tree<'_> {
     }
 
     fn open_directory(&self, id: Id) -> Option<Obj> {
-        if id == Id::ROOT { Some(self.files.home.root.clone()) } else { self.handles.get(id) }
+        let tops = [Some(&self.files.home.root), self.files.archive.existing()];
+        tops.into_iter().flatten().find(|top| top.id() == id).cloned().or_else(|| self.handles.get(id))
     }
 
     fn search(&self, id: Id, trail: &[Place]) -> Result<Option<Obj>> {

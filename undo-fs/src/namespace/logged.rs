@@ -25,12 +25,20 @@ const MAX_LOGGED_PATH: usize = 4096;
 #[derive(Clone, Copy)]
 pub(crate) struct Logged<'a> {
     pub(super) view: &'a View<'a, Files>,
+    /// The transaction whose changes a reader sees. It is the view's own, or none.
+    pub(super) reader: Xid,
 }
 
 impl Logged<'_> {
     /// Whether a reader must use this owner's before-image in place of the live data.
     pub(crate) fn is_anothers_change(&self, owner: &Owner) -> bool {
-        owner.xid != self.view.xid() && owner.has_changed_it()
+        owner.xid != self.reader && owner.has_changed_it()
+    }
+
+    /// What a reader must use in place of the live data of `key`, if anything.
+    pub(crate) fn before_image(&self, key: Key) -> Result<Option<Bytes>> {
+        let owner = self.view.owner(&key.encode())?.filter(|owner| self.is_anothers_change(owner));
+        owner.map(|owner| self.view.image(&owner)).transpose()
     }
 
     /// The first thing that `visit` returns for the keys from `from` on that start with `prefix`.

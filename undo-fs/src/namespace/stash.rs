@@ -58,9 +58,13 @@ impl Stash {
         self.open(&self.top, &xid.to_string())
     }
 
+    pub(crate) fn make_shelf(&self, xid: Xid) -> Result<Bin> {
+        self.make(&self.top, &xid.to_string())
+    }
+
     /// The transaction's shelf, and the bin that its next link to `id` goes in.
     pub(crate) fn make_bin(&self, xid: Xid, id: Id) -> Result<(Bin, Bin)> {
-        let shelf = self.make(&self.top, &xid.to_string())?;
+        let shelf = self.make_shelf(xid)?;
         let count = *self.loose.lock().entry(xid).and_modify(|count| *count += 1).or_default();
         // Undo stashes too, and must get by on the one inode that the reserve frees.
         let make = || unless(Errno::DQUOT, unless(Errno::NOSPC, self.make(&shelf.0, &bin_name(id))));

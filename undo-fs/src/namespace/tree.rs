@@ -45,7 +45,18 @@ impl<'a> Tree<'a> {
     }
 
     pub(crate) fn with_handles(view: &'a View<'a, Files>, handles: &'a Handles) -> Self {
-        Tree { view, files: view.resource(), log: Logged { view }, handles, missing: RefCell::default() }
+        Tree {
+            view,
+            files: view.resource(),
+            log: Logged { view, reader: view.xid() },
+            handles,
+            missing: RefCell::default(),
+        }
+    }
+
+    /// The same tree, for a reader that sees the transaction's before-images in place of its changes.
+    pub(crate) fn without_own_changes(&self) -> Tree<'a> {
+        Tree { log: Logged { reader: Xid::NONE, ..self.log }, ..Tree::with_handles(self.view, self.handles) }
     }
 
     pub(crate) fn root(&self) -> Result<Obj> {

@@ -37,7 +37,7 @@ impl Guide for Committed<'_> {
     }
 
     fn child(&self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
-        let Some(image) = self.tree.view.before_image(&Key::Slot(dir.slot(name)).encode())? else {
+        let Some(image) = self.tree.log.before_image(Key::Slot(dir.slot(name)))? else {
             return self.as_committed(dir, MAY_SEARCH, || dir.lookup(name));
         };
         let SlotImage { occupant: Some(id), moves_to, .. } = Image::decode(&image)? else { return Ok(None) };
@@ -50,7 +50,7 @@ impl Guide for Committed<'_> {
 impl Committed<'_> {
     /// The committed attributes, if another transaction has changed them. Their xattrs are right only if
     /// `live_xattrs` gives some.
-    fn committed_with(
+    pub(crate) fn committed_with(
         &self,
         obj: &Obj,
         live_xattrs: impl FnOnce() -> Result<Option<Xattrs>>,
@@ -113,7 +113,7 @@ impl Committed<'_> {
             data[(hole.start.max(offset) - offset) as usize..(hole.end.min(end) - offset) as usize].fill(0);
         }
         for start in (offset / BLOCK * BLOCK..end).step_by(BLOCK as usize) {
-            if let Some(image) = self.tree.view.before_image(&Key::Block(obj.id(), start).encode())? {
+            if let Some(image) = self.tree.log.before_image(Key::Block(obj.id(), start))? {
                 let from = start.max(offset);
                 let old = BlockImage::decode(&image)?
                     .0

@@ -19,7 +19,7 @@ mod rescue;
 mod reserve;
 mod slot;
 
-use undo_txn::Undo;
+use undo_txn::{Cause, Undo};
 
 use crate::Result;
 use crate::format::image::{BlockImage, HoleImage, Image};
@@ -29,7 +29,7 @@ use crate::namespace::tree::Tree;
 use crate::write::dirty::Dirty;
 pub(crate) use copy::{Copies, SharedRescue};
 pub(crate) use edits::{CLOCK_LAG, Edits, GRACE, MAX_HASHED};
-pub(crate) use purge::purge;
+pub(crate) use purge::{delete_tree, purge, purge_around};
 pub(crate) use reserve::{BALLAST, SpaceReserve};
 
 /// Restores the keys of the transaction whose view `tree` has.
@@ -45,6 +45,9 @@ impl Restorer<'_> {
 
     pub(crate) fn restore(&self, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         let key = decode_key(&undo.key)?;
+        if undo.cause() == Cause::Abort {
+            self.tree.files.captures.before_restoring(self.tree, key, dirty)?;
+        }
         let restored = match key {
             Key::Slot(place) => self.restore_slot(place, Image::decode(&undo.image)?, undo, dirty),
             Key::Object(id) => self.restore_object(id, Image::decode(&undo.image)?, undo, dirty),

@@ -11,7 +11,10 @@ use rustix::io::Errno;
 use undo_txn::Phase;
 
 use super::Edits;
+use crate::archive::file_away::KeptPaths;
+use crate::archive::observe::PAPERS;
 use crate::error::unless;
+use crate::files::Files;
 use crate::format::key::Role;
 use crate::namespace::object::{Obj, path_of};
 use crate::namespace::stash::Bin;
@@ -39,6 +42,8 @@ struct Purge<'a> {
     shelf: Bin,
     is_undone: bool,
     max_depth: usize,
+    /// Whether the shelf may hold something that has not been looked at.
+    has_hoisted: bool,
     dirty: &'a mut Dirty,
     go_on: &'a dyn Fn() -> bool,
 }
@@ -48,13 +53,63 @@ pub(crate) fn purge(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) ->
     let (stash, xid) = (&tree.files.stash, tree.view.xid());
     tree.files.touch(dirty, [&stash.top]);
     let Some(shelf) = stash.take_shelf(xid)? else { return Ok(true) };
-    let is_undone = tree.view.transaction(xid).is_none_or(|txn| txn.phase != Phase::Committed);
-    // Each level has two descriptors open. Three levels reach the entries of a directory in a bin.
-    let max_depth = (tree.files.disk.handle_budget() / 4).clamp(3, MAX_DEPTH);
-    let mut purge = Purge { tree, shelf: shelf.clone(), is_undone, max_depth, dirty, go_on };
+    let mut purge = Purge::new(tree, shelf.clone(), dirty, go_on);
     let purged = purge.directory(&stash.top, &shelf.0, Rule::Stashed, 0);
     stash.forget_shelves();
     purged.map_err(|error| error.at(shelf.0.trail.path()))
+}
+
+/// Deletes all that is on `shelf` but the paths in `kept` and its papers. Returns whether it finished.
+pub(crate) fn purge_around(
+    tree: &Tree,
+    shelf: &Obj,
+    kept: &KeptPaths,
+    dirty: &mut Dirty,
+    go_on: &dyn Fn() -> bool,
+) -> Result<bool> {
+    let mut purge = Purge::new(tree, Bin(shelf.clone()), dirty, go_on);
+    // Deep parts of what is deleted are moved to the shelf on the way, and are met in the next round.
+    while std::mem::replace(&mut purge.has_hoisted, false) {
+        if !purge.around(shelf, b"", kept)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Deletes `name` in `parent`, with all that it holds, at any depth and whatever its modes.
+pub(crate) fn delete_tree(files: &Files, parent: &Obj, name: &[u8]) -> Result<()> {
+    fn delete(parent: &Obj, name: &[u8], top: Option<&Bin>, levels: usize) -> Result<()> {
+        if unless(Errno::ISDIR, unless(Errno::NOENT, parent.node.unlink(name)))?.is_some() {
+            return Ok(());
+        }
+        let Some(dir) = parent.lookup(name)? else { return Ok(()) };
+        open_up(&dir)?;
+        if let (Some(top), 0) = (top, levels) {
+            return top
+                .add(dir.id(), |to| Ok(parent.node.rename(name, &*top.0.node, to, RenameFlag::NoReplace)?))
+                .map(drop);
+        }
+        let top = top.cloned().unwrap_or_else(|| Bin(dir.clone()));
+        while unless(Errno::NOTEMPTY, parent.node.remove_dir(name))?.is_none() {
+            dir.all_names(|name| delete(&dir, name, Some(&top), levels - 1).map(|()| true))?;
+        }
+        Ok(())
+    }
+    delete(parent, name, None, max_depth(files))
+}
+
+/// Each level has two descriptors open. Three levels reach the entries of a directory in a bin.
+fn max_depth(files: &Files) -> usize {
+    (files.disk.handle_budget() / 4).clamp(3, MAX_DEPTH)
+}
+
+fn open_up(dir: &Obj) -> Result<()> {
+    if dir.stat.mode & 0o700 != 0o700 {
+        // If it is not ours to change, it may still be ours to empty.
+        unless(Errno::PERM, dir.node.chmod(dir.stat.mode | 0o700))?;
+    }
+    Ok(())
 }
 
 /// A mount, or something that this user may not delete.
@@ -62,14 +117,43 @@ fn is_undeletable(error: &Error) -> bool {
     [Errno::XDEV, Errno::BUSY, Errno::PERM, Errno::ACCESS].into_iter().any(|errno| error.is(errno))
 }
 
-impl Purge<'_> {
-    /// Each of these methods returns whether it finished.
+impl<'a> Purge<'a> {
+    fn new(tree: &'a Tree<'a>, shelf: Bin, dirty: &'a mut Dirty, go_on: &'a dyn Fn() -> bool) -> Purge<'a> {
+        let is_undone = tree.view.transaction(tree.view.xid()).is_none_or(|txn| txn.phase != Phase::Committed);
+        Purge { tree, shelf, is_undone, max_depth: max_depth(tree.files), has_hoisted: true, dirty, go_on }
+    }
+
+    /// Each of these methods returns whether it finished. `prefix` is the path of `bin` on the shelf.
+    fn around(&mut self, bin: &Obj, prefix: &[u8], kept: &KeptPaths) -> Result<bool> {
+        self.tree.files.touch(self.dirty, [bin]);
+        let depth = 1 + usize::from(!prefix.is_empty());
+        bin.all_names(|name| {
+            let path = [prefix, name].concat();
+            let is_finished = match kept.get(&path) {
+                _ if path == PAPERS.as_bytes() => true,
+                Some(true) => true,
+                // Its own entries were stashed one by one, so any that it holds now are another program's.
+                Some(false) => match bin.lookup(name)?.filter(Obj::is_dir) {
+                    Some(dir) => open_up(&dir)
+                        .and_then(|()| dir.all_names(|name| self.entry(&dir, name, Rule::OnlyMade, depth + 1)))?,
+                    None => true,
+                },
+                None if prefix.is_empty() && name.iter().all(u8::is_ascii_digit) => {
+                    let Some(inner) = bin.lookup(name)? else { return Ok(true) };
+                    let is_finished = self.around(&inner, &[name, b"/"].concat(), kept)?;
+                    unless(Errno::NOTEMPTY, bin.node.remove_dir(name))?;
+                    is_finished
+                }
+                None => self.entry(bin, name, Rule::Stashed, depth)? && (self.go_on)(),
+            };
+            Ok(is_finished)
+        })
+    }
+
     fn directory(&mut self, parent: &Obj, dir: &Obj, rule: Rule, depth: usize) -> Result<bool> {
-        if dir.stat.mode & 0o700 != 0o700 {
-            // If it is not ours to change, it may still be ours to empty.
-            unless(Errno::PERM, dir.node.chmod(dir.stat.mode | 0o700))?;
-        }
+        open_up(dir)?;
         if depth > self.max_depth {
+            self.has_hoisted = true;
             let top = if rule == Rule::All { Bin(self.shelf.0.own_dir(DEEP)?) } else { self.shelf.clone() };
             let hoist =
                 |name: &[u8]| Ok(parent.node.rename(&dir.trail.name, &*top.0.node, name, RenameFlag::NoReplace)?);
@@ -105,6 +189,7 @@ impl Purge<'_> {
                 let path = self.tree.log.logged_path(dir.id())?.join(path_of(name));
                 self.rescue(dir, &obj, path, "another program's file")
             }
+            Rule::Stashed if depth == 1 && name == PAPERS.as_bytes() => self.directory(dir, &obj, Rule::All, depth),
             Rule::Stashed if obj.is_dir() && self.tree.files.stash.is_bin(&obj) => {
                 self.directory(dir, &obj, rule, depth)
             }

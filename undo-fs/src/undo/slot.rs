@@ -59,6 +59,9 @@ impl Restorer<'_> {
         let is_lost = image.occupant.is_some() && source.is_none();
         let occupant = occupant.map(|obj| self.origin(&obj, image, undo).map(|origin| (obj, origin))).transpose()?;
         if undo.cause() == Cause::Abort {
+            if let Some(Source::Move(from, obj)) = &source {
+                self.tree.files.captures.before_restoring(self.tree, Key::Slot(from.slot(&obj.trail.name)), dirty)?;
+            }
             let moved = source.iter().map(|(Source::Move(_, obj) | Source::Link(obj))| obj);
             moved.chain(occupant.iter().map(|(obj, _)| obj)).try_for_each(|obj| self.edits().keep_edit(obj, dirty))?;
         }
@@ -82,7 +85,10 @@ impl Restorer<'_> {
             (Some((occupant, Origin::Announced)), _) => self.tree.with_permissions_lifted(&[&dir], || {
                 Ok(if occupant.is_dir() { dir.node.remove_dir(place.name) } else { dir.node.unlink(place.name) }?)
             })?,
-            (Some((occupant, Origin::Foreign)), _) => self.rescue_entry(&dir, occupant, dirty)?,
+            (Some((occupant, Origin::Foreign)), _) => {
+                self.link_for_redo(occupant, undo, dirty)?;
+                self.rescue_entry(&dir, occupant, dirty)?;
+            }
         }
         match source.map(|source| self.fill(source, &dir, place.name, dirty)) {
             // Another program has removed the directory while it was open here.
@@ -91,6 +97,17 @@ impl Restorer<'_> {
             None if is_lost => self.salvage(undo, dirty),
             None => Ok(()),
         }
+    }
+
+    /// A file that is about to be rescued is part of what a kept rollback displaces, so its entry gets a link too.
+    fn link_for_redo(&self, obj: &Obj, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
+        let files = self.tree.files;
+        if undo.cause() == Cause::Abort && !obj.is_dir() && files.captures.is_kept(self.tree)? {
+            let bin = files.bin_for(undo.xid, obj.id(), dirty)?;
+            // The kernel may refuse a link to another user's file.
+            unless(Errno::PERM, bin.add(obj.id(), |name| Ok(bin.0.node.link(name, &*obj.node)?)))?;
+        }
+        Ok(())
     }
 
     fn fill(&self, source: Source, dir: &Obj, name: &[u8], dirty: &mut Dirty) -> Result<()> {

@@ -58,17 +58,37 @@ impl Planner<'_> {
             self.access_contents(obj, length.min(obj.stat.size)..length.max(obj.stat.size))?;
         }
         let file = Obj { node: obj.node.open(true)?, ..obj.clone() };
-        if !self.save_metadata(obj, &[Extent::Content])? && length < obj.stat.size {
-            let (reader, is_exposed, mut next) = (self.reader(obj)?, self.is_exposed(obj)?, cursor.done.max(length));
-            for _ in 0..CHUNK / BLOCK {
-                let Some(data) = reader.next_data(next)? else { return Ok(Some(Step::SetLen(file, length))) };
-                self.save_blocks(obj, &reader, data..data + 1, is_exposed)?;
-                next = (data / BLOCK + 1) * BLOCK;
-            }
-            (cursor.has_more, cursor.done) = (true, next);
+        if !self.save_metadata(obj, &[Extent::Content])?
+            && length < obj.stat.size
+            && !self.save_data(obj, length..u64::MAX, cursor)?
+        {
             return Ok(None);
         }
         Ok(Some(Step::SetLen(file, length)))
+    }
+
+    pub(crate) fn punch_hole<'o>(&self, obj: &Obj, range: Range<u64>, cursor: &mut Cursor) -> Result<Option<Step<'o>>> {
+        self.access(Key::Object(obj.id()))?;
+        if cursor.done == 0 {
+            self.access_contents(obj, range.clone())?;
+        }
+        let file = Obj { node: obj.node.open(true)?, ..obj.clone() };
+        if !self.save_metadata(obj, &[Extent::Content])? && !self.save_data(obj, range.clone(), cursor)? {
+            return Ok(None);
+        }
+        Ok(Some(Step::PunchHole(file, range)))
+    }
+
+    /// Logs a batch's worth of the blocks in `range` that hold data. Returns whether that was all of them.
+    fn save_data(&self, obj: &Obj, range: Range<u64>, cursor: &mut Cursor) -> Result<bool> {
+        let (reader, is_exposed, mut next) = (self.reader(obj)?, self.is_exposed(obj)?, cursor.done.max(range.start));
+        for _ in 0..CHUNK / BLOCK {
+            let Some(data) = reader.next_data(next)?.filter(|&data| data < range.end) else { return Ok(true) };
+            self.save_blocks(obj, &reader, data..data + 1, is_exposed)?;
+            next = (data / BLOCK + 1) * BLOCK;
+        }
+        (cursor.has_more, cursor.done) = (true, next);
+        Ok(false)
     }
 
     /// Whether all that the file held is logged, so that what it holds now may be another process's writes.

@@ -12,6 +12,7 @@ use std::sync::{Arc, Weak};
 use foldhash::HashSet;
 use parking_lot::Mutex;
 
+use crate::archive::capture::SharedCapture;
 use crate::disk::{Disk, Handle};
 use crate::format::key::Id;
 use crate::namespace::object::Obj;
@@ -34,6 +35,8 @@ pub(crate) struct Dirty {
     pub(crate) last_written: Option<Obj>,
     /// The copy that a deferred restore waits for.
     pub(crate) rescue: Option<SharedRescue>,
+    /// The observations that a deferred restore waits for.
+    pub(crate) capture: Option<SharedCapture>,
     /// Objects that undo has failed to find since the last sync.
     pub(crate) missing: HashSet<Id>,
 }

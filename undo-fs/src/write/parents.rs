@@ -49,7 +49,7 @@ impl Parents {
     pub(crate) fn insert(&mut self, path: &[u8], dir: &Obj) {
         self.by_path.insert(path.into(), dir.clone());
         let names = dir.trail.ancestry().take(dir.trail.depth).map(|step| &*step.name);
-        if dir.trail.depth >= WORTH_SHARING && names.eq(components(path).rev()) {
+        if dir.trail.depth >= WORTH_SHARING && !path.starts_with(b"/") && names.eq(components(path).rev()) {
             self.last = Some((path.into(), dir.clone()));
         }
     }

@@ -3,7 +3,7 @@
 //! The planner asks the engine for access to each key before it looks at the disk. That waits for an open owner, and
 //! restores the key from an aborted one. So what the planner then finds is committed, or the transaction's own.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::Path;
 
 use foldhash::HashSet;
@@ -16,7 +16,7 @@ use crate::files::Files;
 use crate::format::image::{Image, ObjectImage, SlotImage, State};
 use crate::format::key::{self, Id, Key, Place, Role};
 use crate::namespace::object::{Obj, bytes_of};
-use crate::namespace::tree::Tree;
+use crate::namespace::tree::{Permissions, Tree};
 use crate::namespace::walk::{Guide, Parent, Split, Target};
 use crate::read::committed::Committed;
 use crate::{Error, FileType, Op, Result};
@@ -42,6 +42,10 @@ pub(crate) struct Planner<'a> {
     pub(crate) parents: RefCell<Parents>,
     /// For a transaction that reads the directory directly.
     pub(crate) undone: Option<&'a Undone>,
+    /// Whether a path that starts with `/` leads into the archive.
+    pub(crate) reaches_archive: Cell<bool>,
+    /// Whether modes can stop a lookup.
+    pub(crate) permissions: Cell<Permissions>,
 }
 
 impl Guide for Planner<'_> {
@@ -55,8 +59,12 @@ impl Guide for Planner<'_> {
 
     fn child(&self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
         self.access(Key::Slot(dir.slot(name)))?;
-        match dir.lookup(name)? {
-            Some(obj) if obj.node.pin_identity()? => dir.lookup(name),
+        let lookup = || match self.permissions.get() {
+            Permissions::Checked => dir.lookup(name),
+            Permissions::Lifted => self.tree.lookup(dir, name),
+        };
+        match lookup()? {
+            Some(obj) if obj.node.pin_identity()? => lookup(),
             found => Ok(found),
         }
     }
@@ -73,7 +81,15 @@ impl Guide for Planner<'_> {
 
 impl<'a> Planner<'a> {
     pub(crate) fn new(plan: &'a Plan<'a, Files>) -> Self {
-        Planner { plan, tree: Tree::new(plan), pending: RefCell::default(), parents: RefCell::default(), undone: None }
+        Planner {
+            plan,
+            tree: Tree::new(plan),
+            pending: RefCell::default(),
+            parents: RefCell::default(),
+            undone: None,
+            reaches_archive: Cell::new(false),
+            permissions: Cell::new(Permissions::Checked),
+        }
     }
 
     /// Logs what `op` needs. If it fails nothing has changed, and it may be tried again in the next batch.
@@ -103,6 +119,11 @@ impl<'a> Planner<'a> {
     }
 
     pub(crate) fn resolve(&self, path: &Path) -> Result<Target> {
+        if self.reaches_archive.get()
+            && let Some(target) = self.resolve_in_archive(path)?
+        {
+            return Ok(target);
+        }
         let split = Split::new(path)?;
         split.finish(self, self.find_parent(split)?)
     }
@@ -134,7 +155,7 @@ impl<'a> Planner<'a> {
     pub(crate) fn access(&self, key: Key) -> Result<Option<Owner>> {
         let key = key.encode();
         self.must_not_be_pending(&key)?;
-        self.plan.access(&key)
+        self.plan.access(&key).inspect_err(|_| self.tree.files.captures.want(&key))
     }
 
     pub(crate) fn lock_intention(&self, id: Id, role: Role, place: Place) -> Result<()> {
@@ -186,7 +207,7 @@ impl<'a> Planner<'a> {
         self.plan.save_step(&Key::Object(id).encode(), ObjectImage { place, state: State::Made { is_dir } }.encode())
     }
 
-    fn lock(&self, target: &Target) -> Result<()> {
+    pub(crate) fn lock(&self, target: &Target) -> Result<()> {
         if let Some(obj) = &target.found {
             self.access(Key::Object(obj.id()))?;
             self.plan.lock(&Key::Object(obj.id()).encode())?;

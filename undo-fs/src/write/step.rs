@@ -61,6 +61,7 @@ pub(crate) enum Step<'a> {
     Alter(Obj, Change<'a>),
     Write(Obj, &'a [u8], u64),
     SetLen(Obj, u64),
+    PunchHole(Obj, std::ops::Range<u64>),
     /// The caller makes the change itself.
     Allow {
         obj: Obj,
@@ -224,6 +225,10 @@ impl Step<'_> {
             Step::Write(file, data, offset) => {
                 files.touch_written(dirty, &file);
                 file.node.write_at(data, offset).map_err(|error| Failed::Halfway(error.into()))?;
+            }
+            Step::PunchHole(file, range) => {
+                files.touch_written(dirty, &file);
+                file.node.punch_hole(range).map_err(|error| Failed::Halfway(error.into()))?;
             }
             Step::SetLen(file, length) => {
                 files.touch_written(dirty, &file);

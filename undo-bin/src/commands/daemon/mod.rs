@@ -1,7 +1,7 @@
 //! `daemon`: serving a root on a Unix socket.
 //!
-//! The server and the workers have threads of their own. The main thread refreshes the gauges until a signal comes. It
-//! does not wait for pending undo then, because the next start resumes that.
+//! The server and the workers have threads of their own. The main thread refreshes the gauges and lets history
+//! expire, until a signal comes. It does not wait for pending undo then, because the next start resumes that.
 
 mod prometheus;
 mod scrape;
@@ -41,7 +41,13 @@ pub(crate) fn serve(global: &Global, flags: &Daemon) -> Result<u8> {
     if let Err(error) = notify_ready() {
         tracing::warn!(%error, "cannot notify the service manager");
     }
+    let (history, mut is_expiry_failing) = (undo_history::History::new(&store), false);
     while signals::caught().is_none() {
+        let failure = history.expire().err();
+        if let Some(error) = failure.as_ref().filter(|_| !is_expiry_failing) {
+            tracing::warn!(%error, "old entries of history cannot be deleted");
+        }
+        is_expiry_failing = failure.is_some();
         metrics.iter().for_each(|metrics| prometheus::refresh(&store, metrics));
         // A command that is deleting the links would stumble on new ones. They come back when it ends.
         if store.status().transactions.iter().all(|txn| txn.phase != undo_fs::Phase::Active) {

@@ -46,6 +46,8 @@ const GAUGES: &[(&str, &str)] = &[
     ("undo_failing_transactions", "Transactions whose last attempt at a revert or a clean-up failed."),
     ("undo_rescued_entries", "Entries that are in .undo/rescued now, up to 10000."),
     ("undo_pending_bytes", "Bytes of undo that unfinished transactions hold, by phase."),
+    ("undo_history_entries", "Entries in history."),
+    ("undo_history_size_bytes", "Disk space that history takes, in bytes."),
     ("undo_wal_size_bytes", "Disk space that the log takes, in bytes."),
     ("undo_index_size_bytes", "Disk space that the version index takes, in bytes."),
     ("undo_recovery_duration_seconds", "Seconds that opening the store took."),
@@ -102,6 +104,13 @@ pub(crate) fn refresh(store: &Store, metrics: &PrometheusHandle) {
         .set(status.transactions.iter().filter(|txn| txn.error.is_some()).count() as f64);
     gauge!("undo_wal_size_bytes").set(status.log_bytes as f64);
     gauge!("undo_index_size_bytes").set(status.index_bytes as f64);
+    match undo_history::History::new(store).usage() {
+        Ok(usage) => {
+            gauge!("undo_history_entries").set(usage.entries as f64);
+            gauge!("undo_history_size_bytes").set(usage.bytes as f64);
+        }
+        Err(error) => tracing::warn!(%error, "cannot measure history"),
+    }
     match store.rescued() {
         Ok(rescued) => gauge!("undo_rescued_entries").set(rescued.len() as f64),
         Err(error) => tracing::warn!(%error, "cannot count the rescued files"),

@@ -1,0 +1,40 @@
+//! What a command says about the entry that it has left in history.
+
+use humansize::{BINARY, format_size};
+use undo_rpc::reply::{Entry, EntryKind};
+
+use crate::output::note;
+use crate::root::Root;
+
+/// An entry of this size is worth a word.
+const LARGE: u64 = 100 << 20;
+
+/// The newest entry's number, or 0. Take it before a transaction ends.
+pub(crate) fn newest(root: &Root) -> u64 {
+    recent(root, 1).first().map_or(0, |entry| entry.id)
+}
+
+/// A hint is not worth failing a command for, and `log` reports the error.
+fn recent(root: &Root, limit: usize) -> Vec<Entry> {
+    let entries = root.client().and_then(|mut client| Ok(client.history(Vec::new(), Some(limit))?.entries));
+    entries.inspect_err(|error| tracing::debug!(%error, "history cannot be listed")).unwrap_or_default()
+}
+
+/// The entry that the command's transaction has left: the newest that is later than `since`, and `is_own`.
+pub(crate) fn own_entry(root: &Root, since: u64, is_own: impl Fn(&Entry) -> bool) -> Option<Entry> {
+    recent(root, 16).into_iter().find(|entry| entry.id > since && is_own(entry))
+}
+
+/// Says how to bring back what was rolled back, and how to free the space of a large entry.
+pub(crate) fn tell(entry: &Entry) {
+    let id = entry.id;
+    if entry.kind == EntryKind::RolledBack {
+        note(format_args!("that work is kept as @{id}; `undo-bin redo` brings it back"));
+    }
+    if entry.bytes >= LARGE {
+        note(format_args!(
+            "history holds {} for this; `undo-bin forget @{id}` frees it",
+            format_size(entry.bytes, BINARY)
+        ));
+    }
+}

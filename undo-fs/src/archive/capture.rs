@@ -1,0 +1,202 @@
+//! Keeping what a rollback displaces.
+//!
+//! A rollback of a kept transaction takes constant time like any other, so nothing is observed until its keys are
+//! restored. Then the rule is that of the log: a key is restored only once its observation is durable. The restore
+//! that finds none observes its key and the next few, and defers itself while they are written and synced.
+//!
+//! After a crash some keys are observed again, when they may be restored already. So batches are numbered, and the
+//! first observation of each key is the one that counts.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use undo_txn::{ResourceManager, Xid};
+
+use super::framing::Writer;
+use super::observe::{Observer, papers};
+use super::{Outcome, tag};
+use crate::files::Files;
+use crate::format::key::{Key, decode_key};
+use crate::namespace::tree::Tree;
+use crate::write::dirty::Dirty;
+use crate::{Error, Result};
+
+/// So many bursts of records are observed for one sync.
+const READ_AHEAD: usize = 4;
+/// Undo must finish. After this many failures in a row it goes on without keeping anything.
+const MAX_FAILURES: u32 = 3;
+const MAX_WANTED: usize = 4096;
+
+pub(super) fn batch_name(number: usize) -> Vec<u8> {
+    format!("displaced.{number}").into_bytes()
+}
+
+pub(super) fn batch_number(name: &[u8]) -> Option<usize> {
+    str::from_utf8(name).ok()?.strip_prefix("displaced.")?.parse().ok()
+}
+
+/// The observing of one rollback.
+pub(crate) struct Capture {
+    xid: Xid,
+    observer: Observer,
+    next_batch: usize,
+    failures: u32,
+    /// Why it must be given up, once the latch is held again.
+    fatal: Option<String>,
+}
+
+impl std::fmt::Debug for Capture {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Capture").field("xid", &self.xid).finish_non_exhaustive()
+    }
+}
+
+pub(crate) type SharedCapture = Arc<Mutex<Capture>>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Captures {
+    /// `None` for a transaction that is not kept.
+    by_xid: Mutex<HashMap<Xid, Option<SharedCapture>>>,
+    /// Keys that writers are waiting for. They are observed together, and share a sync.
+    wanted: Mutex<Vec<Vec<u8>>>,
+}
+
+impl Captures {
+    pub(crate) fn want(&self, key: &[u8]) {
+        let mut wanted = self.wanted.lock();
+        if wanted.len() == MAX_WANTED {
+            wanted.clear();
+        }
+        wanted.push(key.into());
+    }
+
+    /// Call it when the transaction is reverted.
+    pub(crate) fn forget(&self, xid: Xid) {
+        self.by_xid.lock().remove(&xid);
+    }
+
+    fn of(&self, tree: &Tree) -> Result<Option<SharedCapture>> {
+        let (xid, mut all) = (tree.view.xid(), self.by_xid.lock());
+        if let Some(known) = all.get(&xid) {
+            return Ok(known.clone());
+        }
+        let mut capture = None;
+        if tag::read(tree.view, Outcome::RolledBack)?.is_some() {
+            tag::number(tree.view)?;
+            let observer = Observer::new(Outcome::RolledBack);
+            capture = Some(Arc::new(Mutex::new(Capture { xid, observer, next_batch: 0, failures: 0, fatal: None })));
+        }
+        all.retain(|&other, _| tree.view.transaction(other).is_some());
+        all.insert(xid, capture.clone());
+        Ok(capture)
+    }
+
+    /// Whether the rollback of this view's transaction is being kept.
+    pub(crate) fn is_kept(&self, tree: &Tree) -> Result<bool> {
+        Ok(self.of(tree)?.is_some())
+    }
+
+    /// Lets the rollback of this view's transaction go on without keeping anything.
+    pub(crate) fn give_up(&self, tree: &Tree, cause: &dyn std::fmt::Display) -> Result<()> {
+        if self.is_kept(tree)? {
+            tag::give_up(tree.view, cause)?;
+            self.by_xid.lock().insert(tree.view.xid(), None);
+        }
+        Ok(())
+    }
+
+    /// Call it before a rollback disturbs `key`. It defers the restore until the key's observation is durable.
+    pub(crate) fn before_restoring(&self, tree: &Tree, key: Key, dirty: &mut Dirty) -> Result<()> {
+        let key = match key {
+            Key::Block(id, _) | Key::Hole(id, _) => Key::Object(id),
+            Key::Slot(_) | Key::Object(_) => key,
+            _ => return Ok(()),
+        };
+        let Some(shared) = self.of(tree)? else { return Ok(()) };
+        // Whoever has the lock is syncing, and must not be waited for under the latch.
+        if let Some(mut capture) = shared.try_lock() {
+            if let Some(cause) = capture.fatal.take() {
+                return self.give_up(tree, &cause);
+            }
+            match capture.observe(tree, key, &self.wanted) {
+                Ok(true) => return Ok(()),
+                Ok(false) => {}
+                Err(error) => capture.fail(tree.files, error)?,
+            }
+        }
+        dirty.capture = Some(shared);
+        Err(tree.view.defer())
+    }
+}
+
+impl Capture {
+    fn is_durable(&self) -> bool {
+        self.observer.is_idle() && self.observer.observations.is_empty()
+    }
+
+    /// Returns whether `key` may be restored.
+    fn observe(&mut self, tree: &Tree, key: Key, wanted: &Mutex<Vec<Vec<u8>>>) -> Result<bool> {
+        let take_up = |observer: &mut Observer, key| match observer.has_seen(key) {
+            true => Ok(()),
+            false => tree.log.own_image(key)?.map_or(Ok(()), |image| observer.take_up(tree, key, &image)),
+        };
+        let was_durable = self.is_durable();
+        take_up(&mut self.observer, key)?;
+        if self.is_durable() {
+            return Ok(true);
+        } else if was_durable {
+            let wanted = std::mem::take(&mut *wanted.lock());
+            for key in &wanted {
+                take_up(&mut self.observer, decode_key(key)?)?;
+            }
+            for _ in 0..if wanted.is_empty() { READ_AHEAD } else { 0 } {
+                if tree.view.is_contended() || self.observer.take_up_next(tree)? {
+                    break;
+                }
+            }
+        }
+        self.observer.work(tree).map(|()| false)
+    }
+
+    /// Passes the error on, unless the rollback can or must go on.
+    fn fail(&mut self, files: &Files, error: Error) -> Result<()> {
+        let is_full = files.is_out_of_space(&error);
+        if is_full && files.archive.give_way(files) {
+            return Ok(());
+        }
+        self.failures += 1;
+        if is_full || self.failures >= MAX_FAILURES {
+            self.fatal = Some(error.to_string());
+            return Ok(());
+        }
+        Err(error)
+    }
+
+    /// Makes durable what has been observed. It runs with no latch held.
+    pub(crate) fn save(&mut self, files: &Files) -> Result<()> {
+        let is_batch_ready = self.observer.is_idle() && !self.is_durable() && self.fatal.is_none();
+        // A batch must not be durable before the copies that it names.
+        let copies =
+            if is_batch_ready { std::mem::take(&mut self.observer.dirty) } else { self.observer.dirty.take_written() };
+        if let Err(error) = files.sync(copies) {
+            self.fatal = Some(error.to_string());
+        } else if is_batch_ready {
+            self.write_batch(files).or_else(|error| self.fail(files, error))?;
+        }
+        Ok(())
+    }
+
+    fn write_batch(&mut self, files: &Files) -> Result<()> {
+        let mut dirty = Dirty::default();
+        let papers = papers(files, self.xid, &mut dirty)?;
+        while papers.lookup(&batch_name(self.next_batch))?.is_some() {
+            self.next_batch += 1;
+        }
+        let name = batch_name(self.next_batch);
+        Writer::new().value(&self.observer.observations)?.write(files, &papers, &name, &mut dirty)?;
+        files.sync(dirty)?;
+        (self.observer.observations, self.next_batch, self.failures) = (Vec::new(), self.next_batch + 1, 0);
+        Ok(())
+    }
+}

@@ -1,0 +1,159 @@
+//! Copying the version of a file that is being displaced, while both versions can still be read.
+//!
+//! One version is on the disk, and the other is the disk with the transaction's before-images laid over it. A small
+//! file is copied whole. Of a large one only the blocks that differ are, so the cost follows what was written.
+
+use std::ops::Range;
+
+use twox_hash::XxHash3_128;
+use undo_txn::Owner;
+
+use super::{Facts, OldBytes, Outcome};
+use crate::Result;
+use crate::disk::Handle;
+use crate::format::image::{BlockImage, Image};
+use crate::format::key::{self, BLOCK, Key, Role, decode_key};
+use crate::namespace::object::Obj;
+use crate::namespace::tree::Tree;
+use crate::read::committed::Committed;
+use crate::undo::MAX_HASHED;
+use crate::write::dirty::Dirty;
+
+/// So much is compared in one step.
+const CHUNK: u64 = 256 << 10;
+
+/// A copy that is under way.
+pub(super) struct Copying {
+    file: Obj,
+    outcome: Outcome,
+    /// Of the displaced version.
+    size: u64,
+    /// Below this, the versions can differ only in blocks that have images.
+    imaged_to: u64,
+    offset: u64,
+    copy: Option<Handle>,
+    differs: bool,
+    data: Vec<Range<u64>>,
+    holes: Vec<Range<u64>>,
+    hasher: Box<XxHash3_128>,
+}
+
+fn extend(ranges: &mut Vec<Range<u64>>, range: Range<u64>) {
+    match ranges.last_mut() {
+        Some(last) if last.end == range.start => last.end = range.end,
+        _ => ranges.push(range),
+    }
+}
+
+impl Copying {
+    pub(super) fn new(tree: &Tree, obj: &Obj, [logged, live]: [&Facts; 2], outcome: Outcome) -> Result<Copying> {
+        let is_exposed = tree.log.has_role(obj.id(), tree.view.xid(), Role::Exposed)?;
+        Ok(Copying {
+            file: Obj { node: tree.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))?, ..obj.clone() },
+            outcome,
+            size: if outcome == Outcome::Committed { logged.size } else { live.size },
+            imaged_to: if is_exposed { 0 } else { logged.size / BLOCK * BLOCK },
+            offset: 0,
+            copy: None,
+            differs: logged.size != live.size,
+            data: Vec::new(),
+            holes: Vec::new(),
+            hasher: Box::default(),
+        })
+    }
+
+    fn is_whole(&self) -> bool {
+        self.size <= MAX_HASHED
+    }
+
+    /// The next block that may have to be copied.
+    fn next_block(&self, tree: &Tree) -> Result<u64> {
+        if self.is_whole() {
+            return Ok(self.offset);
+        }
+        let (id, is_own) = (self.file.id(), |owner: &Owner| owner.xid == tree.view.xid());
+        let imaged = tree.view.scan(&key::blocks_of(id), &Key::Block(id, self.offset).encode(), 1, is_own)?.pop();
+        let imaged = match imaged.as_ref().map(|(key, _)| decode_key(key)).transpose()? {
+            Some(Key::Block(_, offset)) => offset,
+            _ => u64::MAX,
+        };
+        let written = self.file.node.next_data(self.offset.max(self.imaged_to))?;
+        Ok(written.map_or(imaged, |data| imaged.min(data / BLOCK * BLOCK)))
+    }
+
+    /// Whether a block of zeros is a hole, for a reader of `tree`.
+    fn is_hole(&self, tree: &Tree, block: u64) -> Result<bool> {
+        let id = self.file.id();
+        if let Some(image) = tree.log.before_image(Key::Block(id, block))? {
+            return Ok(BlockImage::decode(&image)?.0.is_none());
+        }
+        Ok(self.file.node.next_data(block)?.is_none_or(|data| data >= block + BLOCK)
+            || !tree.log.holes(id, block..block + 1, 1, |owner| tree.log.is_anothers_change(owner))?.is_empty())
+    }
+
+    /// Copies one chunk into a nameless file in `dir`. Returns whether there is nothing left to copy.
+    pub(super) fn advance(&mut self, tree: &Tree, dir: &Obj, dirty: &mut Dirty) -> Result<bool> {
+        let start = self.next_block(tree)?;
+        if start >= self.size {
+            return Ok(true);
+        }
+        let original = tree.without_own_changes();
+        let versions = if self.outcome == Outcome::Committed { [&original, tree] } else { [tree, &original] };
+        let read = |tree: &Tree| {
+            let read = || Committed { tree }.read_file(&self.file, start, CHUNK as usize);
+            tree.with_permissions_lifted(&[&self.file], read).map(|(bytes, _)| bytes)
+        };
+        let (displaced, other) = (read(versions[0])?, read(versions[1])?);
+        // What is found is noted only once all of it is written, so that the step can be tried again.
+        let (mut data, mut holes, mut differs, mut others) =
+            (Vec::new(), Vec::new(), false, other.chunks(BLOCK as usize));
+        for (block, bytes) in (start..).step_by(BLOCK as usize).zip(displaced.chunks(BLOCK as usize)) {
+            let (other, range) = (others.next().unwrap_or_default(), block..block + bytes.len() as u64);
+            let is_hole = |tree, bytes: &[u8]| {
+                Ok::<_, crate::Error>(bytes.iter().all(|&byte| byte == 0) && self.is_hole(tree, block)?)
+            };
+            let (is_hole, was_hole) = (is_hole(versions[0], bytes)?, other.is_empty() || is_hole(versions[1], other)?);
+            let is_same = is_hole == was_hole && (is_hole || bytes == other);
+            differs |= !is_same;
+            if !is_hole && (self.is_whole() || !is_same) {
+                extend(&mut data, range);
+            } else if !is_same && !self.is_whole() {
+                extend(&mut holes, range);
+            }
+        }
+        let part = |range: &Range<u64>| &displaced[(range.start - start) as usize..(range.end - start) as usize];
+        if !data.is_empty() {
+            let copy = self.copy.take().map_or_else(|| dir.node.make_file(0o600), Ok)?;
+            let copy = self.copy.insert(copy);
+            dirty.began_at(tree.files.syncer.failures());
+            data.iter().try_for_each(|range| copy.write_at(part(range), range.start))?;
+        }
+        data.iter().for_each(|range| self.hasher.write(part(range)));
+        data.into_iter().for_each(|range| extend(&mut self.data, range));
+        holes.into_iter().for_each(|range| extend(&mut self.holes, range));
+        (self.offset, self.differs) = (start + CHUNK, self.differs || differs);
+        Ok(self.offset >= self.size)
+    }
+
+    /// Names the copy in `dir`, unless the two versions are the same.
+    pub(super) fn finish(&self, tree: &Tree, dir: &Obj, dirty: &mut Dirty) -> Result<Option<OldBytes>> {
+        if !self.differs {
+            return Ok(None);
+        }
+        let mut name = "none".to_owned();
+        if let Some(copy) = &self.copy {
+            let copy = dir.entry(b"", copy.clone(), copy.stat()?);
+            name = format!("bytes.{}", copy.id());
+            tree.files.touch_written(dirty, &copy);
+            tree.files.touch(dirty, [dir]);
+            dir.node.link(name.as_bytes(), &*copy.node)?;
+        }
+        Ok(Some(OldBytes {
+            path: format!("{}/{name}", super::observe::PAPERS),
+            is_whole: self.is_whole(),
+            data: self.data.clone(),
+            holes: self.holes.clone(),
+            digest: self.hasher.finish_128(),
+        }))
+    }
+}

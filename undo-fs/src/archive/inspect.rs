@@ -1,0 +1,140 @@
+//! Looking at the tree and into entries, whatever the modes on the way.
+
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use super::{Facts, Hashing};
+use crate::error::{errno, unless};
+use crate::files::Files;
+use crate::format::key::{self, Key};
+use crate::namespace::object::Obj;
+use crate::namespace::tree::{Permissions, Tree};
+use crate::namespace::walk::{Guide, Split, Target, is_home};
+use crate::read::committed::Committed;
+use crate::write::planner::Planner;
+use crate::{Reader, Result, Transaction};
+
+/// Looks at objects by [path](super#paths). It gets past any mode that the store's user could lift.
+#[derive(Debug)]
+pub struct Inspector<'a>(Access<'a>);
+
+#[derive(Debug)]
+enum Access<'a> {
+    Reading(Reader<'a>),
+    Locking(&'a mut Transaction),
+}
+
+/// What a reader finds under `name`. A mount there counts as nothing.
+pub(super) fn child(tree: &Tree, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
+    let found = tree.with_permissions_lifted(&[dir], || Committed { tree }.child(dir, name));
+    unless(Errno::XDEV, found).map(Option::flatten)
+}
+
+/// The names that a reader may find in `dir`: those on the disk, and those that a transaction has emptied.
+pub(super) fn candidate_names(tree: &Tree, dir: &Obj) -> Result<Vec<Vec<u8>>> {
+    let (mut names, slots) = (tree.with_permissions_lifted(&[dir], || Ok(dir.names()?))?, key::slots_of(dir.id()));
+    tree.log.find_key(
+        &slots,
+        &slots,
+        |owner| tree.log.is_anothers_change(owner),
+        |key, _| {
+            if let Key::Slot(place) = key {
+                names.push(place.name.into());
+            }
+            Ok(None::<()>)
+        },
+    )?;
+    names.retain(|name| !is_home(dir, name));
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
+}
+
+struct Lifting<'a>(&'a Tree<'a>);
+
+impl Guide for Lifting<'_> {
+    fn files(&self) -> &Files {
+        self.0.files
+    }
+
+    fn top(&self) -> Result<Obj> {
+        self.0.root()
+    }
+
+    fn child(&self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
+        self.0.with_permissions_lifted(&[dir], || Committed { tree: self.0 }.child(dir, name))
+    }
+}
+
+/// The rest of a path that starts at the archive, and the archive's directory.
+pub(crate) fn in_archive<'p>(files: &Files, path: &'p Path) -> Result<Option<(&'p Path, Obj)>> {
+    match (path.strip_prefix("/"), files.archive.existing()) {
+        (Err(_), _) => Ok(None),
+        (Ok(rest), Some(archive)) => Ok(Some((rest, archive.clone()))),
+        (Ok(_), None) => errno(Errno::NOENT),
+    }
+}
+
+fn resolve(tree: &Tree, path: &Path) -> Result<Target> {
+    let (path, start) = in_archive(tree.files, path)?.map_or((path, None), |(rest, archive)| (rest, Some(archive)));
+    let (split, guide) = (Split::new(path)?, Lifting(tree));
+    split.finish(&guide, split.find_parent(&guide, start)?)
+}
+
+impl<'a> Inspector<'a> {
+    pub(super) fn of_reader(reader: Reader<'a>) -> Inspector<'a> {
+        Inspector(Access::Reading(reader))
+    }
+
+    /// Looks at what `txn` sees. [`Inspector::facts`] locks the name and its object, so they stay as they are found.
+    pub fn locking(txn: &'a mut Transaction) -> Inspector<'a> {
+        Inspector(Access::Locking(txn))
+    }
+
+    /// The transaction, if it is a locking one.
+    pub fn transaction(&mut self) -> Option<&mut Transaction> {
+        if let Access::Locking(txn) = &mut self.0 { Some(txn) } else { None }
+    }
+
+    fn look<T>(&self, path: &Path, read: impl Fn(&Tree, Target) -> Result<T>) -> Result<T> {
+        let reader = match &self.0 {
+            Access::Reading(reader) => *reader,
+            Access::Locking(txn) => txn.reader(),
+        };
+        reader.look(|tree| read(tree, resolve(tree, path)?)).map_err(|error| error.at(path))
+    }
+
+    /// What is at `path`, if anything.
+    pub fn facts(&mut self, path: &Path, hashing: Hashing) -> Result<Option<Facts>> {
+        let facts = |tree: &Tree, target: Target| target.found.map(|obj| Facts::of(tree, &obj, hashing)).transpose();
+        match &mut self.0 {
+            Access::Locking(txn) if path.is_relative() => {
+                let lock = |planner: &Planner| {
+                    planner.permissions.set(Permissions::Lifted);
+                    let target = planner.resolve(path)?;
+                    // To lock a directory would keep out every transaction that works beneath it.
+                    if target.found.as_ref().is_none_or(|obj| !obj.is_dir()) {
+                        planner.lock(&target)?;
+                    }
+                    facts(&planner.tree, target)
+                };
+                txn.with_planner(lock).map_err(|error| error.at(path))
+            }
+            _ => self.look(path, facts),
+        }
+    }
+
+    /// A directory's names, in byte order. Some may turn out to hold nothing.
+    pub fn names(&self, path: &Path) -> Result<Vec<Vec<u8>>> {
+        self.look(path, |tree, target| candidate_names(tree, target.existing()?))
+    }
+
+    /// Up to `len` bytes of a file, from `offset`.
+    pub fn read(&self, path: &Path, offset: u64, len: usize) -> Result<Vec<u8>> {
+        self.look(path, |tree, target| {
+            let file = target.regular_file()?;
+            Ok(tree.with_permissions_lifted(&[file], || Committed { tree }.read_file(file, offset, len))?.0)
+        })
+    }
+}

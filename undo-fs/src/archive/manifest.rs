@@ -1,0 +1,263 @@
+//! What an entry says. The order and types of these fields are part of the format.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::Facts;
+use crate::namespace::object::path_of;
+use crate::{Change, ChangeKind, Timestamp};
+
+/// How a kept transaction ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    /// The entry holds what the transaction displaced.
+    Committed,
+    /// The entry holds what the rollback displaced, which is the transaction's work.
+    RolledBack,
+}
+
+/// How many paths a transaction changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "they are those of ChangeKind")]
+pub struct Counts {
+    pub added: u64,
+    pub modified: u64,
+    pub renamed: u64,
+    pub removed: u64,
+}
+
+/// What can be known of an entry without reading its manifest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// When its transaction ended.
+    pub time: Timestamp,
+    /// How.
+    pub outcome: Outcome,
+    /// What was given to [`crate::Transaction::keep`].
+    pub tag: Vec<u8>,
+    /// What the transaction did, also if it was rolled back.
+    pub counts: Counts,
+    /// How many items the manifest has.
+    pub items: u32,
+    /// The disk space that the entry takes.
+    pub bytes: u64,
+}
+
+/// The difference between two states of the tree. *Before* is the one that was displaced: for a rollback, that is the
+/// transaction's work.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Manifest {
+    /// Each changed name, and each directory on the way to one. The first is the root.
+    pub items: Vec<Item>,
+    /// What the items name. Hard links share one.
+    pub objects: Vec<Object>,
+}
+
+/// One name of one object.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Item {
+    /// Which of [`Manifest::objects`] it names.
+    pub object: u32,
+    /// Where it was, unless it is new.
+    pub before: Option<Spot>,
+    /// Where it is, unless it is gone.
+    pub after: Option<Spot>,
+    /// Where the entry holds it, if it is gone.
+    pub kept: Option<Kept>,
+}
+
+/// A name in a directory. The root's is empty, and the root is its own directory.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Spot {
+    /// The directory's item.
+    pub parent: u32,
+    /// The name.
+    pub name: Vec<u8>,
+}
+
+/// Where an entry holds a removed object.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kept {
+    /// At this path within the entry.
+    At(Vec<u8>),
+    /// In another item's directory, which was removed with all that it held.
+    In(Spot),
+}
+
+/// A file, directory or other object.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Object {
+    /// How it was left: the seal.
+    pub after: Facts,
+    /// How it was, if it was changed in place.
+    pub before: Option<Facts>,
+    /// What it held, if that was overwritten.
+    pub old_bytes: Option<OldBytes>,
+    /// It is a directory that a rollback brought back whole, and most of what it holds has no item.
+    pub is_unlisted: bool,
+}
+
+/// The overwritten bytes of a file, at their offsets in a file of the entry.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct OldBytes {
+    /// That file's path within the entry.
+    pub path: String,
+    /// Whether this is all that the file held. If not, it is only where the two versions differ.
+    pub is_whole: bool,
+    /// Where the old version had data.
+    pub data: Vec<Range<u64>>,
+    /// Where it had a hole and the new one has data. Empty if `is_whole`.
+    pub holes: Vec<Range<u64>>,
+    /// The XXH3-128 of the bytes in `data`, one range after the other.
+    pub digest: u128,
+}
+
+impl Object {
+    /// How it was.
+    pub fn before(&self) -> &Facts {
+        self.before.as_ref().unwrap_or(&self.after)
+    }
+}
+
+impl Manifest {
+    /// What `item` names.
+    pub fn object(&self, item: &Item) -> &Object {
+        &self.objects[item.object as usize]
+    }
+
+    /// Whether `item` is more than a directory on the way.
+    pub fn is_changed(&self, item: &Item) -> bool {
+        item.before != item.after || self.object(item).before.is_some()
+    }
+
+    /// The path of `item` on one `side`, which is [`Item::before`] or [`Item::after`]. The root's is empty.
+    pub fn path(&self, item: usize, side: impl Fn(&Item) -> &Option<Spot>) -> Option<PathBuf> {
+        let (mut names, mut index) = (Vec::new(), item);
+        while index != 0 {
+            let spot = side(&self.items[index]).as_ref()?;
+            names.push(path_of(&spot.name));
+            index = spot.parent as usize;
+        }
+        Some(names.into_iter().rev().collect())
+    }
+
+    /// The items that exist on one `side`, each after its directory.
+    pub fn top_down(&self, side: impl Fn(&Item) -> &Option<Spot>) -> Vec<usize> {
+        let mut children = vec![Vec::new(); self.items.len()];
+        for (index, item) in self.items.iter().enumerate().skip(1) {
+            side(item).iter().for_each(|spot| children[spot.parent as usize].push(index));
+        }
+        let (mut order, mut next) = (vec![0], 0);
+        while let Some(&dir) = order.get(next) {
+            order.append(&mut children[dir]);
+            next += 1;
+        }
+        order
+    }
+
+    /// Whether every index is in range, every name is one component, and each side is a tree.
+    pub(super) fn is_sound(&self) -> bool {
+        let is_name = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0);
+        let is_spot = |spot: &Spot| (spot.parent as usize) < self.items.len() && is_name(&spot.name);
+        let is_path = |path: &[u8]| path.split(|&byte| byte == b'/').all(is_name);
+        let is_item = |(index, item): (usize, &Item)| {
+            (item.object as usize) < self.objects.len()
+                && (index == 0 || item.before.iter().chain(&item.after).all(is_spot))
+                && match &item.kept {
+                    Some(Kept::At(path)) => is_path(path),
+                    Some(Kept::In(spot)) => is_spot(spot),
+                    None => true,
+                }
+        };
+        let is_tree = |side: fn(&Item) -> &Option<Spot>| {
+            self.top_down(side).len() == self.items.iter().filter(|item| side(item).is_some()).count()
+        };
+        !self.items.is_empty()
+            && self.items.iter().enumerate().all(is_item)
+            && self.objects.iter().flat_map(|object| &object.old_bytes).all(|old| is_path(old.path.as_bytes()))
+            && is_tree(|item| &item.before)
+            && is_tree(|item| &item.after)
+    }
+
+    /// What the transaction did, as `diff` says it, by path.
+    pub fn changes(&self, outcome: Outcome) -> Vec<Change> {
+        let (old, new) = sides(outcome);
+        let path = |item, side| self.path(item, side).filter(|path| *path != PathBuf::new()).unwrap_or(".".into());
+        let change = |(item, kind)| match kind {
+            Kind::Added => Change { path: path(item, new), kind: ChangeKind::Added },
+            Kind::Modified => Change { path: path(item, new), kind: ChangeKind::Modified },
+            Kind::Renamed => Change { path: path(item, new), kind: ChangeKind::Renamed(path(item, old)) },
+            Kind::Removed => Change { path: path(item, old), kind: ChangeKind::Removed },
+        };
+        let mut changes: Vec<Change> = self.kinds(outcome).into_iter().map(change).collect();
+        changes.sort_by(|a, b| a.path.as_os_str().cmp(b.path.as_os_str()));
+        changes
+    }
+
+    pub(super) fn counts(&self, outcome: Outcome) -> Counts {
+        let kinds = self.kinds(outcome);
+        let count = |wanted| kinds.iter().filter(|(_, kind)| *kind == wanted).count() as u64;
+        let [added, modified, renamed, removed] =
+            [Kind::Added, Kind::Modified, Kind::Renamed, Kind::Removed].map(count);
+        Counts { added, modified, renamed, removed }
+    }
+
+    /// One change for each path. Paths are numbered rather than spelt out, since a tree can be very deep.
+    fn kinds(&self, outcome: Outcome) -> Vec<(usize, Kind)> {
+        let mut numbers: HashMap<(usize, &[u8]), usize> = HashMap::default();
+        let (old, new) = sides(outcome);
+        let [old_paths, new_paths] = [old, new].map(|side| {
+            let mut paths = vec![0; self.items.len()];
+            for (index, spot) in
+                self.top_down(side).into_iter().skip(1).filter_map(|i| Some((i, side(&self.items[i]).as_ref()?)))
+            {
+                let next = numbers.len() + 1;
+                paths[index] = *numbers.entry((paths[spot.parent as usize], &spot.name)).or_insert(next);
+            }
+            paths
+        });
+        let changed = || self.items.iter().enumerate().filter(|(_, item)| self.is_changed(item));
+        let mut by_path: HashMap<usize, (usize, Kind)> = changed()
+            .filter(|(_, item)| new(item).is_none())
+            .map(|(i, _)| (old_paths[i], (i, Kind::Removed)))
+            .collect();
+        let replaced_in_place: foldhash::HashSet<&Spot> =
+            changed().filter(|(_, item)| new(item).is_none()).filter_map(|(_, item)| old(item).as_ref()).collect();
+        for (index, item, spot) in changed().filter_map(|(index, item)| Some((index, item, new(item).as_ref()?))) {
+            let kind = match old(item) {
+                Some(was) if was != spot && old_paths[index] != new_paths[index] => Kind::Renamed,
+                None if !by_path.contains_key(&new_paths[index]) && !replaced_in_place.contains(spot) => Kind::Added,
+                _ => Kind::Modified,
+            };
+            by_path.insert(new_paths[index], (index, kind));
+        }
+        // In a renamed directory, a replaced file has one path before and another after.
+        let refilled: foldhash::HashSet<&Spot> = changed().filter_map(|(_, item)| new(item).as_ref()).collect();
+        let is_refilled = |index: usize| old(&self.items[index]).as_ref().is_some_and(|spot| refilled.contains(spot));
+        by_path.into_values().filter(|&(index, kind)| kind != Kind::Removed || !is_refilled(index)).collect()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Added,
+    Modified,
+    Renamed,
+    Removed,
+}
+
+type Side = fn(&Item) -> &Option<Spot>;
+
+/// The state that the transaction found, and the one that it made.
+fn sides(outcome: Outcome) -> (Side, Side) {
+    let (before, after): (Side, Side) = (|item| &item.before, |item| &item.after);
+    if outcome == Outcome::Committed { (before, after) } else { (after, before) }
+}

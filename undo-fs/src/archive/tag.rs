@@ -1,0 +1,63 @@
+//! What the log says of a kept transaction: that it is kept, under which number, and whether that was given up.
+
+use bytes::Bytes;
+use undo_txn::{Plan, View};
+
+use super::Outcome;
+use crate::files::Files;
+use crate::format::key::{self, Key, decode_key};
+use crate::{Result, Timestamp};
+
+/// When a transaction leaves an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Keep {
+    /// Only if it commits.
+    IfCommitted = 0,
+    /// Also if it is rolled back, or caught by a crash.
+    Always = 1,
+}
+
+pub(crate) fn log(plan: &Plan<Files>, keep: Keep, tag: &[u8]) -> Result<()> {
+    plan.needs_clean_up();
+    plan.annotate(&Key::Tag(plan.xid()).encode(), [&[keep as u8], tag].concat())
+}
+
+/// The tag of the view's transaction, if it is to leave an entry when it ends in this way.
+pub(crate) fn read(view: &View<Files>, outcome: Outcome) -> Result<Option<Bytes>> {
+    let Some(owner) = view.owner(&Key::Tag(view.xid()).encode())? else { return Ok(None) };
+    let image = view.image(&owner)?;
+    let is_kept = image.first().is_some_and(|&keep| outcome == Outcome::Committed || keep == Keep::Always as u8)
+        && view.owner(&Key::Unkept(view.xid()).encode())?.is_none();
+    Ok(is_kept.then(|| image.slice(1..)))
+}
+
+/// Lets the view's transaction end without an entry.
+pub(crate) fn give_up(view: &View<Files>, cause: &dyn std::fmt::Display) -> Result<()> {
+    tracing::warn!(%cause, "these changes cannot be kept in history");
+    view.mark(&Key::Unkept(view.xid()).encode())
+}
+
+/// Gives the view's transaction the next number. Call it before any later transaction can have its keys, so that the
+/// entries of a path are numbered in the order of its changes.
+pub(crate) fn assign_number(view: &View<Files>) -> Result<(u64, Timestamp)> {
+    let (xid, files) = (view.xid(), view.resource());
+    let (number, time) = (files.archive.next_number(view)?, files.disk.now().into());
+    view.mark(&Key::Numbered { xid, number, time }.encode()).map(|()| (number, time))
+}
+
+/// The highest number in the keys that start with `prefix`, and its time.
+pub(super) fn highest_number(view: &View<Files>, prefix: &[u8]) -> Result<Option<(u64, Timestamp)>> {
+    let mut highest = None;
+    for (key, _) in view.scan(prefix, &[], usize::MAX, |_| true)? {
+        if let Key::Numbered { number, time, .. } = decode_key(&key)? {
+            highest = highest.max(Some((number, time)));
+        }
+    }
+    Ok(highest)
+}
+
+/// The number of the view's transaction. It gets one now if a crash has lost it.
+pub(super) fn number(view: &View<Files>) -> Result<(u64, Timestamp)> {
+    highest_number(view, &key::numbers_of(view.xid()))?.map_or_else(|| assign_number(view), Ok)
+}

@@ -1,0 +1,103 @@
+//! Making the disk match a draft, in one transaction.
+//!
+//! The store flushes its log once for each batch of changes that do not depend on each other. So the work goes in
+//! phases across all files: names, then bytes, then attributes.
+
+mod attributes;
+mod bytes;
+mod names;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use undo_fs::archive::{ArchiveLock, Edit, Inspector};
+use undo_fs::{Change, ChangeKind, Op};
+
+use crate::Result;
+use crate::draft::{Draft, NodeId, Origin};
+pub(crate) use bytes::{read_patch, verify};
+
+/// Edits are sent when there are so many, or they hold so many bytes.
+const MAX_EDITS: usize = 2048;
+const MAX_BYTES: usize = 8 << 20;
+
+struct Applier<'a, 'd> {
+    draft: &'a Draft,
+    disk: &'a mut Inspector<'d>,
+    lock: &'a ArchiveLock<'a>,
+    user: u32,
+    /// The nodes that are in the tree afterwards, level by level.
+    attached: Vec<NodeId>,
+    /// The objects whose attributes must be looked at in the end.
+    is_touched: Vec<bool>,
+    edits: Vec<Edit>,
+    bytes: usize,
+}
+
+/// `disk` must be a locking inspector. `user` is the one whose rights the store has.
+pub(crate) fn apply(draft: &Draft, disk: &mut Inspector, lock: &ArchiveLock, user: u32) -> Result<()> {
+    let is_touched = draft.objects.iter().map(is_altered).collect();
+    let mut applier =
+        Applier { draft, disk, lock, user, attached: draft.top_down(), is_touched, edits: Vec::new(), bytes: 0 };
+    applier.names()?;
+    applier.contents()?;
+    applier.attributes()
+}
+
+fn is_altered(object: &crate::draft::Object) -> bool {
+    let is_same = |(_, was): &(_, undo_fs::archive::Facts)| {
+        was.has_attributes_of(&object.facts) && was.mtime == object.facts.mtime
+    };
+    !object.patches.is_empty() || !object.on_disk.as_ref().is_some_and(is_same)
+}
+
+impl Applier<'_, '_> {
+    fn edit(&mut self, edit: Edit) -> Result<()> {
+        self.edits.push(edit);
+        if self.edits.len() >= MAX_EDITS || self.bytes >= MAX_BYTES { self.send() } else { Ok(()) }
+    }
+
+    fn op(&mut self, op: Op) -> Result<()> {
+        self.edit(Edit::Apply(op))
+    }
+
+    fn send(&mut self) -> Result<()> {
+        let edits = std::mem::take(&mut self.edits);
+        self.bytes = 0;
+        let txn = self.disk.transaction().ok_or(undo_fs::Error::Invalid("there is no transaction to apply it in"))?;
+        Ok(txn.edit(self.lock, &edits)?)
+    }
+
+    /// One node of each object that is in the tree afterwards, level by level.
+    fn one_name_each(&self) -> Vec<NodeId> {
+        let mut is_named = vec![false; self.draft.objects.len()];
+        self.attached
+            .iter()
+            .copied()
+            .filter(|&node| !std::mem::replace(&mut is_named[self.draft.nodes[node].object], true))
+            .collect()
+    }
+}
+
+/// How the draft differs from the disk, as `diff` would say it.
+pub(crate) fn changes(draft: &Draft) -> Vec<Change> {
+    let (attached, mut is_attached) = (draft.top_down(), vec![false; draft.nodes.len()]);
+    attached.iter().for_each(|&node| is_attached[node] = true);
+    let gone = (0..draft.nodes.len()).filter(|&node| draft.nodes[node].is_live && !is_attached[node]);
+    let mut by_path: BTreeMap<_, _> =
+        gone.map(|node| (draft.disk_path(node).into_os_string(), ChangeKind::Removed)).collect();
+    for node in attached {
+        let (object, is_live) = (&draft.objects[draft.nodes[node].object], draft.nodes[node].is_live);
+        if is_live && draft.is_in_place(node) && !is_altered(object) {
+            continue;
+        }
+        let path = draft.path(node).into_os_string();
+        let kind = match &draft.nodes[node].origin {
+            Origin::Child(_) if is_live && !draft.is_in_place(node) => ChangeKind::Renamed(draft.disk_path(node)),
+            _ if is_live || by_path.contains_key(&path) => ChangeKind::Modified,
+            _ => ChangeKind::Added,
+        };
+        by_path.insert(path, kind);
+    }
+    by_path.into_iter().map(|(path, kind)| Change::new(PathBuf::from(path), kind)).collect()
+}

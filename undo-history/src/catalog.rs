@@ -1,0 +1,34 @@
+//! The summaries of all entries. They are cached in one file, so that listing a thousand does not open each.
+
+use std::collections::BTreeMap;
+
+use undo_fs::archive::{Archive, Summary};
+
+use crate::Result;
+
+const NAME: &str = "summaries";
+/// Rewriting the cache costs about as much as reading so many entries.
+const SLACK: usize = 8;
+
+/// Each entry's summary, oldest first. A damaged one has none.
+pub(crate) fn load(archive: Archive) -> Result<Vec<(u64, Option<Summary>)>> {
+    let numbers = archive.numbers()?;
+    let cached = if numbers.len() > SLACK { archive.read_cache(NAME)? } else { None };
+    let cached: Vec<(u64, Option<Summary>)> =
+        cached.and_then(|bytes| postcard::from_bytes(&bytes).ok()).unwrap_or_default();
+    let (mut cached, mut misses) = (BTreeMap::from_iter(cached), 0);
+    let summary = |number| match cached.remove(&number).flatten() {
+        Some(summary) => Ok((number, Some(summary))),
+        None => {
+            archive.summary(number).inspect(|summary| misses += usize::from(summary.is_some())).map(|it| (number, it))
+        }
+    };
+    let all = numbers.into_iter().map(summary).collect::<Result<Vec<_>, _>>()?;
+    if misses > SLACK
+        && let Some(lock) = archive.try_lock()
+        && let Err(error) = lock.write_cache(NAME, &postcard::to_stdvec(&all).map_err(std::io::Error::other)?)
+    {
+        tracing::debug!(%error, "the summaries of history are not cached");
+    }
+    Ok(all)
+}

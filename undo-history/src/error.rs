@@ -1,0 +1,92 @@
+use std::fmt;
+use std::path::PathBuf;
+
+/// The result of this crate's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// So many conflicts are spelt out in a message.
+const MAX_NAMED: usize = 5;
+
+/// Why a call was refused or failed. The tree and the entries are as they were, unless the store says that the
+/// outcome is unknown.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The store refused or failed.
+    #[error(transparent)]
+    Store(#[from] undo_fs::Error),
+    /// No entry has this number. It may have expired.
+    #[error("there is no entry @{0}")]
+    UnknownEntry(u64),
+    /// An entry is not as it was written. No other is harmed.
+    #[error("entry @{id} is damaged: {cause}")]
+    #[non_exhaustive]
+    Damaged {
+        /// Its number.
+        id: u64,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// These paths have changed since. [`crate::Request::force`] goes on all the same.
+    #[error("{}", describe(.0))]
+    Conflicts(Vec<Conflict>),
+    /// There is nothing to take back, for this reason.
+    #[error("{0}")]
+    NothingToDo(String),
+    /// The bytes that this path had are not in history.
+    #[error("{0:?}: its bytes of that time were not kept")]
+    NotKept(PathBuf),
+}
+
+/// A path that is not as an entry left it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Conflict {
+    /// The path.
+    pub path: PathBuf,
+    /// What is wrong there.
+    pub problem: Problem,
+}
+
+/// The kinds of [`Conflict`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Problem {
+    /// Its bytes, type, mode, owner or xattrs have changed.
+    Changed,
+    /// It is gone.
+    Missing,
+    /// It is in the way of what must come back, or lies in a directory that must go.
+    New,
+    /// What it should become was not kept, or only in part. Even a forced undo leaves it as it is.
+    NotRestorable,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Problem::Changed => "has changed since",
+            Problem::Missing => "has been removed since",
+            Problem::New => "has been added since",
+            Problem::NotRestorable => "cannot be restored from what was kept",
+        })
+    }
+}
+
+fn describe(conflicts: &[Conflict]) -> String {
+    let named = conflicts.iter().take(MAX_NAMED).map(|Conflict { path, problem }| format!("{path:?} {problem}"));
+    let rest = (conflicts.len() > MAX_NAMED).then(|| format!("and {} more", conflicts.len() - MAX_NAMED));
+    format!("nothing was changed: {}", named.chain(rest).collect::<Vec<_>>().join(", "))
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Error {
+        Error::Store(error.into())
+    }
+}
+
+impl Error {
+    pub(crate) fn damaged(id: u64, cause: impl fmt::Display) -> Error {
+        Error::Damaged { id, cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,155 @@
+//! Which entries are in effect.
+//!
+//! No entry is ever rewritten. The entry of an undo or a redo says in its tag which items of which entries it took
+//! back or brought back, and the ledger replays those *effects*, oldest first. So it is right after any crash.
+
+use std::collections::BTreeMap;
+
+use rangemap::RangeSet;
+use serde::{Deserialize, Serialize};
+use undo_fs::archive::{Archive, Outcome, Summary};
+
+use crate::{Error, Kind, Result, catalog};
+
+/// Some of an entry's items, by their places in its manifest.
+pub(crate) type Items = RangeSet<u32>;
+
+/// What this crate keeps with each entry. The order and types of these fields are part of the format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Tag {
+    pub(crate) role: Role,
+    pub(crate) label: String,
+    pub(crate) effects: Vec<Effect>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Role {
+    #[default]
+    Work,
+    Undo,
+    /// It has put a commit back in effect.
+    Redo,
+    /// It has brought back what no commit stands for: a rollback's work, or a part of an undo. A later undo takes
+    /// back this entry itself.
+    RedoAsWork,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Effect {
+    pub(crate) entry: u64,
+    pub(crate) items: Items,
+    /// Whether they were taken back, or brought back.
+    pub(crate) is_undone: bool,
+}
+
+impl Tag {
+    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
+        Ok(postcard::to_stdvec(self).map_err(std::io::Error::other)?)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Row {
+    pub(crate) summary: Summary,
+    pub(crate) tag: Tag,
+    /// The items that have been taken back.
+    pub(crate) undone: Items,
+}
+
+impl Row {
+    pub(crate) fn kind(&self) -> Kind {
+        match (self.tag.role, self.summary.outcome) {
+            (Role::Work, Outcome::Committed) => Kind::Committed,
+            (Role::Work, Outcome::RolledBack) => Kind::RolledBack,
+            (Role::Undo, _) => Kind::Undo,
+            (Role::Redo | Role::RedoAsWork, _) => Kind::Redo,
+        }
+    }
+
+    /// The items that are still in effect.
+    pub(crate) fn remaining(&self) -> Items {
+        self.undone.gaps(&(0..self.summary.items.max(1))).collect()
+    }
+
+    pub(crate) fn is_undone(&self) -> bool {
+        !self.undone.is_empty() && self.remaining().is_empty()
+    }
+}
+
+/// A damaged entry has no row.
+#[derive(Debug)]
+pub(crate) struct Ledger(pub(crate) BTreeMap<u64, Option<Row>>);
+
+impl Ledger {
+    pub(crate) fn load(archive: Archive) -> Result<Ledger> {
+        let mut ledger = Ledger(BTreeMap::new());
+        for (id, summary) in catalog::load(archive)? {
+            let row = summary.and_then(|summary| {
+                let tag: Tag = postcard::from_bytes(&summary.tag).ok()?;
+                tag.effects.iter().for_each(|effect| ledger.apply(effect));
+                Some(Row { summary, tag, undone: Items::new() })
+            });
+            ledger.0.insert(id, row);
+        }
+        Ok(ledger)
+    }
+
+    pub(crate) fn row(&self, id: u64) -> Result<&Row> {
+        self.0
+            .get(&id)
+            .ok_or(Error::UnknownEntry(id))?
+            .as_ref()
+            .ok_or_else(|| Error::damaged(id, "its manifest cannot be read"))
+    }
+
+    /// The sound entries, newest first.
+    pub(crate) fn rows(&self) -> impl Iterator<Item = (u64, &Row)> {
+        self.0.iter().rev().filter_map(|(&id, row)| Some((id, row.as_ref()?)))
+    }
+
+    fn apply(&mut self, effect: &Effect) {
+        let Some(Some(row)) = self.0.get_mut(&effect.entry) else { return };
+        for range in effect.items.iter().cloned() {
+            if effect.is_undone { row.undone.insert(range) } else { row.undone.remove(range) }
+        }
+    }
+
+    /// Notes that `items` of entry `id` are taken back. Returns the effects of that.
+    ///
+    /// To take back a whole undo or redo also reverses what that did to other entries.
+    pub(crate) fn take_back(&mut self, id: u64, items: Items) -> Result<Vec<Effect>> {
+        let row = self.row(id)?;
+        let mut effects = Vec::new();
+        if row.undone.is_empty() && items == row.remaining() {
+            let reversed = |effect: &Effect| Effect { is_undone: !effect.is_undone, ..effect.clone() };
+            effects
+                .extend(row.tag.effects.iter().rev().filter(|effect| self.0.contains_key(&effect.entry)).map(reversed));
+        }
+        effects.push(Effect { entry: id, items, is_undone: true });
+        effects.iter().for_each(|effect| self.apply(effect));
+        Ok(effects)
+    }
+}
+
+/// The same outcome in at most two effects for each entry, so that undoing undos does not pile them up.
+pub(crate) fn condense(effects: Vec<Effect>) -> Vec<Effect> {
+    let mut net: BTreeMap<u64, [Items; 2]> = BTreeMap::new();
+    for Effect { entry, items, is_undone } in effects {
+        let [done, reversed] = {
+            let [brought, taken] = net.entry(entry).or_default();
+            if is_undone { [taken, brought] } else { [brought, taken] }
+        };
+        for range in items {
+            reversed.gaps(&range).for_each(|gap| done.insert(gap));
+            reversed.remove(range);
+        }
+    }
+    // One that comes to nothing still says that the entry's objects may have moved.
+    let pair = |(entry, [brought, taken]): (u64, [Items; 2])| {
+        let taken = (!taken.is_empty()).then_some(Effect { entry, items: taken, is_undone: true });
+        let brought =
+            (!brought.is_empty() || taken.is_none()).then_some(Effect { entry, items: brought, is_undone: false });
+        brought.into_iter().chain(taken)
+    };
+    net.into_iter().flat_map(pair).collect()
+}

@@ -1,0 +1,166 @@
+//! Finding a removed object again.
+//!
+//! An entry holds what its transaction removed, until an undo moves that back into the tree. If the undo is redone,
+//! the object goes into the redo's entry. So it is looked for in its own entry, and then in the later ones that
+//! affect that entry: by identity, or by path if an editor has saved it anew in between.
+
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use foldhash::{HashMap, HashSet};
+use undo_fs::FileType;
+use undo_fs::archive::{Archive, Facts, Hashing, Inspector, Kept, Manifest};
+use undo_fs::external::Identity;
+
+use crate::draft::{Draft, NodeId, Origin, in_entry};
+use crate::ledger::Ledger;
+use crate::{Error, Result};
+
+/// An entry whose manifest has been read.
+pub(crate) struct Loaded {
+    pub(crate) id: u64,
+    pub(crate) manifest: Manifest,
+    by_identity: HashMap<Identity, Vec<usize>>,
+    by_path: std::cell::OnceCell<HashMap<PathBuf, usize>>,
+}
+
+/// An item of an entry, and the node of the object that the entry holds for it.
+pub(crate) struct Found {
+    pub(crate) entry: Rc<Loaded>,
+    pub(crate) item: usize,
+    pub(crate) node: NodeId,
+}
+
+pub(crate) struct Pool<'a> {
+    archive: Archive<'a>,
+    loaded: HashMap<u64, Rc<Loaded>>,
+    /// The later entries that affect each entry, newest first.
+    relatives: HashMap<u64, Vec<u64>>,
+    /// The node of each item that has been looked for in its own entry.
+    nodes: HashMap<(u64, usize), Option<NodeId>>,
+    taken: HashSet<NodeId>,
+}
+
+/// Whether a kept file is as it was sealed. One with other names follows what is done through them.
+fn is_intact(found: &Facts, sealed: &Facts) -> bool {
+    let has_same_bytes = || found.digest.zip(sealed.digest).map_or(found.mtime == sealed.mtime, |(a, b)| a == b);
+    found.kind == sealed.kind
+        && found.target == sealed.target
+        && (found.kind != FileType::File
+            || found.nlink.max(sealed.nlink) > 1
+            || found.size == sealed.size && has_same_bytes())
+}
+
+impl<'a> Pool<'a> {
+    pub(crate) fn new(archive: Archive<'a>, ledger: &Ledger) -> Pool<'a> {
+        let mut relatives: HashMap<u64, Vec<u64>> = HashMap::default();
+        for (id, row) in ledger.rows() {
+            row.tag.effects.iter().for_each(|effect| relatives.entry(effect.entry).or_default().push(id));
+        }
+        Pool { archive, loaded: HashMap::default(), relatives, nodes: HashMap::default(), taken: HashSet::default() }
+    }
+
+    pub(crate) fn entry(&mut self, id: u64) -> Result<Rc<Loaded>> {
+        if let Some(loaded) = self.loaded.get(&id) {
+            return Ok(loaded.clone());
+        }
+        let manifest = self.archive.manifest(id)?.ok_or_else(|| Error::damaged(id, "its manifest cannot be read"))?;
+        let mut by_identity: HashMap<Identity, Vec<usize>> = HashMap::default();
+        for (index, item) in manifest.items.iter().enumerate().filter(|(_, item)| item.kept.is_some()) {
+            by_identity.entry(manifest.object(item).after.identity).or_default().push(index);
+        }
+        let loaded = Rc::new(Loaded { id, manifest, by_identity, by_path: Default::default() });
+        Ok(self.loaded.entry(id).or_insert(loaded).clone())
+    }
+
+    /// Whether an undo or a redo may have moved things out of the entry.
+    pub(crate) fn may_have_given(&self, id: u64) -> bool {
+        self.relatives.contains_key(&id)
+    }
+
+    /// Takes the object of a removed item, if some entry still holds it.
+    pub(crate) fn take(
+        &mut self,
+        draft: &mut Draft,
+        disk: &mut Inspector,
+        entry: &Rc<Loaded>,
+        item: usize,
+    ) -> Result<Option<Found>> {
+        if let Some(found) = self.take_own(draft, disk, entry, item)? {
+            return Ok(Some(found));
+        }
+        let sealed = &entry.manifest.object(&entry.manifest.items[item]).after;
+        let mut relatives = Vec::new();
+        for id in self.relatives.get(&entry.id).cloned().unwrap_or_default() {
+            match self.entry(id) {
+                Err(Error::Damaged { .. }) => {}
+                relative => relatives.push(relative?),
+            }
+        }
+        for relative in &relatives {
+            for &item in relative.by_identity.get(&sealed.identity).into_iter().flatten() {
+                if let Some(found) = self.take_own(draft, disk, relative, item)? {
+                    return Ok(Some(found));
+                }
+            }
+        }
+        let path = entry.manifest.path(item, |item| &item.before).unwrap_or_default();
+        for relative in &relatives {
+            let manifest = &relative.manifest;
+            let kept = || {
+                relative.by_identity.values().flatten().filter_map(|&i| Some((manifest.path(i, |it| &it.before)?, i)))
+            };
+            if let Some(&item) = relative.by_path.get_or_init(|| kept().collect()).get(&path)
+                && manifest.object(&manifest.items[item]).after.kind == sealed.kind
+                && let Some(found) = self.take_own(draft, disk, relative, item)?
+            {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
+    fn take_own(
+        &mut self,
+        draft: &mut Draft,
+        disk: &mut Inspector,
+        entry: &Rc<Loaded>,
+        item: usize,
+    ) -> Result<Option<Found>> {
+        let Some(node) = self.node(draft, disk, entry, item)?.filter(|&node| self.taken.insert(node)) else {
+            return Ok(None);
+        };
+        let (manifest, on_disk) = (&entry.manifest, &draft.objects[draft.nodes[node].object].on_disk);
+        if !on_disk.as_ref().is_some_and(|(_, found)| is_intact(found, &manifest.object(&manifest.items[item]).after)) {
+            let path = manifest.path(item, |item| &item.before).unwrap_or_default();
+            return Err(Error::damaged(entry.id, format_args!("what it keeps of {path:?} has been altered")));
+        }
+        Ok(Some(Found { entry: entry.clone(), item, node }))
+    }
+
+    /// Loads what the entry holds for `item`, and first the directories that it lies in.
+    fn node(&mut self, draft: &mut Draft, disk: &mut Inspector, entry: &Loaded, item: usize) -> Result<Option<NodeId>> {
+        let (items, mut way) = (&entry.manifest.items, vec![item]);
+        while let Some(&last) =
+            way.last().filter(|&&last| !self.nodes.contains_key(&(entry.id, last)) && way.len() <= items.len())
+            && let Some(Kept::In(spot)) = &items[last].kept
+        {
+            way.push(spot.parent as usize);
+        }
+        let mut node = None;
+        for item in way.into_iter().rev() {
+            node = match (self.nodes.get(&(entry.id, item)), &items[item].kept, node) {
+                (Some(&known), ..) => known,
+                (None, Some(Kept::At(path)), _) => {
+                    draft.load(disk, Origin::Kept(in_entry(entry.id, path)), Hashing::Read)?
+                }
+                (None, Some(Kept::In(spot)), Some(dir)) if draft.is_dir(dir) => {
+                    draft.load(disk, Origin::Child((dir, spot.name.clone())), Hashing::Read)?
+                }
+                _ => None,
+            };
+            self.nodes.insert((entry.id, item), node);
+        }
+        Ok(node)
+    }
+}
