@@ -5,7 +5,9 @@ mod common;
 use std::time::Duration;
 
 use common::{Outcome, options, recovers_to, restarts, small_tree};
-use undo_sim::check_disk;
+use undo_fs::disk::Disk;
+use undo_fs::{RenameFlag, Store, Timestamp};
+use undo_sim::{Machine, check_disk};
 
 #[test]
 fn a_file_made_in_a_slot_that_was_logged_slices_earlier_is_still_known_as_ours() -> Outcome {
@@ -49,5 +51,48 @@ fn an_edit_made_between_a_crash_and_its_recovery_is_kept() -> Outcome {
         machine.node(&kept[0].to_string_lossy())?.read_at(&mut text, 0)?;
         assert_eq!(&text, b"theirs");
     }
+    Ok(())
+}
+
+fn has_rescued(machine: &Machine, store: &Store, start: &[u8]) -> Outcome<bool> {
+    for path in store.rescued()? {
+        let mut found = vec![0; start.len()];
+        machine.node(&path.to_string_lossy())?.read_at(&mut found, 0)?;
+        if found == start {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+#[test]
+fn a_later_transaction_that_sets_the_mtime_does_not_hide_an_edit() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let mut aborted = store.begin();
+    aborted.write_at("other", "ours", 0)?;
+    aborted.rollback()?;
+    machine.wait(Duration::from_secs(60));
+    let mut dater = store.begin();
+    dater.set_mtime("other", Timestamp { sec: 5, nsec: 0 })?;
+    machine.node("other")?.write_at(b"theirs", 0)?;
+    dater.rollback()?;
+    store.drain()?;
+    assert_eq!(store.read("other")?, b"theirs");
+    Ok(())
+}
+
+#[test]
+fn old_bytes_are_rescued_if_their_file_was_missing_when_its_size_was_due() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let mut aborted = store.begin();
+    aborted.truncate("other", 1)?;
+    aborted.rollback()?;
+    machine.root().rename(b"other", &*machine.root(), b"moved", RenameFlag::NoReplace)?;
+    // The rename has the size restored, for which the file is not found. It then logs where the file is.
+    let mut mover = store.begin();
+    mover.rename("moved", "again")?;
+    mover.commit()?;
+    store.drain()?;
+    assert!(store.read("again")? == b"other" || has_rescued(&machine, &store, b"other")?);
     Ok(())
 }

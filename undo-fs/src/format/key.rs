@@ -87,7 +87,7 @@ pub(crate) enum Role {
     Moved = b'm',
     /// It changes the contents, and so the size and mtime.
     Written = b'w',
-    /// It sets the mtime of a file that an aborted transaction has written. In format 1, of any object.
+    /// It sets the mtime. Only format 1 has it.
     Dated = b'd',
     /// It has logged every block and hole.
     Exposed = b'e',

@@ -96,7 +96,14 @@ impl Restorer<'_> {
             }
             _ if undo.cause() == Cause::Savepoint => u64::MAX,
             // The metadata has been handed to a later transaction, so no image would put it right after a crash.
-            _ => self.guard_attributes(&file, &present).map(|()| present.size)?,
+            _ => {
+                // The file is too short if another program has cut it, or had moved it when its size was due back.
+                let cut_off = old.and_then(|old| old.get(present.size.saturating_sub(range.start) as usize..));
+                if cut_off.is_some_and(|bytes| bytes.iter().any(|&byte| byte != 0)) {
+                    self.salvage(undo, dirty)?;
+                }
+                self.guard_attributes(&file, &present).map(|()| present.size)?
+            }
         };
         self.tree.files.touch_written(dirty, &file);
         let written = match old {

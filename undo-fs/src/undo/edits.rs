@@ -67,7 +67,7 @@ impl Edits<'_> {
         Ok(
             match self.tree.log.logged_image(Key::Object(obj.id()))?.as_deref().map(ObjectImage::decode).transpose()? {
                 Some(ObjectImage { state: State::Made { .. }, .. }) => Some(Work::Made),
-                // Putting the mtime back would hide an edit from the undo of a transaction that wrote the file earlier.
+                // Putting back an mtime of format 1 would hide an edit from the undo of an earlier writer.
                 Some(ObjectImage { state: State::Was(was, touched), .. })
                     if has(Role::Written)? || has(Role::Dated)? =>
                 {

@@ -52,11 +52,16 @@ impl Planner<'_> {
         if !is_made && !is_dated && self.loses_a_bit(obj) {
             return errno(Errno::PERM);
         }
-        let takes_over = (is_written || is_dated) && self.take_over(obj)?;
+        if is_dated {
+            // An aborted writer's undo knows another program's edit by the mtime. One that is set at will, and perhaps
+            // put back later, would hide such an edit, so that undo comes first.
+            self.access_contents(obj, 0..u64::MAX)?;
+        }
+        let takes_over = is_written && self.take_over(obj)?;
         let is_fresh = is_made && own.is_some_and(|own| self.plan.is_since_savepoint(&own));
         // The intention lock comes first: a crash must not leave an image of the size without it.
         if is_written && !is_fresh || takes_over {
-            self.lock_intention(obj.id(), if is_written { Role::Written } else { Role::Dated }, obj.trail.place())?;
+            self.lock_intention(obj.id(), Role::Written, obj.trail.place())?;
         }
         if !is_fresh {
             self.save_attributes(obj, first, Touched::by(extents, &obj.stat))?;
@@ -112,7 +117,7 @@ impl Planner<'_> {
         Ok(writers)
     }
 
-    /// Call it before giving a file a new mtime. Returns whether an aborted transaction has written to it.
+    /// Call it before writing to a file. Returns whether an aborted transaction has written to it.
     ///
     /// That one's undo knows another program's edit by the mtime. So an edit that is there now is kept first, and this
     /// transaction's time of work is remembered until that undo is over.
