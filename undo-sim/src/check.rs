@@ -75,7 +75,8 @@ pub fn check_disk(machine: &Machine, wanted: &Snapshot) -> Result<(), String> {
 
 /// Undo knows a later edit only by a file's times, and keeps a copy when in doubt. The store can raise that doubt
 /// itself: other transactions' undo and clean-up move a ctime, and undo that is cut short leaves a new mtime. So if
-/// `is_late`, when seconds may have passed since a transaction stopped, copies may be rescued, but nothing else.
+/// `is_late`, when seconds may have passed since a transaction stopped, copies may be rescued. So may a new file
+/// that undo was emptying on a full disk, if a power cut has kept only its new mtime. Nothing else may be.
 pub(crate) fn check_drained(machine: &Machine, wanted: &Snapshot, is_late: bool) -> Result<(), String> {
     check_tree(machine, wanted)?;
     let within = |dir: String| machine.list(&dir).into_iter().map(move |name| format!("{dir}/{name}"));
@@ -83,7 +84,9 @@ pub(crate) fn check_drained(machine: &Machine, wanted: &Snapshot, is_late: bool)
     let is_copy = |path: &str| {
         let stat = machine.node(path).and_then(|node| node.stat());
         let is_image = [".unrestored", ".old-blocks", ".old-metadata"].iter().any(|suffix| path.ends_with(suffix));
-        !is_image && stat.is_ok_and(|stat| (stat.kind, stat.mode) == (FileType::File, 0o600))
+        !is_image
+            && stat
+                .is_ok_and(|stat| stat.kind == FileType::File && (stat.mode == 0o600 || machine.has_emptied(stat.born)))
     };
     let rescued = rescued.filter(|path| !(is_late && is_copy(path)));
     match within(format!("{STORE_DIR}/stash")).chain(rescued).next() {

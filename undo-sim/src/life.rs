@@ -75,6 +75,18 @@ pub(crate) fn live(world: &mut World, machine: Machine, candidates: &[Promised],
     outcome
 }
 
+/// Drains a store for which no more calls are made to fail. A file's sync may still tell of a write that was lost
+/// earlier, and then the work must succeed at the next try.
+pub(crate) fn drain_past_faults(machine: &Machine, store: &Store) -> Result<(), String> {
+    loop {
+        let faults = machine.counts().faults;
+        match machine.within(MAX_DRAIN_CALLS, || store.drain()) {
+            Err(_) if machine.counts().faults > faults => {}
+            drained => return drained.map_err(|error| format!("drain failed: {error}")),
+        }
+    }
+}
+
 fn check_store(uid: u32, store: &Store, promised: &Promised) -> Result<(), String> {
     let prepared = store.status().transactions.into_iter().filter(|txn| txn.phase == Phase::Prepared);
     let mut gids: Vec<String> = prepared.filter_map(|txn| txn.gid).collect();
@@ -230,8 +242,7 @@ impl Life<'_> {
                 self.step(Life::decide)?;
             }
         }
-        let drained = self.machine.within(MAX_DRAIN_CALLS, || self.store.drain());
-        drained.map_err(|error| self.world.failure(&self.machine, format!("drain failed: {error}")))?;
+        drain_past_faults(&self.machine, &self.store).map_err(|cause| self.world.failure(&self.machine, cause))?;
         let trees: Vec<_> = self.candidates().iter().map(|promised| promised.tree.snapshot()).collect();
         // Undo that was cut short has left new mtimes, which a seal does not excuse.
         let may_copy =

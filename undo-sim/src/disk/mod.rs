@@ -91,6 +91,8 @@ pub struct Image {
     uid: u32,
     /// Files that have lost a write, of which no sync has told. `None` where a sync of everything does tell.
     untold: Option<BTreeSet<NodeId>>,
+    /// Files that a process has cut to nothing after it met a full disk.
+    emptied: Vec<Birth>,
     history: Option<Vec<Arc<str>>>,
 }
 
@@ -102,7 +104,8 @@ impl Image {
             Crash::Kill => self.clone(),
             Crash::PowerCut { log, tree, doubles } => {
                 let (log, tree) = (self.log.cut(log, false, &mut rng), self.tree.cut(tree, doubles, &mut rng));
-                Image { log, tree, history, untold: self.untold.as_ref().map(|_| BTreeSet::new()), ..*self }
+                let untold = self.untold.as_ref().map(|_| BTreeSet::new());
+                Image { log, tree, history, untold, emptied: self.emptied.clone(), ..*self }
             }
         };
         image.now += Duration::from_millis(1);
@@ -130,6 +133,7 @@ struct State {
     capture_chance: f32,
     captured: Vec<Image>,
     is_off: bool,
+    has_been_full: bool,
     /// The most blocks that the tree's files may take.
     capacity: Option<usize>,
     /// The count of calls at which the work under way has taken too many.
@@ -157,6 +161,7 @@ impl State {
             Some(Fault { times: times @ 1.., is_full, .. }) => {
                 *times -= 1;
                 let errno = if *is_full { Errno::NOSPC } else { Errno::IO };
+                self.has_been_full |= *is_full;
                 self.counts.faults += 1;
                 self.counts.log_faults += u64::from(call == Call::LogWrite);
                 self.note(|| format!("    FAULT {errno}"));
@@ -198,7 +203,7 @@ impl Machine {
         let now = SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000);
         let volume = Volume::new(uid, now.into());
         Machine::start(
-            Image { tree: volume.clone(), log: volume, now, uid, untold: None, history: None },
+            Image { tree: volume.clone(), log: volume, now, uid, untold: None, emptied: Vec::new(), history: None },
             Rng::with_seed(0),
         )
     }
@@ -215,6 +220,7 @@ impl Machine {
             capture_chance,
             captured,
             is_off,
+            has_been_full: false,
             capacity,
             call_limit,
             written,
@@ -340,6 +346,11 @@ impl Machine {
     /// The files that have been made or written since the last call.
     pub(crate) fn take_written(&self) -> BTreeSet<Birth> {
         std::mem::take(&mut self.lock().written)
+    }
+
+    /// Whether any life so far has emptied the file to make room.
+    pub(crate) fn has_emptied(&self, file: Birth) -> bool {
+        self.lock().image.emptied.contains(&file)
     }
 
     /// The names in the directory at `path`, if there is one.

@@ -51,7 +51,11 @@ impl Machine {
             let lost = state.image.tree.lose_writes(only, &mut state.rng);
             state.image.untold.as_mut().filter(|_| only.is_none() && !state.is_off).ok_or(error)?.extend(lost);
         }
-        refuse_if(only.zip(state.image.untold.as_mut()).is_some_and(|(id, untold)| untold.remove(&id)), Errno::IO)?;
+        if only.zip(state.image.untold.as_mut()).is_some_and(|(id, untold)| untold.remove(&id)) {
+            state.counts.faults += 1;
+            state.note(|| format!("    FAULT of an earlier sync is told for {only:?}"));
+            return Err(Errno::IO.into());
+        }
         state.note(|| format!("    sync {only:?}"));
         state.image.tree.sync(only);
         Ok(())
@@ -122,6 +126,10 @@ impl Descriptor {
         self.opened_for(WRITE)?;
         let mut state = self.changing()?;
         state.modify(self.id)?;
+        if matches!(update, Update::SetLen(0)) && state.has_been_full {
+            let born = state.stat(self.id).born;
+            state.image.emptied.push(born);
+        }
         state.update(self.id, update)
     }
 
