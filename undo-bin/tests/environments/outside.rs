@@ -20,6 +20,19 @@ fn a_users_store_is_found_under_sudo_and_stays_that_users() {
 }
 
 #[test]
+fn a_daemon_is_found_while_held_work_keeps_the_root_from_being_read() {
+    check(
+        r#"mkdir -p home/app; chown -R 65534 home; cd home/app; export XDG_STATE_HOME=$TOP/home/state
+        for place in .undo ../store; do
+            setpriv --reuid 65534 --regid 65534 --clear-groups undo-bin --store $place daemon --metrics off >/dev/null 2>&1 &
+            daemon=$!; trap 'kill $daemon || :' EXIT; await test -L .undo/daemon
+            user undo-bin run --hold h -- chmod 300 .; user undo-bin rollback h; same "$(stat -c %a .)" 755
+            kill $daemon; wait $daemon; user undo-bin detach
+        done"#,
+    );
+}
+
+#[test]
 fn a_tree_that_is_given_away_leaves_its_store_behind() {
     check(
         r#"mkdir app; cd app; undo-bin run -- touch f; chown -R 65534 .

@@ -81,7 +81,8 @@ fn tools_may_do_what_they_like_to_the_links() {
             done
             same "$(cat "$before"/displaced/.undo.*)" "mine
 mine"
-            for tool in 'rm -rf .[!.]* *' 'rsync -aX --delete ../empty/ .' 'chmod -R g+w .'; do
+            for tool in 'rm -rf .[!.]* *' 'rsync -aX --delete ../empty/ .' 'chmod -R g+w .' \
+                'git -c user.name=a -c user.email=a@b stash -aq && git stash pop -q'; do
                 aborted undo run -- sh -c "$tool && exit 9"; same "$(store)" "$before"; git fsck; cat conf
             done
             undo run --hold h -- rm conf; same "$(grep -rl old . | sort | xargs)" "$(grep -rl --exclude-dir=.undo old . | sort | xargs)"

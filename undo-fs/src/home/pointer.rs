@@ -49,7 +49,11 @@ impl Pointer {
 
     /// What the xattr of the directory `root` says.
     pub(super) fn on_root(root: &Path) -> io::Result<Option<Pointer>> {
-        Pointer::from_xattr(|value| fs::getxattr(root, STORE_XATTR, value))
+        match Pointer::from_xattr(|value| fs::getxattr(root, STORE_XATTR, value)) {
+            // No store opens on a root that cannot be read, but a daemon that already has it can still be found.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(None),
+            pointer => pointer,
+        }
     }
 
     /// Makes this the xattr of `root`, durably, unless it already is.
