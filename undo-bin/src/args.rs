@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, ColorChoice, Parser, Subcommand, ValueEnum};
 use undo_fs::{Backend, Options, RecoveryMode};
@@ -247,13 +248,8 @@ pub(crate) struct Retention {
     pub(crate) bytes: Option<u64>,
 }
 
-/// A number of bytes, where K, M and G are powers of 1024.
-fn size(text: &str) -> Result<u64, parse_size::Error> {
-    parse_size::Config::new().with_binary().parse_size(text)
-}
-
-const RUN_HELP: &str = "Only what lies beneath the root is undone. Changes outside it pass through, as does everything \
-                        else that the command does: this is not a sandbox.\n\n\
+const RUN_HELP: &str = "Only what lies beneath the root is undone. By default, changes outside it pass through, as does \
+                        everything else that the command does: this is not a sandbox.\n\n\
                         Exit status: the command's; 128+N if signal N ended it; 126 or 127 if it cannot be executed or \
                         found; 125 if undo-bin itself failed, or the undo needs attention.";
 
@@ -266,14 +262,70 @@ pub(crate) struct Run {
     /// Run the command, list its changes, and undo them
     #[arg(long, conflicts_with = "hold")]
     pub(crate) dry_run: bool,
-    /// Kill the processes that a successful command leaves running, instead of waiting for them
-    #[arg(long)]
+    /// What becomes of a failed command's changes; `hold` needs --hold
+    #[arg(long, default_value = "rollback", conflicts_with = "dry_run", requires_if("hold", "hold"))]
+    pub(crate) on_failure: OnFailure,
+    /// Let changes to what matches this line of a .gitignore pass through, as .undoignore does; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) exclude: Vec<String>,
+    /// What becomes of the processes that a successful command leaves running
+    #[arg(long, default_value = "wait")]
+    pub(crate) leftovers: Leftovers,
+    /// The same as --leftovers kill
+    #[arg(long, conflicts_with = "leftovers")]
     pub(crate) kill_leftovers: bool,
+    /// What becomes of changes outside the root
+    #[arg(long, default_value = "allow")]
+    pub(crate) outside: Outside,
+    /// How long a change waits for another transaction, before it fails with EBUSY [default: 10]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    pub(crate) lock_timeout: Option<Duration>,
+    /// Stop the command, and undo it, if its undo log would pass this size, such as 500M
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub(crate) max_undo_bytes: Option<u64>,
     #[command(flatten)]
     pub(crate) keeping: Keeping,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub(crate) command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum OnFailure {
+    /// Undo them
+    Rollback,
+    /// Hold them, for `commit` or `rollback` to decide
+    Hold,
+    /// Keep them
+    Commit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Leftovers {
+    /// End the transaction when they have ended
+    Wait,
+    /// Kill them
+    Kill,
+    /// Commit, and let them run on outside any transaction
+    Release,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Outside {
+    /// They pass through, and the summary names them
+    Allow,
+    /// They fail with EROFS, except to devices and in TMPDIR, else /tmp
+    Refuse,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or("expected a number of seconds, such as 30 or 0.5")
+}
+
+/// As in `du` and `head`, K is 1,024.
+fn size(text: &str) -> Result<u64, &'static str> {
+    parse_size::Config::new().with_binary().parse_size(text).map_err(|_| "expected a size, such as 4096, 500M or 2G")
 }
 
 #[derive(Debug, Args)]

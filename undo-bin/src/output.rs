@@ -5,10 +5,12 @@ use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::str::Utf8Chunk;
+use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 use undo_rpc::ErrorKind;
+use undo_rpc::reply::Transaction;
 
 use crate::exit;
 
@@ -62,6 +64,12 @@ pub(crate) fn history_in_words(history: &undo_rpc::reply::Retention) -> String {
         history.entries,
         count(history.days, "day")
     )
+}
+
+/// Who began a transaction, and when, if that is known. Such as "`undo-bin run make`, pid 7, begun 2 minutes ago".
+pub(crate) fn origin_of(txn: &Transaction) -> Option<String> {
+    let (command, age) = (txn.command.as_ref()?, Duration::try_from_secs_f64(txn.age_seconds?).ok()?);
+    Some(format!("`{}`, pid {}, begun {} ago", without_controls(command, &[]), txn.pid?, HumanDuration(age)))
 }
 
 /// One line on stderr. If that cannot be written there is nowhere left to say so.

@@ -3,15 +3,19 @@
 //! Only one process has a store open at a time. If that is a daemon, a command connects to it. Otherwise the command
 //! opens the store itself, and talks to it through the same [`Client`]. Either way the command *drains* before it
 //! exits: it waits until every aborted transaction is undone on disk, so that the next program finds the files right.
+//!
+//! A `run` may keep the store for hours, so it serves reads meanwhile, and commands that only read connect to it.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
 use undo_fs::{ErrorKind, Options, STORE_DIR, Store};
-use undo_rpc::{Bytes, Client};
+use undo_rpc::{Bytes, Client, Peer};
 
 use crate::args::Global;
 use crate::exit;
@@ -58,25 +62,72 @@ pub(crate) enum Access {
 
 /// Opens the store, unless a daemon serves it. Waits for any other command that has it open.
 pub(crate) fn reach(root: &Path, options: &Options) -> Result<Access> {
+    let store = open_unless(root, options, || has_daemon(root))?;
+    Ok(store.map_or(Access::ServedByDaemon, Access::Opened))
+}
+
+fn has_daemon(root: &Path) -> Result<bool> {
+    Ok(Client::find(root).map_err(|error| explained(root, error))?.is_some())
+}
+
+/// The `run` that has the store open, if it serves reads.
+fn running_command(root: &Path) -> Option<Client> {
+    Client::find_reader(root, || Err(std::io::Error::other("the run has ended")))
+}
+
+/// Such as "undo-bin run make (pid 7)", with what to do if it is suspended.
+fn name_of(run: &Peer) -> String {
+    let remedy = if undo_exec::is_stopped(run.pid) { ", which is suspended: continue it, as with `fg`" } else { "" };
+    format!("`{}` (pid {}){remedy}", run.command, run.pid)
+}
+
+/// Waits until the store can be opened, or `is_served` by the process that has it.
+fn open_unless(root: &Path, options: &Options, mut is_served: impl FnMut() -> Result<bool>) -> Result<Option<Store>> {
     ensure!(
         !undo_exec::is_supervised(root),
         "this is inside `undo-bin run` on {root:?}, whose transaction is open until its command ends"
     );
     let mut has_waited = false;
-    loop {
-        if Client::find(root).map_err(|error| explained(root, error))?.is_some() {
-            return Ok(Access::ServedByDaemon);
-        }
-        match options.open(root) {
-            Err(error) if error.kind() == ErrorKind::Busy => {}
-            opened => return Ok(Access::Opened(opened?)),
-        }
-        if !std::mem::replace(&mut has_waited, true) {
+    let mut is_busy = false;
+    while !is_served()? {
+        if is_busy && !std::mem::replace(&mut has_waited, true) {
             note(format_args!("waiting for another process to finish with {root:?}"));
-            if let Some(socket) = Client::socket_of(root).ok().filter(|socket| !socket.exists()) {
+            if let Some(run) = running_command(root).and_then(|run| run.server()) {
+                note(format_args!(
+                    "it is {}; let it end, or start a daemon to run commands side by side",
+                    name_of(&run)
+                ));
+            } else if let Some(socket) = Client::socket_of(root).ok().filter(|socket| !socket.exists()) {
                 note(format_args!("if that is a daemon, restart it: its socket {socket:?} has been removed"));
             }
         }
+        match options.open(root) {
+            Err(error) if error.kind() == ErrorKind::Busy => is_busy = true,
+            opened => return Ok(Some(opened?)),
+        }
+    }
+    Ok(None)
+}
+
+/// Reading a store that a `run` has open. The run may end at any time, and this process then takes its turn.
+struct Visit {
+    root: PathBuf,
+    options: Options,
+    opened: Mutex<Option<Store>>,
+}
+
+impl Visit {
+    fn client(self: &Arc<Visit>) -> Result<Client> {
+        let (mut opened, mut served) = (self.opened.lock(), None);
+        if opened.is_none() {
+            *opened = open_unless(&self.root, &self.options, || {
+                let visit = self.clone();
+                let successor = move || visit.client().map_err(std::io::Error::other);
+                served = Client::find(&self.root)?.or_else(|| Client::find_reader(&self.root, successor));
+                Ok(served.is_some())
+            })?;
+        }
+        served.or(opened.as_ref().map(Client::local)).context("the store cannot be reached")
     }
 }
 
@@ -119,9 +170,15 @@ pub(crate) struct Root {
     /// Absolute, and free of symlinks.
     pub(crate) path: PathBuf,
     pub(crate) json: bool,
-    /// `None` if a daemon has it.
+    /// `None` if a daemon or a `run` has it.
     pub(crate) store: Option<Store>,
+    /// Present if a `run` has it.
+    visit: Option<Arc<Visit>>,
     rescued_before: HashSet<Vec<u8>>,
+}
+
+fn one_shot(global: &Global) -> Options {
+    global.placing(Options::default().workers(0).store_in_state_home())
 }
 
 impl Root {
@@ -130,24 +187,47 @@ impl Root {
         with_store(global).and_then(|_| Root::open(global))
     }
 
+    /// Like [`Root::existing`], for a command that only reads. It does not wait for a `run`.
+    pub(crate) fn for_reading(global: &Global) -> Result<Root> {
+        let path = with_store(global)?;
+        let path = path.canonicalize().with_context(|| format!("{path:?}"))?;
+        let (options, mut run) = (one_shot(global), None);
+        let store = open_unless(&path, &options, || {
+            run = running_command(&path);
+            Ok(run.is_some() || has_daemon(&path)?)
+        })?;
+        if let Some(run) = run.as_ref().and_then(Client::server).filter(|run| undo_exec::is_stopped(run.pid)) {
+            note(format_args!("waiting for {}", name_of(&run)));
+        }
+        let visit = run.map(|_| Arc::new(Visit { root: path.clone(), options, opened: Mutex::default() }));
+        Root::new(path, global, store, visit)
+    }
+
     /// Opens a root, and makes its store if there is none. The directory must exist.
     pub(crate) fn open(global: &Global) -> Result<Root> {
         let path = choose(global)?;
         let path = path.canonicalize().with_context(|| format!("{path:?}"))?;
-        let store = match reach(&path, &global.placing(Options::default().workers(0).store_in_state_home()))? {
-            Access::Opened(store) => Some(store),
-            Access::ServedByDaemon => None,
-        };
-        let mut root = Root { path, json: global.json, store, rescued_before: HashSet::new() };
+        let store = open_unless(&path, &one_shot(global), || has_daemon(&path))?;
+        Root::new(path, global, store, None)
+    }
+
+    fn new(path: PathBuf, global: &Global, store: Option<Store>, visit: Option<Arc<Visit>>) -> Result<Root> {
+        let mut root = Root { path, json: global.json, store, visit, rescued_before: HashSet::new() };
         root.rescued_before = root.client()?.status()?.rescued.into_iter().map(|path| path.0).collect();
         Ok(root)
     }
 
+    /// Whether a `run` had the store open when this command began.
+    pub(crate) fn is_served_by_a_run(&self) -> bool {
+        self.visit.is_some()
+    }
+
     /// A new connection to the store.
     pub(crate) fn client(&self) -> Result<Client> {
-        match &self.store {
-            Some(store) => Ok(Client::local(store)),
-            None => Client::find(&self.path)?.context("the daemon has stopped"),
+        match (&self.store, &self.visit) {
+            (Some(store), _) => Ok(Client::local(store)),
+            (None, Some(visit)) => visit.client(),
+            (None, None) => Client::find(&self.path)?.context("the daemon has stopped"),
         }
     }
 
@@ -219,9 +299,14 @@ impl Root {
         });
     }
 
-    /// As [`Root::conclude`], for a command that only reads. It leaves pending undo to the daemon, if there is one.
+    /// Whether this process has the store open, so that nobody else would finish pending undo.
+    pub(crate) fn is_owner(&self) -> bool {
+        self.store.is_some() || self.visit.as_ref().is_some_and(|visit| visit.opened.lock().is_some())
+    }
+
+    /// As [`Root::conclude`], for a command that only reads. It leaves pending undo to the store's owner.
     pub(crate) fn conclude_reading(&self, outcome: Result<()>) -> Result<u8> {
-        if self.store.is_some() { self.conclude(outcome) } else { outcome.map(|()| exit::DONE) }
+        if self.is_owner() { self.conclude(outcome) } else { outcome.map(|()| exit::DONE) }
     }
 
     /// Reports `outcome` if it is a failure, drains, and returns the exit status.

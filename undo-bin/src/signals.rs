@@ -3,11 +3,14 @@
 //! A signal sets a flag, which ends a command, a plan or a wait for a lock, and the program rolls back. A watchdog thread
 //! gives that until a deadline. Then it says what is left undone, and exits. To the store that is a crash, which it
 //! survives at any moment, so only the message and the exit status depend on the [`Phase`].
+//!
+//! While the command of a `run` lives, Ctrl-C may be meant for it alone. So that sets a second flag, and `undo-exec`
+//! decides whether to clear it or to pass it on to the first.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,7 +19,8 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-use signal_hook::iterator::Signals;
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use signal_hook::low_level;
 
 use crate::exit;
@@ -30,9 +34,13 @@ const COMMAND_GRACE: Duration = Duration::from_millis(3300);
 const AFTER_COMMAND: Duration = Duration::from_millis(500);
 /// How long the exit waits for its message to be written, in case the stream is a full pipe.
 const MESSAGE_TIMEOUT: Duration = Duration::from_millis(100);
+/// How often the watchdog looks for the decision on a Ctrl-C, which takes three seconds unless the store hangs.
+const DECISION_POLLS: u32 = 1000;
 const POLL: Duration = Duration::from_millis(10);
 
 static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+static KEYBOARD: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+static IS_KEYBOARD_LENT: AtomicBool = AtomicBool::new(false);
 static PHASE: Mutex<Phase> = Mutex::new(Phase::Idle);
 
 /// What an exit at this moment would leave behind.
@@ -85,8 +93,31 @@ pub(crate) fn flag() -> Arc<AtomicUsize> {
     CAUGHT.clone()
 }
 
+/// Runs `supervise` with the flag of Ctrl-C and Ctrl-\. Until it returns, they do not count as [`caught`].
+pub(crate) fn lend_keyboard<T>(supervise: impl FnOnce(Arc<AtomicUsize>) -> T) -> T {
+    IS_KEYBOARD_LENT.store(true, Ordering::SeqCst);
+    let outcome = supervise(KEYBOARD.clone());
+    IS_KEYBOARD_LENT.store(false, Ordering::SeqCst);
+    outcome
+}
+
 pub(crate) fn caught() -> Option<i32> {
-    Some(CAUGHT.load(Ordering::SeqCst) as i32).filter(|&signal| signal != 0)
+    let signal_in = |flag: &AtomicUsize| Some(flag.load(Ordering::SeqCst) as i32).filter(|&signal| signal != 0);
+    signal_in(&CAUGHT).or_else(|| signal_in(&KEYBOARD).filter(|_| !IS_KEYBOARD_LENT.load(Ordering::SeqCst)))
+}
+
+/// Waits for the decision on a signal from the keyboard. Returns whether the command has handled it.
+fn is_commands_business() -> bool {
+    // It counts polls and not time, since Ctrl-Z stops the decision too.
+    for _ in 0..DECISION_POLLS {
+        if caught().is_some() {
+            break;
+        } else if KEYBOARD.load(Ordering::SeqCst) == 0 {
+            return true;
+        }
+        thread::sleep(POLL);
+    }
+    false
 }
 
 pub(crate) fn check() -> io::Result<()> {
@@ -97,12 +128,20 @@ pub(crate) fn check() -> io::Result<()> {
 pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
     let wanted = if program == Program::Daemon { vec![SIGINT, SIGTERM] } else { not_ignored()? };
     for &signal in &wanted {
-        signal_hook::flag::register_usize(signal, flag(), signal as usize)?;
+        let flag =
+            if program == Program::Run && matches!(signal, SIGINT | SIGQUIT) { KEYBOARD.clone() } else { flag() };
+        signal_hook::flag::register_usize(signal, flag, signal as usize)?;
     }
-    let (mut signals, main) = (Signals::new(wanted)?, thread::current());
+    let (mut signals, main) = (SignalsInfo::<WithRawSiginfo>::new(wanted)?, thread::current());
     let watch = move || {
         let mut has_asked = false;
-        for signal in signals.forever() {
+        for info in signals.forever() {
+            // A code above 0 says that the kernel has sent it, as for a key, and no process.
+            let (signal, is_typed) = (info.si_signo, info.si_code > 0);
+            if is_typed && is_commands_business() {
+                continue;
+            }
+            CAUGHT.store(signal as usize, Ordering::SeqCst);
             main.unpark();
             // At a terminal, the first Ctrl-C lets the rollback run to its end, and only a second one exits early.
             let is_open = matches!(*PHASE.lock(), Phase::Command | Phase::Working);

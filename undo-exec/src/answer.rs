@@ -69,7 +69,7 @@ pub(crate) fn answer_calls(
                 return served;
             }
         }
-        // No process is left to kill, and the keeper has yet to say how the command ended.
+        // No process is to be killed: none is left, or the listener is paused.
         std::mem::forget(dismissal);
         Ok(())
     };

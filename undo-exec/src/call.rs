@@ -1,7 +1,7 @@
 //! A stopped call's arguments, copied from its thread and put in one form for each family.
 
 use libc::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW};
-use rustix::fs::{Mode, OFlags, ResolveFlags, Timespec, Timestamps};
+use rustix::fs::{Mode, OFlags, ResolveFlags, Timespec};
 use rustix::io::{Errno, Result};
 use undo_fs::RenameFlag;
 
@@ -12,16 +12,19 @@ use crate::table::Syscall;
 const XATTR_NAME_SIZE: usize = 256;
 const XATTR_SIZE_MAX: u64 = 65536;
 const PAGE: u64 = 4096;
+/// All the flags of `open`, up to `O_TMPFILE`, and all of `openat2`'s, up to `RESOLVE_CACHED`.
+const KNOWN_FLAGS: u64 = 0o3777_7703;
+const KNOWN_RESTRICTIONS: u64 = 0x3f;
 
 /// A path, and the descriptor that it is relative to.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct At {
     pub(crate) dir: i32,
     pub(crate) path: Vec<u8>,
 }
 
 /// An object that exists.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) enum Subject {
     /// Of a call such as `fchmod`, which refuses an `O_PATH` descriptor.
     File(i32),
@@ -32,7 +35,7 @@ pub(crate) enum Subject {
     },
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Open {
     pub(crate) at: At,
     pub(crate) flags: OFlags,
@@ -40,20 +43,23 @@ pub(crate) struct Open {
     pub(crate) resolve: ResolveFlags,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) enum New {
     Dir { mode: u32 },
     Node { mode: u32, device: u32 },
     Symlink { target: Vec<u8> },
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) enum Change {
     Length(i64),
     Mode(u32),
     /// `u32::MAX` leaves one as it is.
     Owner(u32, u32),
-    Times(Timestamps),
+    Times {
+        access: Timespec,
+        modification: Timespec,
+    },
     SetXattr {
         name: Vec<u8>,
         value: Vec<u8>,
@@ -66,9 +72,11 @@ pub(crate) enum Change {
     Irreversible,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) enum Call {
     Open(Open),
+    /// An `openat2` with flags or fields that are newer than this code. An older kernel gives this error for them.
+    UnknownOpen(Open, Errno),
     Make(At, New),
     Bind(i32, At),
     Link(Subject, At),
@@ -86,6 +94,18 @@ pub(crate) enum Call {
 }
 
 impl Call {
+    /// The last component of each of its paths.
+    pub(crate) fn last_names(&self) -> Vec<&[u8]> {
+        let paths = match self {
+            Call::Open(Open { at, .. }) | Call::UnknownOpen(Open { at, .. }, _) => vec![at],
+            Call::Make(at, _) | Call::Bind(_, at) | Call::Unlink(at) | Call::Rmdir(at) => vec![at],
+            Call::Link(Subject::Path { at: from, .. }, to) | Call::Rename(from, to, _) => vec![from, to],
+            Call::Link(_, at) | Call::Alter(Subject::Path { at, .. }, _) => vec![at],
+            Call::Alter(..) | Call::Confine | Call::Idle | Call::Harmless => vec![],
+        };
+        paths.into_iter().filter_map(|at| at.path.rsplit(|&byte| byte == b'/').find(|name| !name.is_empty())).collect()
+    }
+
     /// The descriptor whose object's metadata a call changes, where that shows without reading the caller's memory.
     pub(crate) fn altered_descriptor(syscall: Syscall, [fd, path, ..]: [u64; 6]) -> Option<i32> {
         use Syscall::*;
@@ -157,8 +177,8 @@ impl Call {
             Utimes => alter(CWD, a, 0, times(caller, b, Some(1000))?),
             Futimesat => alter_either(a, b, 0, times(caller, c, Some(1000))?),
             Utimensat => match times(caller, c, Some(1))? {
-                Change::Times(Timestamps { last_access, last_modification })
-                    if [last_access.tv_nsec, last_modification.tv_nsec] == [libc::UTIME_OMIT; 2] =>
+                Change::Times { access, modification }
+                    if [access.tv_nsec, modification.tv_nsec] == [libc::UTIME_OMIT; 2] =>
                 {
                     Ok(Call::Idle)
                 }
@@ -209,7 +229,17 @@ fn open(caller: &Caller, dir: u64, path: u64, flags: u64, mode: u64, resolve: u6
 }
 
 fn open_how(caller: &Caller, dir: u64, path: u64, how: u64, size: u64) -> Result<Call> {
-    let [flags, mode, resolve] = extensible(caller, how, size)?;
+    let (known, has_more) = match extensible(caller, how, size) {
+        Err(Errno::TOOBIG) if size <= PAGE => (caller.words(how)?, true),
+        known => (known?, false),
+    };
+    let [flags, mode, resolve] = known;
+    if has_more || flags & !KNOWN_FLAGS != 0 || resolve & !KNOWN_RESTRICTIONS != 0 {
+        return Ok(match open(caller, dir, path, flags & KNOWN_FLAGS, mode, resolve & KNOWN_RESTRICTIONS)? {
+            Call::Open(open) => Call::UnknownOpen(open, if has_more { Errno::TOOBIG } else { Errno::INVAL }),
+            harmless => harmless,
+        });
+    }
     let (Ok(short_flags), Ok(short_mode)) = (flags.try_into(), mode.try_into()) else { return Err(Errno::INVAL) };
     let (oflags, restrictions) = (OFlags::from_bits_retain(short_flags), ResolveFlags::from_bits_retain(resolve));
     // The kernel checks the rest before it looks at the path, and an empty one opens nothing.
@@ -254,7 +284,7 @@ fn rename_flag(flags: u32) -> Result<Option<RenameFlag>> {
 /// Each of the two times is in seconds, followed by a fraction if that has a `unit`, in nanoseconds.
 fn times(caller: &Caller, address: u64, unit: Option<i64>) -> Result<Change> {
     let time = |seconds: u64, nanoseconds| Timespec { tv_sec: seconds as i64, tv_nsec: nanoseconds };
-    let [last_access, last_modification] = match unit {
+    let [access, modification] = match unit {
         _ if address == 0 => [time(0, libc::UTIME_NOW); 2],
         None => caller.words(address)?.map(|seconds| time(seconds, 0)),
         Some(unit) => {
@@ -262,7 +292,7 @@ fn times(caller: &Caller, address: u64, unit: Option<i64>) -> Result<Change> {
             [(a, a_fraction), (m, m_fraction)].map(|(seconds, part)| time(seconds, (part as i64).saturating_mul(unit)))
         }
     };
-    Ok(Change::Times(Timestamps { last_access, last_modification }))
+    Ok(Change::Times { access, modification })
 }
 
 fn xattr_name(caller: &Caller, address: u64) -> Result<Vec<u8>> {

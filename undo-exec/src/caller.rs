@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
 use rustix::fs::Mode;
 use rustix::io::{Errno, Result};
@@ -24,6 +25,8 @@ pub(crate) struct Caller<'a> {
     pub(crate) names: RefCell<Names>,
     /// Whether one of them was a link in `/proc` to a descriptor or a working directory.
     pub(crate) has_followed_proc: Cell<bool>,
+    /// The other symlinks that they have followed. `None` for one whose own path is too long to tell.
+    pub(crate) symlinks: RefCell<Vec<Option<PathBuf>>>,
     status: OnceCell<Status>,
 }
 
@@ -36,6 +39,7 @@ impl<'a> Caller<'a> {
             is_alone,
             names: RefCell::default(),
             has_followed_proc: Cell::new(false),
+            symlinks: RefCell::default(),
             status: OnceCell::new(),
         }
     }

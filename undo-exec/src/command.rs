@@ -1,16 +1,22 @@
 use std::ffi::OsStr;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::process::{self, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use parking_lot::Mutex;
 use undo_fs::external::CommandLock;
 
+use crate::edge::Surroundings;
+use crate::notice::Audience;
+use crate::outcome::Paused;
+use crate::policy::Policy;
 use crate::serve::Server;
-use crate::supervise::{Policy, supervise};
+use crate::supervise::{End, supervise};
 use crate::write_behind::WriteBehind;
-use crate::{Error, Transaction, filter, sys};
+use crate::{Error, Leftovers, Notice, Outcome, Outside, Transaction, filter, sys};
 
 /// A program to run in a transaction. Its settings and their defaults are those of [`std::process::Command`].
 #[derive(Debug)]
@@ -69,8 +75,46 @@ impl Command {
     }
 
     /// Whether to kill the processes that a successful command leaves running. The default is to wait for them.
-    pub fn kill_leftovers(mut self, kills: bool) -> Command {
-        self.policy.kills_leftovers = kills;
+    pub fn kill_leftovers(self, kills: bool) -> Command {
+        self.leftovers(if kills { Leftovers::Kill } else { Leftovers::Wait })
+    }
+
+    /// What becomes of the processes that a successful command leaves running. Only [`Command::run`] can release them;
+    /// [`Command::status`] kills them instead.
+    pub fn leftovers(mut self, leftovers: Leftovers) -> Command {
+        self.policy.leftovers = leftovers;
+        self
+    }
+
+    /// Which changes outside the root to refuse. The default is none.
+    pub fn outside(mut self, outside: Outside) -> Command {
+        self.policy.outside = outside;
+        self
+    }
+
+    /// Adds a line, in the syntax of `.gitignore`, to those of the root's `.undoignore`. Changes to what they match
+    /// pass through, and are not undone.
+    pub fn exclude(mut self, pattern: impl Into<String>) -> Command {
+        self.policy.excluded.push(pattern.into());
+        self
+    }
+
+    /// Has `hear` called, on any thread, with what a user should know while the command runs. The default is to log it.
+    pub fn on_notice(mut self, hear: impl Fn(&Notice) + Send + Sync + 'static) -> Command {
+        self.policy.audience = Audience(Some(Arc::new(hear)));
+        self
+    }
+
+    /// For a process that stands in for the command as a shell's job. Its handlers of SIGINT and SIGQUIT should put the
+    /// signal's number in `keyboard`, and not in the flag of [`Command::stop_on`].
+    ///
+    /// If the command outlives such a signal by three seconds, and has had the terminal in non-canonical mode
+    /// meanwhile, the signal was its own business, and `keyboard` is cleared. Otherwise the signal is copied to the
+    /// other flag, and stops the run.
+    ///
+    /// And if the command is suspended while there is a terminal, this process suspends itself too.
+    pub fn as_job(mut self, keyboard: Arc<AtomicUsize>) -> Command {
+        self.policy.keyboard = Some(keyboard);
         self
     }
 
@@ -88,16 +132,38 @@ impl Command {
     ///
     /// It returns, with an error too, only when the command and all its descendants are gone. Those that a failed
     /// command leaves are killed. If this process dies they are all killed, and the transaction ends after that.
+    ///
+    /// A call that waits too long for a lock fails with `EBUSY`. The command goes on, and this returns an error at its end.
     pub fn status(self, txn: &mut dyn Transaction) -> Result<ExitStatus, Error> {
+        let outcome = self.run(txn)?;
+        let status = outcome.verdict();
+        outcome.lock_timeout.map_or(Ok(status), |cause| Err(Error::Transaction(io::Error::other(cause))))
+    }
+
+    /// Like [`Command::status`], but tells more, and can leave processes to be released.
+    pub fn run(self, txn: &mut dyn Transaction) -> Result<Outcome, Error> {
+        let Command { inner, policy } = self;
         txn.heartbeat().map_err(Error::Transaction)?;
         // The keeper holds it too. It is dropped last, when no process is left and before the caller can roll back.
         let lock = CommandLock::hold(txn.root(), txn.xid()).map_err(Error::Supervisor)?;
         let connection = txn.connection().map(|fd| fd.as_raw_fd());
         let write_behind = WriteBehind::new(txn.root()).map_err(Error::Supervisor)?;
-        let server = Server::new(txn).map_err(Error::Supervisor)?;
+        let mut server = Server::new(txn, &policy, Surroundings::of(&inner))?;
         let mut held = server.root().locks().map_err(Error::Supervisor)?;
         held.extend(connection.into_iter().chain([lock.as_fd().as_raw_fd()]));
-        let (keeper, listener) = sys::spawn(self.inner, filter::program(), held)?;
-        supervise(server, write_behind, &keeper, &listener, &self.policy)
+        let mut spawned = sys::spawn(inner, filter::program(), held)?;
+        if policy.leftovers == Leftovers::Release {
+            spawned.listener.allow_pause().map_err(Error::supervisor)?;
+        }
+        server.leave_alone(std::mem::take(&mut spawned.outputs));
+        policy.audience.tell(Notice::Started);
+
+        let server = Mutex::new(server);
+        let End { status, is_paused } = supervise(&server, write_behind, &spawned, &policy)?;
+        let server = server.into_inner();
+        let (stopped_by, lock_timeout) = (policy.requested_stop(), server.timeout().get().cloned());
+        let paused = Paused { spawned, _lock: lock };
+        let paused = (is_paused && stopped_by.is_none() && lock_timeout.is_none()).then_some(paused);
+        Ok(Outcome { status, stopped_by, lock_timeout, crossings: server.into_crossings(), paused })
     }
 }

@@ -15,11 +15,21 @@ pub enum Error {
         cause: io::Error,
     },
     /// The filter could not be installed, so the command was not started.
-    #[error("the command was not run: it needs seccomp user notification (Linux 5.19 or later), which is refused: {0}")]
+    #[error("the command was not run: it needs seccomp user notification (Linux 5.10 or later), which is refused: {0}")]
     Unprotected(io::Error),
-    /// This process already has a supervisor, and the kernel allows only one.
-    #[error("the command was not run: runs cannot be nested, in each other or in another seccomp supervisor")]
+    /// This process is part of another run, or was released by one, and the kernel allows only one supervisor.
+    #[error("the command was not run: runs cannot be nested, and this process was started under another")]
     Nested,
+    /// Something other than a run supervises this process's system calls, and the kernel allows only one supervisor.
+    #[error(
+        "the command was not run: another program already listens to this process's system calls through seccomp, and \
+         Linux allows only one; under WSL, set networkingMode=nat in .wslconfig, and in a container, turn off its \
+         system call interception"
+    )]
+    OtherListener,
+    /// `.undoignore` cannot be read, or it or [`crate::Command::exclude`] has a bad pattern.
+    #[error("the command was not run: {0}")]
+    Exclusions(io::Error),
     /// The transaction failed while the command ran.
     #[error("the command was stopped: {0}")]
     Transaction(io::Error),

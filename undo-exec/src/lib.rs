@@ -22,7 +22,7 @@
 //! ```
 //!
 //! A seccomp filter stops the calls that change files. The calling thread supervises: it has each change logged, and
-//! then makes or allows it. Reads, writes and `mmap` are never stopped. That needs Linux 5.19 on x86-64 or AArch64,
+//! then makes or allows it. Reads, writes and `mmap` are never stopped. That needs Linux 5.10 on x86-64 or AArch64,
 //! and no privilege, mount or namespace.
 //!
 //! It is not a sandbox. Changes outside the root pass through, and are not undone.
@@ -34,9 +34,17 @@ mod call;
 mod caller;
 mod command;
 mod credentials;
+mod edge;
+mod ending;
 mod error;
+mod exclusions;
 mod filter;
 mod in_flight;
+mod notice;
+mod outcome;
+mod policy;
+mod processes;
+mod repeats;
 mod resolve;
 mod root;
 mod serve;
@@ -44,10 +52,16 @@ mod stat;
 mod supervise;
 mod sys;
 mod table;
+mod terminal;
 mod write_behind;
 
 pub use command::Command;
+pub use edge::{OutsideChange, OutsideChanges};
 pub use error::Error;
+pub use notice::Notice;
+pub use outcome::Outcome;
+pub use policy::{Leftovers, Outside};
+pub use processes::{Process, is_stopped};
 pub use root::is_supervised;
 
 /// What a [`Command`] runs in: an [`undo_fs::Transaction`], or a daemon's through `undo_rpc::Supervised`.

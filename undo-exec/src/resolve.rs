@@ -1,6 +1,8 @@
 //! Resolving a path as the calling thread would: from its directories, with its access, and through its `/proc/self`.
 
+use std::ffi::OsString;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStringExt;
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
@@ -178,6 +180,8 @@ impl<'a> Walk<'a> {
                 return Err(Errno::ACCESS);
             }
         }
+        let own_path = self.caller.proc.path_of(&link.fd).ok();
+        self.caller.symlinks.borrow_mut().push(own_path.map(|path| OsString::from_vec(path).into()));
         let target = rustix::fs::readlinkat(&link.fd, c"", Vec::new())?;
         let entry = self.entry_from(Some(dir.fd), target.as_bytes())?;
         self.enter(entry, Last { follows: true, ..last })

@@ -116,6 +116,11 @@ impl Root {
         Ok(Root { path, dir, ancestry: RefCell::new(ancestry), store })
     }
 
+    /// Where the root was when the run began.
+    pub(crate) fn path(&self) -> &Path {
+        OsStr::from_bytes(&self.path).as_ref()
+    }
+
     fn store_path(&self) -> PathBuf {
         match &self.store {
             Some(store) => OsStr::from_bytes(&store.path).into(),

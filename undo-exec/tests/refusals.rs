@@ -38,11 +38,9 @@ fn the_store_cannot_be_changed() {
 }
 
 #[test]
-fn nothing_crosses_the_edge_of_the_root_and_the_outside_passes_through() {
+fn nothing_leaves_the_root_and_the_outside_passes_through() {
     program(|_, _| {
-        let crossings =
-            [fs::rename("f", "out/f"), fs::rename("out/o", "o"), fs::link("f", "out/f"), fs::link("out/o", "o")];
-        assert_eq!(crossings, [Err(Errno::XDEV); 4]);
+        assert_eq!([fs::rename("f", "out/f"), fs::link("f", "out/f")], [Err(Errno::XDEV); 2]);
         assert_eq!(fs::rename("../root", "../moved"), Err(Errno::BUSY));
         fs::rename("out/o", "out/renamed").unwrap();
     });
@@ -83,18 +81,24 @@ fn a_rename_cannot_slip_an_unsaved_file_under_an_open() {
 }
 
 #[test]
-fn a_transaction_that_fails_stops_its_command() {
-    let scene = Scene::new(0);
-    let (before, store) = (scene.tree(), Store::open(&scene.root).unwrap());
-    let (mut holder, mut txn) = (store.begin(), store.begin());
-    holder.lock("f").unwrap();
-    txn.set_lock_timeout(std::time::Duration::ZERO);
-    let script = "echo a > new; echo b > f; echo c > ../outside/went-on";
-    let result = Command::new("sh").args(["-c", script]).current_dir(&scene.root).status(&mut txn);
-    assert!(matches!(result, Err(Error::Transaction(_))), "{result:?}");
-    txn.rollback_and_wait().unwrap();
-    assert_eq!(before.differences(&scene.tree()), "");
-    assert!(!scene.root.join("../outside/went-on").exists());
+fn a_transaction_that_fails_stops_its_command_and_a_lock_timeout_does_not() {
+    for times_out in [false, true] {
+        let scene = Scene::new(0);
+        let (before, store) = (scene.tree(), Store::open(&scene.root).unwrap());
+        let (mut holder, mut txn) = (store.begin(), store.begin());
+        if times_out {
+            holder.lock("f").unwrap();
+            txn.set_lock_timeout(std::time::Duration::ZERO);
+        } else {
+            txn.limit_undo_bytes(0);
+        }
+        let script = "exec 2> /dev/null; echo a > new; echo b > f; echo c > ../outside/went-on";
+        let result = Command::new("sh").args(["-c", script]).current_dir(&scene.root).status(&mut txn);
+        assert!(matches!(result, Err(Error::Transaction(_))), "{result:?}");
+        txn.rollback_and_wait().unwrap();
+        assert_eq!(before.differences(&scene.tree()), "");
+        assert_eq!(scene.root.join("../outside/went-on").exists(), times_out);
+    }
 }
 
 #[test]

@@ -19,6 +19,7 @@ use crate::namespace::locations::{Handles, Locations, Lru, lru};
 use crate::namespace::object::Obj;
 use crate::namespace::stash::{Bin, Stash};
 use crate::namespace::tree::Tree;
+use crate::origin::Origins;
 use crate::read::continuations::Continuations;
 use crate::read::listing::Listings;
 use crate::undo::SpaceReserve;
@@ -44,6 +45,7 @@ pub(crate) struct Files {
     /// Held while a purge decides by its count of links that a file keeps one.
     pub(crate) unlinking: Mutex<()>,
     pub(crate) direct_readers: DirectReaders,
+    pub(crate) origins: Origins,
     pub(crate) listings: Listings,
     pub(crate) diffs: Continuations<Xid, Arc<Vec<Change>>>,
     pub(crate) syncer: Syncer,
@@ -62,6 +64,7 @@ impl Files {
             captures: Captures::default(),
             unlinking: Mutex::default(),
             direct_readers: DirectReaders::default(),
+            origins: Origins::default(),
             listings: Listings::default(),
             diffs: Continuations::default(),
             syncer: Syncer::default(),

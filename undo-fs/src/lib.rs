@@ -33,6 +33,7 @@ mod metadata;
 mod namespace;
 mod op;
 mod options;
+mod origin;
 mod read;
 mod store;
 mod transaction;
@@ -41,10 +42,13 @@ mod write;
 
 pub use error::{Error, ErrorKind, Result};
 pub use format::describe::describe;
-pub use home::{Detached, STORE_DIR, STORE_XATTR, detach, explain_denial, find_root, has_store, store_dir};
+pub use home::{
+    Detached, READ_SOCKET, STORE_DIR, STORE_XATTR, detach, explain_denial, find_root, has_store, store_dir,
+};
 pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};
 pub use op::{Op, RenameFlag};
 pub use options::Options;
+pub use origin::Origin;
 pub use read::Reader;
 pub use store::Store;
 pub use transaction::Transaction;

@@ -170,6 +170,11 @@ impl Store {
         self.0.engine.status()
     }
 
+    /// Who began an open or prepared transaction of [`Store::status`], if [`Transaction::set_origin`] was told.
+    pub fn origin(&self, txn: &crate::TransactionStatus) -> Result<Option<crate::Origin>> {
+        crate::origin::find(&self.0.engine, txn.xid, txn.phase == crate::Phase::Prepared)
+    }
+
     /// What is in `.undo/rescued/`, relative to the root: the newest 10,000. The store never removes these.
     pub fn rescued(&self) -> Result<Vec<PathBuf>> {
         self.0.engine.resource().rescued(MAX_RESCUED)

@@ -12,6 +12,7 @@ use crate::external::direct_readers::Undone;
 use crate::external::unflushed::Unflushed;
 use crate::external::{External, Failure, Request};
 use crate::files::Files;
+use crate::origin::{Origin, Registration};
 use crate::read::Viewpoint;
 use crate::write::dirty::Dirty;
 use crate::write::planner::Planner;
@@ -31,6 +32,7 @@ pub struct Transaction {
     exposed: Dirty,
     /// Present from when another process first works in the transaction.
     undone: Option<Arc<Undone>>,
+    origin: Option<Registration>,
     /// How many syncs had failed when it began.
     failed_syncs: u64,
     archiving: Archiving,
@@ -49,7 +51,7 @@ impl Transaction {
     pub(crate) fn new(inner: undo_txn::Transaction<Files>) -> Self {
         let (failed_syncs, (unflushed, parents, exposed, undone)) =
             (inner.resource().syncer.failures(), Default::default());
-        Transaction { inner, unflushed, parents, exposed, undone, failed_syncs, archiving: Archiving::No }
+        Transaction { inner, unflushed, parents, exposed, undone, origin: None, failed_syncs, archiving: Archiving::No }
     }
 
     /// Its number.
@@ -70,6 +72,19 @@ impl Transaction {
     /// Overrides [`crate::Options::lock_timeout`].
     pub fn set_lock_timeout(&mut self, timeout: Duration) {
         self.inner.set_lock_timeout(timeout);
+    }
+
+    /// Lowers [`crate::Options::max_undo_bytes`] for this transaction. It cannot raise it.
+    pub fn limit_undo_bytes(&mut self, bytes: u64) {
+        self.inner.limit_undo_bytes(bytes);
+    }
+
+    /// Says which process works in the transaction, for [`crate::Store::origin`].
+    pub fn set_origin(&mut self, pid: u32, command: &str) {
+        let files = self.inner.resource();
+        self.origin = None;
+        self.origin =
+            Some(files.origins.add(self.xid(), Origin { pid, command: command.into(), began: files.disk.now() }));
     }
 
     /// Makes a change fail with [`crate::ErrorKind::Cancelled`] once `is_cancelled` says so. It is asked between the
@@ -322,6 +337,9 @@ impl Transaction {
             archive::observe::before_deciding(&mut self.inner)?;
         }
         crate::write::seal(&mut self.inner)?;
+        if let Some(origin) = &self.origin {
+            self.inner.plan(|plan| origin.log(plan))?;
+        }
         self.inner.prepare(gid)
     }
 
@@ -368,7 +386,12 @@ impl External for Transaction {
 
     fn request(&mut self, request: &Request) -> Result<(), Failure> {
         self.admit_command();
-        Ok(self.drive(std::slice::from_ref(request), None)?)
+        let outcome = self.drive(std::slice::from_ref(request), None).map_err(Failure::from);
+        if let Err(Failure::TimedOut(_)) = outcome {
+            // Otherwise a command that goes on to a thousand locked files would wait for each.
+            self.set_lock_timeout(Duration::ZERO);
+        }
+        outcome
     }
 
     fn heartbeat(&mut self) -> std::io::Result<()> {

@@ -5,6 +5,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use crate::op::Fields;
 use crate::reply::{Changes, Data, Names, RolledBack, Root, Stat, Status};
 use crate::request::Request;
 use crate::session::Session;
-use crate::{Bytes, Error, ErrorKind, Result, socket};
+use crate::{Bytes, Error, ErrorKind, Peer, Result, socket};
 
 const UPLOAD_PART: u64 = 4 << 20;
 
@@ -31,13 +32,42 @@ pub struct Client(Link);
 #[derive(Debug)]
 enum Link {
     Local(Box<Session>),
-    Remote { stream: BufReader<UnixStream>, has_transaction: bool, cancel: Option<Cancel>, is_cancelled: bool },
+    Remote {
+        stream: BufReader<UnixStream>,
+        has_transaction: bool,
+        cancel: Option<Cancel>,
+        is_cancelled: bool,
+    },
+    /// To a server of reads, which goes away when its own job is done.
+    Reader {
+        stream: BufReader<UnixStream>,
+        successor: Successor,
+    },
+}
+
+struct Successor(AssertUnwindSafe<Box<dyn Fn() -> io::Result<Client> + Send + Sync>>);
+
+impl std::fmt::Debug for Successor {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Successor").finish_non_exhaustive()
+    }
 }
 
 #[derive(Deserialize)]
 struct Answer<T> {
     result: Option<T>,
     error: Option<WireError>,
+}
+
+impl<T> Answer<T> {
+    fn into_result(self) -> Result<T> {
+        match self {
+            Answer { error: Some(error), .. } => Err(error.into()),
+            Answer { result, .. } => {
+                result.ok_or_else(|| Error::new(ErrorKind::Io, "the daemon's answer has no result"))
+            }
+        }
+    }
 }
 
 /// `None` if the call was cancelled.
@@ -92,6 +122,19 @@ impl Client {
         Ok(((served.dev, served.ino) == (meta.dev().to_string(), meta.ino().to_string())).then_some(client))
     }
 
+    /// Connects to a [`crate::Server::start_read_only`] in the store of `root`, if there is one.
+    ///
+    /// That server may stop at any time. The client then goes on as the one that `successor` returns, and repeats the
+    /// call that was under way.
+    pub fn find_reader(
+        root: impl AsRef<Path>,
+        successor: impl Fn() -> io::Result<Client> + Send + Sync + 'static,
+    ) -> Option<Client> {
+        let stream = socket::connect(&undo_fs::store_dir(root.as_ref()).ok()?.join(undo_fs::READ_SOCKET)).ok()?;
+        let successor = Successor(AssertUnwindSafe(Box::new(successor)));
+        Some(Client(Link::Reader { stream: BufReader::new(stream), successor }))
+    }
+
     /// A client that calls `store` directly.
     pub fn local(store: &Store) -> Client {
         Client(Link::Local(Box::new(Session::new(store.clone()))))
@@ -109,6 +152,7 @@ impl Client {
                 stream.get_ref().set_read_timeout(Some(cancel::GRACE / 2))?;
                 *cancel = Some(Cancel::new(is_cancelled));
             }
+            Link::Reader { .. } => {}
         }
         Ok(())
     }
@@ -120,6 +164,13 @@ impl Client {
             Link::Remote { stream, has_transaction, cancel, is_cancelled } => {
                 (stream, has_transaction, cancel, is_cancelled)
             }
+            Link::Reader { stream, successor } => match exchange(stream, &request.encode()?, None) {
+                Ok(answer) => return answer.ok_or_else(cancelled)?.into_result(),
+                Err(_hung_up) => {
+                    *self = (successor.0.0)()?;
+                    return self.call(request);
+                }
+            },
             Link::Local(session) => {
                 let value = session.handle(request.class(), Ok(request))?;
                 return serde_json::from_value(value).map_err(|error| Error::unparsed(&error));
@@ -149,12 +200,7 @@ impl Client {
             }
             _ => {}
         }
-        match answer {
-            Answer { error: Some(error), .. } => Err(error.into()),
-            Answer { result, .. } => {
-                result.ok_or_else(|| Error::new(ErrorKind::Io, "the daemon's answer has no result"))
-            }
-        }
+        answer.into_result()
     }
 
     pub(crate) fn tell(&mut self, request: Request) -> Result<()> {
@@ -209,6 +255,14 @@ impl Client {
             if (len as u64) < UPLOAD_PART {
                 return self.tell(Request::ApplyUpload { op });
             }
+        }
+    }
+
+    /// The process that serves this client, if that is another and can be seen. It need not answer to be named.
+    pub fn server(&self) -> Option<Peer> {
+        match &self.0 {
+            Link::Remote { stream, .. } | Link::Reader { stream, .. } => Peer::of(Some(stream.get_ref())),
+            Link::Local(_) => None,
         }
     }
 

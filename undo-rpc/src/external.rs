@@ -1,7 +1,7 @@
 //! The handle for another process's changes, over the protocol: see [`undo_fs::external`].
 //!
-//! Its three methods, `attend`, `attempt` and `keep_alive`, are private to this crate, and both ends must be of one
-//! version.
+//! Its methods, `attend`, `attempt`, `keep_alive` and `limit_undo`, are private to this crate, and both ends must be of
+//! one version.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -39,6 +39,11 @@ impl Supervised {
         Ok(Supervised { root: root.into(), xid, client, _attendance: attendance })
     }
 
+    /// See [`undo_fs::Transaction::limit_undo_bytes`].
+    pub fn limit_undo_bytes(&mut self, bytes: u64) -> Result<()> {
+        self.client.tell(Request::LimitUndo { bytes })
+    }
+
     /// The client, with which to decide the transaction once the process has ended.
     pub fn client(&mut self) -> &mut Client {
         &mut self.client
@@ -61,7 +66,11 @@ impl External for Supervised {
 
     fn request(&mut self, request: &external::Request) -> Result<(), Failure> {
         let sent = Attempt::of(request).and_then(|what| self.client.tell(Request::Attempt { what }));
-        sent.map_err(|error| error.errno.map_or_else(|| Failure::Fatal(as_io(error)), Failure::Refused))
+        sent.map_err(|error| match error.errno {
+            Some(errno) => Failure::Refused(errno),
+            None if error.kind == ErrorKind::LockTimeout => Failure::TimedOut(as_io(error)),
+            None => Failure::Fatal(as_io(error)),
+        })
     }
 
     fn heartbeat(&mut self) -> io::Result<()> {

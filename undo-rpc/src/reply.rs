@@ -39,6 +39,9 @@ replies! {
         records: u64, applied: u64, undo_bytes: u64, held_bytes: u64,
         #[serde(skip_serializing_if = "Option::is_none")] waits_for: Option<u64>,
         #[serde(skip_serializing_if = "Option::is_none")] error: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")] command: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")] pid: Option<u32>,
+        #[serde(skip_serializing_if = "Option::is_none")] age_seconds: Option<f64>,
     }
     Recovery { losers: u64, records_replayed: u64, applied_before_open: u64, seconds: f64 }
     Wal { backend: String, bytes: u64, index_bytes: u64 }
@@ -164,8 +167,13 @@ impl Status {
         let status = store.status();
         let in_phase = |phases: &[Phase]| {
             let chosen = status.transactions.iter().filter(|txn| phases.contains(&txn.phase));
+            // A damaged log must not hide the rest, which tells how to go on.
+            let origin = |txn| {
+                store.origin(txn).inspect_err(|error| tracing::warn!(%error, "cannot tell who began a transaction"))
+            };
             chosen
-                .map(|txn| Transaction {
+                .map(|txn| (txn, origin(txn).ok().flatten()))
+                .map(|(txn, origin)| Transaction {
                     xid: txn.xid.get(),
                     gid: txn.gid.clone().or_else(|| (txn.phase == Phase::Prepared).then(String::new)),
                     records: txn.records,
@@ -174,6 +182,9 @@ impl Status {
                     held_bytes: txn.held_bytes,
                     waits_for: txn.waits_for.map(|xid| xid.get()),
                     error: txn.error.clone(),
+                    pid: origin.as_ref().map(|origin| origin.pid),
+                    age_seconds: origin.as_ref().map(|origin| origin.began.elapsed().unwrap_or_default().as_secs_f64()),
+                    command: origin.map(|origin| origin.command),
                 })
                 .collect()
         };

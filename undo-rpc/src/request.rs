@@ -115,6 +115,9 @@ pub(crate) enum Request {
         what: Attempt,
     },
     KeepAlive {},
+    LimitUndo {
+        bytes: u64,
+    },
     Attend {
         xid: u64,
         rights: Rights,

@@ -29,13 +29,14 @@ const KEPT_BUFFER: usize = 1 << 20;
 pub struct Server {
     shared: Arc<Shared>,
     acceptor: Option<JoinHandle<()>>,
-    files: [PathBuf; 2],
+    files: Vec<PathBuf>,
 }
 
 #[derive(Debug)]
 struct Shared {
     listener: UnixListener,
     connections: Arc<Connections>,
+    is_read_only: bool,
 }
 
 impl Server {
@@ -54,10 +55,26 @@ impl Server {
         let listener =
             listen().or_else(|error| if is_full(&error) && store.make_room() { listen() } else { Err(error) })?;
         store.mend_links();
-        let shared = Arc::new(Shared { listener, connections: Arc::default() });
+        Server::accepting(
+            store,
+            Shared { listener, connections: Arc::default(), is_read_only: false },
+            vec![pointer, path],
+        )
+    }
+
+    /// Serves only the methods that change nothing, to [`crate::Client::find_reader`]. It is for a process that has the
+    /// store open for one long job. Others can then look on, and do not take it for a daemon.
+    pub fn start_read_only(store: &Store) -> io::Result<Server> {
+        let path = store.dir().join(undo_fs::READ_SOCKET);
+        let shared = Shared { listener: socket::listen(&path)?, connections: Arc::default(), is_read_only: true };
+        Server::accepting(store, shared, vec![path])
+    }
+
+    fn accepting(store: &Store, shared: Shared, files: Vec<PathBuf>) -> io::Result<Server> {
+        let shared = Arc::new(shared);
         let (accepting, store) = (shared.clone(), store.clone());
         let acceptor = thread::Builder::new().name("undo-accept".into()).spawn(move || accepting.accept(&store))?;
-        Ok(Server { shared, acceptor: Some(acceptor), files: [pointer, path] })
+        Ok(Server { shared, acceptor: Some(acceptor), files })
     }
 }
 
@@ -104,7 +121,7 @@ impl Shared {
             return answer(&mut &*stream, None, Err(Error::new(ErrorKind::Limit, refusal)));
         }
         let (all, own) = (self.connections.clone(), stream.clone());
-        let session = Session::new(store).on_connection(own.clone(), all.clone());
+        let session = Session::new(store).read_only(self.is_read_only).on_connection(own.clone(), all.clone());
         thread::Builder::new().name("undo-session".into()).spawn(move || {
             // A panic ends the session like any other failure, and must not leave the client waiting.
             let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| converse(session, &*own, &*own)));

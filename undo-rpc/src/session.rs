@@ -5,7 +5,7 @@ use std::io::{Read, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -15,7 +15,8 @@ use undo_fs::{Op, Phase, Reader, Store, Transaction, Xid};
 use crate::cancel::Cancel;
 use crate::connections::{Connections, has_hung_up};
 use crate::external::unwrapped;
-use crate::history::Browser;
+use crate::history::{Browser, Limits};
+use crate::peer::Peer;
 use crate::reply::{Changes, Data, Names, Reverted, RolledBack, Root, Stat, Status};
 use crate::request::{Class, Request};
 use crate::rights::Rights;
@@ -40,6 +41,9 @@ pub(crate) struct Session {
     connection: Option<(Arc<UnixStream>, Arc<Connections>)>,
     /// The transaction of a command whose supervisor is this session's client.
     attended: Option<Xid>,
+    /// Looked up for its first transaction.
+    peer: OnceLock<Option<Peer>>,
+    is_read_only: bool,
 }
 
 /// When a supervisor dies, the command's keeper holds the transaction open until all its processes are dead too. This
@@ -74,7 +78,14 @@ impl Session {
             cancel: None,
             connection: None,
             attended: None,
+            peer: OnceLock::new(),
+            is_read_only: false,
         }
+    }
+
+    pub(crate) fn read_only(mut self, is_read_only: bool) -> Session {
+        self.is_read_only = is_read_only;
+        self
     }
 
     pub(crate) fn on_connection(mut self, own: Arc<UnixStream>, all: Arc<Connections>) -> Session {
@@ -90,10 +101,14 @@ impl Session {
     }
 
     fn begin(&self) -> Transaction {
-        self.cancellable(self.store.begin())
+        self.own(self.store.begin())
     }
 
-    fn cancellable(&self, mut txn: Transaction) -> Transaction {
+    /// Makes `txn` this session's: it is named after the client, and cancelled with it.
+    fn own(&self, mut txn: Transaction) -> Transaction {
+        if let Some(peer) = self.peer.get_or_init(|| Peer::of(self.connection.as_ref().map(|(own, _)| &**own))) {
+            txn.set_origin(peer.pid, &peer.command);
+        }
         if let Some(cancel) = self.cancel.clone() {
             txn.cancel_when(move || cancel.is_due());
         }
@@ -101,6 +116,10 @@ impl Session {
     }
 
     pub(crate) fn handle(&mut self, class: Class, request: Result<Request>) -> Result<Value> {
+        let shows_limits = matches!(&request, Ok(Request::Retention(limits)) if *limits == Limits::default());
+        if self.is_read_only && class != Class::Harmless && !shows_limits {
+            return Err(Error::new(ErrorKind::Invalid, "this socket serves only reads"));
+        }
         self.cancel.iter().for_each(Cancel::begin_call);
         if class != Class::Harmless {
             self.browser.forget_state();
@@ -192,7 +211,7 @@ impl Session {
             }
             Request::Begin { instant_abort_threshold, lock_timeout_ms, label } => {
                 let txn = label.map_or_else(|| Ok(self.store.begin()), |label| self.browser.history.begin(&label))?;
-                let txn = self.txn.insert(self.cancellable(txn));
+                let txn = self.txn.insert(self.own(txn));
                 instant_abort_threshold.inspect(|&bytes| txn.set_instant_abort_threshold(bytes));
                 lock_timeout_ms.inspect(|&millis| txn.set_lock_timeout(Duration::from_millis(millis)));
                 return Ok(json!({ "xid": txn.xid().get() }));
@@ -247,6 +266,7 @@ impl Session {
                 self.change(|txn| txn.apply_from(op, file))?;
             }
             Request::Attempt { what } => self.txn()?.request(&what.into_request()?).map_err(unwrapped)?,
+            Request::LimitUndo { bytes } => self.txn()?.limit_undo_bytes(bytes),
             Request::KeepAlive {} => self.txn()?.heartbeat().map_err(unwrapped)?,
             Request::Attend { xid, rights } => {
                 if let Some(reason) = rights.beyond(&Rights::own()?) {

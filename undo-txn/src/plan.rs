@@ -97,7 +97,8 @@ impl<R: ResourceManager> Plan<'_, R> {
     }
 
     fn log(&self, key: &[u8], image: Option<Vec<u8>>, first: bool) -> Result<(), R::Error> {
-        self.log_within(self.view.core.config.max_undo_bytes, key, image, first)
+        let limits = [self.view.core.config.max_undo_bytes, self.chain.borrow().max_bytes];
+        self.log_within(limits.into_iter().flatten().min(), key, image, first)
     }
 
     fn log_within(&self, limit: Option<u64>, key: &[u8], image: Option<Vec<u8>>, first: bool) -> Result<(), R::Error> {

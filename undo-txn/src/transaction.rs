@@ -27,6 +27,8 @@ pub(crate) struct Chain {
     pub(crate) head: Option<Lsn>,
     pub(crate) bytes: u64,
     pub(crate) needs_purge: bool,
+    /// The transaction's own limit on `bytes`.
+    pub(crate) max_bytes: Option<u64>,
     /// Each savepoint's name, and the head of the chain at it. Oldest first.
     pub(crate) savepoints: Vec<(String, Option<Lsn>)>,
     /// The index knows only a key's oldest image. These keys have a newer one, since the last savepoint.
@@ -132,6 +134,11 @@ impl<R: ResourceManager> Transaction<R> {
         self.lock_timeout = timeout;
     }
 
+    /// Lowers [`crate::Config::max_undo_bytes`] for this transaction. It cannot raise it.
+    pub fn limit_undo_bytes(&mut self, bytes: u64) {
+        self.chain.get_mut().max_bytes = Some(bytes);
+    }
+
     /// Makes a step fail with [`Error::Cancelled`] once `is_cancelled` says so. It is asked before each
     /// [`Transaction::plan`], and every 50 ms while one waits.
     pub fn cancel_when(&mut self, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) {
@@ -148,7 +155,20 @@ impl<R: ResourceManager> Transaction<R> {
     /// it must not change the resource.
     ///
     /// Fails with [`Error::LockTimeout`] or [`Error::Deadlock`] if a key cannot be had.
-    pub fn plan<T>(&mut self, mut plan: impl FnMut(&Plan<R>) -> Result<T, R::Error>) -> Result<T, R::Error> {
+    pub fn plan<T>(&mut self, plan: impl FnMut(&Plan<R>) -> Result<T, R::Error>) -> Result<T, R::Error> {
+        self.try_plan(plan)?.map_err(|holder| {
+            let error = Error::LockTimeout(holder);
+            self.fail(&error);
+            error.into()
+        })
+    }
+
+    /// Like [`Transaction::plan`], but a lock timeout leaves the transaction working. The inner error is then the
+    /// transaction that was in the way.
+    pub fn try_plan<T>(
+        &mut self,
+        mut plan: impl FnMut(&Plan<R>) -> Result<T, R::Error>,
+    ) -> Result<Result<T, Xid>, R::Error> {
         self.guarded(|this| {
             this.keep_bounded()?;
             let (mut deadline, is_cancelled) = (None, this.is_cancelled.clone());
@@ -171,17 +191,23 @@ impl<R: ResourceManager> Transaction<R> {
                 match (result, obstacles.into_inner()) {
                     (Err(_), Obstacles { aborted, .. }) if !aborted.is_empty() => {
                         for (owner, keys) in aborted {
-                            if this.core.is_in_use(owner)? {
-                                std::thread::sleep(patience().next_pause(owner)?.min(IN_USE_RETRY));
-                            } else {
+                            if !this.core.is_in_use(owner)? {
                                 this.core.restore_keys(owner, &keys, &|| !is_cancelled())?;
+                                continue;
+                            }
+                            match patience().next_pause(owner) {
+                                Err(Error::LockTimeout(holder)) => return Ok(Err(holder)),
+                                pause => std::thread::sleep(pause?.min(IN_USE_RETRY)),
                             }
                         }
                     }
                     (Err(_), Obstacles { open: Some(owner), .. }) => {
-                        this.core.wait_for(this.xid, owner, &patience())?
+                        match this.core.wait_for(this.xid, owner, &patience()) {
+                            Err(Error::LockTimeout(holder)) => return Ok(Err(holder)),
+                            waited => waited?,
+                        }
                     }
-                    (result, _) => return result,
+                    (result, _) => return result.map(Ok),
                 }
             }
         })

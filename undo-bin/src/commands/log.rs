@@ -17,7 +17,7 @@ use crate::root::Root;
 const LABEL_WIDTH: usize = 48;
 
 pub(crate) fn log(global: &Global, paths: &[PathBuf], limit: Option<usize>) -> Result<u8> {
-    let root = Root::existing(global)?;
+    let root = Root::for_reading(global)?;
     let work = || {
         let history = root.client()?.history(paths::on_the_wire(&root.path, paths)?, limit)?;
         let mut out = BufWriter::new(io::stdout().lock());

@@ -27,7 +27,7 @@ use crate::root::{self, Root};
 use crate::signals::{self, Program};
 
 pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
-    let existing = || Root::existing(global);
+    let (existing, for_reading) = (|| Root::existing(global), || Root::for_reading(global));
     // `run` and the daemon have their own exit statuses, so they catch signals themselves.
     if !matches!(command, Command::Run(_) | Command::Daemon(_)) {
         signals::catch(Program::Other, global.json)?;
@@ -40,13 +40,13 @@ pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
         Command::Redo(revert) => revert::redo(&existing()?, &revert),
         Command::Forget { entries, .. } => forget::forget(&existing()?, entries),
         Command::Retention(limits) => retention::retention(&Root::open(global)?, &limits),
-        Command::Diff { id, review } => diff::diff(existing()?, &id, &review),
-        Command::Cat { path, state } => cat::cat(&existing()?, &path, &state),
-        Command::Ls { path, state } => ls::ls(&existing()?, &path, &state),
+        Command::Diff { id, review } => diff::diff(for_reading()?, &id, &review),
+        Command::Cat { path, state } => cat::cat(&for_reading()?, &path, &state),
+        Command::Ls { path, state } => ls::ls(&for_reading()?, &path, &state),
         Command::Commit { id } => commit::commit(&existing()?, &id),
         Command::Rollback { id, dry_run: true } => rollback::preview(&existing()?, &id),
         Command::Rollback { id, .. } => rollback::rollback(&existing()?, &id),
-        Command::Status => status::status(&existing()?),
+        Command::Status => status::status(&for_reading()?),
         Command::Recover => recover::recover(global),
         Command::Abandon { xid } => abandon::abandon(&existing()?, xid),
         Command::Detach => detach::detach(&root::locate(global)?, global.json),

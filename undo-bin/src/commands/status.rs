@@ -10,12 +10,12 @@ use serde_json::json;
 use undo_rpc::reply::{Retention, Status};
 
 use crate::exit;
-use crate::output::{count, history_in_words, shown, without_controls};
+use crate::output::{count, history_in_words, origin_of, shown, without_controls};
 use crate::root::Root;
 
 pub(crate) fn status(root: &Root) -> Result<u8> {
     // Without a daemon, nothing undoes in the background. Pending undo is done here, which also shows if it is stuck.
-    let exit_status = if root.store.is_some() { root.finish().status } else { exit::DONE };
+    let exit_status = if root.is_owner() { root.finish().status } else { exit::DONE };
     let status = root.client()?.status()?;
     let history = root.client()?.retention(undo_rpc::Limits::default())?;
     let text = if root.json {
@@ -41,7 +41,11 @@ fn as_text(root: &Root, store: &Path, status: &Status, history: &Retention) -> S
         format!(
             "root      {} ({})",
             shown(root.path.as_os_str().as_bytes()),
-            if root.store.is_some() { "no daemon" } else { "served by a daemon" }
+            match root.store {
+                Some(_) => "no daemon",
+                None if root.is_served_by_a_run() => "no daemon; a run has it open",
+                None => "served by a daemon",
+            }
         ),
         format!("store     {}", shown(store.as_os_str().as_bytes())),
         format!("space     {} of log ({}), {} of index", size(wal.bytes), wal.backend, size(wal.index_bytes)),
@@ -68,6 +72,7 @@ fn as_text(root: &Root, store: &Path, status: &Status, history: &Retention) -> S
             "{phase:<10}transaction {}{name}: {done}{records} ({undo}), holds {held} of log{waits}",
             txn.xid
         ));
+        lines.extend(origin_of(txn).map(|origin| format!("          {origin}")));
         lines.extend(txn.error.iter().map(|error| format!("          failing: {}", without_controls(error, &[]))));
     }
     if phases.iter().all(|(_, all)| all.is_empty()) {

@@ -49,7 +49,11 @@ fn a_deep_file_is_changed_through_a_descriptor() {
     let before = site.bare(LISTING);
     let (status, _, err) = site.sh("find a ../out -name f -execdir sh -c 'chmod 604 /dev/stdin < f' ';'; exit 7");
     assert_eq!((status, site.bare(LISTING)), (7, before), "{err}");
-    assert!(err.ends_with("1 modified\n") && site.bare("find ../out -name f -printf %m") == "604", "{err}");
+    assert!(
+        err.contains("1 modified; 1 path outside the root changed\n")
+            && site.bare("find ../out -name f -printf %m") == "604",
+        "{err}"
+    );
 }
 
 #[test]

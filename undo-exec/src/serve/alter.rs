@@ -58,7 +58,7 @@ impl Request<'_> {
         } else if object.stat.links == 0 {
             return Ok(false);
         }
-        let path = match self.place_of(object)? {
+        let path = match self.place_to_change(object)? {
             Place::Outside => return Ok(false),
             Place::Inside(path) => path,
             Place::Removed => {
@@ -94,9 +94,9 @@ impl Request<'_> {
             Change::Length(_) if object.stat.is_dir() => return Err(Errno::ISDIR.into()),
             Change::Length(_) if object.stat.kind != FileType::RegularFile => return Err(Errno::INVAL.into()),
             Change::Length(_) => Extent::Content,
-            Change::Times(_) => Extent::Time,
+            Change::Times { .. } => Extent::Time,
             Change::Owner(_, gid)
-                if self.is_one_way(&object.stat, gid) && self.place_of(&object)? != Place::Outside =>
+                if self.is_one_way(&object.stat, gid) && self.place_to_change(&object)? != Place::Outside =>
             {
                 return Err(Errno::PERM.into());
             }
@@ -119,7 +119,7 @@ impl Request<'_> {
         };
         match subject {
             Subject::File(_) | Subject::Descriptor(_) if self.caller.is_alone => Ok(Reply::Continue),
-            _ if is_ours => make(self),
+            _ if is_ours => self.confirm_if_interruptible().map_err(Stop::Fail).and_then(|()| make(self)),
             _ => self.pass(&object, &[], make),
         }
     }
@@ -132,7 +132,7 @@ impl Request<'_> {
     }
 
     fn refuse_inside(&mut self, object: &Object) -> Served {
-        match self.place_of(object)? {
+        match self.place_to_change(object)? {
             Place::Outside => self.let_continue(&[]),
             Place::Home => Err(Errno::PERM.into()),
             Place::Inside(_) | Place::Removed => Err(Errno::OPNOTSUPP.into()),
@@ -153,7 +153,9 @@ fn apply(object: &Object, change: &Change) -> rustix::io::Result<()> {
                 ((uid != u32::MAX).then(|| Uid::from_raw(uid)), (gid != u32::MAX).then(|| Gid::from_raw(gid)));
             fs::chownat(&object.fd, c"", uid, gid, AtFlags::EMPTY_PATH)
         }
-        Change::Times(times) => fs::utimensat(CWD, link, times, AtFlags::empty()),
+        &Change::Times { access: last_access, modification: last_modification } => {
+            fs::utimensat(CWD, link, &fs::Timestamps { last_access, last_modification }, AtFlags::empty())
+        }
         Change::SetXattr { name, value, flags } => {
             fs::setxattr(link, &name[..], value, XattrFlags::from_bits_retain(*flags))
         }

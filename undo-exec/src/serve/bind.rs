@@ -23,7 +23,7 @@ impl Request<'_> {
             Err(Stop::Fail(Errno::EXIST)) => return Err(Errno::ADDRINUSE.into()),
             free => free?,
         }
-        let path = self.path_of(&entry)?;
+        let path = self.path_to_fill(&entry, false)?;
         // Another thread can change the working directory, and with it the meaning of a relative path.
         let is_steady = at.path.starts_with(b"/") || self.caller.is_steady() || !self.can_stand_in(&entry.dir)?;
         let socket = if is_steady { None } else { self.borrow(socket) };
@@ -37,7 +37,7 @@ impl Request<'_> {
             Some(bound) => bound.map_or_else(Reply::Fail, |()| DONE),
             None => {
                 let replied = self.listener.reply(self.notification, Reply::Continue);
-                replied.and_then(|()| self.watch.await_past(self.notification)).map_err(Stop::fatal(&path))?;
+                replied.and_then(|_| self.watch.await_past(self.notification)).map_err(Stop::fatal(&path))?;
                 Reply::Sent
             }
         };

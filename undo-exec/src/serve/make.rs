@@ -23,8 +23,9 @@ impl Request<'_> {
             _ => {}
         }
         let entry = Walk::new(self.caller, at).entry()?;
-        self.must_be_free(&entry, matches!(new, New::Dir { .. }))?;
-        let (dir, name, path) = (&entry.dir.fd, &entry.name[..], self.path_of(&entry)?);
+        let is_dir = matches!(new, New::Dir { .. });
+        self.must_be_free(&entry, is_dir)?;
+        let (dir, name, path) = (&entry.dir.fd, &entry.name[..], self.path_to_fill(&entry, is_dir)?);
         let path = path.as_deref();
         let make = |this: &mut Self| {
             match *new {
@@ -88,8 +89,8 @@ impl Request<'_> {
         Ok(())
     }
 
-    /// Has `fill` make something at `entry`, as the caller, with the mode that it is given. `path` is `None` outside
-    /// the root, and `target` is a symlink's.
+    /// Has `fill` make something at `entry`, as the caller, with the mode that it is given. `path` is `None` if the
+    /// change passes through, and `target` is a symlink's.
     pub(super) fn create<T>(
         &mut self,
         entry: &Entry,

@@ -6,16 +6,19 @@
 //! the calls that are.
 
 mod alter;
+mod arrive;
 mod bind;
 mod make;
 mod names;
 mod open;
 mod pass;
+mod scope;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use rustix::io::Errno;
 use undo_fs::external::{self, Failure};
 use undo_fs::{Op, Timestamp};
@@ -24,14 +27,20 @@ use crate::affinity::Affinity;
 use crate::call::{Call, Subject};
 use crate::caller::Caller;
 use crate::credentials::Proc;
+use crate::edge::{Crossings, Edge, Surroundings};
+use crate::exclusions::Exclusions;
 use crate::in_flight::{InFlight, Watch};
-use crate::resolve::{Entry, Last, Walk};
-use crate::root::{Place, Root};
-use crate::stat::Object;
+use crate::notice::Audience;
+use crate::policy::Policy;
+use crate::repeats::{Answer, Repeats};
+use crate::resolve::{Last, Walk};
+use crate::root::Root;
+use crate::stat::{Object, Stat};
 use crate::sys::{Listener, Notification, Reply};
 use crate::table::Syscall;
-use crate::{Error, Transaction};
+use crate::{Error, Notice, Process, Transaction};
 use alter::Saved;
+use scope::Scope;
 
 /// How often a call starts again because other transactions keep changing what its path leads to.
 const MAX_TRIES: usize = 16;
@@ -41,12 +50,24 @@ enum Stop {
     Fail(Errno),
     /// While it waited for a lock or for another call, its path came to lead elsewhere.
     Again,
+    /// It has waited too long for another transaction's lock.
+    TimedOut(io::Error),
     Fatal(io::Error),
 }
 
 impl From<Errno> for Stop {
     fn from(errno: Errno) -> Stop {
         Stop::Fail(errno)
+    }
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Stop {
+        match failure {
+            Failure::Refused(errno) => Stop::Fail(Errno::from_raw_os_error(errno)),
+            Failure::TimedOut(error) => Stop::TimedOut(error),
+            Failure::Fatal(error) => Stop::Fatal(error),
+        }
     }
 }
 
@@ -74,7 +95,13 @@ pub(crate) struct Server<'a> {
     in_flight: InFlight,
     /// Whether some process has taken on Landlock rules, which would not bind the supervisor.
     is_confined: bool,
-    has_warned: bool,
+    scope: Scope,
+    repeats: Repeats,
+    audience: Audience,
+    /// The names of the processes whose memory could not be read.
+    unreadable: HashSet<String>,
+    /// The first lock timeout. The supervising thread reads it while a call is being served.
+    timeout: Arc<OnceLock<String>>,
 }
 
 /// One call, and all that serving it takes.
@@ -85,18 +112,47 @@ struct Request<'a> {
     affinity: &'a mut Affinity,
     in_flight: &'a mut InFlight,
     is_confined: &'a mut bool,
+    scope: &'a mut Scope,
     watch: Watch<'a>,
     caller: &'a Caller<'a>,
     listener: &'a Listener,
     notification: &'a Notification,
+    /// What an `open` has come to, on a kernel where the caller may not hear of it.
+    opened: Option<Answer>,
 }
 
 impl<'a> Server<'a> {
-    pub(crate) fn new(txn: &'a mut dyn Transaction) -> io::Result<Self> {
-        let proc = Proc::new()?;
-        let root = Root::open(&proc, txn.root())?;
-        let (saved, affinity, in_flight) = Default::default();
-        Ok(Server { txn, proc, root, saved, affinity, in_flight, is_confined: false, has_warned: false })
+    pub(crate) fn new(txn: &'a mut dyn Transaction, policy: &Policy, around: Surroundings) -> Result<Self, Error> {
+        let proc = Proc::new().map_err(Error::Supervisor)?;
+        let root = Root::open(&proc, txn.root()).map_err(Error::Supervisor)?;
+        let exclusions = Exclusions::load(root.path(), &policy.excluded).map_err(Error::Exclusions)?;
+        Ok(Server {
+            scope: Scope { exclusions, outputs: Vec::new(), edge: Edge::new(root.path(), policy.outside, around) },
+            txn,
+            proc,
+            root,
+            saved: HashMap::default(),
+            affinity: Affinity::default(),
+            in_flight: InFlight::default(),
+            is_confined: false,
+            repeats: Repeats::default(),
+            audience: policy.audience.clone(),
+            unreadable: HashSet::default(),
+            timeout: Arc::default(),
+        })
+    }
+
+    /// Keeps the contents and attributes of these files out of the transaction.
+    pub(crate) fn leave_alone(&mut self, files: Vec<Stat>) {
+        self.scope.outputs = files;
+    }
+
+    pub(crate) fn timeout(&self) -> Arc<OnceLock<String>> {
+        self.timeout.clone()
+    }
+
+    pub(crate) fn into_crossings(self) -> Crossings {
+        self.scope.edge.crossings
     }
 
     pub(crate) fn root(&self) -> &Root {
@@ -105,6 +161,7 @@ impl<'a> Server<'a> {
 
     pub(crate) fn heartbeat(&mut self) -> Result<(), Error> {
         self.root.ancestry.get_mut().doubt();
+        self.repeats.forget_ended(&self.proc);
         self.txn.heartbeat().map_err(Error::Transaction)
     }
 
@@ -121,29 +178,70 @@ impl<'a> Server<'a> {
         waiting: &[Notification],
     ) -> Result<(), Error> {
         let syscall = Syscall::from_number(notification.number).ok_or(Errno::NOSYS);
-        let Server { txn, proc, root, saved, affinity, in_flight, is_confined, .. } = self;
+        let Server { txn, proc, root, saved, affinity, in_flight, is_confined, scope, .. } = self;
         let caller = &Caller::new(proc, notification.thread);
         affinity.note_call(caller.thread);
         in_flight.note_call(caller.thread);
         let (txn, watch) = (&mut **txn, Watch { proc, waiting });
-        let mut request =
-            Request { txn, root, saved, affinity, in_flight, is_confined, watch, caller, listener, notification };
+        let mut request = Request {
+            txn,
+            root,
+            saved,
+            affinity,
+            in_flight,
+            is_confined,
+            scope,
+            watch,
+            caller,
+            listener,
+            notification,
+            opened: None,
+        };
         let call = syscall.and_then(|syscall| request.decode(syscall));
-        if matches!(call, Err(Errno::PERM)) && !std::mem::replace(&mut self.has_warned, true) {
-            tracing::warn!(pid = caller.thread, "a process whose memory cannot be read may change no file");
-        }
-        let served = call.map_err(Stop::Fail).and_then(|call| {
-            let mut tries = std::iter::repeat_with(|| request.answer(&call)).take(MAX_TRIES);
-            tries.find(|served| !matches!(served, Err(Stop::Again))).unwrap_or(Err(Stop::Again))
+        // The arguments are the call's own only if its thread has not gone on meanwhile.
+        let call = request.confirm_if_interruptible().and(call);
+        let served = call.as_ref().map_err(|&errno| Stop::Fail(errno)).and_then(|call| {
+            let repeated = self.repeats.take(caller.thread, call).and_then(|answer| request.repeat(answer));
+            let mut tries = std::iter::repeat_with(|| request.answer(call)).take(MAX_TRIES);
+            repeated.or_else(|| tries.find(|served| !matches!(served, Err(Stop::Again)))).unwrap_or(Err(Stop::Again))
         });
-        let reply = match served {
+        let opened = request.opened;
+        if call == Err(Errno::PERM) {
+            self.note_unreadable(notification.thread);
+        }
+        let reply = self.reply_for(served)?;
+        let is_heard = listener.reply(notification, reply).map_err(Error::supervisor)?;
+        let answer = opened.or(matches!(reply, Reply::Return(0)).then_some(Answer::Done));
+        if !is_heard
+            && listener.is_interruptible()
+            && let (Ok(call), Some(answer)) = (call, answer)
+        {
+            self.repeats.keep(notification.thread, call, answer);
+        }
+        Ok(())
+    }
+
+    fn reply_for(&self, served: Served) -> Result<Reply, Error> {
+        match served {
             _ if self.proc.is_stuck() => Err(Error::Supervisor(io::Error::other("its credentials are lost"))),
             Ok(reply) => Ok(reply),
             Err(Stop::Fail(errno)) => Ok(Reply::Fail(errno)),
             Err(Stop::Again) => Ok(Reply::Fail(Errno::STALE)),
+            Err(Stop::TimedOut(cause)) => {
+                if self.timeout.set(cause.to_string()).is_ok() {
+                    self.audience.tell(Notice::LockTimeout(cause.to_string()));
+                }
+                Ok(Reply::Fail(Errno::BUSY))
+            }
             Err(Stop::Fatal(cause)) => Err(Error::Transaction(cause)),
-        }?;
-        listener.reply(notification, reply).map_err(Error::supervisor)
+        }
+    }
+
+    fn note_unreadable(&mut self, thread: u32) {
+        let process = Process::of(self.proc.status(thread).map_or(thread, |status| status.process));
+        if self.unreadable.insert(process.name.clone()) {
+            self.audience.tell(Notice::Unreadable(process));
+        }
     }
 }
 
@@ -159,8 +257,10 @@ impl Request<'_> {
     }
 
     fn answer(&mut self, call: &Call) -> Served {
+        self.caller.symlinks.borrow_mut().clear();
         let served = match call {
             Call::Open(open) => self.open(open),
+            Call::UnknownOpen(open, errno) => self.open_unknown(open, *errno),
             Call::Make(at, new) => self.make(at, new),
             Call::Bind(socket, at) => self.bind(*socket, at),
             Call::Link(from, to) => self.link(from, to),
@@ -184,10 +284,24 @@ impl Request<'_> {
     /// Has the store do something for a caller that is still waiting.
     fn ask(&mut self, request: external::Request) -> Served<()> {
         self.listener.confirm(self.notification)?;
-        self.txn.request(&request).map_err(|failure| match failure {
-            Failure::Refused(errno) => Stop::Fail(Errno::from_raw_os_error(errno)),
-            Failure::Fatal(error) => Stop::Fatal(error),
-        })
+        Ok(self.txn.request(&request)?)
+    }
+
+    /// Where only death ends a caller's wait, what it has asked for is still what it wants.
+    fn confirm_if_interruptible(&self) -> Result<(), Errno> {
+        if self.listener.is_interruptible() { self.listener.confirm(self.notification) } else { Ok(()) }
+    }
+
+    /// Gives an answer that the caller has missed. `None` if it no longer holds.
+    fn repeat(&mut self, answer: Answer) -> Option<Served> {
+        match answer {
+            Answer::Done => Some(Ok(DONE)),
+            Answer::Opened { file, closes_on_exec } => Some(self.hand_over(file, closes_on_exec)),
+            Answer::Given { fd, file } => self.caller.stat(fd).is_ok_and(|now| now.is(&file)).then(|| {
+                self.opened = Some(Answer::Given { fd, file });
+                Ok(Reply::Return(fd.into()))
+            }),
+        }
     }
 
     fn apply(&mut self, op: Op) -> Served<()> {
@@ -201,20 +315,5 @@ impl Request<'_> {
                 Walk::new(self.caller, at).find(Last { follows: *follows, creates: false })?.existing()
             }
         }?)
-    }
-
-    fn place_of(&self, object: &Object) -> Served<Place> {
-        Ok(self.root.place_of(self.caller.proc, object)?)
-    }
-
-    /// The path in the root of a name that is to be filled or emptied, or `None` if it is outside.
-    fn path_of(&self, entry: &Entry) -> Served<Option<PathBuf>> {
-        match self.root.place_in(self.caller.proc, &entry.dir, &entry.name)? {
-            Place::Outside => Ok(None),
-            Place::Inside(_) if entry.dir.stat.links == 0 => Err(Errno::NOENT.into()),
-            Place::Inside(path) => Ok(Some(path)),
-            Place::Removed => Err(Errno::NOENT.into()),
-            Place::Home => Err(Errno::PERM.into()),
-        }
     }
 }

@@ -6,6 +6,7 @@ use rustix::fs::{self, Access, AtFlags, CWD, FileType, RenameFlags};
 use rustix::io::{Errno, Result};
 use undo_fs::{Op, RenameFlag};
 
+use super::scope::Site;
 use super::{DONE, Request, Served};
 use crate::call::{At, Subject};
 use crate::credentials::link_to;
@@ -54,8 +55,14 @@ impl Request<'_> {
             // It fails, and the kernel knows how.
             return make(self);
         }
-        let Some(path) = self.path_of(&entry)? else {
-            if is_rmdir && let Ok(Some(victim)) = self.occupant(&entry) {
+        let site = self.site_of(&entry, is_rmdir)?;
+        let Site::Covered(path) = site else {
+            // `rm -f` of what is not there changes nothing, and must not be refused.
+            if let Ok(Some(victim)) = self.occupant(&entry) {
+                self.leave_root(&entry, &site, Some(&victim))?;
+                if !is_rmdir && !victim.is_dir() && victim.links == 1 {
+                    self.scope.edge.made.forget(&victim);
+                }
                 self.root.ancestry.borrow_mut().removed(&victim);
             }
             return self.pass(&entry.dir, &[&entry.name], make);
@@ -83,24 +90,30 @@ impl Request<'_> {
         } else if from.dir.stat.mount != to.dir.stat.mount {
             return Err(Errno::XDEV.into());
         }
-        let paths = (self.path_of(&from)?, self.path_of(&to)?);
+        // An exchange passes through only if each name is excluded for both objects. A pattern that matches a file's
+        // name matches a directory's too.
+        let are_dirs = [moved, replaced].iter().flatten().all(Stat::is_dir);
+        let sites = (self.site_of(&from, are_dirs)?, self.site_of(&to, are_dirs)?);
         let moved = moved.ok_or(Errno::NOENT)?;
         let swapped = replaced.filter(|_| flag == Some(RenameFlag::Exchange));
         // A directory that moves gives `..` another meaning.
         let moves_dir = moved.is_dir() || swapped.is_some_and(|swapped| swapped.is_dir());
         let changes = &[&from.name[..], &to.name, b".."][..if moves_dir { 3 } else { 2 }];
-        if let Some(replaced) = replaced.filter(|_| flag != Some(RenameFlag::NoReplace) && paths.1.is_none()) {
-            self.root.ancestry.borrow_mut().removed(&replaced);
-        }
-        let (from_path, to_path) = match paths {
-            (Some(from), Some(to)) => (from, to),
-            // Recovery looks for the store where it was.
-            (None, None) if [moved].iter().chain(&swapped).any(|dir| self.root.lies_in(dir)) => {
-                return Err(Errno::BUSY.into());
+        let (from_path, to_path) = match sites {
+            (Site::Covered(from), Site::Covered(to) | Site::Excluded(to))
+            | (Site::Excluded(from), Site::Covered(to)) => (from, to),
+            (Site::Covered(_), Site::Outside) => return Err(Errno::XDEV.into()),
+            (Site::Outside, Site::Covered(path)) => {
+                return self.move_in(&from, &to, path, flag.ok_or(Errno::INVAL)?, changes);
             }
-            (None, None) if flag.is_none() => return self.let_continue(changes),
-            (None, None) => return self.pass(&from.dir, changes, make),
-            _ => return Err(Errno::XDEV.into()),
+            // Recovery looks for the store where it was.
+            _ if [moved].iter().chain(&swapped).any(|dir| self.root.lies_in(dir)) => return Err(Errno::BUSY.into()),
+            (from_site, to_site) => {
+                self.leave_root(&from, &from_site, Some(&moved))?;
+                self.leave_root(&to, &to_site, replaced.as_ref())?;
+                [Some(moved), replaced].iter().flatten().for_each(|it| self.root.ancestry.borrow_mut().removed(it));
+                return if flag.is_none() { self.let_continue(changes) } else { self.pass(&from.dir, changes, make) };
+            }
         };
         let flag = flag.ok_or(Errno::INVAL)?;
         let changes_nothing = match replaced {
@@ -127,7 +140,9 @@ impl Request<'_> {
             }
         }
         self.before_changing(changes)?;
-        self.apply(Op::Rename { from: as_given(from_path, &from), to: as_given(to_path, &to), flag })?;
+        self.apply(Op::Rename { from: as_given(from_path.clone(), &from), to: as_given(to_path.clone(), &to), flag })?;
+        let moves = [(&*from_path, &*to_path), (&*to_path, &*from_path)];
+        self.scope.exclusions.note_moves(&moves[..if swapped.is_some() { 2 } else { 1 }]);
         let mut ancestry = self.root.ancestry.borrow_mut();
         match (swapped, replaced) {
             (Some(swapped), _) => ancestry.arrived(&from.dir.stat, &from.name, &swapped),
@@ -141,25 +156,39 @@ impl Request<'_> {
     pub(super) fn link(&mut self, from: &Subject, to: &At) -> Served {
         let (object, entry) = (self.find(from)?, Walk::new(self.caller, to).entry()?);
         self.must_be_free(&entry, false)?;
-        let (place, to) = (self.place_of(&object)?, self.path_of(&entry)?);
-        let is_unnamed = object.stat.links == 0;
+        let (place, site) = (self.place_of(&object)?, self.site_of(&entry, false)?);
+        let (is_unnamed, is_made) = (object.stat.links == 0, self.saved(&object.stat).is_made);
+        let is_covered = is_made
+            || matches!(&place, Place::Inside(path) if !self.scope.exclusions.cover(path, object.stat.is_dir()));
+        if let (Place::Outside, Some(source)) = (&place, &object.found_at) {
+            self.scope.edge.made.settle(source, Some(&object.stat));
+        }
         let link = || fs::linkat(CWD, link_to(&object.fd), &entry.dir.fd, &entry.name[..], AtFlags::SYMLINK_FOLLOW);
-        let (from, to) = match (place, to) {
+        let (from, to) = match (place, site) {
             (Place::Home, _) => return Err(Errno::PERM.into()),
             (Place::Removed, _) => return Err(Errno::NOENT.into()),
-            (place, None) if place == Place::Outside && !self.saved(&object.stat).is_made || is_unnamed => {
+            (_, site @ (Site::Outside | Site::Excluded(_))) if !is_covered || is_unnamed => {
+                self.leave_root(&entry, &site, None)?;
+                if is_unnamed && site == Site::Outside {
+                    self.scope.edge.made.expect(&entry);
+                }
                 return self.pass(&entry.dir, &[&entry.name], |this| Ok(this.caller.act(link).map(|()| DONE)?));
             }
-            (Place::Inside(from), Some(to)) if self.root.holds(&from, &object.stat) => (from, to),
+            (_, Site::Outside) => return Err(Errno::XDEV.into()),
+            (Place::Inside(from), Site::Covered(to) | Site::Excluded(to)) if self.root.holds(&from, &object.stat) => {
+                (from, to)
+            }
             // An `O_TMPFILE` has no past to keep, and its descriptor shows no path even once it has one.
-            (_, Some(to)) if is_unnamed || self.saved(&object.stat).is_made => {
+            (_, Site::Covered(to) | Site::Excluded(to)) if is_unnamed || is_made => {
                 return self.create(&entry, Some(&to), 0, None, |_| link()).map(|()| DONE);
             }
+            (Place::Outside, Site::Covered(to)) => return self.link_in(&object, &entry, to),
             _ => return Err(Errno::XDEV.into()),
         };
         self.may_link(&object)?;
         self.may_change(&entry, None)?;
-        self.apply(Op::Link { from, to })?;
+        self.apply(Op::Link { from: from.clone(), to: to.clone() })?;
+        self.scope.exclusions.note_moves(&[(&from, &to)]);
         Ok(DONE)
     }
 
@@ -168,7 +197,7 @@ impl Request<'_> {
     }
 
     /// The kernel's `may_create` and `may_delete`.
-    fn may_change(&self, entry: &Entry, victim: Option<&Stat>) -> Result<()> {
+    pub(super) fn may_change(&self, entry: &Entry, victim: Option<&Stat>) -> Result<()> {
         self.may_access(&entry.dir, b".", Access::WRITE_OK | Access::EXEC_OK)?;
         let (who, dir) = (self.caller.credentials()?, &entry.dir.stat);
         let is_guarded = |victim| dir.mode & STICKY != 0 && who.uid != dir.uid && !who.owns(victim);

@@ -11,25 +11,44 @@ use undo_fs::external::Extent;
 use super::{Request, Served, Stop};
 use crate::call::Open;
 use crate::credentials::link_to;
+use crate::repeats::Answer;
 use crate::resolve::{Entry, Found, Last, STICKY, Walk};
 use crate::root::Place;
-use crate::stat::Object;
+use crate::stat::{Object, Stat};
 use crate::sys::Reply;
 
 /// The major number of `/dev/null`, `/dev/zero` and their like, which are the same to whoever opens them.
 const MEMORY_DEVICES: u32 = 1;
 
 impl Request<'_> {
-    pub(super) fn open(&mut self, open: &Open) -> Served {
+    fn find_to_open(&self, open: &Open) -> Served<Found> {
         let (creates, must_be_new) =
             (open.flags.contains(OFlags::CREATE), open.flags.contains(OFlags::CREATE | OFlags::EXCL));
         let follows = !must_be_new && !open.flags.contains(OFlags::NOFOLLOW);
         match Walk::new(self.caller, &open.at).restricted(open.resolve, follows)?.find(Last { follows, creates })? {
             Found::Object(_) if must_be_new => Err(Errno::EXIST.into()),
-            Found::Object(object) => self.open_existing(&object, open.flags),
-            Found::Nothing(entry) if creates => self.open_new(&entry, open),
-            Found::Nothing(_) => Err(Errno::NOENT.into()),
+            Found::Nothing(_) if !creates => Err(Errno::NOENT.into()),
+            found => Ok(found),
         }
+    }
+
+    pub(super) fn open(&mut self, open: &Open) -> Served {
+        match self.find_to_open(open)? {
+            Found::Object(object) => self.open_existing(&object, open.flags),
+            Found::Nothing(entry) => self.open_new(&entry, open),
+        }
+    }
+
+    /// Only the kernel knows what such a call does, so the transaction cannot cover it.
+    pub(super) fn open_unknown(&mut self, open: &Open, refusal: Errno) -> Served {
+        let passes = match self.find_to_open(open)? {
+            Found::Object(file) if file.stat.kind == FileType::RegularFile => {
+                self.place_to_change(&file)? == Place::Outside
+            }
+            Found::Object(object) => self.place_of(&object)? == Place::Outside,
+            Found::Nothing(entry) => self.path_to_fill(&entry, false)?.is_none(),
+        };
+        if passes { self.let_continue(&[]) } else { Err(refusal.into()) }
     }
 
     fn open_existing(&mut self, object: &Object, flags: OFlags) -> Served {
@@ -66,6 +85,7 @@ impl Request<'_> {
     }
 
     fn reopen(&mut self, object: &Object, flags: OFlags) -> Served {
+        self.confirm_if_interruptible()?;
         let own_flags = flags.difference(OFlags::EXCL | OFlags::NOFOLLOW | OFlags::CREATE) | OFlags::CLOEXEC;
         match self.caller.act(|| fs::open(link_to(&object.fd), own_flags | OFlags::NONBLOCK, Mode::empty())) {
             // The supervisor cannot wait for a lease's holder or a FIFO's reader, since it may have to serve them first.
@@ -74,26 +94,26 @@ impl Request<'_> {
             opened => {
                 let file = opened?;
                 fs::fcntl_setfl(&file, flags)?;
-                self.hand_over(file, flags)
+                self.hand_over(file, flags.contains(OFlags::CLOEXEC))
             }
         }
     }
 
     fn open_new(&mut self, entry: &Entry, open: &Open) -> Served {
-        match self.path_of(entry)? {
+        match self.path_to_fill(entry, false)? {
             Some(path) => self.create_file(entry, Some(&path), open),
             None => self.pass(&entry.dir, &[], |this| this.create_file(entry, None, open)),
         }
     }
 
-    /// `path` is `None` outside the root.
+    /// `path` is `None` if the change passes through.
     fn create_file(&mut self, entry: &Entry, path: Option<&Path>, open: &Open) -> Served {
         let (dir, name, flags) = (&entry.dir.fd, &entry.name[..], open.flags | OFlags::EXCL | OFlags::CLOEXEC);
         let file = match self.create(entry, path, open.mode, None, |mode| fs::openat(dir, name, flags, mode)) {
             Err(Stop::Fail(Errno::EXIST)) => return Err(Stop::Again),
             created => created?,
         };
-        let handed = self.hand_over(file, open.flags);
+        let handed = self.hand_over(file, open.flags.contains(OFlags::CLOEXEC));
         // The kernel would have found that out before it made the file.
         if let Err(Stop::Fail(Errno::MFILE)) = handed {
             match path {
@@ -104,8 +124,20 @@ impl Request<'_> {
         handed
     }
 
-    fn hand_over(&mut self, file: OwnedFd, flags: OFlags) -> Served {
-        let give = || self.listener.give(self.notification, file, flags.contains(OFlags::CLOEXEC));
-        Ok(Reply::Return(if self.caller.is_alone { self.affinity.together(give) } else { give() }?))
+    pub(super) fn hand_over(&mut self, file: OwnedFd, closes_on_exec: bool) -> Served {
+        let give = || self.listener.give(self.notification, &file, closes_on_exec);
+        let given = if self.caller.is_alone { self.affinity.together(give) } else { give() };
+        if self.listener.is_interruptible() {
+            let stat = Stat::of(&file)?;
+            self.opened = match given {
+                Ok(fd) => Some(Answer::Given { fd: fd as i32, file: stat }),
+                // A FIFO that stayed open here would keep its reader waiting, and opening one twice does no harm.
+                Err(Errno::NOENT | Errno::SRCH) if stat.kind == FileType::RegularFile => {
+                    Some(Answer::Opened { file, closes_on_exec })
+                }
+                Err(_) => None,
+            };
+        }
+        Ok(Reply::Return(given?))
     }
 }

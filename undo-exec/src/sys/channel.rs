@@ -10,16 +10,28 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Message {
-    /// From the command, before `exec`: the filter is installed, and its listener comes with this.
-    Protected,
+    /// From the command, before `exec`: its standard output or error is the regular file that comes with this.
+    Output,
+    /// From the command, before `exec`: on this kernel, a signal can take back a call that has been received.
+    Interruptible,
+    /// From the command, before `exec`: it has this pid, the filter is installed, and its listener comes with this.
+    Protected(i32),
     /// From the command, in place of `exec`: the filter was refused with this `errno`.
     Unprotected(i32),
     /// From the keeper: the command has ended with this wait status.
     Ended(i32),
+    /// From the keeper: this signal has stopped the command.
+    Stopped(i32),
     /// From the keeper: no descendant is left.
     AllGone,
     /// To the keeper: send the command this signal.
     Signal(i32),
+    /// To the keeper: the supervisor is about to stop itself. Continue it whenever the command is not stopped.
+    Suspending,
+    /// To the keeper: the supervisor runs again.
+    Resumed,
+    /// To the keeper: the transaction is over. Let every call continue, on the listener that comes with this.
+    Release,
     /// To the keeper: kill every descendant. The socket's closing says the same.
     KillAll,
 }
@@ -30,12 +42,18 @@ pub(super) fn pair() -> Result<(OwnedFd, OwnedFd)> {
 
 pub(super) fn send(socket: BorrowedFd, message: Message, fd: Option<BorrowedFd>) -> Result<()> {
     let (tag, value) = match message {
-        Message::Protected => (0, 0),
+        Message::Protected(pid) => (0, pid),
         Message::Unprotected(errno) => (1, errno),
         Message::Ended(status) => (2, status),
         Message::AllGone => (3, 0),
         Message::Signal(signal) => (4, signal),
-        Message::KillAll => (5, 0),
+        Message::Output => (5, 0),
+        Message::Stopped(signal) => (6, signal),
+        Message::Suspending => (7, 0),
+        Message::Resumed => (8, 0),
+        Message::Release => (9, 0),
+        Message::Interruptible => (10, 0),
+        Message::KillAll => (11, 0),
     };
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -62,11 +80,17 @@ pub(super) fn receive(socket: BorrowedFd, flags: RecvFlags) -> Result<Option<(Me
     let value = i32::from_ne_bytes(value);
     let message = match tag {
         _ if len == 0 => return Ok(None),
-        0 => Message::Protected,
+        0 => Message::Protected(value),
         1 => Message::Unprotected(value),
         2 => Message::Ended(value),
         3 => Message::AllGone,
         4 => Message::Signal(value),
+        5 => Message::Output,
+        6 => Message::Stopped(value),
+        7 => Message::Suspending,
+        8 => Message::Resumed,
+        9 => Message::Release,
+        10 => Message::Interruptible,
         _ => Message::KillAll,
     };
     let fd = control.drain().find_map(|part| match part {

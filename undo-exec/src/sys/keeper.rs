@@ -4,6 +4,9 @@
 //! lock or the daemon's connection, and as a subreaper it is the parent of every orphan. When the supervisor's
 //! socket closes it kills them all, and only then exits.
 //!
+//! A filter cannot be removed, and without a listener its calls fail. So if the supervisor releases the processes
+//! that are left, the keeper gives up all that it holds, and lets each of their calls continue until the last has ended.
+//!
 //! It is a fork of a process with threads, so nothing here may allocate, lock or panic.
 
 use std::ffi::CStr;
@@ -17,10 +20,12 @@ use rustix::net::RecvFlags;
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use super::channel::{self, Message};
-use super::check;
+use super::{Listener, Reply, check};
 
 /// How long to wait before looking for children again: gaining an orphan raises no signal.
 const RESCAN: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
+
+pub(super) const NAME: &CStr = c"undo-keeper";
 
 /// The signal state that the command is to start with.
 pub(super) struct Inherited {
@@ -58,14 +63,21 @@ impl Inherited {
 /// `held` is sorted, and includes `socket`.
 pub(super) fn keep(command: i32, socket: BorrowedFd, signals: OwnedFd, held: &[RawFd]) -> ! {
     // Out of reach of what kills the supervisor's group, or every process of its name.
-    let detached = process::setpgid(None, None).and(rustix::thread::set_name(c"undo-keeper"));
+    let detached = process::setpgid(None, None).and(rustix::thread::set_name(NAME));
     let closed = close_all_but(held, signals.as_raw_fd());
-    let mut state = State { command: Pid::from_raw(command), socket, is_killing: detached.and(closed).is_err() };
+    let mut state = State {
+        command: Pid::from_raw(command),
+        is_command_stopped: false,
+        suspended: None,
+        socket,
+        is_killing: detached.and(closed).is_err(),
+    };
     // The keeper has nobody to tell of an error, and must not leave while a descendant lives. So it kills them.
     loop {
         match state.step(&signals) {
-            Ok(true) => break,
-            Ok(false) => {}
+            Ok(Step::Again) => {}
+            Ok(Step::AllGone) => break,
+            Ok(Step::Release(listener)) => respond(listener, &signals),
             Err(_) => {
                 state.is_killing = true;
                 let _perhaps_early = rustix::thread::nanosleep(&RESCAN);
@@ -80,35 +92,42 @@ pub(super) fn keep(command: i32, socket: BorrowedFd, signals: OwnedFd, held: &[R
 struct State<'a> {
     /// Until it is reaped, after which its number may be another's.
     command: Option<Pid>,
+    is_command_stopped: bool,
+    /// The supervisor, while it has stopped itself.
+    suspended: Option<Pid>,
     socket: BorrowedFd<'a>,
     is_killing: bool,
 }
 
+enum Step {
+    Again,
+    AllGone,
+    Release(OwnedFd),
+}
+
+const ANY_CHILD: WaitOptions = WaitOptions::NOHANG.union(WaitOptions::from_bits_retain(libc::__WALL as u32));
+
 impl State<'_> {
-    /// Returns whether no descendant is left.
-    fn step(&mut self, signals: &OwnedFd) -> Result<bool> {
-        loop {
-            match process::wait(WaitOptions::NOHANG | WaitOptions::from_bits_retain(libc::__WALL as u32)) {
-                Ok(Some((pid, status))) if Some(pid) == self.command => {
-                    self.command = None;
-                    channel::send(self.socket, Message::Ended(status.as_raw()), None)?;
-                }
-                Ok(Some(_)) => {}
-                Ok(None) => break,
-                Err(Errno::CHILD) => return Ok(true),
-                Err(errno) => return Err(errno),
-            }
+    fn step(&mut self, signals: &OwnedFd) -> Result<Step> {
+        let has_children = self.reap()?;
+        // Another program may continue or kill just the command. The supervisor may not have stopped quite yet, so the
+        // signal is repeated until it answers.
+        let to_wake = self.suspended.filter(|&pid| !self.is_command_stopped && process::getppid() == Some(pid));
+        if let Some(supervisor) = to_wake {
+            process::kill_process(supervisor, Signal::CONT)?;
+        } else if !has_children {
+            return Ok(Step::AllGone);
         }
         let mut fds = [PollFd::new(signals, PollFlags::IN), PollFd::new(&self.socket, PollFlags::IN)];
         if self.is_killing {
             kill_children()?;
             poll(&mut fds[..1], Some(&RESCAN))?;
         } else {
-            poll(&mut fds, None)?;
+            poll(&mut fds, to_wake.and(Some(&RESCAN)))?;
         }
         let [has_signal, has_message] = fds.map(|fd| !fd.revents().is_empty());
         if has_signal {
-            rustix::io::read(signals, &mut [0; size_of::<libc::signalfd_siginfo>()])?;
+            take_signal(signals)?;
         }
         if has_message {
             match channel::receive(self.socket, RecvFlags::empty())? {
@@ -116,10 +135,64 @@ impl State<'_> {
                     let signal = Signal::from_named_raw(signal).ok_or(Errno::INVAL)?;
                     self.command.map_or(Ok(()), |command| process::kill_process(command, signal))?;
                 }
+                Some((Message::Suspending, _)) => self.suspended = process::getppid(),
+                Some((Message::Resumed, _)) => self.suspended = None,
+                Some((Message::Release, Some(listener))) => return Ok(Step::Release(listener)),
                 _ => self.is_killing = true,
             }
         }
-        Ok(false)
+        // The socket is no longer read, so no answer would come.
+        self.suspended.take_if(|_| self.is_killing);
+        Ok(Step::Again)
+    }
+
+    /// Tells the supervisor what has become of the command. Returns whether any child is left.
+    fn reap(&mut self) -> Result<bool> {
+        loop {
+            match process::wait(ANY_CHILD | WaitOptions::UNTRACED | WaitOptions::CONTINUED) {
+                Ok(Some((pid, status))) if Some(pid) == self.command => {
+                    self.is_command_stopped = status.stopped();
+                    if let Some(signal) = status.stopping_signal() {
+                        channel::send(self.socket, Message::Stopped(signal), None)?;
+                    } else if !status.continued() {
+                        self.command = None;
+                        channel::send(self.socket, Message::Ended(status.as_raw()), None)?;
+                    }
+                }
+                Ok(Some(_)) => {}
+                Ok(None) => return Ok(true),
+                Err(Errno::CHILD) => return Ok(false),
+                Err(errno) => return Err(errno),
+            }
+        }
+    }
+}
+
+fn take_signal(signals: &OwnedFd) -> Result<()> {
+    rustix::io::read(signals, &mut [0; size_of::<libc::signalfd_siginfo>()]).map(drop)
+}
+
+/// Lets every call continue, until no descendant is left.
+fn respond(listener: OwnedFd, signals: &OwnedFd) -> ! {
+    // These fail only for bad arguments. The supervisor waits for the socket to close.
+    let _holds_nothing = process::chdir(c"/").and(close_all_but(&[listener.as_raw_fd()], signals.as_raw_fd()));
+    let listener = Listener::plain(listener);
+    let step = || {
+        while process::wait(ANY_CHILD)?.is_some() {}
+        let mut fds = [PollFd::new(signals, PollFlags::IN), PollFd::new(&listener, PollFlags::IN)];
+        poll(&mut fds, None)?;
+        if !fds[0].revents().is_empty() {
+            take_signal(signals)?;
+        }
+        listener.try_receive()?.map_or(Ok(()), |call| listener.reply(&call, Reply::Continue).map(drop))
+    };
+    loop {
+        match step() {
+            Ok(()) => {}
+            // SAFETY: it runs none of the supervisor's exit handlers.
+            Err(Errno::CHILD) => unsafe { libc::_exit(0) },
+            Err(_) => _ = rustix::thread::nanosleep(&RESCAN),
+        }
     }
 }
 

@@ -1,8 +1,8 @@
 //! The supervisor's end of the filter: see seccomp_unotify(2).
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result, retry_on_intr};
 
 use super::check;
@@ -34,6 +34,16 @@ pub(crate) enum Reply {
 pub(crate) struct Listener {
     fd: OwnedFd,
     must_poll: bool,
+    /// Whether a signal can take a call back after it has been received, as it can before Linux 5.19.
+    is_interruptible: bool,
+    /// Readable once [`Listener::pause`] has been called.
+    pause: Option<OwnedFd>,
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
 }
 
 /// Before Linux 6.11, a wait in `SECCOMP_IOCTL_NOTIF_RECV` goes on after the filter's last process is gone.
@@ -43,15 +53,36 @@ fn must_poll(release: &str) -> bool {
 }
 
 impl Listener {
-    pub(super) fn new(fd: OwnedFd) -> Result<Listener> {
+    pub(super) fn new(fd: OwnedFd, is_interruptible: bool) -> Result<Listener> {
         // SAFETY: this request takes its argument by value.
         match check(unsafe { libc::ioctl(fd.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) }) {
             // Before Linux 6.6 it works without, more slowly.
             Ok(_) | Err(Errno::INVAL) => {
-                Ok(Listener { fd, must_poll: must_poll(&rustix::system::uname().release().to_string_lossy()) })
+                let must_poll = must_poll(&rustix::system::uname().release().to_string_lossy());
+                Ok(Listener { fd, must_poll, is_interruptible, pause: None })
             }
             Err(errno) => Err(errno),
         }
+    }
+
+    /// For the keeper. It assumes nothing of the kernel, and its methods do not allocate.
+    pub(super) fn plain(fd: OwnedFd) -> Listener {
+        Listener { fd, must_poll: true, is_interruptible: true, pause: None }
+    }
+
+    pub(crate) fn is_interruptible(&self) -> bool {
+        self.is_interruptible
+    }
+
+    /// Makes [`Listener::pause`] work, at the price of one more system call for each that is received.
+    pub(crate) fn allow_pause(&mut self) -> Result<()> {
+        (self.pause, self.must_poll) = (Some(rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?), true);
+        Ok(())
+    }
+
+    /// From now on no call is received, as if no process had the filter. The calls wait for another listener.
+    pub(crate) fn pause(&self) -> Result<()> {
+        rustix::io::write(self.pause.as_ref().ok_or(Errno::INVAL)?, &1u64.to_ne_bytes()).map(drop)
     }
 
     /// # Safety
@@ -65,6 +96,14 @@ impl Listener {
     fn poll(&self, events: PollFlags, timeout: Option<Timespec>) -> Result<PollFlags> {
         let mut fds = [PollFd::new(&self.fd, events)];
         retry_on_intr(|| poll(&mut fds, timeout.as_ref())).map(|_| fds[0].revents())
+    }
+
+    /// Waits for a call. A pause shows as a hang-up.
+    fn poll_for_call(&self, timeout: Option<Timespec>) -> Result<PollFlags> {
+        let Some(pause) = &self.pause else { return self.poll(PollFlags::IN, timeout) };
+        let mut fds = [PollFd::new(&self.fd, PollFlags::IN), PollFd::new(pause, PollFlags::IN)];
+        retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
+        Ok(if fds[1].revents().is_empty() { fds[0].revents() } else { PollFlags::HUP })
     }
 
     /// Waits until no process has the filter. Returns false if `timeout` comes first.
@@ -82,7 +121,7 @@ impl Listener {
     pub(crate) fn wait(&self) -> Result<Option<Notification>> {
         let mut must_poll = self.must_poll;
         loop {
-            let events = if must_poll { self.poll(PollFlags::IN, None)? } else { PollFlags::IN };
+            let events = if must_poll { self.poll_for_call(None)? } else { PollFlags::IN };
             if events.contains(PollFlags::HUP) {
                 return Ok(None);
             } else if events.contains(PollFlags::IN)
@@ -96,11 +135,7 @@ impl Listener {
 
     /// A call that is already waiting.
     pub(crate) fn try_receive(&self) -> Result<Option<Notification>> {
-        if self.poll(PollFlags::IN, Some(Timespec::default()))?.contains(PollFlags::IN) {
-            self.receive()
-        } else {
-            Ok(None)
-        }
+        if self.poll_for_call(Some(Timespec::default()))?.contains(PollFlags::IN) { self.receive() } else { Ok(None) }
     }
 
     /// `None` if a signal has taken the call back, or no process has the filter.
@@ -123,11 +158,11 @@ impl Listener {
         unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut { call.id }) }.map(drop)
     }
 
-    /// Moves `file` to the caller, and returns its number there.
+    /// Copies `file` to the caller, and returns its number there. Close it before the reply.
     ///
     /// `SECCOMP_ADDFD_FLAG_SEND` would save a step. But if Ctrl-Z interrupts the supervisor's wait, the caller's
     /// `open` then returns 0; and the caller could run on while `file` is still open here, and get `ETXTBSY`.
-    pub(crate) fn give(&self, call: &Notification, file: OwnedFd, closes_on_exec: bool) -> Result<i64> {
+    pub(crate) fn give(&self, call: &Notification, file: &OwnedFd, closes_on_exec: bool) -> Result<i64> {
         let newfd_flags = if closes_on_exec { libc::O_CLOEXEC as u32 } else { 0 };
         let srcfd = file.as_raw_fd() as u32;
         let mut raw = libc::seccomp_notif_addfd { id: call.id, flags: 0, srcfd, newfd: 0, newfd_flags };
@@ -135,10 +170,10 @@ impl Listener {
         unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut raw) }
     }
 
-    /// A caller that has been killed needs no reply.
-    pub(crate) fn reply(&self, call: &Notification, reply: Reply) -> Result<()> {
+    /// Returns whether the caller was still waiting.
+    pub(crate) fn reply(&self, call: &Notification, reply: Reply) -> Result<bool> {
         let (val, error, flags) = match reply {
-            Reply::Sent => return Ok(()),
+            Reply::Sent => return Ok(true),
             Reply::Continue => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Reply::Return(value) => (value, 0, 0),
             Reply::Fail(errno) => (0, -errno.raw_os_error(), 0),
@@ -146,7 +181,8 @@ impl Listener {
         let mut raw = libc::seccomp_notif_resp { id: call.id, val, error, flags };
         // SAFETY: the request takes a `seccomp_notif_resp`.
         match unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut raw) } {
-            Ok(_) | Err(Errno::NOENT) => Ok(()),
+            Ok(_) => Ok(true),
+            Err(Errno::NOENT) => Ok(false),
             Err(errno) => Err(errno),
         }
     }

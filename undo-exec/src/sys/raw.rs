@@ -47,3 +47,13 @@ pub(crate) fn while_mapped<T>(file: &OwnedFd, look: impl FnOnce(usize) -> T) -> 
     // SAFETY: it is the mapping above, to which nothing refers.
     unsafe { mm::munmap(address, 1) }.map(|()| seen)
 }
+
+/// Stops this process until it is continued: with `signal` if that would stop it, else with SIGSTOP.
+pub(crate) fn stop_self(signal: i32) -> Result<()> {
+    // SAFETY: zeroes are a valid `sigaction`, the call only fills it, and `raise` runs no handler for these signals.
+    unsafe {
+        let mut action = std::mem::zeroed::<libc::sigaction>();
+        check(libc::sigaction(signal, std::ptr::null(), &mut action))?;
+        check(libc::raise(if action.sa_sigaction == libc::SIG_DFL { signal } else { libc::SIGSTOP })).map(drop)
+    }
+}

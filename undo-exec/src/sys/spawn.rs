@@ -11,6 +11,7 @@ use std::process::{Child, Command};
 
 use libc::sock_filter;
 use parking_lot::Mutex;
+use rustix::fs::FileType;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustix::process::Signal;
@@ -18,13 +19,25 @@ use rustix::process::Signal;
 use super::channel::{self, Message};
 use super::{Listener, check, keeper};
 use crate::Error;
+use crate::processes::has_ancestor_named;
+use crate::stat::Stat;
 
 /// The supervisor's handle on the keeper. Dropping it kills all descendants, and waits until they are gone.
 #[derive(Debug)]
 pub(crate) struct Keeper {
     /// Until it has been waited for.
     process: Mutex<Option<Child>>,
+    pub(crate) pid: u32,
     socket: OwnedFd,
+}
+
+/// A command that has been started.
+pub(crate) struct Spawned {
+    pub(crate) keeper: Keeper,
+    pub(crate) listener: Listener,
+    pub(crate) pid: u32,
+    /// The regular files that its standard output and error go to.
+    pub(crate) outputs: Vec<Stat>,
 }
 
 impl Keeper {
@@ -39,6 +52,20 @@ impl Keeper {
     /// `None` once the keeper has ended.
     pub(crate) fn receive(&self) -> io::Result<Option<Message>> {
         Ok(channel::receive(self.socket.as_fd(), RecvFlags::empty())?.map(|received| received.0))
+    }
+
+    /// Hands the descendants and their `listener` to the keeper, and returns once that holds nothing of the store.
+    pub(crate) fn release(self, listener: &Listener) -> io::Result<()> {
+        match channel::send(self.socket.as_fd(), Message::Release, Some(listener.as_fd())) {
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+        while self.receive()?.is_some() {}
+        if let Some(mut process) = self.process.lock().take() {
+            // Without this thread, the keeper is a zombie from its end to that of this process.
+            let _reaper = std::thread::Builder::new().name("undo-reaper".into()).spawn(move || process.wait());
+        }
+        Ok(())
     }
 
     /// Does what dropping the keeper does, when the result is dropped.
@@ -78,11 +105,7 @@ impl Drop for Dismissal<'_> {
 }
 
 /// Starts `command` under `filter`. The keeper keeps the descriptors in `held` open for as long as it lives.
-pub(crate) fn spawn(
-    mut command: Command,
-    filter: Vec<sock_filter>,
-    mut held: Vec<RawFd>,
-) -> Result<(Keeper, Listener), Error> {
+pub(crate) fn spawn(mut command: Command, filter: Vec<sock_filter>, mut held: Vec<RawFd>) -> Result<Spawned, Error> {
     let (socket, theirs) = channel::pair().map_err(Error::supervisor)?;
     held.push(theirs.as_raw_fd());
     held.sort_unstable();
@@ -93,13 +116,25 @@ pub(crate) fn spawn(
     let spawned = command.spawn();
     let program = command.get_program().to_owned();
     drop(command);
-    let first = channel::receive(socket.as_fd(), RecvFlags::DONTWAIT);
-    match (spawned.map(|process| Keeper { process: Some(process).into(), socket }), first) {
-        (Ok(keeper), Ok(Some((Message::Protected, Some(fd))))) => {
-            Ok((keeper, Listener::new(fd).map_err(Error::supervisor)?))
+    let (mut outputs, mut is_interruptible) = (Vec::new(), false);
+    let verdict = loop {
+        match channel::receive(socket.as_fd(), RecvFlags::DONTWAIT) {
+            Ok(Some((Message::Output, Some(file)))) => outputs.push(Stat::of(file)),
+            Ok(Some((Message::Interruptible, _))) => is_interruptible = true,
+            verdict => break verdict,
         }
-        (Err(cause), Ok(Some((Message::Protected, _)))) => Err(Error::Exec { program, cause }),
-        (_, Ok(Some((Message::Unprotected(libc::EBUSY), _)))) => Err(Error::Nested),
+    };
+    match (spawned.map(|process| Keeper { pid: process.id(), process: Some(process).into(), socket }), verdict) {
+        (Ok(keeper), Ok(Some((Message::Protected(pid), Some(fd))))) => Ok(Spawned {
+            keeper,
+            listener: Listener::new(fd, is_interruptible).map_err(Error::supervisor)?,
+            pid: pid as u32,
+            outputs: outputs.into_iter().collect::<Result<_, _>>().map_err(Error::supervisor)?,
+        }),
+        (Err(cause), Ok(Some((Message::Protected(_), _)))) => Err(Error::Exec { program, cause }),
+        (_, Ok(Some((Message::Unprotected(libc::EBUSY), _)))) => {
+            Err(if has_ancestor_named(keeper::NAME) { Error::Nested } else { Error::OtherListener })
+        }
         (_, Ok(Some((Message::Unprotected(errno), _)))) => Err(Error::Unprotected(io::Error::from_raw_os_error(errno))),
         (Err(cause), _) => Err(Error::Supervisor(cause)),
         (Ok(_), _) => Err(Error::Unprotected(io::Error::other("the process ended while it installed the filter"))),
@@ -121,22 +156,30 @@ fn split(socket: BorrowedFd, filter: &[sock_filter], held: &[RawFd]) -> rustix::
     if rustix::process::getppid() != Some(keeper) {
         return Err(Errno::SRCH);
     }
-    match install(filter) {
-        Ok(listener) => channel::send(socket, Message::Protected, Some(listener.as_fd()))?,
+    for output in [rustix::stdio::stdout(), rustix::stdio::stderr()] {
+        if rustix::fs::fstat(output).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file()) {
+            channel::send(socket, Message::Output, Some(output))?;
+        }
+    }
+    let installed = match install(filter, libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
+        // Linux has that flag from 5.19. Without it a signal can restart a call that the supervisor has already made.
+        Err(Errno::INVAL) => channel::send(socket, Message::Interruptible, None).and_then(|()| install(filter, 0)),
+        installed => installed,
+    };
+    let protected = Message::Protected(rustix::process::getpid().as_raw_pid());
+    match installed {
+        Ok(listener) => channel::send(socket, protected, Some(listener.as_fd()))?,
         Err(errno) => return channel::send(socket, Message::Unprotected(errno.raw_os_error()), None).and(Err(errno)),
     }
     inherited.restore()
 }
 
-fn install(filter: &[sock_filter]) -> rustix::io::Result<OwnedFd> {
-    // Without WAIT_KILLABLE_RECV a signal could restart a call that the supervisor has already made. Without
-    // SPEC_ALLOW some kernels slow the command down with mitigations meant for sandboxes.
-    const FLAGS: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER
-        | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
-        | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+fn install(filter: &[sock_filter], flags: libc::c_ulong) -> rustix::io::Result<OwnedFd> {
+    // Without SPEC_ALLOW some kernels slow the command down with mitigations meant for sandboxes.
+    let flags = flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
     // SAFETY: the kernel only reads `program` and the instructions that it points to, which outlive the call.
-    let try_it = || check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, FLAGS, &program) });
+    let try_it = || check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) });
     let fd = match try_it() {
         // Only a privileged process may have a filter and still gain from setuid programs.
         Err(Errno::ACCESS) => rustix::thread::set_no_new_privs(true).and_then(|()| try_it()),

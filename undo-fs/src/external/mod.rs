@@ -140,6 +140,10 @@ pub enum Failure {
     /// A system call would have failed with this `errno`. The process can be told so, and go on.
     #[error("{}", io::Error::from_raw_os_error(*.0))]
     Refused(i32),
+    /// Another transaction has held a lock for too long. The process can go on, though without this change. Later
+    /// requests do not wait for a lock at all.
+    #[error(transparent)]
+    TimedOut(io::Error),
     /// The process must be stopped. The kind is [`io::ErrorKind::Interrupted`] if the request was cancelled.
     #[error(transparent)]
     Fatal(io::Error),
@@ -152,6 +156,7 @@ impl From<Error> for Failure {
             None if error.kind() == ErrorKind::Cancelled => {
                 Failure::Fatal(io::Error::new(io::ErrorKind::Interrupted, error))
             }
+            None if error.kind() == ErrorKind::LockTimeout => Failure::TimedOut(io::Error::other(error)),
             None => Failure::Fatal(io::Error::other(error)),
         }
     }
@@ -161,7 +166,7 @@ impl From<Failure> for io::Error {
     fn from(failure: Failure) -> io::Error {
         match failure {
             Failure::Refused(errno) => io::Error::from_raw_os_error(errno),
-            Failure::Fatal(error) => error,
+            Failure::TimedOut(error) | Failure::Fatal(error) => error,
         }
     }
 }

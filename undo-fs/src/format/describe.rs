@@ -20,6 +20,9 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
         Key::Numbered { number, .. } => format!("its entry in history is @{number}"),
         Key::Unkept(_) => "the transaction cannot be kept in history".into(),
         Key::Attributes { id, .. } => format!("{id} later had {}", Attributes::decode(image).ok()?),
+        Key::Origin(_) => {
+            crate::Origin::decode(image).map(|it| format!("begun by process {}, {:?}", it.pid, it.command))?
+        }
         Key::Seal(id, _) => format!("{id} is left with {}", Seal::decode(image).ok()?.attributes),
         Key::Slot(place) if image.is_empty() => format!("name {place}"),
         Key::Object(id) | Key::Block(id, _) | Key::Hole(id, _) if image.is_empty() => format!("object {id}"),

@@ -132,6 +132,8 @@ pub(crate) enum Key<'a> {
     Sought { id: Id, xid: Xid, by: Xid },
     /// The old values of attributes that the object's first image does not stand for.
     Attributes { id: Id, xid: Xid, touched: Touched<'a> },
+    /// Which process began a prepared transaction.
+    Origin(Xid),
     /// The state that a prepared transaction left the object in.
     Seal(Id, Xid),
     /// A mark: undo has looked for another program's edit in the file's version with this mtime, and kept any.
@@ -165,6 +167,7 @@ impl<'a> Key<'a> {
             }
             Key::Sought { id, xid, by } => own(b'N', id, xid, &[&[SOUGHT], &by.get().to_be_bytes()]),
             Key::Attributes { id, xid, touched } => own(b'A', id, xid, &[&[touched.bits], touched.xattr]),
+            Key::Origin(xid) => own(b'P', Id::ROOT, xid, &[]),
             Key::Seal(id, xid) => own(b'Z', id, xid, &[]),
             Key::Checked(id, xid, mtime) => own(b'C', id, xid, &[&mtime.sec.to_be_bytes(), &mtime.nsec.to_be_bytes()]),
             Key::Tag(xid) => own(b'T', Id::ROOT, xid, &[]),
@@ -207,6 +210,7 @@ impl<'a> Key<'a> {
                 place: place(rest)?,
             },
             (b'A', [bits, xattr @ ..]) => Key::Attributes { id, xid, touched: Touched { bits: *bits, xattr } },
+            (b'P', []) if id == Id::ROOT => Key::Origin(xid),
             (b'Z', []) => Key::Seal(id, xid),
             (b'C', _) => Key::Checked(id, xid, time(rest)?),
             (b'T', []) => Key::Tag(xid),

@@ -52,6 +52,8 @@ const HISTORY: &str = "history";
 const ROOTS_HISTORY: &str = "history.root";
 /// What a daemon has there while it runs, and leaves behind if it is killed.
 const DAEMONS: [&str; 2] = ["daemon", "socket"];
+/// The socket in the store's directory on which a process that has the store open, and is no daemon, may serve reads.
+pub const READ_SOCKET: &str = "reads";
 /// A file has this name until it is whole.
 const NEW: &str = "new";
 const CHECKPOINT: &str = "checkpoint";

@@ -90,7 +90,7 @@ pub(crate) fn hand_over(engine: &Engine<Files>) -> Result<()> {
     let log = home.dir.own_dir(LOG.as_bytes())?;
     let known =
         [MARKER, GITIGNORE, LOG, STASH, RESCUED, HISTORY, ROOTS_HISTORY, SHARED, CLAIMING, DAEMONS[0], DAEMONS[1]];
-    let is_known = |name: &[u8]| Ok(known.iter().any(|known| known.as_bytes() == name));
+    let is_known = |name: &[u8]| Ok(known.iter().chain([&super::READ_SOCKET]).any(|known| known.as_bytes() == name));
     if !home.dir.all_names(is_known)? || !watch.list()?.iter().all(|name| super::is_logs_own(name)) {
         return Err(Error::Refused(format!("{STORE_DIR} holds files that are not the store's")));
     }
@@ -117,7 +117,8 @@ fn finish_clean_up(engine: &Engine<Files>) -> bool {
 }
 
 fn vacate(home: &Home, disk: &dyn Disk, owner: u32) -> Result<()> {
-    DAEMONS.iter().try_for_each(|name| unless(Errno::NOENT, home.dir.node.unlink(name.as_bytes())).map(drop))?;
+    let mut sockets = DAEMONS.iter().chain([&super::READ_SOCKET]);
+    sockets.try_for_each(|name| unless(Errno::NOENT, home.dir.node.unlink(name.as_bytes())).map(drop))?;
     home.write_marker(disk, &super::vacant_marker(), Some(owner))?;
     Ok(super::sync(disk, &home.dir)?)
 }

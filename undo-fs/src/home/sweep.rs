@@ -101,7 +101,7 @@ fn expire(top: &Obj, name: &[u8], path: &Path, trash: &Obj, user: u32) -> Result
     let holds_nothing = |name: &[u8]| match str::from_utf8(name).unwrap_or_default() {
         STASH | RESCUED => holds_no_files(&store, name),
         MARKER | TREE | GITIGNORE | LOG | HISTORY | ROOTS_HISTORY | CLAIMING | NEW => Ok(true),
-        name => Ok(DAEMONS.contains(&name)),
+        name => Ok(DAEMONS.contains(&name) || name == super::READ_SOCKET),
     };
     if !has_history && store.all_names(holds_nothing)? && idle::is_idle(&store.own_dir(LOG.as_bytes())?)? {
         discard(top, &store, trash)?;

@@ -102,11 +102,12 @@ impl Driver<'_> {
     fn run_batch<P: Plannable>(&mut self, ops: &[P], from: Cursor) -> Result<Cursor, Fault> {
         let first = |error| Fault(from.index, error);
         let mut parents = Some(std::mem::take(self.parents)).filter(|_| P::IS_EXTERNAL);
-        let planned = self.txn.plan(|plan| {
+        let planned = self.txn.try_plan(|plan| {
             let mut planner = Planner::new(plan);
             (planner.parents, planner.undone) = (parents.take().unwrap_or_default().into(), self.undone);
             plan_batch(&planner, ops, from)
         });
+        let planned = planned.and_then(|planned| Ok(planned.map_err(undo_txn::Error::LockTimeout)?));
         let Batch { mut steps, next, refusal, parents } = planned.map_err(first)?;
         if P::IS_EXTERNAL {
             *self.parents = parents;

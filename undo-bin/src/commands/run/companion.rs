@@ -1,0 +1,132 @@
+//! Saying what is going on while a command runs.
+//!
+//! The threads of `undo-exec` may both be waiting for the store. So a third one names the transaction that they wait
+//! for. If no daemon has the store, it also serves reads to other commands, such as `status`.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use undo_exec::Notice;
+use undo_fs::Xid;
+use undo_rpc::Server;
+use undo_rpc::reply::Transaction;
+
+use crate::output::{note, origin_of};
+use crate::root::Root;
+
+/// How long a command runs before reads are served. A shorter one is spared the cost, and others just wait for it.
+const BRIEF: Duration = Duration::from_millis(50);
+/// How long a lock is awaited in silence.
+const PATIENCE: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+struct State {
+    has_started: bool,
+    /// When the request to the store that is under way began.
+    waiting_since: Option<Instant>,
+    is_over: bool,
+}
+
+/// The handle by which the run keeps its companion informed.
+#[derive(Clone, Default)]
+pub(super) struct Companion(Arc<(Mutex<State>, Condvar)>);
+
+/// Runs `work`, which is the whole of transaction `xid`, with a companion.
+pub(super) fn accompany<T>(root: &Root, xid: Xid, work: impl FnOnce(Companion) -> T) -> T {
+    /// Ends the thread also if `work` panics.
+    struct Farewell<'a>(&'a Companion);
+    impl Drop for Farewell<'_> {
+        fn drop(&mut self) {
+            self.0.state().is_over = true;
+            self.0.0.1.notify_all();
+        }
+    }
+    let companion = Companion::default();
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name("undo-companion".into());
+        if let Err(error) = thread.spawn_scoped(scope, || companion.watch(root, xid)) {
+            tracing::debug!(%error, "the run goes on without a companion");
+        }
+        let _farewell = Farewell(&companion);
+        work(companion.clone())
+    })
+}
+
+impl Companion {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.0.lock()
+    }
+
+    pub(super) fn while_waiting<T>(&self, request: impl FnOnce() -> T) -> T {
+        self.state().waiting_since = Some(Instant::now());
+        let outcome = request();
+        self.state().waiting_since = None;
+        outcome
+    }
+
+    /// Prints a notice, with the way out.
+    pub(super) fn tell(&self, notice: &Notice) {
+        let remedy = match notice {
+            Notice::Started => return self.state().has_started = true,
+            Notice::Leftovers(_) => {
+                "end them to go on, or press Ctrl-C to roll back; `--leftovers kill` and `--leftovers release` do not wait"
+            }
+            Notice::Unreadable(_) => {
+                "start that program outside the run, or give undo-bin CAP_SYS_PTRACE (for a container, `--cap-add \
+                 SYS_PTRACE`); apt also works with `-o APT::Sandbox::User=root`"
+            }
+            _ => return note(notice),
+        };
+        note(notice);
+        note(remedy);
+    }
+
+    /// Returns false once the run is over.
+    fn pause(&self, duration: Duration) -> bool {
+        let mut state = self.state();
+        self.0.1.wait_while_for(&mut state, |state| !state.is_over, duration);
+        !state.is_over
+    }
+
+    fn watch(&self, root: &Root, xid: Xid) {
+        // While the command is being started, the keeper could inherit what a server has open.
+        while self.pause(BRIEF) && !self.state().has_started {}
+        let serve = |store| {
+            Server::start_read_only(store).inspect_err(|error| tracing::debug!(%error, "readers must wait for the run"))
+        };
+        let _server = root.store.as_ref().filter(|_| !self.state().is_over).map(serve);
+        let mut named = None;
+        while self.pause(TICK) {
+            let waiting_since = self.state().waiting_since;
+            // Whatever keeps the store from answering fails the request too, which reports it.
+            if waiting_since.is_some_and(|since| since.elapsed() >= PATIENCE)
+                && let Ok(Some(holder)) = holder(root, xid)
+                && named.replace(holder.xid) != Some(holder.xid)
+            {
+                name(&holder);
+            }
+        }
+    }
+}
+
+/// The transaction whose lock `waiter` waits for.
+fn holder(root: &Root, waiter: Xid) -> Result<Option<Transaction>> {
+    let status = root.client()?.status()?;
+    let holder = status.active.iter().find(|txn| txn.xid == waiter.get()).and_then(|txn| txn.waits_for);
+    Ok(status.active.into_iter().chain(status.prepared).find(|txn| Some(txn.xid) == holder))
+}
+
+fn name(holder: &Transaction) {
+    let held = holder.gid.as_ref().map(|id| format!(", held as {id:?}")).unwrap_or_default();
+    let origin = origin_of(holder).map(|origin| format!(": {origin}")).unwrap_or_default();
+    note(format_args!("waiting for a lock of transaction {}{held}{origin}", holder.xid));
+    match &holder.gid {
+        Some(id) => note(format_args!(
+            "decide it with `undo-bin commit {id:?}` or `undo-bin rollback {id:?}`, and run this again"
+        )),
+        None => note("let it finish, or end its process; `--lock-timeout` says how long to wait"),
+    }
+}

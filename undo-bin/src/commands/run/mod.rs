@@ -1,0 +1,203 @@
+//! `run`: a command inside a transaction.
+//!
+//! `undo-exec` runs the command, and has each change logged before it happens. This module begins the transaction,
+//! decides it by the command's exit status, and prints the summary. If this process dies first, its connection to the
+//! store closes, which rolls the transaction back.
+
+mod companion;
+mod summary;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use undo_fs::Xid;
+use undo_fs::external::{External, Failure, Request};
+use undo_rpc::{ErrorKind, Supervised};
+
+use crate::args::{Global, Leftovers, OnFailure, Outside, Run};
+use crate::changes::changes;
+use crate::exit::{self, CANNOT_EXECUTE, NOT_FOUND, RUN_FAILED};
+use crate::hints;
+use crate::output::{self, Usage, note};
+use crate::root::{OnDisk, Root, roll_back_quietly};
+use crate::signals::{self, Phase, Program};
+use companion::Companion;
+use summary::{Aftermath, Ending, Fate, Summary};
+
+/// The command's transaction. It tells the signal handler and the companion when the store, and not the command, is at
+/// work.
+struct Open(Supervised, Companion);
+
+impl External for Open {
+    fn root(&self) -> &Path {
+        self.0.root()
+    }
+
+    fn xid(&self) -> Xid {
+        self.0.xid()
+    }
+
+    fn request(&mut self, request: &Request) -> Result<(), Failure> {
+        // The time that the store takes is not the command's to tidy up in.
+        signals::enter(Phase::Working);
+        let outcome = self.1.while_waiting(|| self.0.request(request));
+        signals::enter(Phase::Command);
+        outcome
+    }
+
+    fn heartbeat(&mut self) -> io::Result<()> {
+        self.0.heartbeat()
+    }
+
+    fn connection(&self) -> Option<BorrowedFd<'_>> {
+        self.0.connection()
+    }
+}
+
+pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
+    if flags.leftovers == Leftovers::Release && flags.hold.is_some() {
+        let problem = "--leftovers release cannot go with --hold: the processes would write under a later rollback";
+        return output::report(&Usage(problem.into()).into(), global.json);
+    }
+    let work = || {
+        signals::catch(Program::Run, global.json)?;
+        let root = Root::open(global)?;
+        let txn = begin(&root, flags)?;
+        Ok(companion::accompany(&root, txn.xid(), |companion| conclude(&root, Open(txn, companion), flags)))
+    };
+    work().unwrap_or_else(|error| failure(&error, global.json))
+}
+
+fn begin(root: &Root, flags: &Run) -> Result<Supervised> {
+    // The command reads the directory directly, so it must not find aborted changes there.
+    if let OnDisk::UndoPending(cause) = root.drain_before_reading()? {
+        return Err(cause.context("the command was not run, because an earlier undo is still pending"));
+    }
+    let (mut client, attendance) = (root.client()?, root.client()?);
+    if let Some(id) = &flags.hold {
+        let is_taken = client.status()?.prepared.iter().any(|held| held.gid.as_ref() == Some(id));
+        ensure!(!is_taken, "the command was not run, because a transaction is already held as {id:?}");
+    }
+    client.cancel_when(|| signals::caught().is_some())?;
+    // A threshold of 0 makes any rollback return at once. `finish` then does the undo, and shows its progress.
+    let xid = client.begin_labelled(flags.keeping.label(&flags.command).as_deref(), Some(0), flags.lock_timeout)?;
+    let mut txn = Supervised::new(&root.path, xid, client, attendance).context("the command was not run")?;
+    flags.max_undo_bytes.map_or(Ok(()), |bytes| txn.limit_undo_bytes(bytes))?;
+    signals::try_enter(Phase::Command)?;
+    Ok(txn)
+}
+
+/// Runs the command, decides its transaction, and returns the exit status.
+fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
+    let began = undo_fs::Timestamp::from(std::time::SystemTime::now()).sec;
+    let outcome = transact(&mut txn, flags).inspect_err(|_| roll_back_quietly(txn.0.client()));
+    let outcome = outcome.map_err(|error| failure(&error, root.json));
+    let xid = txn.xid().get();
+    drop(txn);
+    let finished = root.finish();
+    let is_tidy = finished.status == exit::DONE;
+    let label = flags.keeping.label(&flags.command).filter(|_| outcome.as_ref().map_or(true, Summary::leaves_entry));
+    let entry = label
+        .and_then(|label| hints::own_entry(root, 0, |entry| entry.time >= began && label.starts_with(&entry.label)));
+    let status = match outcome {
+        Ok(outcome) => {
+            // Changes that are kept count as a success, even if their purge or another transaction's undo is stuck.
+            let aftermath = match outcome.fate {
+                Fate::RolledBack if !finished.has_undone(xid) => Aftermath::UndoPending,
+                Fate::RolledBack if !is_tidy => Aftermath::NeedsAttention,
+                _ => Aftermath::Clean,
+            };
+            outcome.report(root.json, flags, aftermath, entry.as_ref().map(|entry| entry.id));
+            if aftermath == Aftermath::Clean { outcome.ending.exit_status() } else { RUN_FAILED }
+        }
+        Err(status) if is_tidy => status,
+        Err(_) => RUN_FAILED,
+    };
+    entry.filter(|_| !root.json).inspect(hints::tell);
+    status
+}
+
+fn command(flags: &Run) -> Result<undo_exec::Command> {
+    let (program, args) = flags.command.split_first().context("no command was given")?;
+    let leftovers = match flags.leftovers {
+        Leftovers::Wait if !flags.kill_leftovers => undo_exec::Leftovers::Wait,
+        Leftovers::Release if !flags.dry_run => undo_exec::Leftovers::Release,
+        _ => undo_exec::Leftovers::Kill,
+    };
+    let outside = match flags.outside {
+        Outside::Refuse => undo_exec::Outside::Refuse,
+        Outside::Allow if flags.dry_run => undo_exec::Outside::RefuseRepository,
+        Outside::Allow => undo_exec::Outside::Allow,
+    };
+    let command = undo_exec::Command::new(program).args(args).leftovers(leftovers).outside(outside);
+    Ok(flags.exclude.iter().fold(command, undo_exec::Command::exclude).stop_on(signals::flag()))
+}
+
+/// What the flags ask for, now that the command has come to this `ending`.
+fn wanted_fate(flags: &Run, ending: Ending) -> Fate<'_> {
+    let held = flags.hold.as_deref().map(Fate::Held);
+    match (ending, flags.on_failure) {
+        _ if flags.dry_run => Fate::RolledBack,
+        (Ending::Succeeded, _) => held.unwrap_or(Fate::Committed),
+        (Ending::Stopped { .. }, _) | (_, OnFailure::Rollback) => Fate::RolledBack,
+        (_, OnFailure::Hold) => held.unwrap_or(Fate::RolledBack),
+        (_, OnFailure::Commit) => Fate::Committed,
+    }
+}
+
+fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Summary<'a>> {
+    let companion = txn.1.clone();
+    let command = command(flags)?.on_notice(move |notice| companion.tell(notice));
+    let mut outcome = signals::lend_keyboard(|keyboard| command.as_job(keyboard).run(txn))?;
+    let client = txn.0.client();
+    signals::enter(Phase::Working);
+    let changes = match changes(client, None) {
+        // The signal may have cancelled the transaction.
+        Err(_) if signals::caught().is_some() => None,
+        // Failing here would roll back the command's work for the sake of a summary.
+        Err(error) if !flags.dry_run => {
+            note(format_args!("cannot count the changes: {error:#}"));
+            None
+        }
+        changes => Some(changes?),
+    };
+    let wants_to_keep = wanted_fate(flags, Ending::of(&outcome)) != Fate::RolledBack;
+    if !wants_to_keep || signals::try_enter(Phase::Deciding).is_err() {
+        outcome.stopped_by = outcome.stopped_by.or(signals::caught());
+    }
+    let ending = Ending::of(&outcome);
+    let fate = wanted_fate(flags, ending);
+    match fate {
+        Fate::Held(id) => client.prepare(id)?,
+        Fate::Committed => client.commit()?,
+        Fate::RolledBack => {
+            outcome.return_moved_files();
+            match client.rollback(false) {
+                // Cancelling has closed the connection, which rolls back too.
+                Err(error) if error.kind != ErrorKind::Cancelled => return Err(error.into()),
+                _ => {}
+            }
+        }
+    }
+    if fate != Fate::RolledBack {
+        signals::enter(Phase::Kept);
+    }
+    // The changes are decided, so this is no failure of the run.
+    let released = outcome.release_leftovers().unwrap_or_else(|error| {
+        note(format_args!("the processes that the command left could not be released, and are killed: {error}"));
+        Vec::new()
+    });
+    Ok(Summary { ending, changes, fate, outside: outcome.outside(), released })
+}
+
+/// Reports a failure, and returns its exit status.
+fn failure(error: &anyhow::Error, as_json: bool) -> u8 {
+    output::report(error, as_json);
+    match error.downcast_ref() {
+        Some(undo_exec::Error::Exec { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => NOT_FOUND,
+        Some(undo_exec::Error::Exec { .. }) => CANNOT_EXECUTE,
+        _ => RUN_FAILED,
+    }
+}

@@ -1,0 +1,210 @@
+//! Changes outside the root: which are refused, and which the user is told of.
+//!
+//! The kernel makes most such calls, so the supervisor never learns whether they worked. It notes how a path looks
+//! before its first change, and looks again at the end. That also leaves out files that were only opened for writing,
+//! and those that came and went.
+
+mod made;
+mod zones;
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::io::{Errno, Result};
+
+use crate::Outside;
+use crate::caller::Caller;
+use crate::resolve::Entry;
+use crate::stat::{Object, Stat};
+use made::Made;
+pub(crate) use zones::Surroundings;
+use zones::{Zone, Zones};
+
+/// What a command has done outside the root, leaving out devices, caches and temporary files.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutsideChanges {
+    /// What was made, altered or removed. Those that a user could take for part of the root come first: the ones that
+    /// were reached through a symlink beneath it, and the ones in the git work tree around it.
+    pub changed: Vec<OutsideChange>,
+    /// Where a change has failed with `EROFS`.
+    pub refused: Vec<OutsideChange>,
+}
+
+/// One path in [`OutsideChanges`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutsideChange {
+    /// Absolute, and free of symlinks. One that is too long for the kernel to tell starts with `…`.
+    pub path: PathBuf,
+    /// The symlink that led there, from the root, if one beneath the root did.
+    pub through: Option<PathBuf>,
+}
+
+/// How a path looks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stamp {
+    Absent,
+    Present {
+        ino: u64,
+        size: u64,
+        mode: u32,
+        mtime: (i64, i64),
+        ctime: (i64, i64),
+    },
+    /// It cannot be looked at, or a change would not show.
+    Unknown,
+}
+
+impl Stamp {
+    fn of(path: &Path) -> Stamp {
+        match path.symlink_metadata() {
+            Ok(it) => Stamp::Present {
+                ino: it.ino(),
+                size: it.size(),
+                mode: it.mode(),
+                mtime: (it.mtime(), it.mtime_nsec()),
+                ctime: (it.ctime(), it.ctime_nsec()),
+            },
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+                Stamp::Absent
+            }
+            Err(_) => Stamp::Unknown,
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Watched {
+    before: Stamp,
+    through: Option<PathBuf>,
+    is_in_work_tree: bool,
+}
+
+/// An older file that the command has moved into the root.
+#[derive(Debug)]
+struct MovedIn {
+    from: PathBuf,
+    to: PathBuf,
+    file: Stat,
+}
+
+/// What a run has done at the root's edge.
+#[derive(Debug, Default)]
+pub(crate) struct Crossings {
+    watched: BTreeMap<PathBuf, Watched>,
+    refused: BTreeMap<PathBuf, Option<PathBuf>>,
+    moved_in: Vec<MovedIn>,
+}
+
+impl Crossings {
+    pub(crate) fn changes(&self) -> OutsideChanges {
+        let has_changed = |path: &Path, before| before == Stamp::Unknown || before != Stamp::of(path);
+        let mut changed: Vec<_> = self.watched.iter().filter(|(path, it)| has_changed(path, it.before)).collect();
+        changed.sort_by_key(|(_, it)| (it.through.is_none(), !it.is_in_work_tree));
+        let change =
+            |path: &PathBuf, through: &Option<PathBuf>| OutsideChange { path: path.clone(), through: through.clone() };
+        OutsideChanges {
+            changed: changed.into_iter().map(|(path, it)| change(path, &it.through)).collect(),
+            refused: self.refused.iter().map(|(path, through)| change(path, through)).collect(),
+        }
+    }
+
+    pub(crate) fn return_moved_files(&mut self) {
+        for MovedIn { from, to, file } in std::mem::take(&mut self.moved_in) {
+            let is_there = Stat::at(rustix::fs::CWD, &to).is_ok_and(|it| it.is_some_and(|it| it.is(&file)));
+            // The link must be durable before the rollback removes the other. A file without one is rescued.
+            let link = || std::fs::hard_link(&to, &from).map(|()| from.parent().unwrap_or(&from));
+            match is_there.then(|| link().and_then(std::fs::File::open)?.sync_all()) {
+                Some(Ok(())) => _ = self.watched.remove(&from),
+                Some(Err(error)) => {
+                    tracing::warn!(%error, ?from, "cannot put back a file that was moved into the root")
+                }
+                None => {}
+            }
+        }
+    }
+}
+
+pub(crate) struct Edge {
+    policy: Outside,
+    zones: Zones,
+    pub(crate) made: Made,
+    pub(crate) crossings: Crossings,
+}
+
+fn path_of(caller: &Caller, object: &Object) -> Result<Option<PathBuf>> {
+    match caller.proc.path_of(&object.fd) {
+        Err(Errno::NAMETOOLONG) => Ok(None),
+        path => Ok(Some(OsStr::from_bytes(&path?).into())),
+    }
+}
+
+impl Edge {
+    pub(crate) fn new(root: &Path, policy: Outside, surroundings: Surroundings) -> Edge {
+        Edge { policy, zones: Zones::new(root, surroundings), made: Made::default(), crossings: Crossings::default() }
+    }
+
+    /// Refuses or notes a change to `object`, which lies outside the root, or to its entry `name`.
+    pub(crate) fn admit(&mut self, caller: &Caller, object: &Object, name: Option<&[u8]>) -> Result<()> {
+        let own_path = path_of(caller, object)?;
+        if own_path.as_ref().is_some_and(|path| path.is_relative()) {
+            // It is a pipe, or something else that is in no directory.
+            return Ok(());
+        }
+        let mut path = own_path.clone().unwrap_or_else(|| "…".into());
+        path.extend(name.map(OsStr::from_bytes));
+        let (zone, through) = (self.zones.of(&path), self.zones.first_beneath_root(&caller.symlinks.borrow()));
+        if self.refuses(zone) {
+            self.crossings.refused.entry(path).or_insert(through);
+            return Err(Errno::ROFS);
+        }
+        let is_worth_naming = match zone {
+            Zone::Device | Zone::StoreLinks => false,
+            Zone::Temporary { is_in_work_tree: false } | Zone::Cache => through.is_some(),
+            Zone::Temporary { .. } | Zone::Repository | Zone::WorkTree | Zone::Kernel | Zone::Other => true,
+        };
+        if is_worth_naming {
+            // In another mount namespace, the same path can lead elsewhere.
+            let leads_there =
+                |path| Stat::at(rustix::fs::CWD, path).is_ok_and(|it| it.is_some_and(|it| it.is(&object.stat)));
+            let watched = self.crossings.watched.entry(path).or_insert_with_key(|path| Watched {
+                before: if zone != Zone::Kernel && own_path.is_some_and(leads_there) {
+                    Stamp::of(path)
+                } else {
+                    Stamp::Unknown
+                },
+                through: None,
+                is_in_work_tree: matches!(zone, Zone::WorkTree | Zone::Repository),
+            });
+            watched.through = watched.through.take().or(through);
+        }
+        Ok(())
+    }
+
+    fn refuses(&self, zone: Zone) -> bool {
+        match self.policy {
+            Outside::Allow => false,
+            Outside::RefuseRepository => zone == Zone::Repository,
+            Outside::Refuse => !matches!(zone, Zone::Device | Zone::StoreLinks | Zone::Temporary { .. }),
+        }
+    }
+
+    /// Whether `object` may get a name in the root. The command could then change it through that name.
+    pub(crate) fn may_enter(&self, caller: &Caller, object: &Object) -> Result<bool> {
+        let zone = path_of(caller, object)?.map_or(Zone::Other, |path| self.zones.of(&path));
+        Ok(zone != Zone::StoreLinks && !self.refuses(zone))
+    }
+
+    /// The older `file` has moved from `entry` to the path `to` in the root.
+    pub(crate) fn note_moved_in(&mut self, caller: &Caller, entry: &Entry, to: &Path, file: Stat) {
+        if let Ok(Some(dir)) = path_of(caller, &entry.dir) {
+            let (from, to) = (dir.join(OsStr::from_bytes(&entry.name)), self.zones.root().join(to));
+            self.crossings.moved_in.push(MovedIn { from, to, file });
+        }
+    }
+}

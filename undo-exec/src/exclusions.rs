@@ -1,0 +1,116 @@
+//! The paths beneath the root whose changes pass through: those that `.undoignore` or the caller's patterns match.
+//!
+//! A move must not lead the transaction's work out of its sight, or a later removal there would destroy what a rollback
+//! has to put back. So what the transaction has moved is never excluded, and what lies in a directory that it has moved
+//! is excluded only if it also was under its first path.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Bound;
+use std::path::{Path, PathBuf};
+
+use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+const FILE: &str = ".undoignore";
+
+#[derive(Debug)]
+pub(crate) struct Exclusions {
+    patterns: Gitignore,
+    /// The path that each moved object has now, and the one that it had at first.
+    moved: BTreeMap<PathBuf, PathBuf>,
+    /// A directory that no pattern matches, nor any above it. Calls come in runs in one directory.
+    last_included: PathBuf,
+}
+
+impl Exclusions {
+    /// Reads the root's file, once, and adds the `extra` lines.
+    pub(crate) fn load(root: &Path, extra: &[String]) -> io::Result<Exclusions> {
+        let text = match std::fs::read_to_string(root.join(FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
+            text => text.map_err(|error| io::Error::new(error.kind(), format!("{FILE}: {error}")))?,
+        };
+        let invalid = |problem: String| io::Error::new(io::ErrorKind::InvalidInput, problem);
+        let mut builder = GitignoreBuilder::new(".");
+        for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+            builder.add_line(None, line).map_err(|error| invalid(format!("{FILE}, line {number}: {error}")))?;
+        }
+        for line in extra {
+            builder.add_line(None, line).map_err(|error| invalid(error.to_string()))?;
+        }
+        let patterns = builder.build().map_err(|error| invalid(error.to_string()))?;
+        Ok(Exclusions { patterns, moved: BTreeMap::new(), last_included: PathBuf::new() })
+    }
+
+    /// Whether changes at `path`, from the root, pass through.
+    pub(crate) fn cover(&mut self, path: &Path, is_dir: bool) -> bool {
+        self.matches(path, is_dir) && !self.moved.contains_key(path) && self.matches(&self.first_path(path), is_dir)
+    }
+
+    /// As in git, nothing beneath an excluded directory can be included again.
+    fn matches(&mut self, path: &Path, is_dir: bool) -> bool {
+        let Some(parent) = path.parent().filter(|_| !self.patterns.is_empty() && path != Path::new(".")) else {
+            return false;
+        };
+        let mut unknown = parent.ancestors().take_while(|dir| !self.last_included.starts_with(dir));
+        if unknown.any(|dir| self.patterns.matched(dir, true).is_ignore()) {
+            return true;
+        }
+        self.last_included = parent.into();
+        self.patterns.matched(path, is_dir).is_ignore()
+    }
+
+    fn first_path(&self, path: &Path) -> PathBuf {
+        let mapped = path.ancestors().find_map(|moved| Some(rebased(path, moved, self.moved.get(moved)?)));
+        mapped.unwrap_or_else(|| path.into())
+    }
+
+    /// The transaction has moved or linked an object from each first path to the second, all at once.
+    pub(crate) fn note_moves(&mut self, moves: &[(&Path, &Path)]) {
+        if self.patterns.is_empty() {
+            return;
+        }
+        let mut arrivals: Vec<_> = moves.iter().map(|&(from, to)| (to.to_owned(), self.first_path(from))).collect();
+        for &(from, to) in moves {
+            let after = self.moved.range::<Path, _>((Bound::Excluded(from), Bound::Unbounded));
+            let within: Vec<_> = after.map(|(now, _)| now.clone()).take_while(|now| now.starts_with(from)).collect();
+            arrivals.extend(within.iter().filter_map(|now| Some((rebased(now, from, to), self.moved.remove(now)?))));
+        }
+        self.moved.extend(arrivals);
+    }
+}
+
+/// `path`, which is `old` or lies beneath it, with `new` in the place of that.
+fn rebased(path: &Path, old: &Path, new: &Path) -> PathBuf {
+    new.components().chain(path.components().skip(old.components().count())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn exclusions(lines: &[&str]) -> Exclusions {
+        Exclusions::load(Path::new("/no/such/root"), &lines.iter().map(|&line| line.into()).collect::<Vec<_>>())
+            .unwrap()
+    }
+
+    #[test]
+    fn patterns_are_read_as_git_reads_them() {
+        let mut it = exclusions(&["log/", "*.tmp", "!keep.tmp", "!log/back", "/top"]);
+        let files = ["log", "a/log/x", "a/b.tmp", "a/keep.tmp", "log/back", "top", "a/top", "."];
+        assert_eq!(
+            files.map(|path| it.cover(path.as_ref(), false)),
+            [false, true, true, false, true, true, false, false]
+        );
+        assert!(it.cover("log".as_ref(), true));
+        assert!(!exclusions(&["*"]).cover(".".as_ref(), true));
+    }
+
+    #[test]
+    fn no_chain_of_moves_hides_what_was_included() {
+        let mut it = exclusions(&["/a/data/", "*.log"]);
+        for (from, to) in [("f", "b/f.log"), ("b", "c"), ("c", "a")] {
+            it.note_moves(&[(from.as_ref(), to.as_ref())]);
+        }
+        assert_eq!(["a/data/x", "a/f.log", "a/g.log"].map(|path| it.cover(path.as_ref(), false)), [false, false, true]);
+    }
+}

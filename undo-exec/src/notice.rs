@@ -1,0 +1,70 @@
+//! What a user should hear of while the command runs.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::Process;
+
+/// How many processes a message names.
+const MAX_NAMED: usize = 5;
+
+/// Something that has happened in a run: see [`crate::Command::on_notice`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// The command has been started.
+    Started,
+    /// The command ended a second ago, and the run waits for these processes.
+    Leftovers(Vec<Process>),
+    /// The supervisor may not read this process's memory, so it fails all its changes with `EPERM`. It is given once
+    /// for each name.
+    Unreadable(Process),
+    /// A call has failed with `EBUSY`, for this reason. It is given once.
+    LockTimeout(String),
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Notice::Started => write!(f, "the command has started"),
+            Notice::Leftovers(processes) => {
+                write!(f, "the command has ended; waiting for what it left running: {}", Process::list(processes))
+            }
+            Notice::Unreadable(process) => write!(f, "{process} can change no file, since its memory cannot be read"),
+            Notice::LockTimeout(cause) => write!(f, "{cause}; the call fails with EBUSY, and the run counts as failed"),
+        }
+    }
+}
+
+impl Process {
+    /// The first few of `processes`, and how many more there are, for a message.
+    pub fn list(processes: &[Process]) -> String {
+        let named: Vec<_> = processes.iter().take(MAX_NAMED).map(Process::to_string).collect();
+        match processes.len() - named.len() {
+            0 => named.join(", "),
+            more => format!("{} and {more} more", named.join(", ")),
+        }
+    }
+}
+
+type Hear = dyn Fn(&Notice) + Send + Sync;
+
+/// Who hears the notices. By default that is the log.
+#[derive(Clone, Default)]
+pub(crate) struct Audience(pub(crate) Option<Arc<Hear>>);
+
+impl Audience {
+    pub(crate) fn tell(&self, notice: Notice) {
+        match &self.0 {
+            Some(hear) => hear(&notice),
+            None if notice == Notice::Started => {}
+            None => tracing::warn!("{notice}"),
+        }
+    }
+}
+
+impl fmt::Debug for Audience {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Audience").finish_non_exhaustive()
+    }
+}

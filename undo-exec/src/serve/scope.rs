@@ -1,0 +1,86 @@
+//! Whether a change is the transaction's business.
+//!
+//! Three kinds are not: those outside the root, those at excluded paths, and those to the files that the command's
+//! output is redirected to. They pass through, unless the [`Edge`] refuses one of the first kind.
+
+use std::path::PathBuf;
+
+use rustix::io::Errno;
+
+use super::{Request, Served};
+use crate::edge::Edge;
+use crate::exclusions::Exclusions;
+use crate::resolve::Entry;
+use crate::root::Place;
+use crate::stat::{Object, Stat};
+
+pub(super) struct Scope {
+    pub(super) exclusions: Exclusions,
+    pub(super) outputs: Vec<Stat>,
+    pub(super) edge: Edge,
+}
+
+/// Where a name lies. The paths are from the root.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Site {
+    Covered(PathBuf),
+    Excluded(PathBuf),
+    Outside,
+}
+
+impl Request<'_> {
+    pub(super) fn place_of(&self, object: &Object) -> Served<Place> {
+        Ok(self.root.place_of(self.caller.proc, object)?)
+    }
+
+    /// The place of an object that is about to be changed, with [`Place::Outside`] for all that passes through.
+    pub(super) fn place_to_change(&mut self, object: &Object) -> Served<Place> {
+        if self.scope.outputs.iter().any(|output| output.is(&object.stat) && output.born == object.stat.born) {
+            return Ok(Place::Outside);
+        }
+        match self.place_of(object)? {
+            Place::Outside => self.scope.edge.admit(self.caller, object, None)?,
+            Place::Inside(path) if self.scope.exclusions.cover(&path, object.stat.is_dir()) => {}
+            place => return Ok(place),
+        }
+        Ok(Place::Outside)
+    }
+
+    /// `is_dir` is of what the name holds, or is about to.
+    pub(super) fn site_of(&mut self, entry: &Entry, is_dir: bool) -> Served<Site> {
+        // A rollback removes a new directory, so nothing in there can be left alone.
+        let is_in_new_dir = self.saved(&entry.dir.stat).is_made;
+        match self.root.place_in(self.caller.proc, &entry.dir, &entry.name)? {
+            Place::Outside => Ok(Site::Outside),
+            Place::Inside(_) if entry.dir.stat.links == 0 => Err(Errno::NOENT.into()),
+            Place::Inside(path) if !is_in_new_dir && self.scope.exclusions.cover(&path, is_dir) => {
+                Ok(Site::Excluded(path))
+            }
+            Place::Inside(path) => Ok(Site::Covered(path)),
+            Place::Removed => Err(Errno::NOENT.into()),
+            Place::Home => Err(Errno::PERM.into()),
+        }
+    }
+
+    /// Refuses or notes a change of `entry`, which now holds `occupant`, if its `site` is outside the root.
+    pub(super) fn leave_root(&mut self, entry: &Entry, site: &Site, occupant: Option<&Stat>) -> Served<()> {
+        if *site == Site::Outside {
+            self.scope.edge.admit(self.caller, &entry.dir, Some(&entry.name))?;
+            self.scope.edge.made.settle(entry, occupant);
+        }
+        Ok(())
+    }
+
+    /// The path in the root of a free name that is about to hold something new, or `None` if that passes through.
+    pub(super) fn path_to_fill(&mut self, entry: &Entry, is_dir: bool) -> Served<Option<PathBuf>> {
+        match self.site_of(entry, is_dir)? {
+            Site::Covered(path) => Ok(Some(path)),
+            Site::Excluded(_) => Ok(None),
+            Site::Outside => {
+                self.scope.edge.admit(self.caller, &entry.dir, Some(&entry.name))?;
+                self.scope.edge.made.expect(entry);
+                Ok(None)
+            }
+        }
+    }
+}
