@@ -133,7 +133,8 @@ impl<'a> Purge<'a> {
                 _ if path == PAPERS.as_bytes() => true,
                 Some(true) => true,
                 // Its own entries were stashed one by one, so any that it holds now are another program's.
-                Some(false) => match bin.lookup(name)?.filter(Obj::is_dir) {
+                Some(false) => match bin.lookup(name)? {
+                    Some(file) if !file.is_dir() => self.rescue_link(&file).map(|()| true)?,
                     Some(dir) => open_up(&dir)
                         .and_then(|()| dir.all_names(|name| self.entry(&dir, name, Rule::OnlyMade, depth + 1)))?,
                     None => true,
@@ -233,6 +234,17 @@ impl<'a> Purge<'a> {
             return self.directory(dir, obj, rule, depth);
         }
         unless(Errno::NOENT, dir.node.unlink(&obj.trail.name)).map(|_| true)
+    }
+
+    /// An entry of history expires, so that of a rollback must not hold the last link to another program's file.
+    fn rescue_link(&mut self, obj: &Obj) -> Result<()> {
+        let Tree { files, log, view, .. } = self.tree;
+        if !self.is_undone || obj.stat.nlink > 1 || log.has_made(obj.id())? {
+            return Ok(());
+        }
+        let (to, path) = (files.rescue_dir(view.xid(), self.dirty)?, log.logged_path(obj.id())?);
+        let link = |name: &[u8]| Ok(to.node.link(name, &*obj.node)?);
+        files.keep(&to, &super::rescue::flatten(&path), obj.id(), "another program's file", link)
     }
 
     fn rescue(&mut self, from: &Obj, obj: &Obj, path: PathBuf, why: &str) -> Result<bool> {
