@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
@@ -21,6 +21,9 @@ use crate::args::Global;
 use crate::exit;
 use crate::output::{self, note, shown};
 use crate::signals::{self, Phase};
+
+/// How long a command inside a run waits for that to serve reads.
+const SERVED_WITHIN: Duration = Duration::from_secs(10);
 
 /// The root that `--root` names, else the nearest directory upward that has a store, else the current one.
 pub(crate) fn locate(global: &Global) -> Result<PathBuf> {
@@ -62,6 +65,7 @@ pub(crate) enum Access {
 
 /// Opens the store, unless a daemon serves it. Waits for any other command that has it open.
 pub(crate) fn reach(root: &Path, options: &Options) -> Result<Access> {
+    refuse_inside_a_run(root)?;
     let store = open_unless(root, options, || has_daemon(root))?;
     Ok(store.map_or(Access::ServedByDaemon, Access::Opened))
 }
@@ -81,12 +85,26 @@ fn name_of(run: &Peer) -> String {
     format!("`{}` (pid {}){remedy}", run.command, run.pid)
 }
 
-/// Waits until the store can be opened, or `is_served` by the process that has it.
-fn open_unless(root: &Path, options: &Options, mut is_served: impl FnMut() -> Result<bool>) -> Result<Option<Store>> {
+fn refuse_inside_a_run(root: &Path) -> Result<()> {
     ensure!(
         !undo_exec::is_supervised(root),
         "this is inside `undo-bin run` on {root:?}, whose transaction is open until its command ends"
     );
+    Ok(())
+}
+
+/// Waits until the store can be opened, or `is_served` by the process that has it.
+fn open_unless(root: &Path, options: &Options, mut is_served: impl FnMut() -> Result<bool>) -> Result<Option<Store>> {
+    // The run that this process is part of begins to serve a moment after its command has started.
+    let began = Instant::now();
+    while undo_exec::is_supervised(root) {
+        if is_served()? {
+            return Ok(None);
+        } else if began.elapsed() >= SERVED_WITHIN {
+            refuse_inside_a_run(root)?;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
     let mut has_waited = false;
     let mut is_busy = false;
     while !is_served()? {
@@ -207,6 +225,7 @@ impl Root {
     pub(crate) fn open(global: &Global) -> Result<Root> {
         let path = choose(global)?;
         let path = path.canonicalize().with_context(|| format!("{path:?}"))?;
+        refuse_inside_a_run(&path)?;
         let store = open_unless(&path, &one_shot(global), || has_daemon(&path))?;
         Root::new(path, global, store, None)
     }

@@ -25,7 +25,9 @@ pub(crate) struct Caller<'a> {
     pub(crate) names: RefCell<Names>,
     /// Whether one of them was a link in `/proc` to a descriptor or a working directory.
     pub(crate) has_followed_proc: Cell<bool>,
-    /// The other symlinks that they have followed. `None` for one whose own path is too long to tell.
+    /// Whether one of them starts at a directory that it has reached earlier, and not at `/`.
+    pub(crate) has_relative_path: Cell<bool>,
+    /// The symlinks outside `/proc` that they have followed. `None` for one whose own path is too long to tell.
     pub(crate) symlinks: RefCell<Vec<Option<PathBuf>>>,
     status: OnceCell<Status>,
 }
@@ -39,6 +41,7 @@ impl<'a> Caller<'a> {
             is_alone,
             names: RefCell::default(),
             has_followed_proc: Cell::new(false),
+            has_relative_path: Cell::new(false),
             symlinks: RefCell::default(),
             status: OnceCell::new(),
         }

@@ -151,11 +151,13 @@ impl Command {
         let mut server = Server::new(txn, &policy, Surroundings::of(&inner))?;
         let mut held = server.root().locks().map_err(Error::Supervisor)?;
         held.extend(connection.into_iter().chain([lock.as_fd().as_raw_fd()]));
+        let mut outputs = sys::further_outputs().map_err(Error::Supervisor)?;
         let mut spawned = sys::spawn(inner, filter::program(), held)?;
         if policy.leftovers == Leftovers::Release {
             spawned.listener.allow_pause().map_err(Error::supervisor)?;
         }
-        server.leave_alone(std::mem::take(&mut spawned.outputs));
+        outputs.append(&mut spawned.outputs);
+        server.leave_alone(outputs);
         policy.audience.tell(Notice::Started);
 
         let server = Mutex::new(server);

@@ -6,10 +6,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
+
+use crate::moves::{self, rebased};
 
 const FILE: &str = ".undoignore";
 
@@ -69,19 +70,13 @@ impl Exclusions {
         if self.patterns.is_empty() {
             return;
         }
-        let mut arrivals: Vec<_> = moves.iter().map(|&(from, to)| (to.to_owned(), self.first_path(from))).collect();
-        for &(from, to) in moves {
-            let after = self.moved.range::<Path, _>((Bound::Excluded(from), Bound::Unbounded));
-            let within: Vec<_> = after.map(|(now, _)| now.clone()).take_while(|now| now.starts_with(from)).collect();
-            arrivals.extend(within.iter().filter_map(|now| Some((rebased(now, from, to), self.moved.remove(now)?))));
-        }
-        self.moved.extend(arrivals);
+        // After a link, and a rename of one link onto another, the old name still holds the object.
+        let stays = |path: &Path| self.moved.get(path).map(|first| (path.to_owned(), first.clone()));
+        let ends: Vec<_> = moves.iter().filter_map(|&(from, _)| stays(from)).collect();
+        let arrivals: Vec<_> = moves.iter().map(|&(from, to)| (to.to_owned(), self.first_path(from))).collect();
+        moves::follow(&mut self.moved, moves);
+        self.moved.extend(ends.into_iter().chain(arrivals));
     }
-}
-
-/// `path`, which is `old` or lies beneath it, with `new` in the place of that.
-fn rebased(path: &Path, old: &Path, new: &Path) -> PathBuf {
-    new.components().chain(path.components().skip(old.components().count())).collect()
 }
 
 #[cfg(test)]

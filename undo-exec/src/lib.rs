@@ -40,6 +40,7 @@ mod error;
 mod exclusions;
 mod filter;
 mod in_flight;
+mod moves;
 mod notice;
 mod outcome;
 mod policy;

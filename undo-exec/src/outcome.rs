@@ -61,7 +61,7 @@ impl Outcome {
     }
 
     /// Call it before a rollback. It links each older file that the command has moved into the root back to where it
-    /// came from, if the one is still where it was put and the other is free. The rollback rescues any other.
+    /// came from, if the file is still in the root and that name is free. The rollback rescues any other.
     pub fn return_moved_files(&mut self) {
         self.kill_leftovers();
         self.crossings.return_moved_files();

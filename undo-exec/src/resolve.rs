@@ -104,7 +104,10 @@ impl<'a> Walk<'a> {
             ([], _) => return Err(Errno::NOENT),
             ([b'/', ..], _) => self.top()?,
             (_, Some(dir)) => dir,
-            (_, None) => self.caller.descriptor(self.at.dir)?,
+            (_, None) => {
+                self.caller.has_relative_path.set(true);
+                self.caller.descriptor(self.at.dir)?
+            }
         };
         let mut names: Vec<&[u8]> = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).collect();
         self.caller.names.borrow_mut().add(names.iter().copied());

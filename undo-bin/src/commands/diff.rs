@@ -11,7 +11,9 @@ pub(crate) fn diff(root: Root, id: &str, flags: &Review) -> Result<u8> {
     let mut screen = Screen::open(&flags.presentation, root.json)?;
     let shown = comparison(&root, id)
         .and_then(|comparison| review::show(&*comparison, &root.path, flags, root.json, &mut screen));
-    let status = if root.is_served_by_a_run() { root.conclude_reading(shown) } else { root.conclude(shown) }?;
+    // A drain would have to wait for the run.
+    let is_beside_a_run = root.is_served_by_a_run() || undo_exec::is_supervised(&root.path);
+    let status = if is_beside_a_run { root.conclude_reading(shown) } else { root.conclude(shown) }?;
     drop(root);
     screen.page(status)
 }

@@ -2,11 +2,17 @@
 #![allow(clippy::unwrap_used, reason = "a test's helper fails its test")]
 
 mod deep;
+mod edge;
+mod exclusions;
+mod kernels;
 mod outcomes;
 mod placement;
+mod recipes;
 mod signals;
 mod site;
 mod store;
+mod terminal;
 #[path = "../../../undo-exec/tests/common/tree.rs"]
 #[allow(dead_code, reason = "it is shared")]
 mod tree;
+mod waiting;

@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal};
 use rustix::pty::{self, OpenptFlags};
 use serde_json::{Value, json};
 
-use crate::site::{Site, UNDO_BIN, WRITER, assert_gone, outcome};
+use crate::site::{Site, UNDO_BIN, WRITER, assert_gone, outcome, wait_until};
 
 #[test]
 fn sed_redirection_mmap_and_a_static_binary_are_undone() {
@@ -177,6 +177,79 @@ fn undo_bin_inside_a_run_is_refused_and_does_not_hang() {
             let (status, _, err) = site.sh(&format!("mkdir -p ../other; env -i \"$UNDO_BIN\" {args}"));
             assert!(status == expected && err.contains(reason), "{args}: {status}, {err}");
         }
+        site.assert_unchanged();
+    }
+}
+
+#[test]
+fn a_failed_command_is_held_or_committed_on_request() {
+    for site in Site::alone_and_with_a_daemon() {
+        let (status, _, err) = site.sh_with("--on-failure hold --hold half", "echo half > conf; exit 7");
+        assert_eq!(err, "undo-bin: the command failed (exit status: 7), holding as \"half\": 1 modified\n");
+        assert_eq!((status, site.call(&["rollback", "half"]).0), (7, 0));
+        assert_eq!(site.sh_with("--on-failure commit", "echo half > conf; kill $$").0, 143);
+        assert_eq!(site.read("conf"), "half\n");
+    }
+}
+
+#[test]
+fn flags_that_contradict_each_other_run_nothing() {
+    let site = Site::new();
+    for flags in [
+        "--on-failure hold",
+        "--on-failure commit --dry-run",
+        "--leftovers release --hold h",
+        "--leftovers wait --kill-leftovers",
+        "--lock-timeout=-1",
+        "--lock-timeout nan",
+        "--max-undo-bytes lots",
+    ] {
+        let (status, out, _) = site.sh_with(flags, "echo ran");
+        assert_eq!((status, &*out), (2, ""), "{flags}");
+    }
+    assert_eq!(site.sh_with("--lock-timeout 1e18", "rm conf").0, 0);
+}
+
+#[test]
+fn a_command_that_needs_too_much_undo_is_stopped_and_undone() {
+    for mut site in Site::alone_and_with_a_daemon() {
+        site.bare("yes | head -c 1M > small; yes | head -c 20M > large");
+        site.settle();
+        for script in ["rm conf; : > small", "rm conf; : > large"] {
+            let (status, _, err) = site.sh_with("--max-undo-bytes 100K --on-failure commit", script);
+            assert!(status == 125 && err.contains("the command was stopped"), "{script}: {status}, {err}");
+            site.assert_unchanged();
+        }
+        assert_eq!(site.sh_with("--max-undo-bytes 100K", "rm large; echo new > conf").0, 0);
+    }
+}
+
+#[test]
+fn released_processes_run_on_outside_any_transaction() {
+    for site in Site::alone_and_with_a_daemon() {
+        site.bare("mkfifo ../go");
+        let service = "(read line < ../go; mkdir up; echo late > log; mv up done) > /dev/null 2>&1 & echo $! $PPID";
+        // Its output ends, so nothing that stays has the run's streams.
+        let (status, pids, err) = site.sh_with("--leftovers release", &format!("echo new > conf; {service}"));
+        assert!(status == 0 && err.contains("left running, outside any transaction: sh (pid "), "{err}");
+        // Nor does it hold the store.
+        assert_eq!((site.sh("rm conf; exit 7").0, site.call(&["recover"]).0), (7, 0));
+        site.bare("echo > ../go");
+        wait_until(|| site.root.join("done").exists());
+        assert_eq!(site.read("conf") + &site.read("log"), "new\nlate\n");
+        for pid in pids.split_whitespace() {
+            wait_until(|| std::fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |it| it.contains(") Z ")));
+        }
+    }
+}
+
+#[test]
+fn nothing_is_released_from_a_run_that_is_undone() {
+    let site = Site::new();
+    for (flags, end) in [("", "exit 1"), ("--dry-run", ":")] {
+        let script = format!("rm conf; sleep 1000 & echo $! > ../pid; {end}");
+        site.sh_with(&format!("--leftovers release {flags}"), &script);
+        assert_gone(site.read("../pid").trim());
         site.assert_unchanged();
     }
 }

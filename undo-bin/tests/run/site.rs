@@ -1,11 +1,13 @@
 //! A root to run commands in.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::TempDir;
 
 use crate::tree::Tree;
@@ -86,6 +88,22 @@ impl Site {
         self.call(&["run", "--", "sh", "-c", script])
     }
 
+    /// Runs a script with these flags, which are parted by spaces.
+    pub(crate) fn sh_with(&self, flags: &str, script: &str) -> (i32, String, String) {
+        outcome(self.run_with(flags, script).output().unwrap())
+    }
+
+    pub(crate) fn run_with(&self, flags: &str, script: &str) -> Command {
+        let mut command = self.undo(&["run"]);
+        command.args(flags.split_whitespace()).args(["--", "sh", "-c", script]);
+        command
+    }
+
+    /// Takes the tree as it now is for what [`Site::assert_unchanged`] expects.
+    pub(crate) fn settle(&mut self) {
+        self.before = Tree::read(&self.root).unwrap();
+    }
+
     /// Starts a run, and returns once it has printed a line.
     pub(crate) fn start(&self, script: &str) -> (Child, String) {
         let mut command = self.undo(&["run", "--", "sh", "-c", script]);
@@ -120,6 +138,19 @@ impl Drop for Site {
 pub(crate) fn wait_until(mut is_so: impl FnMut() -> bool) {
     let mut attempts = (0..60_000).inspect(|_| std::thread::sleep(std::time::Duration::from_millis(1)));
     assert!(attempts.any(|_| is_so()), "it never happened");
+}
+
+/// Reads on until `text` has come, and returns all that was read.
+#[track_caller]
+pub(crate) fn read_until(from: &mut (impl Read + AsFd), text: &str) -> String {
+    let (mut seen, patience) = (Vec::new(), Timespec { tv_sec: 60, tv_nsec: 0 });
+    while !seen.ends_with(text.as_bytes()) {
+        let mut byte = [0];
+        let is_ready = poll(&mut [PollFd::new(from, PollFlags::IN)], Some(&patience)).unwrap() > 0;
+        assert!(is_ready && from.read_exact(&mut byte).is_ok(), "no {text:?} in {:?}", String::from_utf8_lossy(&seen));
+        seen.extend(byte);
+    }
+    String::from_utf8_lossy(&seen).into()
 }
 
 pub(crate) fn outcome(Output { status, stdout, stderr }: Output) -> (i32, String, String) {

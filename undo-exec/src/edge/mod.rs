@@ -4,6 +4,7 @@
 //! before its first change, and looks again at the end. That also leaves out files that were only opened for writing,
 //! and those that came and went.
 
+mod exits;
 mod made;
 mod zones;
 
@@ -20,6 +21,7 @@ use crate::Outside;
 use crate::caller::Caller;
 use crate::resolve::Entry;
 use crate::stat::{Object, Stat};
+use exits::Exits;
 use made::Made;
 pub(crate) use zones::Surroundings;
 use zones::{Zone, Zones};
@@ -89,7 +91,6 @@ struct Watched {
 #[derive(Debug)]
 struct MovedIn {
     from: PathBuf,
-    to: PathBuf,
     file: Stat,
 }
 
@@ -98,7 +99,8 @@ struct MovedIn {
 pub(crate) struct Crossings {
     watched: BTreeMap<PathBuf, Watched>,
     refused: BTreeMap<PathBuf, Option<PathBuf>>,
-    moved_in: Vec<MovedIn>,
+    /// By the paths that they have now.
+    moved_in: BTreeMap<PathBuf, MovedIn>,
 }
 
 impl Crossings {
@@ -115,7 +117,7 @@ impl Crossings {
     }
 
     pub(crate) fn return_moved_files(&mut self) {
-        for MovedIn { from, to, file } in std::mem::take(&mut self.moved_in) {
+        for (to, MovedIn { from, file }) in std::mem::take(&mut self.moved_in) {
             let is_there = Stat::at(rustix::fs::CWD, &to).is_ok_and(|it| it.is_some_and(|it| it.is(&file)));
             // The link must be durable before the rollback removes the other. A file without one is rescued.
             let link = || std::fs::hard_link(&to, &from).map(|()| from.parent().unwrap_or(&from));
@@ -133,6 +135,7 @@ impl Crossings {
 pub(crate) struct Edge {
     policy: Outside,
     zones: Zones,
+    exits: Exits,
     pub(crate) made: Made,
     pub(crate) crossings: Crossings,
 }
@@ -146,7 +149,13 @@ fn path_of(caller: &Caller, object: &Object) -> Result<Option<PathBuf>> {
 
 impl Edge {
     pub(crate) fn new(root: &Path, policy: Outside, surroundings: Surroundings) -> Edge {
-        Edge { policy, zones: Zones::new(root, surroundings), made: Made::default(), crossings: Crossings::default() }
+        Edge {
+            policy,
+            zones: Zones::new(root, surroundings),
+            exits: Exits::default(),
+            made: Made::default(),
+            crossings: Crossings::default(),
+        }
     }
 
     /// Refuses or notes a change to `object`, which lies outside the root, or to its entry `name`.
@@ -158,16 +167,16 @@ impl Edge {
         }
         let mut path = own_path.clone().unwrap_or_else(|| "…".into());
         path.extend(name.map(OsStr::from_bytes));
-        let (zone, through) = (self.zones.of(&path), self.zones.first_beneath_root(&caller.symlinks.borrow()));
+        let (zone, mut through) = (self.zones.of(&path), self.zones.first_beneath_root(&caller.symlinks.borrow()));
         if self.refuses(zone) {
             self.crossings.refused.entry(path).or_insert(through);
             return Err(Errno::ROFS);
         }
-        let is_worth_naming = match zone {
-            Zone::Device | Zone::StoreLinks => false,
-            Zone::Temporary { is_in_work_tree: false } | Zone::Cache => through.is_some(),
-            Zone::Temporary { .. } | Zone::Repository | Zone::WorkTree | Zone::Kernel | Zone::Other => true,
-        };
+        let is_quiet = matches!(zone, Zone::Device | Zone::Temporary { is_in_work_tree: false } | Zone::Cache);
+        if is_quiet && through.is_none() && caller.has_relative_path.get() {
+            through = self.exits.leading_to(self.zones.root(), &path);
+        }
+        let is_worth_naming = if is_quiet { through.is_some() } else { zone != Zone::StoreLinks };
         if is_worth_naming {
             // In another mount namespace, the same path can lead elsewhere.
             let leads_there =
@@ -200,11 +209,26 @@ impl Edge {
         Ok(zone != Zone::StoreLinks && !self.refuses(zone))
     }
 
+    /// The command is making a symlink at `path` in the root.
+    pub(crate) fn note_symlink(&mut self, path: &Path) {
+        self.exits.add(path);
+    }
+
     /// The older `file` has moved from `entry` to the path `to` in the root.
     pub(crate) fn note_moved_in(&mut self, caller: &Caller, entry: &Entry, to: &Path, file: Stat) {
         if let Ok(Some(dir)) = path_of(caller, &entry.dir) {
             let (from, to) = (dir.join(OsStr::from_bytes(&entry.name)), self.zones.root().join(to));
-            self.crossings.moved_in.push(MovedIn { from, to, file });
+            self.crossings.moved_in.insert(to, MovedIn { from, file });
+        }
+    }
+
+    /// The transaction has moved an object from each first path in the root to the second.
+    pub(crate) fn note_moves(&mut self, moves: &[(&Path, &Path)]) {
+        if !self.crossings.moved_in.is_empty() {
+            let root = self.zones.root();
+            let whole: Vec<_> = moves.iter().map(|(from, to)| (root.join(from), root.join(to))).collect();
+            let whole: Vec<_> = whole.iter().map(|(from, to)| (&**from, &**to)).collect();
+            crate::moves::follow(&mut self.crossings.moved_in, &whole);
         }
     }
 }

@@ -19,7 +19,7 @@ use crate::credentials::link_to;
 use crate::resolve::{Entry, HANDLE};
 use crate::stat::{Object, Stat};
 
-fn open_entry(dir: &Object, name: &[u8]) -> Result<Object> {
+pub(super) fn open_entry(dir: &Object, name: &[u8]) -> Result<Object> {
     Object::new(fs::openat(&dir.fd, name, HANDLE | OFlags::NOFOLLOW, Mode::empty())?)
 }
 
@@ -115,7 +115,7 @@ impl Request<'_> {
     }
 
     /// A commit syncs only what the transaction has written, and must not leave a name whose data is not yet on disk.
-    fn sync(&self, object: &Object) -> Served<()> {
+    pub(super) fn sync(&self, object: &Object) -> Served<()> {
         let open = |fd| fs::open(link_to(fd), OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
         let synced = match object.stat.kind {
             FileType::RegularFile if let Ok(file) = open(&object.fd) => fs::fsync(file),

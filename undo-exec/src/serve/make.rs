@@ -35,6 +35,7 @@ impl Request<'_> {
                     this.create(&entry, path, mode, None, |mode| fs::mknodat(dir, name, kind, mode, device.into()))
                 }
                 New::Symlink { ref target } => {
+                    path.inspect(|path| this.scope.edge.note_symlink(path));
                     this.create(&entry, path, 0, Some(target), |_| fs::symlinkat(&target[..], dir, name))
                 }
             }?;

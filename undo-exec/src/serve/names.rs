@@ -6,6 +6,7 @@ use rustix::fs::{self, Access, AtFlags, CWD, FileType, RenameFlags};
 use rustix::io::{Errno, Result};
 use undo_fs::{Op, RenameFlag};
 
+use super::arrive::open_entry;
 use super::scope::Site;
 use super::{DONE, Request, Served};
 use crate::call::{At, Subject};
@@ -99,6 +100,11 @@ impl Request<'_> {
         // A directory that moves gives `..` another meaning.
         let moves_dir = moved.is_dir() || swapped.is_some_and(|swapped| swapped.is_dir());
         let changes = &[&from.name[..], &to.name, b".."][..if moves_dir { 3 } else { 2 }];
+        let unlogged = match sites {
+            (Site::Excluded(_), Site::Covered(_)) => Some(&from),
+            (Site::Covered(_), Site::Excluded(_)) => swapped.and(Some(&to)),
+            _ => None,
+        };
         let (from_path, to_path) = match sites {
             (Site::Covered(from), Site::Covered(to) | Site::Excluded(to))
             | (Site::Excluded(from), Site::Covered(to)) => (from, to),
@@ -139,10 +145,13 @@ impl Request<'_> {
                 return Err(Errno::BUSY.into());
             }
         }
+        unlogged.map_or(Ok(()), |entry| self.sync(&open_entry(&entry.dir, &entry.name)?))?;
         self.before_changing(changes)?;
         self.apply(Op::Rename { from: as_given(from_path.clone(), &from), to: as_given(to_path.clone(), &to), flag })?;
         let moves = [(&*from_path, &*to_path), (&*to_path, &*from_path)];
-        self.scope.exclusions.note_moves(&moves[..if swapped.is_some() { 2 } else { 1 }]);
+        let moves = &moves[..if swapped.is_some() { 2 } else { 1 }];
+        self.scope.exclusions.note_moves(moves);
+        self.scope.edge.note_moves(moves);
         let mut ancestry = self.root.ancestry.borrow_mut();
         match (swapped, replaced) {
             (Some(swapped), _) => ancestry.arrived(&from.dir.stat, &from.name, &swapped),
@@ -187,6 +196,9 @@ impl Request<'_> {
         };
         self.may_link(&object)?;
         self.may_change(&entry, None)?;
+        if !is_covered {
+            self.sync(&object)?;
+        }
         self.apply(Op::Link { from: from.clone(), to: to.clone() })?;
         self.scope.exclusions.note_moves(&[(&from, &to)]);
         Ok(DONE)

@@ -104,6 +104,22 @@ impl Drop for Dismissal<'_> {
     }
 }
 
+/// The regular files that a command inherits for writing only, beyond its standard streams, as after `3> trace`.
+pub(crate) fn further_outputs() -> io::Result<Vec<Stat>> {
+    let mut outputs = Vec::new();
+    for entry in std::fs::read_dir("/proc/self/fd")? {
+        let entry = entry?;
+        let Some(fd @ 3..) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
+        // SAFETY: these only read flags, and fail if another thread has closed the descriptor.
+        let [own_flags, flags] = [libc::F_GETFD, libc::F_GETFL].map(|what| unsafe { libc::fcntl(fd, what) });
+        if own_flags == 0 && flags & libc::O_ACCMODE == libc::O_WRONLY {
+            let file = Stat::following(rustix::fs::CWD, entry.path()).ok();
+            outputs.extend(file.filter(|file| file.kind == FileType::RegularFile));
+        }
+    }
+    Ok(outputs)
+}
+
 /// Starts `command` under `filter`. The keeper keeps the descriptors in `held` open for as long as it lives.
 pub(crate) fn spawn(mut command: Command, filter: Vec<sock_filter>, mut held: Vec<RawFd>) -> Result<Spawned, Error> {
     let (socket, theirs) = channel::pair().map_err(Error::supervisor)?;
