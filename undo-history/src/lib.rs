@@ -26,7 +26,7 @@
 //! An undo goes in three steps:
 //!
 //! 1. The *ledger* says which entries, and which of their items, are to be taken back (`ledger.rs`).
-//! 2. They are taken back in a *draft* of the tree, in memory, which finds every conflict (`draft.rs`, `take_back.rs`).
+//! 2. They are taken back in a *draft* of the tree, in memory, which finds every conflict (`draft.rs`, `take_back/`).
 //! 3. Only then is the difference between the draft and the disk applied (`apply/`).
 #![forbid(unsafe_code)]
 

@@ -78,25 +78,22 @@ impl<'a> Pool<'a> {
         self.relatives.contains_key(&id)
     }
 
-    /// Takes the object of a removed item, if some entry still holds it.
-    pub(crate) fn take(
+    /// The sound entries that affect entry `id`, newest first.
+    fn relatives_of(&mut self, id: u64) -> Result<Vec<Rc<Loaded>>> {
+        let relatives = self.relatives.get(&id).cloned().unwrap_or_default().into_iter().map(|id| self.entry(id));
+        relatives.filter(|relative| !matches!(relative, Err(Error::Damaged { .. }))).collect()
+    }
+
+    /// Takes the object of a removed item, if a later entry holds it.
+    pub(crate) fn take_from_relatives(
         &mut self,
         draft: &mut Draft,
         disk: &mut Inspector,
         entry: &Rc<Loaded>,
         item: usize,
     ) -> Result<Option<Found>> {
-        if let Some(found) = self.take_own(draft, disk, entry, item)? {
-            return Ok(Some(found));
-        }
         let sealed = &entry.manifest.object(&entry.manifest.items[item]).after;
-        let mut relatives = Vec::new();
-        for id in self.relatives.get(&entry.id).cloned().unwrap_or_default() {
-            match self.entry(id) {
-                Err(Error::Damaged { .. }) => {}
-                relative => relatives.push(relative?),
-            }
-        }
+        let relatives = self.relatives_of(entry.id)?;
         for relative in &relatives {
             for &item in relative.by_identity.get(&sealed.identity).into_iter().flatten() {
                 if let Some(found) = self.take_own(draft, disk, relative, item)? {
@@ -120,7 +117,8 @@ impl<'a> Pool<'a> {
         Ok(None)
     }
 
-    fn take_own(
+    /// Takes the object of a removed item, if its own entry still holds it.
+    pub(crate) fn take_own(
         &mut self,
         draft: &mut Draft,
         disk: &mut Inspector,

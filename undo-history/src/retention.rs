@@ -76,7 +76,7 @@ impl History {
         let entries = catalog::load(archive)?;
         let mut gone = self.retention()?.excess(&entries, archive.now().into());
         let is_short = || Ok::<_, Error>(archive.space()?.is_some_and(is_nearly_full));
-        if entries.is_empty() || gone == 0 && !is_short()? {
+        if !archive.has_remains() && (entries.is_empty() || gone == 0 && !is_short()?) {
             return Ok(0);
         }
         let is_reverting =

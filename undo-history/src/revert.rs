@@ -162,14 +162,15 @@ impl History {
         if !request.force && !conflicts.is_empty() {
             return Err(Error::Conflicts(conflicts));
         }
-        draft.top_down().into_iter().try_for_each(|node| apply::verify(&draft, &disk, node))?;
+        (0..draft.nodes.len()).try_for_each(|node| apply::verify(&draft, &disk, node))?;
         let (changes, Some(&oldest)) = (apply::changes(&draft), entries.last()) else {
             return nothing("no change that is in effect lies at those paths");
         };
         let tag = tag_for(&ledger, oldest, direction, request, effects)?;
         let report = Report { entries, label: tag.label.clone(), changes, conflicts };
         if let Some(txn) = disk.transaction() {
-            txn.keep(Keep::IfCommitted, tag.encode()?);
+            // What a forced undo displaces may be the only copy of someone's work.
+            txn.keep(if report.conflicts.is_empty() { Keep::IfCommitted } else { Keep::Required }, tag.encode()?);
             apply::apply(&draft, &mut disk, &lock, archive.user())?;
         }
         if !request.dry_run {

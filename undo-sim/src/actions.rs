@@ -97,7 +97,7 @@ impl Life<'_> {
     }
 
     fn begin(&mut self) {
-        let mut txn = self.store.begin();
+        let mut txn = self.world.begin(&self.store);
         txn.set_instant_abort_threshold(one_of(&mut self.world.rng, &[0, 0, 0, u64::MAX]));
         self.open.push(Open {
             txn,

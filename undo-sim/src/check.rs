@@ -58,7 +58,10 @@ pub(crate) fn check_reads_as(uid: u32, reader: Reader, wanted: &Snapshot) -> Res
 
 /// Checks that the disk itself holds `wanted`, holes and all.
 pub(crate) fn check_tree(machine: &Machine, wanted: &Snapshot) -> Result<(), String> {
-    let found = machine.snapshot();
+    check_same(&machine.snapshot(), wanted)
+}
+
+pub(crate) fn check_same(found: &Snapshot, wanted: &Snapshot) -> Result<(), String> {
     same("the disk", found.0.keys().collect::<Vec<_>>(), wanted.0.keys().collect())?;
     for ((path, found), wanted) in found.0.iter().zip(wanted.0.values()).filter(|((_, found), wanted)| found != wanted)
     {

@@ -15,6 +15,7 @@
 mod actions;
 mod check;
 mod disk;
+mod kept;
 mod life;
 mod meddled;
 mod model;

@@ -135,7 +135,7 @@ impl Life<'_> {
             }
             37..39 => return self.drain(),
             choice if open.is_empty() || choice < 44 && open.len() < self.world.crowd => {
-                let mut txn = self.store.begin();
+                let mut txn = self.world.begin(&self.store);
                 txn.set_instant_abort_threshold(0);
                 txn.savepoint("start").map_err(|error| error.to_string())?;
                 let is_harmless = self.world.chance(0.3);

@@ -35,6 +35,8 @@ pub(crate) struct Outsider {
     work: Vec<Work>,
     /// What no transaction has made, so that an attribute set on it stays.
     lasting: BTreeSet<Birth>,
+    /// The names from which it has taken a transaction's object.
+    vacated: BTreeSet<(Birth, Vec<u8>)>,
     /// Whether it moves, links and removes. Undo may then not find all that is its own.
     pub(crate) moves: bool,
     /// The shelves of transactions that have committed. A file there is as good as unlinked.
@@ -90,7 +92,7 @@ impl Outsider {
         let in_tree = objects.len();
         // It can still have a descriptor of what is in the stash.
         let stashed =
-            machine.objects(&format!("{STORE_DIR}/stash")).into_iter().filter(|(path, ..)| path.contains('-'));
+            machine.objects(&format!("{STORE_DIR}/stash")).into_iter().filter(|(path, ..)| path.contains('-') && !path.contains("papers"));
         let is_unlinked = |path: &str| self.purgeable.iter().any(|shelf| path.starts_with(shelf));
         objects.extend(stashed.filter(|(path, _, object)| rng.bool() && (object.is_dir() || !is_unlinked(path))));
         let of_kind = |kind| objects.iter().filter(move |(.., object)| object.kind == kind).collect::<Vec<_>>();
@@ -99,6 +101,10 @@ impl Outsider {
         let (new, parent) = (join(dir, name), machine.node(dir)?);
         let kind = rng.u8(..if self.moves { 12 } else { 8 });
         machine.note(|| format!("the outsider does {kind} with {path} and {new}"));
+        if matches!(kind, 8 | 9 | 11) && !self.lasting.contains(birth) && path != "." {
+            let (from, old_name) = split(path);
+            self.vacated.insert((machine.node(from)?.stat()?.born, old_name.into()));
+        }
         match kind {
             0..=3 => {
                 let is_dir = kind == 0;
@@ -109,7 +115,10 @@ impl Outsider {
                 }?;
                 let birth = machine.node(&new)?.stat()?.born;
                 self.lasting.insert(birth);
-                self.work.push(Work::Object(birth));
+                // After a crash, an empty object cannot be told from the one that a transaction had announced there.
+                if kind > 1 || !self.vacated.contains(&(parent.stat()?.born, name.into())) {
+                    self.work.push(Work::Object(birth));
+                }
                 if kind > 1 { self.sign(machine, &new, birth, false) } else { Ok(()) }
             }
             4..=6 => {

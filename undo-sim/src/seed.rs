@@ -4,12 +4,14 @@ use std::panic::catch_unwind;
 use std::time::Duration;
 
 use fastrand::Rng;
+use undo_fs::archive::Keep;
+use undo_fs::{Store, Transaction};
 use undo_txn::Config;
 
 use crate::Machine;
 use crate::model::{Layer, Promised};
 use crate::workload::{Mix, one_of};
-use crate::{life, meddled, shapes};
+use crate::{kept, life, meddled, shapes};
 
 /// What a seed has exercised. The same seed always gives the same report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,6 +29,8 @@ pub struct Report {
     pub faults: u64,
     /// Recoveries among which another program was at work in the tree.
     pub beside_an_outsider: u64,
+    /// Recoveries after which the entries of history were checked.
+    pub with_history: u64,
     /// Calls to the disk.
     pub calls: u64,
 }
@@ -63,6 +67,8 @@ pub(crate) struct World {
     pub(crate) dawdles: bool,
     /// A short workload crashes at every step, and a long one at random.
     pub(crate) is_long: bool,
+    /// Whether history keeps the transactions of ordinary lives. That must change nothing else about them.
+    pub(crate) labels: bool,
     /// Whether any life so far has prepared a transaction.
     pub(crate) has_prepared: bool,
     pub(crate) next_id: u64,
@@ -89,10 +95,19 @@ impl World {
             doubles: rng.u8(..3) == 0,
             dawdles: rng.u8(..3) == 0,
             is_long: rng.bool(),
+            labels: matches!(seed % 16, 5 | 6),
             has_prepared: false,
             next_id: 0,
             rng,
         }
+    }
+
+    pub(crate) fn begin(&self, store: &Store) -> Transaction {
+        let mut txn = store.begin();
+        if self.labels {
+            txn.keep(Keep::Always, Vec::new());
+        }
+        txn
     }
 
     pub(crate) fn chance(&mut self, chance: f32) -> bool {
@@ -102,7 +117,7 @@ impl World {
 
 /// Runs the workload of `seed`, with a few hundred crashes.
 ///
-/// An even seed is checked against an exact model. An odd one has another program at work in the tree, but for one
+/// An even seed is checked against an exact model; one in eight of them walks through history. An odd one has another program at work in the tree, but for one
 /// in eight of them, which has a large, awkward shape and a bound on its calls.
 pub fn run_seed(seed: u64) -> Result<Report, Failure> {
     // Keeping a history is slow, so only a seed that has failed gets one.
@@ -122,6 +137,7 @@ fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
         }
         let promised = Promised { tree: Layer::root(&machine.snapshot()), prepared: Default::default() };
         match seed % 16 {
+            14 => kept::run(&mut world, machine),
             15 => shapes::run(&mut world, machine),
             kind if kind % 2 == 1 => meddled::run(&mut world, machine),
             _ => life::live(&mut world, machine, &[promised], 0),

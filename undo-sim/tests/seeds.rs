@@ -9,6 +9,7 @@ fn random_workloads_keep_every_promise() -> Result<(), Failure> {
     assert!(total(|report| report.recoveries) > 4000);
     assert!(total(|report| report.nested) > 1000);
     assert!(total(|report| report.beside_an_outsider) > 1000);
+    assert!(total(|report| report.with_history) > 100);
     assert!(total(|report| report.commits) > 50);
     assert!(total(|report| report.faults) > 20);
     Ok(())

@@ -5,6 +5,8 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -27,4 +29,16 @@ pub fn has_program(program: &str) -> bool {
 pub fn state_home() -> PathBuf {
     thread_local!(static DIR: TempDir = tempfile::tempdir().expect("a temporary directory cannot be made"));
     DIR.with(|dir| dir.path().into())
+}
+
+/// Runs the calling test's `body` without root: here, or in a child that runs the same test.
+pub fn as_ordinary_user(body: impl FnOnce()) {
+    if std::fs::metadata("/proc/self").expect("/proc is not mounted").uid() != 0 {
+        return body();
+    }
+    let name = std::thread::current().name().expect("a test's thread has its name").to_owned();
+    let output = Command::new("/proc/self/exe").args([&name, "--exact"]).uid(65534).gid(65534).output();
+    let output = output.expect("the test cannot be run again");
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && text.contains("1 passed"), "{text}");
 }

@@ -24,7 +24,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<()> {
     let (next, done, failed, started) =
         (AtomicU64::new(args.seed), AtomicU64::new(0), AtomicU64::new(0), Instant::now());
-    let meddled = AtomicU64::new(0);
+    let (meddled, with_history) = (AtomicU64::new(0), AtomicU64::new(0));
     let goal = args.seconds.unwrap_or(args.recoveries);
     let reached = || args.seconds.map_or(done.load(Relaxed), |_| started.elapsed().as_secs());
     let bar = crate::shell::progress(goal);
@@ -36,6 +36,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             })?;
             done.fetch_add(report.recoveries, Relaxed);
             meddled.fetch_add(report.beside_an_outsider, Relaxed);
+            with_history.fetch_add(report.with_history, Relaxed);
             bar.set_position(reached());
         }
         Ok(())
@@ -49,8 +50,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     })?;
     let (done, seconds) = (done.into_inner(), started.elapsed().as_secs());
     println!(
-        "{done} crash recoveries, {} of them beside an outsider, from seeds {}..{} in {seconds} s: nothing lost, nothing half done",
+        "{done} crash recoveries, {} of them beside an outsider and {} in walks through history, from seeds {}..{} in {seconds} s: nothing lost, nothing half done",
         meddled.into_inner(),
+        with_history.into_inner(),
         args.seed,
         next.into_inner()
     );

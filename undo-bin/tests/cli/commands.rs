@@ -34,7 +34,8 @@ fn a_large_plan_fails_is_stopped_or_is_killed_without_a_trace_and_then_commits()
     let root = dir.path();
     let (plan, before) = (large_plan(root), snapshot(root));
     let (code, text) = run(root, &["apply", "-"], &format!("{plan}{}", json!({ "op": "rmdir", "path": "d0" })));
-    assert_eq!((code, text.trim()), (1, "undo-bin: the plan: line 3001: \"d0\": Directory not empty (os error 39)"));
+    let cause = "undo-bin: the plan: line 3001: \"d0\": Directory not empty (os error 39)";
+    assert_eq!((code, text.lines().next()), (1, Some(cause)));
     assert_eq!(snapshot(root), before);
 
     let halfway = || {

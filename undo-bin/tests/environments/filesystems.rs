@@ -61,9 +61,20 @@ fn a_tree_that_holds_a_mount_is_not_removed() {
 fn what_a_user_removes_and_cannot_delete_is_rescued() {
     check(
         r#"mkdir -p app/tree/roots; cd app; echo kept > tree/roots/f; chown 65534:65534 . tree
-        status=0; echo '{"op": "remove_tree", "path": "tree"}' | user undo-bin apply - || status=$?
+        status=0; echo '{"op": "remove_tree", "path": "tree"}' | user undo-bin apply --no-history - || status=$?
         same "$status $(cat .undo/rescued/1/tree/roots/f)" "3 kept"
         user undo-bin recover
         same "$(ls; ls .undo/stash)" """#,
+    );
+}
+
+#[test]
+fn what_cannot_be_deleted_of_an_entry_is_rescued_and_holds_up_no_other() {
+    check(
+        r#"mkdir -p app/tree/roots; cd app; echo kept > tree/roots/f; touch tree/a tree/z; chown 65534:65534 . tree
+        echo '{"op": "remove_tree", "path": "tree"}' | user undo-bin apply -
+        status=0; user undo-bin forget --all || status=$?
+        same "$status $(find .undo/rescued/ -type f -exec cat {} +) $(find .undo/rescued/ -type f | wc -l)" "3 kept 1"
+        user undo-bin run -- touch new; user undo-bin forget --all"#,
     );
 }

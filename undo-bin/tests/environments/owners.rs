@@ -9,7 +9,7 @@ fn check(script: &str) {
 fn each_can_work_after_the_other() {
     check(
         r#"for turn in 1 2; do
-            undo-bin run -- sh -c 'echo root >> f'; undo-bin status; same "$(find .undo -user 0)" ""
+            undo-bin run -- sh -c 'echo root >> f'; undo-bin status; same "$(find .undo -user 0 ! -path '*/history.root*')" ""
             (cd sub; user undo-bin run -- sh -c 'echo user >> ../f'; test ! -e .undo)
             aborted undo-bin run -- sh -c 'rm f; exit 9'; user undo-bin dump; user undo-bin recover
         done
@@ -21,7 +21,7 @@ fn each_can_work_after_the_other() {
 fn roots_log_is_never_handed_over() {
     check(
         r#"echo SECRET > key; chmod 600 key; undo-bin run -- sh -c 'echo other > key'
-        same "$(grep -rl SECRET .undo)" """#,
+        same "$(user grep -rls SECRET .undo)" ""; grep -rq SECRET .undo/history.root"#,
     );
 }
 

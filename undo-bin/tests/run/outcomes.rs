@@ -17,7 +17,8 @@ fn sed_redirection_mmap_and_a_static_binary_are_undone() {
         let script = "sed -i s/old/new/ conf && echo more >> log && echo made > new && ../program && cat *";
         let (status, out, err) = site.sh(&format!("{script}; exit 7"));
         assert_eq!((status, &*out), (7, "new\nold\nmore\nMld\nmade\n"));
-        assert_eq!(err, "undo-bin: the command failed (exit status: 7), rolled back: 1 added, 3 modified\n");
+        let summary = "undo-bin: the command failed (exit status: 7), rolled back: 1 added, 3 modified\n";
+        assert_eq!(err, format!("{summary}undo-bin: that work is kept as @1; `undo-bin redo` brings it back\n"));
         site.assert_unchanged();
 
         assert_eq!(site.sh(script), (0, out, "undo-bin: committed: 1 added, 3 modified\n".into()));

@@ -77,13 +77,13 @@ pub(super) fn assemble(
         let [before, after] = [before, after].map(|place| place.as_ref().map_or_else(root, spot));
         manifest.items.push(Item { object: *objects.get(id)?, before, after, kept });
     }
-    // An object that was not in the tree before has no old bytes worth keeping.
-    let was_there: HashSet<u32> =
-        manifest.items.iter().filter(|item| item.before.is_some()).map(|item| item.object).collect();
-    for (_, object) in
-        manifest.objects.iter_mut().enumerate().filter(|(index, _)| !was_there.contains(&(*index as u32)))
-    {
-        (object.before, object.old_bytes) = (None, None);
+    // What rolled-back work wrote to a file and then removed is not worth keeping, unless the file has another name.
+    if outcome == Outcome::RolledBack {
+        let was_there: HashSet<u32> =
+            manifest.items.iter().filter(|item| item.before.is_some()).map(|item| item.object).collect();
+        for (object, _) in manifest.objects.iter_mut().zip(0..).filter(|(it, index)| !was_there.contains(index) && it.after.nlink < 2) {
+            (object.before, object.old_bytes) = (None, None);
+        }
     }
     Some(Assembled { manifest, kept })
 }

@@ -1,6 +1,7 @@
 //! The archive's directory: listing, reading and deleting entries, and the files that its user keeps beside them.
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -34,26 +35,38 @@ pub(crate) struct Directory {
     name: &'static [u8],
     dir: OnceLock<Obj>,
     last_number: Mutex<Option<u64>>,
+    /// Whether the last listing has met an entry whose deletion was cut short.
+    has_remains: AtomicBool,
     /// Held to delete entries, or to move things out of them.
     in_use: Mutex<()>,
 }
 
+fn number_in(name: &[u8]) -> Option<u64> {
+    str::from_utf8(name).ok()?.parse().ok()
+}
+
 fn numbers_in(dir: &Obj) -> Result<Vec<u64>> {
-    let mut numbers = Vec::new();
+    listing(dir).map(|(numbers, _)| numbers)
+}
+
+/// The entries' numbers in order, and the highest of those that are being deleted.
+fn listing(dir: &Obj) -> Result<(Vec<u64>, Option<u64>)> {
+    let (mut numbers, mut doomed) = (Vec::new(), None);
     dir.all_names(|name| {
-        numbers.extend(str::from_utf8(name).ok().and_then(|name| name.parse::<u64>().ok()));
+        numbers.extend(number_in(name));
+        doomed = doomed.max(name.strip_suffix(DOOMED.as_bytes()).and_then(number_in));
         Ok(true)
     })?;
     numbers.sort_unstable();
-    Ok(numbers)
+    Ok((numbers, doomed))
 }
 
 impl Directory {
     pub(crate) fn open(home: &Home, disk: &dyn Disk) -> Result<Directory> {
         // Root and the owner of a tree can take turns with one store, and neither may act on the other's entries.
-        let name: &[u8] = if disk.uid() == 0 && home.root.stat.uid != 0 { b"history.root" } else { b"history" };
-        let directory =
-            Directory { name, dir: OnceLock::new(), last_number: Mutex::default(), in_use: Mutex::default() };
+        let name = crate::home::history_of(disk.uid()).as_bytes();
+        let (dir, last_number, has_remains, in_use) = Default::default();
+        let directory = Directory { name, dir, last_number, has_remains, in_use };
         if let Some(dir) = home.dir.lookup(name)?.filter(|dir| dir.is_dir() && dir.stat.uid == disk.uid()) {
             directory.adopt(dir);
         }
@@ -84,7 +97,8 @@ impl Directory {
         let highest = || -> Result<u64> {
             let assigned = tag::highest_number(view, key::ALL_NUMBERS)?.map(|(number, _)| number);
             let Some(dir) = self.existing() else { return Ok(assigned.unwrap_or(0)) };
-            Ok(assigned.max(numbers_in(dir)?.pop()).max(framing::read(dir, LAST_NUMBER)?).unwrap_or(0))
+            let (mut numbers, doomed) = listing(dir)?;
+            Ok(assigned.max(numbers.pop()).max(doomed).max(framing::read(dir, LAST_NUMBER)?).unwrap_or(0))
         };
         let number = last.map_or_else(highest, Ok)?.saturating_add(1);
         Ok(*last.insert(number))
@@ -113,8 +127,15 @@ impl Directory {
 
 /// Each entry goes in one step, by a rename. What it holds is deleted afterwards, also if a crash comes between.
 fn delete(files: &Files, dir: &Obj, numbers: &[u64]) -> Result<()> {
-    // A crash can let the newest number be used again, and a cache would then take the new entry for the old.
-    if numbers_in(dir)?.last().is_some_and(|newest| numbers.contains(newest)) {
+    let newest = numbers_in(dir)?.pop().filter(|newest| numbers.contains(newest));
+    let remember = || match newest {
+        Some(newest) if framing::read(dir, LAST_NUMBER)? < Some(newest) => {
+            Writer::new().value(&newest)?.replace(files, dir, LAST_NUMBER)
+        }
+        _ => Ok(()),
+    };
+    // On a full disk that comes last. A crash can then let the number be used again, which no cache may outlive.
+    if unless(Errno::NOSPC, unless(Errno::DQUOT, remember()))?.flatten().is_none() {
         dir.names()?
             .iter()
             .filter(|name| name.ends_with(CACHE.as_bytes()))
@@ -132,11 +153,15 @@ fn delete(files: &Files, dir: &Obj, numbers: &[u64]) -> Result<()> {
     }
     files.sync_now([dir])?;
     for name in dir.names()?.iter().filter(|name| name.ends_with(DOOMED.as_bytes())) {
-        crate::undo::delete_tree(files, dir, name)
-            .map_err(|error| error.at(dir.trail.path().join(crate::namespace::object::path_of(name))))?;
+        match crate::undo::delete_tree(files, dir, name) {
+            Err(error) if crate::undo::is_undeletable(&error) => files.rescue_remains(dir, name, &error),
+            deleted => deleted,
+        }
+        .map_err(|error| error.at(dir.trail.path().join(crate::namespace::object::path_of(name))))?;
     }
     // Freed blocks can be used again only once their freeing is durable.
-    files.sync_now([dir])
+    files.sync_now([dir])?;
+    unless(Errno::NOSPC, unless(Errno::DQUOT, remember())).map(drop)
 }
 
 /// A store's archive, from [`crate::Store::archive`]. An entry appears when its transaction is purged, so
@@ -158,7 +183,16 @@ impl<'a> Archive<'a> {
 
     /// The entries' numbers, oldest first.
     pub fn numbers(self) -> Result<Vec<u64>> {
-        self.files().archive.existing().map_or(Ok(Vec::new()), numbers_in)
+        let archive = &self.files().archive;
+        let (numbers, doomed) = archive.existing().map_or(Ok(Default::default()), listing)?;
+        archive.has_remains.store(doomed.is_some(), Ordering::Relaxed);
+        Ok(numbers)
+    }
+
+    /// Whether [`Archive::numbers`] has last met what a crash left of a deleted entry. Any [`ArchiveLock::delete`]
+    /// frees that.
+    pub fn has_remains(self) -> bool {
+        self.files().archive.has_remains.load(Ordering::Relaxed)
     }
 
     fn open(self, number: u64) -> Result<Option<Reader>> {
@@ -227,15 +261,7 @@ impl ArchiveLock<'_> {
     /// must be finished first.
     pub fn delete(&self, numbers: &[u64]) -> Result<()> {
         let files = self.archive.files();
-        let Some(dir) = files.archive.existing() else { return Ok(()) };
-        let newest = numbers_in(dir)?.pop().filter(|newest| numbers.contains(newest));
-        delete(files, dir, numbers)?;
-        match newest {
-            Some(newest) if framing::read(dir, LAST_NUMBER)? < Some(newest) => {
-                Writer::new().value(&newest)?.replace(files, dir, LAST_NUMBER)
-            }
-            _ => Ok(()),
-        }
+        files.archive.existing().map_or(Ok(()), |dir| delete(files, dir, numbers))
     }
 
     /// Durably replaces a small file of the caller's own, beside the entries.

@@ -37,7 +37,9 @@ pub(crate) fn purge(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) ->
     loop {
         match file_away(tree, &tag, outcome, dirty, go_on) {
             Err(error) if files.is_out_of_space(&error) && files.archive.give_way(files) => continue,
-            Err(error) if files.is_out_of_space(&error) => tag::give_up(tree.view, &error)?,
+            Err(error) if files.is_out_of_space(&error) && tag::may_give_up(tree.view, &error)? => {
+                tag::give_up(tree.view, &error)?
+            }
             Ok(Filed::Nothing) => {}
             filed => return filed.map(|filed| filed == Filed::Wholly),
         }
@@ -93,6 +95,7 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
     if !undo::purge_around(tree, &shelf, &kept.into_iter().collect(), dirty, go_on)? {
         return Ok(Filed::Partly);
     }
+    files.sync_rescued(xid)?;
     let copies = manifest.objects.iter().filter_map(|object| object.old_bytes.as_ref()?.path.rsplit('/').next());
     let needed: HashSet<&[u8]> = copies.map(str::as_bytes).chain([MANIFEST]).collect();
     for name in papers.names()?.into_iter().filter(|name| !needed.contains(&name[..])) {

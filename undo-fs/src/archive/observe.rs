@@ -18,6 +18,7 @@ use crate::format::image::{Image, ObjectImage, SlotImage, State};
 use crate::format::key::{self, Id, Key, Place, PlaceBuf, Role, decode_key};
 use crate::namespace::object::Obj;
 use crate::namespace::tree::Tree;
+use crate::undo::Edits;
 use crate::write::dirty::Dirty;
 use crate::{Error, FileType, Result};
 
@@ -69,7 +70,7 @@ pub(super) struct Observer {
     walked: HashSet<Id>,
     tasks: Vec<Task>,
     pub(super) observations: Vec<Observation>,
-    /// The copies.
+    /// The copies, and of a rollback all that is observed: a power cut must not take back what an entry says it holds.
     pub(super) dirty: Dirty,
 }
 
@@ -122,7 +123,11 @@ impl Observer {
             _ if self.has_seen(key) => {}
             Key::Slot(place) => {
                 let SlotImage { occupant: logged, moves_to, .. } = Image::decode(image)?;
-                let live = tree.directory(place.dir)?.map_or(Ok(None), |dir| tree.lookup_own(&dir, place.name))?;
+                let dir = tree.directory(place.dir)?;
+                let live = dir.as_ref().map_or(Ok(None), |dir| tree.lookup_own(dir, place.name))?;
+                if let Some(dir) = dir.filter(|_| self.outcome == Outcome::RolledBack) {
+                    tree.files.touch(&mut self.dirty, [&dir]);
+                }
                 if let Some(live) = &live {
                     self.object(tree, live)?;
                 }
@@ -220,6 +225,10 @@ impl Observer {
         let image = image.as_deref().map(ObjectImage::decode).transpose()?;
         let changed_at = image.as_ref().filter(|image| matches!(image.state, State::Was(..))).map(|image| image.place);
         let is_written = changed_at.is_some() && obj.stat.kind == FileType::File && has(Role::Written)?;
+        if self.outcome == Outcome::RolledBack {
+            Edits { tree }.before_reading(obj)?;
+            tree.files.touch(&mut self.dirty, [obj]);
+        }
         let live = Facts::of(tree, obj, Hashing::Read)?;
         let logged = match changed_at {
             Some(_) if is_written => Some(Facts::of(&tree.without_own_changes(), obj, Hashing::Read)?),
@@ -274,8 +283,10 @@ fn logged_names(tree: &Tree, id: Id, changed_at: Option<Place>) -> Result<Vec<Pl
 
 /// Observes a kept transaction that is about to commit or prepare. The result is forced with its changes.
 ///
-/// History is not worth the transaction's work. If that fails, the transaction goes on, and leaves no entry.
+/// If that fails, its [`Keep`](super::Keep) says whether the transaction goes on without an entry.
 pub(crate) fn before_deciding(txn: &mut Transaction<Files>) -> Result<()> {
+    // Its shelf must not outlive a crash that the log forgets it in.
+    txn.apply(|_, _| Ok(()))?;
     let mut observer = Observer::new(Outcome::Committed);
     let mut is_finished = false;
     while !is_finished {
@@ -299,7 +310,8 @@ pub(crate) fn before_deciding(txn: &mut Transaction<Files>) -> Result<()> {
             burst().or_else(|error: Error| match error {
                 Error::Engine(_) => Err(error),
                 _ if tree.files.is_out_of_space(&error) && tree.files.archive.give_way(tree.files) => Ok(false),
-                _ => tag::give_up(plan, &error).map(|()| true),
+                _ if tag::may_give_up(plan, &error)? => tag::give_up(plan, &error).map(|()| true),
+                _ => Err(error),
             })
         })?;
         if observer.dirty.is_crowded(&*txn.resource().disk) {

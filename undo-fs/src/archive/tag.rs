@@ -1,21 +1,24 @@
 //! What the log says of a kept transaction: that it is kept, under which number, and whether that was given up.
 
 use bytes::Bytes;
-use undo_txn::{Plan, View};
+use undo_txn::{Plan, ResourceManager, View};
 
 use super::Outcome;
 use crate::files::Files;
 use crate::format::key::{self, Key, decode_key};
-use crate::{Result, Timestamp};
+use crate::{Error, Result, Timestamp};
 
 /// When a transaction leaves an entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum Keep {
-    /// Only if it commits.
+    /// Only if it commits. If the entry cannot be made the commit fails, unless that is for want of space.
     IfCommitted = 0,
-    /// Also if it is rolled back, or caught by a crash.
+    /// Also if it is rolled back, or caught by a crash. If the entry cannot be made, it ends without one.
     Always = 1,
+    /// Only if it commits, and it does not commit without.
+    Required = 2,
 }
 
 pub(crate) fn log(plan: &Plan<Files>, keep: Keep, tag: &[u8]) -> Result<()> {
@@ -30,6 +33,13 @@ pub(crate) fn read(view: &View<Files>, outcome: Outcome) -> Result<Option<Bytes>
     let is_kept = image.first().is_some_and(|&keep| outcome == Outcome::Committed || keep == Keep::Always as u8)
         && view.owner(&Key::Unkept(view.xid()).encode())?.is_none();
     Ok(is_kept.then(|| image.slice(1..)))
+}
+
+/// Whether the view's transaction may end without an entry, when making one has failed with `error`.
+pub(super) fn may_give_up(view: &View<Files>, error: &Error) -> Result<bool> {
+    let image = view.owner(&Key::Tag(view.xid()).encode())?.map(|owner| view.image(&owner)).transpose()?;
+    let is = |keep: Keep| image.as_ref().is_some_and(|image| image.first() == Some(&(keep as u8)));
+    Ok(!is(Keep::Required) && (!is(Keep::IfCommitted) || view.resource().is_out_of_space(error)))
 }
 
 /// Lets the view's transaction end without an entry.

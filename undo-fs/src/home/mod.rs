@@ -48,7 +48,7 @@ const STASH: &str = "stash";
 const RESCUED: &str = "rescued";
 /// The entries of history, which stay with the root's owner when root takes the store over.
 const HISTORY: &str = "history";
-/// The entries that root has made in another user's tree, which stay root's.
+/// The entries that root has made, which stay root's whoever comes to own the tree.
 const ROOTS_HISTORY: &str = "history.root";
 /// What a daemon has there while it runs, and leaves behind if it is killed.
 const DAEMONS: [&str; 2] = ["daemon", "socket"];
@@ -263,4 +263,9 @@ impl Home {
 
 fn sync(disk: &dyn Disk, obj: &Obj) -> std::io::Result<()> {
     if disk.sync(std::slice::from_ref(&obj.node))? { Ok(()) } else { disk.sync_everything() }
+}
+
+/// The name of the directory that holds the entries of `user`.
+pub(crate) fn history_of(user: u32) -> &'static str {
+    if user == 0 { ROOTS_HISTORY } else { HISTORY }
 }

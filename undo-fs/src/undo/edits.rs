@@ -113,6 +113,15 @@ impl Edits<'_> {
         Ok(is_edited)
     }
 
+    /// Call it before reading a file ahead of its undo. To lift its mode for that would move its ctime.
+    pub(crate) fn before_reading(&self, obj: &Obj) -> Result<()> {
+        let is_closed = obj.stat.mode & 0o400 == 0 && self.tree.files.disk.uid() != 0;
+        if is_closed && !self.is_prompt(&self.own()?) && self.work_on(obj)?.is_some() && !self.is_edited(obj)? {
+            self.mark_checked(obj)?;
+        }
+        Ok(())
+    }
+
     /// Whether a file that the transaction made, and undo has stashed, has been written to through an open descriptor.
     pub(super) fn is_edited_in_stash(&self, obj: &Obj) -> Result<bool> {
         let own = self.own()?;

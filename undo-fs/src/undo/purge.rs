@@ -7,6 +7,7 @@
 
 use std::path::PathBuf;
 
+use foldhash::HashMap;
 use rustix::io::Errno;
 use undo_txn::Phase;
 
@@ -15,7 +16,7 @@ use crate::archive::file_away::KeptPaths;
 use crate::archive::observe::PAPERS;
 use crate::error::unless;
 use crate::files::Files;
-use crate::format::key::Role;
+use crate::format::key::{Id, Role};
 use crate::namespace::object::{Obj, path_of};
 use crate::namespace::stash::Bin;
 use crate::namespace::tree::Tree;
@@ -74,10 +75,14 @@ pub(crate) fn purge_around(
             return Ok(false);
         }
     }
+    if purge.is_undone {
+        purge.rescue_from_entry(kept)?;
+    }
     Ok(true)
 }
 
-/// Deletes `name` in `parent`, with all that it holds, at any depth and whatever its modes.
+/// Deletes `name` in `parent`, with all that it holds, at any depth and whatever its modes. If a part cannot be
+/// deleted, the rest is, before the error is returned.
 pub(crate) fn delete_tree(files: &Files, parent: &Obj, name: &[u8]) -> Result<()> {
     fn delete(parent: &Obj, name: &[u8], top: Option<&Bin>, levels: usize) -> Result<()> {
         if unless(Errno::ISDIR, unless(Errno::NOENT, parent.node.unlink(name)))?.is_some() {
@@ -92,7 +97,15 @@ pub(crate) fn delete_tree(files: &Files, parent: &Obj, name: &[u8]) -> Result<()
         }
         let top = top.cloned().unwrap_or_else(|| Bin(dir.clone()));
         while unless(Errno::NOTEMPTY, parent.node.remove_dir(name))?.is_none() {
-            dir.all_names(|name| delete(&dir, name, Some(&top), levels - 1).map(|()| true))?;
+            let mut refusal = Ok(());
+            dir.all_names(|name| {
+                match delete(&dir, name, Some(&top), levels - 1) {
+                    Err(error) if is_undeletable(&error) => refusal = Err(error),
+                    deleted => deleted?,
+                }
+                Ok(true)
+            })?;
+            refusal?;
         }
         Ok(())
     }
@@ -113,7 +126,7 @@ fn open_up(dir: &Obj) -> Result<()> {
 }
 
 /// A mount, or something that this user may not delete.
-fn is_undeletable(error: &Error) -> bool {
+pub(crate) fn is_undeletable(error: &Error) -> bool {
     [Errno::XDEV, Errno::BUSY, Errno::PERM, Errno::ACCESS].into_iter().any(|errno| error.is(errno))
 }
 
@@ -134,10 +147,9 @@ impl<'a> Purge<'a> {
                 Some(true) => true,
                 // Its own entries were stashed one by one, so any that it holds now are another program's.
                 Some(false) => match bin.lookup(name)? {
-                    Some(file) if !file.is_dir() => self.rescue_link(&file).map(|()| true)?,
-                    Some(dir) => open_up(&dir)
+                    Some(dir) if dir.is_dir() => open_up(&dir)
                         .and_then(|()| dir.all_names(|name| self.entry(&dir, name, Rule::OnlyMade, depth + 1)))?,
-                    None => true,
+                    _ => true,
                 },
                 None if prefix.is_empty() && name.iter().all(u8::is_ascii_digit) => {
                     let Some(inner) = bin.lookup(name)? else { return Ok(true) };
@@ -149,6 +161,28 @@ impl<'a> Purge<'a> {
             };
             Ok(is_finished)
         })
+    }
+
+    /// An entry expires, so another program's files in it are rescued too, by a link.
+    fn rescue_from_entry(&mut self, kept: &KeptPaths) -> Result<()> {
+        let (log, files, mut links) = (&self.tree.log, self.tree.files, HashMap::<Id, u64>::default());
+        let mut paths: Vec<&Vec<u8>> = kept.keys().collect();
+        paths.sort_unstable();
+        for path in paths {
+            let child = |dir: Option<Obj>, name| dir.map_or(Ok(None), |dir| dir.lookup(name));
+            let found = path.split(|&byte| byte == b'/').try_fold(Some(self.shelf.0.clone()), child)?;
+            let Some(file) = found.filter(|file| !file.is_dir()) else { continue };
+            if self.is_own(&file)? {
+                continue;
+            }
+            // A file that the transaction has only linked keeps a name elsewhere.
+            let met = links.entry(file.id()).and_modify(|met| *met += 1).or_insert(1);
+            if *met >= file.stat.nlink || log.has_made(file.id())? {
+                let dir = files.rescue_dir(self.tree.view.xid(), self.dirty)?;
+                files.rescue_link(&dir, &file, &log.logged_path(file.id())?)?;
+            }
+        }
+        Ok(())
     }
 
     fn directory(&mut self, parent: &Obj, dir: &Obj, rule: Rule, depth: usize) -> Result<bool> {
@@ -234,17 +268,6 @@ impl<'a> Purge<'a> {
             return self.directory(dir, obj, rule, depth);
         }
         unless(Errno::NOENT, dir.node.unlink(&obj.trail.name)).map(|_| true)
-    }
-
-    /// An entry of history expires, so that of a rollback must not hold the last link to another program's file.
-    fn rescue_link(&mut self, obj: &Obj) -> Result<()> {
-        let Tree { files, log, view, .. } = self.tree;
-        if !self.is_undone || obj.stat.nlink > 1 || log.has_made(obj.id())? {
-            return Ok(());
-        }
-        let (to, path) = (files.rescue_dir(view.xid(), self.dirty)?, log.logged_path(obj.id())?);
-        let link = |name: &[u8]| Ok(to.node.link(name, &*obj.node)?);
-        files.keep(&to, &super::rescue::flatten(&path), obj.id(), "another program's file", link)
     }
 
     fn rescue(&mut self, from: &Obj, obj: &Obj, path: PathBuf, why: &str) -> Result<bool> {

@@ -14,7 +14,7 @@ use crate::format::key::{Id, Key, Place};
 use crate::namespace::object::{Obj, bytes_of, path_of};
 use crate::namespace::stash::Bin;
 use crate::write::dirty::Dirty;
-use crate::{RenameFlag, Result};
+use crate::{Error, RenameFlag, Result};
 
 const RESCUED: &[u8] = b"rescued";
 /// Leaves room in a name for an identity and a suffix.
@@ -54,8 +54,12 @@ impl Files {
     }
 
     pub(super) fn rescue_dir(&self, xid: Xid, dirty: &mut Dirty) -> Result<Obj> {
+        self.rescue_dir_named(&xid.to_string(), dirty)
+    }
+
+    fn rescue_dir_named(&self, name: &str, dirty: &mut Dirty) -> Result<Obj> {
         let top = self.home.dir.own_dir(RESCUED)?;
-        let dir = top.own_dir(xid.to_string().as_bytes())?;
+        let dir = top.own_dir(name.as_bytes())?;
         self.touch(dirty, [&self.home.dir, &top, &dir]);
         Ok(dir)
     }
@@ -76,6 +80,35 @@ impl Files {
             }
         }
         Ok(())
+    }
+
+    /// Makes durable whatever has been rescued for `xid`, also by a process that was killed.
+    pub(crate) fn sync_rescued(&self, xid: Xid) -> Result<()> {
+        let Some(top) = self.home.dir.lookup(RESCUED)? else { return Ok(()) };
+        top.lookup(xid.to_string().as_bytes())?.map_or(Ok(()), |dir| self.sync_now([&self.home.dir, &top, &dir]))
+    }
+
+    /// Gives `dir` a link to `file`, which was at `path`, unless it has one.
+    pub(super) fn rescue_link(&self, dir: &Obj, file: &Obj, path: &Path) -> Result<()> {
+        for name in variants(&flatten(path), file.id()) {
+            match dir.lookup(&name)? {
+                Some(other) if other.id() != file.id() => continue,
+                Some(_) => {}
+                None => dir.node.link(&name, &*file.node).map(|()| report(dir, &name, "another program's file"))?,
+            }
+            break;
+        }
+        Ok(())
+    }
+
+    /// Moves out of the archive an entry that `error` keeps from being deleted, so that it holds up no other.
+    pub(crate) fn rescue_remains(&self, archive: &Obj, name: &[u8], error: &Error) -> Result<()> {
+        let (Some(remains), mut dirty) = (archive.lookup(name)?, Dirty::default()) else { return Ok(()) };
+        let dir = self.rescue_dir_named("history", &mut dirty)?;
+        undo_txn::ResourceManager::sync(self, dirty)?;
+        let rename = |to: &[u8]| Ok(archive.node.rename(name, &*dir.node, to, RenameFlag::NoReplace)?);
+        self.keep(&dir, name, remains.id(), &format!("what cannot be deleted ({error})"), rename)?;
+        self.sync_now([&dir])
     }
 
     pub(crate) fn rescue_shelf(&self, xid: Xid, dirty: &mut Dirty) -> Result<()> {

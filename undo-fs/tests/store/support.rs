@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use tempfile::TempDir;
 use undo_fs::{FileType, Options, Reader, Store, Transaction, Xattrs};
@@ -167,16 +165,7 @@ pub(crate) fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// Runs the calling test's `body` without root: here, or in a child that runs the same test.
-pub(crate) fn as_ordinary_user(body: impl FnOnce()) {
-    if !is_root() {
-        return body();
-    }
-    let name = std::thread::current().name().unwrap().to_owned();
-    let output = Command::new("/proc/self/exe").args([&name, "--exact"]).uid(65534).gid(65534).output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains("1 passed"), "{text}");
-}
+pub(crate) use undo_testing::as_ordinary_user;
 
 #[track_caller]
 pub(crate) fn assert_errno<T: std::fmt::Debug>(result: undo_fs::Result<T>, errno: rustix::io::Errno) {

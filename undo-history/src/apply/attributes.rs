@@ -6,7 +6,7 @@
 use undo_fs::archive::{Facts, Hashing};
 use undo_fs::{FileType, Op};
 
-use super::Applier;
+use super::{Applier, Locate};
 use crate::Result;
 use crate::draft::NodeId;
 
@@ -19,20 +19,20 @@ struct Job<'a> {
 }
 
 impl Applier<'_, '_> {
-    pub(super) fn attributes(&mut self) -> Result<()> {
+    pub(super) fn attributes(&mut self, nodes: &[NodeId], locate: Locate) -> Result<()> {
         let (draft, user, mut jobs) = (self.draft, self.user, Vec::new());
-        let mut nodes = self.one_name_each();
+        let mut nodes = nodes.to_vec();
         nodes.retain(|&node| self.is_touched[draft.nodes[node].object]);
         for node in nodes.into_iter().rev() {
             // A new object may have inherited an ACL, so what it has is looked up.
-            let found = self.disk.facts(&draft.path(node), Hashing::Skip)?;
+            let found = self.disk.facts(&locate(draft, node), Hashing::Skip)?;
             jobs.extend(found.map(|found| Job { node, found, wanted: draft.facts(node), is_mode_unsure: false }));
         }
         for job in jobs.iter_mut().filter(|job| (job.found.uid, job.found.gid) != (job.wanted.uid, job.wanted.gid)) {
             // Without root, what is made anew stays the user's.
             if user == 0 || job.found.uid == job.wanted.uid {
                 self.op(Op::Chown {
-                    path: draft.path(job.node),
+                    path: locate(draft, job.node),
                     uid: Some(job.wanted.uid),
                     gid: Some(job.wanted.gid),
                 })?;
@@ -41,7 +41,7 @@ impl Applier<'_, '_> {
             }
         }
         for job in jobs.iter_mut().filter(|job| job.found.xattrs != job.wanted.xattrs) {
-            let (path, found, wanted) = (|| draft.path(job.node), &job.found, job.wanted);
+            let (path, found, wanted) = (|| locate(draft, job.node), &job.found, job.wanted);
             if user != 0 && found.uid == user && found.mode & 0o600 != 0o600 && found.kind != FileType::Symlink {
                 self.op(Op::Chmod { path: path(), mode: found.mode | 0o600 })?;
             }
@@ -61,12 +61,12 @@ impl Applier<'_, '_> {
             let is_due = found.kind != FileType::Dir || on_disk.is_some_and(|(_, was)| was.mtime != wanted.mtime);
             // Only its owner may set an mtime, though others may write to the file.
             if is_due && found.mtime != wanted.mtime && [0, found.uid].contains(&user) {
-                self.op(Op::SetMtime { path: draft.path(*node), mtime: wanted.mtime })?;
+                self.op(Op::SetMtime { path: locate(draft, *node), mtime: wanted.mtime })?;
             }
         }
         for Job { node, found, wanted, is_mode_unsure } in &jobs {
             if found.kind != FileType::Symlink && (*is_mode_unsure || found.mode != wanted.mode) {
-                self.op(Op::Chmod { path: draft.path(*node), mode: wanted.mode })?;
+                self.op(Op::Chmod { path: locate(draft, *node), mode: wanted.mode })?;
             }
         }
         self.send()

@@ -6,7 +6,7 @@ use twox_hash::XxHash3_128;
 use undo_fs::archive::{Edit, Inspector};
 use undo_fs::{ErrorKind, Op};
 
-use super::Applier;
+use super::{Applier, Locate};
 use crate::draft::{Draft, NodeId, Patch, in_entry};
 use crate::{Error, Result};
 
@@ -46,22 +46,22 @@ pub(crate) fn verify(draft: &Draft, disk: &Inspector, node: NodeId) -> Result<()
 }
 
 impl Applier<'_, '_> {
-    pub(super) fn contents(&mut self) -> Result<()> {
+    pub(super) fn contents(&mut self, nodes: &[NodeId], locate: Locate) -> Result<()> {
         let draft = self.draft;
         let object = |node: NodeId| &draft.objects[draft.nodes[node].object];
-        let mut files = self.one_name_each();
+        let mut files = nodes.to_vec();
         files.retain(|&node| !object(node).patches.is_empty());
         for &node in &files {
             if let Some((_, found)) =
                 object(node).on_disk.as_ref().filter(|(_, found)| found.uid == self.user && self.user != 0)
                 && found.mode & 0o600 != 0o600
             {
-                self.op(Op::Chmod { path: draft.path(node), mode: found.mode | 0o600 })?;
+                self.op(Op::Chmod { path: locate(draft, node), mode: found.mode | 0o600 })?;
             }
         }
         for round in 0.. {
             files.retain(|&node| round < object(node).patches.len());
-            let patches = || files.iter().map(|&node| (draft.path(node), &object(node).patches[round]));
+            let patches = || files.iter().map(|&node| (locate(draft, node), &object(node).patches[round]));
             if files.is_empty() {
                 break;
             }

@@ -1,7 +1,8 @@
 //! Making the disk match a draft, in one transaction.
 //!
 //! The store flushes its log once for each batch of changes that do not depend on each other. So the work goes in
-//! phases across all files: names, then bytes, then attributes.
+//! phases across all files: names, then bytes, then attributes. A file that is to change and leave the tree is changed
+//! before all that, while it has a path.
 
 mod attributes;
 mod bytes;
@@ -21,6 +22,9 @@ pub(crate) use bytes::{read_patch, verify};
 const MAX_EDITS: usize = 2048;
 const MAX_BYTES: usize = 8 << 20;
 
+/// Where a node is at the time: [`Draft::disk_path`] or [`Draft::path`].
+type Locate = fn(&Draft, NodeId) -> PathBuf;
+
 struct Applier<'a, 'd> {
     draft: &'a Draft,
     disk: &'a mut Inspector<'d>,
@@ -39,9 +43,15 @@ pub(crate) fn apply(draft: &Draft, disk: &mut Inspector, lock: &ArchiveLock, use
     let is_touched = draft.objects.iter().map(is_altered).collect();
     let mut applier =
         Applier { draft, disk, lock, user, attached: draft.top_down(), is_touched, edits: Vec::new(), bytes: 0 };
-    applier.names()?;
-    applier.contents()?;
-    applier.attributes()
+    let (layout, leaving, staying) = (applier.layout()?, applier.altered_leavers(), applier.one_name_each());
+    if user != 0 {
+        applier.open_directories(&layout)?;
+    }
+    applier.contents(&leaving, Draft::disk_path)?;
+    applier.attributes(&leaving, Draft::disk_path)?;
+    applier.names(&layout)?;
+    applier.contents(&staying, Draft::path)?;
+    applier.attributes(&staying, Draft::path)
 }
 
 fn is_altered(object: &crate::draft::Object) -> bool {
@@ -68,14 +78,25 @@ impl Applier<'_, '_> {
         Ok(txn.edit(self.lock, &edits)?)
     }
 
-    /// One node of each object that is in the tree afterwards, level by level.
+    /// One node of each file that the draft has changed, and then taken out of the tree.
+    fn altered_leavers(&self) -> Vec<NodeId> {
+        let (draft, mut is_wanted) = (self.draft, self.is_touched.clone());
+        self.attached.iter().for_each(|&node| is_wanted[draft.nodes[node].object] = false);
+        let files = (0..draft.nodes.len()).filter(|&node| draft.nodes[node].is_live && !draft.is_dir(node));
+        files.filter(|&node| std::mem::take(&mut is_wanted[draft.nodes[node].object])).collect()
+    }
+
+    /// One node of each object that is in the tree afterwards, level by level. It is a name that the object had before,
+    /// if there is one: the new entry can find a changed file again only by the names that its transaction has used.
     fn one_name_each(&self) -> Vec<NodeId> {
-        let mut is_named = vec![false; self.draft.objects.len()];
-        self.attached
-            .iter()
-            .copied()
-            .filter(|&node| !std::mem::replace(&mut is_named[self.draft.nodes[node].object], true))
-            .collect()
+        let (nodes, mut chosen) = (&self.draft.nodes, vec![None; self.draft.objects.len()]);
+        for &node in &self.attached {
+            let best: &mut Option<NodeId> = &mut chosen[nodes[node].object];
+            if best.is_none_or(|best| nodes[node].is_live && !nodes[best].is_live) {
+                *best = Some(node);
+            }
+        }
+        self.attached.iter().copied().filter(|&node| chosen[nodes[node].object] == Some(node)).collect()
     }
 }
 

@@ -16,7 +16,7 @@ use crate::Result;
 use crate::draft::{NodeId, Origin, path_of};
 
 /// What is known of every node before anything moves.
-struct Layout {
+pub(super) struct Layout {
     is_attached: Vec<bool>,
     /// Whether it is in the tree, and neither it nor a directory above it moves.
     is_still: Vec<bool>,
@@ -31,7 +31,7 @@ impl Applier<'_, '_> {
     }
 
     /// A node is always loaded after the directory that it is in on the disk.
-    fn layout(&mut self) -> Result<Layout> {
+    pub(super) fn layout(&mut self) -> Result<Layout> {
         let (draft, count) = (self.draft, self.draft.nodes.len());
         let (mut is_attached, mut is_still, mut depth_on_disk) =
             (vec![false; count], vec![false; count], vec![0; count]);
@@ -59,11 +59,17 @@ impl Applier<'_, '_> {
         Ok(Layout { is_attached, is_still, is_importable, depth_on_disk })
     }
 
+    /// Whether the node needs no move of its own, since it stays in a directory that stays or moves whole.
+    fn comes_along(&self, layout: &Layout, node: NodeId) -> bool {
+        self.draft.is_in_place(node)
+            && self.disk_parent(node).is_none_or(|dir| self.draft.nodes[dir].is_live || layout.is_importable[dir])
+    }
+
     /// Without root, gives the owner all permissions on each directory that the work passes through or moves.
-    fn open_directories(&mut self, layout: &Layout) -> Result<()> {
+    pub(super) fn open_directories(&mut self, layout: &Layout) -> Result<()> {
         let draft = self.draft;
         let is_busy = |node: NodeId| {
-            (layout.is_attached[node] || draft.nodes[node].is_live) && !draft.is_in_place(node)
+            (layout.is_attached[node] || draft.nodes[node].is_live) && !self.comes_along(layout, node)
                 || self.is_touched[draft.nodes[node].object]
         };
         let mut is_used: Vec<bool> = (0..draft.nodes.len()).map(is_busy).collect();
@@ -87,11 +93,8 @@ impl Applier<'_, '_> {
         Ok(())
     }
 
-    pub(super) fn names(&mut self) -> Result<()> {
-        let (draft, layout) = (self.draft, self.layout()?);
-        if self.user != 0 {
-            self.open_directories(&layout)?;
-        }
+    pub(super) fn names(&mut self, layout: &Layout) -> Result<()> {
+        let draft = self.draft;
         let mut leaving: Vec<NodeId> =
             (0..draft.nodes.len()).filter(|&node| draft.nodes[node].is_live && !draft.is_in_place(node)).collect();
         leaving.sort_by_key(|&node| std::cmp::Reverse(layout.depth_on_disk[node]));
@@ -130,11 +133,9 @@ impl Applier<'_, '_> {
             }
         }
         for node in self.attached.clone() {
-            let has_come_along = draft.is_in_place(node)
-                && self.disk_parent(node).is_none_or(|dir| draft.nodes[dir].is_live || layout.is_importable[dir]);
             if let Some(from) = sources.remove(&node) {
                 self.op(Op::Rename { from, to: draft.path(node), flag: RenameFlag::NoReplace })?;
-            } else if draft.nodes[node].is_live || has_come_along {
+            } else if draft.nodes[node].is_live || self.comes_along(layout, node) {
             } else if layout.is_importable[node] {
                 let flag = if replacing.contains(&node) { RenameFlag::Replace } else { RenameFlag::NoReplace };
                 self.edit(Edit::Import { from: draft.disk_path(node), to: draft.path(node), flag })?;

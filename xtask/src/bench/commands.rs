@@ -10,7 +10,7 @@ use super::table::{Samples, Table, figure, millis};
 use super::workload::Bench;
 use crate::shell::{Run, cmd, workspace};
 
-fn make_tree(dir: &Path, files: usize, size: impl Fn(usize) -> usize) -> Result<()> {
+pub(super) fn make_tree(dir: &Path, files: usize, size: impl Fn(usize) -> usize) -> Result<()> {
     for file in 0..files {
         let sub = dir.join(format!("d{}", file / 30));
         if file % 30 == 0 {

@@ -2,6 +2,7 @@
 
 mod commands;
 mod databases;
+mod history;
 mod plot;
 mod recovery;
 mod rollback;
@@ -52,6 +53,8 @@ enum Part {
     Peers,
     /// Commands under `undo-bin run`, beside the bare commands
     Commands,
+    /// Keeping, undoing and listing history, beside a small tree, git and `--no-history`
+    History,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
@@ -88,6 +91,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     if wants(Part::Commands) {
         report(commands::measure(&bench, scratch.path())?)?;
+    }
+    if wants(Part::History) {
+        report(history::measure(&bench, scratch.path())?)?;
     }
     println!("The tables and plots are in {}", out.display());
     ensure!(is_valid, "some trials left wrong files, and are marked invalid");

@@ -19,17 +19,23 @@ pub(super) enum Workload {
     Distinct,
     /// N chmods of one file. Only the first touch is logged, so this is one image whatever N is.
     OneFile,
+    /// As `Distinct`, in a transaction that history keeps.
+    Labelled,
 }
 
 impl Workload {
-    pub(super) const ALL: [Workload; 2] = [Workload::Distinct, Workload::OneFile];
+    pub(super) const ALL: [Workload; 3] = [Workload::Distinct, Workload::OneFile, Workload::Labelled];
 
     pub(super) fn name(self) -> &'static str {
-        if self == Workload::Distinct { "distinct files" } else { "one file" }
+        match self {
+            Workload::Distinct => "distinct files",
+            Workload::OneFile => "one file",
+            Workload::Labelled => "labelled",
+        }
     }
 
     fn files(self, n: usize) -> usize {
-        if self == Workload::Distinct { n } else { 1 }
+        if self == Workload::OneFile { 1 } else { n }
     }
 }
 
@@ -66,7 +72,7 @@ impl Bench {
 
     /// Leaves a transaction of `n` operations open.
     pub(super) fn fill(&self, client: &mut Client, workload: Workload, n: usize, threshold: Option<u64>) -> Result<()> {
-        client.begin_with(threshold, None)?;
+        client.begin_labelled((workload == Workload::Labelled).then_some("chmods"), threshold, None)?;
         for start in (0..n).step_by(2000) {
             let chmod = |i: usize| Op::Chmod { path: path(i % workload.files(n)), mode: [0o400, 0o600][i % 2] };
             client.apply((start..n.min(start + 2000)).map(chmod).collect::<Vec<_>>())?;

@@ -1,6 +1,7 @@
 //! A real daemon under a mixed load, crashed again and again.
 
 mod full_disk;
+mod historian;
 mod image;
 mod moved_file;
 mod runner;
@@ -17,6 +18,7 @@ use undo_rpc::Client;
 
 use crate::daemon::Daemon;
 use crate::shell::{self, Run, cmd};
+use historian::Historian;
 use image::Image;
 use runner::Runner;
 use writer::Writer;
@@ -47,6 +49,7 @@ struct Load {
     root: PathBuf,
     writers: Vec<Writer>,
     runner: Runner,
+    historian: Historian,
     rng: Rng,
 }
 
@@ -55,8 +58,9 @@ impl Load {
         let mut rng = Rng::with_seed(seed);
         writer::SHARED_DIRS.iter().try_for_each(|dir| std::fs::create_dir_all(root.join(dir)))?;
         let (writers, runner) = ((0..4).map(|number| Writer::new(number, rng.fork())).collect(), Runner::new(&root)?);
+        let historian = Historian::new(&root, rng.fork())?;
         cmd!("sync", "-f", &root).run()?;
-        Ok(Load { program: program.into(), root, writers, runner, rng })
+        Ok(Load { program: program.into(), root, writers, runner, historian, rng })
     }
 
     /// Recovers, checks the tree, works for a few transactions and then for `time`, and ends with `crash`.
@@ -83,6 +87,10 @@ impl Load {
         std::thread::scope(|scope| {
             let mut threads =
                 vec![scope.spawn(|| repeat(true, &mut || self.runner.upgrade(&self.program, &self.root)))];
+            if self.historian.is_sure() {
+                let (historian, mut client) = (&mut self.historian, Client::find(&self.root)?.context("no daemon")?);
+                threads.push(scope.spawn(move || repeat(false, &mut || historian.step(&mut client))));
+            }
             for (writer, mut client) in self.writers.iter_mut().zip(clients) {
                 threads.push(scope.spawn(move || repeat(false, &mut || writer.transact(&mut client))));
             }
@@ -103,11 +111,13 @@ impl Load {
     fn check(&mut self, client: &mut Client) -> Result<()> {
         self.writers.iter_mut().try_for_each(|writer| writer.check(client))?;
         self.runner.check(client)?;
+        self.historian.check(client)?;
         // Otherwise the next crash may come in the middle of this recovery's undo.
         if self.rng.bool() {
             client.drain()?;
             self.writers.iter().try_for_each(|writer| writer.check_directory(&self.root))?;
             self.runner.check_directory(&self.root)?;
+            self.historian.check_entries(client, &self.root)?;
             ensure!(
                 std::fs::read_dir(self.root.join(".undo/stash"))?.count() == 0,
                 "the stash is not empty after a drain"
@@ -122,7 +132,8 @@ impl Load {
 
     fn summary(&self) -> String {
         let commits: u64 = self.writers.iter().map(|writer| writer.commits).sum();
-        format!("{commits} commits and {} commands: nothing lost, nothing half done", self.runner.version)
+        let (commands, reverts) = (self.runner.version, self.historian.reverts);
+        format!("{commits} commits, {commands} commands and {reverts} undos or redos: nothing lost, nothing half done")
     }
 }
 

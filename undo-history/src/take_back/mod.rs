@@ -5,6 +5,8 @@
 //! so the draft is always what a forced undo would give. Nothing is lost by that: whatever the draft displaces goes
 //! into the entry of the undo.
 
+mod objects;
+
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -13,10 +15,11 @@ use undo_fs::archive::{Facts, Hashing, Inspector, Item, Object, Spot};
 use undo_fs::external::Identity;
 use undo_fs::{FileType, Timestamp};
 
-use crate::draft::{Draft, NodeId, Patch, Place, ROOT, have_same_content, path_of};
+use crate::draft::{Draft, NodeId, ROOT, have_same_content, path_of};
 use crate::ledger::Items;
-use crate::pool::{Found, Loaded, Pool};
+use crate::pool::{Loaded, Pool};
 use crate::{Conflict, Error, Problem, Result};
+use objects::restore_attributes;
 
 /// A draft, and what the steps of one undo share.
 pub(crate) struct Workbench<'a, 'd> {
@@ -26,7 +29,6 @@ pub(crate) struct Workbench<'a, 'd> {
     pub(crate) conflicts: Vec<Conflict>,
     /// What earlier steps have removed from the draft. An older entry may want it back.
     removed: HashMap<Identity, Vec<NodeId>>,
-    removed_from: HashMap<Place, NodeId>,
 }
 
 /// The work on one entry.
@@ -46,8 +48,8 @@ pub(crate) struct Step<'w, 'a, 'd> {
 
 impl<'a, 'd> Workbench<'a, 'd> {
     pub(crate) fn new(mut disk: Inspector<'d>, pool: Pool<'a>) -> Result<Self> {
-        let (conflicts, removed, removed_from) = Default::default();
-        Ok(Workbench { draft: Draft::new(&mut disk)?, disk, pool, conflicts, removed, removed_from })
+        let (conflicts, removed) = Default::default();
+        Ok(Workbench { draft: Draft::new(&mut disk)?, disk, pool, conflicts, removed })
     }
 
     pub(crate) fn step<'w>(&'w mut self, id: u64, row: &crate::ledger::Row) -> Result<Step<'w, 'a, 'd>> {
@@ -57,7 +59,6 @@ impl<'a, 'd> Workbench<'a, 'd> {
     }
 
     fn remove(&mut self, node: NodeId) {
-        self.removed_from.extend(self.draft.nodes[node].place.clone().map(|place| (place, node)));
         self.removed.entry(self.draft.facts(node).identity).or_default().push(node);
         self.draft.detach(node);
     }
@@ -68,31 +69,6 @@ impl<'a, 'd> Workbench<'a, 'd> {
 
     fn conflict_at(&mut self, node: NodeId, problem: Problem) {
         self.conflicts.push(Conflict { path: self.draft.path(node), problem });
-    }
-}
-
-/// Gives `facts` the attributes of `old`. A directory gets only those in which `old` differs from `sealed`.
-fn restore_attributes(facts: &mut Facts, old: &Facts, sealed: &Facts) {
-    fn restore<T: PartialEq + Clone>(is_whole: bool, present: &mut T, old: &T, sealed: &T) {
-        if is_whole || old != sealed {
-            present.clone_from(old);
-        }
-    }
-    let is_whole = facts.kind != FileType::Dir;
-    restore(is_whole, &mut facts.mode, &old.mode, &sealed.mode);
-    restore(is_whole, &mut facts.uid, &old.uid, &sealed.uid);
-    restore(is_whole, &mut facts.gid, &old.gid, &sealed.gid);
-    restore(false, &mut facts.mtime, &old.mtime, &sealed.mtime);
-    if is_whole {
-        facts.xattrs.clone_from(&old.xattrs);
-    }
-    for name in
-        old.xattrs.keys().chain(sealed.xattrs.keys()).filter(|name| old.xattrs.get(*name) != sealed.xattrs.get(*name))
-    {
-        match old.xattrs.get(name) {
-            Some(value) => facts.xattrs.insert(name.clone(), value.clone()),
-            None => facts.xattrs.remove(name),
-        };
     }
 }
 
@@ -199,10 +175,20 @@ impl Step<'_, '_, '_> {
                 self.find_strangers(dir, manifest.object(&manifest.items[index]), &claimed)?;
             }
         }
+        let was_there: HashSet<u32> = manifest.items.iter().filter(|it| it.before.is_some()).map(|it| it.object).collect();
         for &index in selected {
             let (item, Some(node)) = (&manifest.items[index], self.nodes[&index]) else { continue };
+            // A file that came in and was changed leaves as it came: an older entry, or another name, may need it so.
+            if !was_there.contains(&item.object) && !differs.contains(&index) && !self.bench.draft.is_dir(node) {
+                self.restore_state(node, index, &entry, manifest.object(item));
+            }
             if item.before.is_none() || self.bench.draft.facts(node).kind != manifest.object(item).after.kind {
                 self.bench.remove(node);
+                // A file that an editor has saved anew stands for the one that the entry knew.
+                let sealed = manifest.object(item).after.identity;
+                if !differs.contains(&index) && sealed != self.bench.draft.facts(node).identity {
+                    self.bench.removed.entry(sealed).or_default().push(node);
+                }
                 self.nodes.insert(index, None);
             } else if item.before != item.after {
                 self.bench.draft.detach(node);
@@ -290,7 +276,7 @@ impl Step<'_, '_, '_> {
             let path = entry.manifest.path(index, |item| &item.before).unwrap_or_default();
             return Err(Error::Conflicts(vec![Conflict { path, problem: Problem::NotRestorable }]));
         }
-        let node = node.map_or_else(|| self.bring_back(index, &place), |node| Ok(Some(node)))?;
+        let node = node.map_or_else(|| self.bring_back(index), |node| Ok(Some(node)))?;
         self.nodes.insert(index, node);
         let Some(node) = node else {
             self.conflict(index, Problem::NotRestorable);
@@ -307,85 +293,5 @@ impl Step<'_, '_, '_> {
         }
         self.bench.draft.attach(node, place);
         Ok(())
-    }
-
-    /// A node for an item that is not in the draft: the old object if it can be found, else a new one like it.
-    fn bring_back(&mut self, index: usize, place: &Place) -> Result<Option<NodeId>> {
-        let entry = self.entry.clone();
-        let (item, bench) = (&entry.manifest.items[index], &mut *self.bench);
-        let object = entry.manifest.object(item);
-        let old = object.before();
-        if item.after.is_none() {
-            let spares = bench.removed.get_mut(&old.identity).map(|spares| std::iter::from_fn(|| spares.pop()));
-            let mut spare = spares.and_then(|mut spares| spares.find(|&node| bench.draft.nodes[node].place.is_none()));
-            if spare.is_none()
-                && let Some(Found { entry, item, node }) =
-                    bench.pool.take(&mut bench.draft, &mut bench.disk, &entry, index)?
-            {
-                self.restore_kept(node, index, &entry, entry.manifest.object(&entry.manifest.items[item]));
-                return Ok(Some(node));
-            }
-            let is_like = |node: &NodeId| bench.is_spare(*node) && have_same_content(bench.draft.facts(*node), old);
-            spare = spare.or_else(|| bench.removed_from.get(place).copied().filter(is_like));
-            if let Some(node) = spare {
-                self.restore_kept(node, index, &entry, object);
-                return Ok(Some(node));
-            } else if item.kept.is_some() && old.kind != FileType::Dir && !bench.pool.may_have_given(entry.id) {
-                let path = entry.manifest.path(index, |item| &item.before).unwrap_or_default();
-                return Err(Error::damaged(entry.id, format_args!("what it kept of {path:?} is missing")));
-            }
-        }
-        let whole = object.old_bytes.clone().filter(|bytes| bytes.is_whole);
-        if old.kind == FileType::Other || old.kind == FileType::File && whole.is_none() && old.size > 0 {
-            return Ok(None);
-        }
-        let node = bench.draft.make(old.clone());
-        bench.draft.object_mut(node).patches.extend(whole.map(|bytes| Patch {
-            entry: entry.id,
-            bytes,
-            size: old.size,
-        }));
-        Ok(Some(node))
-    }
-
-    /// [`Step::restore_state`], for an object that has been out of the tree.
-    fn restore_kept(&mut self, node: NodeId, index: usize, entry: &Loaded, object: &Object) {
-        let draft = &mut self.bench.draft;
-        if draft.is_dir(node) {
-            // The purge may have changed its mode, to look into it.
-            let facts = &mut draft.object_mut(node).facts;
-            (facts.mode, facts.uid, facts.gid) = (object.after.mode, object.after.uid, object.after.gid);
-            facts.xattrs.clone_from(&object.after.xattrs);
-        } else if object.before.is_some()
-            && !self.restored.contains(&draft.nodes[node].object)
-            && ![&object.after, object.before()]
-                .iter()
-                .any(|known| have_same_content(draft.facts(node), known) && draft.facts(node).has_attributes_of(known))
-        {
-            // It has been changed through another of its names.
-            self.conflict(index, Problem::Changed);
-        }
-        self.restore_state(node, index, entry, object);
-    }
-
-    /// Gives an object the bytes and the attributes that it had, if the entry changed them in place.
-    fn restore_state(&mut self, node: NodeId, index: usize, entry: &Loaded, object: &Object) {
-        let Some(old) = object.before.as_ref().filter(|_| self.restored.insert(self.bench.draft.nodes[node].object))
-        else {
-            return;
-        };
-        let present = self.bench.draft.object_mut(node);
-        if let Some(bytes) = object.old_bytes.clone() {
-            if bytes.is_whole {
-                (present.patches, present.is_lost) = (Vec::new(), false);
-            } else if !have_same_content(&present.facts, &object.after) {
-                // Old ranges in a file that has changed since would make one that never was.
-                present.is_lost = true;
-                return self.conflict(index, Problem::NotRestorable);
-            }
-            present.patches.push(Patch { entry: entry.id, bytes, size: old.size });
-            (present.facts.size, present.facts.digest, present.facts.mtime) = (old.size, old.digest, old.mtime);
-        }
-        restore_attributes(&mut present.facts, old, &object.after);
     }
 }

@@ -1,0 +1,9 @@
+//! History through the library, on a real filesystem.
+#![allow(clippy::unwrap_used, reason = "a test's helper fails its test")]
+
+mod conflicts;
+mod damage;
+mod model;
+mod retention;
+mod shapes;
+mod support;

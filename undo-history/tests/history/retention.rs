@@ -1,0 +1,47 @@
+//! History stays within its limits.
+
+use std::fs;
+
+use undo_history::{Error, Retention};
+
+use crate::support::Site;
+
+fn limit(site: &Site, change: impl FnOnce(&mut Retention)) {
+    let mut retention = Retention::default();
+    change(&mut retention);
+    site.history.set_retention(retention).unwrap();
+}
+
+#[test]
+fn the_oldest_go_first_by_count_size_and_age() {
+    let site = Site::new(&[]);
+    (0..6).for_each(|_| _ = site.commit(|txn| txn.put("blob", vec![1; 1 << 20])));
+    limit(&site, |limits| limits.entries = 4);
+    assert_eq!(site.ids(), [6, 5, 4, 3]);
+    limit(&site, |limits| limits.bytes = 5 << 19);
+    assert_eq!(site.ids(), [6, 5]);
+    limit(&site, |limits| limits.bytes = 1);
+    assert_eq!(site.ids(), [6], "the newest may exceed the size");
+    site.undo();
+    limit(&site, |limits| limits.days = 0);
+    let site = site.reopen();
+    assert_eq!((site.ids().len(), site.history.retention().unwrap().days), (0, 0));
+}
+
+#[test]
+fn forgetting_frees_the_space_and_no_number_is_used_again() {
+    let site = Site::new(&["a", "b"]);
+    let id = site.commit(|txn| txn.unlink("a"));
+    assert!(matches!(site.history.forget(&[id, 99]), Err(Error::UnknownEntry(99))));
+    assert_eq!(site.history.forget_all().unwrap(), [id]);
+    assert!(fs::read_dir(site.archive()).unwrap().all(|entry| entry.unwrap().path().is_file()));
+    assert!(site.reopen().commit(|txn| txn.unlink("b")) > id);
+}
+
+#[test]
+fn a_sparse_file_counts_for_what_it_holds() {
+    let site = Site::new(&[]);
+    fs::File::create(site.path("image")).unwrap().set_len(1 << 40).unwrap();
+    site.commit(|txn| txn.unlink("image"));
+    assert!(site.history.usage().unwrap().bytes < 1 << 20);
+}
