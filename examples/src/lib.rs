@@ -10,3 +10,7 @@ struct Embedding;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/resource-manager.md")]
 struct ResourceManager;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/history.md")]
+struct History;

@@ -165,6 +165,12 @@ impl Store {
         self.0.engine.checkpoint()
     }
 
+    /// Deletes the old bytes that finished transactions have left in the log, unless an unfinished one shares a
+    /// segment with them.
+    pub fn discard_finished(&self) -> Result<()> {
+        self.0.engine.discard_finished()
+    }
+
     /// The transactions that are not yet finished, the last recovery, and the space in use.
     pub fn status(&self) -> Status {
         self.0.engine.status()

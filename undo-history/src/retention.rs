@@ -113,8 +113,8 @@ impl History {
         self.finish_pending();
         let ids = choose(archive.numbers()?)?;
         lock.delete(&ids)?;
-        // The log may still hold old bytes of what is forgotten. A checkpoint frees the segments that it can.
-        self.store.checkpoint()?;
+        // The log may still hold old bytes of what is forgotten.
+        self.store.discard_finished()?;
         Ok(ids)
     }
 }

@@ -163,7 +163,8 @@ impl Walk<'_> {
             return Err(format!("the stash still has {left}"));
         }
         let entries = self.history.entries(&[]).map_err(failed("listing"))?;
-        let archive = ["history", "history.root"].map(|name| self.machine.list(&format!("{STORE_DIR}/{name}"))).concat();
+        let archive =
+            ["history", "history.root"].map(|name| self.machine.list(&format!("{STORE_DIR}/{name}"))).concat();
         if let Some(left) = archive.iter().find(|name| name.ends_with(".deleted") || name.starts_with("waiting")) {
             return Err(format!("history still has {left}"));
         }

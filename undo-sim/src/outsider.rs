@@ -91,8 +91,10 @@ impl Outsider {
         let mut objects = machine.objects(".");
         let in_tree = objects.len();
         // It can still have a descriptor of what is in the stash.
-        let stashed =
-            machine.objects(&format!("{STORE_DIR}/stash")).into_iter().filter(|(path, ..)| path.contains('-') && !path.contains("papers"));
+        let stashed = machine
+            .objects(&format!("{STORE_DIR}/stash"))
+            .into_iter()
+            .filter(|(path, ..)| path.contains('-') && !path.contains("papers"));
         let is_unlinked = |path: &str| self.purgeable.iter().any(|shelf| path.starts_with(shelf));
         objects.extend(stashed.filter(|(path, _, object)| rng.bool() && (object.is_dir() || !is_unlinked(path))));
         let of_kind = |kind| objects.iter().filter(move |(.., object)| object.kind == kind).collect::<Vec<_>>();

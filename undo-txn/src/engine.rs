@@ -94,6 +94,12 @@ impl<R: ResourceManager> Engine<R> {
         Ok(self.0.journal.checkpoint(|| true)?)
     }
 
+    /// Deletes the log's segments, the present one too, but for those in which an unfinished transaction has a record.
+    pub fn discard_finished(&self) -> Result<(), R::Error> {
+        self.0.journal.wal.start_segment().map_err(Error::from)?;
+        self.checkpoint()
+    }
+
     /// If no transaction is left, brings the log down to one segment of [`Config::least_segment_size`], if that is set.
     pub fn shrink(&self) -> Result<(), R::Error> {
         let (journal, Some(least)) = (&self.0.journal, self.0.config.least_segment_size) else { return Ok(()) };

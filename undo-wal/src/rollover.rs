@@ -134,6 +134,19 @@ impl Wal {
         }
     }
 
+    /// Goes on in a new segment, so that every entry so far can be pruned.
+    pub fn start_segment(&self) -> Result<()> {
+        let old = self.end().segment();
+        loop {
+            let state = self.state.lock();
+            state.healthy()?;
+            if state.active.number > old && state.closing.is_none() {
+                return Ok(());
+            }
+            self.roll_over(state, 0)?;
+        }
+    }
+
     /// Makes a spare of at least `len` bytes. A disk that has no room for a large one may have some for a small one.
     fn make_grown_spare(&self, state: MutexGuard<'_, State>, len: u32) -> Result<()> {
         let lens = [self.sizes.after(state.appended), self.sizes.least].map(|size| size.max(len));

@@ -6,6 +6,7 @@ mod bank;
 mod commands;
 mod daemon;
 mod git_apply;
+mod history;
 mod patch;
 mod reading;
 mod review;

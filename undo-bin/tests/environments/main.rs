@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod filesystems;
+mod history;
 mod outside;
 mod overlay;
 mod owners;

@@ -228,7 +228,7 @@ fn detach_sets_a_damaged_store_aside_wherever_it_lies() {
 fn an_idle_store_is_small_whatever_it_has_been_through() {
     check(
         &Site::new(),
-        r#"small() { test "$(du -sk --exclude=history "$(store)" | cut -f 1)" -lt 1024; }
+        r#"small() { test "$(du -sk --exclude='history*' "$(store)" | cut -f 1)" -lt 1024; }
         head -c 9M /dev/urandom > big; sum=$(cksum big); undo run -- true; small
         undo run --hold h -- sh -c 'echo x 1<> big; mkdir d; cd d; seq 3000 | xargs touch'
         test "$(cat .undo/log/ballast* | wc -c)" -ge $((6 << 20))

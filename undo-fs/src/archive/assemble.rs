@@ -81,7 +81,9 @@ pub(super) fn assemble(
     if outcome == Outcome::RolledBack {
         let was_there: HashSet<u32> =
             manifest.items.iter().filter(|item| item.before.is_some()).map(|item| item.object).collect();
-        for (object, _) in manifest.objects.iter_mut().zip(0..).filter(|(it, index)| !was_there.contains(index) && it.after.nlink < 2) {
+        for (object, _) in
+            manifest.objects.iter_mut().zip(0..).filter(|(it, index)| !was_there.contains(index) && it.after.nlink < 2)
+        {
             (object.before, object.old_bytes) = (None, None);
         }
     }

@@ -175,7 +175,8 @@ impl Step<'_, '_, '_> {
                 self.find_strangers(dir, manifest.object(&manifest.items[index]), &claimed)?;
             }
         }
-        let was_there: HashSet<u32> = manifest.items.iter().filter(|it| it.before.is_some()).map(|it| it.object).collect();
+        let was_there: HashSet<u32> =
+            manifest.items.iter().filter(|it| it.before.is_some()).map(|it| it.object).collect();
         for &index in selected {
             let (item, Some(node)) = (&manifest.items[index], self.nodes[&index]) else { continue };
             // A file that came in and was changed leaves as it came: an older entry, or another name, may need it so.

@@ -165,7 +165,11 @@ impl Walk {
     fn save_again(&mut self) {
         // `cp` would move the holes of a sparse file.
         let tree = self.site.tree();
-        let Some(path) = self.plain_file(|path| tree[path].hole == tree[path].data.len() as u64).map(|path| self.site.path(path)) else { return };
+        let Some(path) =
+            self.plain_file(|path| tree[path].hole == tree[path].data.len() as u64).map(|path| self.site.path(path))
+        else {
+            return;
+        };
         let copy = self.site.path("copy");
         assert!(std::process::Command::new("cp").arg("-a").args([&path, &copy]).status().unwrap().success());
         fs::rename(copy, path).unwrap();

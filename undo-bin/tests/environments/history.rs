@@ -1,0 +1,53 @@
+//! Real programs' work, undone and redone by an ordinary user.
+
+/// A repository with two branches, edits, and files that git ignores. `round COMMAND` runs that, undoes it, redoes it,
+/// and undoes it again.
+const SITE: &str = r#"
+needs git --version; mkdir home; chown 65534 home; cd home; export HOME=$PWD XDG_STATE_HOME=$PWD/state
+user sh -ec 'mkdir app; cd app; git init -qb main; git config user.name x; git config user.email x@example.com
+    git config gc.auto 0; git config maintenance.auto false
+    commit() { for name; do mkdir -p src/$name; seq 500 > src/$name/f; done; git add -A; git commit -qm "$*"; }
+    echo build > .gitignore; commit a b; git checkout -qb topic; commit c; commit d; git checkout -q main; commit e
+    git checkout -q topic; mkdir -p build/closed; echo KEY=1 > build/closed/.env; chmod 500 build/closed'
+cd app
+listing() {
+    find . -name .undo -prune -o -type d -printf '%p %m\n' -o -printf '%p %y %m %i %T@ %l\n' | sort
+    find . -name .undo -prune -o -type f -exec cksum {} + | sort
+}
+round() {
+    before=$(listing); user undo-bin run -- sh -ec "$1"; after=$(listing); test "$after" != "$before"
+    user undo-bin undo; same "$(listing)" "$before"; user git fsck --strict
+    user undo-bin redo; same "$(listing)" "$after"; test ! -e .git || user git fsck --strict
+    user undo-bin undo; same "$(listing)" "$before"
+}
+"#;
+
+#[track_caller]
+fn check(script: &str) {
+    crate::check(&format!("{SITE}\n{script}"));
+}
+
+#[test]
+fn what_git_destroys_comes_back() {
+    check(
+        r#"round 'git rebase -q main'; user sh -c 'echo edit >> src/a/f; chmod u+w build/closed'
+        round 'git reset -q --hard HEAD~'; round 'git clean -qxfd'"#,
+    );
+}
+
+#[test]
+fn everything_comes_back() {
+    check("round 'chmod -R u+w .; rm -rf ./* ./.[!.]*'");
+}
+
+#[test]
+fn an_installed_package_goes_and_comes_back() {
+    check(
+        r#"needs user /usr/bin/python3 -m venv ../env
+        user sh -ec 'mkdir -p ../p/p ../p/p-1.dist-info; cd ../p; echo "NAME = 1" > p/__init__.py; cd p-1.dist-info
+            : > RECORD; printf "Metadata-Version: 2.1\nName: p\nVersion: 1\n" > METADATA
+            printf "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n" > WHEEL
+            cd ..; ../env/bin/python -m zipfile -c ../p-1-py3-none-any.whl *'
+        round '../env/bin/pip install -q --disable-pip-version-check --no-index --find-links .. --target lib p'"#,
+    );
+}
