@@ -46,7 +46,8 @@ pub(super) fn assemble(
         }
         let before = before.into_iter().filter(|place| in_tree[0].contains(&place.dir)).collect();
         let (after, nested) = after.into_iter().partition(|place| in_tree[1].contains(&place.dir));
-        pair(id, before, after, nested, &mut drafts);
+        let removed = stashed.get(&id).filter(|_| outcome == Outcome::Committed).map_or(0, Vec::len);
+        pair(id, [before, after], nested, removed, &mut drafts);
     }
     let is_altered = |id: &Id| observed.get(id).is_some_and(Observed::is_altered);
     let drafts = changed_and_their_directories(drafts, is_altered)?;
@@ -155,13 +156,10 @@ fn directories_in_tree(links: &HashMap<Id, Links>, side: usize) -> HashSet<Id> {
 }
 
 /// Pairs an object's links before with its links after: first those that are the same name.
-fn pair(
-    id: Id,
-    mut before: Vec<PlaceBuf>,
-    mut after: Vec<PlaceBuf>,
-    mut nested: Vec<PlaceBuf>,
-    drafts: &mut Vec<Draft>,
-) {
+///
+/// So many as were `removed` to the shelf stay unpaired. If an undo has taken one link from an entry and removed
+/// another, that entry will need the second.
+fn pair(id: Id, [mut before, mut after]: Links, mut nested: Vec<PlaceBuf>, removed: usize, drafts: &mut Vec<Draft>) {
     if before.len() > 1 || after.len() > 1 {
         let old: HashSet<PlaceBuf> = before.iter().cloned().collect();
         let stayed: Vec<PlaceBuf> = after.extract_if(.., |place| old.contains(place)).collect();
@@ -178,8 +176,11 @@ fn pair(
     before.sort_by_key(|place| !went_along.contains(place));
     let had: HashSet<PlaceBuf> = if nested.is_empty() { HashSet::default() } else { before.iter().cloned().collect() };
     nested.retain(|place| !had.contains(place));
+    let mut moves = before.len().saturating_sub(removed + nested.len() + went_along.intersection(&had).count());
     while !before.is_empty() || !after.is_empty() {
-        let places = [before.pop(), after.pop()];
+        let is_move = moves > 0 || before.is_empty() || before.last() == after.last();
+        let places = [before.pop(), if is_move { after.pop() } else { None }];
+        moves = moves.saturating_sub(1);
         let nested = match &places {
             [Some(place), None] if went_along.contains(place) => Some(place.clone()),
             [Some(_), None] => nested.pop(),
