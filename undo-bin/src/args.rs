@@ -125,6 +125,22 @@ pub(crate) enum Command {
     },
     /// Serve the root on a Unix socket until SIGTERM or SIGINT
     Daemon(Daemon),
+    /// Serve the committed state at a directory, read-only, until SIGTERM or SIGINT
+    Mount {
+        /// An existing directory outside the root
+        dir: PathBuf,
+        /// Show the changes of the transaction that is held under this name, until it is decided
+        #[arg(long, value_name = "ID")]
+        held: Option<String>,
+        /// Let other users read it, as far as each file's permissions allow
+        #[arg(long)]
+        allow_other: bool,
+    },
+    /// List, restore or delete what undo has put in .undo/rescued/
+    Rescued {
+        #[command(subcommand)]
+        action: Option<Rescued>,
+    },
     /// Show transactions, revert progress and the space that they hold
     Status,
     /// Recover, and wait until nothing is left to revert
@@ -145,6 +161,32 @@ pub(crate) enum Command {
     },
     /// Print the man page
     Man,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Rescued {
+    /// List the rescued files, each with the path that it came from; this is the default
+    List,
+    /// Copy a rescued file or directory back into the tree, as a transaction that `undo` can take back
+    Restore {
+        /// Its name as `rescued` lists it, such as 12/etc%app.conf
+        name: PathBuf,
+        /// Where to put it [default: where it came from]
+        #[arg(long, value_name = "PATH")]
+        to: Option<PathBuf>,
+        /// Replace what is there, which is kept in history
+        #[arg(long)]
+        force: bool,
+    },
+    /// Delete rescued files for good
+    Clear {
+        /// Their names as `rescued` lists them, or the number of a transaction for all of its own
+        #[arg(value_name = "NAME", required_unless_present = "all")]
+        names: Vec<PathBuf>,
+        /// Delete every one
+        #[arg(long, conflicts_with = "names")]
+        all: bool,
+    },
 }
 
 // What `diff` shows, and how.
@@ -336,6 +378,12 @@ pub(crate) struct Daemon {
     /// Where to serve Prometheus metrics, or `off` [default: 127.0.0.1:9464]
     #[arg(long, value_name = "ADDR", env = "UNDO_METRICS", value_parser = metrics_address)]
     pub(crate) metrics: Option<Metrics>,
+    /// Serve the committed state at this directory too, read-only, so that any program can read it
+    #[arg(long, value_name = "DIR", env = "UNDO_MOUNT")]
+    pub(crate) mount: Option<PathBuf>,
+    /// Let other users read that mount, as far as each file's permissions allow
+    #[arg(long, env = "UNDO_ALLOW_OTHER", requires = "mount", value_parser = clap::builder::BoolishValueParser::new())]
+    pub(crate) allow_other: bool,
     /// Threads that revert in the background; 0 for none
     #[arg(long, value_name = "N", env = "UNDO_WORKERS", default_value_t = 2, value_parser = clap::value_parser!(u16).range(..=256))]
     workers: u16,

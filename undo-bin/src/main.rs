@@ -8,6 +8,7 @@ mod changes;
 mod commands;
 mod exit;
 mod hints;
+mod mounter;
 mod output;
 mod paths;
 mod review;

@@ -19,6 +19,7 @@ use crate::namespace::locations::{Handles, Locations, Lru, lru};
 use crate::namespace::object::Obj;
 use crate::namespace::stash::{Bin, Stash};
 use crate::namespace::tree::Tree;
+use crate::nodes::notice::Observers;
 use crate::origin::Origins;
 use crate::read::continuations::Continuations;
 use crate::read::listing::Listings;
@@ -47,6 +48,7 @@ pub(crate) struct Files {
     pub(crate) direct_readers: DirectReaders,
     pub(crate) origins: Origins,
     pub(crate) listings: Listings,
+    pub(crate) observers: Arc<Observers>,
     pub(crate) diffs: Continuations<Xid, Arc<Vec<Change>>>,
     pub(crate) syncer: Syncer,
 }
@@ -66,6 +68,7 @@ impl Files {
             direct_readers: DirectReaders::default(),
             origins: Origins::default(),
             listings: Listings::default(),
+            observers: Arc::default(),
             diffs: Continuations::default(),
             syncer: Syncer::default(),
             disk,
@@ -132,6 +135,10 @@ impl ResourceManager for Files {
         }
     }
 
+    fn reverted(&self, xid: Xid) {
+        self.observers.announce_revert(xid);
+    }
+
     fn is_in_use(&self, xid: Xid) -> Result<bool> {
         Ok(self.stash.top.node.has_command_lock(xid.get())?)
     }
@@ -155,6 +162,7 @@ impl ResourceManager for Files {
     }
 
     fn purge(&self, view: &View<Self>, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
+        self.observers.await_announcement(view.xid());
         archive::file_away::purge(&Tree::new(view), dirty, go_on)
     }
 

@@ -8,6 +8,8 @@ use undo_worker::Pool;
 
 use crate::archive::{Archive, Outcome, tag};
 use crate::files::Files;
+use crate::nodes::Nodes;
+use crate::nodes::notice::Announcement;
 use crate::read::Viewpoint;
 use crate::{Options, Reader, Result, Transaction};
 
@@ -125,6 +127,17 @@ impl Store {
         Reader(Viewpoint::Prepared(&self.0.engine, gid))
     }
 
+    /// Reads the committed state by identity, for a caller that caches it.
+    pub fn nodes(&self) -> Nodes {
+        Nodes::new(self.clone(), None)
+    }
+
+    /// Like [`Store::nodes`], with the changes of the transaction that is prepared as `gid`, until that is decided.
+    pub fn prepared_nodes(&self, gid: &str) -> Result<Nodes> {
+        let xid = self.0.engine.read_prepared(gid, |view| Ok(view.xid()))?;
+        Ok(Nodes::new(self.clone(), Some((gid.into(), xid))))
+    }
+
     /// The entries that [kept](Transaction::keep) transactions have left.
     pub fn archive(&self) -> Archive<'_> {
         Archive(&self.0.engine)
@@ -133,17 +146,20 @@ impl Store {
     /// Commits the transaction that is prepared as `gid`.
     pub fn commit_prepared(&self, gid: &str) -> Result<()> {
         self.0.engine.resource().home.must_exist()?;
-        self.0.engine.read_prepared(gid, |view| match tag::read(view, Outcome::Committed)? {
-            Some(_) => tag::assign_number(view).map(drop),
-            None => Ok(()),
+        let xid = self.0.engine.read_prepared(gid, |view| {
+            tag::read(view, Outcome::Committed)?.map(|_| tag::assign_number(view)).transpose().map(|_| view.xid())
         })?;
-        self.0.engine.commit_prepared(gid)
+        let announcement = Announcement::of(self.prepared_reader(gid), xid);
+        self.0.engine.commit_prepared(gid).map(|()| announcement.make())
     }
 
     /// Rolls back the transaction that is prepared as `gid`. With `wait`, the directory is restored on return.
     pub fn rollback_prepared(&self, gid: &str, wait: bool) -> Result<Rollback> {
         self.0.engine.resource().home.must_exist()?;
-        self.0.engine.rollback_prepared(gid, wait)
+        let rollback = self.0.engine.rollback_prepared(gid, wait);
+        // Also after an error, which may say only that the revert is pending.
+        self.0.engine.resource().observers.announce_rollback(gid);
+        rollback
     }
 
     /// Returns when every transaction that has ended is durably reverted and cleaned up, with or without workers.

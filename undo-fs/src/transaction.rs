@@ -12,6 +12,7 @@ use crate::external::direct_readers::Undone;
 use crate::external::unflushed::Unflushed;
 use crate::external::{External, Failure, Request};
 use crate::files::Files;
+use crate::nodes::notice::Announcement;
 use crate::origin::{Origin, Registration};
 use crate::read::Viewpoint;
 use crate::write::dirty::Dirty;
@@ -95,7 +96,7 @@ impl Transaction {
 
     /// Reads the committed state with this transaction's changes.
     pub fn reader(&self) -> Reader<'_> {
-        Reader(Viewpoint::Open(&self.inner))
+        Reader(Viewpoint::Open(self.inner.reader()))
     }
 
     /// Reads a whole file: see [`Transaction::reader`].
@@ -323,7 +324,8 @@ impl Transaction {
             archive::observe::before_deciding(&mut self.inner)?;
             self.inner.plan(|plan| archive::tag::assign_number(plan))?;
         }
-        self.inner.commit()
+        let announcement = Announcement::of(self.reader(), self.xid());
+        self.inner.commit().map(|()| announcement.make())
     }
 
     /// Makes the changes durable, and leaves the decision to [`crate::Store::commit_prepared`] or

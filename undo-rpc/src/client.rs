@@ -19,7 +19,7 @@ use crate::op::Fields;
 use crate::reply::{Changes, Data, Names, RolledBack, Root, Stat, Status};
 use crate::request::Request;
 use crate::session::Session;
-use crate::{Bytes, Error, ErrorKind, Peer, Result, socket};
+use crate::{Bytes, Error, ErrorKind, Peer, Result, socket, version};
 
 const UPLOAD_PART: u64 = 4 << 20;
 
@@ -34,6 +34,7 @@ enum Link {
     Local(Box<Session>),
     Remote {
         stream: BufReader<UnixStream>,
+        socket: PathBuf,
         has_transaction: bool,
         cancel: Option<Cancel>,
         is_cancelled: bool,
@@ -99,7 +100,13 @@ impl Client {
     /// Connects to a daemon's socket.
     pub fn connect(socket: impl AsRef<Path>) -> io::Result<Client> {
         let stream = BufReader::new(socket::connect(socket.as_ref())?);
-        Ok(Client(Link::Remote { stream, has_transaction: false, cancel: None, is_cancelled: false }))
+        Ok(Client(Link::Remote {
+            stream,
+            socket: socket.as_ref().into(),
+            has_transaction: false,
+            cancel: None,
+            is_cancelled: false,
+        }))
     }
 
     /// Where the daemon of `root` last said that it listens.
@@ -161,7 +168,7 @@ impl Client {
         let cancelled = || Error::new(ErrorKind::Cancelled, "it was cancelled");
         let (stream, has_transaction, cancel, is_cancelled) = match &mut self.0 {
             Link::Remote { is_cancelled: true, .. } => return Err(cancelled()),
-            Link::Remote { stream, has_transaction, cancel, is_cancelled } => {
+            Link::Remote { stream, has_transaction, cancel, is_cancelled, .. } => {
                 (stream, has_transaction, cancel, is_cancelled)
             }
             Link::Reader { stream, successor } => match exchange(stream, &request.encode()?, None) {
@@ -200,7 +207,19 @@ impl Client {
             }
             _ => {}
         }
-        answer.into_result()
+        answer
+            .into_result()
+            .map_err(|error| if version::is_unknown(&error) { self.name_mismatch(error) } else { error })
+    }
+
+    /// It asks on a new connection, since the refusal may have failed this one's transaction.
+    fn name_mismatch(&self, refusal: Error) -> Error {
+        let Link::Remote { socket, .. } = &self.0 else { return refusal };
+        let ask = || {
+            let mut stream = BufReader::new(socket::connect(socket).ok()?);
+            exchange::<Root>(&mut stream, &Request::Root {}.encode().ok()?, None).ok()??.result
+        };
+        version::explain(refusal, ask())
     }
 
     pub(crate) fn tell(&mut self, request: Request) -> Result<()> {

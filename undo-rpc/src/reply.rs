@@ -69,7 +69,7 @@ replies! {
     /// Of `retention`.
     Retention { days: u64, entries: u64, bytes: u64, used_entries: u64, used_bytes: u64 }
     /// Of `root`.
-    Root { path: Bytes, dev: String, ino: String }
+    Root { path: Bytes, dev: String, ino: String, version: Option<String>, protocol: Option<u32> }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use crate::error::{INVALID_REQUEST, METHOD_NOT_FOUND, PARSE_ERROR};
 use crate::external::Attempt;
 use crate::op::Fields;
 use crate::rights::Rights;
-use crate::{Bytes, Error, ErrorKind, Limits, Result, Revert, Side};
+use crate::{Bytes, Error, ErrorKind, Limits, Result, Revert, Side, version};
 
 /// The most that a request line holds.
 pub(crate) const MAX_LINE: usize = 64 << 20;
@@ -98,6 +98,13 @@ pub(crate) enum Request {
         all: bool,
     },
     Retention(Limits),
+    Mount {
+        dir: Bytes,
+        gid: Option<String>,
+        #[serde(default)]
+        allow_other: bool,
+    },
+    Unmount {},
     Checkpoint {},
     Drain {},
     Abandon {
@@ -229,7 +236,7 @@ impl Request {
                 match error.message.strip_prefix(&format!("unknown variant `{method}`")) {
                     Some(_) => Error {
                         code: METHOD_NOT_FOUND,
-                        ..Error::new(ErrorKind::Invalid, format!("there is no method {method:?}"))
+                        ..Error::new(ErrorKind::Invalid, format!("there is no method {method:?} in {}", version::own()))
                     },
                     None => error,
                 }

@@ -15,9 +15,10 @@ use serde_json::value::RawValue;
 use undo_fs::Store;
 
 use crate::connections::{self, Connections};
+use crate::pipeline::Pipeline;
 use crate::request::{Incoming, MAX_LINE};
 use crate::session::Session;
-use crate::{Error, ErrorKind, Result, socket};
+use crate::{Error, ErrorKind, Mounter, Result, socket};
 
 /// How long a stopping server waits for calls that are under way.
 const PATIENCE: Duration = Duration::from_millis(300);
@@ -37,6 +38,7 @@ struct Shared {
     listener: UnixListener,
     connections: Arc<Connections>,
     is_read_only: bool,
+    mounter: Option<Arc<dyn Mounter>>,
 }
 
 impl Server {
@@ -44,6 +46,15 @@ impl Server {
     ///
     /// It refuses the connections that would leave undo too few descriptors under the process's `RLIMIT_NOFILE`.
     pub fn start(store: &Store, path: impl AsRef<Path>) -> io::Result<Server> {
+        Server::listening(store, path.as_ref(), None)
+    }
+
+    /// Like [`Server::start`], and has `mounter` answer the method `mount`.
+    pub fn start_with_mounter(store: &Store, path: impl AsRef<Path>, mounter: Arc<dyn Mounter>) -> io::Result<Server> {
+        Server::listening(store, path.as_ref(), Some(mounter))
+    }
+
+    fn listening(store: &Store, path: &Path, mounter: Option<Arc<dyn Mounter>>) -> io::Result<Server> {
         let (path, pointer) = (socket::place_for(store, std::path::absolute(path)?), socket::pointer(&store.dir()));
         let listen = || {
             let listener = socket::listen(&path)?;
@@ -57,7 +68,7 @@ impl Server {
         store.mend_links();
         Server::accepting(
             store,
-            Shared { listener, connections: Arc::default(), is_read_only: false },
+            Shared { listener, connections: Arc::default(), is_read_only: false, mounter },
             vec![pointer, path],
         )
     }
@@ -66,7 +77,8 @@ impl Server {
     /// store open for one long job. Others can then look on, and do not take it for a daemon.
     pub fn start_read_only(store: &Store) -> io::Result<Server> {
         let path = store.dir().join(undo_fs::READ_SOCKET);
-        let shared = Shared { listener: socket::listen(&path)?, connections: Arc::default(), is_read_only: true };
+        let shared =
+            Shared { listener: socket::listen(&path)?, connections: Arc::default(), is_read_only: true, mounter: None };
         Server::accepting(store, shared, vec![path])
     }
 
@@ -121,10 +133,14 @@ impl Shared {
             return answer(&mut &*stream, None, Err(Error::new(ErrorKind::Limit, refusal)));
         }
         let (all, own) = (self.connections.clone(), stream.clone());
-        let session = Session::new(store).read_only(self.is_read_only).on_connection(own.clone(), all.clone());
+        let mut session = Session::new(store).read_only(self.is_read_only).on_connection(own.clone(), all.clone());
+        session.mounts.mounter.clone_from(&self.mounter);
         thread::Builder::new().name("undo-session".into()).spawn(move || {
             // A panic ends the session like any other failure, and must not leave the client waiting.
-            let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| converse(session, &*own, &*own)));
+            let pipeline = Pipeline::new(&own);
+            let served = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                converse(session, &pipeline, &pipeline).and_then(|()| (&pipeline).flush())
+            }));
             if let Ok(Err(error)) = served {
                 tracing::debug!(%error, "a connection broke");
             }
@@ -146,9 +162,14 @@ fn converse(mut session: Session, input: impl Read, mut output: impl Write) -> i
     loop {
         line.clear();
         line.shrink_to(KEPT_BUFFER);
-        if input.by_ref().take(MAX_LINE as u64 + 1).read_until(b'\n', &mut line)? == 0 {
-            return Ok(());
-        }
+        match input.by_ref().take(MAX_LINE as u64 + 1).read_until(b'\n', &mut line) {
+            Ok(0) => return Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::QuotaExceeded => {
+                drop(session);
+                return answer(&mut output, None, Err(Error::new(ErrorKind::Limit, error)));
+            }
+            read => read?,
+        };
         let incoming = match line.strip_suffix(b"\n").unwrap_or(&line) {
             line if line.len() > MAX_LINE => {
                 Err(Error::new(ErrorKind::Limit, "a request line is over the limit of 64 MiB"))

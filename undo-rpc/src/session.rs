@@ -16,11 +16,12 @@ use crate::cancel::Cancel;
 use crate::connections::{Connections, has_hung_up};
 use crate::external::unwrapped;
 use crate::history::{Browser, Limits};
+use crate::mount::{MountRequest, Mounts};
 use crate::peer::Peer;
 use crate::reply::{Changes, Data, Names, Reverted, RolledBack, Root, Stat, Status};
 use crate::request::{Class, Request};
 use crate::rights::Rights;
-use crate::{Bytes, Error, ErrorKind, Result};
+use crate::{Bytes, Error, ErrorKind, Result, version};
 
 const MAX_READ: u64 = 16 << 20;
 const DEFAULT_PAGE: usize = 10_000;
@@ -44,6 +45,7 @@ pub(crate) struct Session {
     /// Looked up for its first transaction.
     peer: OnceLock<Option<Peer>>,
     is_read_only: bool,
+    pub(crate) mounts: Mounts,
 }
 
 /// When a supervisor dies, the command's keeper holds the transaction open until all its processes are dead too. This
@@ -80,6 +82,7 @@ impl Session {
             attended: None,
             peer: OnceLock::new(),
             is_read_only: false,
+            mounts: Mounts::default(),
         }
     }
 
@@ -240,6 +243,10 @@ impl Session {
             }
             Request::Forget { ids, all } => return self.browser.forget(ids, all),
             Request::Retention(limits) => return self.browser.retention(limits),
+            Request::Mount { dir, gid, allow_other } => {
+                self.mounts.add(&MountRequest { dir: dir.into(), gid, allow_other })?;
+            }
+            Request::Unmount {} => self.mounts.clear(),
             Request::Checkpoint {} => self.store.checkpoint()?,
             Request::Drain {} => {
                 self.connection.as_ref().map_or(Ok(()), |(own, all)| all.await_departed(own))?;
@@ -326,7 +333,8 @@ impl Session {
             Request::Status {} => json!(Status::of(&self.store)?),
             Request::Root {} => {
                 let (path, meta) = (self.store.root().into(), self.store.root().metadata()?);
-                json!(Root { path, dev: meta.dev().to_string(), ino: meta.ino().to_string() })
+                let (version, protocol) = (Some(version::RELEASE.into()), Some(version::PROTOCOL));
+                json!(Root { path, dev: meta.dev().to_string(), ino: meta.ino().to_string(), version, protocol })
             }
             _ => return Err(no_transaction()),
         })

@@ -42,3 +42,21 @@ pub fn as_ordinary_user(body: impl FnOnce()) {
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && text.contains("1 passed"), "{text}");
 }
+
+/// Whether this process can mount a FUSE filesystem. If not, it calls [`skip`] with the reason.
+pub fn can_mount() -> bool {
+    use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+    let probe = || -> Result<(), Box<dyn std::error::Error>> {
+        let device = std::fs::File::options().read(true).write(true).open("/dev/fuse");
+        let device = device.map_err(|error| format!("/dev/fuse: {error}"))?;
+        if !rustix::process::geteuid().is_root() {
+            return has_program("fusermount3").then_some(()).ok_or("fusermount3 is not installed".into());
+        }
+        // In a container even root may be refused.
+        let options = format!("fd={},rootmode=40000,user_id=0,group_id=0", std::os::fd::AsRawFd::as_raw_fd(&device));
+        let (dir, options) = (tempfile::tempdir()?, std::ffi::CString::new(options)?);
+        mount("probe", dir.path(), "fuse", MountFlags::RDONLY, &*options).map_err(|error| format!("mount: {error}"))?;
+        Ok(unmount(dir.path(), UnmountFlags::DETACH)?)
+    };
+    probe().inspect_err(|reason| skip(format_args!("it needs FUSE: {reason}"))).is_ok()
+}

@@ -17,6 +17,7 @@ use crate::View;
 /// | `run_deferred`                              | `restore` calls [`View::defer`]                       |
 /// | `is_in_use`, `now`                          | other processes change the resource                   |
 /// | `make_room`, `is_out_of_space`, `reclaim`   | undo needs space, and must work on a full disk        |
+/// | `reverted`                                  | something caches what readers see                     |
 /// | `salvage`, `salvage_rest`                   | users can get something out of an abandoned revert    |
 pub trait ResourceManager: Send + Sync + Sized + 'static {
     /// The error of this resource, and of every engine call on it.
@@ -54,6 +55,12 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
     /// what it says of any key meanwhile.
     fn purge(&self, view: &View<Self>, dirty: &mut Self::Dirty, go_on: &dyn Fn() -> bool) -> Result<bool, Self::Error> {
         self.clean_up(view.xid(), dirty, go_on)
+    }
+
+    /// Says that readers have just stopped using the before-images of aborted transaction `xid`. That changes what they
+    /// see only of a key that `restore` has left unlike its image. No latch is held.
+    fn reverted(&self, xid: Xid) {
+        let _ = xid;
     }
 
     /// Whether something outside the engine may still be changing the keys of aborted transaction `xid`. The engine asks

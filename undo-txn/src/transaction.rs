@@ -14,7 +14,7 @@ use crate::engine::Core;
 use crate::locks::Patience;
 use crate::plan::Obstacles;
 use crate::restore::IN_USE_RETRY;
-use crate::{Error, Plan, ResourceManager, View};
+use crate::{Error, Plan, Reader, ResourceManager, View};
 
 /// How stale the time in the log may be while a transaction changes things, in nanoseconds.
 const CLOCK_PERIOD: u64 = 500_000_000;
@@ -74,6 +74,16 @@ pub(crate) enum Health {
     /// Only a whole rollback is left: a sync has failed, or a rollback to a savepoint has stopped halfway.
     Doomed(String),
     Ended,
+}
+
+impl Health {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        match self {
+            Health::Working => Ok(()),
+            Health::Failed(cause) | Health::Doomed(cause) => Err(Error::Failed(cause.clone())),
+            Health::Ended => Err(Error::Spent),
+        }
+    }
 }
 
 /// A transaction. Dropping it rolls it back.
@@ -147,8 +157,12 @@ impl<R: ResourceManager> Transaction<R> {
 
     /// Runs `read` while nothing changes, with a view that sees this transaction's changes. It may be run twice.
     pub fn read<T>(&self, read: impl FnMut(&View<R>) -> Result<T, R::Error>) -> Result<T, R::Error> {
-        self.check()?;
-        self.core.read(self.xid, read)
+        self.reader().read(read)
+    }
+
+    /// The means to [`Transaction::read`] from any thread, for as long as the transaction is borrowed.
+    pub fn reader(&self) -> Reader<'_, R> {
+        Reader { core: &self.core, xid: self.xid, health: &self.health }
     }
 
     /// Runs `plan` to lock keys and log their images. It is run again each time another transaction was in its way, so
@@ -277,11 +291,7 @@ impl<R: ResourceManager> Transaction<R> {
 
     /// Fails unless the transaction can go on.
     pub fn check(&self) -> Result<(), R::Error> {
-        match &self.health {
-            Health::Working => Ok(()),
-            Health::Failed(cause) | Health::Doomed(cause) => Err(Error::Failed(cause.clone()).into()),
-            Health::Ended => Err(Error::Spent.into()),
-        }
+        Ok(self.health.check()?)
     }
 
     /// Runs `work` if the transaction can go on. An error fails the transaction, and so does a panic.

@@ -176,6 +176,15 @@ impl<R: ResourceManager> View<'_, R> {
         records: &mut ChangeCursor,
         mut visit: impl FnMut(&[u8], Bytes) -> Result<(), R::Error>,
     ) -> Result<(), R::Error> {
+        self.next_keys(records, |key, image| image.map_or(Ok(()), |image| visit(key, image)))
+    }
+
+    /// Like [`View::next_changes`], but also shows each key that the transaction has locked, with no image.
+    pub fn next_keys(
+        &self,
+        records: &mut ChangeCursor,
+        mut visit: impl FnMut(&[u8], Option<Bytes>) -> Result<(), R::Error>,
+    ) -> Result<(), R::Error> {
         let next = records.next.get_or_insert_with(|| self.core.journal.logged(self.xid, |logged| logged.head));
         let mut log = self.core.journal.wal.backwards();
         for _ in 0..BURST {
@@ -183,9 +192,8 @@ impl<R: ResourceManager> View<'_, R> {
             let (body, prev) = Journal::follow_link(&mut log, self.xid, lsn)?;
             if let Body::Change(change) = body
                 && change.first
-                && !change.bare
             {
-                visit(&change.key, change.image)?;
+                visit(&change.key, (!change.bare).then_some(change.image))?;
             }
             *next = prev;
             if self.is_contended() {

@@ -9,13 +9,15 @@ use crate::shell::{self, Run, cmd, workspace};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The crates that are published.
-pub(crate) const CRATES: [&str; 9] = [
+pub(crate) const CRATES: [&str; 11] = [
     "undo-record",
     "undo-wal",
     "undo-txn",
     "undo-worker",
     "undo-recovery",
     "undo-fs",
+    "undo-history",
+    "undo-mount",
     "undo-rpc",
     "undo-exec",
     "undo-bin",

@@ -13,7 +13,9 @@ mod forget;
 mod log;
 mod ls;
 mod man;
+mod mount;
 mod recover;
+mod rescued;
 mod retention;
 mod revert;
 mod rollback;
@@ -28,8 +30,8 @@ use crate::signals::{self, Program};
 
 pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
     let (existing, for_reading) = (|| Root::existing(global), || Root::for_reading(global));
-    // `run` and the daemon have their own exit statuses, so they catch signals themselves.
-    if !matches!(command, Command::Run(_) | Command::Daemon(_)) {
+    // `run` and the servers have their own exit statuses, so they catch signals themselves.
+    if !matches!(command, Command::Run(_) | Command::Daemon(_) | Command::Mount { .. }) {
         signals::catch(Program::Other, global.json)?;
     }
     match command {
@@ -52,6 +54,8 @@ pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
         Command::Detach => detach::detach(&root::locate(global)?, global.json),
         Command::Dump => dump::dump(&root::with_store(global)?, global.json),
         Command::Daemon(flags) => daemon::serve(global, &flags),
+        Command::Mount { dir, held, allow_other } => mount::mount(global, &dir, held.as_deref(), allow_other),
+        Command::Rescued { action } => rescued::rescued(global, action),
         Command::Completions { shell } => completions::completions(shell),
         Command::Man => man::man(),
     }

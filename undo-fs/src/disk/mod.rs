@@ -107,6 +107,11 @@ pub trait Node: Any + Debug + Send + Sync {
         Ok(self.stat()?.size)
     }
 
+    /// Its descriptor, if it is on a real filesystem.
+    fn descriptor(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
+        None
+    }
+
     /// Whether it is open for reading or writing, and not only a reference to the object.
     fn is_open(&self) -> bool {
         false

@@ -181,6 +181,10 @@ impl Node for Object {
         Ok(statx(&self.file)?.stx_blocks * 512)
     }
 
+    fn descriptor(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
+        Some(self.file.as_fd())
+    }
+
     fn is_open(&self) -> bool {
         self.is_open
     }

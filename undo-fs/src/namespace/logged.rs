@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use bytes::Bytes;
-use undo_txn::{Owner, View, Xid};
+use undo_txn::{Owner, Standing, View, Xid};
 
 use crate::Result;
 use crate::files::Files;
@@ -99,6 +99,12 @@ impl Logged<'_> {
         }
         lockers.dedup_by_key(|locker| locker.xid);
         Ok(lockers)
+    }
+
+    /// Those of [`Logged::lockers`] whose changes a reader must not see.
+    pub(crate) fn unfinished_lockers(&self, id: Id) -> Result<Vec<Xid>> {
+        let is_hidden = |locker: &Owner| locker.xid != self.reader && locker.standing != Standing::Ended;
+        Ok(self.lockers(id)?.into_iter().filter(is_hidden).map(|locker| locker.xid).collect())
     }
 
     /// A path that this view's transaction knew an object by. It reads only the index, so it is for messages and

@@ -91,6 +91,17 @@ impl Stash {
         Ok(None)
     }
 
+    /// How many links to `id` a transaction has here.
+    pub(crate) fn count(&self, xid: Xid, id: Id) -> Result<u64> {
+        let (Some(shelf), mut count) = (self.shelf(xid)?, 0) else { return Ok(0) };
+        for bin in self.open(&shelf.0, &bin_name(id))?.into_iter().chain([shelf]) {
+            for number in 0..bin.height(id)? {
+                count += u64::from(bin.0.lookup(&name(id, number))?.is_some_and(|link| link.id() == id));
+            }
+        }
+        Ok(count)
+    }
+
     /// Whether `dir` is a bin, as against a directory of the tree, stashed or not.
     pub(crate) fn is_bin(&self, dir: &Obj) -> bool {
         let is_number = |step: &&Trail| step.name.iter().all(u8::is_ascii_digit);

@@ -194,7 +194,7 @@ impl<'a> Split<'a> {
     }
 }
 
-fn child(guide: &impl Guide, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
+pub(crate) fn child(guide: &impl Guide, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
     if is_home(dir, name) {
         return Err(IS_HOME);
     }

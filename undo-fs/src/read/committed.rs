@@ -63,7 +63,7 @@ impl Committed<'_> {
         self.tree.log.undone(owner.xid, obj.id(), &was, touched, present).map(Some)
     }
 
-    fn committed(&self, obj: &Obj) -> Result<Option<Attributes>> {
+    pub(crate) fn committed(&self, obj: &Obj) -> Result<Option<Attributes>> {
         self.committed_with(obj, || Ok(None))
     }
 
@@ -77,13 +77,16 @@ impl Committed<'_> {
         }
     }
 
+    pub(crate) fn attributes(&self, obj: &Obj) -> Result<Attributes> {
+        // If the live mode hides the xattrs, those of the image stand in.
+        let committed = self.committed_with(obj, || unless(Errno::ACCESS, obj.node.xattrs()))?;
+        committed.map_or_else(|| readable_xattrs(obj).map(|xattrs| Attributes::new(&obj.stat, xattrs)), Ok)
+    }
+
     pub(crate) fn stat(&self, path: &Path) -> Result<Metadata> {
         let target = resolve(self, path)?;
         let obj = target.existing()?;
-        // If the live mode hides them, those of the image stand in.
-        let committed = self.committed_with(obj, || unless(Errno::ACCESS, obj.node.xattrs()))?;
-        let attributes = committed.map_or_else(|| readable_xattrs(obj).map(|x| Attributes::new(&obj.stat, x)), Ok)?;
-        let Attributes { mode, uid, gid, size, mtime, xattrs } = attributes;
+        let Attributes { mode, uid, gid, size, mtime, xattrs } = self.attributes(obj)?;
         let target = (obj.stat.kind == FileType::Symlink).then(|| obj.node.target()).transpose()?.map(into_path);
         let (kind, ino, nlink) = (obj.stat.kind, obj.stat.ino, obj.stat.nlink);
         Ok(Metadata { kind, mode, uid, gid, size, ino, nlink, mtime, target, xattrs })

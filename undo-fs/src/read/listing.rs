@@ -10,7 +10,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::ops::Bound;
 use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -23,7 +22,7 @@ use crate::format::key::decode_key;
 use crate::format::key::{self, Id, Key, Place};
 use crate::namespace::object::Obj;
 use crate::namespace::tree::Tree;
-use crate::namespace::walk::{is_home, resolve};
+use crate::namespace::walk::is_home;
 use crate::read::committed::{Committed, MAY_READ};
 use crate::read::continuations::Continuations;
 use crate::{Page, Reader, Result};
@@ -111,11 +110,11 @@ fn read_names(dir: &Obj, most: usize) -> Result<Option<Vec<Name>>> {
     Ok(is_whole.then_some(names))
 }
 
-pub(crate) fn list(reader: Reader, path: &Path, after: &[u8], limit: usize) -> Result<Page> {
+/// Lists the directory that `find` gives.
+pub(crate) fn list(reader: Reader, find: impl Fn(&Tree) -> Result<Obj>, after: &[u8], limit: usize) -> Result<Page> {
     let listings = &reader.files().listings;
     let (mut draft, is_read, is_finished) = reader.look(|tree| {
-        let target = resolve(&Committed { tree }, path)?;
-        let dir = target.existing()?.clone();
+        let dir = find(tree)?;
         if !dir.is_dir() {
             return errno(Errno::NOTDIR);
         }

@@ -17,19 +17,21 @@ use undo_txn::{Engine, View};
 use crate::files::Files;
 use crate::namespace::object::bytes_of;
 use crate::namespace::tree::Tree;
+use crate::namespace::walk::resolve;
 use crate::{Change, Metadata, Page, Result};
 use committed::Committed;
 
 /// Reads the tree: the committed state, and the changes of the transaction that it came from, if any.
 ///
-/// Each call sees what is committed when it runs. None waits for a transaction, and none fails one.
+/// Each call sees what is committed when it runs. None waits for a transaction, and none fails one. Any thread
+/// may use it.
 #[derive(Clone, Copy, Debug)]
 pub struct Reader<'a>(pub(crate) Viewpoint<'a>);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Viewpoint<'a> {
     Committed(&'a Engine<Files>),
-    Open(&'a undo_txn::Transaction<Files>),
+    Open(undo_txn::Reader<'a, Files>),
     Prepared(&'a Engine<Files>, &'a str),
 }
 
@@ -87,7 +89,8 @@ impl<'a> Reader<'a> {
     /// Paging through a large directory reads it once. So, as with `readdir`, a later page may miss what a program
     /// that bypasses the store has changed since the first.
     pub fn list_page(self, path: impl AsRef<Path>, after: Option<&OsStr>, limit: usize) -> Result<Page> {
-        crate::read::listing::list(self, path.as_ref(), after.unwrap_or_default().as_bytes(), limit)
+        let find = |tree: &Tree| resolve(&Committed { tree }, path.as_ref())?.existing().cloned();
+        crate::read::listing::list(self, find, after.unwrap_or_default().as_bytes(), limit)
             .map_err(|error| error.at(path))
     }
 

@@ -30,6 +30,7 @@ use crate::write::dirty::Dirty;
 pub(crate) use copy::{Copies, SharedRescue};
 pub(crate) use edits::{CLOCK_LAG, Edits, GRACE, MAX_HASHED};
 pub(crate) use purge::{delete_tree, is_undeletable, purge, purge_around};
+pub use rescue::rescued_from;
 pub(crate) use reserve::{BALLAST, SpaceReserve};
 
 /// Restores the keys of the transaction whose view `tree` has.

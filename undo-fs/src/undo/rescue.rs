@@ -27,6 +27,21 @@ pub(super) fn flatten(path: &Path) -> Vec<u8> {
     if path.is_empty() { b"%".into() } else { tail.map(|&byte| if byte == b'/' { b'%' } else { byte }).collect() }
 }
 
+/// The path that an entry of `.undo/rescued/XID/` came from, as far as its name tells. A `%` in it is taken for a `/`.
+///
+/// `None` if the path was cut short, or if the entry is not a whole object but a report or a part of one.
+pub fn rescued_from(name: &std::ffi::OsStr) -> Option<PathBuf> {
+    const NOT_WHOLE: [&[u8]; 4] = [b".later-metadata", b".old-blocks", b".old-metadata", b".unrestored"];
+    let name = name.as_encoded_bytes();
+    let is_identity = |tail: &[u8]| tail.contains(&b'-') && tail.iter().all(|byte| b"0123456789-.".contains(byte));
+    let variant = name.windows(2).rposition(|pair| pair == b".~").filter(|&at| is_identity(&name[at + 2..]));
+    let stem = &name[..variant.unwrap_or(name.len())];
+    let is_whole = stem != b"stash" && !NOT_WHOLE.iter().any(|suffix| stem.ends_with(suffix));
+    let parts: Vec<&[u8]> = stem.split(|&byte| byte == b'%').collect();
+    let is_path = stem.len() < MAX_NAME && !parts.iter().any(|part| matches!(*part, b"" | b"." | b".."));
+    (is_whole && is_path).then(|| parts.into_iter().map(path_of).collect())
+}
+
 /// `name`, then that with the object's identity, and then with a number too. Many paths can share one name.
 fn variants(name: &[u8], id: Id) -> impl Iterator<Item = Vec<u8>> {
     let suffixes = [String::new(), format!(".~{id}")].into_iter().chain((2u64..).map(move |n| format!(".~{id}.{n}")));
@@ -146,6 +161,7 @@ impl Restorer<'_> {
 
     /// Keeps an image that cannot be restored.
     pub(crate) fn salvage(&self, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
+        self.tree.files.observers.note_unrestored(undo.xid);
         let key = decode_key(&undo.key)?;
         let (path, described) = (self.path_for(key, undo), || crate::describe(&undo.key, &undo.image).into_bytes());
         // One file takes all the blocks of an object, and a repeat finds it again. So its name must be no other's.

@@ -67,3 +67,13 @@ fn a_prepared_transaction_keeps_its_locks_and_its_name_across_a_restart() {
     assert_eq!(fixture.store.rollback_prepared("p", true).unwrap_err().kind(), ErrorKind::UnknownGid);
     assert_eq!(fixture.store.read("a").unwrap(), b"new");
 }
+
+#[test]
+fn a_reader_can_be_sent_to_other_threads() {
+    let fixture = crate::support::Fixture::new(&["f"]);
+    let mut txn = fixture.store.begin();
+    txn.put("f", "new").unwrap();
+    let readers = [fixture.store.reader(), txn.reader()];
+    let read = std::thread::scope(|scope| readers.map(|it| scope.spawn(move || it.read("f").unwrap()).join().unwrap()));
+    assert_eq!(read, [&b"f"[..], b"new"]);
+}

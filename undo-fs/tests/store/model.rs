@@ -1,11 +1,13 @@
 //! Random interleaved transactions against the kernel's own behaviour. `UNDO_MODEL_SEEDS=N` runs more seeds.
 
 use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use fastrand::Rng;
 use tempfile::TempDir;
-use undo_fs::{ErrorKind, Op, RenameFlag, Timestamp, Transaction};
+use undo_fs::{ErrorKind, FileType, Op, RenameFlag, Store, Timestamp, Transaction, Xid};
+use undo_mount::Mount;
 
 use crate::support::{Fixture, Tree, as_ordinary_user, assert_same, is_root, on_disk, through};
 use crate::twin::perform;
@@ -114,8 +116,45 @@ fn take_turn(open: &mut Open, committed: &[Op], rng: &mut Rng, when: &str) {
     }
 }
 
-fn run(seed: u64) {
+/// A mount of the store, which must show the committed state at every step.
+struct Mounted {
+    mount: Option<Mount>,
+    dir: TempDir,
+    /// The commits that have removed a tree. A hard link in one counts until it is purged.
+    removers: Vec<Xid>,
+}
+
+impl Mounted {
+    fn check(&mut self, store: &Store, committed: &Tree, when: &str) {
+        let (dir, when) = (self.dir.path(), format!("{when}, through the mount"));
+        self.mount.get_or_insert_with(|| Mount::new(store.nodes(), dir, &undo_mount::Options::default()).unwrap());
+        let mut seen = on_disk(dir);
+        assert_same(&portable(committed.clone()), &portable(seen.clone()), &when);
+        // An object has another number while the kernel still knows a deleted one by its own.
+        seen.iter_mut().for_each(|(path, facts)| facts.ino = committed[path].ino);
+        assert_same(committed, &seen, &when);
+
+        let is_purged = !store.status().transactions.iter().any(|txn| self.removers.contains(&txn.xid));
+        for (path, facts) in committed.iter().filter(|(_, facts)| facts.kind != FileType::Dir) {
+            let names = committed.values().filter(|other| other.ino == facts.ino).count() as u64;
+            let links = || dir.join(path).symlink_metadata().unwrap().nlink();
+            // The mount hears of such a purge through inotify.
+            for _ in (0..3000).take_while(|_| !self.removers.is_empty() && is_purged && links() > names) {
+                std::thread::sleep(std::time::Duration::from_millis(5));
+            }
+            assert!(
+                links() == names || !is_purged && links() > names,
+                "{when}: {path:?}: {} links, not {names}",
+                links()
+            );
+        }
+    }
+}
+
+fn run(seed: u64, is_mounted: bool) {
     let (mut rng, mut fixture) = (Rng::with_seed(seed), Fixture::new(&[]));
+    let mut mounted =
+        is_mounted.then(|| Mounted { mount: None, dir: tempfile::tempdir().unwrap(), removers: Vec::new() });
     let (mut committed, mut exact, mut open) = (Vec::new(), Tree::new(), Vec::<Open>::new());
     for turn in 0..40 {
         let when = format!("seed {seed}, turn {turn}");
@@ -124,9 +163,12 @@ fn run(seed: u64) {
         }
         let chosen = rng.usize(..open.len());
         take_turn(&mut open[chosen], &committed, &mut rng, &when);
+        mounted.iter_mut().for_each(|mounted| mounted.check(&fixture.store, &exact, &when));
         match rng.u8(..12) {
             0..4 => {
                 let Open { mut txn, ops } = open.remove(chosen);
+                let removes_tree = ops.iter().any(|op| matches!(op, Op::RemoveTree { .. }));
+                mounted.iter_mut().filter(|_| removes_tree).for_each(|mounted| mounted.removers.push(txn.xid()));
                 if rng.bool() {
                     txn.commit()
                 } else {
@@ -141,6 +183,7 @@ fn run(seed: u64) {
             6 => _ = open.remove(chosen).txn.rollback_and_wait().unwrap(),
             7 => {
                 open.clear();
+                mounted.iter_mut().for_each(|mounted| mounted.mount = None);
                 fixture = fixture.reopen();
             }
             8 => fixture.store.checkpoint().unwrap(),
@@ -151,9 +194,11 @@ fn run(seed: u64) {
             _ => {}
         }
         assert_same(&exact, &through(fixture.store.reader()), &when);
+        mounted.iter_mut().for_each(|mounted| mounted.check(&fixture.store, &exact, &when));
     }
     open.clear();
     fixture.assert_settles_to(&exact);
+    mounted.iter_mut().for_each(|mounted| mounted.check(&fixture.store, &exact, &format!("seed {seed}, at the end")));
 }
 
 fn seeds() -> u64 {
@@ -162,10 +207,17 @@ fn seeds() -> u64 {
 
 #[test]
 fn interleaved_transactions_agree_with_the_kernel() {
-    (0..seeds()).for_each(run);
+    (0..seeds()).for_each(|seed| run(seed, false));
+}
+
+#[test]
+fn the_mount_shows_the_committed_state_at_every_step() {
+    if undo_testing::can_mount() {
+        (2000..2000 + seeds()).for_each(|seed| run(seed, true));
+    }
 }
 
 #[test]
 fn interleaved_transactions_agree_with_the_kernel_without_root() {
-    as_ordinary_user(|| (1000..1000 + seeds()).for_each(run));
+    as_ordinary_user(|| (1000..1000 + seeds()).for_each(|seed| run(seed, false)));
 }

@@ -9,25 +9,26 @@ mod scrape;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use undo_fs::Store;
 use undo_rpc::Server;
 
 use crate::args::{Daemon, Global};
 use crate::exit;
+use crate::mounter::Mounter;
 use crate::root::{self, Access};
 use crate::signals::{self, Phase, Program};
 
-const GAUGE_PERIOD: Duration = Duration::from_secs(1);
+const PERIOD: Duration = Duration::from_secs(1);
 
 pub(crate) fn serve(global: &Global, flags: &Daemon) -> Result<u8> {
     let root = &root::choose(global)?;
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
-    grow_descriptor_table();
-    signals::catch(Program::Daemon, false)?;
+    prepare_process()?;
     let metrics = prometheus::install(flags.metrics)?;
     // Until here a signal ends the process at once, which is as safe as any crash.
     let Access::Opened(store) = root::reach(root, &global.placing(flags.options()))? else {
@@ -35,29 +36,58 @@ pub(crate) fn serve(global: &Global, flags: &Daemon) -> Result<u8> {
     };
     signals::enter(Phase::Serving);
 
-    let socket = flags.socket.clone().unwrap_or_else(|| store.root().join(undo_fs::STORE_DIR).join("socket"));
-    let server = Server::start(&store, &socket).with_context(|| format!("cannot listen at {socket:?}"))?;
+    let mut mount =
+        flags.mount.as_ref().map(|dir| Mounter(store.clone()).at(dir, None, flags.allow_other)).transpose()?;
+    let socket = flags.socket.clone().unwrap_or_else(|| default_socket(&store));
+    let server = listen(&store, &socket)?;
     tracing::info!(root = ?store.root(), ?socket, log = store.status().log_backend, "ready");
     if let Err(error) = notify_ready() {
         tracing::warn!(%error, "cannot notify the service manager");
     }
-    let (history, mut is_expiry_failing) = (undo_history::History::new(&store), false);
-    while signals::caught().is_none() {
+    tend(&store, || {
+        metrics.iter().for_each(|metrics| prometheus::refresh(&store, metrics));
+        if let Some(ended) = mount.take_if(|mount| !mount.is_serving()) {
+            tracing::warn!(dir = ?ended.dir(), "the mount has been unmounted; the socket is still served");
+        }
+        true
+    });
+    tracing::info!("stopping; unfinished undo resumes at the next start");
+    drop((server, mount));
+    Ok(exit::DONE)
+}
+
+/// Readies this process to serve many clients.
+pub(super) fn prepare_process() -> Result<()> {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+    grow_descriptor_table();
+    Ok(signals::catch(Program::Daemon, false)?)
+}
+
+pub(super) fn default_socket(store: &Store) -> PathBuf {
+    store.root().join(undo_fs::STORE_DIR).join("socket")
+}
+
+pub(super) fn listen(store: &Store, socket: &Path) -> Result<Server> {
+    Server::start_with_mounter(store, socket, Arc::new(Mounter(store.clone())))
+        .with_context(|| format!("cannot listen at {socket:?}"))
+}
+
+/// Looks after the store once a second, until a signal comes or `goes_on` says no.
+pub(super) fn tend(store: &Store, mut goes_on: impl FnMut() -> bool) {
+    let (history, mut is_expiry_failing) = (undo_history::History::new(store), false);
+    while signals::caught().is_none() && goes_on() {
         let failure = history.expire().err();
         if let Some(error) = failure.as_ref().filter(|_| !is_expiry_failing) {
             tracing::warn!(%error, "old entries of history cannot be deleted");
         }
         is_expiry_failing = failure.is_some();
-        metrics.iter().for_each(|metrics| prometheus::refresh(&store, metrics));
         // A command that is deleting the links would stumble on new ones. They come back when it ends.
         if store.status().transactions.iter().all(|txn| txn.phase != undo_fs::Phase::Active) {
             store.mend_links();
         }
-        std::thread::park_timeout(GAUGE_PERIOD);
+        std::thread::park_timeout(PERIOD);
     }
-    tracing::info!("stopping; unfinished undo resumes at the next start");
-    drop(server);
-    Ok(exit::DONE)
 }
 
 /// See sd_notify(3). A leading `@` stands for the abstract namespace.

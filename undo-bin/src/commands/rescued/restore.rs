@@ -1,0 +1,117 @@
+//! `rescued restore`: copying something rescued back into the tree.
+//!
+//! It is one transaction, and history keeps it, so what it replaces can be had back. The rescued copy stays.
+
+use std::collections::HashMap;
+use std::fs::{File, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::io::Errno;
+use serde_json::json;
+use undo_rpc::{Bytes, Client, Op, Timestamp};
+
+use crate::output::{Usage, say, shown_path};
+use crate::paths;
+use crate::root::{Root, roll_back_quietly};
+use crate::signals::{self, Phase};
+
+/// The kernel's limit for one xattr, and for a list of their names.
+const XATTR_MAX: usize = 1 << 16;
+
+pub(super) fn restore(root: &Root, given: &Path, to: Option<&Path>, force: bool) -> Result<()> {
+    let name = super::parse(given)?;
+    let (source, shown) = (super::top(root)?.join(&name), shown_path(&name));
+    ensure!(name.components().count() == 2, Usage(format!("{shown} is a transaction; name one of its files")));
+    source.symlink_metadata().with_context(|| shown.clone())?;
+    let destination = match to {
+        Some(path) => paths::from_root(&root.path, path)?,
+        None => {
+            super::origin(&name).ok_or_else(|| Usage(format!("{shown} does not tell where it belongs; give --to")))?
+        }
+    };
+    ensure!(
+        destination != Path::new(""),
+        Usage("--to takes the path that it is to have, and not its directory".into())
+    );
+
+    let mut client = root.client()?;
+    client.cancel_when(|| signals::caught().is_some())?;
+    signals::try_enter(Phase::Working)?;
+    client.begin_labelled(Some(&format!("rescued restore {shown}")), Some(0), None)?;
+    let copied = make_way(&mut client, &destination, force).and_then(|()| copy(&mut client, &source, &destination));
+    copied.and_then(|()| Ok(signals::try_enter(Phase::Deciding)?)).inspect_err(|_| roll_back_quietly(&mut client))?;
+    client.commit()?;
+    root.note_kept();
+    say(
+        root.json,
+        json!({ "restored": Bytes::from(&*name), "to": Bytes::from(&*destination) }),
+        format_args!("restored {}; the copy {shown} stays until it is cleared", shown_path(&destination)),
+    );
+    Ok(())
+}
+
+fn make_way(client: &mut Client, path: &Path, force: bool) -> Result<()> {
+    if let Some(parent) = path.parent().filter(|parent| *parent != Path::new("")) {
+        // A symlink to a directory will do too.
+        if client.stat(parent, None).is_err() {
+            client.apply([Op::Mkdir { path: parent.into(), mode: None, parents: true }])?;
+        }
+    }
+    client.apply([Op::Lock { path: path.into() }])?;
+    match client.stat(path, None) {
+        Err(error) if error.errno == Some(Errno::NOENT.raw_os_error()) => Ok(()),
+        Err(error) => Err(error.into()),
+        Ok(_) if force => Ok(client.apply([Op::RemoveTree { path: path.into() }])?),
+        Ok(_) => bail!("{} exists; replace it with --force, or give another path with --to", shown_path(path)),
+    }
+}
+
+fn copy(client: &mut Client, source: &Path, destination: &Path) -> Result<()> {
+    let (mut first_links, mut attributes) = (HashMap::<u64, PathBuf>::new(), Vec::new());
+    for entry in walkdir::WalkDir::new(source).follow_root_links(false) {
+        let entry = entry?;
+        let (from, meta) = (entry.path(), entry.metadata()?);
+        let path: PathBuf = destination.components().chain(from.strip_prefix(source)?.components()).collect();
+        signals::check()?;
+        if let Some(first) = first_links.get(&meta.ino()) {
+            client.apply([Op::Link { from: first.clone(), to: path }])?;
+            continue;
+        } else if meta.is_dir() {
+            client.apply([Op::Mkdir { path: path.clone(), mode: Some(0o700), parents: false }])?;
+        } else if meta.is_symlink() {
+            client.apply([Op::Symlink { path: path.clone(), target: from.read_link()? }])?;
+        } else {
+            ensure!(meta.is_file(), "{from:?} is a pipe, a socket or a device; move it by hand");
+            let file = File::open(from).with_context(|| format!("{from:?}"))?;
+            client.apply_from(Op::Create { path: path.clone(), data: Vec::new(), mode: Some(0o600) }, file)?;
+        }
+        first_links.extend((!meta.is_dir() && meta.nlink() > 1).then(|| (meta.ino(), path.clone())));
+        attributes.push(attributes_of(from, &meta, path).with_context(|| format!("{from:?}"))?);
+    }
+    // A directory's come after those of its entries, since its mode may shut them off.
+    attributes.into_iter().rev().try_for_each(|ops| Ok(client.apply(ops)?))
+}
+
+/// What gives `path` the attributes of `from`. As with `cp -p`, only root keeps the owner.
+fn attributes_of(from: &Path, meta: &Metadata, path: PathBuf) -> Result<Vec<Op>> {
+    let is_root = rustix::process::geteuid().is_root();
+    let mut ops =
+        Vec::from_iter(is_root.then(|| Op::Chown { path: path.clone(), uid: Some(meta.uid()), gid: Some(meta.gid()) }));
+    let (mut names, mut value) = (vec![0; XATTR_MAX], vec![0; XATTR_MAX]);
+    let len = rustix::fs::llistxattr(from, &mut names)
+        .or_else(|error| if error == Errno::NOTSUP { Ok(0) } else { Err(error) })?;
+    for name in names[..len].split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+        if is_root || !name.starts_with(b"security.") {
+            let len = rustix::fs::lgetxattr(from, name, &mut value)?;
+            ops.push(Op::SetXattr { path: path.clone(), name: name.into(), data: value[..len].into() });
+        }
+    }
+    ops.push(Op::SetMtime {
+        path: path.clone(),
+        mtime: Timestamp { sec: meta.mtime(), nsec: meta.mtime_nsec() as u32 },
+    });
+    ops.extend((!meta.is_symlink()).then(|| Op::Chmod { path, mode: meta.mode() & 0o7777 }));
+    Ok(ops)
+}

@@ -1,0 +1,174 @@
+//! nginx serves from the mount under load, while releases are committed, rolled back and killed halfway.
+
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, Command};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use undo_rpc::{Client, Op, RenameFlag};
+
+use crate::mount::View;
+use crate::support::{Daemon, wait_until};
+
+const NGINX: &str = "/usr/sbin/nginx";
+const PAGES: usize = 12;
+const RELEASES: u64 = 24;
+/// Each release stays until so many more responses have been checked.
+const LOAD: u64 = 60;
+
+/// It listens on a Unix socket in `dir`. Dropping it stops it.
+struct Nginx(Child);
+
+impl Nginx {
+    fn start(dir: &Path, site: &str) -> Nginx {
+        let temporary =
+            ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path tmp;")).concat();
+        let socket = dir.join("http");
+        let config = format!(
+            "daemon off; pid pid; worker_processes 2; events {{}}
+             http {{ access_log off; sendfile on; {temporary} server {{ listen unix:{}; root {site}; }} }}",
+            socket.display()
+        );
+        std::fs::write(dir.join("nginx.conf"), config).unwrap();
+        let nginx =
+            Nginx(Command::new(NGINX).args(["-c", "nginx.conf", "-e", "errors", "-p"]).arg(dir).spawn().unwrap());
+        wait_until(|| UnixStream::connect(&socket).ok());
+        nginx
+    }
+}
+
+impl Drop for Nginx {
+    fn drop(&mut self) {
+        rustix::process::kill_process(rustix::process::Pid::from_child(&self.0), rustix::process::Signal::TERM)
+            .unwrap();
+        self.0.wait().unwrap();
+    }
+}
+
+/// From 16 bytes to 1 MiB, and of another length in each release.
+fn page(release: u64, number: usize) -> String {
+    format!("{release:07} {number:07}\n").repeat((1 << (number * 16 / (PAGES - 1))) + release as usize)
+}
+
+/// The status and the body.
+fn get(socket: &Path, number: usize) -> (String, String) {
+    let (mut stream, mut response) = (UnixStream::connect(socket).unwrap(), String::new());
+    write!(stream, "GET /site/{number} HTTP/1.0\r\n\r\n").unwrap();
+    let _cut_short = stream.read_to_string(&mut response);
+    let (head, body) = response.split_once("\r\n\r\n").unwrap_or_default();
+    (head.split(' ').nth(1).unwrap_or_default().into(), body.into())
+}
+
+/// Replaces each page, or the whole directory.
+fn release(number: u64, text: impl Fn(usize) -> String) -> Vec<Op> {
+    let put = |dir: &str| {
+        Vec::from_iter((0..PAGES).map(|n| Op::Put {
+            path: format!("{dir}/{n}").into(),
+            data: text(n).into(),
+            mode: None,
+        }))
+    };
+    if number % 2 == 1 {
+        return put("site");
+    }
+    let swap = Op::Rename { from: "next".into(), to: "site".into(), flag: RenameFlag::Exchange };
+    let make = ["site", "next"].map(|path| Op::Mkdir { path: path.into(), mode: None, parents: true });
+    [make.into(), put("next"), vec![swap, Op::RemoveTree { path: "next".into() }]].concat()
+}
+
+/// Leaves a transaction open that has spoilt every page, in place and by replacing it.
+fn spoil(client: &mut Client, number: u64) {
+    let in_place = |n| {
+        let path = || format!("site/{n}").into();
+        [
+            Op::Write { path: path(), data: b"uncommitted".repeat(500), offset: Some(3) },
+            Op::Truncate { path: path(), length: 4000 },
+            Op::Chmod { path: path(), mode: 0o600 },
+        ]
+    };
+    client.begin_with(Some(0), None).unwrap();
+    client.apply(Vec::from_iter((0..PAGES).flat_map(in_place))).unwrap();
+    client.apply(release(number / 3, |_| "uncommitted".into())).unwrap();
+}
+
+#[test]
+fn no_response_holds_uncommitted_or_torn_content() {
+    if !Path::new(NGINX).exists() {
+        return undo_testing::skip("it needs nginx");
+    }
+    let (Some(view), root, scratch) = (View::new(), tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap()) else {
+        return;
+    };
+    // The workers of root's nginx run as another user.
+    let allow_other = rustix::process::geteuid().is_root().then_some("--allow-other");
+    let flags = Vec::from_iter(["--mount", view.dir()].into_iter().chain(allow_other));
+    std::fs::set_permissions(&root, std::fs::Permissions::from_mode(0o755)).unwrap();
+    let (mut daemon, mut client) = Daemon::start(root.path(), &flags);
+    client.apply(release(0, |n| page(0, n))).unwrap();
+    let (_nginx, socket) = (Nginx::start(scratch.path(), view.dir()), scratch.path().join("http"));
+
+    // `outages` is odd while the daemon is down.
+    let [offered, committed, outages, checked] = [(); 4].map(|()| AtomicU64::new(0));
+    let check = |number| {
+        let (least, outages_before) = (committed.load(SeqCst), outages.load(SeqCst));
+        let (status, body) = get(&socket, number);
+        let is_excused = outages_before % 2 == 1 || outages.load(SeqCst) != outages_before;
+        assert!(
+            status == "200" || is_excused,
+            "{status}: {:?}",
+            std::fs::read_to_string(scratch.path().join("errors"))
+        );
+        if status == "200" && !(is_excused && body.is_empty()) {
+            let release: u64 = body[..7].parse().unwrap_or_else(|_| panic!("uncommitted: {body:.99}"));
+            assert!((least..=offered.load(SeqCst)).contains(&release), "release {release} was served after {least}");
+            let whole = page(release, number);
+            assert!(
+                body == whole || is_excused && whole.starts_with(&body),
+                "page {number} of release {release} is torn"
+            );
+            checked.fetch_add(1, SeqCst);
+        }
+    };
+    let has_ended = std::sync::atomic::AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let readers = [0, 4, 8].map(|first| {
+            let (check, has_ended) = (&check, &has_ended);
+            scope.spawn(move || (first..).take_while(|_| !has_ended.load(SeqCst)).for_each(|n| check(n % PAGES)))
+        });
+        let publisher = scope.spawn(|| {
+            let under_load = || {
+                let enough = checked.load(SeqCst) + LOAD;
+                wait_until(|| (checked.load(SeqCst) >= enough || has_ended.load(SeqCst)).then_some(()));
+            };
+            for number in 1..=RELEASES {
+                spoil(&mut client, number);
+                under_load();
+                if number % 3 == 0 {
+                    outages.fetch_add(1, SeqCst);
+                    daemon.0.kill().and_then(|()| daemon.0.wait()).unwrap();
+                    (daemon, client) = Daemon::start(root.path(), &flags);
+                    outages.fetch_add(1, SeqCst);
+                } else {
+                    client.rollback(false).unwrap();
+                }
+                under_load();
+                client.begin().and_then(|_| client.apply(release(number, |n| page(number, n)))).unwrap();
+                offered.store(number, SeqCst);
+                client.commit().unwrap();
+                committed.store(number, SeqCst);
+                // Every other release is overtaken at once by the next transaction.
+                if number % 4 < 2 {
+                    under_load();
+                }
+            }
+        });
+        while !publisher.is_finished() && !readers.iter().any(|reader| reader.is_finished()) {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        has_ended.store(true, SeqCst);
+    });
+    (0..PAGES).for_each(check);
+    assert!(checked.load(SeqCst) > 2 * RELEASES * LOAD);
+}

@@ -1,0 +1,71 @@
+//! `rescued`: list, restore and clear.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{holding, printed, run};
+
+fn sh(dir: &Path, script: &str) -> String {
+    let output = Command::new("sh").args(["-ec", script]).current_dir(dir).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// The name of what was rescued from `path`.
+fn name_of(root: &Path, path: &str) -> Option<String> {
+    let all: Value = serde_json::from_str(&printed(root, "rescued --json")).unwrap();
+    all["rescued"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|it| it["from"] == path)
+        .map(|it| it["name"].as_str().unwrap().into())
+}
+
+#[test]
+fn an_edit_and_a_directory_are_restored_and_then_cleared() {
+    let dir = holding("mkdir etc; echo old > etc/conf", "echo held > etc/conf; mkdir new");
+    let root = dir.path();
+    sh(
+        root,
+        "echo edit > etc/conf; mkdir -p new/mine/sub; cd new/mine; echo a > sub/a; ln sub/a b; ln -s b c; chmod 640 b; chmod 500 sub",
+    );
+    let describe = r"find new/mine -printf '%p %y %m %n %l %T@\n' | sort; cat new/mine/c";
+    let mine = sh(root, describe);
+    assert_eq!(run(root, &["rollback", "h"], "").0, 3);
+    let [edit, tree] = ["etc/conf", "new/mine"].map(|path| name_of(root, path).unwrap());
+    assert!(printed(root, "rescued").contains(&format!("{edit}  (5 B, from etc/conf)\n")));
+
+    let (code, text) = run(root, &["rescued", "restore", &edit], "");
+    assert!(code == 1 && text.contains("etc/conf exists"), "{text}");
+    printed(root, &format!("rescued restore {edit} --to etc/conf.mine"));
+    printed(root, &format!("rescued restore .undo/rescued/{edit} --force"));
+    assert_eq!(sh(root, "cat etc/conf etc/conf.mine"), "edit\nedit\n");
+    printed(root, "undo");
+    assert_eq!(sh(root, "cat etc/conf"), "old\n");
+    printed(root, &format!("rescued restore {tree}"));
+    assert_eq!(sh(root, describe), mine);
+
+    for (names, code) in [([&*edit, "../log"], 2), ([&*edit, "99/nothing"], 1)] {
+        assert_eq!(run(root, &[&["rescued", "clear"], &names[..]].concat(), "").0, code);
+    }
+    assert_eq!(printed(root, &format!("rescued clear {edit}")), "deleted 1 rescued file\n");
+    assert_eq!([name_of(root, "etc/conf"), name_of(root, "new/mine")], [None, Some(tree)]);
+    printed(root, "rescued clear --all");
+    assert_eq!(printed(root, "rescued list"), "");
+    assert!(!printed(root, "status").contains("rescued"));
+    sh(root, "chmod 700 new/mine/sub");
+}
+
+#[test]
+fn only_the_name_of_a_whole_object_gives_its_path() {
+    let from = |name: &str| undo_fs::rescued_from(name.as_ref());
+    for (name, path) in [("a%b", "a/b"), ("a%b.~12-345", "a/b"), ("a.~12-345.2", "a"), ("a.~1~", "a.~1~")] {
+        assert_eq!(from(name), Some(path.into()));
+    }
+    for name in ["stash", "%", "a%..%b", "a.later-metadata.~1-2", "a.~1-2.old-blocks", &"a".repeat(180)] {
+        assert_eq!(from(name), None, "{name}");
+    }
+}

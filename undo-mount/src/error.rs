@@ -1,0 +1,32 @@
+use std::io;
+use std::path::PathBuf;
+
+/// The result of this crate's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why there is no mount.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// `/dev/fuse` cannot be opened, for this reason.
+    #[error("the mount needs FUSE, and /dev/fuse cannot be opened: {0}")]
+    NoFuse(io::Error),
+    /// The directory is no place for the mount.
+    #[error("cannot mount at {dir:?}: {reason}")]
+    #[non_exhaustive]
+    Refused {
+        /// The directory.
+        dir: PathBuf,
+        /// Why not.
+        reason: &'static str,
+    },
+    /// The operating system or `fusermount3` refused.
+    #[error("cannot mount at {dir:?}: {}", cause.to_string().trim_end())]
+    #[non_exhaustive]
+    Failed {
+        /// The directory.
+        dir: PathBuf,
+        /// What it said.
+        cause: io::Error,
+    },
+}
