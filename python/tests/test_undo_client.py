@@ -1,0 +1,160 @@
+"""Tests the client against a real daemon: the program that UNDO_BIN names, or `undo-bin`."""
+
+import io
+import json
+import os
+import signal
+import socketserver
+import subprocess
+import sys
+import tempfile
+import threading
+import unittest
+from pathlib import Path
+
+from undo_client import Change, Client, OutcomeUnknown, Refused, VersionMismatch
+
+
+class ClientTest(unittest.TestCase):
+    def setUp(self) -> None:
+        # The socket's path is too long for an address.
+        self.root = Path(self.enterContext(tempfile.TemporaryDirectory()), "r" * 120)
+        command = [os.environ.get("UNDO_BIN", "undo-bin"), "daemon", "--root", str(self.root), "--metrics", "off"]
+        self.daemon = self.enterContext(subprocess.Popen([*command, "--workers", "0"], stderr=subprocess.PIPE))
+        self.addCleanup(self.daemon.kill)
+        next(line for line in self.daemon.stderr or () if b" ready " in line)
+        self.client = self.enterContext(Client.for_root(self.root))
+
+    def test_any_bytes_come_back(self) -> None:
+        data = bytes(range(256)) * 70_000
+        with self.client.transaction():
+            self.client.apply({"op": "put", "path": b"\xff", "data": data})
+        self.assertEqual(list(self.client.names()), [b"\xff"])
+        self.assertTrue(self.client.read(b"\xff") == data)
+
+    def test_a_failure_rolls_back(self) -> None:
+        with self.assertRaises(Refused) as caught, self.client.transaction():
+            self.client.apply({"op": "mkdir", "path": "d"}, {"op": "unlink", "path": "missing"})
+        self.assertEqual((caught.exception.kind, caught.exception.errno, caught.exception.index), ("io", "ENOENT", 1))
+        self.assertEqual(list(self.client.names()), [])
+
+    def test_the_single_file_works_without_the_package(self) -> None:
+        script = """if True:
+            from undo_client import Client, Refused, __file__ as source
+            with Client(".undo/socket") as client, client.transaction():
+                client.apply({"op": "put", "path": "motd", "data": source})
+        """
+        examples = Path(__file__).resolve().parents[2] / "examples/python"
+        subprocess.run([sys.executable, "-BS", "-c", script], cwd=self.root, env={"PYTHONPATH": examples}, check=True)
+        self.assertEqual(self.client.read("motd"), bytes(examples / "undo_client.py"))
+
+    def test_the_manuals_example_runs(self) -> None:
+        page = (Path(__file__).resolve().parents[2] / "docs/python.md").read_text()
+        exec(page.split("```python")[1].split("```")[0].replace('"site"', repr(str(self.root))), {})
+        self.assertEqual([entry.kind for entry in self.client.history()], ["undo", "committed"])
+
+    def test_a_block_may_prepare_or_roll_back(self) -> None:
+        for gid, prepare in (("a", self.client.prepare), ("b", lambda gid: self.client.call("prepare", gid=gid))):
+            with self.client.transaction():
+                self.client.put(gid, "held")
+                prepare(gid)
+        with self.client.transaction():
+            self.client.put("c", "")
+            self.client.rollback()
+        self.assertEqual((self.client.prepared(), list(self.client.names())), (["a", "b"], []))
+        self.assertEqual((self.client.read("a", gid="a"), *self.client.diff(gid="a")), (b"held", Change(b"a", "added")))
+        self.client.commit_prepared("a")
+        self.client.rollback_prepared("b", wait=True)
+        self.assertEqual(sorted(os.listdir(self.root)), [".undo", "a"])
+
+    def test_data_of_any_size_is_one_transaction(self) -> None:
+        data = os.urandom(1 << 20) * 70
+        self.client.put("big", data)
+        self.assertTrue((self.root / "big").read_bytes() == data)
+        small = [{"op": "put", "path": str(n), "data": data[: 1 << 20]} for n in range(9)]
+        with self.assertRaises(Refused) as caught:
+            self.client.apply(*small, {"op": "put", "path": "f", "data": io.BytesIO()}, {"op": "rmdir", "path": "no"})
+        self.assertEqual((caught.exception.index, list(self.client.names())), (10, [b"big"]))
+
+    def test_a_stream_that_fails_leaves_nothing_for_the_next(self) -> None:
+        class Failing(io.BytesIO):
+            def read(self, size: int | None = -1) -> bytes:
+                return super().read(size) or str(1 / 0).encode()
+
+        with self.assertRaises(ZeroDivisionError):
+            self.client.put("f", Failing(b"stale"))
+        self.client.put("f", io.BytesIO(b"fresh"))
+        self.assertEqual(self.client.read("f"), b"fresh")
+
+    def test_paths_may_be_of_any_type(self) -> None:
+        name = os.fsdecode(b"\xff")
+        self.client.apply({"op": "mkdir", "path": Path("d")}, {"op": "symlink", "path": name, "target": Path("d")})
+        self.client.put(Path(name, "é"), "text", mode=0o600)
+        self.assertEqual(list(self.client.names(Path("d"))), ["é".encode()])
+        self.assertEqual((self.client.stat("d/é").mode, self.client.stat(name).target), (0o600, b"d"))
+
+    def test_a_rollback_can_wait(self) -> None:
+        for wait in (True, False):
+            with self.assertRaises(KeyError), self.client.transaction(wait=wait, instant_abort_threshold=0):
+                self.client.put("f", "")
+                raise KeyError
+            self.assertEqual((self.root / "f").exists(), not wait)
+
+    def test_a_savepoint_keeps_the_rest(self) -> None:
+        with self.client.transaction():
+            self.client.put("kept", "")
+            with self.assertRaises(Refused), self.client.savepoint():
+                self.client.apply({"op": "mkdir", "path": "undone"}, {"op": "mkdir", "path": "kept"})
+        self.assertEqual(list(self.client.names()), [b"kept"])
+
+    def test_history(self) -> None:
+        for text in ("one", "two"):
+            with self.client.transaction(label=text):
+                self.client.put("f", text)
+        two, one = self.client.history(Path("f"))
+        self.assertEqual((two.label, two.modified, one.added), ("two", 1, 1))
+        self.assertEqual([self.client.read("f", entry=two.id, side=it) for it in ("before", "after")], [b"one", b"two"])
+        with self.assertRaises(Refused) as caught:
+            self.client.undo(one.id)
+        self.assertEqual([it.path for it in caught.exception.conflicts], [b"f"])
+        self.assertRaises(ValueError, self.client.undo, paths=[])
+        self.assertEqual((self.client.undo(paths=["f"]).entries, self.client.read("f")), ([two.id], b"one"))
+        self.assertEqual((self.client.redo().changes, self.client.read("f")), ([Change(b"f", "modified")], b"two"))
+        self.client.forget(one.id)
+        self.assertEqual([entry.kind for entry in self.client.history()], ["redo", "undo", "committed"])
+
+    def test_a_lost_daemon_never_passes_for_a_commit(self) -> None:
+        other = self.enterContext(Client.for_root(self.root))
+        with self.assertRaises(ConnectionError), other.transaction():
+            with self.assertRaises(OutcomeUnknown), self.client.transaction():
+                self.daemon.kill()
+                self.daemon.wait()
+            self.assertRaises(ConnectionError, other.put, "f", "")
+
+    def test_an_interrupted_call_gives_its_answer_to_no_other(self) -> None:
+        self.addCleanup(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, signal.default_int_handler))
+        other = self.enterContext(Client.for_root(self.root))
+        with other.transaction():
+            other.put("f", "locked")
+            with self.assertRaises(KeyboardInterrupt), self.client.transaction():
+                signal.setitimer(signal.ITIMER_REAL, 0.2)
+                self.client.put("f", "waits")
+        self.assertRaises(ConnectionError, self.client.read, "f")
+
+    def test_only_an_older_daemon_is_a_version_mismatch(self) -> None:
+        class Released(socketserver.StreamRequestHandler):
+            def handle(self) -> None:
+                error = {"code": -32601, "message": "there is no such method", "data": {"kind": "invalid"}}
+                for line in self.rfile:
+                    answer = {"result": {}} if json.loads(line)["method"] == "root" else {"error": error}
+                    self.wfile.write(json.dumps(answer).encode() + b"\n")
+
+        path = str(self.root.parent / "old")
+        server = self.enterContext(socketserver.ThreadingUnixStreamServer(path, Released))
+        threading.Thread(target=server.serve_forever).start()
+        self.addCleanup(server.shutdown)
+        with Client(path) as client, self.assertRaisesRegex(VersionMismatch, "speaks protocol 1"):
+            client.history()
+        with self.assertRaises(Refused) as caught:
+            self.client.call("misspelt")
+        self.assertNotIsInstance(caught.exception, VersionMismatch)

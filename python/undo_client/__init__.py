@@ -1,0 +1,475 @@
+"""A client for the undo daemon. It is one file, and needs only the standard library.
+
+with Client.for_root("site") as client, client.transaction(label="greet"):
+    client.put("motd", b"hello")
+"""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import os
+import socket
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import IO, Any, Literal, Union
+
+__all__ = [
+    "PROTOCOL",
+    "AnyPath",
+    "Change",
+    "Client",
+    "Conflict",
+    "Entry",
+    "OutcomeUnknown",
+    "Refused",
+    "Reverted",
+    "RolledBack",
+    "Side",
+    "Stat",
+    "VersionMismatch",
+]
+
+PROTOCOL = 2
+"""The version of the protocol that this client is written for."""
+
+AnyPath = Union[str, bytes, "os.PathLike[str]", "os.PathLike[bytes]"]
+Side = Literal["before", "after"]
+
+_MAX_LINE = 64 << 20
+# More data than this goes in parts, and more operations than this in several requests.
+_PART = 4 << 20
+_MAX_ADDRESS = 107
+_METHOD_NOT_FOUND = -32601
+_PATH_FIELDS = ("path", "from", "to", "target")
+_DECISIONS = ("commit", "prepare", "commit_prepared", "rollback_prepared", "undo", "redo")
+
+
+@dataclass(frozen=True)
+class Stat:
+    """An object's metadata."""
+
+    type: Literal["file", "dir", "symlink", "other"]
+    mode: int
+    uid: int
+    gid: int
+    size: int
+    ino: int
+    nlink: int
+    mtime_ns: int
+    target: bytes | None
+    xattrs: dict[bytes, bytes]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One changed path. `source` is where a renamed one came from."""
+
+    path: bytes
+    change: Literal["added", "removed", "modified", "renamed"]
+    source: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """A path that is no longer as an entry of history left it."""
+
+    path: bytes
+    problem: str
+
+
+@dataclass(frozen=True)
+class RolledBack:
+    """What a rollback did. If it is `deferred`, the directory itself is restored in the background."""
+
+    deferred: bool
+    records: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One transaction in history, with how many paths it changed and the space that it takes."""
+
+    id: int
+    time: datetime
+    kind: Literal["committed", "rolled_back", "undo", "redo"]
+    label: str
+    undone: bool
+    added: int
+    modified: int
+    renamed: int
+    removed: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Reverted:
+    """What an undo or a redo did, or would do."""
+
+    entries: list[int]
+    changes: list[Change]
+    conflicts: list[Conflict]
+
+
+class Refused(Exception):
+    """The daemon's answer was an error. `index` says which operation failed, counting from 0."""
+
+    def __init__(self, error: dict[str, Any]) -> None:
+        super().__init__(error["message"])
+        self.kind: str = error["data"]["kind"]
+        self.errno: str | None = error["data"].get("errno")
+        self.index: int | None = error["data"].get("index")
+        self.conflicts: list[Conflict] = _conflicts(error["data"])
+
+
+class VersionMismatch(Refused):
+    """The daemon is of another version, and does not know what was asked of it."""
+
+
+class OutcomeUnknown(ConnectionError):
+    """The connection broke during a decision, which may have been made. Connect again, and look."""
+
+
+def _encode(value: object) -> dict[str, str]:
+    if isinstance(value, os.PathLike):
+        value = os.fsencode(value)
+    if not isinstance(value, (bytes, bytearray, memoryview)):
+        raise TypeError(f"a {type(value).__name__} cannot be sent to the daemon")
+    return {"base64": base64.b64encode(value).decode()}
+
+
+def _decode(value: str | dict[str, str]) -> bytes:
+    return value.encode() if isinstance(value, str) else base64.b64decode(value["base64"])
+
+
+def _dump(fields: Mapping[str, object]) -> str:
+    """JSON for an operation or for parameters. It leaves out what is `None`."""
+    plain = {key: value for key, value in fields.items() if value is not None}
+    for key in _PATH_FIELDS:
+        # A name that is not UTF-8 comes from `os.listdir` with surrogates, which JSON cannot carry.
+        if isinstance(path := plain.get(key), str) and not path.isascii():
+            plain[key] = path.encode(errors="surrogateescape")
+    if isinstance(mode := plain.get("mode"), int):
+        plain["mode"] = f"{mode:04o}"
+    return json.dumps(plain, default=_encode)
+
+
+def _conflicts(result: dict[str, Any]) -> list[Conflict]:
+    return [Conflict(_decode(it["path"]), it["problem"]) for it in result.get("conflicts", ())]
+
+
+def _change(change: dict[str, Any]) -> Change:
+    return Change(_decode(change["path"]), change["change"], _decode(change["from"]) if "from" in change else None)
+
+
+def _stream_of(op: Mapping[str, object]) -> IO[bytes] | None:
+    """An operation's data, if that must be uploaded."""
+    data: Any = op.get("data") if op.get("op") in ("create", "put", "write") else None
+    if isinstance(data, (str, bytes, bytearray, memoryview)):
+        data = data.encode() if isinstance(data, str) else data
+        return io.BytesIO(data) if memoryview(data).nbytes > _PART else None
+    return data if hasattr(data, "read") else None
+
+
+class Client:
+    """One connection, for one thread at a time. Closing it rolls back its open transaction.
+
+    Paths are relative to the root. A read shows the committed state and this connection's own changes. With `gid` it
+    shows those of that prepared transaction, and with `entry` the state before or after that entry of history.
+    """
+
+    def __init__(self, path: AnyPath) -> None:
+        """Connects to the socket at `path`."""
+        self._path = os.fsencode(path if os.path.isabs(path) else os.path.join(os.getcwdb(), os.fsencode(path)))
+        self._is_in_transaction = False
+        with socket.socket(socket.AF_UNIX) as connection:
+            if len(self._path) <= _MAX_ADDRESS:
+                connection.connect(self._path)
+            else:
+                handle = os.open(self._path, os.O_PATH)
+                try:
+                    connection.connect(f"/proc/self/fd/{handle}")
+                finally:
+                    os.close(handle)
+            self._stream = connection.makefile("rwb")
+
+    @classmethod
+    def for_root(cls, root: AnyPath) -> Client:
+        """Connects to the daemon of `root`, wherever that listens."""
+        try:
+            return cls(os.path.join(os.fsencode(root), b".undo/daemon"))
+        except (FileNotFoundError, ConnectionRefusedError) as error:
+            raise ConnectionRefusedError(f"no daemon serves {os.fsdecode(root)!r}; run `undo-bin daemon`") from error
+
+    def close(self) -> None:
+        """Closes the connection."""
+        self._is_in_transaction = False
+        # What is left to send is part of a call that has failed.
+        with suppress(ConnectionError):
+            self._stream.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def call(self, method: str, **params: object) -> dict[str, Any]:
+        """Calls any method. A parameter may hold `bytes` or a path wherever the protocol takes bytes."""
+        return self._call(method, _dump(params))
+
+    def _call(self, method: str, params: str) -> dict[str, Any]:
+        answer = self._exchange(method, params)
+        if method in ("commit", "rollback") or method == "prepare" and "error" not in answer:
+            self._is_in_transaction = False
+        elif method == "begin":
+            # One that has failed needs a rollback too.
+            self._is_in_transaction = True
+        if "error" in answer:
+            raise self._refusal(answer["error"])
+        result: dict[str, Any] = answer["result"]
+        return result
+
+    def _exchange(self, method: str, params: str) -> dict[str, Any]:
+        request = f'{{"jsonrpc": "2.0", "id": 1, "method": {json.dumps(method)}, "params": {params}}}\n'.encode()
+        if len(request) > _MAX_LINE:
+            raise ValueError(f"a call of {method} is over the limit of 64 MiB; `apply` and `put` take any size")
+        if self._stream.closed:
+            raise ConnectionError("the connection is closed")
+        decides = method in _DECISIONS or method in ("apply", "apply_upload") and not self._is_in_transaction
+        try:
+            # A daemon that refuses a connection says why, and hangs up without reading.
+            with suppress(BrokenPipeError):
+                self._stream.write(request)
+                self._stream.flush()
+            line = self._stream.readline()
+            if not line.endswith(b"\n"):
+                raise ConnectionError(f"the daemon hung up during {method}")
+        except BaseException as error:
+            # After a Ctrl-C, say, the next call would get this one's answer.
+            self.close()
+            if decides and isinstance(error, ConnectionError):
+                raise OutcomeUnknown(f"the daemon hung up during {method}, which may have taken effect") from error
+            raise
+        answer: dict[str, Any] = json.loads(line)
+        return answer
+
+    def _refusal(self, error: dict[str, Any]) -> Refused:
+        if error["code"] == _METHOD_NOT_FOUND or any(
+            f"unknown {it} `" in error["message"] for it in ("field", "variant")
+        ):
+            # The error may have failed this connection's transaction, so another one asks.
+            with suppress(OSError, KeyError), Client(self._path) as other:
+                protocol = other._exchange("root", "{}")["result"].get("protocol", 1)
+                if protocol < PROTOCOL:
+                    versions = (
+                        f"the daemon speaks protocol {protocol} and this client {PROTOCOL}; upgrade and restart it"
+                    )
+                    return VersionMismatch({**error, "message": f"{versions}: {error['message']}"})
+        return Refused(error)
+
+    @contextmanager
+    def transaction(
+        self,
+        *,
+        label: str | None = None,
+        wait: bool = False,
+        lock_timeout: float | None = None,
+        instant_abort_threshold: int | None = None,
+    ) -> Iterator[None]:
+        """Commits at the end of the block, or rolls back if it raises, unless the block has ended the transaction.
+
+        With a `label` it is kept in history. With `wait`, the directory itself is restored before the exception goes
+        on. `lock_timeout` is in seconds.
+        """
+        millis = None if lock_timeout is None else round(lock_timeout * 1000)
+        try:
+            self.call("begin", label=label, lock_timeout_ms=millis, instant_abort_threshold=instant_abort_threshold)
+            yield
+        except BaseException:
+            # A lost connection has rolled back already.
+            with suppress(ConnectionError):
+                if self._is_in_transaction:
+                    self.rollback(wait=wait)
+            raise
+        # If the block has swallowed the loss of the connection, this says so.
+        if self._is_in_transaction or self._stream.closed:
+            self.call("commit")
+
+    def rollback(self, *, wait: bool = False) -> RolledBack:
+        """Rolls the open transaction back. With `wait`, the directory itself is restored on return."""
+        result = self.call("rollback", wait=wait)
+        return RolledBack(result["deferred"], result["records"])
+
+    @contextmanager
+    def savepoint(self, name: str = "savepoint") -> Iterator[None]:
+        """Undoes the block's changes if it raises. The transaction can then go on."""
+        self.call("savepoint", name=name)
+        try:
+            yield
+        except BaseException:
+            if self._is_in_transaction:
+                self.call("rollback_to", name=name)
+            raise
+        finally:
+            if self._is_in_transaction:
+                self.call("release", name=name)
+
+    def prepare(self, gid: str) -> None:
+        """Ends the open transaction with its decision left open, through any crash, under the name `gid`."""
+        self.call("prepare", gid=gid)
+
+    def commit_prepared(self, gid: str) -> None:
+        """Commits a prepared transaction."""
+        self.call("commit_prepared", gid=gid)
+
+    def rollback_prepared(self, gid: str, *, wait: bool = False) -> RolledBack:
+        """Rolls a prepared transaction back. With `wait`, the directory itself is restored on return."""
+        result = self.call("rollback_prepared", gid=gid, wait=wait)
+        return RolledBack(result["deferred"], result["records"])
+
+    def prepared(self) -> list[str]:
+        """The names of the transactions that await a decision."""
+        return [txn["gid"] for txn in self.call("status")["prepared"]]
+
+    def drain(self) -> None:
+        """Waits until every rollback has reached the directory itself."""
+        self.call("drain")
+
+    def apply(self, *ops: Mapping[str, object]) -> None:
+        """Applies any number of operations. Outside a transaction they are one by themselves.
+
+        The `data` of a `create`, `put` or `write` may be of any size, or a binary file. A `mode` may be an `int`.
+        """
+        # Each request's first operation, and its operations as JSON with the stream to upload for them, if any.
+        requests: list[tuple[int, list[str], IO[bytes] | None]] = []
+        room = 0
+        for index, op in enumerate(ops):
+            stream = _stream_of(op)
+            text = _dump(op if stream is None else {**op, "data": ""})
+            if stream is not None or len(text) > room:
+                requests.append((index, [], stream))
+                room = _PART if stream is None else 0
+            requests[-1][1].append(text)
+            room -= len(text)
+        with nullcontext() if self._is_in_transaction or len(requests) == 1 else self.transaction():
+            for first, texts, stream in requests:
+                try:
+                    if stream is None:
+                        self._call("apply", f'{{"ops": [{",".join(texts)}]}}')
+                    else:
+                        self._upload(stream)
+                        self._call("apply_upload", f'{{"op": {texts[0]}}}')
+                except Refused as refusal:
+                    refusal.index = None if refusal.index is None else first + refusal.index
+                    raise
+
+    def _upload(self, stream: IO[bytes]) -> None:
+        try:
+            self.call("upload", data=b"")
+            while part := stream.read(_PART):
+                self.call("upload", data=part)
+        except BaseException:
+            # A refused request discards the parts so far, and fails the transaction as any failed change does.
+            with suppress(Refused, ConnectionError):
+                self._call("apply_upload", '{"op": {"op": "put"}}')
+            raise
+
+    def put(self, path: AnyPath, data: str | bytes | IO[bytes], *, mode: int | None = None) -> None:
+        """Creates or replaces a file."""
+        self.apply({"op": "put", "path": path, "data": data, "mode": mode})
+
+    def read(
+        self, path: AnyPath, *, gid: str | None = None, entry: int | None = None, side: Side | None = None
+    ) -> bytes:
+        """A whole file. Past 16 MiB it takes several calls, and a commit may fall between them."""
+        data = bytearray()
+        while True:
+            part = self.call("read", path=path, offset=len(data), gid=gid, entry=entry, side=side)
+            data += _decode(part["data"])
+            if part["eof"]:
+                return bytes(data)
+
+    def stat(
+        self, path: AnyPath, *, gid: str | None = None, entry: int | None = None, side: Side | None = None
+    ) -> Stat:
+        """An object's metadata. A symlink is not followed."""
+        it = self.call("stat", path=path, gid=gid, entry=entry, side=side)
+        return Stat(
+            type=it["type"],
+            mode=int(it["mode"], 8),
+            uid=it["uid"],
+            gid=it["gid"],
+            size=it["size"],
+            ino=int(it["ino"]),
+            nlink=it["nlink"],
+            mtime_ns=it["mtime"]["sec"] * 10**9 + it["mtime"]["nsec"],
+            target=_decode(it["target"]) if "target" in it else None,
+            xattrs={_decode(xattr["name"]): _decode(xattr["data"]) for xattr in it["xattrs"]},
+        )
+
+    def names(
+        self, path: AnyPath = ".", *, gid: str | None = None, entry: int | None = None, side: Side | None = None
+    ) -> Iterator[bytes]:
+        """A directory's names, in byte order."""
+        page: dict[str, Any] = {"names": [None], "more": True}
+        while page["more"]:
+            page = self.call("list", path=path, after=page["names"][-1], gid=gid, entry=entry, side=side)
+            yield from map(_decode, page["names"])
+
+    def diff(self, *, gid: str | None = None, entry: int | None = None) -> Iterator[Change]:
+        """The changes of the open transaction, of a prepared one, or of an entry of history, by path."""
+        page: dict[str, Any] = {"changes": [{"path": None}], "more": True}
+        while page["more"]:
+            page = self.call("diff", after=page["changes"][-1]["path"], gid=gid, entry=entry)
+            yield from map(_change, page["changes"])
+
+    def history(self, *paths: AnyPath, limit: int | None = None) -> list[Entry]:
+        """The entries of history, newest first. With `paths`, those that changed one of them."""
+        names = ("id", "kind", "label", "undone", "added", "modified", "renamed", "removed", "bytes")
+        return [
+            Entry(time=datetime.fromtimestamp(it["time"], timezone.utc), **{name: it[name] for name in names})
+            for it in self.call("history", paths=[os.fsencode(path) for path in paths], limit=limit)["entries"]
+        ]
+
+    def undo(
+        self,
+        entry: int | None = None,
+        *,
+        since: int | None = None,
+        paths: Iterable[AnyPath] | None = None,
+        force: bool = False,
+        dry_run: bool = False,
+    ) -> Reverted:
+        """Takes back an entry, by default the newest in effect, or all from `since` on. `paths` chooses a part.
+
+        Unless `force` is set, a path that has changed since raises `Refused` with its `conflicts`.
+        """
+        return self._revert("undo", paths, id=entry, since=since, force=force, dry_run=dry_run)
+
+    def redo(
+        self,
+        entry: int | None = None,
+        *,
+        paths: Iterable[AnyPath] | None = None,
+        force: bool = False,
+        dry_run: bool = False,
+    ) -> Reverted:
+        """Brings back what an undo or a rollback took away, by default the newest."""
+        return self._revert("redo", paths, id=entry, force=force, dry_run=dry_run)
+
+    def _revert(self, method: str, paths: Iterable[AnyPath] | None, **params: object) -> Reverted:
+        # A string is an iterable of its letters, and to the daemon no paths mean all of them.
+        chosen = [paths] if isinstance(paths, (str, bytes, os.PathLike)) else list(paths or ())
+        if paths is not None and not chosen:
+            raise ValueError("`paths` is empty; pass None for the whole entry")
+        result = self.call(method, paths=[os.fsencode(path) for path in chosen], **params)
+        return Reverted(result["entries"], [_change(it) for it in result["changes"]], _conflicts(result))
+
+    def forget(self, *entries: int) -> None:
+        """Deletes entries of history, and frees their space."""
+        if entries:
+            self.call("forget", ids=entries)
