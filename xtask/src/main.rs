@@ -3,6 +3,7 @@
 mod api;
 mod bench;
 mod daemon;
+mod demo;
 mod dist;
 mod fuzz;
 mod pjdfstest;
@@ -19,6 +20,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Show what the program does, in a temporary directory, and check each result
+    Demo(demo::Args),
     /// Measure rollback and recovery against the size of the transaction, and more if asked
     Bench(bench::Args),
     /// Crash the engine on a simulated disk
@@ -52,6 +55,7 @@ fn main() -> anyhow::Result<()> {
         std::env::set_var("XDG_STATE_HOME", state.path());
     }
     match task {
+        Task::Demo(args) => demo::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::Sim(args) => sim::run(&args),
         Task::PowerCut(args) => torture::power_cut(&args),

@@ -60,6 +60,23 @@ impl Drop for Process {
     }
 }
 
+/// A directory for a daemon's mount. Dropping it clears the mount that a killed daemon leaves.
+pub(crate) struct MountPoint(pub(crate) PathBuf);
+
+impl MountPoint {
+    pub(crate) fn new(dir: PathBuf) -> Result<MountPoint> {
+        Ok(std::fs::create_dir(&dir).map(|()| MountPoint(dir))?)
+    }
+}
+
+impl Drop for MountPoint {
+    fn drop(&mut self) {
+        if let Err(error) = undo_mount::clear_dead(&self.0) {
+            eprintln!("{:?} cannot be unmounted: {error}", self.0);
+        }
+    }
+}
+
 pub(crate) fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap_or(Path::new("."))
 }

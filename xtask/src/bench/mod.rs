@@ -3,6 +3,7 @@
 mod commands;
 mod databases;
 mod history;
+mod mount;
 mod plot;
 mod recovery;
 mod rollback;
@@ -55,6 +56,8 @@ enum Part {
     Commands,
     /// Keeping, undoing and listing history, beside a small tree, git and `--no-history`
     History,
+    /// Rollback, recovery, reads and commits with the mount (needs FUSE)
+    Mount,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
@@ -94,6 +97,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     if wants(Part::History) {
         report(history::measure(&bench, scratch.path())?)?;
+    }
+    if wants(Part::Mount) {
+        report(mount::measure(&bench, scratch.path(), sizes[sizes.len() - 1])?)?;
     }
     println!("The tables and plots are in {}", out.display());
     ensure!(is_valid, "some trials left wrong files, and are marked invalid");

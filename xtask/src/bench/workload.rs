@@ -11,7 +11,7 @@ use undo_rpc::{Client, Op};
 use crate::daemon::Daemon;
 use crate::shell::{Run, cmd};
 
-const COMMITTED: u32 = 0o644;
+pub(super) const COMMITTED: u32 = 0o644;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Workload {
@@ -39,7 +39,7 @@ impl Workload {
     }
 }
 
-fn path(file: usize) -> PathBuf {
+pub(super) fn path(file: usize) -> PathBuf {
     format!("d{}/f{file}", file / 1000).into()
 }
 
