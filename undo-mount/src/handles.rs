@@ -73,6 +73,9 @@ impl Shared {
                 }
                 // Names that were recorded at different times can form a ring.
                 let Some(known) = table.known.get(&number).filter(|_| seen.insert(number)) else { break None };
+                if known.is_lost && !way.is_empty() {
+                    break None;
+                }
                 let place = known.places.iter().next().cloned();
                 next = place.as_ref().map(|&(dir, _)| dir);
                 way.push((number, place));
@@ -104,6 +107,7 @@ impl Shared {
             found = self.nodes.find(identity).map_err(errno)?;
         }
         let mut table = self.table.lock();
+        table.known.entry(number).and_modify(|known| known.is_lost = found.is_none());
         // A commit may have pinned it meanwhile, and then let it be deleted.
         let Some(node) = found else { return Ok(table.handles.get(number)) };
         let is_adrift = table.known.get(&number).filter(|known| known.identity == identity).map(|it| it.is_adrift);

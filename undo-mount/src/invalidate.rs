@@ -65,6 +65,10 @@ impl Observer for Shared {
 impl Shared {
     pub(crate) fn invalidate(&self, Suspects { names, inodes }: Suspects) {
         let Some(kernel) = self.kernel.get() else { return };
+        // From the top down, so that the handles that one directory needs are still open from the last.
+        let (mut names, table) = (Vec::from_iter(names), self.table.lock());
+        names.sort_by_cached_key(|(dir, _)| table.known.get(dir).map(|known| known.since));
+        drop(table);
         let stale: Vec<(Place, Answer)> = names.into_iter().filter_map(|place| self.if_stale(place)).collect();
         // Before the names are dropped: a lookup of the new holder would overwrite the record of the old one.
         let (holders, places) = (stale.iter().filter_map(|it| it.1.holds), stale.iter().map(|it| &it.0));
@@ -143,8 +147,9 @@ pub(crate) fn set_adrift(table: &mut Table, mut pending: Vec<Number>, stale: &Ha
         }
     }
     let is_lost = |place: &Place| stale.contains(place) || reached.contains(&place.0);
-    let mut unopened = Vec::new();
-    for &number in &reached {
+    let (mut unopened, mut top_down) = (Vec::new(), Vec::from_iter(reached.iter().copied()));
+    top_down.sort_by_cached_key(|number| table.known[number].since);
+    for number in top_down {
         let Some(known) = table.known.get_mut(&number) else { continue };
         if known.is_dir || known.places.iter().all(is_lost) {
             known.is_adrift = true;

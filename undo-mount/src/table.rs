@@ -51,6 +51,10 @@ pub(crate) struct Known {
     pub(crate) places: HashSet<Place>,
     /// It may have left the tree, so no name can be trusted to lead to it.
     pub(crate) is_adrift: bool,
+    /// The last search for it failed, so the searches for what lies beneath it need not try again.
+    pub(crate) is_lost: bool,
+    /// The table's clock when the kernel came to know it, which is after its directory.
+    pub(crate) since: u64,
     /// The table's clock at the last change to one of its entries.
     pub(crate) version: u64,
     pub(crate) entries: HashMap<Name, Answer>,
@@ -104,7 +108,18 @@ impl Table {
             self.renumbered.entry(identity.ino).or_default().push(number);
         }
         let (version, (places, entries)) = (self.tick(), Default::default());
-        let known = Known { identity, is_dir, lookups: 0, places, is_adrift: false, version, entries, watch: None };
+        let known = Known {
+            identity,
+            is_dir,
+            lookups: 0,
+            places,
+            is_adrift: false,
+            is_lost: false,
+            since: version,
+            version,
+            entries,
+            watch: None,
+        };
         self.known.insert(number, known);
         self.watch(number, node);
     }
@@ -130,7 +145,7 @@ impl Table {
             self.add(number, node);
             number
         });
-        self.known.entry(number).and_modify(|known| known.lookups += 1);
+        self.known.entry(number).and_modify(|known| (known.lookups, known.is_lost) = (known.lookups + 1, false));
         number
     }
 

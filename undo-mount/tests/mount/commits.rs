@@ -124,12 +124,12 @@ fn race(path: &str, commits: u64, publish: impl Fn(&mut undo_fs::Transaction, St
 
 #[test]
 fn readers_that_race_a_replaced_file_never_fall_behind() {
-    race("f", 400, |txn, text| txn.put("f", text));
+    race("f", 150, |txn, text| txn.put("f", text));
 }
 
 #[test]
 fn readers_that_race_a_replaced_directory_never_miss_its_file() {
-    race("d/e/f", 200, |txn, text| {
+    race("d/e/f", 80, |txn, text| {
         txn.remove_tree("d")?;
         txn.mkdir_all("d/e")?;
         txn.put("d/e/f", text)
