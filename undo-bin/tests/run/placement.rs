@@ -100,7 +100,7 @@ fn a_run_cannot_harm_the_store_or_its_xattr() {
             refused "not permitted" undo run -- sh -c "$harm"
         done
         refused busy undo run -- mv "$store" ../x; refused busy undo run -- mv "$XDG_STATE_HOME" ../x
-        refused "is inside" undo run -- sh -c 'rm -r .undo; "$UNDO_BIN" status'
+        refused "is inside" undo run -- sh -c 'rm -r .undo; "$UNDO_BIN" recover'
         unchanged() { same "$(python3 -c 'import os; print(os.getxattr(".", "user.undo.store"))')" "$named"; }
         undo run -- python3 -c 'import os
 os.setxattr(".", "user.undo.store", b"x"); os.removexattr(".", "user.undo.store")
