@@ -59,6 +59,9 @@ pub enum Mode {
 
 /// Opens the engine whose log is in `dir` with default settings, making both if need be. The parent of `dir`
 /// must exist.
+///
+/// It locks `dir` until the engine, its clones, its transactions and its workers are all dropped. Until then another
+/// opening, in this process too, fails with an [`undo_txn::Error::Io`] of kind `WouldBlock`.
 pub fn open<R: ResourceManager>(dir: impl AsRef<Path>, resource: R) -> Result<Engine<R>, R::Error> {
     open_with(dir, resource, Config::default(), Mode::Deferred)
 }

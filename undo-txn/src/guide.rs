@@ -11,6 +11,9 @@
 //! [`ResourceManager::sync`] makes what a `Dirty` notes durable. `undo_recovery::open` then gives an [`Engine`], and
 //! `undo_worker::Pool` reverts in the background.
 //!
+//! Uncommitted changes may reach the disk at any time. Recovery restores only the keys that were saved, so a torn write
+//! must not damage any other key, or the structure that holds them.
+//!
 //! # 2. Writing
 //!
 //! 1. In [`Transaction::plan`], call [`Plan::save`] for each key that will change. Change nothing, and pass every error
@@ -35,6 +38,7 @@
 //!
 //! 1. Take the range from the live data.
 //! 2. [`View::scan`] the same range for keys whose [`Owner`] is not [`View::xid`], and [`Owner::has_changed_it`].
+//!    The scan has no upper bound, so stop at the first key past the range.
 //! 3. For each, put [`View::image`] in the place of the live value. That may add or remove the key.
 //!
 //! A write to a range must likewise save the keys that the scan finds, and not only the live ones. There are no gap
@@ -66,7 +70,7 @@
 //! | one restore takes long           | [`View::defer`], then [`ResourceManager::run_deferred`]                   |
 //! | the disk is full                 | [`ResourceManager::make_room`], then [`ResourceManager::reclaim`]         |
 //! | a restore fails for now          | none: reads stay right, and the workers try again                         |
-//! | a restore can never succeed      | the user calls [`Engine::abandon`], and it [`ResourceManager::salvage`]   |
+//! | a restore can never succeed      | the user's [`Engine::abandon`], which calls [`ResourceManager::salvage`]  |
 //!
 //! # What may run at once
 //!

@@ -20,7 +20,7 @@ use crate::View;
 /// | `reverted`                                  | something caches what readers see                     |
 /// | `salvage`, `salvage_rest`                   | users can get something out of an abandoned revert    |
 pub trait ResourceManager: Send + Sync + Sized + 'static {
-    /// The error of this resource, and of every engine call on it.
+    /// The error of this resource, and of every engine call on it. [`crate::Error`] itself will do for a simple one.
     type Error: std::error::Error + From<crate::Error> + Send + 'static;
 
     /// What has been changed and not yet synced. The default must mean nothing. Each transaction and each slice of a
@@ -35,7 +35,8 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
     /// After an error the revert stays pending, readers go on using the image, and the call is made again later.
     fn restore(&self, view: &View<Self>, undo: &Undo, dirty: &mut Self::Dirty) -> Result<(), Self::Error>;
 
-    /// Makes everything noted in `dirty` durable. It runs beside other calls.
+    /// Makes everything noted in `dirty` durable. It runs beside other calls, itself included, and may also make other
+    /// transactions' changes durable.
     ///
     /// The engine logs a commit or a revert's progress on the strength of it, so it must report every failure.
     fn sync(&self, dirty: Self::Dirty) -> Result<(), Self::Error>;

@@ -109,6 +109,8 @@ impl<R: ResourceManager> View<'_, R> {
     /// The first `limit` keys that start with `prefix`, are not below `from`, and have an owner that `wanted` accepts, in
     /// the order of their bytes.
     ///
+    /// An empty `prefix` matches every key, and `from` is a whole key, with its prefix.
+    ///
     /// Fewer than `limit` means that there are no more. For the next page, pass the last key with a zero byte added as
     /// `from`. The time taken grows with the keys passed over too; [`View::scan_all`] bounds it.
     pub fn scan(
