@@ -123,7 +123,15 @@ pub(crate) fn report(error: &anyhow::Error, as_json: bool) -> u8 {
 
 /// A progress bar that shows only on a terminal, and is erased when dropped.
 pub(crate) fn progress_bar(doing: &'static str) -> ProgressBar {
-    let style =
-        ProgressStyle::with_template("{msg} {wide_bar} {human_pos}").unwrap_or_else(|_| ProgressStyle::default_bar());
-    ProgressBar::no_length().with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
+    bar("{msg} {wide_bar} {human_pos}").with_message(doing)
+}
+
+/// Like [`progress_bar`], for work that is counted in bytes.
+pub(crate) fn byte_progress_bar() -> ProgressBar {
+    bar("{msg} {wide_bar} {bytes} of {total_bytes}")
+}
+
+fn bar(template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear)
 }

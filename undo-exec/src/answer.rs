@@ -2,18 +2,24 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
 
 use crate::Error;
-use crate::serve::Server;
+use crate::serve::{Server, Turn};
 use crate::sys::{Keeper, Listener, Notification};
+
+/// How soon the calls that are put off are served again.
+const RETRY: Duration = Duration::from_millis(2);
 
 struct Calls<'a> {
     listener: &'a Listener,
     waiting: VecDeque<Notification>,
+    /// The calls that wait for a save, each with the time of its next turn.
+    put_off: VecDeque<(Instant, Notification)>,
     last_caller: u32,
 }
 
@@ -21,7 +27,14 @@ impl Calls<'_> {
     /// A signal can interrupt a call until it is received, so all are received before any is served. A thread that
     /// calls twice in a row is most likely alone, and is spared the look for others.
     fn next(&mut self) -> Result<Option<Notification>, Errno> {
-        if self.waiting.is_empty() {
+        if let Some(&(due, call)) = self.put_off.front() {
+            let patience =
+                if self.waiting.is_empty() { due.saturating_duration_since(Instant::now()) } else { Duration::ZERO };
+            if !self.listener.await_call(patience)? || Instant::now() >= due {
+                self.put_off.pop_front();
+                self.waiting.push_back(call);
+            }
+        } else if self.waiting.is_empty() {
             match self.listener.wait()? {
                 Some(call) if std::mem::replace(&mut self.last_caller, call.thread) != call.thread => {
                     self.waiting.push_back(call);
@@ -33,7 +46,7 @@ impl Calls<'_> {
             self.last_caller = call.thread;
             self.waiting.push_back(call);
         }
-        Ok(self.waiting.pop_front())
+        Ok(self.waiting.pop_front().or_else(|| self.put_off.pop_front().map(|(_, call)| call)))
     }
 
     /// If the keeper was killed some processes may outlive it, and are known only by their calls.
@@ -56,17 +69,19 @@ pub(crate) fn answer_calls(
     keeper: &Keeper,
     is_over: &AtomicBool,
 ) -> Result<(), Error> {
-    let mut calls = Calls { listener, waiting: VecDeque::new(), last_caller: 0 };
+    let mut calls = Calls { listener, waiting: VecDeque::new(), put_off: VecDeque::new(), last_caller: 0 };
     let mut serve_all = || {
         // While the listener is open, a process that is about to be killed waits in its call, and reports no error.
         let dismissal = keeper.dismiss_on_drop();
         while let Some(call) = calls.next().map_err(Error::supervisor)? {
-            let is_over = is_over.load(Ordering::SeqCst);
-            let served =
-                if is_over { Ok(()) } else { server.lock().serve(listener, &call, calls.waiting.make_contiguous()) };
-            if is_over || served.is_err() {
-                calls.waiting.push_back(call);
-                return served;
+            let serve = || server.lock().serve(listener, &call, calls.waiting.make_contiguous());
+            match (!is_over.load(Ordering::SeqCst)).then(serve).transpose() {
+                Ok(Some(Turn::Answered)) => {}
+                Ok(Some(Turn::PutOff)) => calls.put_off.push_back((Instant::now() + RETRY, call)),
+                over => {
+                    calls.waiting.push_back(call);
+                    return over.map(drop);
+                }
             }
         }
         // No process is to be killed: none is left, or the listener is paused.

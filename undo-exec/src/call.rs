@@ -8,6 +8,7 @@ use undo_fs::RenameFlag;
 use crate::caller::Caller;
 use crate::filter::CHANGING_FLAGS;
 use crate::table::Syscall;
+use crate::watched::Access;
 
 const XATTR_NAME_SIZE: usize = 256;
 const XATTR_SIZE_MAX: u64 = 65536;
@@ -85,6 +86,8 @@ pub(crate) enum Call {
     Unlink(At),
     Rmdir(At),
     Alter(Subject, Change),
+    /// It may lead to the bytes of a watched file.
+    Access(Access),
     /// The caller takes on Landlock rules.
     Confine,
     /// It succeeds, and does nothing at all.
@@ -101,7 +104,7 @@ impl Call {
             Call::Make(at, _) | Call::Bind(_, at) | Call::Unlink(at) | Call::Rmdir(at) => vec![at],
             Call::Link(Subject::Path { at: from, .. }, to) | Call::Rename(from, to, _) => vec![from, to],
             Call::Link(_, at) | Call::Alter(Subject::Path { at, .. }, _) => vec![at],
-            Call::Alter(..) | Call::Confine | Call::Idle | Call::Harmless => vec![],
+            Call::Alter(..) | Call::Access(_) | Call::Confine | Call::Idle | Call::Harmless => vec![],
         };
         paths.into_iter().filter_map(|at| at.path.rsplit(|&byte| byte == b'/').find(|name| !name.is_empty())).collect()
     }
@@ -195,9 +198,14 @@ impl Call {
             Lremovexattr => alter(CWD, a, NOFOLLOW, remove_xattr(b)?),
             Fremovexattr => alter_open(a, remove_xattr(b)?),
             Removexattrat => alter_either(a, b, c, remove_xattr(d)?),
+            Ioctl if let Some(access) = Access::decode(syscall, [a, b, c, d, e, f]) => Ok(Call::Access(access)),
             Ioctl => alter_open(a, Change::Irreversible),
             FileSetattr => alter_either(a, b, e, Change::Irreversible),
             LandlockRestrictSelf => Ok(Call::Confine),
+            Write | Pwrite64 | Writev | Pwritev | Pwritev2 | Sendfile | Splice | CopyFileRange | Ftruncate
+            | Fallocate | Mmap | Fcntl | Dup | Dup2 | Dup3 | Sendmsg | Sendmmsg | IoSubmit | PidfdGetfd => {
+                Ok(Access::decode(syscall, [a, b, c, d, e, f]).map_or(Call::Harmless, Call::Access))
+            }
         }
     }
 }

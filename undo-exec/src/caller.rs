@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-use rustix::fs::Mode;
+use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 
 use crate::credentials::{Credentials, Proc, Status};
@@ -92,6 +92,22 @@ impl<'a> Caller<'a> {
     pub(crate) fn is_mere_handle(&self, fd: i32) -> Result<bool> {
         let link = self.proc.follow(self.thread, fd, |dir, link| Stat::at(dir, link)?.ok_or(Errno::NOENT))?;
         Ok(link.mode & 0o600 == 0)
+    }
+
+    /// The flags of the open file that `fd` refers to.
+    pub(crate) fn flags(&self, fd: i32) -> Result<OFlags> {
+        let info = self.proc.read(&format!("{}/fdinfo/{fd}", self.thread))?;
+        let flags = info.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"flags:"));
+        let flags = flags.and_then(|flags| u32::from_str_radix(str::from_utf8(flags).ok()?.trim(), 8).ok());
+        flags.map(OFlags::from_bits_retain).ok_or(Errno::IO)
+    }
+
+    /// The lowest `limit` numbers of its descriptors.
+    pub(crate) fn descriptors(&self, limit: usize) -> Result<Vec<i32>> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let dir = rustix::fs::openat(&self.proc.dir, format!("{}/fd", self.thread), flags, Mode::empty())?;
+        let number = |entry: rustix::fs::DirEntry| entry.file_name().to_str().ok()?.parse().ok();
+        rustix::fs::Dir::new(dir)?.filter_map(|entry| entry.map(number).transpose()).take(limit).collect()
     }
 
     pub(crate) fn root(&self) -> Result<OwnedFd> {

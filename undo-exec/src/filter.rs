@@ -1,9 +1,11 @@
 //! The seccomp program: which calls stop for the supervisor, and which are refused outright.
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_USER_NOTIF};
 
+use crate::sys::HANDOVER;
 use crate::table::{self, Syscall};
+use crate::watched::{NUMBERS, RWF_NOAPPEND};
 
 /// An open without any of these changes nothing.
 pub(crate) const CHANGING_FLAGS: u32 = (libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC) as u32;
@@ -21,6 +23,10 @@ fn load_argument(index: u32) -> sock_filter {
     load(ARGUMENTS + 8 * index)
 }
 
+fn mask(bits: u32) -> sock_filter {
+    sock_filter { code: (BPF_ALU | BPF_AND) as u16, jt: 0, jf: 0, k: bits }
+}
+
 fn give(action: u32) -> sock_filter {
     sock_filter { code: BPF_RET as u16, jt: 0, jf: 0, k: action }
 }
@@ -36,6 +42,15 @@ pub(crate) fn program() -> Vec<sock_filter> {
     let if_changing =
         |flags, action| [vec![load_argument(flags)], when(BPF_JSET, CHANGING_FLAGS, &[action]), vec![allow]].concat();
 
+    // The watched numbers are all those that start with the same bits.
+    let stop_if_watched = |fd| {
+        let (first, count) = (NUMBERS.start as u32, NUMBERS.len() as u32);
+        [vec![load_argument(fd), mask(!(count - 1))], when(BPF_JEQ, first, &[stop])].concat()
+    };
+    let if_watched = |fd| [stop_if_watched(fd), vec![allow]].concat();
+    let stop_if_any = |values: &[u32]| values.iter().flat_map(|&value| when(BPF_JEQ, value, &[stop])).collect();
+    let if_argument = |index, test, k, body: &[sock_filter]| [vec![load_argument(index)], when(test, k, body)].concat();
+
     let mut native = vec![load(NUMBER)];
     for (call, number) in Syscall::all() {
         let body = match call {
@@ -43,10 +58,34 @@ pub(crate) fn program() -> Vec<sock_filter> {
             Syscall::Openat => if_changing(2, stop),
             // A handle does not say where its file is.
             Syscall::OpenByHandleAt => if_changing(2, fail(libc::EPERM)),
-            Syscall::Ioctl => {
-                let tests = table::IOCTLS.iter().flat_map(|&request| when(BPF_JEQ, request, &[stop]));
-                [load_argument(1)].into_iter().chain(tests).chain([allow]).collect()
+            Syscall::Ioctl => [
+                vec![load_argument(1)],
+                stop_if_any(&table::IOCTLS),
+                vec![mask(0xffff)],
+                stop_if_any(&table::PUNCHING_IOCTLS),
+                stop_if_any(&table::INDIRECT_IOCTLS),
+                if_watched(0),
+            ]
+            .concat(),
+            Syscall::Write | Syscall::Writev | Syscall::Pwrite64 | Syscall::Pwritev | Syscall::Sendfile => {
+                if_watched(0)
             }
+            Syscall::Dup | Syscall::Dup2 | Syscall::Dup3 => if_watched(0),
+            Syscall::PidfdGetfd => if_watched(1),
+            Syscall::Splice | Syscall::CopyFileRange => if_watched(2),
+            Syscall::Pwritev2 => [if_argument(5, BPF_JSET, RWF_NOAPPEND, &[stop]), if_watched(0)].concat(),
+            Syscall::Mmap => [if_argument(3, BPF_JSET, libc::MAP_SHARED as u32, &if_watched(4)), vec![allow]].concat(),
+            Syscall::Fcntl => {
+                let unless_appending = [if_argument(2, BPF_JSET, libc::O_APPEND as u32, &[allow]), vec![stop]].concat();
+                [
+                    if_argument(1, BPF_JEQ, libc::F_SETFL as u32, &unless_appending),
+                    when(BPF_JEQ, libc::F_DUPFD as u32, &if_watched(0)),
+                    when(BPF_JEQ, libc::F_DUPFD_CLOEXEC as u32, &if_watched(0)),
+                    vec![allow],
+                ]
+                .concat()
+            }
+            Syscall::Sendmsg => [if_argument(2, BPF_JEQ, HANDOVER.bits(), &[allow]), vec![stop]].concat(),
             _ => vec![stop],
         };
         native.extend(when(BPF_JEQ, number, &body));

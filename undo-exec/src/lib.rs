@@ -22,7 +22,8 @@
 //! ```
 //!
 //! A seccomp filter stops the calls that change files. The calling thread supervises: it has each change logged, and
-//! then makes or allows it. Reads, writes and `mmap` are never stopped. That needs Linux 5.10 on x86-64 or AArch64,
+//! then makes or allows it. Writes are stopped only on the descriptors of older files, until those are saved.
+//! That needs Linux 5.10 on x86-64 or AArch64,
 //! and no privilege, mount or namespace.
 //!
 //! It is not a sandbox. Changes outside the root pass through, and are not undone.
@@ -54,6 +55,7 @@ mod supervise;
 mod sys;
 mod table;
 mod terminal;
+mod watched;
 mod write_behind;
 
 pub use command::Command;

@@ -1,6 +1,7 @@
 //! What a user should hear of while the command runs.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::Process;
@@ -21,6 +22,16 @@ pub enum Notice {
     Unreadable(Process),
     /// A call has failed with `EBUSY`, for this reason. It is given once.
     LockTimeout(String),
+    /// A call waits while a large part of a file is saved. It is given every few milliseconds.
+    #[non_exhaustive]
+    Saving {
+        /// The file, from the root.
+        path: PathBuf,
+        /// The bytes that are saved so far.
+        done: u64,
+        /// The bytes that the call needs.
+        total: u64,
+    },
 }
 
 impl fmt::Display for Notice {
@@ -31,6 +42,7 @@ impl fmt::Display for Notice {
                 write!(f, "the command has ended; waiting for what it left running: {}", Process::list(processes))
             }
             Notice::Unreadable(process) => write!(f, "{process} can change no file, since its memory cannot be read"),
+            Notice::Saving { path, done, total } => write!(f, "saving {path:?}: {done} of {total} bytes"),
             Notice::LockTimeout(cause) => write!(f, "{cause}; the call fails with EBUSY, and the run counts as failed"),
         }
     }
@@ -57,7 +69,7 @@ impl Audience {
     pub(crate) fn tell(&self, notice: Notice) {
         match &self.0 {
             Some(hear) => hear(&notice),
-            None if notice == Notice::Started => {}
+            None if matches!(notice, Notice::Started | Notice::Saving { .. }) => {}
             None => tracing::warn!("{notice}"),
         }
     }

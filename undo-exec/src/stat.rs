@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::fs::{AtFlags, FileType, Mode, StatxFlags};
 use rustix::io::{Errno, Result};
 use undo_fs::Timestamp;
+use undo_fs::external::Identity;
 
 use crate::caller::PATH_MAX;
 use crate::resolve::{Entry, HANDLE};
@@ -20,6 +21,7 @@ pub(crate) struct Stat {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
     pub(crate) links: u32,
+    pub(crate) size: u64,
     /// The major number of a device file.
     pub(crate) driver: u32,
 }
@@ -28,7 +30,8 @@ impl Stat {
     fn new(dir: impl AsFd, path: impl rustix::path::Arg, flags: AtFlags) -> Result<Stat> {
         // Not the other times: asking for them makes the kernel's next update of them dearer.
         let ids = StatxFlags::INO | StatxFlags::BTIME | StatxFlags::MNT_ID | StatxFlags::UID | StatxFlags::GID;
-        let raw = rustix::fs::statx(dir, path, flags, ids | StatxFlags::TYPE | StatxFlags::MODE | StatxFlags::NLINK)?;
+        let rest = StatxFlags::TYPE | StatxFlags::MODE | StatxFlags::NLINK | StatxFlags::SIZE;
+        let raw = rustix::fs::statx(dir, path, flags, ids | rest)?;
         Ok(Stat {
             device: (raw.stx_dev_major, raw.stx_dev_minor),
             mount: raw.stx_mnt_id,
@@ -39,6 +42,7 @@ impl Stat {
             uid: raw.stx_uid,
             gid: raw.stx_gid,
             links: raw.stx_nlink,
+            size: raw.stx_size,
             driver: raw.stx_rdev_major,
         })
     }
@@ -72,6 +76,11 @@ impl Stat {
 
     pub(crate) fn is_dir(&self) -> bool {
         self.kind == FileType::Directory
+    }
+
+    /// It has the birth time, since the layers of an overlay may repeat a number.
+    pub(crate) fn identity(&self) -> Identity {
+        Identity { ino: self.ino, born: self.born }
     }
 
     pub(crate) fn is(&self, other: &Stat) -> bool {

@@ -34,6 +34,29 @@ pub(crate) const IOCTLS: [u32; 13] = [
     0x4008_941a, // BTRFS_IOC_SUBVOL_SETFLAGS
 ];
 
+/// The types and numbers of the `ioctl` requests that change a file's bytes even through a descriptor that appends.
+pub(crate) const PUNCHING_IOCTLS: [u32; 7] = [
+    0x580a, // XFS_IOC_ALLOCSP
+    0x580b, // XFS_IOC_FREESP
+    0x5824, // XFS_IOC_ALLOCSP64
+    0x5825, // XFS_IOC_FREESP64
+    0x5829, // FS_IOC_UNRESVSP
+    0x582b, // FS_IOC_UNRESVSP64
+    0x5839, // FS_IOC_ZERO_RANGE
+];
+
+/// Likewise, those that write through a descriptor other than the one that they are made on.
+pub(crate) const INDIRECT_IOCTLS: [u32; 8] = [
+    0x4c00, // LOOP_SET_FD
+    0x4c06, // LOOP_CHANGE_FD
+    0x4c0a, // LOOP_CONFIGURE
+    0x586d, // XFS_IOC_SWAPEXT
+    0x5881, // XFS_IOC_EXCHANGE_RANGE
+    0x5883, // XFS_IOC_COMMIT_RANGE
+    0x660f, // EXT4_IOC_MOVE_EXT
+    0xf509, // F2FS_IOC_MOVE_RANGE
+];
+
 macro_rules! calls {
     ($($name:ident $x86_64:literal $($aarch64:literal)?,)*) => {
         /// A call that the filter may stop.
@@ -46,8 +69,27 @@ macro_rules! calls {
 
 // The name, the number on x86-64, and the number on AArch64 if it has the call. The most frequent come first.
 calls! {
+    Write 1 64,
     Openat 257 56,
+    Mmap 9 222,
+    Fcntl 72 25,
     Ioctl 16 29,
+    Pwrite64 18 68,
+    Writev 20 66,
+    Pwritev 296 70,
+    Pwritev2 328 287,
+    Dup 32 23,
+    Dup2 33,
+    Dup3 292 24,
+    Sendfile 40 71,
+    Splice 275 76,
+    CopyFileRange 326 285,
+    Sendmsg 46 211,
+    Sendmmsg 307 269,
+    Ftruncate 77 46,
+    Fallocate 285 47,
+    IoSubmit 209 2,
+    PidfdGetfd 438 438,
     Open 2,
     Creat 85,
     Openat2 437 437,

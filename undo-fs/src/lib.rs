@@ -18,7 +18,6 @@
 //!
 //! Calls through the store see only committed data and their own changes. Programs that read the directory directly
 //! see uncommitted changes too, and see a large rollback only when it is reverted: [`Store::drain`] waits for that.
-#![forbid(unsafe_code)]
 
 pub mod archive;
 #[doc(hidden)]

@@ -1,6 +1,7 @@
 //! The handle of a transaction.
 
 use std::io::Read;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,15 +9,17 @@ use std::time::Duration;
 use undo_txn::{Rollback, Xid};
 
 use crate::archive::{self, ArchiveLock, Edit, Keep};
+use crate::external::contents::SaveAhead;
 use crate::external::direct_readers::Undone;
+use crate::external::old_copy::{Copier, Pace};
 use crate::external::unflushed::Unflushed;
-use crate::external::{External, Failure, Request};
+use crate::external::{Extent, External, Failure, Request, Subject};
 use crate::files::Files;
 use crate::nodes::notice::Announcement;
 use crate::origin::{Origin, Registration};
 use crate::read::Viewpoint;
 use crate::write::dirty::Dirty;
-use crate::write::planner::Planner;
+use crate::write::planner::{Cursor, Planner};
 use crate::write::{Driver, Parents, Plannable};
 use crate::{Op, Reader, RenameFlag, Result, Timestamp};
 
@@ -31,6 +34,9 @@ pub struct Transaction {
     parents: Parents,
     /// What another process may change until the transaction ends.
     exposed: Dirty,
+    copier: Copier,
+    /// Whether it has let another process write to a file that was saved only in part.
+    has_partial_files: bool,
     /// Present from when another process first works in the transaction.
     undone: Option<Arc<Undone>>,
     origin: Option<Registration>,
@@ -50,9 +56,20 @@ enum Archiving {
 
 impl Transaction {
     pub(crate) fn new(inner: undo_txn::Transaction<Files>) -> Self {
-        let (failed_syncs, (unflushed, parents, exposed, undone)) =
+        let (failed_syncs, (unflushed, parents, exposed, copier, undone)) =
             (inner.resource().syncer.failures(), Default::default());
-        Transaction { inner, unflushed, parents, exposed, undone, origin: None, failed_syncs, archiving: Archiving::No }
+        Transaction {
+            inner,
+            unflushed,
+            parents,
+            exposed,
+            copier,
+            has_partial_files: false,
+            undone,
+            origin: None,
+            failed_syncs,
+            archiving: Archiving::No,
+        }
     }
 
     /// Its number.
@@ -105,15 +122,25 @@ impl Transaction {
     }
 
     fn drive(&mut self, ops: &[impl Plannable], source: Option<&mut dyn Read>) -> Result<()> {
+        self.drive_at(Pace::Wait, ops, source).map(drop)
+    }
+
+    /// See [`Driver::run`].
+    fn drive_at(
+        &mut self,
+        pace: Pace,
+        ops: &[impl Plannable],
+        source: Option<&mut dyn Read>,
+    ) -> Result<Option<Cursor>> {
         let source = source.map(|source| source as &mut dyn Read);
         self.forget_diff();
         if let Archiving::Wanted(keep, tag) = &self.archiving {
             self.inner.plan(|plan| archive::tag::log(plan, *keep, tag))?;
             self.archiving = Archiving::Logged;
         }
-        let Transaction { inner: txn, unflushed, parents, exposed, undone, failed_syncs, .. } = self;
+        let Transaction { inner: txn, unflushed, parents, exposed, copier, undone, failed_syncs, .. } = self;
         let (undone, failed_syncs) = (undone.as_deref(), *failed_syncs);
-        Driver { txn, source, unflushed, parents, exposed, undone, failed_syncs }.run(ops)
+        Driver { txn, source, unflushed, parents, exposed, copier, undone, failed_syncs }.run(ops, pace)
     }
 
     /// A page of the diff that follows a change must not come from before it.
@@ -123,6 +150,17 @@ impl Transaction {
 
     fn admit_command(&mut self) {
         self.undone.get_or_insert_with(|| self.inner.resource().direct_readers.add(self.inner.xid()));
+    }
+
+    /// Does something for another process.
+    fn serve(&mut self, pace: Pace, request: &impl Plannable) -> Result<Option<Cursor>, Failure> {
+        self.admit_command();
+        let outcome = self.drive_at(pace, std::slice::from_ref(request), None).map_err(Failure::from);
+        if let Err(Failure::TimedOut(_)) = outcome {
+            // Otherwise a command that goes on to a thousand locked files would wait for each.
+            self.set_lock_timeout(Duration::ZERO);
+        }
+        outcome
     }
 
     /// Has the transaction leave an entry with this `tag` in the [`archive`], unless it changes nothing in the end.
@@ -349,6 +387,10 @@ impl Transaction {
     fn sync_exposed(&mut self) -> Result<()> {
         // This waits for a sync of the log that is under way, and may yet fail.
         self.unflushed = Unflushed::default();
+        self.copier.stop();
+        if self.has_partial_files {
+            crate::undo::note_writers(&mut self.inner)?;
+        }
         if self.exposed.is_empty() {
             return Ok(());
         }
@@ -387,13 +429,13 @@ impl External for Transaction {
     }
 
     fn request(&mut self, request: &Request) -> Result<(), Failure> {
-        self.admit_command();
-        let outcome = self.drive(std::slice::from_ref(request), None).map_err(Failure::from);
-        if let Err(Failure::TimedOut(_)) = outcome {
-            // Otherwise a command that goes on to a thousand locked files would wait for each.
-            self.set_lock_timeout(Duration::ZERO);
-        }
-        outcome
+        self.has_partial_files |= matches!(request, Request::Expose(_, Extent::Bytes(_)));
+        self.serve(Pace::Wait, request).map(drop)
+    }
+
+    fn save_ahead(&mut self, file: &Subject, range: Range<u64>) -> Result<u64, Failure> {
+        let stopped_at = self.serve(Pace::Yield, &SaveAhead(file, range.clone()))?;
+        Ok(stopped_at.map_or(range.end, |cursor| cursor.done.max(range.start)))
     }
 
     fn heartbeat(&mut self) -> std::io::Result<()> {

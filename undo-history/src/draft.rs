@@ -125,6 +125,20 @@ impl Draft {
         self.path_to(&self.nodes[node].origin)
     }
 
+    /// The files that the draft rewrites or takes from their names, and that another program has open for writing.
+    pub(crate) fn files_in_use(&self, disk: &Inspector) -> Result<Vec<PathBuf>> {
+        let mut paths = Vec::new();
+        for (index, node) in self.nodes.iter().enumerate().filter(|(_, node)| node.is_live) {
+            let object = &self.objects[node.object];
+            let is_file = object.on_disk.as_ref().is_some_and(|(_, facts)| facts.kind == FileType::File);
+            let is_disturbed = node.place.is_none() || !object.patches.is_empty();
+            if is_file && is_disturbed && disk.is_in_use(&self.disk_path(index))? {
+                paths.push(self.disk_path(index));
+            }
+        }
+        Ok(paths)
+    }
+
     /// The node, then its directory in the draft, and so on.
     pub(crate) fn ancestry(&self, node: NodeId) -> impl Iterator<Item = NodeId> {
         std::iter::successors(Some(node), |&node| self.nodes[node].place.as_ref().map(|place| place.0))

@@ -60,6 +60,8 @@ pub enum Problem {
     New,
     /// What it should become was not kept, or only in part. Even a forced undo leaves it as it is.
     NotRestorable,
+    /// Another program has it open for writing.
+    InUse,
 }
 
 impl fmt::Display for Problem {
@@ -69,6 +71,7 @@ impl fmt::Display for Problem {
             Problem::Missing => "has been removed since",
             Problem::New => "has been added since",
             Problem::NotRestorable => "cannot be restored from what was kept",
+            Problem::InUse => "is in use by another program",
         })
     }
 }

@@ -9,7 +9,7 @@ use crate::apply;
 use crate::ledger::{self, Effect, Ledger, Role, Row, Tag};
 use crate::pool::Pool;
 use crate::take_back::Workbench;
-use crate::{Conflict, Error, History, Kind, Result};
+use crate::{Conflict, Error, History, Kind, Problem, Result};
 
 /// Which entries an undo or a redo is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -156,6 +156,9 @@ impl History {
         let mut bench = Workbench::new(disk, Pool::new(archive, &ledger))?;
         let (entries, effects) = take_back(&mut bench, &mut ledger, &chosen, &request.paths)?;
         let Workbench { draft, mut disk, mut conflicts, .. } = bench;
+        for path in draft.files_in_use(&disk)? {
+            conflicts.push(Conflict { path, problem: Problem::InUse });
+        }
         conflicts.sort_by(|a, b| a.path.cmp(&b.path));
         conflicts
             .dedup_by(|later, first| later.path == first.path && !(request.force && later.problem != first.problem));

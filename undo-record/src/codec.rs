@@ -50,6 +50,7 @@ const SYSTEM_ACTION: u8 = 11;
 const SYSTEM_ACTIONS_UNDONE: u8 = 12;
 const MARK: u8 = 13;
 const AFTER: u8 = 14;
+const KEPT: u8 = 15;
 
 const FIRST: u8 = 1;
 const NEEDS_PURGE: u8 = 2;
@@ -131,6 +132,7 @@ fn encode_body(body: &Body, out: &mut Vec<u8>) -> u8 {
         Body::Forget => FORGET,
         Body::Mark(key) => put(MARK, &[], key),
         Body::After(other) => put(AFTER, &[other.get()], &[]),
+        Body::Kept(bytes) => put(KEPT, &[*bytes], &[]),
         Body::Protect(image) => put(SYSTEM_ACTION, &[], image),
         Body::Mended(depth) => put(SYSTEM_ACTIONS_UNDONE, &[], &depth.to_le_bytes()),
     }
@@ -167,6 +169,7 @@ fn decode_body(kind: u8, bytes: &mut Bytes) -> Result<Body, Error> {
         RELEASE => Body::Release(std::mem::take(bytes)),
         FORGET => Body::Forget,
         MARK => Body::Mark(std::mem::take(bytes)),
+        KEPT => Body::Kept(bytes.try_get_u64_le()?),
         AFTER => Body::After(Xid::new(bytes.try_get_u64_le()?)),
         SYSTEM_ACTION => Body::Protect(std::mem::take(bytes)),
         SYSTEM_ACTIONS_UNDONE => Body::Mended(bytes.try_get_u32_le()?),

@@ -89,4 +89,6 @@ pub enum Body {
     Mark(Bytes),
     /// The transaction is not to be purged before this other one is.
     After(Xid),
+    /// The resource keeps so many further bytes of the transaction's undo outside the log.
+    Kept(u64),
 }

@@ -24,6 +24,7 @@ fn body() -> impl Strategy<Value = Body> {
         bytes().prop_map(Body::Protect),
         bytes().prop_map(Body::Mark),
         any::<u64>().prop_map(|xid| Body::After(Xid::new(xid))),
+        any::<u64>().prop_map(Body::Kept),
         prop::sample::select(vec![Body::Commit, Body::Abort, Body::Forget]),
     ]
 }

@@ -1,9 +1,10 @@
 //! The handle for another process's changes, over the protocol: see [`undo_fs::external`].
 //!
-//! Its methods, `attend`, `attempt`, `keep_alive` and `limit_undo`, are private to this crate, and both ends must be of
+//! Its methods, `attend`, `attempt`, `save_ahead`, `keep_alive` and `limit_undo`, are private to this crate, and both ends must be of
 //! one version.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
@@ -55,6 +56,14 @@ fn as_io(error: Error) -> io::Error {
     io::Error::new(kind, error)
 }
 
+fn as_failure(error: Error) -> Failure {
+    match error.errno {
+        Some(errno) => Failure::Refused(errno),
+        None if error.kind == ErrorKind::LockTimeout => Failure::TimedOut(as_io(error)),
+        None => Failure::Fatal(as_io(error)),
+    }
+}
+
 impl External for Supervised {
     fn root(&self) -> &Path {
         &self.root
@@ -66,11 +75,12 @@ impl External for Supervised {
 
     fn request(&mut self, request: &external::Request) -> Result<(), Failure> {
         let sent = Attempt::of(request).and_then(|what| self.client.tell(Request::Attempt { what }));
-        sent.map_err(|error| match error.errno {
-            Some(errno) => Failure::Refused(errno),
-            None if error.kind == ErrorKind::LockTimeout => Failure::TimedOut(as_io(error)),
-            None => Failure::Fatal(as_io(error)),
-        })
+        sent.map_err(as_failure)
+    }
+
+    fn save_ahead(&mut self, file: &Subject, range: Range<u64>) -> Result<u64, Failure> {
+        let saved: Saved = self.client.call(Request::SaveAhead { file: file.into(), range }).map_err(as_failure)?;
+        Ok(saved.offset)
     }
 
     fn heartbeat(&mut self) -> io::Result<()> {
@@ -95,8 +105,21 @@ pub(crate) enum Attempt {
     Announce { path: Bytes, parent: u64, target: Option<Bytes> },
     Adopt { path: Bytes, parent: u64, made: WireIdentity, is_dir: bool },
     Retract { path: Bytes, parent: u64 },
-    Expose(Bytes, WireExtent),
-    ExposeRemoved(WireIdentity, WireExtent),
+    Expose(WireSubject, WireExtent),
+    Share(WireIdentity),
+}
+
+/// The reply to `save_ahead`.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Saved {
+    pub(crate) offset: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum WireSubject {
+    Path(Bytes),
+    Removed(WireIdentity),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -111,6 +134,7 @@ pub(crate) enum WireExtent {
     Xattr(Bytes),
     Time,
     Content,
+    Bytes(Range<u64>),
 }
 
 fn unknown<T>() -> Result<T> {
@@ -120,43 +144,65 @@ fn unknown<T>() -> Result<T> {
 impl Attempt {
     fn of(request: &external::Request) -> Result<Attempt> {
         let bytes = |path: &PathBuf| Bytes::from(&**path);
-        let identity = |&Identity { ino, born }: &Identity| WireIdentity(ino, born.into());
         Ok(match request {
             external::Request::Apply(op) => Attempt::Op(Box::new(Fields::of(op.clone())?)),
             external::Request::Announce { name, target } => {
                 Attempt::Announce { path: bytes(&name.path), parent: name.parent, target: target.as_ref().map(bytes) }
             }
             &external::Request::Adopt { ref name, ref made, is_dir } => {
-                Attempt::Adopt { path: bytes(&name.path), parent: name.parent, made: identity(made), is_dir }
+                Attempt::Adopt { path: bytes(&name.path), parent: name.parent, made: made.into(), is_dir }
             }
             external::Request::Retract(name) => Attempt::Retract { path: bytes(&name.path), parent: name.parent },
-            external::Request::Expose(Subject::Path(path), extent) => {
-                Attempt::Expose(bytes(path), WireExtent::of(extent)?)
-            }
-            external::Request::Expose(Subject::Removed(object), extent) => {
-                Attempt::ExposeRemoved(identity(object), WireExtent::of(extent)?)
-            }
+            external::Request::Expose(subject, extent) => Attempt::Expose(subject.into(), WireExtent::of(extent)?),
+            external::Request::Share(file) => Attempt::Share(file.into()),
             _ => return unknown(),
         })
     }
 
     pub(crate) fn into_request(self) -> Result<external::Request> {
         let name = |path: Bytes, parent| Name { path: path.into(), parent };
-        let identity = |WireIdentity(ino, Time { sec, nsec })| Identity { ino, born: Timestamp { sec, nsec } };
         Ok(match self {
             Attempt::Op(fields) => external::Request::Apply(fields.into_op()?),
             Attempt::Announce { path, parent, target } => {
                 external::Request::Announce { name: name(path, parent), target: target.map(Into::into) }
             }
             Attempt::Adopt { path, parent, made, is_dir } => {
-                external::Request::Adopt { name: name(path, parent), made: identity(made), is_dir }
+                external::Request::Adopt { name: name(path, parent), made: made.into(), is_dir }
             }
             Attempt::Retract { path, parent } => external::Request::Retract(name(path, parent)),
-            Attempt::Expose(path, extent) => external::Request::Expose(Subject::Path(path.into()), extent.into()),
-            Attempt::ExposeRemoved(object, extent) => {
-                external::Request::Expose(Subject::Removed(identity(object)), extent.into())
-            }
+            Attempt::Expose(subject, extent) => external::Request::Expose(subject.into(), extent.into()),
+            Attempt::Share(file) => external::Request::Share(file.into()),
         })
+    }
+}
+
+impl From<&Identity> for WireIdentity {
+    fn from(&Identity { ino, born }: &Identity) -> WireIdentity {
+        WireIdentity(ino, born.into())
+    }
+}
+
+impl From<WireIdentity> for Identity {
+    fn from(WireIdentity(ino, Time { sec, nsec }): WireIdentity) -> Identity {
+        Identity { ino, born: Timestamp { sec, nsec } }
+    }
+}
+
+impl From<&Subject> for WireSubject {
+    fn from(subject: &Subject) -> WireSubject {
+        match subject {
+            Subject::Path(path) => WireSubject::Path(Bytes::from(&**path)),
+            Subject::Removed(object) => WireSubject::Removed(object.into()),
+        }
+    }
+}
+
+impl From<WireSubject> for Subject {
+    fn from(subject: WireSubject) -> Subject {
+        match subject {
+            WireSubject::Path(path) => Subject::Path(path.into()),
+            WireSubject::Removed(object) => Subject::Removed(object.into()),
+        }
     }
 }
 
@@ -169,6 +215,7 @@ impl WireExtent {
             Extent::Xattr(name) => WireExtent::Xattr(Bytes(name.clone())),
             Extent::Time => WireExtent::Time,
             Extent::Content => WireExtent::Content,
+            Extent::Bytes(range) => WireExtent::Bytes(range.clone()),
             _ => return unknown(),
         })
     }
@@ -183,6 +230,7 @@ impl From<WireExtent> for Extent {
             WireExtent::Xattr(name) => Extent::Xattr(name.0),
             WireExtent::Time => Extent::Time,
             WireExtent::Content => Extent::Content,
+            WireExtent::Bytes(range) => Extent::Bytes(range),
         }
     }
 }

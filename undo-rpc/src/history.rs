@@ -64,6 +64,7 @@ fn conflicts(conflicts: &[undo_history::Conflict]) -> Vec<reply::Conflict> {
         Problem::Missing => reply::Problem::Missing,
         Problem::New => reply::Problem::New,
         Problem::NotRestorable => reply::Problem::NotRestorable,
+        Problem::InUse => reply::Problem::InUse,
         _ => reply::Problem::Changed,
     };
     conflicts

@@ -107,6 +107,7 @@ pub enum Problem {
     Missing,
     New,
     NotRestorable,
+    InUse,
     /// Also any that a later release adds.
     #[serde(other)]
     Changed,

@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 use undo_fs::Op;
 
 use crate::error::{INVALID_REQUEST, METHOD_NOT_FOUND, PARSE_ERROR};
-use crate::external::Attempt;
+use crate::external::{Attempt, WireSubject};
 use crate::op::Fields;
 use crate::rights::Rights;
 use crate::{Bytes, Error, ErrorKind, Limits, Result, Revert, Side, version};
@@ -121,6 +121,10 @@ pub(crate) enum Request {
     Attempt {
         what: Attempt,
     },
+    SaveAhead {
+        file: WireSubject,
+        range: std::ops::Range<u64>,
+    },
     KeepAlive {},
     LimitUndo {
         bytes: u64,
@@ -184,7 +188,7 @@ fn class_of(method: &str) -> Class {
     match method {
         _ if mentions_begin(method) => Class::Begin,
         "upload" => Class::Upload,
-        "stat" | "read" | "list" | "diff" | "history" | "status" | "root" | "attempt" => Class::Harmless,
+        "stat" | "read" | "list" | "diff" | "history" | "status" | "root" | "attempt" | "save_ahead" => Class::Harmless,
         _ => Class::Other,
     }
 }
@@ -270,6 +274,7 @@ impl Request {
             | Request::History { .. }
             | Status {}
             | Root {}
+            | Request::SaveAhead { .. }
             | Attempt { .. } => Class::Harmless,
             _ => Class::Other,
         }

@@ -14,7 +14,7 @@ use undo_fs::{Op, Phase, Reader, Store, Transaction, Xid};
 
 use crate::cancel::Cancel;
 use crate::connections::{Connections, has_hung_up};
-use crate::external::unwrapped;
+use crate::external::{Saved, unwrapped};
 use crate::history::{Browser, Limits};
 use crate::mount::{MountRequest, Mounts};
 use crate::peer::Peer;
@@ -273,6 +273,9 @@ impl Session {
                 self.change(|txn| txn.apply_from(op, file))?;
             }
             Request::Attempt { what } => self.txn()?.request(&what.into_request()?).map_err(unwrapped)?,
+            Request::SaveAhead { file, range } => {
+                return Ok(json!(Saved { offset: self.txn()?.save_ahead(&file.into(), range).map_err(unwrapped)? }));
+            }
             Request::LimitUndo { bytes } => self.txn()?.limit_undo_bytes(bytes),
             Request::KeepAlive {} => self.txn()?.heartbeat().map_err(unwrapped)?,
             Request::Attend { xid, rights } => {

@@ -23,6 +23,7 @@ mod object;
 mod outsider;
 mod seed;
 mod shapes;
+mod watched;
 mod workload;
 
 pub use check::{check_disk, check_reads};

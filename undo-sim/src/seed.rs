@@ -11,7 +11,7 @@ use undo_txn::Config;
 use crate::Machine;
 use crate::model::{Layer, Promised};
 use crate::workload::{Mix, one_of};
-use crate::{kept, life, meddled, shapes};
+use crate::{kept, life, meddled, shapes, watched};
 
 /// What a seed has exercised. The same seed always gives the same report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -117,8 +117,9 @@ impl World {
 
 /// Runs the workload of `seed`, with a few hundred crashes.
 ///
-/// An even seed is checked against an exact model; one in eight of them walks through history. An odd one has another program at work in the tree, but for one
-/// in eight of them, which has a large, awkward shape and a bound on its calls.
+/// An even seed is checked against an exact model; one in eight of them walks through history. An odd one has another
+/// program at work in the tree, but for one in eight of them, which has a large, awkward shape and a bound on its
+/// calls, and another, in which a command writes parts of a large file.
 pub fn run_seed(seed: u64) -> Result<Report, Failure> {
     // Keeping a history is slow, so only a seed that has failed gets one.
     attempt(seed, false).map_err(|failure| attempt(seed, true).err().unwrap_or(failure))
@@ -137,6 +138,7 @@ fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
         }
         let promised = Promised { tree: Layer::root(&machine.snapshot()), prepared: Default::default() };
         match seed % 16 {
+            7 => watched::run(&mut world, machine),
             14 => kept::run(&mut world, machine),
             15 => shapes::run(&mut world, machine),
             kind if kind % 2 == 1 => meddled::run(&mut world, machine),

@@ -103,6 +103,8 @@ impl<R: ResourceManager> Transaction<R> {
     }
 
     fn abort(&mut self, wait: Wait) -> Result<Rollback, R::Error> {
+        // Undo does its own syncs, and must not find the transaction's handles still open.
+        self.dirty = R::Dirty::default();
         match std::mem::replace(&mut self.health, Health::Ended) {
             Health::Ended => self.check().map(|()| Rollback::default()),
             _ => self.core.abort(self.xid, self.threshold, wait),

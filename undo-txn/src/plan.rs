@@ -86,6 +86,15 @@ impl<R: ResourceManager> Plan<'_, R> {
         self.log_within(None, key, Some(value), true)
     }
 
+    /// Counts `bytes` of undo that the resource keeps outside the log, and that the next image refers to. Like logged
+    /// bytes, they count toward the instant-abort threshold and [`crate::Config::max_undo_bytes`].
+    pub fn count_kept(&self, bytes: u64) -> Result<(), R::Error> {
+        self.admit(self.limit(), bytes)?;
+        self.view.core.journal.append(self.xid(), Body::Kept(bytes))?;
+        self.chain.borrow_mut().bytes += bytes;
+        Ok(())
+    }
+
     /// The bytes of undo that this run of the closure has logged. Use it to end a batch at about 1 MiB.
     pub fn logged_bytes(&self) -> u64 {
         self.logged.get()
@@ -96,23 +105,30 @@ impl<R: ResourceManager> Plan<'_, R> {
         Lsn::or_zero(self.chain.borrow().head)
     }
 
+    fn limit(&self) -> Option<u64> {
+        [self.view.core.config.max_undo_bytes, self.chain.borrow().max_bytes].into_iter().flatten().min()
+    }
+
+    /// Fails unless `size` more bytes of undo may be logged.
+    fn admit(&self, limit: Option<u64>, size: u64) -> Result<(), Error> {
+        match limit.filter(|&limit| self.chain.borrow().bytes + size > limit) {
+            _ if self.is_blocked() => Err(Error::Again),
+            Some(limit) => Err(Error::Limit { what: "the transaction's undo, in bytes,", limit }),
+            None => Ok(()),
+        }
+    }
+
     fn log(&self, key: &[u8], image: Option<Vec<u8>>, first: bool) -> Result<(), R::Error> {
-        let limits = [self.view.core.config.max_undo_bytes, self.chain.borrow().max_bytes];
-        self.log_within(limits.into_iter().flatten().min(), key, image, first)
+        self.log_within(self.limit(), key, image, first)
     }
 
     fn log_within(&self, limit: Option<u64>, key: &[u8], image: Option<Vec<u8>>, first: bool) -> Result<(), R::Error> {
-        if self.is_blocked() {
-            return Err(Error::Again.into());
-        }
-        let (core, mut chain) = (self.view.core, self.chain.borrow_mut());
-        let lock_only = image.is_none();
-        let mut change = Change::new(chain.head, Bytes::copy_from_slice(key), image.unwrap_or_default().into());
-        (change.first, change.bare, change.litters) = (first, lock_only, chain.needs_purge);
+        let (lock_only, head) = (image.is_none(), self.chain.borrow().head);
+        let mut change = Change::new(head, Bytes::copy_from_slice(key), image.unwrap_or_default().into());
+        (change.first, change.bare, change.litters) = (first, lock_only, self.chain.borrow().needs_purge);
         let size = change.encoded_len() as u64 + FRAMING;
-        if let Some(limit) = limit.filter(|&limit| chain.bytes + size > limit) {
-            return Err(Error::Limit { what: "the transaction's undo, in bytes,", limit }.into());
-        }
+        self.admit(limit, size)?;
+        let (core, mut chain) = (self.view.core, self.chain.borrow_mut());
         if self.logged.get() == 0 {
             // The heartbeat comes before the images. Otherwise a crash could keep them and lose it, and the transaction's
             // own changes would seem to have been made after it stopped.

@@ -174,6 +174,7 @@ impl Table {
             }
             Body::Clock(time) => logged.last_active = *time,
             Body::UndoBegan(time) => logged.undo_began = *time,
+            Body::Kept(bytes) => logged.bytes = logged.bytes.saturating_add(*bytes),
             Body::After(other) => logged.purge_after.push(*other),
             Body::Prepare(gid) => {
                 (logged.phase, logged.gid, logged.was_prepared) = (Phase::Prepared, gid.clone(), true)

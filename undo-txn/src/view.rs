@@ -220,6 +220,12 @@ impl<R: ResourceManager> View<'_, R> {
         Ok(())
     }
 
+    /// Like [`View::mark`], and no crash loses it. It costs a flush of the log while others wait.
+    pub fn mark_durably(&self, key: &[u8]) -> Result<(), R::Error> {
+        self.mark(key)?;
+        Ok(self.core.journal.wal.flush().map_err(Error::from)?)
+    }
+
     /// The error with which `restore` puts off slow work to [`ResourceManager::run_deferred`]. Note the work in the `Dirty`
     /// first. It must not be used when the cause is [`crate::Cause::Savepoint`].
     pub fn defer(&self) -> R::Error {

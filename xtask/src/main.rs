@@ -6,6 +6,7 @@ mod daemon;
 mod demo;
 mod dist;
 mod fuzz;
+mod image;
 mod pjdfstest;
 mod postgres;
 mod prometheus;

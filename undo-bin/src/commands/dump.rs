@@ -51,6 +51,7 @@ fn describe(body: &Body) -> (&'static str, String) {
         }
         Body::Release(key) => ("release", undo_fs::describe(key, &[])),
         Body::Mark(key) => ("mark", undo_fs::describe(key, &[])),
+        Body::Kept(bytes) => ("kept", format!("{bytes} bytes outside the log")),
         Body::After(other) => ("after", format!("transaction {other}")),
         Body::Prepare(gid) => ("prepare", format!("{:?}", String::from_utf8_lossy(gid))),
         Body::Clock(nanos) => ("clock", time(nanos)),

@@ -66,6 +66,7 @@ fn describe(conflict: &Conflict) -> String {
         Problem::Missing => "has been removed since",
         Problem::New => "has been added since",
         Problem::NotRestorable => "cannot be restored from what was kept",
+        Problem::InUse => "is in use by another program",
         _ => "has changed since",
     };
     format!("{} {problem}", shown(&conflict.path.0))

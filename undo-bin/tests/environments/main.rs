@@ -6,6 +6,7 @@ mod history;
 mod outside;
 mod overlay;
 mod owners;
+mod watched;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -16,3 +16,4 @@ mod terminal;
 #[allow(dead_code, reason = "it is shared")]
 mod tree;
 mod waiting;
+mod watched;

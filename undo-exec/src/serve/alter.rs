@@ -1,10 +1,10 @@
 //! Changes to an object that exists: its length, mode, owner, times and xattrs.
 
-use std::path::Path;
+use std::os::fd::OwnedFd;
 
 use rustix::fs::{self, Access, AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid, XattrFlags};
 use rustix::io::Errno;
-use undo_fs::external::{self, Extent, Identity};
+use undo_fs::external::{self, Extent};
 
 use super::{DONE, Request, Served, Stop};
 use crate::call::{Change, Subject};
@@ -27,6 +27,10 @@ pub(super) struct Saved {
 impl Saved {
     pub(super) const MADE: Saved =
         Saved { is_made: true, content: true, time: true, mode: true, user: true, group: true };
+
+    pub(super) fn has_content(self) -> bool {
+        self.content
+    }
 
     /// Xattrs have none: the store is asked each time.
     fn flag(&mut self, extent: &Extent) -> Option<&mut bool> {
@@ -55,32 +59,24 @@ impl Request<'_> {
     pub(super) fn expose(&mut self, object: &Object, extent: Extent) -> Served<bool> {
         if self.saved(&object.stat).covers(&extent) {
             return Ok(true);
-        } else if object.stat.links == 0 {
-            return Ok(false);
         }
-        let path = match self.place_to_change(object)? {
-            Place::Outside => return Ok(false),
-            Place::Inside(path) => path,
-            Place::Removed => {
-                let removed = external::Subject::Removed(Identity { ino: object.stat.ino, born: object.stat.born });
-                return self.ask(external::Request::Expose(removed, extent)).map(|()| true);
-            }
-            Place::Home => return Err(Errno::PERM.into()),
-        };
+        let Some(subject) = self.subject_of(object)? else { return Ok(false) };
         if extent == Extent::Content {
-            // A file is not worth saving whole for a call that is going to fail.
-            self.caller.act(|| fs::accessat(CWD, link_to(&object.fd), Access::WRITE_OK, AtFlags::EACCESS))?;
+            self.must_be_writable(object)?;
         }
-        self.save(&path, &object.stat, extent).map(|()| true)
+        self.save_and_note(&subject, &object.stat, extent).map(|()| true)
     }
 
-    fn save(&mut self, path: &Path, object: &Stat, extent: Extent) -> Served<()> {
-        // An overlay has now copied it up, which gives it a new birth time.
-        let saved = match self.ask(external::Request::Expose(external::Subject::Path(path.into()), extent.clone())) {
-            Ok(()) => self.root.find(path, object).ok_or(Stop::Again)?,
-            Err(Stop::Fail(Errno::NOENT)) => return Err(Stop::Again),
-            Err(stop) => return Err(stop),
-        };
+    /// A file is not worth saving for a call that is going to fail.
+    fn must_be_writable(&self, file: &Object) -> Served<()> {
+        Ok(self.caller.act(|| fs::accessat(CWD, link_to(&file.fd), Access::WRITE_OK, AtFlags::EACCESS))?)
+    }
+
+    pub(super) fn save_and_note(&mut self, subject: &external::Subject, object: &Stat, extent: Extent) -> Served<()> {
+        let saved = self.save(subject, object, extent.clone())?;
+        if extent == Extent::Content {
+            self.watchlist.forget(saved.identity());
+        }
         if let Some(flag) = self.saved.entry((saved.ino, saved.born)).or_default().flag(&extent) {
             *flag = true;
         }
@@ -93,6 +89,14 @@ impl Request<'_> {
             Change::Irreversible => return self.refuse_inside(&object),
             Change::Length(_) if object.stat.is_dir() => return Err(Errno::ISDIR.into()),
             Change::Length(_) if object.stat.kind != FileType::RegularFile => return Err(Errno::INVAL.into()),
+            Change::Length(length) if length > 0 && self.can_watch(&object)? => {
+                let file = self.caller.act(|| open_to_write(&object))?;
+                let identity = self.watch_file(&object)?;
+                self.watchlist.closes.note_open(identity);
+                self.save_range(identity, length as u64..u64::MAX)?;
+                self.confirm_if_interruptible()?;
+                return Ok(self.caller.act(|| fs::ftruncate(&file, length as u64)).map(|()| DONE)?);
+            }
             Change::Length(_) => Extent::Content,
             Change::Times { .. } => Extent::Time,
             Change::Owner(_, gid)
@@ -113,6 +117,9 @@ impl Request<'_> {
             Change::SetXattr { ref name, .. } | Change::RemoveXattr { ref name } => Extent::Xattr(name.clone()),
         };
         let is_ours = self.expose(&object, extent)?;
+        if is_ours && matches!(change, Change::Length(_)) {
+            self.watchlist.closes.note_open(object.stat.identity());
+        }
         let make = |this: &mut Self| match *subject {
             Subject::File(fd) if this.caller.is_mere_handle(fd)? => Err(Errno::BADF.into()),
             _ => Ok(this.caller.act(|| apply(&object, change)).map(|()| DONE)?),
@@ -140,12 +147,14 @@ impl Request<'_> {
     }
 }
 
+fn open_to_write(file: &Object) -> rustix::io::Result<OwnedFd> {
+    fs::open(link_to(&file.fd), OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())
+}
+
 fn apply(object: &Object, change: &Change) -> rustix::io::Result<()> {
     let link = link_to(&object.fd);
     match change {
-        Change::Length(length) => {
-            fs::ftruncate(fs::open(link, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?, *length as u64)
-        }
+        Change::Length(length) => fs::ftruncate(open_to_write(object)?, *length as u64),
         Change::Mode(_) if object.stat.kind == FileType::Symlink => Err(Errno::OPNOTSUPP),
         Change::Mode(mode) => fs::chmod(link, Mode::from_bits_retain(mode & 0o7777)),
         &Change::Owner(uid, gid) => {

@@ -47,7 +47,7 @@ impl Request<'_> {
     }
 
     /// A copy of the caller's descriptor. Containers often refuse that, and the kernel reports a bad descriptor itself.
-    fn borrow(&self, fd: i32) -> Option<OwnedFd> {
+    pub(super) fn borrow(&self, fd: i32) -> Option<OwnedFd> {
         let process = Pid::from_raw(self.caller.status().ok()?.process as i32)?;
         let process = process::pidfd_open(process, PidfdFlags::empty()).ok()?;
         let copy = process::pidfd_getfd(process, fd, PidfdGetfdFlags::empty()).ok()?;

@@ -12,7 +12,9 @@ mod make;
 mod names;
 mod open;
 mod pass;
+mod save;
 mod scope;
+mod write;
 
 use std::io;
 use std::path::Path;
@@ -38,6 +40,7 @@ use crate::root::Root;
 use crate::stat::{Object, Stat};
 use crate::sys::{Listener, Notification, Reply};
 use crate::table::Syscall;
+use crate::watched::{Access, Watchlist};
 use crate::{Error, Notice, Process, Transaction};
 use alter::Saved;
 use scope::Scope;
@@ -50,6 +53,8 @@ enum Stop {
     Fail(Errno),
     /// While it waited for a lock or for another call, its path came to lead elsewhere.
     Again,
+    /// It needs long work that is still under way, and is to be served again.
+    Later,
     /// It has waited too long for another transaction's lock.
     TimedOut(io::Error),
     Fatal(io::Error),
@@ -83,6 +88,13 @@ impl Stop {
 
 type Served<T = Reply> = Result<T, Stop>;
 
+/// What has become of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Turn {
+    Answered,
+    PutOff,
+}
+
 const DONE: Reply = Reply::Return(0);
 
 pub(crate) struct Server<'a> {
@@ -91,6 +103,7 @@ pub(crate) struct Server<'a> {
     root: Root,
     /// By inode number and birth time, since the layers of an overlay may repeat a number.
     saved: HashMap<(u64, Timestamp), Saved>,
+    watchlist: Watchlist,
     affinity: Affinity,
     in_flight: InFlight,
     /// Whether some process has taken on Landlock rules, which would not bind the supervisor.
@@ -109,6 +122,8 @@ struct Request<'a> {
     txn: &'a mut dyn Transaction,
     root: &'a Root,
     saved: &'a mut HashMap<(u64, Timestamp), Saved>,
+    watchlist: &'a mut Watchlist,
+    audience: &'a Audience,
     affinity: &'a mut Affinity,
     in_flight: &'a mut InFlight,
     is_confined: &'a mut bool,
@@ -132,6 +147,7 @@ impl<'a> Server<'a> {
             proc,
             root,
             saved: HashMap::default(),
+            watchlist: Watchlist::default(),
             affinity: Affinity::default(),
             in_flight: InFlight::default(),
             is_confined: false,
@@ -162,7 +178,16 @@ impl<'a> Server<'a> {
     pub(crate) fn heartbeat(&mut self) -> Result<(), Error> {
         self.root.ancestry.get_mut().doubt();
         self.repeats.forget_ended(&self.proc);
-        self.txn.heartbeat().map_err(Error::Transaction)
+        self.txn.heartbeat().map_err(Error::Transaction)?;
+        self.report_shared_files()
+    }
+
+    /// Tells the store which of the files that are saved in parts another program has had open for writing.
+    fn report_shared_files(&mut self) -> Result<(), Error> {
+        for file in self.watchlist.closes.newly_shared(&self.proc).map_err(Error::supervisor)? {
+            self.txn.request(&external::Request::Share(file)).map_err(|cause| Error::Transaction(cause.into()))?;
+        }
+        Ok(())
     }
 
     /// How many objects the command has made or altered.
@@ -176,17 +201,24 @@ impl<'a> Server<'a> {
         listener: &Listener,
         notification: &Notification,
         waiting: &[Notification],
-    ) -> Result<(), Error> {
+    ) -> Result<Turn, Error> {
         let syscall = Syscall::from_number(notification.number).ok_or(Errno::NOSYS);
-        let Server { txn, proc, root, saved, affinity, in_flight, is_confined, scope, .. } = self;
+        self.affinity.note_call(notification.thread);
+        self.in_flight.note_call(notification.thread);
+        // Most writes are to what is saved already, and there can be millions.
+        let access = syscall.ok().and_then(|syscall| Access::decode(syscall, notification.args));
+        if access.is_some_and(|access| self.watchlist.allows(&access)) {
+            return listener.reply(notification, Reply::Continue).map(|_| Turn::Answered).map_err(Error::supervisor);
+        }
+        let Server { txn, proc, root, saved, watchlist, audience, affinity, in_flight, is_confined, scope, .. } = self;
         let caller = &Caller::new(proc, notification.thread);
-        affinity.note_call(caller.thread);
-        in_flight.note_call(caller.thread);
         let (txn, watch) = (&mut **txn, Watch { proc, waiting });
         let mut request = Request {
             txn,
             root,
             saved,
+            watchlist,
+            audience,
             affinity,
             in_flight,
             is_confined,
@@ -209,7 +241,7 @@ impl<'a> Server<'a> {
         if call == Err(Errno::PERM) {
             self.note_unreadable(notification.thread);
         }
-        let reply = self.reply_for(served)?;
+        let Some(reply) = self.reply_for(served)? else { return Ok(Turn::PutOff) };
         let is_heard = listener.reply(notification, reply).map_err(Error::supervisor)?;
         let answer = opened.or(matches!(reply, Reply::Return(0)).then_some(Answer::Done));
         if !is_heard
@@ -218,23 +250,25 @@ impl<'a> Server<'a> {
         {
             self.repeats.keep(notification.thread, call, answer);
         }
-        Ok(())
+        Ok(Turn::Answered)
     }
 
-    fn reply_for(&self, served: Served) -> Result<Reply, Error> {
-        match served {
-            _ if self.proc.is_stuck() => Err(Error::Supervisor(io::Error::other("its credentials are lost"))),
-            Ok(reply) => Ok(reply),
-            Err(Stop::Fail(errno)) => Ok(Reply::Fail(errno)),
-            Err(Stop::Again) => Ok(Reply::Fail(Errno::STALE)),
+    /// `None` if there is none yet.
+    fn reply_for(&self, served: Served) -> Result<Option<Reply>, Error> {
+        Ok(Some(match served {
+            _ if self.proc.is_stuck() => return Err(Error::Supervisor(io::Error::other("its credentials are lost"))),
+            Ok(reply) => reply,
+            Err(Stop::Fail(errno)) => Reply::Fail(errno),
+            Err(Stop::Again) => Reply::Fail(Errno::STALE),
+            Err(Stop::Later) => return Ok(None),
             Err(Stop::TimedOut(cause)) => {
                 if self.timeout.set(cause.to_string()).is_ok() {
                     self.audience.tell(Notice::LockTimeout(cause.to_string()));
                 }
-                Ok(Reply::Fail(Errno::BUSY))
+                Reply::Fail(Errno::BUSY)
             }
-            Err(Stop::Fatal(cause)) => Err(Error::Transaction(cause)),
-        }
+            Err(Stop::Fatal(cause)) => return Err(Error::Transaction(cause)),
+        }))
     }
 
     fn note_unreadable(&mut self, thread: u32) {
@@ -268,6 +302,7 @@ impl Request<'_> {
             Call::Unlink(at) => self.remove(at, false),
             Call::Rmdir(at) => self.remove(at, true),
             Call::Alter(subject, change) => self.alter(subject, change),
+            Call::Access(access) => self.access(access),
             Call::Confine => {
                 *self.is_confined = true;
                 Ok(Reply::Continue)
@@ -296,7 +331,7 @@ impl Request<'_> {
     fn repeat(&mut self, answer: Answer) -> Option<Served> {
         match answer {
             Answer::Done => Some(Ok(DONE)),
-            Answer::Opened { file, closes_on_exec } => Some(self.hand_over(file, closes_on_exec)),
+            Answer::Opened { file, closes_on_exec } => Some(self.hand_over(file, None, closes_on_exec)),
             Answer::Given { fd, file } => self.caller.stat(fd).is_ok_and(|now| now.is(&file)).then(|| {
                 self.opened = Some(Answer::Given { fd, file });
                 Ok(Reply::Return(fd.into()))

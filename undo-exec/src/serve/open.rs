@@ -20,6 +20,9 @@ use crate::sys::Reply;
 /// The major number of `/dev/null`, `/dev/zero` and their like, which are the same to whoever opens them.
 const MEMORY_DEVICES: u32 = 1;
 
+/// Emptying a large file takes long, so it goes in steps of about this much, with other calls in between.
+const CUT_AT_ONCE: u64 = 32 << 20;
+
 impl Request<'_> {
     fn find_to_open(&self, open: &Open) -> Served<Found> {
         let (creates, must_be_new) =
@@ -59,6 +62,18 @@ impl Request<'_> {
             return Ok(Reply::Continue);
         }
         let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
+        if object.stat.kind == FileType::RegularFile
+            && writes
+            && !flags.contains(OFlags::TRUNC)
+            && self.can_watch(object)?
+            && let Some(number) = self.watched_number()
+        {
+            match self.open_again(object, flags) {
+                // It is leased, so the kernel must open it, under any number.
+                Err(Errno::AGAIN) => {}
+                file => return self.hand_over_watched(object, file?, number, flags),
+            }
+        }
         let is_ours = match object.stat.kind {
             FileType::RegularFile if writes || flags.contains(OFlags::TRUNC) => self.expose(object, Extent::Content)?,
             FileType::RegularFile => self.place_of(object)? != Place::Outside,
@@ -72,7 +87,9 @@ impl Request<'_> {
         };
         // Only the kernel knows whether `fs.protected_regular` and `fs.protected_fifos` refuse it.
         let is_in_sticky_dir = object.found_at.as_ref().is_some_and(|entry| entry.dir.stat.mode & STICKY != 0);
-        if is_ours {
+        if is_ours && flags.contains(OFlags::TRUNC) && object.stat.size > CUT_AT_ONCE {
+            self.cut_further(object, flags)
+        } else if is_ours {
             self.reopen(object, flags)
         } else if flags.contains(OFlags::CREATE)
             && is_in_sticky_dir
@@ -84,18 +101,39 @@ impl Request<'_> {
         }
     }
 
-    fn reopen(&mut self, object: &Object, flags: OFlags) -> Served {
+    fn open_again(&self, object: &Object, flags: OFlags) -> Result<OwnedFd, Errno> {
         self.confirm_if_interruptible()?;
         let own_flags = flags.difference(OFlags::EXCL | OFlags::NOFOLLOW | OFlags::CREATE) | OFlags::CLOEXEC;
-        match self.caller.act(|| fs::open(link_to(&object.fd), own_flags | OFlags::NONBLOCK, Mode::empty())) {
+        let file = self.caller.act(|| fs::open(link_to(&object.fd), own_flags | OFlags::NONBLOCK, Mode::empty()))?;
+        fs::fcntl_setfl(&file, flags).map(|()| file)
+    }
+
+    /// One step toward an `O_TRUNC`.
+    fn cut_further(&mut self, object: &Object, flags: OFlags) -> Served {
+        let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
+        let Some(Ok(file)) = writes.then(|| self.open_again(object, flags - OFlags::TRUNC)) else {
+            return self.reopen(object, flags);
+        };
+        self.watchlist.closes.note_open(object.stat.identity());
+        // A huge file is likely to be sparse.
+        let length = object.stat.size - CUT_AT_ONCE.max(object.stat.size / 32);
+        self.caller.act(|| fs::ftruncate(&file, length))?;
+        Err(Stop::Later)
+    }
+
+    fn reopen(&mut self, object: &Object, flags: OFlags) -> Served {
+        let opened = self.open_again(object, flags);
+        if matches!(opened, Ok(_) | Err(Errno::AGAIN))
+            && flags.intersects(OFlags::WRONLY | OFlags::RDWR)
+            && self.saved(&object.stat).has_content()
+        {
+            self.watchlist.closes.note_open(object.stat.identity());
+        }
+        match opened {
             // The supervisor cannot wait for a lease's holder or a FIFO's reader, since it may have to serve them first.
             Err(Errno::AGAIN) => self.let_continue(&[]),
             Err(Errno::NXIO) if object.stat.kind == FileType::Fifo => self.let_continue(&[]),
-            opened => {
-                let file = opened?;
-                fs::fcntl_setfl(&file, flags)?;
-                self.hand_over(file, flags.contains(OFlags::CLOEXEC))
-            }
+            opened => self.hand_over(opened?, None, flags.contains(OFlags::CLOEXEC)),
         }
     }
 
@@ -113,7 +151,7 @@ impl Request<'_> {
             Err(Stop::Fail(Errno::EXIST)) => return Err(Stop::Again),
             created => created?,
         };
-        let handed = self.hand_over(file, open.flags.contains(OFlags::CLOEXEC));
+        let handed = self.hand_over(file, None, open.flags.contains(OFlags::CLOEXEC));
         // The kernel would have found that out before it made the file.
         if let Err(Stop::Fail(Errno::MFILE)) = handed {
             match path {
@@ -124,15 +162,16 @@ impl Request<'_> {
         handed
     }
 
-    pub(super) fn hand_over(&mut self, file: OwnedFd, closes_on_exec: bool) -> Served {
-        let give = || self.listener.give(self.notification, &file, closes_on_exec);
+    pub(super) fn hand_over(&mut self, file: OwnedFd, number: Option<i32>, closes_on_exec: bool) -> Served {
+        let give = || self.listener.give(self.notification, &file, number, closes_on_exec);
         let given = if self.caller.is_alone { self.affinity.together(give) } else { give() };
         if self.listener.is_interruptible() {
             let stat = Stat::of(&file)?;
             self.opened = match given {
                 Ok(fd) => Some(Answer::Given { fd: fd as i32, file: stat }),
                 // A FIFO that stayed open here would keep its reader waiting, and opening one twice does no harm.
-                Err(Errno::NOENT | Errno::SRCH) if stat.kind == FileType::RegularFile => {
+                // Nor does it for a watched file, which must get a number that is free then.
+                Err(Errno::NOENT | Errno::SRCH) if stat.kind == FileType::RegularFile && number.is_none() => {
                     Some(Answer::Opened { file, closes_on_exec })
                 }
                 Err(_) => None,

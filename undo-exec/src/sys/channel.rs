@@ -40,6 +40,10 @@ pub(super) fn pair() -> Result<(OwnedFd, OwnedFd)> {
     net::socketpair(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, net::SocketFlags::CLOEXEC, None)
 }
 
+/// The filter lets a `sendmsg` with just these flags pass, since the one that hands its listener over can get no answer.
+/// The last two mean nothing to a local socket.
+pub(crate) const HANDOVER: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::CONFIRM).union(SendFlags::DONTROUTE);
+
 pub(super) fn send(socket: BorrowedFd, message: Message, fd: Option<BorrowedFd>) -> Result<()> {
     let (tag, value) = match message {
         Message::Protected(pid) => (0, pid),
@@ -62,7 +66,7 @@ pub(super) fn send(socket: BorrowedFd, message: Message, fd: Option<BorrowedFd>)
     }
     let (tag, value) = ([tag], value.to_ne_bytes());
     let parts = [IoSlice::new(&tag), IoSlice::new(&value)];
-    retry_on_intr(|| net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL)).map(drop)
+    retry_on_intr(|| net::sendmsg(socket, &parts, &mut control, HANDOVER)).map(drop)
 }
 
 /// `None` once the other end is closed.

@@ -138,6 +138,12 @@ impl Listener {
         if self.poll_for_call(Some(Timespec::default()))?.contains(PollFlags::IN) { self.receive() } else { Ok(None) }
     }
 
+    /// Waits for a call for at most `patience`, which is under a second. Returns false once no process has the filter.
+    pub(crate) fn await_call(&self, patience: std::time::Duration) -> Result<bool> {
+        let timeout = Timespec { tv_sec: 0, tv_nsec: patience.subsec_nanos().into() };
+        Ok(!self.poll_for_call(Some(timeout))?.contains(PollFlags::HUP))
+    }
+
     /// `None` if a signal has taken the call back, or no process has the filter.
     fn receive(&self) -> Result<Option<Notification>> {
         let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
@@ -158,14 +164,22 @@ impl Listener {
         unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut { call.id }) }.map(drop)
     }
 
-    /// Copies `file` to the caller, and returns its number there. Close it before the reply.
+    /// Copies `file` to the caller, and returns its number there. Close it before the reply. If a `number` is given,
+    /// whatever has that number is closed.
     ///
     /// `SECCOMP_ADDFD_FLAG_SEND` would save a step. But if Ctrl-Z interrupts the supervisor's wait, the caller's
     /// `open` then returns 0; and the caller could run on while `file` is still open here, and get `ETXTBSY`.
-    pub(crate) fn give(&self, call: &Notification, file: &OwnedFd, closes_on_exec: bool) -> Result<i64> {
+    pub(crate) fn give(
+        &self,
+        call: &Notification,
+        file: &OwnedFd,
+        number: Option<i32>,
+        closes_on_exec: bool,
+    ) -> Result<i64> {
         let newfd_flags = if closes_on_exec { libc::O_CLOEXEC as u32 } else { 0 };
         let srcfd = file.as_raw_fd() as u32;
-        let mut raw = libc::seccomp_notif_addfd { id: call.id, flags: 0, srcfd, newfd: 0, newfd_flags };
+        let (flags, newfd) = number.map_or((0, 0), |number| (libc::SECCOMP_ADDFD_FLAG_SETFD as u32, number as u32));
+        let mut raw = libc::seccomp_notif_addfd { id: call.id, flags, srcfd, newfd, newfd_flags };
         // SAFETY: the request takes a `seccomp_notif_addfd`.
         unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut raw) }
     }

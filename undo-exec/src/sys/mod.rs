@@ -7,9 +7,9 @@ mod listener;
 mod raw;
 mod spawn;
 
-pub(crate) use channel::Message;
+pub(crate) use channel::{HANDOVER, Message};
 pub(crate) use listener::{Listener, Notification, Reply};
-pub(crate) use raw::{read_memory, set_fs_ids, stop_self, while_mapped, with_own_directory};
+pub(crate) use raw::{limit_of, read_memory, set_fs_ids, stop_self, while_mapped, with_own_directory};
 pub(crate) use spawn::{Keeper, Spawned, further_outputs, spawn};
 
 /// The result of a C call that returns -1 and sets `errno`.

@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use rustix::io::{Errno, Result};
+use rustix::process::Resource;
 use rustix::{mm, thread};
 
 use super::check;
@@ -16,6 +17,13 @@ pub(crate) fn read_memory(thread: u32, address: u64, buffer: &mut [u8]) -> Resul
     // SAFETY: the kernel writes only within `buffer`, and checks the remote range itself.
     let len = check(unsafe { libc::process_vm_readv(thread as i32, &local, 1, &remote, 1, 0) } as i64)?;
     if len as usize == buffer.len() { Ok(()) } else { Err(Errno::FAULT) }
+}
+
+/// The soft limit that another process's `thread` has for a resource.
+pub(crate) fn limit_of(thread: u32, resource: Resource) -> Result<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: with no new limit, the call only fills `limit`.
+    check(unsafe { libc::prlimit(thread as i32, resource as _, std::ptr::null(), &mut limit) }).map(|_| limit.rlim_cur)
 }
 
 /// Sets the user and the group that this thread, and no other, has for access to files.

@@ -109,7 +109,7 @@ impl Captures {
     /// Call it before a rollback disturbs `key`. It defers the restore until the key's observation is durable.
     pub(crate) fn before_restoring(&self, tree: &Tree, key: Key, dirty: &mut Dirty) -> Result<()> {
         let key = match key {
-            Key::Block(id, _) | Key::Hole(id, _) => Key::Object(id),
+            Key::Block(id, _) | Key::Span(id, _) => Key::Object(id),
             Key::Slot(_) | Key::Object(_) => key,
             _ => return Ok(()),
         };

@@ -2,17 +2,20 @@
 //!
 //! One version is on the disk, and the other is the disk with the transaction's before-images laid over it. A small
 //! file is copied whole. Of a large one only the blocks that differ are, so the cost follows what was written.
+//! If a committing transaction has [copied](crate::external::old_copy) a large file's old bytes already, that copy is
+//! kept as it is, and only the logged blocks are added to it.
 
 use std::ops::Range;
 
 use twox_hash::XxHash3_128;
-use undo_txn::Owner;
 
 use super::{Facts, OldBytes, Outcome};
 use crate::Result;
 use crate::disk::Handle;
+use crate::external::old_copy::name_of_copy;
 use crate::format::image::{BlockImage, Image};
-use crate::format::key::{self, BLOCK, Key, Role, decode_key};
+use crate::format::key::{BLOCK, Key, Role};
+use crate::namespace::logged::Span;
 use crate::namespace::object::Obj;
 use crate::namespace::tree::Tree;
 use crate::read::committed::Committed;
@@ -28,10 +31,13 @@ pub(super) struct Copying {
     outcome: Outcome,
     /// Of the displaced version.
     size: u64,
-    /// Below this, the versions can differ only in blocks that have images.
+    /// Below this, the versions can differ only where there are images.
     imaged_to: u64,
     offset: u64,
     copy: Option<Handle>,
+    /// Whether `copy` is to be the one that the transaction has made.
+    adopts: bool,
+    is_mixed: bool,
     differs: bool,
     data: Vec<Range<u64>>,
     holes: Vec<Range<u64>>,
@@ -47,14 +53,21 @@ fn extend(ranges: &mut Vec<Range<u64>>, range: Range<u64>) {
 
 impl Copying {
     pub(super) fn new(tree: &Tree, obj: &Obj, [logged, live]: [&Facts; 2], outcome: Outcome) -> Result<Copying> {
-        let is_exposed = tree.log.has_role(obj.id(), tree.view.xid(), Role::Exposed)?;
+        let has = |role| tree.log.has_role(obj.id(), tree.view.xid(), role);
+        // With its old size and mtime, the file may well have its old bytes, and only a comparison can tell.
+        let adopts = outcome == Outcome::Committed
+            && logged.size > MAX_HASHED
+            && (logged.size, logged.mtime) != (live.size, live.mtime)
+            && has(Role::Copied)?;
         Ok(Copying {
             file: Obj { node: tree.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))?, ..obj.clone() },
             outcome,
             size: if outcome == Outcome::Committed { logged.size } else { live.size },
-            imaged_to: if is_exposed { 0 } else { logged.size / BLOCK * BLOCK },
+            imaged_to: logged.size / BLOCK * BLOCK,
             offset: 0,
             copy: None,
+            adopts,
+            is_mixed: has(Role::Shared)?,
             differs: logged.size != live.size,
             data: Vec::new(),
             holes: Vec::new(),
@@ -71,14 +84,48 @@ impl Copying {
         if self.is_whole() {
             return Ok(self.offset);
         }
-        let (id, is_own) = (self.file.id(), |owner: &Owner| owner.xid == tree.view.xid());
-        let imaged = tree.view.scan(&key::blocks_of(id), &Key::Block(id, self.offset).encode(), 1, is_own)?.pop();
-        let imaged = match imaged.as_ref().map(|(key, _)| decode_key(key)).transpose()? {
-            Some(Key::Block(_, offset)) => offset,
-            _ => u64::MAX,
-        };
-        let written = self.file.node.next_data(self.offset.max(self.imaged_to))?;
-        Ok(written.map_or(imaged, |data| imaged.min(data / BLOCK * BLOCK)))
+        let id = self.file.id();
+        let data_from =
+            |offset| self.file.node.next_data(offset).map(|data| data.map_or(u64::MAX, |at| at / BLOCK * BLOCK));
+        let next = tree.log.next_own_block(id, self.offset)?.min(data_from(self.offset.max(self.imaged_to))?);
+        let mut offset = self.offset;
+        while offset < next
+            && let Some(Span { range, copied_by, .. }) = tree.log.own_span(id, offset..next)?
+        {
+            let start = range.start.max(offset);
+            offset = if copied_by.is_some() { start } else { data_from(start)? };
+            if offset < range.end {
+                return Ok(offset.min(next));
+            }
+            offset = range.end;
+        }
+        Ok(next)
+    }
+
+    /// The first range within `range` that an adopted copy has already.
+    fn adopted(&self, tree: &Tree, range: Range<u64>) -> Result<Option<Range<u64>>> {
+        let limit = if self.adopts { usize::MAX } else { 0 };
+        let spans = tree.log.spans(self.file.id(), range, limit, |owner| owner.xid == tree.view.xid())?;
+        Ok(spans.into_iter().find(|span| span.copied_by.is_some()).map(|span| span.range))
+    }
+
+    /// Notes the start of `range`, as far as it is all data or all a hole. A reflink can leave a hole within a span.
+    fn adopt(&mut self, dir: &Obj, Range { start, end }: Range<u64>) -> Result<()> {
+        let copy = self.copy.take().map_or_else(|| self.open_copy(dir), Ok)?;
+        let copy = self.copy.insert(copy);
+        let data = copy.next_data(start)?.map_or(end, |data| data.min(end));
+        let (list, end) =
+            if data > start { (&mut self.holes, data) } else { (&mut self.data, copy.next_hole(start)?.min(end)) };
+        extend(list, start..end);
+        (self.offset, self.differs) = (end, true);
+        Ok(())
+    }
+
+    fn open_copy(&self, dir: &Obj) -> Result<Handle> {
+        Ok(match self.adopts {
+            true => dir.node.lookup(name_of_copy(self.file.id()).as_bytes())?.0.open(true),
+            false => dir.node.make_file(0o600),
+        }?)
     }
 
     /// Whether a block of zeros is a hole, for a reader of `tree`.
@@ -87,8 +134,10 @@ impl Copying {
         if let Some(image) = tree.log.before_image(Key::Block(id, block))? {
             return Ok(BlockImage::decode(&image)?.0.is_none());
         }
-        Ok(self.file.node.next_data(block)?.is_none_or(|data| data >= block + BLOCK)
-            || !tree.log.holes(id, block..block + 1, 1, |owner| tree.log.is_anothers_change(owner))?.is_empty())
+        match tree.log.spans(id, block..block + 1, 1, |owner| tree.log.is_anothers_change(owner))?.pop() {
+            Some(span) => Ok(span.copied_by.is_none()),
+            None => Ok(self.file.node.is_hole(block..block + BLOCK)?),
+        }
     }
 
     /// Copies one chunk into a nameless file in `dir`. Returns whether there is nothing left to copy.
@@ -97,10 +146,17 @@ impl Copying {
         if start >= self.size {
             return Ok(true);
         }
+        let end = match self.adopted(tree, start..start + CHUNK)? {
+            Some(adopted) if adopted.start <= start => {
+                self.adopt(dir, start..adopted.end.min(self.size))?;
+                return Ok(self.offset >= self.size);
+            }
+            adopted => adopted.map_or(start + CHUNK, |adopted| adopted.start),
+        };
         let original = tree.without_own_changes();
         let versions = if self.outcome == Outcome::Committed { [&original, tree] } else { [tree, &original] };
         let read = |tree: &Tree| {
-            let read = || Committed { tree }.read_file(&self.file, start, CHUNK as usize);
+            let read = || Committed { tree }.read_file(&self.file, start, (end - start) as usize);
             tree.with_permissions_lifted(&[&self.file], read).map(|(bytes, _)| bytes)
         };
         let (displaced, other) = (read(versions[0])?, read(versions[1])?);
@@ -123,7 +179,7 @@ impl Copying {
         }
         let part = |range: &Range<u64>| &displaced[(range.start - start) as usize..(range.end - start) as usize];
         if !data.is_empty() {
-            let copy = self.copy.take().map_or_else(|| dir.node.make_file(0o600), Ok)?;
+            let copy = self.copy.take().map_or_else(|| self.open_copy(dir), Ok)?;
             let copy = self.copy.insert(copy);
             dirty.began_at(tree.files.syncer.failures());
             data.iter().try_for_each(|range| copy.write_at(part(range), range.start))?;
@@ -131,7 +187,7 @@ impl Copying {
         data.iter().for_each(|range| self.hasher.write(part(range)));
         data.into_iter().for_each(|range| extend(&mut self.data, range));
         holes.into_iter().for_each(|range| extend(&mut self.holes, range));
-        (self.offset, self.differs) = (start + CHUNK, self.differs || differs);
+        (self.offset, self.differs) = (end, self.differs || differs);
         Ok(self.offset >= self.size)
     }
 
@@ -140,20 +196,23 @@ impl Copying {
         if !self.differs {
             return Ok(None);
         }
-        let mut name = "none".to_owned();
+        let mut name = if self.adopts { name_of_copy(self.file.id()) } else { "none".into() };
         if let Some(copy) = &self.copy {
             let copy = dir.entry(b"", copy.clone(), copy.stat()?);
-            name = format!("bytes.{}", copy.id());
             tree.files.touch_written(dirty, &copy);
-            tree.files.touch(dirty, [dir]);
-            dir.node.link(name.as_bytes(), &*copy.node)?;
+            if !self.adopts {
+                name = format!("bytes.{}", copy.id());
+                tree.files.touch(dirty, [dir]);
+                dir.node.link(name.as_bytes(), &*copy.node)?;
+            }
         }
         Ok(Some(OldBytes {
             path: format!("{}/{name}", super::observe::PAPERS),
             is_whole: self.is_whole(),
             data: self.data.clone(),
             holes: self.holes.clone(),
-            digest: self.hasher.finish_128(),
+            digest: (!self.adopts).then(|| self.hasher.finish_128()),
+            is_mixed: self.is_mixed,
         }))
     }
 }

@@ -125,6 +125,11 @@ impl<'a> Inspector<'a> {
         }
     }
 
+    /// Whether a program is known to have the file at `path` open for writing.
+    pub fn is_in_use(&self, path: &Path) -> Result<bool> {
+        self.look(path, |tree, target| Ok(tree.has_writer(target.regular_file()?)? == Some(true)))
+    }
+
     /// A directory's names, in byte order. Some may turn out to hold nothing.
     pub fn names(&self, path: &Path) -> Result<Vec<Vec<u8>>> {
         self.look(path, |tree, target| candidate_names(tree, target.existing()?))

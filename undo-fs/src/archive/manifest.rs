@@ -110,14 +110,17 @@ pub struct Object {
 pub struct OldBytes {
     /// That file's path within the entry.
     pub path: String,
-    /// Whether this is all that the file held. If not, it is only where the two versions differ.
+    /// Whether this is all that the file held. If not, it takes in all where the two versions differ.
     pub is_whole: bool,
     /// Where the old version had data.
     pub data: Vec<Range<u64>>,
     /// Where it had a hole and the new one has data. Empty if `is_whole`.
     pub holes: Vec<Range<u64>>,
-    /// The XXH3-128 of the bytes in `data`, one range after the other.
-    pub digest: u128,
+    /// The XXH3-128 of the bytes in `data`, one range after the other. A copy that was made while the transaction ran
+    /// is not read again, and has none.
+    pub digest: Option<u128>,
+    /// Another program may have written to the file too, so these bytes and its other ones make up no version of it.
+    pub is_mixed: bool,
 }
 
 impl Object {

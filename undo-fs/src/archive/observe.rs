@@ -79,7 +79,7 @@ fn hash(key: Key) -> u128 {
 }
 
 /// The transaction's [`PAPERS`], made if need be.
-pub(super) fn papers(files: &Files, xid: Xid, dirty: &mut Dirty) -> Result<Obj> {
+pub(crate) fn papers(files: &Files, xid: Xid, dirty: &mut Dirty) -> Result<Obj> {
     let shelf = files.stash.make_shelf(xid)?.0;
     let papers = shelf.own_dir(PAPERS.as_bytes())?;
     files.touch(dirty, [&files.stash.top, &shelf, &papers]);
@@ -131,6 +131,8 @@ impl Observer {
                 if let Some(live) = &live {
                     self.object(tree, live)?;
                 }
+                let is_left = self.outcome == Outcome::RolledBack && (Edits { tree }).is_name_left(place, logged)?;
+                let logged = if is_left { live.as_ref().map(Obj::id) } else { logged };
                 self.tasks.extend(logged.map(|id| Task::Object(id, moves_to.map(Into::into))));
                 self.want_directory(place.dir);
                 self.observations.push(Observation::Slot {
@@ -222,7 +224,9 @@ impl Observer {
             return Ok(());
         }
         let (image, has) = (tree.log.own_image(Key::Object(id))?, |role| tree.log.has_role(id, xid, role));
-        let image = image.as_deref().map(ObjectImage::decode).transpose()?;
+        // A rollback displaces nothing of a file that it leaves as it is.
+        let is_left = image.is_some() && self.outcome == Outcome::RolledBack && (Edits { tree }).is_left(id)?;
+        let image = image.as_deref().filter(|_| !is_left).map(ObjectImage::decode).transpose()?;
         let changed_at = image.as_ref().filter(|image| matches!(image.state, State::Was(..))).map(|image| image.place);
         let is_written = changed_at.is_some() && obj.stat.kind == FileType::File && has(Role::Written)?;
         if self.outcome == Outcome::RolledBack {

@@ -7,6 +7,7 @@ mod linux;
 mod mounts;
 mod object;
 mod overlay;
+mod raw;
 mod reserve;
 
 use std::any::Any;
@@ -20,6 +21,7 @@ use std::time::SystemTime;
 pub use command_lock::CommandLock;
 pub use linux::Linux;
 pub(crate) use object::{MountId, stat_path};
+pub use raw::has_writer;
 
 use crate::{FileType, RenameFlag, Timestamp, Xattrs};
 
@@ -178,9 +180,27 @@ pub trait Node: Any + Debug + Send + Sync {
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
 
+    /// Gives `range` the bytes that `from` has there, by a reflink where the filesystem has those. Returns where it has
+    /// stopped, which is short only at the end of `from`.
+    fn copy_range(&self, from: &dyn Node, range: Range<u64>) -> io::Result<u64> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        let len = from.read_at(&mut bytes, range.start)?;
+        self.write_at(&bytes[..len], range.start).map(|()| range.start + len as u64)
+    }
+
+    /// See [`has_writer`].
+    fn has_writer(&self) -> io::Result<Option<bool>> {
+        Ok(Some(false))
+    }
+
     fn set_len(&self, len: u64) -> io::Result<()>;
 
     fn punch_hole(&self, range: Range<u64>) -> io::Result<()>;
+
+    /// Whether all of `range`, which reads as zeros, is a hole.
+    fn is_hole(&self, range: Range<u64>) -> io::Result<bool> {
+        Ok(self.next_data(range.start)?.is_none_or(|data| data >= range.end))
+    }
 
     /// The first offset from `offset` on that is not in a hole.
     fn next_data(&self, offset: u64) -> io::Result<Option<u64>>;

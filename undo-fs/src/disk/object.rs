@@ -335,6 +335,22 @@ impl Node for Object {
         self.file.write_all_at(bytes, offset)
     }
 
+    fn copy_range(&self, from: &dyn Node, Range { mut start, end }: Range<u64>) -> io::Result<u64> {
+        let from = &Object::of(from)?.file;
+        while start < end {
+            let (mut to, len) = (start, (end - start) as usize);
+            let copy = || fs::copy_file_range(from, Some(&mut start), &self.file, Some(&mut to), len);
+            if rustix::io::retry_on_intr(copy)? == 0 {
+                break;
+            }
+        }
+        Ok(start)
+    }
+
+    fn has_writer(&self) -> io::Result<Option<bool>> {
+        super::has_writer(self.file.as_fd())
+    }
+
     fn set_len(&self, len: u64) -> io::Result<()> {
         Ok(fs::ftruncate(&self.file, len)?)
     }
@@ -342,6 +358,12 @@ impl Node for Object {
     fn punch_hole(&self, range: Range<u64>) -> io::Result<()> {
         let flags = fs::FallocateFlags::PUNCH_HOLE | fs::FallocateFlags::KEEP_SIZE;
         Ok(fs::fallocate(&self.file, flags, range.start, range.end - range.start)?)
+    }
+
+    fn is_hole(&self, range: Range<u64>) -> io::Result<bool> {
+        // XFS sets space aside around a write to a shared block. A hole there passes for data while it is in the cache.
+        Ok(self.next_data(range.start)?.is_none_or(|data| data >= range.end)
+            || !super::raw::has_extents(self.file.as_fd(), range)?)
     }
 
     fn next_data(&self, offset: u64) -> io::Result<Option<u64>> {

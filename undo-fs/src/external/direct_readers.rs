@@ -25,7 +25,7 @@ pub(crate) struct DirectReaders(Mutex<Vec<(Xid, Weak<Undone>)>>);
 
 /// A file's contents count as the object.
 fn hash(key: Key) -> u64 {
-    let key = if let Key::Block(id, _) | Key::Hole(id, _) = key { Key::Object(id) } else { key };
+    let key = if let Key::Block(id, _) | Key::Span(id, _) = key { Key::Object(id) } else { key };
     FixedState::default().hash_one(key.encode())
 }
 

@@ -9,6 +9,9 @@
 //! | change an object that exists | [`Request::Expose`], and then lets it |
 //! | make something new | [`Request::Announce`], makes it, and sends [`Request::Adopt`] or [`Request::Retract`] |
 //!
+//! A large file need not be saved whole: see [`Extent::Bytes`]. Undo leaves a file that the process has written as it
+//! is if another program is using it, and rescues what it had saved. So close the process's descriptors first.
+//!
 //! All the while the supervisor calls [`External::heartbeat`], and holds a [`CommandLock`], so that no undo begins
 //! under a process that may still write.
 //!
@@ -27,15 +30,18 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+pub(crate) mod contents;
 pub(crate) mod direct_readers;
+pub(crate) mod old_copy;
 mod plan;
 pub(crate) mod unflushed;
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
-pub use crate::disk::CommandLock;
+pub use crate::disk::{CommandLock, has_writer};
 use crate::{Error, ErrorKind, Op, Timestamp, Xid};
 
 /// An open transaction, as the supervisor of another process sees it. The store may be in this process, as with
@@ -49,6 +55,15 @@ pub trait External: Send {
 
     /// Has the store do one thing. Paths may be of any depth and length.
     fn request(&mut self, request: &Request) -> Result<(), Failure>;
+
+    /// Does some of the work that exposing `range` of a file takes, and returns within milliseconds unless it needs a
+    /// lock. Returns the offset up to which that work is done. Ask again from there: meanwhile a thread goes on copying.
+    ///
+    /// It allows no change. That still takes [`Request::Expose`], which is then quick.
+    fn save_ahead(&mut self, file: &Subject, range: Range<u64>) -> Result<u64, Failure> {
+        let _ = file;
+        Ok(range.end)
+    }
 
     /// Logs that the process may still be writing, so that undo does not take its writes for a stranger's. Call it a
     /// few times a second, and before the first request. It fails if the transaction has.
@@ -87,6 +102,9 @@ pub enum Request {
     Retract(Name),
     /// Save this much of an object. The process may then change that much directly, until the transaction ends.
     Expose(Subject, Extent),
+    /// Another program may have written to this file since some of its [`Extent::Bytes`] were exposed. Old bytes would
+    /// not fit in with that program's, so undo is to leave the file as it is.
+    Share(Identity),
 }
 
 /// A name in a directory that the caller has open.
@@ -132,6 +150,11 @@ pub enum Extent {
     Time,
     /// Its bytes, length and mtime.
     Content,
+    /// These of its bytes, which may lie past its end, and its length and mtime. To shorten a file is to change all from
+    /// the new length on. To append is to change all from the old one on.
+    ///
+    /// The supervisor must watch such a file for other programs' writes: see [`Request::Share`].
+    Bytes(Range<u64>),
 }
 
 /// Why a request was not met.

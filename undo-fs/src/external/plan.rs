@@ -2,23 +2,17 @@
 
 use rustix::io::Errno;
 
+use super::contents::Leave;
 use super::{Extent, Request, Subject};
-use crate::disk::Handle;
 use crate::error::errno;
-use crate::format::image::{HoleImage, Image};
-use crate::format::key::{self, BLOCK, Id, Key, Role};
+use crate::format::key::{self, Id, Role};
 use crate::namespace::object::{Obj, bytes_of};
 use crate::namespace::walk::{Parent, Split};
 use crate::write::Plannable;
-use crate::write::content::CHUNK;
 use crate::write::names::free;
 use crate::write::planner::{Cursor, Planned, Planner};
 use crate::write::step::Step;
 use crate::{Error, FileType, Result};
-use undo_txn::Owner;
-
-/// Where the hole ends that follows every file. The transaction may have cut off a part in which it is yet to write.
-const END: u64 = i64::MAX as u64 / BLOCK * BLOCK;
 
 impl Plannable for Request {
     const IS_EXTERNAL: bool = true;
@@ -33,12 +27,8 @@ impl Plannable for Request {
                 planner.adopt(Split::new(&name.path)?, name.parent, Id::new(made.ino, made.born), *is_dir)
             }
             Request::Retract(name) => planner.retract(Split::new(&name.path)?, name.parent).map(|()| None),
-            Request::Expose(Subject::Path(path), extent) => {
-                planner.expose(planner.resolve(path)?.existing()?, extent, cursor)
-            }
-            Request::Expose(Subject::Removed(object), extent) => {
-                planner.expose(&planner.removed(Id::new(object.ino, object.born))?, extent, cursor)
-            }
+            Request::Expose(subject, extent) => planner.expose(&planner.subject(subject)?, extent, cursor),
+            Request::Share(file) => planner.share(Id::new(file.ino, file.born)),
         }
     }
 
@@ -49,7 +39,7 @@ impl Plannable for Request {
                 cause.at(&name.path)
             }
             Request::Expose(Subject::Path(path), _) => cause.at(path),
-            Request::Expose(Subject::Removed(_), _) => cause,
+            Request::Expose(Subject::Removed(_), _) | Request::Share(_) => cause,
         }
     }
 }
@@ -105,68 +95,23 @@ impl Planner<'_> {
         Ok(Obj { trail: crate::namespace::object::Trail::of_place(id, place.as_place()), ..obj })
     }
 
-    fn expose<'o>(&self, obj: &Obj, extent: &Extent, cursor: &mut Cursor) -> Result<Option<Step<'o>>> {
-        let is_content = *extent == Extent::Content && obj.stat.kind == FileType::File;
-        let extent = if *extent == Extent::Content && !is_content { &Extent::Time } else { extent };
-        if is_content && cursor.done == 0 {
-            self.access(Key::Object(obj.id()))?;
-            self.access_contents(obj, 0..u64::MAX)?;
+    pub(super) fn subject(&self, subject: &Subject) -> Result<Obj> {
+        match subject {
+            Subject::Path(path) => self.resolve(path)?.existing().cloned(),
+            Subject::Removed(object) => self.removed(Id::new(object.ino, object.born)),
         }
-        let is_fresh = self.save_metadata(obj, std::slice::from_ref(extent))?;
-        if !is_content || is_fresh {
-            return Ok(Some(Step::Allow { obj: obj.clone(), name: None, needs_flush: !is_fresh }));
-        }
-        let reader = self.reader(obj)?;
-        let note = Key::Intention { id: obj.id(), xid: self.plan.xid(), role: Role::Exposed, place: obj.trail.place() };
-        let own = self.access(note)?;
-        if !own.is_some_and(|own| self.plan.is_since_savepoint(&own)) {
-            let is_exposed = self.is_exposed(obj)?;
-            // After the first time, only a savepoint needs the contents again.
-            if !is_exposed || self.plan.has_savepoint() {
-                cursor.done = self.save_part(obj, &reader, cursor.done, is_exposed)?;
-                cursor.has_more = cursor.done < END;
-            }
-            if cursor.has_more {
-                return Ok(None);
-            }
-            self.plan.lock(&note.encode())?;
-        }
-        Ok(Some(Step::Allow { obj: Obj { node: reader, ..obj.clone() }, name: None, needs_flush: true }))
     }
 
-    /// Logs a batch's worth of the file from `offset`: each block of data, and each hole as one. Returns where it ends.
-    ///
-    /// No first image of a hole covers one of a block that has other contents, so they can be restored in any order.
-    fn save_part(&self, obj: &Obj, reader: &Handle, mut offset: u64, is_exposed: bool) -> Result<u64> {
-        let (id, is_own) = (obj.id(), |owner: &Owner| owner.xid == self.plan.xid());
-        let start = self.plan.logged_bytes();
-        for _ in 0..CHUNK / BLOCK {
-            if offset >= END || self.plan.logged_bytes() - start >= CHUNK {
-                break;
+    fn expose<'o>(&self, obj: &Obj, extent: &Extent, cursor: &mut Cursor) -> Planned<'o> {
+        let extent = match (extent, obj.stat.kind) {
+            (Extent::Content, FileType::File) => return self.save_contents(obj, 0..u64::MAX, Leave::Whole, cursor),
+            (Extent::Bytes(range), FileType::File) => {
+                return self.save_contents(obj, range.clone(), Leave::Part, cursor);
             }
-            let data = reader.next_data(offset)?.map_or(END, |data| data / BLOCK * BLOCK);
-            if data == offset {
-                let end = reader.next_hole(offset)?.max(offset + 1).next_multiple_of(BLOCK).min(offset + CHUNK);
-                self.save_blocks(obj, reader, offset..end, is_exposed)?;
-                offset = end;
-                continue;
-            }
-            let hole = Key::Hole(id, data).encode();
-            self.plan.save_for_savepoint(&hole, || Ok(HoleImage(offset).encode()))?;
-            let mut end = data;
-            if let Some((logged, _)) = self.tree.log.holes(id, offset..offset + 1, 1, is_own)?.pop() {
-                end = end.min(logged.end);
-            } else if !is_exposed {
-                let next = self.plan.scan(&key::blocks_of(id), &Key::Block(id, offset).encode(), 1, is_own)?.pop();
-                if let Some(Key::Block(_, block)) = next.as_ref().and_then(|(key, _)| Key::decode(key)) {
-                    end = end.min(block);
-                }
-                if end > offset {
-                    self.plan.save_step(&Key::Hole(id, end).encode(), HoleImage(offset).encode())?;
-                }
-            }
-            offset = end.max(offset + BLOCK);
-        }
-        Ok(offset)
+            (Extent::Content | Extent::Bytes(_), _) => &Extent::Time,
+            _ => extent,
+        };
+        let is_fresh = self.save_metadata(obj, std::slice::from_ref(extent))?;
+        Ok(Some(Step::Allow { obj: obj.clone(), name: None, needs_flush: !is_fresh }))
     }
 }

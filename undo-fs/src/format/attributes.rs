@@ -50,7 +50,7 @@ impl<'a> Touched<'a> {
             Extent::User => (Self::USER | cleared, CAPABILITIES),
             Extent::Group => (Self::GROUP | cleared, CAPABILITIES),
             Extent::Time => (Self::MTIME, &[][..]),
-            Extent::Content => (Self::SIZE | Self::MTIME | cleared, CAPABILITIES),
+            Extent::Content | Extent::Bytes(_) => (Self::SIZE | Self::MTIME | cleared, CAPABILITIES),
             Extent::Xattr(name) if name == ACCESS_ACL => (Self::PERMISSIONS | cleared, ACCESS_ACL),
             Extent::Xattr(name) => (0, &name[..]),
         });

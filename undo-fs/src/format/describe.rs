@@ -1,8 +1,8 @@
 //! Keys and images as text, for people.
 
 use crate::format::attributes::Attributes;
-use crate::format::image::{BlockImage, HoleImage, Image, ObjectImage, Seal, SlotImage, State};
-use crate::format::key::Key;
+use crate::format::image::{BlockImage, Image, ObjectImage, Seal, SlotImage, SpanImage, State};
+use crate::format::key::{Id, Key};
 
 /// One line that says what a record of a store's log holds. The wording may change.
 pub fn describe(key: &[u8], image: &[u8]) -> String {
@@ -16,6 +16,8 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
         Key::Arrival { id, place, .. } => format!("{id} arrives at {place}"),
         Key::Sought { id, by, .. } => format!("{id} holds something that transaction {by} has used"),
         Key::Checked(id, ..) => format!("{id} has been checked for a later edit"),
+        Key::WatchedName(_, place) => format!("{} is written under the name {place}", Id::decode(image).ok()?),
+        Key::Verdict(id, _, verdict) => format!("{id} has the verdict {verdict:?}"),
         Key::Tag(_) => "the transaction is kept in history".into(),
         Key::Numbered { number, .. } => format!("its entry in history is @{number}"),
         Key::Unkept(_) => "the transaction cannot be kept in history".into(),
@@ -25,8 +27,11 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
         }
         Key::Seal(id, _) => format!("{id} is left with {}", Seal::decode(image).ok()?.attributes),
         Key::Slot(place) if image.is_empty() => format!("name {place}"),
-        Key::Object(id) | Key::Block(id, _) | Key::Hole(id, _) if image.is_empty() => format!("object {id}"),
-        Key::Hole(id, end) => format!("{id} had a hole from {} to {end}", HoleImage::decode(image).ok()?.0),
+        Key::Object(id) | Key::Block(id, _) | Key::Span(id, _) if image.is_empty() => format!("object {id}"),
+        Key::Span(id, end) => match SpanImage::decode(image).ok()? {
+            SpanImage { start, is_copied: true } => format!("{id} had the bytes of its copy from {start} to {end}"),
+            SpanImage { start, .. } => format!("{id} had a hole from {start} to {end}"),
+        },
         Key::Slot(place) => match SlotImage::decode(image).ok()?.occupant {
             Some(id) => format!("name {place} held {id}"),
             None => format!("name {place} was free"),

@@ -34,9 +34,13 @@ pub(crate) struct ObjectImage<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BlockImage<'a>(pub(crate) Option<&'a [u8]>);
 
-/// Where a hole starts. Its key says where it ends.
+/// Its key says where the span ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct HoleImage(pub(crate) u64);
+pub(crate) struct SpanImage {
+    pub(crate) start: u64,
+    /// Whether its bytes are in the transaction's copy of the file, at their offsets. If not, it was a hole.
+    pub(crate) is_copied: bool,
+}
 
 /// The state that a prepared transaction left an object in.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -146,13 +150,17 @@ impl Image<'_> for Timestamp {
     }
 }
 
-impl Image<'_> for HoleImage {
+impl Image<'_> for SpanImage {
     fn put(&self, out: &mut Vec<u8>) {
-        out.put_u64_le(self.0);
+        out.put_u64_le(self.start);
+        out.extend(self.is_copied.then_some(1));
     }
 
     fn take(input: &mut &[u8]) -> Option<Self> {
-        input.try_get_u64_le().ok().map(HoleImage)
+        let start = input.try_get_u64_le().ok()?;
+        let is_copied = **input == [1];
+        input.advance(is_copied.into());
+        Some(SpanImage { start, is_copied })
     }
 }
 

@@ -89,8 +89,16 @@ pub(crate) enum Role {
     Written = b'w',
     /// It sets the mtime. Only format 1 has it.
     Dated = b'd',
-    /// It has logged every block and hole.
+    /// It has an image of every byte.
     Exposed = b'e',
+    /// It has saved some or all of the contents for another process to write.
+    Watched = b'c',
+    /// It has let that process write while some bytes had no image.
+    Partial = b'x',
+    /// Another program may have written too, so the images do not make up any one version of the file.
+    Shared = b'o',
+    /// It has a copy of old bytes in its stash.
+    Copied = b'k',
     /// It is about to make something here, whose identity it cannot know yet.
     Announced = b'i',
     /// It removes the directory, which is empty.
@@ -99,12 +107,16 @@ pub(crate) enum Role {
     Whole = b't',
 }
 
-const ROLES: [Role; 8] = [
+const ROLES: [Role; 12] = [
     Role::Traversed,
     Role::Moved,
     Role::Written,
     Role::Dated,
     Role::Exposed,
+    Role::Watched,
+    Role::Partial,
+    Role::Shared,
+    Role::Copied,
     Role::Announced,
     Role::Emptied,
     Role::Whole,
@@ -112,6 +124,19 @@ const ROLES: [Role; 8] = [
 /// It sorts just before [`Role::Moved`], so that one scan finds all of an object's moves.
 const ARRIVAL: u8 = b'l';
 const SOUGHT: u8 = b's';
+
+/// What undo does with a file that a command has written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Verdict {
+    Restore = b'r',
+    /// There is no telling whether it is in use.
+    CopyFirst = b'c',
+    /// It is in use.
+    Leave = b'l',
+}
+
+const VERDICTS: [Verdict; 3] = [Verdict::Restore, Verdict::CopyFirst, Verdict::Leave];
 
 /// Transactions compete for the first four kinds. Each of the others belongs to the transaction that it names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,8 +147,8 @@ pub(crate) enum Key<'a> {
     Object(Id),
     /// The block at an offset.
     Block(Id, u64),
-    /// The hole that ends at an offset.
-    Hole(Id, u64),
+    /// The run of blocks that ends at an offset. It was a hole, or has been copied to the stash.
+    Span(Id, u64),
     /// An intention lock on the object, with a place to look for it.
     Intention { id: Id, xid: Xid, role: Role, place: Place<'a> },
     /// An intention lock that says that the object is moved or linked to here. A transaction's latest sorts first.
@@ -138,6 +163,10 @@ pub(crate) enum Key<'a> {
     Seal(Id, Xid),
     /// A mark: undo has looked for another program's edit in the file's version with this mtime, and kept any.
     Checked(Id, Xid, Timestamp),
+    /// The name of a file that another process writes in the transaction. The image is its identity.
+    WatchedName(Xid, Place<'a>),
+    /// A mark: what undo does with such a file.
+    Verdict(Id, Xid, Verdict),
     /// The transaction is to leave an entry in the archive. The image says when, and has its tag.
     Tag(Xid),
     /// A mark: the number and the time of that entry.
@@ -160,7 +189,7 @@ impl<'a> Key<'a> {
             Key::Slot(place) => [b"S", &place.dir.0[..], place.name].concat(),
             Key::Object(id) => [b"O", &id.0[..]].concat(),
             Key::Block(id, offset) => [b"B", &id.0[..], &offset.to_be_bytes()].concat(),
-            Key::Hole(id, end) => [b"H", &id.0[..], &end.to_be_bytes()].concat(),
+            Key::Span(id, end) => [b"H", &id.0[..], &end.to_be_bytes()].concat(),
             Key::Intention { id, xid, role, place } => own(b'N', id, xid, &[&[role as u8], &place.dir.0, place.name]),
             Key::Arrival { id, xid, sequence, place } => {
                 own(b'N', id, xid, &[&[ARRIVAL], &(!sequence).to_be_bytes(), &place.dir.0, place.name])
@@ -170,6 +199,8 @@ impl<'a> Key<'a> {
             Key::Origin(xid) => own(b'P', Id::ROOT, xid, &[]),
             Key::Seal(id, xid) => own(b'Z', id, xid, &[]),
             Key::Checked(id, xid, mtime) => own(b'C', id, xid, &[&mtime.sec.to_be_bytes(), &mtime.nsec.to_be_bytes()]),
+            Key::WatchedName(xid, place) => own(b'W', place.dir, xid, &[place.name]),
+            Key::Verdict(id, xid, verdict) => own(b'V', id, xid, &[&[verdict as u8]]),
             Key::Tag(xid) => own(b'T', Id::ROOT, xid, &[]),
             Key::Numbered { xid, number, time } => {
                 own(b'E', Id::ROOT, xid, &[&number.to_be_bytes(), &time.sec.to_be_bytes(), &time.nsec.to_be_bytes()])
@@ -193,7 +224,7 @@ impl<'a> Key<'a> {
             b'S' => return Some(Key::Slot(Place { dir: id, name: rest })),
             b'O' => return rest.is_empty().then_some(Key::Object(id)),
             b'B' => return last_number(rest).map(|offset| Key::Block(id, offset)),
-            b'H' => return last_number(rest).map(|end| Key::Hole(id, end)),
+            b'H' => return last_number(rest).map(|end| Key::Span(id, end)),
             _ => {}
         }
         let (xid, rest) = number(rest).map(|(xid, rest)| (Xid::new(xid), rest))?;
@@ -213,6 +244,8 @@ impl<'a> Key<'a> {
             (b'P', []) if id == Id::ROOT => Key::Origin(xid),
             (b'Z', []) => Key::Seal(id, xid),
             (b'C', _) => Key::Checked(id, xid, time(rest)?),
+            (b'W', name) => Key::WatchedName(xid, Place { dir: id, name }),
+            (b'V', [verdict]) => Key::Verdict(id, xid, VERDICTS.into_iter().find(|&known| known as u8 == *verdict)?),
             (b'T', []) => Key::Tag(xid),
             (b'E', _) => {
                 number(rest).and_then(|(number, rest)| Some(Key::Numbered { xid, number, time: time(rest)? }))?
@@ -245,7 +278,7 @@ pub(crate) fn blocks_of(id: Id) -> Vec<u8> {
     [b"B", &id.0[..]].concat()
 }
 
-pub(crate) fn holes_of(id: Id) -> Vec<u8> {
+pub(crate) fn spans_of(id: Id) -> Vec<u8> {
     [b"H", &id.0[..]].concat()
 }
 
@@ -276,6 +309,10 @@ pub(crate) fn attributes_by(id: Id, xid: Xid) -> Vec<u8> {
 
 pub(crate) fn checks_by(id: Id, xid: Xid) -> Vec<u8> {
     [b"C", &id.0[..], &xid.get().to_be_bytes()].concat()
+}
+
+pub(crate) fn verdicts_by(id: Id, xid: Xid) -> Vec<u8> {
+    [b"V", &id.0[..], &xid.get().to_be_bytes()].concat()
 }
 
 /// What the keys of all [`Key::Numbered`] marks start with.

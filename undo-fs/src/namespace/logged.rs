@@ -12,7 +12,7 @@ use undo_txn::{Owner, Standing, View, Xid};
 use crate::Result;
 use crate::files::Files;
 use crate::format::attributes::{Attributes, Touched};
-use crate::format::image::{HoleImage, Image, ObjectImage, SlotImage, State};
+use crate::format::image::{Image, ObjectImage, SlotImage, SpanImage, State};
 use crate::format::key::{self, Id, Key, Place, PlaceBuf, Role, decode_key};
 use crate::namespace::object::path_of;
 
@@ -21,6 +21,15 @@ const SCAN_PAGE: usize = 256;
 const SKIP_PAGE: usize = 8;
 /// A path that is made up for a message or a rescued file keeps about this many bytes of its end.
 const MAX_LOGGED_PATH: usize = 4096;
+
+/// A run of blocks that has one image.
+#[derive(Clone, Debug)]
+pub(crate) struct Span {
+    pub(crate) key: Bytes,
+    pub(crate) range: Range<u64>,
+    /// The transaction whose copy has its old bytes, unless it was a hole.
+    pub(crate) copied_by: Option<Xid>,
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Logged<'a> {
@@ -187,24 +196,39 @@ impl Logged<'_> {
         Ok(present)
     }
 
-    /// The first `limit` logged holes of a file that overlap `range`, and whose owner `wanted` accepts, each with its key.
-    pub(crate) fn holes(
+    /// The first `limit` spans of a file that overlap `range`, and whose owner `wanted` accepts.
+    pub(crate) fn spans(
         &self,
         id: Id,
         range: Range<u64>,
         limit: usize,
         wanted: impl Fn(&Owner) -> bool,
-    ) -> Result<Vec<(Range<u64>, Bytes)>> {
-        let (mut from, mut holes) = (Key::Hole(id, range.start.saturating_add(1)).encode(), Vec::new());
-        while holes.len() < limit
-            && let Some((key, owner)) = self.view.scan(&key::holes_of(id), &from, 1, &wanted)?.pop()
-            && let Key::Hole(_, end) = decode_key(&key)?
-            && let HoleImage(start) = Image::decode(&self.view.image(&owner)?)?
+    ) -> Result<Vec<Span>> {
+        let (mut from, mut spans) = (Key::Span(id, range.start.saturating_add(1)).encode(), Vec::new());
+        while spans.len() < limit
+            && let Some((key, owner)) = self.view.scan(&key::spans_of(id), &from, 1, &wanted)?.pop()
+            && let Key::Span(_, end) = decode_key(&key)?
+            && let SpanImage { start, is_copied } = Image::decode(&self.view.image(&owner)?)?
             && start < range.end
         {
             from = key::after(&key);
-            holes.push((start..end, key));
+            spans.push(Span { key, range: start..end, copied_by: is_copied.then_some(owner.xid) });
         }
-        Ok(holes)
+        Ok(spans)
+    }
+
+    /// The first own span of a file that overlaps `range`.
+    pub(crate) fn own_span(&self, id: Id, range: Range<u64>) -> Result<Option<Span>> {
+        Ok(self.spans(id, range, 1, |owner| owner.xid == self.view.xid())?.pop())
+    }
+
+    /// The first block of a file, from `offset` on, that has an own image. `u64::MAX` if there is none.
+    pub(crate) fn next_own_block(&self, id: Id, offset: u64) -> Result<u64> {
+        let (from, is_own) = (Key::Block(id, offset).encode(), |owner: &Owner| owner.xid == self.view.xid());
+        let next = self.view.scan(&key::blocks_of(id), &from, 1, is_own)?.pop();
+        Ok(match next.as_ref().map(|(key, _)| decode_key(key)).transpose()? {
+            Some(Key::Block(_, offset)) => offset,
+            _ => u64::MAX,
+        })
     }
 }

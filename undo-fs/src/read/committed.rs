@@ -7,12 +7,15 @@
 use std::path::Path;
 
 use rustix::io::Errno;
+use undo_txn::Owner;
 
 use crate::error::unless;
+use crate::external::old_copy::OldCopy;
 use crate::files::Files;
 use crate::format::attributes::Attributes;
 use crate::format::image::{BlockImage, Image, ObjectImage, SlotImage, State};
 use crate::format::key::{BLOCK, Key};
+use crate::namespace::logged::Span;
 use crate::namespace::object::{Obj, into_path};
 use crate::namespace::tree::Tree;
 use crate::namespace::walk::{Guide, resolve};
@@ -110,10 +113,14 @@ impl Committed<'_> {
         // What another transaction has cut off reads as zeros here, and comes from its images below.
         file.read_at(&mut data, offset)?;
         let end = offset + len as u64;
-        for (hole, _) in
-            self.tree.log.holes(obj.id(), offset..end, usize::MAX, |owner| self.tree.log.is_anothers_change(owner))?
-        {
-            data[(hole.start.max(offset) - offset) as usize..(hole.end.min(end) - offset) as usize].fill(0);
+        let is_anothers = |owner: &Owner| self.tree.log.is_anothers_change(owner);
+        for Span { range, copied_by, .. } in self.tree.log.spans(obj.id(), offset..end, usize::MAX, is_anothers)? {
+            let from = range.start.max(offset);
+            let part = &mut data[(from - offset) as usize..(range.end.min(end) - offset) as usize];
+            match copied_by {
+                Some(xid) => OldCopy::open(self.tree.files, xid, obj.id())?.read(part, from)?,
+                None => part.fill(0),
+            }
         }
         for start in (offset / BLOCK * BLOCK..end).step_by(BLOCK as usize) {
             if let Some(image) = self.tree.log.before_image(Key::Block(obj.id(), start))? {

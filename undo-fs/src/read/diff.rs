@@ -12,8 +12,9 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use undo_txn::{ChangeCursor, View, Xid};
 
+use crate::external::old_copy::OldCopy;
 use crate::files::Files;
-use crate::format::image::{BlockImage, HoleImage, Image, ObjectImage, SlotImage, State};
+use crate::format::image::{BlockImage, Image, ObjectImage, SlotImage, SpanImage, State};
 use crate::format::key::decode_key;
 use crate::format::key::{self, BLOCK, Id, Key, Place, PlaceBuf};
 use crate::namespace::locations::Handles;
@@ -36,7 +37,7 @@ struct Entered {
 struct Suspect {
     id: Id,
     path: PathBuf,
-    /// The keys of its blocks and holes that are still to be compared: each kind's prefix, and where to go on.
+    /// The keys of its blocks and spans that are still to be compared: each kind's prefix, and where to go on.
     rest: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
@@ -132,7 +133,7 @@ impl Diff {
         if tree.log.undone(tree.view.xid(), id, &was, touched, present.clone())? != present {
             self.modified.push(obj.trail.path());
         } else if obj.stat.kind == FileType::File {
-            let rest = [key::blocks_of(id), key::holes_of(id)].map(|prefix| (prefix, Vec::new())).into();
+            let rest = [key::blocks_of(id), key::spans_of(id)].map(|prefix| (prefix, Vec::new())).into();
             self.suspects.push(Suspect { id, path: obj.trail.path(), rest });
         }
         Ok(())
@@ -145,7 +146,9 @@ impl Diff {
                 self.suspects.pop();
                 continue;
             };
-            let page = tree.view.scan(prefix, from, budget, |owner| owner.xid == tree.view.xid())?;
+            let is_spans = *prefix == key::spans_of(*id);
+            let limit = if is_spans { 1 } else { budget };
+            let page = tree.view.scan(prefix, from, limit, |owner| owner.xid == tree.view.xid())?;
             budget -= page.len().max(1);
             let obj = if page.is_empty() { None } else { tree.locate(*id)? };
             let (Some(obj), Some((last, _))) = (obj, page.last()) else {
@@ -166,7 +169,13 @@ impl Diff {
                         old.resize(len, 0);
                         old != now[..len]
                     }
-                    Key::Hole(_, end) => file.next_data(HoleImage::decode(&image)?.0)?.is_some_and(|data| data < end),
+                    Key::Span(_, end) => match SpanImage::decode(&image)? {
+                        SpanImage { start, is_copied: true } => {
+                            budget = 0;
+                            OldCopy::open(tree.files, owner.xid, *id)?.differs_from(&file, start..end)?
+                        }
+                        SpanImage { start, .. } => file.next_data(start)?.is_some_and(|data| data < end),
+                    },
                     _ => false,
                 };
             }

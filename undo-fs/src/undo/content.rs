@@ -8,13 +8,38 @@ use std::ops::Range;
 use undo_txn::{Cause, Undo};
 
 use super::Restorer;
+use crate::external::old_copy::OldCopy;
 use crate::format::attributes::Attributes;
-use crate::format::image::{HoleImage, Image, ObjectImage, State, SystemActionImage};
+use crate::format::image::{BlockImage, Image, ObjectImage, SpanImage, State, SystemActionImage};
 use crate::format::key::decode_key;
 use crate::format::key::{BLOCK, Id, Key, Role};
 use crate::namespace::object::Obj;
 use crate::write::dirty::Dirty;
-use crate::{FileType, Result};
+use crate::{Error, FileType, Result};
+
+/// What a range of a file held.
+#[derive(Clone, Copy)]
+pub(super) enum Old<'a> {
+    Hole,
+    /// These bytes, and then the end of the file.
+    Logged(&'a [u8]),
+    /// What the transaction's [`OldCopy`] has there.
+    Copied,
+}
+
+/// The range and the old contents of a block or a span.
+pub(super) fn old_range(undo: &Undo) -> Result<Option<(Range<u64>, Old<'_>)>> {
+    Ok(match decode_key(&undo.key)? {
+        Key::Block(_, offset) => {
+            Some((offset..offset + BLOCK, BlockImage::decode(&undo.image)?.0.map_or(Old::Hole, Old::Logged)))
+        }
+        Key::Span(_, end) => {
+            let SpanImage { start, is_copied } = Image::decode(&undo.image)?;
+            Some((start..end, if is_copied { Old::Copied } else { Old::Hole }))
+        }
+        _ => None,
+    })
+}
 
 impl Restorer<'_> {
     pub(super) fn restore_object(&self, id: Id, image: ObjectImage, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
@@ -64,15 +89,9 @@ impl Restorer<'_> {
         Ok(Obj { node: self.tree.with_permissions_lifted(&[obj], || Ok(obj.node.open(true)?))?, ..obj.clone() })
     }
 
-    /// Makes `range` hold `old` and then zeros, or a hole if there is no `old`.
-    pub(super) fn restore_range(
-        &self,
-        id: Id,
-        range: Range<u64>,
-        old: Option<&[u8]>,
-        undo: &Undo,
-        dirty: &mut Dirty,
-    ) -> Result<()> {
+    /// Restores a block or a span.
+    pub(super) fn restore_range(&self, id: Id, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
+        let Some((range, old)) = old_range(undo)? else { return Ok(()) };
         let own = self.tree.log.own_image(Key::Object(id))?.filter(|_| undo.cause() == Cause::Abort);
         let own = own.as_deref().map(ObjectImage::decode).transpose()?;
         if let Some(ObjectImage { state: State::Made { .. }, .. }) = own {
@@ -98,8 +117,13 @@ impl Restorer<'_> {
             // The metadata has been handed to a later transaction, so no image would put it right after a crash.
             _ => {
                 // The file is too short if another program has cut it, or had moved it when its size was due back.
-                let cut_off = old.and_then(|old| old.get(present.size.saturating_sub(range.start) as usize..));
-                if cut_off.is_some_and(|bytes| bytes.iter().any(|&byte| byte != 0)) {
+                let kept = present.size.saturating_sub(range.start) as usize;
+                let is_cut_off = match old {
+                    Old::Hole => false,
+                    Old::Logged(old) => old.iter().skip(kept).any(|&byte| byte != 0),
+                    Old::Copied => present.size < range.end,
+                };
+                if is_cut_off {
                     self.salvage(undo, dirty)?;
                 }
                 self.guard_attributes(&file, &present).map(|()| present.size)?
@@ -107,18 +131,23 @@ impl Restorer<'_> {
         };
         self.tree.files.touch_written(dirty, &file);
         let written = match old {
-            None if range.start >= present.size => Ok(()),
-            None => file.node.punch_hole(range.start..range.end.min(present.size.next_multiple_of(BLOCK))),
-            Some(old) => {
+            Old::Hole if range.start >= present.size => Ok(()),
+            Old::Hole => {
+                let end = range.end.min(present.size.next_multiple_of(BLOCK));
+                file.node.punch_hole(range.start..end).map_err(Error::from)
+            }
+            Old::Logged(old) => {
                 let end = (range.start + old.len() as u64).max(present.size).min(range.end).min(size_limit);
                 let mut bytes = old.to_vec();
                 bytes.resize(end.saturating_sub(range.start) as usize, 0);
-                file.node.write_at(&bytes, range.start)
+                file.node.write_at(&bytes, range.start).map_err(Error::from)
             }
+            Old::Copied => OldCopy::open(self.tree.files, undo.xid, id)
+                .and_then(|copy| copy.restore(&file.node, range.start..range.end.min(size_limit))),
         };
         self.tree.put_back(&file, file.node.stat()?, &present, false)?;
         dirty.last_written = Some(file);
-        Ok(written?)
+        written
     }
 
     fn guard_attributes(&self, file: &Obj, present: &Attributes) -> Result<()> {
@@ -138,7 +167,10 @@ impl Restorer<'_> {
     /// A file that another program has edited is left for its turn, since keeping the edit takes space.
     pub(crate) fn reclaim(&self, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         let key = decode_key(&undo.key)?;
-        let (Key::Object(id) | Key::Hole(id, _)) = key else { return Ok(()) };
+        let (Key::Object(id) | Key::Span(id, _)) = key else { return Ok(()) };
+        if matches!(old_range(undo)?, Some((_, Old::Copied))) || self.edits().is_left(id)? {
+            return Ok(());
+        }
         let Some(first) = self.tree.log.logged_image(Key::Object(id))? else { return Ok(()) };
         let ObjectImage { place, state } = Image::decode(&first)?;
         let is_made = state == State::Made { is_dir: false };
@@ -150,11 +182,11 @@ impl Restorer<'_> {
         let Some(obj) = self.tree.locate_along(id, &[place])?.filter(|obj| obj.stat.kind == FileType::File) else {
             return Ok(());
         };
-        if self.edits().is_edited(&obj)? {
+        if self.edits().is_named_after_one_in_use(obj.trail.place())? || self.edits().is_edited(&obj)? {
             return Ok(());
         }
         match key {
-            Key::Hole(_, end) => self.restore_range(id, HoleImage::decode(&undo.image)?.0..end, None, undo, dirty),
+            Key::Span(..) => self.restore_range(id, undo, dirty),
             // A link that the transaction did not make is another program's, and keeps the contents.
             _ if is_made && obj.stat.nlink > 1 + self.own_links(id)? => Ok(()),
             _ if is_made => {

@@ -13,7 +13,7 @@ use undo_txn::{TransactionInfo, Xid};
 
 use crate::format::attributes::Attributes;
 use crate::format::image::{Image, ObjectImage, Seal, State};
-use crate::format::key::{self, Id, Key, Role};
+use crate::format::key::{self, Id, Key, Role, Verdict};
 use crate::namespace::object::Obj;
 use crate::namespace::tree::Tree;
 use crate::write::dirty::Dirty;
@@ -85,12 +85,18 @@ impl Edits<'_> {
     /// Call it before undo moves, links or changes `obj`. If the transaction wrote it in place and another program has
     /// edited it since, this defers the restore until a copy is kept.
     pub(super) fn keep_edit(&self, obj: &Obj, dirty: &mut Dirty) -> Result<()> {
+        let is_in_doubt = match self.verdict(obj.id())? {
+            Verdict::Leave => return Ok(()),
+            // History keeps all that a rollback displaces.
+            Verdict::CopyFirst => !self.tree.files.captures.is_kept(self.tree)?,
+            Verdict::Restore => false,
+        };
         let own = self.own()?;
-        let work = if self.is_prompt(&own) { None } else { self.work_on(obj)? };
+        let work = if self.is_prompt(&own) && !is_in_doubt { None } else { self.work_on(obj)? };
         let Some(work) = work.filter(|&work| work != Work::Made) else { return Ok(()) };
         if self.is_checked(self.tree.view.xid(), obj, work)? {
             return Ok(());
-        } else if self.differs(&own, obj, work, self.ctime(&own, obj))? {
+        } else if is_in_doubt || self.differs(&own, obj, work, self.ctime(&own, obj))? {
             self.rescue_copy(obj, dirty)?;
         }
         self.mark_checked(obj)
@@ -124,10 +130,13 @@ impl Edits<'_> {
 
     /// Whether a file that the transaction made, and undo has stashed, has been written to through an open descriptor.
     pub(super) fn is_edited_in_stash(&self, obj: &Obj) -> Result<bool> {
+        let may_be = obj.stat.kind == FileType::File && obj.stat.size > 0 && !self.is_prompt(&self.own()?);
+        Ok(may_be && self.is_written_since(obj)?)
+    }
+
+    /// Whether a file that undo has not touched has been written since the transaction stopped.
+    pub(super) fn is_written_since(&self, obj: &Obj) -> Result<bool> {
         let own = self.own()?;
-        if obj.stat.kind != FileType::File || obj.stat.size == 0 || self.is_prompt(&own) {
-            return Ok(false);
-        }
         let differs = |Seal { attributes, .. }| (attributes.size, attributes.mtime) != (obj.stat.size, obj.stat.mtime);
         Ok(self.seal(&own, obj.id())?.map_or_else(|| self.has_new_mtime(obj, own.last_active), differs))
     }

@@ -9,11 +9,12 @@
 //! | a write, or a change of attributes | [`content`] |
 //!
 //! Undo never destroys what another program has done. [`edits`] notices its edits, [`copy`] and [`rescue`] keep them,
-//! and [`purge`] deletes only what is the transaction's own.
+//! [`in_use`] leaves alone a file that it is still working on, and [`purge`] deletes only what is the transaction's own.
 
 mod content;
 mod copy;
 mod edits;
+mod in_use;
 mod purge;
 mod rescue;
 mod reserve;
@@ -22,13 +23,14 @@ mod slot;
 use undo_txn::{Cause, Undo};
 
 use crate::Result;
-use crate::format::image::{BlockImage, HoleImage, Image};
+use crate::format::image::Image;
+use crate::format::key::Key;
 use crate::format::key::decode_key;
-use crate::format::key::{BLOCK, Key};
 use crate::namespace::tree::Tree;
 use crate::write::dirty::Dirty;
 pub(crate) use copy::{Copies, SharedRescue};
 pub(crate) use edits::{CLOCK_LAG, Edits, GRACE, MAX_HASHED};
+pub(crate) use in_use::note_writers;
 pub(crate) use purge::{delete_tree, is_undeletable, purge, purge_around};
 pub use rescue::rescued_from;
 pub(crate) use reserve::{BALLAST, SpaceReserve};
@@ -47,15 +49,15 @@ impl Restorer<'_> {
     pub(crate) fn restore(&self, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         let key = decode_key(&undo.key)?;
         if undo.cause() == Cause::Abort {
+            if self.leave_if_in_use(key, undo, dirty).map_err(|error| error.at(self.path_for(key, undo)))? {
+                return Ok(());
+            }
             self.tree.files.captures.before_restoring(self.tree, key, dirty)?;
         }
         let restored = match key {
             Key::Slot(place) => self.restore_slot(place, Image::decode(&undo.image)?, undo, dirty),
             Key::Object(id) => self.restore_object(id, Image::decode(&undo.image)?, undo, dirty),
-            Key::Block(id, offset) => {
-                self.restore_range(id, offset..offset + BLOCK, BlockImage::decode(&undo.image)?.0, undo, dirty)
-            }
-            Key::Hole(id, end) => self.restore_range(id, HoleImage::decode(&undo.image)?.0..end, None, undo, dirty),
+            Key::Block(id, _) | Key::Span(id, _) => self.restore_range(id, undo, dirty),
             _ => return Ok(()),
         };
         self.tree.files.direct_readers.note_undone(undo.xid, key);

@@ -6,9 +6,11 @@ use rustix::io::Errno;
 use undo_txn::{Undo, Xid};
 
 use super::Restorer;
+use super::content::{Old, old_range};
 use crate::error::unless;
+use crate::external::old_copy::OldCopy;
 use crate::files::Files;
-use crate::format::image::{BlockImage, Image, ObjectImage, SlotImage};
+use crate::format::image::{Image, ObjectImage, SlotImage};
 use crate::format::key::decode_key;
 use crate::format::key::{Id, Key, Place};
 use crate::namespace::object::{Obj, bytes_of, path_of};
@@ -161,41 +163,56 @@ impl Restorer<'_> {
 
     /// Keeps an image that cannot be restored.
     pub(crate) fn salvage(&self, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
+        const WHY: &str = "an image that cannot be restored";
         self.tree.files.observers.note_unrestored(undo.xid);
         let key = decode_key(&undo.key)?;
-        let (path, described) = (self.path_for(key, undo), || crate::describe(&undo.key, &undo.image).into_bytes());
-        // One file takes all the blocks of an object, and a repeat finds it again. So its name must be no other's.
-        let (suffix, offset, bytes) = match key {
+        let path = self.path_for(key, undo);
+        let suffix = match key {
             Key::Slot(place) => {
                 if let Some(id) = SlotImage::decode(&undo.image)?.occupant
                     && let Some((bin, obj)) = self.tree.files.stash.fetch(undo.xid, id, Bin::find)?
                 {
                     return self.move_out(&bin, &obj, &path, "a file that cannot be put back", dirty);
                 }
-                (format!("{}-{:08x}.unrestored", place.dir, crc32fast::hash(place.name)), 0, described())
+                format!("{}-{:08x}.unrestored", place.dir, crc32fast::hash(place.name))
             }
-            Key::Block(id, offset) => {
-                (format!("{id}.old-blocks"), offset, BlockImage::decode(&undo.image)?.0.unwrap_or_default().into())
+            Key::Block(id, _) | Key::Span(id, _) => {
+                return self
+                    .salvage_range(id, undo, || self.salvage_file(&path, &format!("{id}.old-blocks"), WHY, dirty));
             }
-            Key::Object(id) => (format!("{id}.old-metadata"), 0, described()),
+            Key::Object(id) => format!("{id}.old-metadata"),
             _ => return Ok(()),
         };
-        if bytes.is_empty() {
-            return Ok(());
+        let file = self.salvage_file(&path, &suffix, WHY, dirty)?;
+        Ok(file.node.write_at(crate::describe(&undo.key, &undo.image).as_bytes(), 0)?)
+    }
+
+    /// Writes the old bytes of a block or a span, if it had any, at their offsets in the file that `to` opens.
+    pub(super) fn salvage_range(&self, id: Id, undo: &Undo, to: impl FnOnce() -> Result<Obj>) -> Result<()> {
+        match old_range(undo)? {
+            Some((range, Old::Logged(bytes))) => Ok(to()?.node.write_at(bytes, range.start)?),
+            Some((range, Old::Copied)) => OldCopy::find(self.tree.files, undo.xid, id)?
+                .map_or(Ok(()), |copy| copy.salvage(&to()?.node, range).map(drop)),
+            Some((_, Old::Hole)) | None => Ok(()),
         }
-        let (dir, name) =
-            (self.tree.files.rescue_dir(undo.xid, dirty)?, [&flatten(&path)[..], b".~", suffix.as_bytes()].concat());
+    }
+
+    /// A rescued file, open for writing. One takes all the blocks of an object, and a repeat finds it again, so the
+    /// `suffix` must be no other's.
+    pub(super) fn salvage_file(&self, path: &Path, suffix: &str, why: &str, dirty: &mut Dirty) -> Result<Obj> {
+        let dir = self.tree.files.rescue_dir(self.tree.view.xid(), dirty)?;
+        let name = [&flatten(path)[..], b".~", suffix.as_bytes()].concat();
         let file = match dir.lookup(&name)? {
             Some(file) => Obj { node: file.node.open(true)?, ..file },
             None => {
                 let node = dir.node.make_file(0o600)?;
                 dir.node.link(&name, &*node)?;
-                report(&dir, &name, "an image that cannot be restored");
+                report(&dir, &name, why);
                 dir.entry(&name, node.clone(), node.stat()?)
             }
         };
         self.tree.files.touch_written(dirty, &file);
-        Ok(file.node.write_at(&bytes, offset)?)
+        Ok(file)
     }
 
     /// The best path that can be given for a key in a message.
@@ -204,7 +221,7 @@ impl Restorer<'_> {
         match key {
             Key::Slot(place) => of_place(place),
             Key::Object(_) => ObjectImage::decode(&undo.image).and_then(|image| of_place(image.place)),
-            Key::Block(id, _) | Key::Hole(id, _) => self.tree.log.logged_path(id),
+            Key::Block(id, _) | Key::Span(id, _) => self.tree.log.logged_path(id),
             _ => Ok(PathBuf::new()),
         }
         .unwrap_or_default()

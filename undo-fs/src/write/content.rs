@@ -10,7 +10,7 @@ use crate::Result;
 use crate::disk::Handle;
 use crate::external::Extent;
 use crate::format::image::{BlockImage, Image};
-use crate::format::key::{self, BLOCK, Key, Role};
+use crate::format::key::{self, BLOCK, Key};
 use crate::namespace::object::Obj;
 
 /// How much of a file one batch takes on.
@@ -45,7 +45,7 @@ impl Planner<'_> {
             return Ok(None);
         }
         if !self.save_metadata(obj, &[Extent::Content])? {
-            self.save_blocks(obj, &self.reader(obj)?, range, self.is_exposed(obj)?)?;
+            self.save_blocks(obj, &self.reader(obj)?, range)?;
         }
         (cursor.has_more, cursor.done) = (part.len() < rest.len(), cursor.done + part.len() as u64);
         Ok(Some(Step::Write(file, part, start)))
@@ -81,19 +81,14 @@ impl Planner<'_> {
 
     /// Logs a batch's worth of the blocks in `range` that hold data. Returns whether that was all of them.
     fn save_data(&self, obj: &Obj, range: Range<u64>, cursor: &mut Cursor) -> Result<bool> {
-        let (reader, is_exposed, mut next) = (self.reader(obj)?, self.is_exposed(obj)?, cursor.done.max(range.start));
+        let (reader, mut next) = (self.reader(obj)?, cursor.done.max(range.start));
         for _ in 0..CHUNK / BLOCK {
             let Some(data) = reader.next_data(next)?.filter(|&data| data < range.end) else { return Ok(true) };
-            self.save_blocks(obj, &reader, data..data + 1, is_exposed)?;
+            self.save_blocks(obj, &reader, data..data + 1)?;
             next = (data / BLOCK + 1) * BLOCK;
         }
         (cursor.has_more, cursor.done) = (true, next);
         Ok(false)
-    }
-
-    /// Whether all that the file held is logged, so that what it holds now may be another process's writes.
-    pub(crate) fn is_exposed(&self, obj: &Obj) -> Result<bool> {
-        Ok(self.undone.is_some() && self.tree.log.has_role(obj.id(), self.plan.xid(), Role::Exposed)?)
     }
 
     pub(crate) fn reader(&self, obj: &Obj) -> Result<Handle> {
@@ -103,6 +98,8 @@ impl Planner<'_> {
     /// Has what an aborted transaction changed in `range` restored, without a look at each block.
     pub(crate) fn access_contents(&self, obj: &Obj, range: Range<u64>) -> Result<()> {
         const AT_ONCE: usize = 1024;
+        // They are restored in one hold of the latch, and each can have some MiB.
+        const SPANS_AT_ONCE: usize = 16;
         let Some(first) = blocks(range.clone()).next() else { return Ok(()) };
         if self.aborted_writers(obj)?.is_empty() {
             return Ok(());
@@ -111,22 +108,25 @@ impl Planner<'_> {
         let (from, end) = (Key::Block(obj.id(), first).encode(), Key::Block(obj.id(), range.end).encode());
         let blocks = self.plan.scan(&key::blocks_of(obj.id()), &from, AT_ONCE, is_aborted)?;
         let blocks = blocks.into_iter().map(|(key, _)| key).filter(|key| key[..] < end[..]);
-        let holes =
-            self.tree.log.holes(obj.id(), first..range.end, AT_ONCE, is_aborted)?.into_iter().map(|(_, key)| key);
-        all(blocks.chain(holes).map(|key| self.plan.access(&key)))
+        let spans = self.tree.log.spans(obj.id(), first..range.end, SPANS_AT_ONCE, is_aborted)?;
+        all(blocks.chain(spans.into_iter().map(|span| span.key)).map(|key| self.plan.access(&key)))
     }
 
-    pub(crate) fn save_blocks(&self, obj: &Obj, reader: &Handle, range: Range<u64>, is_exposed: bool) -> Result<()> {
-        let mut buffer = [0; BLOCK as usize];
+    pub(crate) fn save_blocks(&self, obj: &Obj, reader: &Handle, range: Range<u64>) -> Result<()> {
+        let (mut buffer, is_own) = ([0; BLOCK as usize], |owner: &Owner| owner.xid == self.plan.xid());
+        // Only a transaction with another process has spans. What a block in one holds now may be that process's.
+        let limit = if self.undone.is_some() { usize::MAX } else { 0 };
+        let spans = self.tree.log.spans(obj.id(), range.clone(), limit, is_own)?;
         blocks(range).try_for_each(|block| {
             let image = || {
                 let len = if block < obj.stat.size { reader.read_at(&mut buffer, block)? } else { 0 };
                 let is_zero = buffer[..len].iter().all(|&byte| byte == 0);
-                let is_hole = len == 0 || is_zero && reader.next_data(block)?.is_none_or(|data| data >= block + BLOCK);
+                let is_hole = len == 0 || is_zero && reader.is_hole(block..block + BLOCK)?;
                 Ok(BlockImage((!is_hole).then_some(&buffer[..len])).encode())
             };
             let key = Key::Block(obj.id(), block).encode();
-            if is_exposed { self.plan.save_for_savepoint(&key, image) } else { self.plan.save(&key, image) }
+            let is_saved = spans.iter().any(|span| span.range.contains(&block));
+            if is_saved { self.plan.save_for_savepoint(&key, image) } else { self.plan.save(&key, image) }
         })
     }
 }

@@ -20,6 +20,7 @@ use std::io::Read;
 use undo_txn::{Plan, ResourceManager, Transaction};
 
 use crate::external::direct_readers::Undone;
+use crate::external::old_copy::{Copier, Pace};
 use crate::external::unflushed::Unflushed;
 use crate::files::Files;
 use crate::namespace::tree::Tree;
@@ -32,6 +33,8 @@ use step::{Failed, Step};
 
 const MAX_OPS: usize = 512;
 const MAX_LOGGED: u64 = 256 << 10;
+/// At [`Pace::Yield`], the caller gets its turn back after so many batches.
+const BATCHES_PER_TURN: usize = 8;
 
 /// An operation of the API, or a request for another process.
 pub(crate) trait Plannable {
@@ -69,6 +72,7 @@ pub(crate) struct Driver<'a> {
     pub(crate) parents: &'a mut Parents,
     /// What another program may change until the transaction ends, so that only its last sync covers it.
     pub(crate) exposed: &'a mut Dirty,
+    pub(crate) copier: &'a mut Copier,
     /// For a transaction that reads the directory directly.
     pub(crate) undone: Option<&'a Undone>,
     /// How many syncs had failed when the transaction began. A later failure may have been a lost write of its own.
@@ -84,27 +88,34 @@ struct Batch<'a> {
 }
 
 impl Driver<'_> {
-    pub(crate) fn run<P: Plannable>(mut self, ops: &[P]) -> Result<()> {
+    /// Returns how far it has got, unless it has finished. At [`Pace::Wait`] it always does.
+    pub(crate) fn run<P: Plannable>(mut self, ops: &[P], pace: Pace) -> Result<Option<Cursor>> {
         self.txn.check()?;
-        let mut cursor = Cursor::default();
+        let (mut cursor, mut batches) = (Cursor::default(), 0);
         while cursor.index < ops.len() {
-            cursor = self.run_batch(ops, cursor).map_err(|Fault(index, cause)| {
+            let (next, is_copying) = self.run_batch(ops, cursor, pace).map_err(|Fault(index, cause)| {
                 let error = ops[index].blame(index, cause);
                 if !P::IS_EXTERNAL || error.kind() == crate::ErrorKind::Conflict {
                     self.txn.fail(&error);
                 }
                 error
             })?;
+            (cursor, batches) = (next, batches + 1);
+            if pace == Pace::Yield && cursor.index < ops.len() && (is_copying || batches == BATCHES_PER_TURN) {
+                return Ok(Some(cursor));
+            }
         }
-        Ok(())
+        Ok(None)
     }
 
-    fn run_batch<P: Plannable>(&mut self, ops: &[P], from: Cursor) -> Result<Cursor, Fault> {
+    /// Returns where the next batch starts, and whether that waits for a copy which is under way.
+    fn run_batch<P: Plannable>(&mut self, ops: &[P], from: Cursor, pace: Pace) -> Result<(Cursor, bool), Fault> {
         let first = |error| Fault(from.index, error);
         let mut parents = Some(std::mem::take(self.parents)).filter(|_| P::IS_EXTERNAL);
         let planned = self.txn.try_plan(|plan| {
             let mut planner = Planner::new(plan);
             (planner.parents, planner.undone) = (parents.take().unwrap_or_default().into(), self.undone);
+            planner.copier = Some(self.copier);
             plan_batch(&planner, ops, from)
         });
         let planned = planned.and_then(|planned| Ok(planned.map_err(undo_txn::Error::LockTimeout)?));
@@ -116,7 +127,7 @@ impl Driver<'_> {
         if let Some(refusal) = refusal {
             return Err(refusal);
         } else if steps.is_empty() {
-            return Ok(next);
+            return Ok((next, false));
         }
         self.txn.resource().reserve.complete();
         for (index, step) in &mut steps {
@@ -125,6 +136,10 @@ impl Driver<'_> {
         // What is adopted has been made already, just after this check of its announcement.
         if !matches!(steps[0].1, Step::Adopt(..)) {
             self.txn.resource().home.must_exist().inspect_err(|error| self.txn.fail(error)).map_err(first)?;
+        }
+        if let [(_, Step::Copy(file, range))] = &steps[..] {
+            let is_done = self.copier.copy(self.txn, file, range.clone(), pace).map_err(first)?;
+            return Ok((next, !is_done));
         }
         let announcements: Vec<_> = steps.iter().filter_map(|(_, step)| step.announcement()).collect();
         let (mut index, mut made, mut written, mut refusal) = (from.index, Vec::new(), None, None);
@@ -170,7 +185,7 @@ impl Driver<'_> {
             .and(refusal.map_or(Ok(()), Err))
             .and(logged)
             .and(synced)
-            .map(|()| next)
+            .map(|()| (next, false))
             .map_err(|error| Fault(index, error))
     }
 }

@@ -12,6 +12,7 @@ use undo_txn::{Owner, Plan};
 use super::parents::Parents;
 use super::step::{Change, Step};
 use crate::external::direct_readers::Undone;
+use crate::external::old_copy::Copier;
 use crate::files::Files;
 use crate::format::image::{Image, ObjectImage, SlotImage, State};
 use crate::format::key::{self, Id, Key, Place, Role};
@@ -42,6 +43,8 @@ pub(crate) struct Planner<'a> {
     pub(crate) parents: RefCell<Parents>,
     /// For a transaction that reads the directory directly.
     pub(crate) undone: Option<&'a Undone>,
+    /// What has been copied for another process's writes.
+    pub(crate) copier: Option<&'a Copier>,
     /// Whether a path that starts with `/` leads into the archive.
     pub(crate) reaches_archive: Cell<bool>,
     /// Whether modes can stop a lookup.
@@ -87,6 +90,7 @@ impl<'a> Planner<'a> {
             pending: RefCell::default(),
             parents: RefCell::default(),
             undone: None,
+            copier: None,
             reaches_archive: Cell::new(false),
             permissions: Cell::new(Permissions::Checked),
         }

@@ -62,6 +62,8 @@ pub(crate) enum Step<'a> {
     Write(Obj, &'a [u8], u64),
     SetLen(Obj, u64),
     PunchHole(Obj, std::ops::Range<u64>),
+    /// It changes nothing: this range of the file, which is open for reading, must be copied before planning can go on.
+    Copy(Obj, std::ops::Range<u64>),
     /// The caller makes the change itself.
     Allow {
         obj: Obj,
@@ -234,6 +236,7 @@ impl Step<'_> {
                 files.touch_written(dirty, &file);
                 file.node.set_len(length)?;
             }
+            Step::Copy(..) => {}
             Step::Allow { obj, name: Some(name), .. } => files.touch_slot(dirty, &obj, &name),
             Step::Allow { obj, .. } => files.touch(dirty, [&obj]),
             Step::Adopt(dir, name) => {

@@ -36,14 +36,15 @@ fn a_hole_is_one_record_and_comes_back() {
     let (blocks, mut txn) = (file.metadata().unwrap().blocks(), fixture.store.begin());
     txn.request(&Request::Expose(Subject::Path("image".into()), Extent::Content)).unwrap();
     [9000, 1 << 30, 1 << 35, 1 << 40].into_iter().try_for_each(|offset| file.write_all_at(b"theirs", offset)).unwrap();
-    assert!(txn.rollback().unwrap().records < 10);
+    drop(file);
+    assert!(txn.rollback().unwrap().records < 12);
     let read = |offset| fixture.store.reader().read_at("image", offset, 6).unwrap().0;
     assert_eq!([read(9000), read(1 << 30), read(1 << 40)], [&[0; 6][..], b"middle", b""]);
     // A later writer restores the hole that it writes in, so the rest of the revert cannot undo its work.
     fixture.commit(|txn| txn.write_at("image", "later!", 1 << 35));
     fixture.store.drain().unwrap();
     assert_eq!([read(9000), read(1 << 30), read(1 << 35)], [&[0; 6][..], b"middle", b"later!"]);
-    assert!(file.metadata().unwrap().blocks() <= blocks + 16);
+    assert!(fixture.path("image").metadata().unwrap().blocks() <= blocks + 16);
 }
 
 #[test]

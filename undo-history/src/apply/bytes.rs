@@ -32,10 +32,11 @@ pub(crate) fn read_patch(disk: &Inspector, patch: &Patch, range: Range<u64>) -> 
 /// Refuses a node whose old bytes are not those that were kept.
 pub(crate) fn verify(draft: &Draft, disk: &Inspector, node: NodeId) -> Result<()> {
     for patch in &draft.objects[draft.nodes[node].object].patches {
+        let Some(digest) = patch.bytes.digest else { continue };
         let mut hasher = XxHash3_128::new();
         parts(&patch.bytes.data)
             .try_for_each(|part| read_patch(disk, patch, part).map(|bytes| hasher.write(&bytes)))?;
-        if hasher.finish_128() != patch.bytes.digest {
+        if hasher.finish_128() != digest {
             return Err(Error::damaged(
                 patch.entry,
                 format_args!("what it keeps of {:?} has been altered", draft.path(node)),

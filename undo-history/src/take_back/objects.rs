@@ -114,7 +114,7 @@ impl Step<'_, '_, '_> {
         if let Some(bytes) = object.old_bytes.clone() {
             if bytes.is_whole {
                 (present.patches, present.is_lost) = (Vec::new(), false);
-            } else if !have_same_content(&present.facts, &object.after) {
+            } else if bytes.is_mixed || !have_same_content(&present.facts, &object.after) {
                 // Old ranges in a file that has changed since would make one that never was.
                 present.is_lost = true;
                 return self.conflict(index, Problem::NotRestorable);

@@ -130,6 +130,8 @@ struct State {
     fault: Option<Fault>,
     /// Objects that refuse every change.
     frozen: Vec<NodeId>,
+    /// The file that another program has open for writing.
+    held_open: Option<NodeId>,
     capture_chance: f32,
     captured: Vec<Image>,
     is_off: bool,
@@ -217,6 +219,7 @@ impl Machine {
             counts,
             fault,
             frozen,
+            held_open: None,
             capture_chance,
             captured,
             is_off,
@@ -274,6 +277,12 @@ impl Machine {
     pub fn freeze(&self, paths: &[&str]) {
         let mut state = self.lock();
         state.frozen = paths.iter().filter_map(|path| state.image.tree.resolve(path)).collect();
+    }
+
+    /// Has another program keep the file at `path` open for writing, until the machine stops.
+    pub(crate) fn hold_open(&self, path: &str) {
+        let mut state = self.lock();
+        state.held_open = state.image.tree.resolve(path);
     }
 
     /// From now on a sync of the whole filesystem reports no error, as on overlayfs.

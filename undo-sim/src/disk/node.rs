@@ -270,6 +270,10 @@ impl Node for Descriptor {
         outcome
     }
 
+    fn has_writer(&self) -> io::Result<Option<bool>> {
+        Ok(Some(self.reading()?.held_open == Some(self.id)))
+    }
+
     fn set_len(&self, len: u64) -> io::Result<()> {
         self.resize(Update::SetLen(len))
     }

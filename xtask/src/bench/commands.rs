@@ -42,6 +42,12 @@ pub(super) fn measure(bench: &Bench, scratch: &Path) -> Result<Table> {
             "for i in 0 1 2 3 4 5 6 7 8 9; do grep -rc y source; done | wc -l",
             "at most 1.1",
         ),
+        (
+            "a million writes to a pipe",
+            &work,
+            "dd if=/dev/zero bs=512 count=1000000 status=none | wc -c",
+            "at most 1.15",
+        ),
         ("true, in 100 files (no sync)", &small, "true", "at most 10"),
         ("true, in 500,000 files (no sync)", &large, "true", "at most 10"),
     ];

@@ -3,6 +3,7 @@
 mod commands;
 mod databases;
 mod history;
+mod large_files;
 mod mount;
 mod plot;
 mod recovery;
@@ -32,6 +33,9 @@ pub(crate) struct Args {
     /// Trials of each; a figure is their median
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     trials: u32,
+    /// The size of the database for `large-files`
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u64).range(1..))]
+    megabytes: u64,
     /// A directory on the filesystem to measure [default: target]
     #[arg(long)]
     dir: Option<PathBuf>,
@@ -58,6 +62,8 @@ enum Part {
     History,
     /// Rollback, recovery, reads and commits with the mount (needs FUSE)
     Mount,
+    /// Small changes and a rewrite of a large SQLite database under `undo-bin run`
+    LargeFiles,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
@@ -100,6 +106,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     if wants(Part::Mount) {
         report(mount::measure(&bench, scratch.path(), sizes[sizes.len() - 1])?)?;
+    }
+    if wants(Part::LargeFiles) {
+        report(large_files::measure(&bench, scratch.path(), args.megabytes)?)?;
     }
     println!("The tables and plots are in {}", out.display());
     ensure!(is_valid, "some trials left wrong files, and are marked invalid");

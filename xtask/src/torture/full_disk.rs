@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use undo_rpc::Op;
 
-use super::image::Image;
 use super::writer::{compare, on_disk, through};
 use crate::daemon::Daemon;
+use crate::image::Image;
 
 /// Writes until not one more block fits.
 fn fill(path: &Path) -> Result<()> {

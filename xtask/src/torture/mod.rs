@@ -2,7 +2,7 @@
 
 mod full_disk;
 mod historian;
-mod image;
+mod large_file;
 mod moved_file;
 mod runner;
 mod writer;
@@ -17,9 +17,9 @@ use fastrand::Rng;
 use undo_rpc::Client;
 
 use crate::daemon::Daemon;
+use crate::image::Image;
 use crate::shell::{self, Run, cmd};
 use historian::Historian;
-use image::Image;
 use runner::Runner;
 use writer::Writer;
 

@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use undo_rpc::Op;
 
-use super::image::Image;
 use crate::daemon::Daemon;
+use crate::image::Image;
 
 pub(super) fn check(program: &Path, image: &Image) -> Result<()> {
     let root = image.mount_point().join("moved-file");

@@ -5,12 +5,13 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use undo_rpc::Client;
 
+use super::large_file;
 use super::writer::{Entry, Tree, compare, on_disk, through};
 use crate::shell::{Run, cmd};
 
 const DIR: &str = "by-command";
 /// Its arguments are the old version, the new one, and its exit status.
-const UPGRADE: &str = r#"set -e; umask 022; cd by-command
+const UPGRADE: &str = r#"umask 022; cd by-command
     echo $2 > in-place; sed -i "s/$1/$2/" replaced; mkdir v$2; echo $2 > v$2/file; rm -r v$1; exit $3"#;
 
 pub(super) struct Runner {
@@ -30,6 +31,7 @@ impl Runner {
     pub(super) fn new(root: &Path) -> Result<Runner> {
         let set_up = "umask 022; mkdir -p by-command/v0; cd by-command; echo 0 | tee in-place replaced > v0/file";
         cmd!("sh", "-c", set_up).current_dir(root).run()?;
+        large_file::make(root)?;
         Ok(Runner { version: 0, attempts: 0, is_in_doubt: false })
     }
 
@@ -38,7 +40,8 @@ impl Runner {
         self.is_in_doubt = !self.attempts.is_multiple_of(3);
         let status = if self.is_in_doubt { 0 } else { 7 };
         let args = [self.version, self.version + 1, status].map(|number| number.to_string());
-        let output = cmd!(program, "run", "--root", root, "--", "sh", "-c", UPGRADE, "sh")
+        let script = format!("{}\n{UPGRADE}", large_file::UPGRADE);
+        let output = cmd!(program, "run", "--root", root, "--", "sh", "-ec", script, "sh")
             .args(args)
             .current_dir(root)
             .output()?;
@@ -50,10 +53,12 @@ impl Runner {
     pub(super) fn check(&mut self, client: &mut Client) -> Result<()> {
         let found = through(client, DIR.as_ref(), "")?;
         self.version += u64::from(std::mem::take(&mut self.is_in_doubt) && found == tree(self.version + 1));
-        compare(&tree(self.version), &found)
+        compare(&tree(self.version), &found)?;
+        large_file::check(client, self.version)
     }
 
     pub(super) fn check_directory(&self, root: &Path) -> Result<()> {
-        compare(&tree(self.version), &on_disk(root, DIR.as_ref(), "")?)
+        compare(&tree(self.version), &on_disk(root, DIR.as_ref(), "")?)?;
+        large_file::check_directory(root, self.version)
     }
 }

@@ -1,19 +1,22 @@
 //! Saying what is going on while a command runs.
 //!
 //! The threads of `undo-exec` may both be waiting for the store. So a third one names the transaction that they wait
-//! for. If no daemon has the store, it also serves reads to other commands, such as `status`.
+//! for, and shows how far a long save has got. If no daemon has the store, it also serves reads to other commands, such as `status`.
 
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use indicatif::ProgressBar;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use undo_exec::Notice;
 use undo_fs::Xid;
 use undo_rpc::Server;
 use undo_rpc::reply::Transaction;
 
-use crate::output::{note, origin_of};
+use crate::output::{byte_progress_bar, note, origin_of, shown};
 use crate::root::Root;
 
 /// How long a command runs before reads are served. A shorter one is spared the cost, and others just wait for it.
@@ -27,7 +30,19 @@ struct State {
     has_started: bool,
     /// When the request to the store that is under way began.
     waiting_since: Option<Instant>,
+    saving: Option<Saving>,
     is_over: bool,
+}
+
+/// A save that a call is waiting for.
+#[derive(Clone)]
+struct Saving {
+    path: PathBuf,
+    done: u64,
+    total: u64,
+    began: Instant,
+    /// Nothing more is heard of one whose caller has died.
+    heard: Instant,
 }
 
 /// The handle by which the run keeps its companion informed.
@@ -71,6 +86,12 @@ impl Companion {
     pub(super) fn tell(&self, notice: &Notice) {
         let remedy = match notice {
             Notice::Started => return self.state().has_started = true,
+            &Notice::Saving { ref path, done, total, .. } => {
+                let (mut state, heard) = (self.state(), Instant::now());
+                let began = state.saving.as_ref().map_or(heard, |saving| saving.began);
+                state.saving = (done < total).then(|| Saving { path: path.clone(), done, total, began, heard });
+                return;
+            }
             Notice::Leftovers(_) => {
                 "end them to go on, or press Ctrl-C to roll back; `--leftovers kill` and `--leftovers release` do not wait"
             }
@@ -91,6 +112,16 @@ impl Companion {
         !state.is_over
     }
 
+    fn show_progress(&self, bar: &mut Option<ProgressBar>) {
+        self.state().saving.take_if(|saving| saving.heard.elapsed() > PATIENCE);
+        let saving = self.state().saving.clone().filter(|saving| saving.began.elapsed() > TICK);
+        let Some(Saving { path, done, total, .. }) = saving else { return *bar = None };
+        let bar = bar.get_or_insert_with(byte_progress_bar);
+        bar.set_message(format!("saving {}", shown(path.as_os_str().as_bytes())));
+        bar.set_length(total);
+        bar.set_position(done);
+    }
+
     fn watch(&self, root: &Root, xid: Xid) {
         // While the command is being started, the keeper could inherit what a server has open.
         while self.pause(BRIEF) && !self.state().has_started {}
@@ -98,8 +129,9 @@ impl Companion {
             Server::start_read_only(store).inspect_err(|error| tracing::debug!(%error, "readers must wait for the run"))
         };
         let _server = root.store.as_ref().filter(|_| !self.state().is_over).map(serve);
-        let mut named = None;
+        let (mut named, mut bar) = (None, None);
         while self.pause(TICK) {
+            self.show_progress(&mut bar);
             let waiting_since = self.state().waiting_since;
             // Whatever keeps the store from answering fails the request too, which reports it.
             if waiting_since.is_some_and(|since| since.elapsed() >= PATIENCE)

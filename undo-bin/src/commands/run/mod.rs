@@ -8,12 +8,13 @@ mod companion;
 mod summary;
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use undo_fs::Xid;
-use undo_fs::external::{External, Failure, Request};
+use undo_fs::external::{External, Failure, Request, Subject};
 use undo_rpc::{ErrorKind, Supervised};
 
 use crate::args::{Global, Leftovers, OnFailure, Outside, Run};
@@ -30,6 +31,16 @@ use summary::{Aftermath, Ending, Fate, Summary};
 /// work.
 struct Open(Supervised, Companion);
 
+impl Open {
+    fn ask<T>(&mut self, request: impl FnOnce(&mut Supervised) -> T) -> T {
+        // The time that the store takes is not the command's to tidy up in.
+        signals::enter(Phase::Working);
+        let outcome = self.1.while_waiting(|| request(&mut self.0));
+        signals::enter(Phase::Command);
+        outcome
+    }
+}
+
 impl External for Open {
     fn root(&self) -> &Path {
         self.0.root()
@@ -40,11 +51,11 @@ impl External for Open {
     }
 
     fn request(&mut self, request: &Request) -> Result<(), Failure> {
-        // The time that the store takes is not the command's to tidy up in.
-        signals::enter(Phase::Working);
-        let outcome = self.1.while_waiting(|| self.0.request(request));
-        signals::enter(Phase::Command);
-        outcome
+        self.ask(|txn| txn.request(request))
+    }
+
+    fn save_ahead(&mut self, file: &Subject, range: Range<u64>) -> Result<u64, Failure> {
+        self.ask(|txn| txn.save_ahead(file, range))
     }
 
     fn heartbeat(&mut self) -> io::Result<()> {

@@ -16,10 +16,10 @@ use crate::shell::{Process, Run, cmd, retry};
 const SHUTDOWN: libc::Ioctl = 0x8004_587D_u32 as libc::Ioctl;
 const WITHOUT_FLUSH: u32 = 2;
 
-pub(super) struct Image(tempfile::TempDir);
+pub(crate) struct Image(tempfile::TempDir);
 
 impl Image {
-    pub(super) fn new(filesystem: &str, size: u64) -> Result<Image> {
+    pub(crate) fn new(filesystem: &str, size: u64) -> Result<Image> {
         let dir = tempfile::tempdir()?;
         File::create(dir.path().join("image"))?.set_len(size)?;
         cmd!(format!("mkfs.{filesystem}"), "-q", dir.path().join("image")).text()?;
@@ -28,7 +28,7 @@ impl Image {
         image.mount().map(|()| image)
     }
 
-    pub(super) fn mount_point(&self) -> PathBuf {
+    pub(crate) fn mount_point(&self) -> PathBuf {
         self.0.path().join("mount")
     }
 
@@ -45,7 +45,7 @@ impl Image {
     }
 
     /// Keeps a copy of the image, and says so in `error`.
-    pub(super) fn keep_for(&self, error: anyhow::Error) -> anyhow::Error {
+    pub(crate) fn keep_for(&self, error: anyhow::Error) -> anyhow::Error {
         let copy = self.0.path().with_extension("img");
         match self.unmount().and_then(|()| cmd!("cp", "--sparse=always", self.0.path().join("image"), &copy).run()) {
             Ok(()) => error.context(format!("the image is kept as {copy:?}")),
@@ -53,12 +53,12 @@ impl Image {
         }
     }
 
-    pub(super) fn remount(&self) -> Result<()> {
+    pub(crate) fn remount(&self) -> Result<()> {
         self.unmount().and_then(|()| self.mount())
     }
 
     /// Drops all that is not flushed. `daemon` is stopped first, so that it acknowledges nothing afterwards.
-    pub(super) fn cut_power(&self, daemon: &Process, neighbour_syncs: bool) -> Result<()> {
+    pub(crate) fn cut_power(&self, daemon: &Process, neighbour_syncs: bool) -> Result<()> {
         let until = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
         daemon.signal(Signal::STOP)?;
         for attempt in 1u32.. {
@@ -82,7 +82,7 @@ impl Image {
     }
 
     /// Whether the kernel can shut this filesystem down. For btrfs, none before Linux 6.19 can.
-    pub(super) fn can_lose_power(&self) -> Result<bool> {
+    pub(crate) fn can_lose_power(&self) -> Result<bool> {
         let is_supported = self.shut_down()?;
         self.remount().map(|()| is_supported)
     }

@@ -1,0 +1,56 @@
+//! Two questions about a file that neither `rustix` nor `nix` can ask. It is all of the crate's `unsafe`.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::errno::Errno;
+use nix::libc::{self, c_int};
+
+/// The same on every architecture that Rust supports Linux on, and missing from `libc` for most.
+const F_SETSIG: c_int = 10;
+const FS_IOC_FIEMAP: u32 = 0xc020_660b;
+
+fn fcntl(file: BorrowedFd, command: c_int, argument: c_int) -> Result<(), Errno> {
+    // SAFETY: the descriptor is open, and the commands used here take a plain number.
+    Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) }).map(drop)
+}
+
+/// Whether any process can write to `file`, which must be open only for reading. `None` if the kernel does not say: the
+/// file is another user's, or leases are switched off.
+///
+/// The kernel grants a read lease only on a file that no descriptor and no shared mapping can write. The lease is given
+/// back at once. A program that opens the file in that moment waits for it, and the kernel signals this process.
+pub fn has_writer(file: BorrowedFd) -> io::Result<Option<bool>> {
+    // The default, SIGIO, would end the process. This one is ignored unless a program asks for it.
+    fcntl(file, F_SETSIG, libc::SIGURG)?;
+    match fcntl(file, libc::F_SETLEASE, libc::F_RDLCK) {
+        Ok(()) => Ok(fcntl(file, libc::F_SETLEASE, libc::F_UNLCK).map(|()| Some(false))?),
+        Err(Errno::EAGAIN) => Ok(Some(true)),
+        Err(Errno::EACCES | Errno::EPERM | Errno::EINVAL) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// Whether the filesystem has or has promised space for any of `range`. True if it does not say.
+pub(super) fn has_extents(file: BorrowedFd, range: Range<u64>) -> io::Result<bool> {
+    /// `struct fiemap`.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Query {
+        start: u64,
+        length: u64,
+        flags: u32,
+        found: u32,
+        room: u32,
+        reserved: u32,
+    }
+    let mut query = Query { start: range.start, length: range.end - range.start, ..Query::default() };
+    // SAFETY: given no room for extents, the kernel only counts them, and writes within `query`.
+    match Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_FIEMAP as _, &raw mut query) }) {
+        Ok(_) => Ok(query.found > 0),
+        Err(Errno::EOPNOTSUPP | Errno::ENOTTY) => Ok(true),
+        Err(errno) => Err(errno.into()),
+    }
+}

@@ -1,0 +1,151 @@
+//! Leaving a file as it is because another program is using it.
+//!
+//! Old bytes that are put back under a running writer corrupt a database. So do old ranges among another program's new
+//! ones. So a file that a command has written counts as *in use* if another program has it open for writing, or if it
+//! was saved only in part and another program has written it since. Undo then changes nothing of it, and rescues what it
+//! had saved. The files that are named after it, such as `db-journal` beside `db`, are left too.
+//!
+//! The verdict is reached before undo first touches the file or any of those, and is then marked in the index. So all
+//! their keys are treated alike, in whatever order they come.
+
+use undo_txn::{ChangeCursor, Transaction, Undo};
+
+use super::{Edits, Restorer};
+use crate::error::unless;
+use crate::files::Files;
+use crate::format::image::{Image, ObjectImage, SlotImage, State};
+use crate::format::key::{self, Id, Key, Place, Role, Verdict, decode_key};
+use crate::namespace::object::Obj;
+use crate::namespace::tree::Tree;
+use crate::write::dirty::Dirty;
+use crate::write::planner::Planner;
+use crate::{FileType, Result};
+
+impl Tree<'_> {
+    /// See [`crate::disk::has_writer`].
+    pub(crate) fn has_writer(&self, obj: &Obj) -> Result<Option<bool>> {
+        let file =
+            unless(rustix::io::Errno::ACCESS, self.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?)))?;
+        Ok(file.map_or(Ok(None), |file| file.has_writer())?)
+    }
+
+    /// The files in a directory that the transaction's command has written, and whose names `place` extends.
+    fn stems(&self, place: Place) -> Result<Vec<Id>> {
+        let key = |name| Key::WatchedName(self.view.xid(), Place { name, ..place }).encode();
+        let ends = (1..place.name.len()).filter(|&end| !place.name[end].is_ascii_alphanumeric());
+        let mut stems = Vec::new();
+        for stem in ends.map(|end| key(&place.name[..end])) {
+            match self.view.scan(&stem, &[], 1, |_| true)?.pop() {
+                Some((found, owner)) if found == stem => stems.push(Id::decode(&self.view.image(&owner)?)?),
+                Some(_) => {}
+                None => break,
+            }
+        }
+        Ok(stems)
+    }
+}
+
+/// Call it before a transaction is decided. A file that was saved in part, and that is open for writing now, may have
+/// been written meanwhile, and no later look could tell.
+pub(crate) fn note_writers(txn: &mut Transaction<Files>) -> Result<()> {
+    // That closes the files which the transaction has written itself.
+    txn.force()?;
+    let mut records = ChangeCursor::default();
+    while !records.is_finished() {
+        txn.plan(|plan| {
+            let planner = Planner::new(plan);
+            plan.next_changes(&mut records, |key, image| {
+                let Key::WatchedName(xid, place) = decode_key(key)? else { return Ok(()) };
+                let id = Id::decode(&image)?;
+                if planner.tree.log.has_role(id, xid, Role::Partial)?
+                    && let Some(file) = planner.tree.locate_along(id, &[place])?
+                    && planner.tree.has_writer(&file)? == Some(true)
+                {
+                    planner.lock_intention(id, Role::Shared, place)?;
+                }
+                Ok(())
+            })
+        })?;
+    }
+    Ok(())
+}
+
+impl Edits<'_> {
+    pub(super) fn verdict(&self, id: Id) -> Result<Verdict> {
+        let (tree, xid) = (self.tree, self.tree.view.xid());
+        let Some(place) = tree.log.first_location(&key::intentions_by(id, xid, Role::Watched))? else {
+            return Ok(Verdict::Restore);
+        };
+        if let Some((mark, _)) = tree.view.scan(&key::verdicts_by(id, xid), &[], 1, |_| true)?.pop()
+            && let Key::Verdict(.., verdict) = decode_key(&mark)?
+        {
+            return Ok(verdict);
+        }
+        let has = |role| tree.log.has_role(id, xid, role);
+        let is_partial = has(Role::Partial)? || !has(Role::Exposed)?;
+        let file = if tree.log.has_made(id)? { None } else { tree.locate_along(id, &[place.as_place()])? };
+        let verdict = match file {
+            None => Verdict::Restore,
+            Some(file) if has(Role::Shared)? || is_partial && self.is_written_since(&file)? => Verdict::Leave,
+            Some(_) if self.is_named_after_one_in_use(place.as_place())? => Verdict::Leave,
+            Some(file) => match tree.has_writer(&file)? {
+                Some(true) => Verdict::Leave,
+                Some(false) => Verdict::Restore,
+                None => Verdict::CopyFirst,
+            },
+        };
+        // If a crash lost the mark, undo's own writes would pass for another program's.
+        let mark = Key::Verdict(id, xid, verdict).encode();
+        if is_partial { tree.view.mark_durably(&mark) } else { tree.view.mark(&mark) }.map(|()| verdict)
+    }
+
+    /// Whether undo leaves a file's contents and attributes as they are.
+    pub(crate) fn is_left(&self, id: Id) -> Result<bool> {
+        Ok(self.verdict(id)? == Verdict::Leave)
+    }
+
+    /// Each name that it recurses to is shorter.
+    pub(super) fn is_named_after_one_in_use(&self, place: Place) -> Result<bool> {
+        self.tree.stems(place)?.into_iter().try_fold(false, |is_left, stem| Ok(is_left || self.is_left(stem)?))
+    }
+
+    /// Whether undo leaves a name as it is, which held `old`. It never leaves a directory's.
+    pub(crate) fn is_name_left(&self, place: Place, old: Option<Id>) -> Result<bool> {
+        if !self.is_named_after_one_in_use(place)? {
+            return Ok(false);
+        }
+        let live = self.tree.directory(place.dir)?.map_or(Ok(None), |dir| self.tree.lookup_own(&dir, place.name))?;
+        let was = old.map_or(Ok(None), |id| self.tree.locate(id))?;
+        Ok(live.as_ref().map(Obj::id) != old && live.iter().chain(&was).all(|obj| obj.stat.kind != FileType::Dir))
+    }
+}
+
+impl Restorer<'_> {
+    /// Returns whether `key` is left as it is. Its image is then rescued.
+    pub(super) fn leave_if_in_use(&self, key: Key, undo: &Undo, dirty: &mut Dirty) -> Result<bool> {
+        let id = match key {
+            Key::Slot(place) if self.edits().is_name_left(place, SlotImage::decode(&undo.image)?.occupant)? => {
+                return self.salvage(undo, dirty).map(|()| true);
+            }
+            Key::Object(id) | Key::Block(id, _) | Key::Span(id, _) if self.edits().is_left(id)? => id,
+            _ => return Ok(false),
+        };
+        self.tree.files.observers.note_unrestored(undo.xid);
+        let part = if self.tree.log.has_role(id, undo.xid, Role::Exposed)? { "content" } else { "blocks" };
+        let (path, why) =
+            (self.tree.log.logged_path(id)?, "the old bytes of a file that is in use, and is left as it is");
+        let mut rescued = || self.salvage_file(&path, &format!("{id}.in-use.old-{part}"), why, dirty);
+        let Key::Object(_) = key else { return self.salvage_range(id, undo, rescued).map(|()| true) };
+        if let State::Was(was, touched) = ObjectImage::decode(&undo.image)?.state
+            && let Some(file) = self.tree.locate(id)?
+        {
+            let present = self.tree.attributes(&file)?;
+            let old = self.tree.log.undone(undo.xid, id, &was, touched, present.clone())?;
+            rescued()?.node.set_len(old.size)?;
+            if (old.mode, old.uid, old.gid, old.xattrs) == (present.mode, present.uid, present.gid, present.xattrs) {
+                return Ok(true);
+            }
+        }
+        self.salvage(undo, dirty).map(|()| true)
+    }
+}
