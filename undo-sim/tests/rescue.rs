@@ -96,3 +96,25 @@ fn old_bytes_are_rescued_if_their_file_was_missing_when_its_size_was_due() -> Ou
     assert!(store.read("again")? == b"other" || has_rescued(&machine, &store, b"other")?);
     Ok(())
 }
+
+#[test]
+fn a_removal_that_a_savepoint_has_undone_does_not_doom_a_later_file() -> Outcome {
+    for is_made in [false, true] {
+        let (machine, store) = small_tree()?;
+        let (mut txn, path) = (store.begin(), if is_made { "made" } else { "dir/sub" });
+        txn.savepoint("start")?;
+        txn.mkdir_all(path)?;
+        let dir = machine.node(path)?;
+        txn.remove_tree(path)?;
+        txn.rollback_to("start")?;
+        if !is_made {
+            txn.unlink("dir/sub/deep").and_then(|()| txn.rmdir(path))?;
+        }
+        txn.commit()?;
+        let late = dir.make_file(0o644)?;
+        late.write_at(b"theirs", 0).and_then(|()| dir.link(b"late", &*late))?;
+        store.drain()?;
+        assert!(has_rescued(&machine, &store, b"theirs")?);
+    }
+    Ok(())
+}

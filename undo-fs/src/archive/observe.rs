@@ -241,7 +241,7 @@ impl Observer {
             }
             None => None,
         };
-        let is_removed_whole = obj.is_dir() && has(Role::Whole)?;
+        let is_removed_whole = obj.is_dir() && tree.log.has_taken_whole(id)?;
         let is_whole = is_removed_whole || obj.is_dir() && !has(Role::Emptied)? && !tree.log.has_made(id)?;
         let copying =
             logged.as_ref().filter(|_| is_written).map(|logged| Copying::new(tree, obj, [logged, &live], self.outcome));

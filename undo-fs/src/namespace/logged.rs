@@ -139,6 +139,16 @@ impl Logged<'_> {
         Ok(!self.view.scan(&key::intentions_by(id, xid, role), &[], 1, |_| true)?.is_empty())
     }
 
+    /// Whether this view's transaction has taken a directory with all that it holds. Locks outlast a rollback to a
+    /// savepoint, so one that it has known to be empty since then does not count.
+    pub(crate) fn has_taken_whole(&self, id: Id) -> Result<bool> {
+        let last = |role| -> Result<Option<u64>> {
+            let locks = self.view.scan(&key::intentions_by(id, self.view.xid(), role), &[], usize::MAX, |_| true)?;
+            Ok(locks.iter().map(|(_, owner)| owner.sequence()).max())
+        };
+        last(Role::Whole)?.map_or(Ok(false), |whole| Ok(Some(whole) > last(Role::Emptied)?))
+    }
+
     /// This view's transaction's hold on `key`, if it has changed it and it is not yet restored.
     pub(crate) fn own_change(&self, key: Key) -> Result<Option<Owner>> {
         Ok(self.view.owner(&key.encode())?.filter(|owner| owner.xid == self.view.xid() && owner.has_changed_it()))

@@ -48,7 +48,12 @@ impl Restorer<'_> {
             // The purge of an aborted transaction rescues what others have put in its directories.
             let is_left = is_to_savepoint && image.state == (State::Made { is_dir: true });
             let dir = if is_left { self.tree.locate_along(id, &[image.place])? } else { None };
-            return dir.map_or(Ok(()), |dir| self.rescue_entries(&dir, dirty));
+            let Some(dir) = dir else { return Ok(()) };
+            self.rescue_entries(&dir, dirty)?;
+            return self
+                .tree
+                .view
+                .mark(&Key::Intention { id, xid: undo.xid, role: Role::Emptied, place: image.place }.encode());
         };
         let Some(obj) = self.tree.locate_along(id, &[image.place])? else { return self.salvage(undo, dirty) };
         let present = self.tree.attributes(&obj)?;

@@ -245,7 +245,7 @@ impl<'a> Purge<'a> {
         if !self.is_undone {
             let has = |role| tree.log.has_role(id, tree.view.xid(), role);
             // A directory that was empty when it was stashed can gain entries from a program that is still in it.
-            let was_empty = (has(Role::Emptied)? || tree.log.has_made(id)?) && !has(Role::Whole)?;
+            let was_empty = (has(Role::Emptied)? || tree.log.has_made(id)?) && !tree.log.has_taken_whole(id)?;
             return self.directory(bin, obj, if was_empty { Rule::OnlyMade } else { Rule::All }, depth);
         } else if self.is_own(obj)? {
             return self.delete(bin, obj, Rule::OnlyMade, depth);

@@ -163,7 +163,12 @@ impl<'a> Planner<'a> {
     }
 
     pub(crate) fn lock_intention(&self, id: Id, role: Role, place: Place) -> Result<()> {
-        self.plan.lock(&Key::Intention { id, xid: self.plan.xid(), role, place }.encode())
+        let key = Key::Intention { id, xid: self.plan.xid(), role, place }.encode();
+        // Of these two the later counts, so one that is taken again is logged again.
+        if matches!(role, Role::Whole | Role::Emptied) && self.plan.access(&key)?.is_some() {
+            return self.plan.mark(&key);
+        }
+        self.plan.lock(&key)
     }
 
     /// Waits for the open transactions that use `obj`. Returns the others that have used it.
