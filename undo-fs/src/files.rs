@@ -162,7 +162,10 @@ impl ResourceManager for Files {
     }
 
     fn purge(&self, view: &View<Self>, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
-        self.observers.await_announcement(view.xid());
+        // A commit that fails is rolled back, and purged, by the very thread that holds its announcement.
+        if view.transaction(view.xid()).is_some_and(|txn| txn.phase == undo_txn::Phase::Committed) {
+            self.observers.await_announcement(view.xid());
+        }
         archive::file_away::purge(&Tree::new(view), dirty, go_on)
     }
 

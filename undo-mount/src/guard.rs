@@ -1,7 +1,7 @@
 //! Ending the kernel's connection when this process dies.
 //!
 //! The kernel ends a connection by itself once the server's last thread has exited. But a thread that is invalidating a
-//! name waits, and cannot be killed, for a lock that a reader holds until its request is answered. If the process is
+//! file waits, and cannot be killed, for each page that is being read, until that request is answered. If the process is
 //! killed just then, nobody answers: the reader hangs, the process never finishes dying, and the store stays locked.
 //!
 //! So a small process waits beside this one, with the connection's `abort` file open. It writes to that file when the

@@ -128,7 +128,7 @@ fn constant_time(program: &Path, top: &Path, large: usize) -> Result<()> {
             flags.clear();
         }
     }
-    println!("   {:>9}  {:<20}{:>22}{:>24}", "N", "", "a reader sees the old", "undone in the background");
+    println!("   {:>9}  {:<20}{:>22}{:>24}", "N", "", "first right read", "directory restored");
     for (crashes, what) in [(false, "rollback"), (true, "crash and restart")] {
         for n in [SMALL, large] {
             let mut daemon = Daemon::start(program, &root, &flags)?;

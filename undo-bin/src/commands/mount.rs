@@ -17,7 +17,7 @@ use crate::exit;
 use crate::mounter::Mounter;
 use crate::output::{say, shown_path};
 use crate::root::{self, Access};
-use crate::signals::{self, Phase};
+use crate::signals::{self, Phase, Program};
 
 /// How often it looks whether the daemon and its mount are still there.
 const POLL: Duration = Duration::from_millis(200);
@@ -30,7 +30,8 @@ pub(crate) fn mount(global: &Global, dir: &Path, held: Option<&str>, allow_other
         let text = format_args!("serving {state} at {}; Ctrl-C unmounts", shown_path(dir));
         say(global.json, json!({ "mounted": Bytes::from(dir), "held": held }), text);
     };
-    daemon::prepare_process()?;
+    // Unlike a daemon, it also unmounts when its terminal closes.
+    daemon::prepare_process(Program::Other)?;
     let access = root::reach(&root, &global.placing(Options::default().store_in_state_home()))?;
     signals::enter(Phase::Serving);
     if let Access::Opened(store) = access {

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use undo_rpc::{Client, Op};
 
@@ -77,21 +78,24 @@ fn a_restarted_daemon_replaces_its_dead_mount_and_hides_the_crash() {
 fn a_daemon_that_is_killed_while_it_invalidates_dies_and_frees_its_readers() {
     let (Some(view), root) = (View::new(), tempfile::tempdir().unwrap()) else { return };
     let mut rng = fastrand::Rng::with_seed(1);
-    for _ in 0..25 {
+    std::fs::write(root.path().join("f"), vec![0; 4 << 20]).unwrap();
+    // Without the mount's guard, about one round in four hangs.
+    for _ in 0..20 {
         let (mut daemon, mut client) = Daemon::start(root.path(), &["--mount", view.dir()]);
         let is_over = AtomicBool::new(false);
-        let unless_over = || (0u64..).take_while(|_| !is_over.load(Ordering::Relaxed));
         std::thread::scope(|scope| {
-            // Each lookup of a new name holds the directory's lock, which the commits need.
-            for reader in 0..6 {
-                let look = |name: String| _ = view.path(&name).exists();
-                scope.spawn(move || unless_over().flat_map(|n| [format!("{reader}-{n}"), "f".into()]).for_each(look));
+            // Each commit drops the file's pages, and so waits for those that are being read.
+            for _ in 0..4 {
+                scope.spawn(|| while !is_over.load(Ordering::Relaxed) && std::fs::read(view.path("f")).is_ok() {});
             }
-            scope.spawn(|| while put(&mut client, "f", "").is_ok() {});
-            std::thread::sleep(std::time::Duration::from_millis(rng.u64(10..40)));
+            scope.spawn(|| while client.apply([Op::Write { path: "f".into(), data: vec![1], offset: Some(0) }]).is_ok() {});
+            std::thread::sleep(Duration::from_millis(rng.u64(60..120)));
             daemon.0.kill().unwrap();
             is_over.store(true, Ordering::Relaxed);
-            wait_until(|| daemon.0.try_wait().unwrap());
+            let mut attempts = (0..6000).inspect(|_| std::thread::sleep(Duration::from_millis(5)));
+            if !attempts.any(|_| daemon.0.try_wait().unwrap().is_some()) {
+                panic!("the daemon hangs: {:?}", Command::new("umount").args(["-f", view.dir()]).status());
+            }
         });
     }
 }

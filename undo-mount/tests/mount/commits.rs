@@ -66,6 +66,17 @@ fn a_missing_name_appears_with_its_commit() {
 }
 
 #[test]
+fn a_commit_that_fails_changes_nothing() {
+    let Some(site) = Site::new("printf old > f") else { return };
+    let mut txn = site.begin(|txn| txn.put("f", "new"));
+    txn.set_instant_abort_threshold(u64::MAX);
+    txn.unlink("missing").unwrap_err();
+    txn.commit().unwrap_err();
+    site.store.drain().unwrap();
+    assert_eq!(site.read("f"), "old");
+}
+
+#[test]
 fn a_commit_too_large_to_list_is_seen_too() {
     let Some(site) = Site::new("printf old | tee replaced written; mkdir d") else { return };
     let old = File::open(site.view("replaced")).unwrap();

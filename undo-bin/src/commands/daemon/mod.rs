@@ -28,7 +28,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 
 pub(crate) fn serve(global: &Global, flags: &Daemon) -> Result<u8> {
     let root = &root::choose(global)?;
-    prepare_process()?;
+    prepare_process(Program::Daemon)?;
     let metrics = prometheus::install(flags.metrics)?;
     // Until here a signal ends the process at once, which is as safe as any crash.
     let Access::Opened(store) = root::reach(root, &global.placing(flags.options()))? else {
@@ -57,11 +57,11 @@ pub(crate) fn serve(global: &Global, flags: &Daemon) -> Result<u8> {
 }
 
 /// Readies this process to serve many clients.
-pub(super) fn prepare_process() -> Result<()> {
+pub(super) fn prepare_process(program: Program) -> Result<()> {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
     grow_descriptor_table();
-    Ok(signals::catch(Program::Daemon, false)?)
+    Ok(signals::catch(program, false)?)
 }
 
 pub(super) fn default_socket(store: &Store) -> PathBuf {
