@@ -177,9 +177,6 @@ impl<R: ResourceManager> Core<R> {
         }
         drop((table, latch));
         self.released.notify_all();
-        if phase == Phase::Reverted {
-            self.resource.reverted(xid);
-        }
         if has_work {
             self.backlog_changed.notify_all();
         }

@@ -59,7 +59,8 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
     }
 
     /// Says that readers have just stopped using the before-images of aborted transaction `xid`. That changes what they
-    /// see only of a key that `restore` has left unlike its image. No latch is held.
+    /// see only of a key that `restore` has left unlike its image. No latch is held, and whoever waits for the revert waits
+    /// for this too.
     fn reverted(&self, xid: Xid) {
         let _ = xid;
     }

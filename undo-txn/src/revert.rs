@@ -221,6 +221,7 @@ impl<R: ResourceManager> Core<R> {
         self.journal.wal.flush().map_err(Error::from)?;
         for (xid, records) in reverted {
             tracing::debug!(%xid, records, "reverted");
+            self.resource.reverted(xid);
             self.publish(xid, Phase::Reverted);
         }
         Ok(())

@@ -86,9 +86,15 @@ fn a_daemon_that_is_killed_while_it_invalidates_dies_and_frees_its_readers() {
         std::thread::scope(|scope| {
             // Each commit drops the file's pages, and so waits for those that are being read.
             for _ in 0..4 {
-                scope.spawn(|| while !is_over.load(Ordering::Relaxed) && std::fs::read(view.path("f")).is_ok() {});
+                scope.spawn(|| {
+                    (0..)
+                        .take_while(|_| !is_over.load(Ordering::Relaxed))
+                        .all(|_| std::fs::read(view.path("f")).is_ok())
+                });
             }
-            scope.spawn(|| while client.apply([Op::Write { path: "f".into(), data: vec![1], offset: Some(0) }]).is_ok() {});
+            scope.spawn(|| {
+                while client.apply([Op::Write { path: "f".into(), data: vec![1], offset: Some(0) }]).is_ok() {}
+            });
             std::thread::sleep(Duration::from_millis(rng.u64(60..120)));
             daemon.0.kill().unwrap();
             is_over.store(true, Ordering::Relaxed);
@@ -120,6 +126,32 @@ fn mount_serves_as_the_daemon_and_shows_run_undo_and_redo() {
     assert_eq!(view.read("g"), "held\n");
     assert_eq!(mount.stop(), "");
     assert!(!view.is_mounted());
+}
+
+#[test]
+fn a_large_file_is_shown_as_committed_however_a_command_writes_it() {
+    let Some(view) = View::new() else { return };
+    let writes = "echo x | dd of=part bs=1 seek=5000000 conv=notrunc status=none; echo x >> longer; echo x > shorter";
+    let root = holding("seq 1500000 | tee part longer shorter > same", writes);
+    let (daemon, _) = Daemon::start(root.path(), &["--mount", view.dir(), "--workers", "0"]);
+    let names = ["part", "longer", "shorter"];
+    assert!(names.iter().all(|name| view.read(name) == view.read("same")));
+    printed(root.path(), "commit h");
+    assert!(names.iter().all(|name| view.read(name) == std::fs::read_to_string(root.path().join(name)).unwrap()));
+    assert!(names.iter().all(|name| view.read(name) != view.read("same")));
+    daemon.stop();
+}
+
+#[test]
+fn a_file_that_a_rollback_leaves_because_it_is_in_use_shows_as_it_is() {
+    let Some(view) = View::new() else { return };
+    let root = holding("echo old | tee db > other", "echo new | tee db other db-journal");
+    let (daemon, _) = Daemon::start(root.path(), &["--mount", view.dir()]);
+    let _in_use = std::fs::File::options().write(true).open(root.path().join("db")).unwrap();
+    assert!(view.read("db") == "old\n" && !view.path("db-journal").exists());
+    assert_eq!(run(root.path(), &["rollback", "h"], "").0, 3);
+    assert_eq!(["db", "db-journal", "other"].map(|name| view.read(name)), ["new\n", "new\n", "old\n"]);
+    daemon.stop();
 }
 
 #[test]

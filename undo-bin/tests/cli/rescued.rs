@@ -42,7 +42,7 @@ fn an_edit_and_a_directory_are_restored_and_then_cleared() {
     assert!(code == 1 && text.contains("etc/conf exists"), "{text}");
     printed(root, &format!("rescued restore {edit} --to etc/conf.mine"));
     printed(root, &format!("rescued restore .undo/rescued/{edit} --force"));
-    assert_eq!(sh(root, "cat etc/conf etc/conf.mine"), "edit\nedit\n");
+    assert_eq!(sh(root, "cat etc/conf etc/conf.mine; stat -c %a etc/conf"), "edit\nedit\n644\n");
     printed(root, "undo");
     assert_eq!(sh(root, "cat etc/conf"), "old\n");
     printed(root, &format!("rescued restore {tree}"));
@@ -65,7 +65,15 @@ fn only_the_name_of_a_whole_object_gives_its_path() {
     for (name, path) in [("a%b", "a/b"), ("a%b.~12-345", "a/b"), ("a.~12-345.2", "a"), ("a.~1~", "a.~1~")] {
         assert_eq!(from(name), Some(path.into()));
     }
-    for name in ["stash", "%", "a%..%b", "a.later-metadata.~1-2", "a.~1-2.old-blocks", &"a".repeat(180)] {
+    for name in [
+        "stash",
+        "%",
+        "a%..%b",
+        "a.later-metadata.~1-2",
+        "a.~1-2.old-blocks",
+        "a.~1-2.in-use.old-content",
+        &"a".repeat(180),
+    ] {
         assert_eq!(from(name), None, "{name}");
     }
 }

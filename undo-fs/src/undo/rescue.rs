@@ -31,14 +31,15 @@ pub(super) fn flatten(path: &Path) -> Vec<u8> {
 
 /// The path that an entry of `.undo/rescued/XID/` came from, as far as its name tells. A `%` in it is taken for a `/`.
 ///
-/// `None` if the path was cut short, or if the entry is not a whole object but a report or a part of one.
+/// `None` if the path was cut short, or if the entry is a report, or old bytes that undo could not put back.
 pub fn rescued_from(name: &std::ffi::OsStr) -> Option<PathBuf> {
-    const NOT_WHOLE: [&[u8]; 4] = [b".later-metadata", b".old-blocks", b".old-metadata", b".unrestored"];
+    const UNRESTORED: [&[u8]; 5] =
+        [b".later-metadata", b".old-content", b".old-blocks", b".old-metadata", b".unrestored"];
     let name = name.as_encoded_bytes();
     let is_identity = |tail: &[u8]| tail.contains(&b'-') && tail.iter().all(|byte| b"0123456789-.".contains(byte));
     let variant = name.windows(2).rposition(|pair| pair == b".~").filter(|&at| is_identity(&name[at + 2..]));
     let stem = &name[..variant.unwrap_or(name.len())];
-    let is_whole = stem != b"stash" && !NOT_WHOLE.iter().any(|suffix| stem.ends_with(suffix));
+    let is_whole = stem != b"stash" && !UNRESTORED.iter().any(|suffix| stem.ends_with(suffix));
     let parts: Vec<&[u8]> = stem.split(|&byte| byte == b'%').collect();
     let is_path = stem.len() < MAX_NAME && !parts.iter().any(|part| matches!(*part, b"" | b"." | b".."));
     (is_whole && is_path).then(|| parts.into_iter().map(path_of).collect())

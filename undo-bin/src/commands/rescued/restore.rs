@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::io::Errno;
 use serde_json::json;
+use undo_rpc::reply::FileType;
 use undo_rpc::{Bytes, Client, Op, Timestamp};
 
 use crate::output::{Usage, say, shown_path};
@@ -24,7 +25,7 @@ pub(super) fn restore(root: &Root, given: &Path, to: Option<&Path>, force: bool)
     let name = super::parse(given)?;
     let (source, shown) = (super::top(root)?.join(&name), shown_path(&name));
     ensure!(name.components().count() == 2, Usage(format!("{shown} is a transaction; name one of its files")));
-    source.symlink_metadata().with_context(|| shown.clone())?;
+    let is_file = source.symlink_metadata().with_context(|| shown.clone())?.is_file();
     let destination = match to {
         Some(path) => paths::from_root(&root.path, path)?,
         None => {
@@ -40,7 +41,20 @@ pub(super) fn restore(root: &Root, given: &Path, to: Option<&Path>, force: bool)
     client.cancel_when(|| signals::caught().is_some())?;
     signals::try_enter(Phase::Working)?;
     client.begin_labelled(Some(&format!("rescued restore {shown}")), Some(0), None)?;
-    let copied = make_way(&mut client, &destination, force).and_then(|()| copy(&mut client, &source, &destination));
+    let copied = occupant(&mut client, &destination).and_then(|occupant| match occupant {
+        Some(_) if !force => {
+            bail!("{} exists; replace it with --force, or give another path with --to", shown_path(&destination))
+        }
+        // A rescued edit is a private copy of the bytes alone. A `put` leaves the file its mode, owner and xattrs.
+        Some(FileType::File) if is_file => {
+            let put = Op::Put { path: destination.clone(), data: Vec::new(), mode: None };
+            Ok(client.apply_from(put, File::open(&source).with_context(|| shown.clone())?)?)
+        }
+        _ => {
+            client.apply(Vec::from_iter(occupant.map(|_| Op::RemoveTree { path: destination.clone() })))?;
+            copy(&mut client, &source, &destination)
+        }
+    });
     copied.and_then(|()| Ok(signals::try_enter(Phase::Deciding)?)).inspect_err(|_| roll_back_quietly(&mut client))?;
     client.commit()?;
     root.note_kept();
@@ -52,7 +66,8 @@ pub(super) fn restore(root: &Root, given: &Path, to: Option<&Path>, force: bool)
     Ok(())
 }
 
-fn make_way(client: &mut Client, path: &Path, force: bool) -> Result<()> {
+/// Makes the directories on the way to `path`, locks it, and says what is there.
+fn occupant(client: &mut Client, path: &Path) -> Result<Option<FileType>> {
     if let Some(parent) = path.parent().filter(|parent| *parent != Path::new("")) {
         // A symlink to a directory will do too.
         if client.stat(parent, None).is_err() {
@@ -61,10 +76,8 @@ fn make_way(client: &mut Client, path: &Path, force: bool) -> Result<()> {
     }
     client.apply([Op::Lock { path: path.into() }])?;
     match client.stat(path, None) {
-        Err(error) if error.errno == Some(Errno::NOENT.raw_os_error()) => Ok(()),
-        Err(error) => Err(error.into()),
-        Ok(_) if force => Ok(client.apply([Op::RemoveTree { path: path.into() }])?),
-        Ok(_) => bail!("{} exists; replace it with --force, or give another path with --to", shown_path(path)),
+        Err(error) if error.errno == Some(Errno::NOENT.raw_os_error()) => Ok(None),
+        stat => Ok(Some(stat?.kind)),
     }
 }
 
