@@ -49,6 +49,11 @@ pub fn is_stopped(pid: u32) -> bool {
     facts(pid).is_some_and(|facts| facts.state == 'T')
 }
 
+/// Whether `thread` is in a wait that a signal would end.
+pub(crate) fn is_asleep(thread: u32) -> bool {
+    facts(thread).is_some_and(|facts| facts.state == 'S')
+}
+
 /// The living descendants of `ancestor`, parents first.
 pub(crate) fn descendants(ancestor: u32) -> Vec<Process> {
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();

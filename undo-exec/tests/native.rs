@@ -219,6 +219,10 @@ fn a_default_acl_takes_the_place_of_the_umask() {
 #[test]
 #[allow(unsafe_code, reason = "only libc can signal one thread")]
 fn a_signal_neither_repeats_nor_loses_a_call() {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    if release.split(['.', '-']).take(2).map(|number| number.parse().unwrap_or(0)).lt([5, 19]) {
+        return undo_testing::skip("before Linux 5.19, a storm of signals can hold a call up or repeat it");
+    }
     program(|out, _| {
         signal_hook::flag::register(libc::SIGUSR1, Arc::default()).unwrap();
         // SAFETY: it has no preconditions.

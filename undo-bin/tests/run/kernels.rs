@@ -34,6 +34,15 @@ fn a_run_needs_nothing_that_linux_5_10_lacks() {
     }
 }
 
+#[test]
+fn a_storm_of_signals_repeats_no_call_where_replies_need_steadying() {
+    let site = Site::new();
+    let program = site.compile(include_str!("../programs/storm.c"), &[]);
+    let run = site.command("setarch").args(["--uname-2.6", UNDO_BIN, "run"]).arg(program).args(["500", "200"]).output();
+    let (status, out, err) = outcome(run.unwrap());
+    assert!(status == 0 && out.starts_with("0 of 800 calls went wrong"), "{out}{err}");
+}
+
 /// A lock holds the supervisor up in the middle of the call, until the signal has taken the call back.
 #[test]
 fn a_call_that_a_signal_restarts_is_made_once() {

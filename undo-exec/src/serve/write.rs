@@ -160,8 +160,11 @@ impl Request<'_> {
     /// `None` if the file must be saved whole instead.
     fn write_at_position(&mut self, fd: i32, file: Identity, parts: &[[u64; 2]]) -> Served<Option<Reply>> {
         let (len, is_large) = (total(parts), self.watchlist.files.get(&file).is_some_and(|file| file.is_large));
-        let can_stand_in =
-            is_large && len <= MAX_WRITTEN && sys::limit_of(self.caller.thread, Resource::Fsize) == Ok(u64::MAX);
+        // Where a signal can lose the reply, the call would come again and write its bytes twice.
+        let can_stand_in = is_large
+            && !self.listener.is_interruptible()
+            && len <= MAX_WRITTEN
+            && sys::limit_of(self.caller.thread, Resource::Fsize) == Ok(u64::MAX);
         let is_it = |open: &OwnedFd| Stat::of(open).is_ok_and(|stat| stat.identity() == file);
         let Some(open) = can_stand_in.then(|| self.borrow(fd)).flatten().filter(is_it) else { return Ok(None) };
         let position = fs::tell(&open)?;
@@ -181,14 +184,7 @@ impl Request<'_> {
         self.listener.confirm(self.notification)?;
         let written = self.caller.act(|| rustix::io::pwrite(&open, bytes, position))? as i64;
         fs::seek(&open, SeekFrom::Start(position + written as u64))?;
-        if !self.listener.is_interruptible() {
-            return Ok(Some(Reply::Return(written)));
-        }
-        // A call that a signal has taken back comes again, and must write to the same place.
-        if !self.listener.reply(self.notification, Reply::Return(written))? {
-            fs::seek(&open, SeekFrom::Start(position))?;
-        }
-        Ok(Some(Reply::Sent))
+        Ok(Some(Reply::Return(written)))
     }
 
     /// Each part's address and length.

@@ -1,14 +1,24 @@
 //! The supervisor's end of the filter: see seccomp_unotify(2).
+//!
+//! Before Linux 6.18 a reply can be lost. If a signal has just woken the caller, the kernel accepts the reply and then
+//! restarts the call all the same, and a change that the supervisor has made would be made twice. So the caller is
+//! steadied first. From 5.19 that rules the loss out. Before, it leaves only the moment between two system calls.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result, retry_on_intr};
 
 use super::check;
+use crate::processes::is_asleep;
 
 /// `SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP`: the caller and the supervisor take turns on one CPU.
 const SYNC_WAKE_UP: libc::c_ulong = 1;
+
+/// How long a reply waits for a caller that neither sleeps nor takes its call back.
+const MAX_STEADYING: Duration = Duration::from_secs(1);
 
 /// A call that waits for its reply.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +46,10 @@ pub(crate) struct Listener {
     must_poll: bool,
     /// Whether a signal can take a call back after it has been received, as it can before Linux 5.19.
     is_interruptible: bool,
+    /// Any descriptor, for [`Listener::pin`]. It is present on the kernels that need that, and on which it works.
+    decoy: Option<OwnedFd>,
+    /// The last call that has been offered a descriptor.
+    pinned: AtomicU64,
     /// Readable once [`Listener::pause`] has been called.
     pause: Option<OwnedFd>,
 }
@@ -46,10 +60,10 @@ impl AsFd for Listener {
     }
 }
 
-/// Before Linux 6.11, a wait in `SECCOMP_IOCTL_NOTIF_RECV` goes on after the filter's last process is gone.
-fn must_poll(release: &str) -> bool {
+/// A release that cannot be read counts as old.
+fn is_before(release: &str, major: u32, minor: u32) -> bool {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0u32));
-    (numbers.next(), numbers.next()) < (Some(6), Some(11))
+    (numbers.next(), numbers.next()) < (Some(major), Some(minor))
 }
 
 impl Listener {
@@ -58,8 +72,12 @@ impl Listener {
         match check(unsafe { libc::ioctl(fd.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) }) {
             // Before Linux 6.6 it works without, more slowly.
             Ok(_) | Err(Errno::INVAL) => {
-                let must_poll = must_poll(&rustix::system::uname().release().to_string_lossy());
-                Ok(Listener { fd, must_poll, is_interruptible, pause: None })
+                let release = rustix::system::uname().release().to_string_lossy().into_owned();
+                // Before Linux 6.11, a wait in `SECCOMP_IOCTL_NOTIF_RECV` goes on after the filter's last process is gone.
+                let must_poll = is_before(&release, 6, 11);
+                let needs_pin = !is_interruptible && is_before(&release, 6, 18);
+                let decoy = needs_pin.then(|| rustix::event::eventfd(0, EventfdFlags::CLOEXEC)).transpose()?;
+                Ok(Listener { must_poll, is_interruptible, decoy, ..Listener::plain(fd) })
             }
             Err(errno) => Err(errno),
         }
@@ -67,7 +85,7 @@ impl Listener {
 
     /// For the keeper. It assumes nothing of the kernel, and its methods do not allocate.
     pub(super) fn plain(fd: OwnedFd) -> Listener {
-        Listener { fd, must_poll: true, is_interruptible: true, pause: None }
+        Listener { fd, must_poll: true, is_interruptible: true, decoy: None, pinned: AtomicU64::new(0), pause: None }
     }
 
     pub(crate) fn is_interruptible(&self) -> bool {
@@ -180,12 +198,38 @@ impl Listener {
         let srcfd = file.as_raw_fd() as u32;
         let (flags, newfd) = number.map_or((0, 0), |number| (libc::SECCOMP_ADDFD_FLAG_SETFD as u32, number as u32));
         let mut raw = libc::seccomp_notif_addfd { id: call.id, flags, srcfd, newfd, newfd_flags };
+        self.pinned.store(call.id, Ordering::Relaxed);
         // SAFETY: the request takes a `seccomp_notif_addfd`.
         unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut raw) }
     }
 
+    /// Moves the caller into a wait that only death ends. It starts in one that a signal ends too, and changes over when
+    /// something first wakes it. The offer of a descriptor under an impossible number does so, and gives it nothing.
+    fn pin(&self, call: &Notification, decoy: &OwnedFd) -> Result<()> {
+        if self.pinned.load(Ordering::Relaxed) == call.id {
+            return Ok(());
+        }
+        match self.give(call, decoy, Some(i32::MAX), true) {
+            Ok(_) | Err(Errno::BADF | Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM) => Ok(()),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    /// Waits until the caller sleeps, or has taken its call back. One that is awake may be about to.
+    fn await_sleep(&self, call: &Notification) {
+        let began = Instant::now();
+        while !is_asleep(call.thread) && self.confirm(call).is_ok() && began.elapsed() < MAX_STEADYING {
+            std::thread::yield_now();
+        }
+    }
+
     /// Returns whether the caller was still waiting.
     pub(crate) fn reply(&self, call: &Notification, reply: Reply) -> Result<bool> {
+        match (reply, &self.decoy) {
+            (Reply::Return(_), Some(decoy)) => self.pin(call, decoy)?,
+            (Reply::Return(_), None) if self.is_interruptible => self.await_sleep(call),
+            _ => {}
+        }
         let (val, error, flags) = match reply {
             Reply::Sent => return Ok(true),
             Reply::Continue => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
@@ -207,6 +251,9 @@ mod tests {
     #[test]
     fn only_a_kernel_known_to_end_the_wait_is_not_polled() {
         let releases = ["5.19.17", "6.8.0-51-generic", "6.10.14", "unknown", "6.11-rc1", "6.12.9+deb13", "7.0.0"];
-        assert_eq!(releases.map(super::must_poll), [true, true, true, true, false, false, false]);
+        assert_eq!(
+            releases.map(|release| super::is_before(release, 6, 11)),
+            [true, true, true, true, false, false, false]
+        );
     }
 }
