@@ -25,11 +25,18 @@ pub(crate) fn own_entry(root: &Root, since: u64, is_own: impl Fn(&Entry) -> bool
     recent(root, 16).into_iter().find(|entry| entry.id > since && is_own(entry))
 }
 
-/// Says how to bring back what was rolled back, and how to free the space of a large entry.
+/// Says how to bring back what was rolled back, how to free the space of a large entry, and that the caller's
+/// directory has gone into the entry.
 pub(crate) fn tell(entry: &Entry) {
     let id = entry.id;
     if entry.kind == EntryKind::RolledBack {
         note(format_args!("that work is kept as @{id}; `undo-bin redo` brings it back"));
+    }
+    let is_in_store = |here: std::path::PathBuf| {
+        undo_fs::root_of_store_around(&here).is_some() || here.iter().any(|name| name == undo_fs::STORE_DIR)
+    };
+    if std::env::current_dir().is_ok_and(is_in_store) {
+        note(format_args!("the current directory is now in @{id}, and no longer in the tree; `cd` out of it"));
     }
     if entry.bytes >= LARGE {
         note(format_args!(

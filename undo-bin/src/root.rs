@@ -27,7 +27,10 @@ const SERVED_WITHIN: Duration = Duration::from_secs(10);
 
 /// The root that `--root` names, else the nearest directory upward that has a store, else the current one.
 pub(crate) fn locate(global: &Global) -> Result<PathBuf> {
-    let nearest = || std::env::current_dir().map(|here| undo_fs::find_root(&here).unwrap_or(here));
+    let nearest = || {
+        std::env::current_dir()
+            .map(|here| undo_fs::root_of_store_around(&here).or_else(|| undo_fs::find_root(&here)).unwrap_or(here))
+    };
     global.root.clone().map_or_else(nearest, Ok).context("cannot find the current directory")
 }
 

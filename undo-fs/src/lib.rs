@@ -43,7 +43,8 @@ mod write;
 pub use error::{Error, ErrorKind, Result};
 pub use format::describe::describe;
 pub use home::{
-    Detached, READ_SOCKET, STORE_DIR, STORE_XATTR, detach, explain_denial, find_root, has_store, store_dir,
+    Detached, READ_SOCKET, STORE_DIR, STORE_XATTR, detach, explain_denial, find_root, has_store, root_of_store_around,
+    store_dir,
 };
 pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};
 pub use op::{Op, RenameFlag};

@@ -10,9 +10,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use foldhash::HashMap;
-use undo_fs::FileType;
 use undo_fs::archive::{Facts, Hashing, Inspector, OldBytes};
 use undo_fs::external::Identity;
+use undo_fs::{FileType, Timestamp};
 
 use crate::Result;
 
@@ -40,6 +40,8 @@ pub(crate) struct Node {
     pub(crate) origin: Origin,
     /// Whether its origin lies in the tree, as against the archive.
     pub(crate) is_live: bool,
+    /// The time of the entry that it is taken from. What it holds that is younger is another program's.
+    pub(crate) kept_since: Option<Timestamp>,
     /// Where it is in the draft.
     pub(crate) place: Option<Place>,
     /// What the draft has under each name that has been asked for. In a live directory, any other name is as on the
@@ -171,7 +173,7 @@ impl Draft {
             Origin::Child((parent, _)) => self.nodes[*parent].is_live,
             origin => *origin == Origin::Root,
         };
-        self.nodes.push(Node { object, origin, is_live, place: None, children: BTreeMap::new() });
+        self.nodes.push(Node { object, origin, is_live, kept_since: None, place: None, children: BTreeMap::new() });
         Ok(Some(node))
     }
 
@@ -179,7 +181,14 @@ impl Draft {
     pub(crate) fn make(&mut self, facts: Facts) -> NodeId {
         self.objects.push(Object { on_disk: None, facts, patches: Vec::new(), is_lost: false });
         let object = self.objects.len() - 1;
-        self.nodes.push(Node { object, origin: Origin::New, is_live: false, place: None, children: BTreeMap::new() });
+        self.nodes.push(Node {
+            object,
+            origin: Origin::New,
+            is_live: false,
+            kept_since: None,
+            place: None,
+            children: BTreeMap::new(),
+        });
         self.nodes.len() - 1
     }
 
@@ -222,6 +231,21 @@ impl Draft {
     pub(crate) fn attach(&mut self, node: NodeId, place: Place) {
         self.nodes[place.0].children.insert(place.1.clone(), Some(node));
         self.nodes[node].place = Some(place);
+    }
+
+    /// The links of a file are alike, so each that can stays where it is on the disk.
+    pub(crate) fn settle_links(&mut self) {
+        for node in 0..self.nodes.len() {
+            let Origin::Child(origin) = self.nodes[node].origin.clone() else { continue };
+            let other = self.nodes[origin.0].children.get(&origin.1).copied().flatten();
+            if let Some(other) = other.filter(|&it| it != node && self.nodes[it].object == self.nodes[node].object) {
+                let place = self.nodes[node].place.clone();
+                self.detach(node);
+                self.detach(other);
+                self.attach(node, origin);
+                place.into_iter().for_each(|place| self.attach(other, place));
+            }
+        }
     }
 
     /// Whether the node has the name that it has on the disk. Its directory may have moved.

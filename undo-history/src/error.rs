@@ -16,8 +16,11 @@ pub enum Error {
     #[error(transparent)]
     Store(#[from] undo_fs::Error),
     /// No entry has this number. It may have expired.
-    #[error("there is no entry @{0}")]
+    #[error("there is no entry @{0}; it may have expired")]
     UnknownEntry(u64),
+    /// An undo of all since some entry would miss the changes of this one. [`crate::Request::force`] undoes the rest.
+    #[error("entry @{0} has been forgotten, so its changes would stay; --force undoes the rest")]
+    Gap(u64),
     /// An entry is not as it was written. No other is harmed.
     #[error("entry @{id} is damaged: {cause}")]
     #[non_exhaustive]

@@ -143,7 +143,7 @@ impl History {
         self.finish_pending();
         self.try_to_expire();
         let (everything, mut entries) = (std::iter::once(0..u32::MAX).collect(), Vec::new());
-        for (id, row) in self.ledger()?.0.into_iter().rev() {
+        for (id, row) in self.ledger()?.entries.into_iter().rev() {
             let row = match self.changes_any(id, &everything, paths) {
                 Ok(false) => continue,
                 Err(Error::Damaged { .. }) => None,

@@ -7,9 +7,11 @@ use std::collections::BTreeMap;
 
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
-use undo_fs::archive::{Archive, Outcome, Summary};
+use undo_fs::archive::{Archive, ArchiveLock, Outcome, Summary};
 
 use crate::{Error, Kind, Result, catalog};
+
+const FORGOTTEN: &str = "forgotten";
 
 /// Some of an entry's items, by their places in its manifest.
 pub(crate) type Items = RangeSet<u32>;
@@ -20,6 +22,8 @@ pub(crate) struct Tag {
     pub(crate) role: Role,
     pub(crate) label: String,
     pub(crate) effects: Vec<Effect>,
+    /// It was forced past a conflict, so it may hold the only copy of someone's work.
+    pub(crate) was_forced: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,24 +82,45 @@ impl Row {
 
 /// A damaged entry has no row.
 #[derive(Debug)]
-pub(crate) struct Ledger(pub(crate) BTreeMap<u64, Option<Row>>);
+pub(crate) struct Ledger {
+    pub(crate) entries: BTreeMap<u64, Option<Row>>,
+    /// The entries that have changed the tree and were forgotten while an older one stayed, with their effects.
+    pub(crate) forgotten: BTreeMap<u64, Vec<Effect>>,
+}
 
 impl Ledger {
     pub(crate) fn load(archive: Archive) -> Result<Ledger> {
-        let mut ledger = Ledger(BTreeMap::new());
+        let forgotten = archive.read_file(FORGOTTEN)?.and_then(|bytes| postcard::from_bytes(&bytes).ok());
+        let mut ledger = Ledger { entries: BTreeMap::new(), forgotten: forgotten.unwrap_or_default() };
         for (id, summary) in catalog::load(archive)? {
             let row = summary.and_then(|summary| {
-                let tag: Tag = postcard::from_bytes(&summary.tag).ok()?;
-                tag.effects.iter().for_each(|effect| ledger.apply(effect));
-                Some(Row { summary, tag, undone: Items::new() })
+                Some(Row { tag: postcard::from_bytes(&summary.tag).ok()?, summary, undone: Items::new() })
             });
-            ledger.0.insert(id, row);
+            ledger.forgotten.remove(&id);
+            ledger.entries.insert(id, row);
         }
+        let own = ledger.rows().map(|(id, row)| (id, &row.tag.effects));
+        let all: BTreeMap<_, _> = own.chain(ledger.forgotten.iter().map(|(&id, effects)| (id, effects))).collect();
+        let effects: Vec<Effect> = all.into_values().flatten().cloned().collect();
+        effects.iter().for_each(|effect| ledger.apply(effect));
         Ok(ledger)
     }
 
+    /// Durably notes what must still be known of `ids` once they are deleted.
+    pub(crate) fn note_forgotten(&self, lock: &ArchiveLock, ids: &[u64]) -> Result<()> {
+        let Some(&oldest) = self.entries.keys().find(|id| !ids.contains(id)) else { return Ok(()) };
+        let mut forgotten = self.forgotten.clone().split_off(&oldest);
+        for &id in ids.iter().filter(|&&id| id > oldest) {
+            match self.row(id) {
+                Ok(row) if row.kind() == Kind::RolledBack => {}
+                row => _ = forgotten.insert(id, row.map(|row| row.tag.effects.clone()).unwrap_or_default()),
+            }
+        }
+        Ok(lock.write_file(FORGOTTEN, &postcard::to_stdvec(&forgotten).map_err(std::io::Error::other)?)?)
+    }
+
     pub(crate) fn row(&self, id: u64) -> Result<&Row> {
-        self.0
+        self.entries
             .get(&id)
             .ok_or(Error::UnknownEntry(id))?
             .as_ref()
@@ -104,11 +129,11 @@ impl Ledger {
 
     /// The sound entries, newest first.
     pub(crate) fn rows(&self) -> impl Iterator<Item = (u64, &Row)> {
-        self.0.iter().rev().filter_map(|(&id, row)| Some((id, row.as_ref()?)))
+        self.entries.iter().rev().filter_map(|(&id, row)| Some((id, row.as_ref()?)))
     }
 
     fn apply(&mut self, effect: &Effect) {
-        let Some(Some(row)) = self.0.get_mut(&effect.entry) else { return };
+        let Some(Some(row)) = self.entries.get_mut(&effect.entry) else { return };
         for range in effect.items.iter().cloned() {
             if effect.is_undone { row.undone.insert(range) } else { row.undone.remove(range) }
         }
@@ -122,8 +147,9 @@ impl Ledger {
         let mut effects = Vec::new();
         if row.undone.is_empty() && items == row.remaining() {
             let reversed = |effect: &Effect| Effect { is_undone: !effect.is_undone, ..effect.clone() };
-            effects
-                .extend(row.tag.effects.iter().rev().filter(|effect| self.0.contains_key(&effect.entry)).map(reversed));
+            effects.extend(
+                row.tag.effects.iter().rev().filter(|effect| self.entries.contains_key(&effect.entry)).map(reversed),
+            );
         }
         effects.push(Effect { entry: id, items, is_undone: true });
         effects.iter().for_each(|effect| self.apply(effect));

@@ -8,9 +8,10 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
-use undo_fs::FileType;
-use undo_fs::archive::{Archive, Facts, Hashing, Inspector, Kept, Manifest};
+use rangemap::RangeSet;
+use undo_fs::archive::{Archive, Facts, Hashing, Inspector, Kept, Manifest, Object};
 use undo_fs::external::Identity;
+use undo_fs::{FileType, Timestamp};
 
 use crate::draft::{Draft, NodeId, Origin, in_entry};
 use crate::ledger::Ledger;
@@ -19,6 +20,7 @@ use crate::{Error, Result};
 /// An entry whose manifest has been read.
 pub(crate) struct Loaded {
     pub(crate) id: u64,
+    pub(crate) time: Timestamp,
     pub(crate) manifest: Manifest,
     by_identity: HashMap<Identity, Vec<usize>>,
     by_path: std::cell::OnceCell<HashMap<PathBuf, usize>>,
@@ -39,6 +41,9 @@ pub(crate) struct Pool<'a> {
     /// The node of each item that has been looked for in its own entry.
     nodes: HashMap<(u64, usize), Option<NodeId>>,
     taken: HashSet<NodeId>,
+    is_forced: bool,
+    /// The files that were written to in their entries, and are taken as they are.
+    pub(crate) written: Vec<NodeId>,
 }
 
 /// Whether a kept file is as it was sealed. One with other names follows what is done through them.
@@ -51,25 +56,46 @@ fn is_intact(found: &Facts, sealed: &Facts) -> bool {
             || found.size == sealed.size && has_same_bytes())
 }
 
+/// Of a large file only the blocks that differ are kept. If those are all that it had, they need no other.
+fn note_if_whole(object: &mut Object) {
+    const BLOCK: u64 = 4096;
+    let (Some(old), Some(bytes)) = (&object.before, object.old_bytes.as_mut().filter(|it| !it.is_mixed)) else {
+        return;
+    };
+    let known: RangeSet<u64> =
+        bytes.data.iter().chain(&bytes.holes).filter(|range| !range.is_empty()).cloned().collect();
+    // Past the end of the new version, all that was not a hole differs.
+    if known.gaps(&(0..old.size.min(object.after.size.next_multiple_of(BLOCK)))).next().is_none() {
+        (bytes.is_whole, bytes.holes) = (true, Vec::new());
+    }
+}
+
 impl<'a> Pool<'a> {
-    pub(crate) fn new(archive: Archive<'a>, ledger: &Ledger) -> Pool<'a> {
+    pub(crate) fn new(archive: Archive<'a>, ledger: &Ledger, is_forced: bool) -> Pool<'a> {
         let mut relatives: HashMap<u64, Vec<u64>> = HashMap::default();
+        // A forgotten one counts, for what it has taken away.
+        for (&id, effects) in &ledger.forgotten {
+            effects.iter().for_each(|effect| relatives.entry(effect.entry).or_default().push(id));
+        }
         for (id, row) in ledger.rows() {
             row.tag.effects.iter().for_each(|effect| relatives.entry(effect.entry).or_default().push(id));
         }
-        Pool { archive, loaded: HashMap::default(), relatives, nodes: HashMap::default(), taken: HashSet::default() }
+        let (loaded, nodes, taken, written) = Default::default();
+        Pool { archive, loaded, relatives, nodes, taken, is_forced, written }
     }
 
     pub(crate) fn entry(&mut self, id: u64) -> Result<Rc<Loaded>> {
         if let Some(loaded) = self.loaded.get(&id) {
             return Ok(loaded.clone());
         }
-        let manifest = self.archive.manifest(id)?.ok_or_else(|| Error::damaged(id, "its manifest cannot be read"))?;
+        let read = self.archive.summary(id)?.zip(self.archive.manifest(id)?);
+        let (summary, mut manifest) = read.ok_or_else(|| Error::damaged(id, "its manifest cannot be read"))?;
+        manifest.objects.iter_mut().for_each(note_if_whole);
         let mut by_identity: HashMap<Identity, Vec<usize>> = HashMap::default();
         for (index, item) in manifest.items.iter().enumerate().filter(|(_, item)| item.kept.is_some()) {
             by_identity.entry(manifest.object(item).after.identity).or_default().push(index);
         }
-        let loaded = Rc::new(Loaded { id, manifest, by_identity, by_path: Default::default() });
+        let loaded = Rc::new(Loaded { id, time: summary.time, manifest, by_identity, by_path: Default::default() });
         Ok(self.loaded.entry(id).or_insert(loaded).clone())
     }
 
@@ -129,10 +155,20 @@ impl<'a> Pool<'a> {
             return Ok(None);
         };
         let (manifest, on_disk) = (&entry.manifest, &draft.objects[draft.nodes[node].object].on_disk);
-        if !on_disk.as_ref().is_some_and(|(_, found)| is_intact(found, &manifest.object(&manifest.items[item]).after)) {
-            let path = manifest.path(item, |item| &item.before).unwrap_or_default();
-            return Err(Error::damaged(entry.id, format_args!("what it keeps of {path:?} has been altered")));
+        let sealed = &manifest.object(&manifest.items[item]).after;
+        if let Some((_, found)) = on_disk.as_ref().filter(|(_, found)| !is_intact(found, sealed)) {
+            let is_written = found.identity == sealed.identity && found.mtime != sealed.mtime;
+            if !(is_written && self.is_forced) {
+                let path = manifest.path(item, |item| &item.before).unwrap_or_default();
+                let way_out = "; if a program still had it open, --force brings it back as it is now";
+                let cause =
+                    format!("what it keeps of {path:?} has been altered{}", if is_written { way_out } else { "" });
+                return Err(Error::damaged(entry.id, cause));
+            }
+            draft.object_mut(node).is_lost = true;
+            self.written.push(node);
         }
+        draft.nodes[node].kept_since = Some(entry.time);
         Ok(Some(Found { entry: entry.clone(), item, node }))
     }
 

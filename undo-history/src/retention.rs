@@ -6,12 +6,15 @@ use serde::{Deserialize, Serialize};
 use undo_fs::archive::{Space, Summary};
 use undo_fs::{Phase, Timestamp};
 
+use crate::ledger::{Ledger, Tag};
 use crate::{Error, History, Result, catalog};
 
 const FILE: &str = "retention";
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// A disk is nearly full when less than a twentieth of it is free, and less than this.
 const PLENTY: u64 = 512 << 20;
+/// Dropping less history than this is no help to such a disk.
+const TRIFLE: u64 = 1 << 20;
 
 /// How much history a store keeps. The oldest entries go first. The order and types of these fields are part of the
 /// format.
@@ -35,7 +38,7 @@ impl Default for Retention {
 impl Retention {
     /// How many of the oldest entries are past the limits. A damaged one has no summary, and goes with the next.
     fn excess(self, entries: &[(u64, Option<Summary>)], now: Timestamp) -> usize {
-        let age = |summary: &Summary| Duration::from_secs(now.sec.saturating_sub(summary.time.sec).max(0) as u64);
+        let age = |summary: &Summary| age(summary, now);
         let max_age = DAY.saturating_mul(self.days.try_into().unwrap_or(u32::MAX));
         let mut bytes = 0u64;
         let is_within = |(place, (_, summary)): &(u64, &(u64, Option<Summary>))| {
@@ -47,6 +50,15 @@ impl Retention {
         };
         entries.len() - (0..).zip(entries.iter().rev()).take_while(is_within).count()
     }
+}
+
+fn age(summary: &Summary, now: Timestamp) -> Duration {
+    Duration::from_secs(now.sec.saturating_sub(summary.time.sec).max(0) as u64)
+}
+
+/// `--force` promises to keep what it displaces. For a day that counts for more than a disk that is nearly full.
+fn is_precious(summary: &Summary, now: Timestamp) -> bool {
+    age(summary, now) < DAY && postcard::from_bytes(&summary.tag).is_ok_and(|tag: Tag| tag.was_forced)
 }
 
 fn is_nearly_full(Space { free, total }: Space) -> bool {
@@ -83,12 +95,18 @@ impl History {
             || self.store.status().transactions.iter().any(|txn| txn.phase == Phase::Aborted && txn.error.is_none());
         let Some(lock) = archive.try_lock().filter(|_| !is_reverting()) else { return Ok(0) };
         lock.delete(&entries[..gone].iter().map(|(id, _)| *id).collect::<Vec<_>>())?;
-        while let Some((id, _)) = entries.get(gone)
-            && is_short()?
-        {
+        let now = archive.now().into();
+        let may_go = |(_, summary): &&(u64, Option<Summary>)| !summary.as_ref().is_some_and(|it| is_precious(it, now));
+        let bytes = |(_, summary): &(u64, Option<Summary>)| summary.as_ref().map_or(0, |summary| summary.bytes);
+        let rest: Vec<_> = entries[gone..].iter().take_while(may_go).collect();
+        let mut left: u64 = rest.iter().map(|entry| bytes(entry)).sum();
+        for entry @ (id, _) in rest {
+            if left < TRIFLE || !is_short()? {
+                break;
+            }
             tracing::warn!("the disk is nearly full, so entry @{id} is dropped from history");
             lock.delete(&[*id])?;
-            gone += 1;
+            (gone, left) = (gone + 1, left - bytes(entry));
         }
         Ok(gone)
     }
@@ -112,7 +130,11 @@ impl History {
         let lock = archive.lock();
         self.finish_pending();
         let ids = choose(archive.numbers()?)?;
+        let ledger = Ledger::load(archive)?;
+        let noted = ledger.note_forgotten(&lock, &ids);
         lock.delete(&ids)?;
+        // A full disk has room for the note only now.
+        noted.or_else(|_| ledger.note_forgotten(&lock, &ids))?;
         // The log may still hold old bytes of what is forgotten.
         self.store.discard_finished()?;
         Ok(ids)

@@ -45,6 +45,8 @@ pub struct Request {
 pub struct Report {
     /// The entries that it took back, newest first.
     pub entries: Vec<u64>,
+    /// The kind of its own entry. To undo an undo is a redo.
+    pub kind: Kind,
     /// The label of its own entry.
     pub label: String,
     /// The changes to the tree, by path.
@@ -75,7 +77,7 @@ fn nothing<T>(reason: impl Into<String>) -> Result<T> {
 
 /// The entries from `id` on that have changed the tree, newest first. A rollback has left it as it found it.
 pub(crate) fn since(ledger: &Ledger, id: u64) -> Result<Vec<u64>> {
-    let later = ledger.0.range(id..).rev().map(|(&id, _)| Ok((id, ledger.row(id)?.kind())));
+    let later = ledger.entries.range(id..).rev().map(|(&id, _)| Ok((id, ledger.row(id)?.kind())));
     later.filter(|row| !matches!(row, Ok((_, Kind::RolledBack)))).map(|row| row.map(|(id, _)| id)).collect()
 }
 
@@ -90,6 +92,9 @@ fn named(ledger: &Ledger, id: u64, direction: Direction) -> Result<u64> {
     let took_it_back = |later: &Row| later.tag.effects.iter().any(|effect| effect.entry == id && effect.is_undone);
     match ledger.rows().find(|(_, later)| !later.is_undone() && took_it_back(later)) {
         Some((later, _)) if !row.undone.is_empty() => Ok(later),
+        _ if is_forward && !row.undone.is_empty() => {
+            nothing(format!("the undo of entry @{id} is no longer in history"))
+        }
         _ if is_forward => nothing(format!("entry @{id} is in effect, so there is nothing to redo")),
         _ => nothing(format!("the changes of entry @{id} are not in effect; `redo` brings them back")),
     }
@@ -122,10 +127,15 @@ impl History {
     fn choose(&self, ledger: &Ledger, direction: Direction, request: &Request) -> Result<Vec<u64>> {
         match request.target {
             Target::Entry(id) => Ok(vec![named(ledger, id, direction)?]),
-            Target::Since(id) if direction == Direction::Undo => ledger.row(id).and_then(|_| since(ledger, id)),
+            Target::Since(id) if direction == Direction::Undo => {
+                match ledger.row(id).map(|_| ledger.forgotten.range(id..).next())? {
+                    Some((&gap, _)) if !request.force => Err(Error::Gap(gap)),
+                    _ => since(ledger, id),
+                }
+            }
             Target::Since(_) => Err(undo_fs::Error::Invalid("only an undo can go since an entry").into()),
             Target::Newest => {
-                for &id in ledger.0.keys().rev() {
+                for &id in ledger.entries.keys().rev() {
                     let row = ledger.row(id)?;
                     if direction.fits(row)
                         && !row.is_undone()
@@ -152,10 +162,13 @@ impl History {
         self.finish_pending();
         let mut ledger = Ledger::load(archive)?;
         let chosen = self.choose(&ledger, direction, request)?;
-        let disk = if request.dry_run { archive.inspector() } else { Inspector::locking(&mut txn) };
-        let mut bench = Workbench::new(disk, Pool::new(archive, &ledger))?;
+        // A dry run takes the locks too, so it meets what the real one would wait for.
+        let disk = Inspector::locking(&mut txn);
+        let mut bench = Workbench::new(disk, Pool::new(archive, &ledger, request.force))?;
         let (entries, effects) = take_back(&mut bench, &mut ledger, &chosen, &request.paths)?;
-        let Workbench { draft, mut disk, mut conflicts, .. } = bench;
+        std::mem::take(&mut bench.pool.written).into_iter().for_each(|node| bench.conflict_at(node, Problem::Changed));
+        let Workbench { mut draft, mut disk, mut conflicts, .. } = bench;
+        draft.settle_links();
         for path in draft.files_in_use(&disk)? {
             conflicts.push(Conflict { path, problem: Problem::InUse });
         }
@@ -167,13 +180,18 @@ impl History {
         }
         (0..draft.nodes.len()).try_for_each(|node| apply::verify(&draft, &disk, node))?;
         let (changes, Some(&oldest)) = (apply::changes(&draft), entries.last()) else {
-            return nothing("no change that is in effect lies at those paths");
+            let place = if request.paths.is_empty() { "there" } else { "at those paths" };
+            return nothing(format!("no change that is in effect lies {place}"));
         };
-        let tag = tag_for(&ledger, oldest, direction, request, effects)?;
-        let report = Report { entries, label: tag.label.clone(), changes, conflicts };
-        if let Some(txn) = disk.transaction() {
+        if changes.is_empty() && conflicts.iter().any(|conflict| conflict.problem == Problem::NotRestorable) {
+            return Err(Error::Conflicts(conflicts));
+        }
+        let tag = Tag { was_forced: !conflicts.is_empty(), ..tag_for(&ledger, oldest, direction, request, effects)? };
+        let kind = if tag.role == Role::Undo { Kind::Undo } else { Kind::Redo };
+        let report = Report { entries, kind, label: tag.label.clone(), changes, conflicts };
+        if let Some(txn) = disk.transaction().filter(|_| !request.dry_run) {
             // What a forced undo displaces may be the only copy of someone's work.
-            txn.keep(if report.conflicts.is_empty() { Keep::IfCommitted } else { Keep::Required }, tag.encode()?);
+            txn.keep(if tag.was_forced { Keep::Required } else { Keep::IfCommitted }, tag.encode()?);
             apply::apply(&draft, &mut disk, &lock, archive.user())?;
         }
         if !request.dry_run {
@@ -224,5 +242,5 @@ fn tag_for(ledger: &Ledger, oldest: u64, direction: Direction, request: &Request
         }
         _ => format!("{part}@{oldest} {}", row.tag.label),
     };
-    Ok(Tag { role, label, effects })
+    Ok(Tag { role, label, effects, was_forced: false })
 }

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
 use undo_fs::FileType;
-use undo_fs::archive::{Facts, Hashing, Outcome};
+use undo_fs::archive::{Bearings, Facts, Hashing, Inspector, Outcome};
 
 use crate::apply::{read_patch, verify};
 use crate::draft::{Draft, NodeId, ROOT};
@@ -36,6 +36,7 @@ pub enum Side {
 pub struct State {
     history: History,
     draft: Draft,
+    bearings: Bearings,
     /// The file whose old bytes were last found to be intact.
     verified: Option<NodeId>,
 }
@@ -45,14 +46,14 @@ impl History {
     pub fn state(&self, id: u64, side: Side) -> Result<State> {
         let (archive, mut ledger) = (self.store.archive(), self.ledger()?);
         let is_committed = ledger.row(id)?.summary.outcome == Outcome::Committed;
-        let mut bench = Workbench::new(archive.inspector(), Pool::new(archive, &ledger))?;
+        let mut bench = Workbench::new(archive.inspector(), Pool::new(archive, &ledger, true))?;
         let later = since(&ledger, id.saturating_add(1))?;
         take_back(&mut bench, &mut ledger, &later, &[])?;
         bench.step(id, ledger.row(id)?)?.show_as_sealed()?;
         if is_committed == (side == Side::Before) {
             take_back(&mut bench, &mut ledger, &[id], &[])?;
         }
-        Ok(State { history: self.clone(), draft: bench.draft, verified: None })
+        Ok(State { history: self.clone(), draft: bench.draft, bearings: Bearings::default(), verified: None })
     }
 }
 
@@ -61,8 +62,16 @@ fn refuse<T>(path: &Path, errno: i32) -> Result<T> {
 }
 
 impl State {
+    fn on_disk<T>(&mut self, look: impl FnOnce(&mut Draft, &mut Inspector) -> Result<T>) -> Result<T> {
+        let mut disk = self.history.store.archive().inspector();
+        disk.swap_bearings(&mut self.bearings);
+        let found = look(&mut self.draft, &mut disk);
+        disk.swap_bearings(&mut self.bearings);
+        found
+    }
+
     fn find(&mut self, path: &Path) -> Result<NodeId> {
-        let (mut disk, mut node) = (self.history.store.archive().inspector(), ROOT);
+        let mut node = ROOT;
         for component in path.components().filter(|component| *component != Component::CurDir) {
             let Component::Normal(name) = component else {
                 return Err(undo_fs::Error::OutsideRoot("a path must be relative to the root, and cannot hold \"..\"")
@@ -72,7 +81,8 @@ impl State {
             if !self.draft.is_dir(node) {
                 return refuse(path, ENOTDIR);
             }
-            let Some(child) = self.draft.child(&mut disk, node, name.as_bytes(), Hashing::Skip)? else {
+            let Some(child) = self.on_disk(|draft, disk| draft.child(disk, node, name.as_bytes(), Hashing::Skip))?
+            else {
                 return refuse(path, ENOENT);
             };
             node = child;
@@ -91,7 +101,7 @@ impl State {
         if !self.draft.is_dir(dir) {
             return refuse(path.as_ref(), ENOTDIR);
         }
-        let children = self.draft.children(&mut self.history.store.archive().inspector(), dir, Hashing::Skip)?;
+        let children = self.on_disk(|draft, disk| draft.children(disk, dir, Hashing::Skip))?;
         Ok(children.into_iter().filter_map(|node| Some(self.draft.nodes[node].place.as_ref()?.1.clone())).collect())
     }
 

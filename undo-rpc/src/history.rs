@@ -82,7 +82,7 @@ impl From<undo_history::Error> for Error {
             From::Conflicts(ref all) => {
                 return Error { conflicts: conflicts(all), ..Error::new(ErrorKind::Conflict, &error) };
             }
-            From::UnknownEntry(_) => ErrorKind::UnknownEntry,
+            From::UnknownEntry(_) | From::Gap(_) => ErrorKind::UnknownEntry,
             From::Damaged { .. } => ErrorKind::DamagedEntry,
             From::NothingToDo(_) => ErrorKind::NothingToDo,
             From::NotKept(_) => ErrorKind::NotKept,
@@ -114,7 +114,8 @@ impl From<Report> for Reverted {
         let [added, modified, renamed, removed] = [Added, Modified, Renamed, Removed].map(count);
         let (entries, label, conflicts) = (report.entries, report.label, conflicts(&report.conflicts));
         let changes = changes.into_iter().take(MAX_LISTED).collect();
-        Reverted { entries, label, added, modified, renamed, removed, changes, conflicts }
+        let kind = if report.kind == Kind::Undo { EntryKind::Undo } else { EntryKind::Redo };
+        Reverted { entries, kind, label, added, modified, renamed, removed, changes, conflicts }
     }
 }
 

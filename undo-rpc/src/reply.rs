@@ -61,7 +61,7 @@ replies! {
     Conflict { path: Bytes, problem: Problem }
     /// Of `undo` and `redo`.
     Reverted {
-        entries: Vec<u64>, label: String, added: u64, modified: u64, renamed: u64, removed: u64,
+        entries: Vec<u64>, kind: EntryKind, label: String, added: u64, modified: u64, renamed: u64, removed: u64,
         changes: Vec<Change>, conflicts: Vec<Conflict>,
     }
     /// Of `forget`.

@@ -23,7 +23,7 @@ pub(crate) fn log(global: &Global, paths: &[PathBuf], limit: Option<usize>) -> R
         let mut out = BufWriter::new(io::stdout().lock());
         if root.json {
             writeln!(out, "{}", serde_json::to_string(&history)?)?;
-        } else if history.entries.is_empty() {
+        } else if history.entries.is_empty() && limit != Some(0) {
             note(if paths.is_empty() { "history is empty" } else { "no entry has changed that" });
         } else {
             print(&history.entries, undo_fs::Timestamp::from(SystemTime::now()).sec, &mut out)?;

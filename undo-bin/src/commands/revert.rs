@@ -1,9 +1,11 @@
 //! `undo` and `redo`: taking back an entry of history.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::Result;
 use serde_json::json;
-use undo_rpc::Client;
 use undo_rpc::reply::{Conflict, EntryKind, Problem, Reverted};
+use undo_rpc::{Bytes, Client, ErrorKind};
 
 use crate::args::Revert;
 use crate::changes::{counted, print_changes};
@@ -15,14 +17,14 @@ use crate::{exit, hints, paths};
 type Call = fn(&mut Client, undo_rpc::Revert) -> undo_rpc::Result<Reverted>;
 
 pub(crate) fn undo(root: &Root, since: Option<u64>, flags: &Revert) -> Result<u8> {
-    revert(root, since, flags, Client::undo, ["undid", "would undo"])
+    revert(root, since, flags, Client::undo)
 }
 
 pub(crate) fn redo(root: &Root, flags: &Revert) -> Result<u8> {
-    revert(root, None, flags, Client::redo, ["redid", "would redo"])
+    revert(root, None, flags, Client::redo)
 }
 
-fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call, [did, would]: [&str; 2]) -> Result<u8> {
+fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result<u8> {
     let mut what = undo_rpc::Revert::default();
     (what.id, what.since, what.force, what.dry_run) = (flags.entry, since, flags.force, flags.dry_run);
     what.paths = paths::on_the_wire(&root.path, &flags.paths)?;
@@ -31,34 +33,54 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call, [did, wou
     if !flags.dry_run {
         signals::try_enter(Phase::Deciding)?;
     }
+    let asked = what.paths.clone();
     let reverted = match call(&mut client, what) {
         Err(mut error) if !error.conflicts.is_empty() => {
             error.conflicts.iter().for_each(|conflict| note(describe(conflict)));
             let conflicts = count(error.conflicts.len() as u64, "conflict");
-            error.message =
-                format!("{conflicts}, so nothing was changed; --force goes on, and keeps what it displaces");
+            let way_out = if flags.force { "" } else { "; --force goes on, and keeps what it displaces" };
+            error.message = format!("{conflicts}, so nothing was changed{way_out}");
             return root.conclude(Err(error.into()));
         }
-        Err(error) => return root.conclude(Err(error.into())),
+        Err(error) => {
+            if error.kind == ErrorKind::LockTimeout {
+                let held = client.status()?.prepared.into_iter().filter_map(|held| Some((held.xid, held.gid?)));
+                held.for_each(|(xid, id)| note(format_args!("transaction {xid} is held as {id:?}")));
+            }
+            return root.conclude(Err(error.into()));
+        }
         Ok(reverted) => reverted,
     };
     let Reverted { added, modified, renamed, removed, .. } = reverted;
     let left: Vec<&Conflict> =
         reverted.conflicts.iter().filter(|conflict| conflict.problem == Problem::NotRestorable).collect();
     left.iter().for_each(|conflict| note(format_args!("{}, and stays as it is", describe(conflict))));
+    for path in asked.iter().filter(|path| !changes_any_at(&reverted, path)) {
+        note(format_args!("nothing of that entry lies at {}", shown(&path.0)));
+    }
+    let [did, would] = if reverted.kind == EntryKind::Undo { ["undid", "would undo"] } else { ["redid", "would redo"] };
+    let least_status = if left.is_empty() { exit::DONE } else { exit::NEEDS_ATTENTION };
     if flags.dry_run && !root.json {
         print_changes(&reverted.changes)?;
     }
     let (verb, label) = (if flags.dry_run { would } else { did }, without_controls(&reverted.label, &[]));
     say(root.json, json!(reverted), format_args!("{verb} {label}: {}", counted([added, modified, renamed, removed])));
     if flags.dry_run {
-        return root.conclude(Ok(()));
+        return Ok(root.conclude(Ok(()))?.max(least_status));
     }
     root.note_kept();
     let status = root.conclude(Ok(()))?;
     let is_own = |entry: &undo_rpc::reply::Entry| entry.kind != EntryKind::RolledBack && entry.label == reverted.label;
     hints::own_entry(root, 0, is_own).inspect(hints::tell);
-    Ok(if left.is_empty() { status } else { exit::NEEDS_ATTENTION })
+    Ok(status.max(least_status))
+}
+
+/// True also if the list of changes is cut short.
+fn changes_any_at(reverted: &Reverted, path: &Bytes) -> bool {
+    let (path, Reverted { added, modified, renamed, removed, .. }) = (PathBuf::from(path.clone()), reverted);
+    let mut changed = reverted.changes.iter().flat_map(|change| change.from.iter().chain([&change.path]));
+    (reverted.changes.len() as u64) < added + modified + renamed + removed
+        || changed.any(|changed| Path::new(".").join(PathBuf::from(changed.clone())).starts_with(&path))
 }
 
 fn describe(conflict: &Conflict) -> String {

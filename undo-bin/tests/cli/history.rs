@@ -99,11 +99,87 @@ fn limits_are_kept_and_shown_and_forget_leaves_no_trace_of_a_secret() {
         ["rm a", "echo other > b", "rm key"].iter().for_each(|script| assert_eq!(sh(root, &[], script), 0));
         assert_eq!(kinds(root).len(), 2);
         assert!(printed(root, "status").contains("history   2 of 2 entries"));
-        assert_eq!(run(root, &["undo", "@1"], ""), (1, "undo-bin: there is no entry @1\n".into()));
+        assert_eq!(run(root, &["undo", "@1"], ""), (1, "undo-bin: there is no entry @1; it may have expired\n".into()));
         let store = undo_fs::store_dir(root).unwrap();
         let is_stored = || std::process::Command::new("grep").args(["-rqD", "skip", "SECRET"]).arg(&store).status();
         assert!(is_stored().unwrap().success());
         printed(root, "forget @2 @3");
         assert_eq!(is_stored().unwrap().code(), Some(1));
+    });
+}
+
+#[test]
+fn a_file_that_is_written_to_in_its_entry_comes_back_by_force() {
+    alone_and_with_a_daemon(|root| {
+        let mut service = fs::File::options().append(true).open(root.join("a")).unwrap();
+        service.set_modified(std::time::UNIX_EPOCH).unwrap();
+        assert_eq!(sh(root, &[], "rm -r a sub"), 0);
+        printed(root, "log");
+        std::io::Write::write_all(&mut service, b"!").unwrap();
+        let (code, text) = run(root, &["undo"], "");
+        assert!(code == 1 && text.contains("@1") && text.contains("--force"), "{text}");
+        assert_eq!(printed(root, "cat --before @1 sub/c"), "sub/c");
+        printed(root, "undo --force");
+        assert_eq!([fs::read(root.join("a")).unwrap(), fs::read(root.join("sub/c")).unwrap()], [&b"a!"[..], b"sub/c"]);
+    });
+}
+
+#[test]
+fn work_in_an_undone_directory_comes_back_with_it_or_is_rescued() {
+    for (then, place) in [("redo", "new/notes"), ("forget --all", ".undo/rescued/history/notes")] {
+        alone_and_with_a_daemon(|root| {
+            assert_eq!(sh(root, &[], "mkdir new; echo 1 > new/f"), 0);
+            let script = format!("cd new; $0 undo 2>&1; sleep 0.05; echo mine > notes; $0 {then}");
+            let mut shell = std::process::Command::new("sh");
+            shell.args(["-c", &script, env!("CARGO_BIN_EXE_undo-bin")]).current_dir(root);
+            let said = String::from_utf8(shell.output().unwrap().stdout).unwrap();
+            assert!(said.contains("the current directory is now in @2"), "{said}");
+            assert_eq!(fs::read_to_string(root.join(place)).unwrap(), "mine\n");
+        });
+    }
+}
+
+#[test]
+fn what_would_be_left_out_is_named() {
+    alone_and_with_a_daemon(|root| {
+        ["rm a", "rm b", "rm sub/c"].iter().for_each(|script| assert_eq!(sh(root, &[], script), 0));
+        assert!(printed(root, "undo -- sub typo").contains("nothing of that entry lies at ./typo"));
+        printed(root, "forget @2 @4");
+        assert!(printed(root, "log").contains("committed, then undone"), "forgetting an undo does not redo it");
+        let (code, text) = run(root, &["undo", "--since", "@1"], "");
+        assert!(code == 1 && text.contains("entry @2 has been forgotten"), "{text}");
+        printed(root, "undo --since @1 --force");
+        assert_eq!(["a", "b", "sub/c"].map(|name| root.join(name).exists()), [true, false, true]);
+    });
+}
+
+#[test]
+fn a_forced_undo_that_can_restore_nothing_changes_nothing() {
+    alone_and_with_a_daemon(|root| {
+        ["chmod 700 sub/c", "mv sub moved"].iter().for_each(|script| assert_eq!(sh(root, &[], script), 0));
+        let before = (snapshot(root), kinds(root));
+        assert_eq!(run(root, &["undo", "@1", "--force"], "").0, 1);
+        assert_eq!((snapshot(root), kinds(root)), before);
+    });
+}
+
+#[test]
+fn a_large_file_that_was_overwritten_whole_needs_nothing_of_the_new_one() {
+    alone_and_with_a_daemon(|root| {
+        fs::write(root.join("big"), vec![7; 6 << 20]).unwrap();
+        assert_eq!(sh(root, &[], "echo oops > big"), 0);
+        fs::remove_file(root.join("big")).unwrap();
+        printed(root, "undo --force");
+        assert!(fs::read(root.join("big")).unwrap() == vec![7; 6 << 20]);
+    });
+}
+
+#[test]
+fn the_links_of_one_file_do_not_change_places() {
+    alone_and_with_a_daemon(|root| {
+        fs::hard_link(root.join("a"), root.join("sub/link")).unwrap();
+        assert_eq!(sh(root, &[], "rm -r a sub"), 0);
+        printed(root, "undo");
+        assert!(printed(root, "undo --since @1 --dry-run").ends_with("no changes\n"));
     });
 }

@@ -51,3 +51,14 @@ fn an_installed_package_goes_and_comes_back() {
         round '../env/bin/pip install -q --disable-pip-version-check --no-index --find-links .. --target lib p'"#,
     );
 }
+
+#[test]
+fn a_nearly_full_disk_spares_what_force_has_displaced_and_what_is_small() {
+    crate::check(
+        r#"truncate -s 120M image; mkfs.ext4 -q -m 0 image; mkdir m; needs mount -o loop image m; mkdir m/app; cd m/app
+        undo-bin run -- sh -c 'head -c 2M /dev/zero > a'; undo-bin run -- touch small; echo mine >> a
+        cat /dev/zero > ../fill || :; truncate -s -3M ../fill; sync -f .
+        undo-bin undo @1 --force; same "$(undo-bin log | wc -l)" 3; undo-bin redo; same "$(tail -c 5 a)" mine
+        undo-bin forget --all; undo-bin run -- rm a; same "$(undo-bin log 2>/dev/null)" """#,
+    );
+}

@@ -8,6 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use rustix::io::Errno;
 use undo_txn::{Engine, View};
 
+use super::delete::delete_entry;
 use super::file_away::MANIFEST;
 use super::framing::{self, Reader, Writer};
 use super::observe::PAPERS;
@@ -125,6 +126,25 @@ impl Directory {
     }
 }
 
+fn open_manifest(archive: &Obj, name: &[u8]) -> Result<Option<Reader>> {
+    let mut dir = Some(archive.clone());
+    for name in [name, PAPERS.as_bytes()] {
+        dir = dir.map_or(Ok(None), |dir| dir.lookup(name))?.filter(Obj::is_dir);
+    }
+    dir.map_or(Ok(None), |papers| Reader::open(&papers, MANIFEST))
+}
+
+/// What cannot be deleted is rescued, so that it holds up no other entry.
+fn delete_named(files: &Files, dir: &Obj, name: &[u8]) -> Result<()> {
+    let summary = open_manifest(dir, name)?.map_or(Ok(None), |mut reader| reader.value::<Summary>())?;
+    match delete_entry(files, dir, name, summary.map(|summary| summary.time)) {
+        Err(error) if crate::undo::is_undeletable(&error) => dir.lookup(name)?.map_or(Ok(()), |remains| {
+            files.rescue_from_history(dir, &remains, &format!("what cannot be deleted ({error})"))
+        }),
+        deleted => deleted,
+    }
+}
+
 /// Each entry goes in one step, by a rename. What it holds is deleted afterwards, also if a crash comes between.
 fn delete(files: &Files, dir: &Obj, numbers: &[u64]) -> Result<()> {
     let newest = numbers_in(dir)?.pop().filter(|newest| numbers.contains(newest));
@@ -145,19 +165,14 @@ fn delete(files: &Files, dir: &Obj, numbers: &[u64]) -> Result<()> {
         let (name, doomed) = (number.to_string(), format!("{number}{DOOMED}"));
         match dir.node.rename(name.as_bytes(), &*dir.node, doomed.as_bytes(), RenameFlag::NoReplace) {
             // A full directory has no room for the new name. Without its manifest the entry is refused.
-            Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {
-                crate::undo::delete_tree(files, dir, name.as_bytes())?
-            }
+            Err(error) if error.kind() == std::io::ErrorKind::StorageFull => delete_named(files, dir, name.as_bytes())?,
             renamed => _ = unless(Errno::NOENT, renamed)?,
         }
     }
     files.sync_now([dir])?;
     for name in dir.names()?.iter().filter(|name| name.ends_with(DOOMED.as_bytes())) {
-        match crate::undo::delete_tree(files, dir, name) {
-            Err(error) if crate::undo::is_undeletable(&error) => files.rescue_remains(dir, name, &error),
-            deleted => deleted,
-        }
-        .map_err(|error| error.at(dir.trail.path().join(crate::namespace::object::path_of(name))))?;
+        delete_named(files, dir, name)
+            .map_err(|error| error.at(dir.trail.path().join(crate::namespace::object::path_of(name))))?;
     }
     // Freed blocks can be used again only once their freeing is durable.
     files.sync_now([dir])?;
@@ -196,11 +211,7 @@ impl<'a> Archive<'a> {
     }
 
     fn open(self, number: u64) -> Result<Option<Reader>> {
-        let mut dir = self.files().archive.existing().cloned();
-        for name in [number.to_string().as_str(), PAPERS] {
-            dir = dir.map_or(Ok(None), |dir| dir.lookup(name.as_bytes()))?.filter(Obj::is_dir);
-        }
-        dir.map_or(Ok(None), |papers| Reader::open(&papers, MANIFEST))
+        self.files().archive.existing().map_or(Ok(None), |dir| open_manifest(dir, number.to_string().as_bytes()))
     }
 
     /// `None` if the entry is missing or damaged.

@@ -1,5 +1,6 @@
 //! Looking at the tree and into entries, whatever the modes on the way.
 
+use std::cell::RefCell;
 use std::path::Path;
 
 use rustix::io::Errno;
@@ -10,14 +11,20 @@ use crate::files::Files;
 use crate::format::key::{self, Key};
 use crate::namespace::object::Obj;
 use crate::namespace::tree::{Permissions, Tree};
-use crate::namespace::walk::{Guide, Split, Target, is_home};
+use crate::namespace::walk::{Guide, Parent, Split, Target, is_home};
 use crate::read::committed::Committed;
+use crate::write::Parents;
 use crate::write::planner::Planner;
 use crate::{Reader, Result, Transaction};
 
 /// Looks at objects by [path](super#paths). It gets past any mode that the store's user could lift.
 #[derive(Debug)]
-pub struct Inspector<'a>(Access<'a>);
+pub struct Inspector<'a>(Access<'a>, RefCell<Bearings>);
+
+/// The directories that an [`Inspector`] has looked in last, in the tree and in the archive. With them a walk through
+/// a deep tree does not start from the top at each step. They are right until something is moved.
+#[derive(Debug, Default)]
+pub struct Bearings([Parents; 2]);
 
 #[derive(Debug)]
 enum Access<'a> {
@@ -76,24 +83,37 @@ pub(crate) fn in_archive<'p>(files: &Files, path: &'p Path) -> Result<Option<(&'
     }
 }
 
-fn resolve(tree: &Tree, path: &Path) -> Result<Target> {
-    let (path, start) = in_archive(tree.files, path)?.map_or((path, None), |(rest, archive)| (rest, Some(archive)));
-    let (split, guide) = (Split::new(path)?, Lifting(tree));
-    split.finish(&guide, split.find_parent(&guide, start)?)
+impl Bearings {
+    fn resolve(&mut self, tree: &Tree, path: &Path) -> Result<Target> {
+        let (path, top) = in_archive(tree.files, path)?.map_or((path, None), |(rest, archive)| (rest, Some(archive)));
+        let (split, guide, known) = (Split::new(path)?, Lifting(tree), &mut self.0[usize::from(top.is_some())]);
+        let parent = split.find_parent(&guide, known.nearest(split.parent)?.or(top))?;
+        if let Parent::Found(dir) = &parent {
+            known.shrink();
+            known.insert(split.parent, dir);
+        }
+        split.finish(&guide, parent)
+    }
 }
 
 impl<'a> Inspector<'a> {
     pub(super) fn of_reader(reader: Reader<'a>) -> Inspector<'a> {
-        Inspector(Access::Reading(reader))
+        Inspector(Access::Reading(reader), RefCell::default())
     }
 
     /// Looks at what `txn` sees. [`Inspector::facts`] locks the name and its object, so they stay as they are found.
     pub fn locking(txn: &'a mut Transaction) -> Inspector<'a> {
-        Inspector(Access::Locking(txn))
+        Inspector(Access::Locking(txn), RefCell::default())
+    }
+
+    /// Exchanges its bearings for `other`, so that they can pass from one inspector to the next.
+    pub fn swap_bearings(&mut self, other: &mut Bearings) {
+        std::mem::swap(self.1.get_mut(), other);
     }
 
     /// The transaction, if it is a locking one.
     pub fn transaction(&mut self) -> Option<&mut Transaction> {
+        self.1.take();
         if let Access::Locking(txn) = &mut self.0 { Some(txn) } else { None }
     }
 
@@ -102,7 +122,7 @@ impl<'a> Inspector<'a> {
             Access::Reading(reader) => *reader,
             Access::Locking(txn) => txn.reader(),
         };
-        reader.look(|tree| read(tree, resolve(tree, path)?)).map_err(|error| error.at(path))
+        reader.look(|tree| read(tree, self.1.borrow_mut().resolve(tree, path)?)).map_err(|error| error.at(path))
     }
 
     /// What is at `path`, if anything.

@@ -21,6 +21,7 @@
 mod assemble;
 pub(crate) mod capture;
 mod copy;
+mod delete;
 pub(crate) mod directory;
 mod edit;
 mod facts;
@@ -35,6 +36,6 @@ pub use crate::disk::Space;
 pub use directory::{Archive, ArchiveLock};
 pub use edit::Edit;
 pub use facts::{Facts, Hashing};
-pub use inspect::Inspector;
+pub use inspect::{Bearings, Inspector};
 pub use manifest::{Counts, Item, Kept, Manifest, Object, OldBytes, Outcome, Spot, Summary};
 pub use tag::Keep;

@@ -34,7 +34,7 @@ use links::Outside;
 pub(crate) use placement::Placement;
 pub use pointer::STORE_XATTR;
 pub(crate) use site::is_root;
-pub use site::{find_root, has_store, store_dir};
+pub use site::{find_root, has_store, root_of_store_around, store_dir};
 pub(crate) use sweep::sweep_beside;
 pub(crate) use watch::Watch;
 

@@ -55,6 +55,16 @@ pub fn find_root(dir: &Path) -> Option<PathBuf> {
     copy.map(Into::into)
 }
 
+/// The root of the store that `dir` lies in, if that store is outside its tree. A shell finds itself there when its
+/// directory is removed or undone.
+pub fn root_of_store_around(dir: &Path) -> Option<PathBuf> {
+    let mut stores = dir.ancestors().filter(|dir| dir.join(MARKER).is_file());
+    stores.find_map(|store| {
+        let root = Pointer::in_store(open_dir(store).ok()?).ok()??.path;
+        store_dir(&root).is_ok_and(|named| named == store).then_some(root)
+    })
+}
+
 /// Whether `dir` has a store. What keeps this from finding out stops the caller's next call too.
 pub(crate) fn is_root(dir: &Obj) -> bool {
     let marker = dir.node.lookup(STORE_DIR.as_bytes()).and_then(|(home, _)| home.lookup(MARKER.as_bytes()));

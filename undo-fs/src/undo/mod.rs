@@ -31,7 +31,7 @@ use crate::write::dirty::Dirty;
 pub(crate) use copy::{Copies, SharedRescue};
 pub(crate) use edits::{CLOCK_LAG, Edits, GRACE, MAX_HASHED};
 pub(crate) use in_use::note_writers;
-pub(crate) use purge::{delete_tree, is_undeletable, purge, purge_around};
+pub(crate) use purge::{is_undeletable, max_depth, open_up, purge, purge_around};
 pub use rescue::rescued_from;
 pub(crate) use reserve::{BALLAST, SpaceReserve};
 

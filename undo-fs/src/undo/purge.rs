@@ -81,43 +81,12 @@ pub(crate) fn purge_around(
     Ok(true)
 }
 
-/// Deletes `name` in `parent`, with all that it holds, at any depth and whatever its modes. If a part cannot be
-/// deleted, the rest is, before the error is returned.
-pub(crate) fn delete_tree(files: &Files, parent: &Obj, name: &[u8]) -> Result<()> {
-    fn delete(parent: &Obj, name: &[u8], top: Option<&Bin>, levels: usize) -> Result<()> {
-        if unless(Errno::ISDIR, unless(Errno::NOENT, parent.node.unlink(name)))?.is_some() {
-            return Ok(());
-        }
-        let Some(dir) = parent.lookup(name)? else { return Ok(()) };
-        open_up(&dir)?;
-        if let (Some(top), 0) = (top, levels) {
-            return top
-                .add(dir.id(), |to| Ok(parent.node.rename(name, &*top.0.node, to, RenameFlag::NoReplace)?))
-                .map(drop);
-        }
-        let top = top.cloned().unwrap_or_else(|| Bin(dir.clone()));
-        while unless(Errno::NOTEMPTY, parent.node.remove_dir(name))?.is_none() {
-            let mut refusal = Ok(());
-            dir.all_names(|name| {
-                match delete(&dir, name, Some(&top), levels - 1) {
-                    Err(error) if is_undeletable(&error) => refusal = Err(error),
-                    deleted => deleted?,
-                }
-                Ok(true)
-            })?;
-            refusal?;
-        }
-        Ok(())
-    }
-    delete(parent, name, None, max_depth(files))
-}
-
 /// Each level has two descriptors open. Three levels reach the entries of a directory in a bin.
-fn max_depth(files: &Files) -> usize {
+pub(crate) fn max_depth(files: &Files) -> usize {
     (files.disk.handle_budget() / 4).clamp(3, MAX_DEPTH)
 }
 
-fn open_up(dir: &Obj) -> Result<()> {
+pub(crate) fn open_up(dir: &Obj) -> Result<()> {
     if dir.stat.mode & 0o700 != 0o700 {
         // If it is not ours to change, it may still be ours to empty.
         unless(Errno::PERM, dir.node.chmod(dir.stat.mode | 0o700))?;

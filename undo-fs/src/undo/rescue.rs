@@ -16,7 +16,7 @@ use crate::format::key::{Id, Key, Place};
 use crate::namespace::object::{Obj, bytes_of, path_of};
 use crate::namespace::stash::Bin;
 use crate::write::dirty::Dirty;
-use crate::{Error, RenameFlag, Result};
+use crate::{RenameFlag, Result};
 
 const RESCUED: &[u8] = b"rescued";
 /// Leaves room in a name for an identity and a suffix.
@@ -119,13 +119,13 @@ impl Files {
         Ok(())
     }
 
-    /// Moves out of the archive an entry that `error` keeps from being deleted, so that it holds up no other.
-    pub(crate) fn rescue_remains(&self, archive: &Obj, name: &[u8], error: &Error) -> Result<()> {
-        let (Some(remains), mut dirty) = (archive.lookup(name)?, Dirty::default()) else { return Ok(()) };
+    /// Moves `obj` out of `from`, a directory of the archive, for this reason.
+    pub(crate) fn rescue_from_history(&self, from: &Obj, obj: &Obj, why: &str) -> Result<()> {
+        let (mut dirty, name) = (Dirty::default(), &obj.trail.name);
         let dir = self.rescue_dir_named("history", &mut dirty)?;
         undo_txn::ResourceManager::sync(self, dirty)?;
-        let rename = |to: &[u8]| Ok(archive.node.rename(name, &*dir.node, to, RenameFlag::NoReplace)?);
-        self.keep(&dir, name, remains.id(), &format!("what cannot be deleted ({error})"), rename)?;
+        let rename = |to: &[u8]| Ok(from.node.rename(name, &*dir.node, to, RenameFlag::NoReplace)?);
+        self.keep(&dir, &flatten(path_of(name)), obj.id(), why, rename)?;
         self.sync_now([&dir])
     }
 

@@ -8,12 +8,12 @@
 use std::path::PathBuf;
 
 use foldhash::{HashMap, HashSet};
-use undo_fs::archive::Edit;
+use undo_fs::archive::{Edit, Hashing};
 use undo_fs::{FileType, Op, RenameFlag};
 
 use super::Applier;
 use crate::Result;
-use crate::draft::{NodeId, Origin, path_of};
+use crate::draft::{Node, NodeId, Origin, path_of};
 
 /// What is known of every node before anything moves.
 pub(super) struct Layout {
@@ -42,21 +42,34 @@ impl Applier<'_, '_> {
                 draft.nodes[node].is_live && draft.is_in_place(node) && parent.is_none_or(|parent| is_still[parent]);
             depth_on_disk[node] = parent.map_or(0, |parent| depth_on_disk[parent] + 1);
         }
+        let is_kept = |node: &Node| !node.is_live && node.origin != Origin::New;
         let mut is_importable = vec![false; count];
-        for (node, found) in draft.nodes.iter().enumerate().rev() {
-            if is_attached[node] && !found.is_live && found.origin != Origin::New {
-                let stays = |name: &Vec<u8>| {
-                    found
-                        .children
-                        .get(name)
-                        .copied()
-                        .flatten()
-                        .is_some_and(|child| draft.is_in_place(child) && is_importable[child])
-                };
-                is_importable[node] = !draft.is_dir(node) || self.disk.names(&draft.disk_path(node))?.iter().all(stays);
+        for node in (0..count).filter(|&node| is_attached[node] && is_kept(&draft.nodes[node])) {
+            is_importable[node] = !draft.is_dir(node) || self.holds_only_what_stays(node)?;
+        }
+        for node in (0..count).rev() {
+            if let Some(dir) = self.disk_parent(node).filter(|_| draft.is_in_place(node) && !is_importable[node]) {
+                is_importable[dir] = false;
             }
         }
         Ok(Layout { is_attached, is_still, is_importable, depth_on_disk })
+    }
+
+    /// Whether all that a kept directory holds stays in it. So does what a program has made there since, as a shell
+    /// does whose directory was taken away.
+    fn holds_only_what_stays(&mut self, dir: NodeId) -> Result<bool> {
+        let (node, path) = (&self.draft.nodes[dir], self.draft.disk_path(dir));
+        for name in self.disk.names(&path)? {
+            let stays = match node.children.get(&name) {
+                Some(child) => child.is_some_and(|child| self.draft.is_in_place(child)),
+                None => (self.disk.facts(&path.join(path_of(&name)), Hashing::Skip)?.zip(node.kept_since))
+                    .is_some_and(|(found, since)| found.identity.born > since),
+            };
+            if !stays {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Whether the node needs no move of its own, since it stays in a directory that stays or moves whole.

@@ -15,7 +15,7 @@ use undo_fs::archive::{Facts, Hashing, Inspector, Item, Object, Spot};
 use undo_fs::external::Identity;
 use undo_fs::{FileType, Timestamp};
 
-use crate::draft::{Draft, NodeId, ROOT, have_same_content, path_of};
+use crate::draft::{Draft, NodeId, Origin, ROOT, have_same_content, path_of};
 use crate::ledger::Items;
 use crate::pool::{Loaded, Pool};
 use crate::{Conflict, Error, Problem, Result};
@@ -67,7 +67,7 @@ impl<'a, 'd> Workbench<'a, 'd> {
         self.draft.nodes[node].place.is_none()
     }
 
-    fn conflict_at(&mut self, node: NodeId, problem: Problem) {
+    pub(crate) fn conflict_at(&mut self, node: NodeId, problem: Problem) {
         self.conflicts.push(Conflict { path: self.draft.path(node), problem });
     }
 }
@@ -195,9 +195,16 @@ impl Step<'_, '_, '_> {
                 self.bench.draft.detach(node);
             }
         }
-        for index in manifest.top_down(|item| &item.before).into_iter().filter(|index| with_directories.contains(index))
-        {
-            self.put_back(index)?;
+        let mut order = manifest.top_down(|item| &item.before);
+        order.retain(|index| with_directories.contains(index));
+        let needed: Vec<usize> = order.iter().copied().filter(|&it| !self.taken.contains(&(it as u32))).collect();
+        order.into_iter().try_for_each(|index| self.put_back(index))?;
+        // A directory that was made for something that cannot be restored is not needed after all.
+        for dir in needed.into_iter().rev().filter_map(|index| self.nodes[&index]) {
+            let node = &self.bench.draft.nodes[dir];
+            if node.origin == Origin::New && node.children.values().all(Option::is_none) {
+                self.bench.draft.detach(dir);
+            }
         }
         Ok(self.taken)
     }

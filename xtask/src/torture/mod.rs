@@ -43,6 +43,13 @@ pub(crate) struct Soak {
     seconds: u64,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Writer,
+    Runner,
+    Historian,
+}
+
 /// The clients, each with what it knows that the tree must hold.
 struct Load {
     program: PathBuf,
@@ -72,10 +79,10 @@ impl Load {
         let (crashed, (ended, endings)) = (AtomicBool::new(false), mpsc::channel());
         let has_crashed = || crashed.load(Ordering::SeqCst);
         // Only an error before the crash is a fault.
-        let repeat = |is_command, step: &mut dyn FnMut() -> Result<()>| {
+        let repeat = |role, step: &mut dyn FnMut() -> Result<()>| {
             while !has_crashed() {
                 let outcome = step();
-                ended.send(outcome.is_ok().then_some(is_command))?;
+                ended.send(outcome.is_ok().then_some(role))?;
                 outcome.or_else(|error| if has_crashed() { Ok(()) } else { Err(error) })?;
             }
             anyhow::Ok(())
@@ -83,20 +90,22 @@ impl Load {
         let clients =
             self.writers.iter().map(|_| Client::find(&self.root)?.context("no daemon")).collect::<Result<Vec<_>>>()?;
         // Counting keeps the crashes spread over the work, however fast the machine is.
-        let (waits_for_a_command, transactions) = (self.rng.u8(..4) == 0, self.rng.usize(..12));
+        let (awaited, steps) = match self.rng.u8(..4) {
+            0 => (Role::Runner, 1),
+            1 | 2 if self.historian.is_sure() => (Role::Historian, self.rng.usize(1..5)),
+            _ => (Role::Writer, self.rng.usize(..12)),
+        };
         std::thread::scope(|scope| {
             let mut threads =
-                vec![scope.spawn(|| repeat(true, &mut || self.runner.upgrade(&self.program, &self.root)))];
+                vec![scope.spawn(|| repeat(Role::Runner, &mut || self.runner.upgrade(&self.program, &self.root)))];
             if self.historian.is_sure() {
                 let (historian, mut client) = (&mut self.historian, Client::find(&self.root)?.context("no daemon")?);
-                threads.push(scope.spawn(move || repeat(false, &mut || historian.step(&mut client))));
+                threads.push(scope.spawn(move || repeat(Role::Historian, &mut || historian.step(&mut client))));
             }
             for (writer, mut client) in self.writers.iter_mut().zip(clients) {
-                threads.push(scope.spawn(move || repeat(false, &mut || writer.transact(&mut client))));
+                threads.push(scope.spawn(move || repeat(Role::Writer, &mut || writer.transact(&mut client))));
             }
-            let counted =
-                endings.iter().map_while(|ending| ending).filter(|&is_command| is_command == waits_for_a_command);
-            counted.take(if waits_for_a_command { 1 } else { transactions }).for_each(drop);
+            endings.iter().map_while(|ending| ending).filter(|&role| role == awaited).take(steps).for_each(drop);
             std::thread::sleep(time);
             crashed.store(true, Ordering::SeqCst);
             let crashed = crash(&daemon);
