@@ -299,13 +299,8 @@ impl Root {
             after.iter().flat_map(|after| &after.rescued).filter(|path| !self.rescued_before.contains(&path.0));
         let rescued: Vec<Bytes> = rescued.cloned().collect();
         rescued.iter().for_each(|path| note(format_args!("rescued {}", shown(&path.0))));
-        if rescued
-            .iter()
-            .any(|path| path.0.ends_with(b".in-use.old-content") || path.0.ends_with(b".in-use.old-blocks"))
-        {
-            note(
-                "a file marked `in-use` was not restored, nor any that is named after it: another program is using it",
-            );
+        if rescued.iter().any(|path| shown(&path.0).contains(".in-use.")) {
+            note("what is marked `in-use` was not restored, since another program is using it");
         }
         let pending = after.as_ref().ok().map(|after| after.reverting.iter().map(|txn| txn.xid).collect());
         let failure = drained.and(after).err();

@@ -93,6 +93,17 @@ fn a_file_that_is_open_for_writing_is_left_with_those_named_after_it() {
 }
 
 #[test]
+fn a_new_file_that_another_program_has_opened_keeps_its_name() {
+    for site in sites() {
+        let (run, _) = site.start("echo ours > wal; touch other; echo new > c; mv c conf; echo made; read _; exit 9");
+        let _service = [site.open_to_write("wal"), site.open_to_write("conf")];
+        assert_eq!(finish(run), 125);
+        assert_eq!(site.bare("ls; cat wal conf"), "big\nconf\nlog\nmapped\nwal\nours\nnew\n");
+        assert_eq!(site.rescued("/conf"), b"old\n");
+    }
+}
+
+#[test]
 fn old_ranges_never_go_among_another_programs_writes() {
     let poke = perl(r#"syswrite F, "ours"; print "written\n"; <STDIN>; exit $ARGV[0]"#);
     let theirs = |site: &Site| site.open_to_write("big").write_all_at(b"theirs", 1 << 20).unwrap();

@@ -5,7 +5,7 @@ use rustix::io::Errno;
 use super::contents::Leave;
 use super::{Extent, Request, Subject};
 use crate::error::errno;
-use crate::format::key::{self, Id, Role};
+use crate::format::key::{self, Id, Key, Role};
 use crate::namespace::object::{Obj, bytes_of};
 use crate::namespace::walk::{Parent, Split};
 use crate::write::Plannable;
@@ -67,6 +67,9 @@ impl Planner<'_> {
         // No other transaction can enter a fresh directory, so the name is still as the caller has seen it.
         if !is_fresh || split.name.is_empty() {
             free(split.finish(self, Parent::Found(dir.clone()))?, true)?;
+        }
+        if !is_fresh {
+            self.plan.lock(&Key::Command(self.plan.xid()).encode())?;
         }
         self.log_announcement(dir.slot(split.name), text)?;
         Ok(Some(Step::Allow { needs_flush: !is_fresh, obj: dir, name: Some(split.name.into()) }))

@@ -16,6 +16,7 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
         Key::Arrival { id, place, .. } => format!("{id} arrives at {place}"),
         Key::Sought { id, by, .. } => format!("{id} holds something that transaction {by} has used"),
         Key::Checked(id, ..) => format!("{id} has been checked for a later edit"),
+        Key::Command(_) => "a command makes files in the transaction".into(),
         Key::WatchedName(_, place) => format!("{} is written under the name {place}", Id::decode(image).ok()?),
         Key::Verdict(id, _, verdict) => format!("{id} has the verdict {verdict:?}"),
         Key::Tag(_) => "the transaction is kept in history".into(),

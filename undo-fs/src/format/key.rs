@@ -163,6 +163,8 @@ pub(crate) enum Key<'a> {
     Seal(Id, Xid),
     /// A mark: undo has looked for another program's edit in the file's version with this mtime, and kept any.
     Checked(Id, Xid, Timestamp),
+    /// A lock that says that another process has made something in the transaction.
+    Command(Xid),
     /// The name of a file that another process writes in the transaction. The image is its identity.
     WatchedName(Xid, Place<'a>),
     /// A mark: what undo does with such a file.
@@ -199,6 +201,7 @@ impl<'a> Key<'a> {
             Key::Origin(xid) => own(b'P', Id::ROOT, xid, &[]),
             Key::Seal(id, xid) => own(b'Z', id, xid, &[]),
             Key::Checked(id, xid, mtime) => own(b'C', id, xid, &[&mtime.sec.to_be_bytes(), &mtime.nsec.to_be_bytes()]),
+            Key::Command(xid) => own(b'M', Id::ROOT, xid, &[]),
             Key::WatchedName(xid, place) => own(b'W', place.dir, xid, &[place.name]),
             Key::Verdict(id, xid, verdict) => own(b'V', id, xid, &[&[verdict as u8]]),
             Key::Tag(xid) => own(b'T', Id::ROOT, xid, &[]),
@@ -244,6 +247,7 @@ impl<'a> Key<'a> {
             (b'P', []) if id == Id::ROOT => Key::Origin(xid),
             (b'Z', []) => Key::Seal(id, xid),
             (b'C', _) => Key::Checked(id, xid, time(rest)?),
+            (b'M', []) => Key::Command(xid),
             (b'W', name) => Key::WatchedName(xid, Place { dir: id, name }),
             (b'V', [verdict]) => Key::Verdict(id, xid, VERDICTS.into_iter().find(|&known| known as u8 == *verdict)?),
             (b'T', []) => Key::Tag(xid),

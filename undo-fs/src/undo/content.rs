@@ -187,7 +187,11 @@ impl Restorer<'_> {
         let Some(obj) = self.tree.locate_along(id, &[place])?.filter(|obj| obj.stat.kind == FileType::File) else {
             return Ok(());
         };
-        if self.edits().is_named_after_one_in_use(obj.trail.place())? || self.edits().is_edited(&obj)? {
+        let edits = self.edits();
+        if edits.is_named_after_one_in_use(obj.trail.place())?
+            || edits.is_new_and_in_use(&obj)?
+            || edits.is_edited(&obj)?
+        {
             return Ok(());
         }
         match key {

@@ -3,11 +3,13 @@
 //! Old bytes that are put back under a running writer corrupt a database. So do old ranges among another program's new
 //! ones. So a file that a command has written counts as *in use* if another program has it open for writing, or if it
 //! was saved only in part and another program has written it since. Undo then changes nothing of it, and rescues what it
-//! had saved. The files that are named after it, such as `db-journal` beside `db`, are left too.
+//! had saved. The files that are named after it, such as `db-journal` beside `db`, are left too. A file that a
+//! command has made keeps its name if another program has it open for writing, unless its directory is new as well.
 //!
 //! The verdict is reached before undo first touches the file or any of those, and is then marked in the index. So all
 //! their keys are treated alike, in whatever order they come.
 
+use rustix::io::Errno;
 use undo_txn::{ChangeCursor, Transaction, Undo};
 
 use super::{Edits, Restorer};
@@ -24,8 +26,7 @@ use crate::{FileType, Result};
 impl Tree<'_> {
     /// See [`crate::disk::has_writer`].
     pub(crate) fn has_writer(&self, obj: &Obj) -> Result<Option<bool>> {
-        let file =
-            unless(rustix::io::Errno::ACCESS, self.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?)))?;
+        let file = unless(Errno::ACCESS, self.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?)))?;
         Ok(file.map_or(Ok(None), |file| file.has_writer())?)
     }
 
@@ -76,15 +77,16 @@ impl Edits<'_> {
         let Some(place) = tree.log.first_location(&key::intentions_by(id, xid, Role::Watched))? else {
             return Ok(Verdict::Restore);
         };
-        if let Some((mark, _)) = tree.view.scan(&key::verdicts_by(id, xid), &[], 1, |_| true)?.pop()
+        if tree.log.has_made(id)? {
+            return Ok(Verdict::Restore);
+        } else if let Some((mark, _)) = tree.view.scan(&key::verdicts_by(id, xid), &[], 1, |_| true)?.pop()
             && let Key::Verdict(.., verdict) = decode_key(&mark)?
         {
             return Ok(verdict);
         }
         let has = |role| tree.log.has_role(id, xid, role);
         let is_partial = has(Role::Partial)? || !has(Role::Exposed)?;
-        let file = if tree.log.has_made(id)? { None } else { tree.locate_along(id, &[place.as_place()])? };
-        let verdict = match file {
+        let verdict = match tree.locate_along(id, &[place.as_place()])? {
             None => Verdict::Restore,
             Some(file) if has(Role::Shared)? || is_partial && self.is_written_since(&file)? => Verdict::Leave,
             Some(_) if self.is_named_after_one_in_use(place.as_place())? => Verdict::Leave,
@@ -104,6 +106,26 @@ impl Edits<'_> {
         Ok(self.verdict(id)? == Verdict::Leave)
     }
 
+    /// Whether the transaction's command has made this file in an older directory, and another program is using it.
+    pub(super) fn is_new_and_in_use(&self, obj: &Obj) -> Result<bool> {
+        let (tree, xid) = (self.tree, self.tree.view.xid());
+        let is_new = obj.stat.kind == FileType::File && tree.log.has_made(obj.id())?;
+        if !is_new
+            || tree.log.has_made(obj.trail.place().dir)?
+            || tree.view.owner(&Key::Command(xid).encode())?.is_none()
+        {
+            return Ok(false);
+        }
+        let mark = Key::Verdict(obj.id(), xid, Verdict::Leave).encode();
+        if tree.view.owner(&mark)?.is_some() {
+            return Ok(true);
+        }
+        // A file that cannot be read is not worth a change of its mode.
+        let file = unless(Errno::ACCESS, obj.node.open(false))?;
+        let is_in_use = file.map_or(Ok(None), |file| file.has_writer())? == Some(true);
+        if is_in_use { tree.view.mark(&mark).map(|()| true) } else { Ok(false) }
+    }
+
     /// Each name that it recurses to is shorter.
     pub(super) fn is_named_after_one_in_use(&self, place: Place) -> Result<bool> {
         self.tree.stems(place)?.into_iter().try_fold(false, |is_left, stem| Ok(is_left || self.is_left(stem)?))
@@ -111,22 +133,37 @@ impl Edits<'_> {
 
     /// Whether undo leaves a name as it is, which held `old`. It never leaves a directory's.
     pub(crate) fn is_name_left(&self, place: Place, old: Option<Id>) -> Result<bool> {
-        if !self.is_named_after_one_in_use(place)? {
+        let is_sibling = self.is_named_after_one_in_use(place)?;
+        if !is_sibling && self.tree.view.owner(&Key::Command(self.tree.view.xid()).encode())?.is_none() {
             return Ok(false);
         }
         let live = self.tree.directory(place.dir)?.map_or(Ok(None), |dir| self.tree.lookup_own(&dir, place.name))?;
+        if !is_sibling && !live.as_ref().map_or(Ok(false), |live| self.is_new_and_in_use(live))? {
+            return Ok(false);
+        }
         let was = old.map_or(Ok(None), |id| self.tree.locate(id))?;
         Ok(live.as_ref().map(Obj::id) != old && live.iter().chain(&was).all(|obj| obj.stat.kind != FileType::Dir))
     }
 }
 
 impl Restorer<'_> {
+    fn leave_name_if_in_use(&self, place: Place, undo: &Undo, dirty: &mut Dirty) -> Result<bool> {
+        let old = SlotImage::decode(&undo.image)?.occupant;
+        if !self.edits().is_name_left(place, old)? {
+            return Ok(false);
+        }
+        self.tree.files.observers.note_unrestored(undo.xid);
+        let suffix = format!("{}-{:08x}.in-use.unrestored", place.dir, crc32fast::hash(place.name));
+        let why = "a note of a name that is in use, and is left as it is";
+        let note = self.salvage_file(&self.path_for(Key::Slot(place), undo), &suffix, why, dirty)?;
+        note.node.write_at(crate::describe(&undo.key, &undo.image).as_bytes(), 0)?;
+        old.map_or(Ok(()), |_| self.salvage(undo, dirty)).map(|()| true)
+    }
+
     /// Returns whether `key` is left as it is. Its image is then rescued.
     pub(super) fn leave_if_in_use(&self, key: Key, undo: &Undo, dirty: &mut Dirty) -> Result<bool> {
         let id = match key {
-            Key::Slot(place) if self.edits().is_name_left(place, SlotImage::decode(&undo.image)?.occupant)? => {
-                return self.salvage(undo, dirty).map(|()| true);
-            }
+            Key::Slot(place) => return self.leave_name_if_in_use(place, undo, dirty),
             Key::Object(id) | Key::Block(id, _) | Key::Span(id, _) if self.edits().is_left(id)? => id,
             _ => return Ok(false),
         };
