@@ -96,7 +96,7 @@ impl<R: ResourceManager> Engine<R> {
 
     /// Deletes the log's segments, the present one too, but for those in which an unfinished transaction has a record.
     pub fn discard_finished(&self) -> Result<(), R::Error> {
-        self.0.journal.wal.start_segment().map_err(Error::from)?;
+        self.0.with_room(|| Ok(self.0.journal.wal.start_segment().map_err(Error::from)?))?;
         self.checkpoint()
     }
 
