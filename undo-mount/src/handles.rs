@@ -6,6 +6,7 @@
 //! That is why an open file stays the file that was opened.
 
 use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
@@ -22,11 +23,15 @@ const MAX_RECENT: usize = 1024;
 /// Of a file's hard links, so many are tried.
 const MAX_PLACES: usize = 8;
 
+/// The pinned handles of all the mounts of this process, which share its descriptors.
+static PINNED: AtomicUsize = AtomicUsize::new(0);
+
 #[derive(Debug)]
 pub(crate) struct Handles {
+    root: Node,
     recent: LruCache<Number, Node, FixedState>,
     pinned: HashMap<Number, Node>,
-    /// It leaves most of the process's descriptors to the store.
+    /// The bound on [`PINNED`]. It leaves the other half of the process's descriptors to the store.
     max_pinned: usize,
 }
 
@@ -35,17 +40,19 @@ impl Handles {
         let limit = getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
         let max_recent = NonZeroUsize::new((limit / 16).min(MAX_RECENT)).unwrap_or(NonZeroUsize::MIN);
         let recent = LruCache::with_hasher(max_recent, FixedState::default());
-        Handles { recent, pinned: [(ROOT, root)].into_iter().collect(), max_pinned: limit / 2 }
+        Handles { root, recent, pinned: HashMap::default(), max_pinned: limit / 2 }
     }
 
     pub(crate) fn get(&mut self, number: Number) -> Option<Node> {
-        self.pinned.get(&number).or_else(|| self.recent.get(&number)).cloned()
+        let root = (number == ROOT).then_some(&self.root);
+        root.or_else(|| self.pinned.get(&number)).or_else(|| self.recent.get(&number)).cloned()
     }
 
     /// Returns the handle that has made room for it. Closing a deleted file can be slow, so that is left to the caller.
     pub(crate) fn put(&mut self, number: Number, node: Node, is_pinned: bool) -> Option<Node> {
         let old = self.remove(number);
-        if is_pinned && self.pinned.len() < self.max_pinned || number == ROOT {
+        let one_more = |count| (count < self.max_pinned).then_some(count + 1);
+        if is_pinned && PINNED.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_ok() {
             self.pinned.insert(number, node);
             return old;
         } else if is_pinned {
@@ -55,7 +62,14 @@ impl Handles {
     }
 
     pub(crate) fn remove(&mut self, number: Number) -> Option<Node> {
-        self.pinned.remove(&number).or_else(|| self.recent.pop(&number))
+        let pinned = self.pinned.remove(&number).inspect(|_| _ = PINNED.fetch_sub(1, Ordering::Relaxed));
+        pinned.or_else(|| self.recent.pop(&number))
+    }
+}
+
+impl Drop for Handles {
+    fn drop(&mut self) {
+        PINNED.fetch_sub(self.pinned.len(), Ordering::Relaxed);
     }
 }
 
@@ -89,12 +103,15 @@ impl Shared {
 
     /// Tries `likely` first, which is a directory and a name.
     fn reopen(&self, number: Number, likely: Option<(Node, crate::table::Name)>) -> Result<Option<Node>, Errno> {
-        let Some((identity, other_links)) = self.table.lock().known.get(&number).map(|known| {
-            let places = known.places.iter().filter(|_| !known.is_dir).take(MAX_PLACES);
-            (known.identity, places.cloned().collect::<Vec<Place>>())
-        }) else {
-            return Ok(None);
+        let table = self.table.lock();
+        let Some(known) = table.known.get(&number) else { return Ok(None) };
+        let links = |is_trusted| {
+            let table = &table;
+            known.places.iter().filter(move |it| !known.is_dir && table.is_trusted(it) == is_trusted).take(MAX_PLACES)
         };
+        let (identity, other_links): (_, Vec<Place>) =
+            (known.identity, links(true).chain(links(false)).cloned().collect());
+        drop(table);
         let other_links = other_links.into_iter().filter_map(|(dir, name)| Some((self.open(dir).ok()?, name)));
         let mut found = None;
         for (dir, name) in likely.into_iter().chain(other_links) {

@@ -3,6 +3,7 @@
 //! A commit calls this before it returns, with the latch free, since the kernel may wait for a request that is under way.
 //! It never waits for a program that merely has a file open. Only what the kernel knows costs anything.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
@@ -42,6 +43,13 @@ impl Suspects {
     }
 }
 
+/// Objects that are adrift and have no handle. No commit returns, and so no purge deletes one, until this is dropped.
+#[derive(Debug, Default)]
+pub(crate) struct Unopened {
+    numbers: Vec<Number>,
+    token: Arc<()>,
+}
+
 impl Observer for Shared {
     fn changed(&self, notices: &[Notice]) {
         let (mut suspects, mut table) = (Suspects::default(), self.table.lock());
@@ -59,6 +67,11 @@ impl Observer for Shared {
         }
         drop(table);
         self.invalidate(suspects);
+        // A lookup, the watcher or another commit may have come first to one of these names, and left no record of it.
+        let others = self.table.lock().pinning.clone();
+        while others.iter().any(|token| token.strong_count() > 0) {
+            std::thread::sleep(RETRIES.1);
+        }
     }
 }
 
@@ -71,8 +84,7 @@ impl Shared {
         drop(table);
         let stale: Vec<(Place, Answer)> = names.into_iter().filter_map(|place| self.if_stale(place)).collect();
         // Before the names are dropped: a lookup of the new holder would overwrite the record of the old one.
-        let (holders, places) = (stale.iter().filter_map(|it| it.1.holds), stale.iter().map(|it| &it.0));
-        let unopened = set_adrift(&mut self.table.lock(), holders.collect(), &places.collect());
+        let unopened = set_adrift(&mut self.table.lock(), stale.iter().filter_map(|it| it.1.holds).collect());
         self.drop_names(kernel, stale);
         for (number, extent) in inodes {
             kernel.drop_inode(number, extent);
@@ -81,10 +93,10 @@ impl Shared {
     }
 
     /// Opens, and thereby pins, those of the objects that the kernel has not let go of.
-    pub(crate) fn pin(&self, adrift: Vec<Number>) {
+    pub(crate) fn pin(&self, adrift: Unopened) {
         let is_in_use =
             |&number: &Number| self.kernel.get().is_some_and(|it| it.drop_inode(number, Extent::Attributes));
-        for number in adrift.into_iter().filter(is_in_use) {
+        for number in adrift.numbers.iter().copied().filter(is_in_use) {
             if let Err(error) = self.open(number) {
                 tracing::debug!(?error, number, "an object that is in use in the mount is gone");
             }
@@ -95,10 +107,11 @@ impl Shared {
     /// is cached beneath it.
     fn if_stale(&self, place: Place) -> Option<(Place, Answer)> {
         let present = self.open(place.0).ok().and_then(|dir| self.nodes.lookup(&dir, &place.1).ok());
-        let table = self.table.lock();
+        let mut table = self.table.lock();
         let answer = table.answer(&place)?;
         let told = answer.holds.and_then(|number| table.known.get(&number)).map(|known| known.identity);
         let is_true = !answer.is_mixed && present.is_some_and(|node| node.map(|node| node.identity()) == told);
+        table.known.get_mut(&place.0)?.entries.get_mut(&place.1)?.is_stale |= !is_true;
         (!is_true).then_some((place, answer))
     }
 
@@ -137,28 +150,66 @@ fn settle(table: &mut Table, place: &Place, answer: &Answer, is_dropped: bool) -
     is_dropped
 }
 
-/// Marks those of `pending`, and of what lies beneath them, that no recorded name will lead to once the `stale` ones are
-/// gone. It pins those that have a handle, and returns the others.
-pub(crate) fn set_adrift(table: &mut Table, mut pending: Vec<Number>, stale: &HashSet<&Place>) -> Vec<Number> {
+/// Marks those of `pending`, and of what lies beneath them, that no trusted name leads to. It pins those that have a
+/// handle, and returns the others.
+pub(crate) fn set_adrift(table: &mut Table, mut pending: Vec<Number>) -> Unopened {
     let mut reached = HashSet::default();
     while let Some(number) = pending.pop() {
         if let Some(known) = table.known.get(&number).filter(|_| reached.insert(number)) {
             pending.extend(known.entries.values().filter_map(|answer| answer.holds));
         }
     }
-    let is_lost = |place: &Place| stale.contains(place) || reached.contains(&place.0);
-    let (mut unopened, mut top_down) = (Vec::new(), Vec::from_iter(reached.iter().copied()));
+    let (mut unopened, mut top_down) = (Unopened::default(), Vec::from_iter(reached.iter().copied()));
     top_down.sort_by_cached_key(|number| table.known[number].since);
     for number in top_down {
-        let Some(known) = table.known.get_mut(&number) else { continue };
+        let (known, is_lost) =
+            (&table.known[&number], |place: &Place| reached.contains(&place.0) || !table.is_trusted(place));
         if known.is_dir || known.places.iter().all(is_lost) {
-            known.is_adrift = true;
+            table.known.entry(number).and_modify(|known| known.is_adrift = true);
             table.touch(number);
             match table.handles.get(number) {
                 Some(node) => drop(table.handles.put(number, node, true)),
-                None => unopened.push(number),
+                None => unopened.numbers.push(number),
             }
         }
     }
+    table.pinning.retain(|token| token.strong_count() > 0);
+    table.pinning.extend((!unopened.numbers.is_empty()).then(|| Arc::downgrade(&unopened.token)));
     unopened
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::table::ROOT;
+    use crate::{Mount, Options};
+
+    #[test]
+    fn a_commit_waits_for_another_thread_to_pin_what_it_removes() {
+        if !undo_testing::can_mount() {
+            return;
+        }
+        let [root, view] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        std::fs::write(root.path().join("f"), "old").unwrap();
+        let store = undo_fs::Store::open(&root).unwrap();
+        let mount = Mount::new(store.nodes(), &view, &Options::default()).unwrap();
+        let (file, shared) = (std::fs::File::open(view.path().join("f")).unwrap(), mount.shared.as_ref().unwrap());
+
+        // The watcher has taken the name back, and the file's handle is long closed.
+        let (place, mut table) = ((ROOT, std::ffi::OsStr::new("f").into()), shared.table.lock());
+        let number = table.answer(&place).unwrap().holds.unwrap();
+        table.erase(&place);
+        table.handles.remove(number);
+        let unopened = set_adrift(&mut table, vec![number]);
+        drop(table);
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| {
+                let mut txn = store.begin();
+                txn.unlink("f").and_then(|()| txn.commit()).and_then(|()| store.drain()).unwrap();
+            });
+            (0..200).take_while(|_| !writer.is_finished()).for_each(|_| std::thread::sleep(Duration::from_millis(1)));
+            shared.pin(unopened);
+        });
+        assert_eq!(std::io::read_to_string(file).unwrap(), "old");
+    }
 }

@@ -133,9 +133,10 @@ impl Mount {
             session: None,
             watcher: None,
         };
+        // It takes `shared` before anything can fail, since dropping `mount` waits for the other references to go.
+        let watch = move || watch::run(&shared);
         let serve = move || session.run().unwrap_or_else(|error| tracing::error!(%error, "the mount has failed"));
         mount.session = Some(thread::Builder::new().name("undo-mount".into()).spawn(serve).map_err(failed)?);
-        let watch = move || watch::run(&shared);
         mount.watcher = Some(thread::Builder::new().name("undo-watch".into()).spawn(watch).map_err(failed)?);
         Ok(mount)
     }

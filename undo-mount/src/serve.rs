@@ -136,10 +136,9 @@ impl Shared {
             table.handles.put(number, node, is_adrift)
         });
         // A commit that has yet to be announced will find no record of what the name held until now.
-        let unopened =
-            former.map(|former| crate::invalidate::set_adrift(&mut table, vec![former], &Default::default()));
+        let unopened = former.map(|former| crate::invalidate::set_adrift(&mut table, vec![former]));
         drop((table, displaced));
-        self.pin(unopened.unwrap_or_default());
+        unopened.into_iter().for_each(|unopened| self.pin(unopened));
         Ok((
             FileAttr { ino: INodeNo(number.unwrap_or(0)), ..attributes },
             if is_overtaken { Duration::ZERO } else { lifetime },

@@ -4,9 +4,12 @@
 //! object's own inode number, unless an object that is gone still has it. A name is recorded before its answer is sent,
 //! and its record stays until the kernel has dropped it. So whoever changes a name finds it here, or else the lookup
 //! sees that the directory's `version` has moved, and lets nothing be cached.
+//!
+//! An open file does not keep the kernel from forgetting a directory that it was moved or linked into. The record of such
+//! a directory stays, since the file is found through it.
 
 use std::ffi::OsStr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
@@ -37,6 +40,8 @@ pub(crate) struct Answer {
     pub(crate) holds: Option<Number>,
     /// It has had different answers, and may have kept either.
     pub(crate) is_mixed: bool,
+    /// It is no longer true, and some thread is taking it back.
+    pub(crate) is_stale: bool,
     /// The table's clock at the latest.
     pub(crate) given: u64,
 }
@@ -58,6 +63,8 @@ pub(crate) struct Known {
     /// The table's clock at the last change to one of its entries.
     pub(crate) version: u64,
     pub(crate) entries: HashMap<Name, Answer>,
+    /// How many of those hold an object.
+    holding: usize,
     watch: Option<Watch>,
 }
 
@@ -72,6 +79,10 @@ pub(crate) struct Table {
     clock: u64,
     /// The kernel has dropped all the answers that were given up to this reading of the clock.
     pub(crate) dropped_until: u64,
+    /// The objects whose records may no longer be needed.
+    unused: Vec<Number>,
+    /// One for each thread that has set objects adrift, and has yet to pin them.
+    pub(crate) pinning: Vec<Weak<()>>,
     pub(crate) handles: Handles,
     pub(crate) listings: Listings,
     inotify: Arc<Inotify>,
@@ -79,10 +90,21 @@ pub(crate) struct Table {
 
 impl Table {
     pub(crate) fn new(root: Node, inotify: Arc<Inotify>) -> Table {
-        let (known, renumbered, watched, listings) = Default::default();
+        let (known, renumbered, watched, unused, pinning, listings) = Default::default();
         let (handles, missing) = (Handles::new(root.clone()), lru::LruCache::unbounded_with_hasher(Default::default()));
-        let mut table =
-            Table { known, renumbered, watched, missing, clock: 0, dropped_until: 0, handles, listings, inotify };
+        let mut table = Table {
+            known,
+            renumbered,
+            watched,
+            missing,
+            clock: 0,
+            dropped_until: 0,
+            unused,
+            pinning,
+            handles,
+            listings,
+            inotify,
+        };
         table.add(ROOT, &root);
         table
     }
@@ -118,6 +140,7 @@ impl Table {
             since: version,
             version,
             entries,
+            holding: 0,
             watch: None,
         };
         self.known.insert(number, known);
@@ -149,11 +172,20 @@ impl Table {
         number
     }
 
-    /// Returns the handle to close, if that was the last of the object's lookups.
-    pub(crate) fn forget(&mut self, number: Number, lookups: u64) -> Option<Node> {
-        let known = self.known.get_mut(&number).filter(|_| number != ROOT)?;
-        known.lookups = known.lookups.saturating_sub(lookups);
-        if known.lookups > 0 {
+    /// Counts lookups that the kernel has forgotten. Returns the handles to close.
+    pub(crate) fn forget(&mut self, number: Number, lookups: u64) -> Vec<Node> {
+        self.known.entry(number).and_modify(|known| known.lookups = known.lookups.saturating_sub(lookups));
+        self.unused.push(number);
+        let mut handles = Vec::new();
+        while let Some(number) = self.unused.pop() {
+            handles.extend(self.remove_if_unused(number));
+        }
+        handles
+    }
+
+    fn remove_if_unused(&mut self, number: Number) -> Option<Node> {
+        let known = self.known.get(&number).filter(|known| number != ROOT && known.lookups == 0)?;
+        if known.holding > 0 && !known.is_adrift {
             return None;
         }
         let inside = known.entries.keys().map(|name| (number, name.clone()));
@@ -182,6 +214,12 @@ impl Table {
         self.known.get(dir)?.entries.get(name).copied()
     }
 
+    /// Whether a recorded name can be relied on to lead to what it holds.
+    pub(crate) fn is_trusted(&self, (dir, name): &Place) -> bool {
+        let dir = self.known.get(dir).filter(|dir| !dir.is_adrift);
+        dir.and_then(|dir| dir.entries.get(name)).is_some_and(|answer| !answer.is_stale)
+    }
+
     /// Records what the kernel is about to be told. Returns how long it may keep that.
     pub(crate) fn record(&mut self, place: Place, holds: Option<Number>) -> Duration {
         // Twice the time, since the kernel counts from when the reader gets the answer.
@@ -196,7 +234,7 @@ impl Table {
         }
         let is_mixed = earlier.is_some_and(|earlier| earlier.is_mixed || earlier.holds != holds);
         let given = self.tick();
-        self.set(place, Answer { holds, is_mixed, given });
+        self.set(place, Answer { holds, is_mixed, is_stale: false, given });
         lifetime
     }
 
@@ -204,6 +242,7 @@ impl Table {
         self.erase(&place);
         let Some(dir) = self.known.get_mut(&place.0) else { return };
         dir.entries.insert(place.1.clone(), answer);
+        dir.holding += usize::from(answer.holds.is_some());
         match answer.holds.and_then(|number| self.known.get_mut(&number)) {
             Some(known) => _ = known.places.insert(place),
             None => _ = self.missing.put(place, Instant::now()),
@@ -211,8 +250,13 @@ impl Table {
     }
 
     pub(crate) fn erase(&mut self, place: &Place) {
-        match self.known.get_mut(&place.0).and_then(|dir| dir.entries.remove(&place.1)).map(|answer| answer.holds) {
-            Some(Some(number)) => _ = self.known.get_mut(&number).map(|known| known.places.remove(place)),
+        let Some(dir) = self.known.get_mut(&place.0) else { return };
+        match dir.entries.remove(&place.1).map(|answer| answer.holds) {
+            Some(Some(number)) => {
+                dir.holding -= 1;
+                self.unused.extend((dir.holding == 0 && dir.lookups == 0 && place.0 != ROOT).then_some(place.0));
+                self.known.entry(number).and_modify(|known| _ = known.places.remove(place));
+            }
             Some(None) => _ = self.missing.pop(place),
             None => {}
         }

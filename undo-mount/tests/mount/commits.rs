@@ -40,6 +40,38 @@ fn an_open_file_stays_the_file_that_was_opened() {
 }
 
 #[test]
+fn an_open_file_outlasts_the_removal_of_its_links_one_by_one() {
+    let Some(site) = Site::new(&format!("mkdir one two; printf shared > one/f; ln one/f two/f; {MANY}")) else {
+        return;
+    };
+    let file = File::open(site.view("one/f")).unwrap();
+    site.in_view("stat two/f; cat many/*");
+    ["one", "two"].into_iter().for_each(|release| site.commit(|txn| txn.remove_tree(release)));
+    site.store.drain().unwrap();
+    assert_eq!(read_to_string(file).unwrap(), "shared");
+}
+
+#[test]
+fn an_open_file_is_found_after_the_kernel_forgets_the_directory_of_its_last_name() {
+    if !rustix::process::geteuid().is_root() {
+        return undo_testing::skip("it needs root");
+    }
+    let Some(site) = Site::new(&format!("mkdir -p d/e; for f in kept removed; do printf $f > $f; done; {MANY}")) else {
+        return;
+    };
+    let names = ["kept", "removed"];
+    let files = names.map(|name| File::open(site.view(name)).unwrap());
+    site.commit(|txn| names.into_iter().try_for_each(|name| txn.rename(name, format!("d/e/{name}"))));
+    site.in_view("stat d/e/*");
+    // A remount drops the names that are not in use, as a shortage of memory would.
+    rustix::mount::mount_remount(site.view(""), rustix::mount::MountFlags::RDONLY, "").unwrap();
+    site.in_view("cat many/*");
+    site.commit(|txn| txn.unlink("d/e/removed"));
+    site.store.drain().unwrap();
+    assert_eq!(files.map(|file| read_to_string(file).unwrap()), names);
+}
+
+#[test]
 fn an_open_file_follows_commits_in_place_and_no_rollback() {
     let Some(site) = Site::new("printf old > f") else { return };
     let file = File::open(site.view("f")).unwrap();
