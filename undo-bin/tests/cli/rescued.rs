@@ -40,6 +40,8 @@ fn an_edit_and_a_directory_are_restored_and_then_cleared() {
 
     let (code, text) = run(root, &["rescued", "restore", &edit], "");
     assert!(code == 1 && text.contains("etc/conf exists"), "{text}");
+    let (code, text) = run(root, &["rescued", "restore", &edit, "--to", "etc", "--force"], "");
+    assert!(code == 1 && text.contains("etc is a directory"), "{text}");
     printed(root, &format!("rescued restore {edit} --to etc/conf.mine"));
     printed(root, &format!("rescued restore .undo/rescued/{edit} --force"));
     assert_eq!(sh(root, "cat etc/conf etc/conf.mine; stat -c %a etc/conf"), "edit\nedit\n644\n");
@@ -60,15 +62,47 @@ fn an_edit_and_a_directory_are_restored_and_then_cleared() {
 }
 
 #[test]
+fn odd_names_and_holes_come_back() {
+    let dir = holding(":", "mkdir 5%off");
+    let root = dir.path();
+    sh(
+        root,
+        "cd 5%off; echo a > w.~1-2; for at in 5 20; do echo $at | dd of=a%20b bs=1M seek=$at; done; truncate -s 30M a%20b",
+    );
+    let describe = "cksum 5%off/*; test $(stat -c %b 5%off/a%20b) -lt 1000";
+    let mine = sh(root, describe);
+    assert_eq!(run(root, &["rollback", "h"], "").0, 3);
+    for path in ["5%off/a%20b", "5%off/w.~1-2"] {
+        printed(root, &format!("rescued restore {}", name_of(root, path).unwrap()));
+    }
+    assert_eq!(sh(root, describe), mine);
+}
+
+#[test]
+fn what_came_out_of_history_is_restored_and_cleared_by_its_name() {
+    let dir = holding(":", "touch f");
+    let root = dir.path();
+    let rescued = undo_fs::store_dir(root).unwrap().join("rescued/history");
+    std::fs::create_dir_all(&rescued).and_then(|()| std::fs::write(rescued.join("late"), "mine")).unwrap();
+    assert_eq!(printed(root, "rescued"), "history/late  (4 B)\n");
+    printed(root, "rescued restore history/late --to back");
+    assert_eq!(sh(root, "cat back"), "mine");
+    assert_eq!(printed(root, "rescued clear history/late"), "deleted 1 rescued file\n");
+}
+
+#[test]
 fn only_the_name_of_a_whole_object_gives_its_path() {
     let from = |name: &str| undo_fs::rescued_from(name.as_ref());
-    for (name, path) in [("a%b", "a/b"), ("a%b.~12-345", "a/b"), ("a.~12-345.2", "a"), ("a.~1~", "a.~1~")] {
+    for (name, path) in
+        [("a%b", "a/b"), ("a%%b", "a%b"), ("a%b.~12-345", "a/b"), ("a.~12-345.2", "a"), ("a.~1~", "a.~1~")]
+    {
         assert_eq!(from(name), Some(path.into()));
     }
     for name in [
         "stash",
         "%",
         "a%..%b",
+        "a%%%b",
         "a.later-metadata.~1-2",
         "a.~1-2.old-blocks",
         "a.~1-2.in-use.old-content",

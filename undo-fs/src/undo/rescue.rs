@@ -22,33 +22,49 @@ const RESCUED: &[u8] = b"rescued";
 /// Leaves room in a name for an identity and a suffix.
 const MAX_NAME: usize = 180;
 
-/// A path as one name: `etc/app.conf` becomes `etc%app.conf`.
+/// A path as one name: `etc/app.conf` becomes `etc%app.conf`. A `%` of its own is doubled.
 pub(super) fn flatten(path: &Path) -> Vec<u8> {
-    let path = bytes_of(path);
-    let tail = path[path.len().saturating_sub(MAX_NAME)..].iter();
-    if path.is_empty() { b"%".into() } else { tail.map(|&byte| if byte == b'/' { b'%' } else { byte }).collect() }
+    let escape = |byte| match byte {
+        &b'/' => &b"%"[..],
+        &b'%' => b"%%",
+        byte => std::slice::from_ref(byte),
+    };
+    let name: Vec<u8> = bytes_of(path).iter().flat_map(escape).copied().collect();
+    if name.is_empty() { b"%".into() } else { name[name.len().saturating_sub(MAX_NAME)..].into() }
 }
 
-/// The path that an entry of `.undo/rescued/XID/` came from, as far as its name tells. A `%` in it is taken for a `/`.
+/// Where the suffix of one of the [`variants`] starts.
+fn variant_at(name: &[u8]) -> Option<usize> {
+    let is_identity = |tail: &[u8]| tail.contains(&b'-') && tail.iter().all(|byte| b"0123456789-.".contains(byte));
+    name.windows(2).rposition(|pair| pair == b".~").filter(|&at| is_identity(&name[at + 2..]))
+}
+
+/// The path that an entry of `.undo/rescued/XID/` came from, as far as its name tells.
 ///
-/// `None` if the path was cut short, or if the entry is a report, or old bytes that undo could not put back.
+/// `None` if the path was cut short or had a `%` next to a `/` or another `%`, or if the entry is a report, or old bytes
+/// that undo could not put back.
 pub fn rescued_from(name: &std::ffi::OsStr) -> Option<PathBuf> {
     const UNRESTORED: [&[u8]; 5] =
         [b".later-metadata", b".old-content", b".old-blocks", b".old-metadata", b".unrestored"];
     let name = name.as_encoded_bytes();
-    let is_identity = |tail: &[u8]| tail.contains(&b'-') && tail.iter().all(|byte| b"0123456789-.".contains(byte));
-    let variant = name.windows(2).rposition(|pair| pair == b".~").filter(|&at| is_identity(&name[at + 2..]));
-    let stem = &name[..variant.unwrap_or(name.len())];
+    let stem = &name[..variant_at(name).unwrap_or(name.len())];
     let is_whole = stem != b"stash" && !UNRESTORED.iter().any(|suffix| stem.ends_with(suffix));
-    let parts: Vec<&[u8]> = stem.split(|&byte| byte == b'%').collect();
-    let is_path = stem.len() < MAX_NAME && !parts.iter().any(|part| matches!(*part, b"" | b"." | b".."));
-    (is_whole && is_path).then(|| parts.into_iter().map(path_of).collect())
+    let unescape = |run: &[u8]| match run {
+        b"%" => Some(b'/'),
+        b"%%" => Some(b'%'),
+        [byte] => Some(*byte),
+        _ => None,
+    };
+    let path: Vec<u8> = stem.chunk_by(|a, b| [*a, *b] == *b"%%").map(unescape).collect::<Option<_>>()?;
+    let is_path = !path.split(|&byte| byte == b'/').any(|part| matches!(part, b"" | b"." | b".."));
+    (is_whole && is_path && stem.len() < MAX_NAME).then(|| path_of(&path).into())
 }
 
 /// `name`, then that with the object's identity, and then with a number too. Many paths can share one name.
 fn variants(name: &[u8], id: Id) -> impl Iterator<Item = Vec<u8>> {
     let suffixes = [String::new(), format!(".~{id}")].into_iter().chain((2u64..).map(move |n| format!(".~{id}.{n}")));
-    suffixes.map(move |suffix| [name, suffix.as_bytes()].concat())
+    // A name that ends like a variant would lose that end in `rescued_from`.
+    suffixes.skip(usize::from(variant_at(name).is_some())).map(move |suffix| [name, suffix.as_bytes()].concat())
 }
 
 fn report(dir: &Obj, name: &[u8], why: &str) {

@@ -1,6 +1,7 @@
 //! `rescued`: listing, restoring and deleting what undo has set aside.
 //!
-//! A rescued file lies in the store, as `rescued/XID/NAME`, and `XID/NAME` is what these commands call it.
+//! A rescued file lies in the store, as `rescued/XID/NAME`, and `XID/NAME` is what these commands call it. What comes
+//! out of history has `history` in place of the XID.
 
 mod restore;
 
@@ -17,6 +18,7 @@ use crate::output::{Usage, count, say, shown_path};
 use crate::root::Root;
 
 const DIR: &str = "rescued";
+const HISTORY: &str = "history";
 
 pub(crate) fn rescued(global: &Global, action: Option<Rescued>) -> Result<u8> {
     match action.unwrap_or(Rescued::List) {
@@ -55,7 +57,8 @@ fn all(top: &Path) -> Result<Vec<PathBuf>> {
 /// `XID/NAME` or `XID`, from that or from any path that ends in `rescued/` and that, as other commands print it.
 fn parse(given: &Path) -> Result<PathBuf, Usage> {
     let parts: Vec<Component> = given.components().collect();
-    let is_xid = |part: &Component| part.as_os_str().to_str().is_some_and(|text| text.parse::<u64>().is_ok());
+    let is_xid =
+        |part: &Component| part.as_os_str().to_str().is_some_and(|text| text == HISTORY || text.parse::<u64>().is_ok());
     let starts_at = |at: usize| is_xid(&parts[at]) && (at == 0 || parts[at - 1].as_os_str() == DIR);
     let tail = (parts.len().saturating_sub(2)..parts.len()).find(|&at| starts_at(at)).map(|at| &parts[at..]);
     let tail = tail.filter(|tail| tail.iter().all(|part| matches!(part, Component::Normal(_))));
@@ -90,7 +93,7 @@ fn list(root: &Root) -> Result<()> {
 }
 
 fn origin(name: &Path) -> Option<PathBuf> {
-    undo_fs::rescued_from(name.file_name()?)
+    undo_fs::rescued_from(name.file_name().filter(|_| !name.starts_with(HISTORY))?)
 }
 
 /// No `names` means all. Each is checked before any is deleted.
@@ -147,7 +150,13 @@ mod tests {
     #[test]
     fn a_name_cannot_lead_out_of_the_rescued_files() {
         let parse = |given: &str| super::parse(given.as_ref()).ok().map(|name| name.to_string_lossy().into_owned());
-        for (given, name) in [("7", "7"), ("7/a%b", "7/a%b"), (".undo/rescued/7/8", "7/8"), ("/s/rescued/7/", "7")] {
+        for (given, name) in [
+            ("7", "7"),
+            ("7/a%b", "7/a%b"),
+            (".undo/rescued/7/8", "7/8"),
+            ("/s/rescued/7/", "7"),
+            ("history/a", "history/a"),
+        ] {
             assert_eq!(parse(given).as_deref(), Some(name));
         }
         for given in ["", ".", "..", "7/..", "../log", "a%b", "7/a/b", "/7/a", "stash/7"] {

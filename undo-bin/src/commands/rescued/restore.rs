@@ -4,10 +4,12 @@
 
 use std::collections::HashMap;
 use std::fs::{File, Metadata};
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 use serde_json::json;
 use undo_rpc::reply::FileType;
@@ -25,7 +27,7 @@ pub(super) fn restore(root: &Root, given: &Path, to: Option<&Path>, force: bool)
     let name = super::parse(given)?;
     let (source, shown) = (super::top(root)?.join(&name), shown_path(&name));
     ensure!(name.components().count() == 2, Usage(format!("{shown} is a transaction; name one of its files")));
-    let is_file = source.symlink_metadata().with_context(|| shown.clone())?.is_file();
+    let meta = source.symlink_metadata().with_context(|| shown.clone())?;
     let destination = match to {
         Some(path) => paths::from_root(&root.path, path)?,
         None => {
@@ -42,13 +44,22 @@ pub(super) fn restore(root: &Root, given: &Path, to: Option<&Path>, force: bool)
     signals::try_enter(Phase::Working)?;
     client.begin_labelled(Some(&format!("rescued restore {shown}")), Some(0), None)?;
     let copied = occupant(&mut client, &destination).and_then(|occupant| match occupant {
+        Some(FileType::Dir) if !meta.is_dir() => {
+            bail!("{} is a directory; give --to the path that the file is to have", shown_path(&destination))
+        }
+        Some(FileType::Dir) if !force => {
+            bail!(
+                "{} exists; replace it and all that it holds with --force, or give another path with --to",
+                shown_path(&destination)
+            )
+        }
         Some(_) if !force => {
             bail!("{} exists; replace it with --force, or give another path with --to", shown_path(&destination))
         }
         // A rescued edit is a private copy of the bytes alone. A `put` leaves the file its mode, owner and xattrs.
-        Some(FileType::File) if is_file => {
+        Some(FileType::File) if meta.is_file() => {
             let put = Op::Put { path: destination.clone(), data: Vec::new(), mode: None };
-            Ok(client.apply_from(put, File::open(&source).with_context(|| shown.clone())?)?)
+            fill(&mut client, put, &destination, &source)
         }
         _ => {
             client.apply(Vec::from_iter(occupant.map(|_| Op::RemoveTree { path: destination.clone() })))?;
@@ -81,6 +92,28 @@ fn occupant(client: &mut Client, path: &Path) -> Result<Option<FileType>> {
     }
 }
 
+/// Applies `make`, which makes a file at `path`, with the data and the holes of `source`.
+fn fill(client: &mut Client, make: Op, path: &Path, source: &Path) -> Result<()> {
+    let file = File::open(source).with_context(|| format!("{source:?}"))?;
+    let length = file.metadata()?.len();
+    let find = |from| seek(&file, from).or_else(|error| if error == Errno::NXIO { Ok(length) } else { Err(error) });
+    if find(SeekFrom::Hole(0))? >= length {
+        seek(&file, SeekFrom::Start(0))?;
+        return Ok(client.apply_from(make, &file)?);
+    }
+    client.apply([make, Op::Truncate { path: path.into(), length }])?;
+    let mut start = find(SeekFrom::Data(0))?;
+    while start < length {
+        let end = find(SeekFrom::Hole(start))?;
+        seek(&file, SeekFrom::Start(start))?;
+        let write = Op::Write { path: path.into(), data: Vec::new(), offset: Some(start) };
+        client.apply_from(write, (&file).take(end.saturating_sub(start)))?;
+        signals::check()?;
+        start = find(SeekFrom::Data(end))?;
+    }
+    Ok(())
+}
+
 fn copy(client: &mut Client, source: &Path, destination: &Path) -> Result<()> {
     let (mut first_links, mut attributes) = (HashMap::<u64, PathBuf>::new(), Vec::new());
     for entry in walkdir::WalkDir::new(source).follow_root_links(false) {
@@ -97,8 +130,7 @@ fn copy(client: &mut Client, source: &Path, destination: &Path) -> Result<()> {
             client.apply([Op::Symlink { path: path.clone(), target: from.read_link()? }])?;
         } else {
             ensure!(meta.is_file(), "{from:?} is a pipe, a socket or a device; move it by hand");
-            let file = File::open(from).with_context(|| format!("{from:?}"))?;
-            client.apply_from(Op::Create { path: path.clone(), data: Vec::new(), mode: Some(0o600) }, file)?;
+            fill(client, Op::Create { path: path.clone(), data: Vec::new(), mode: Some(0o600) }, &path, from)?;
         }
         first_links.extend((!meta.is_dir() && meta.nlink() > 1).then(|| (meta.ino(), path.clone())));
         attributes.push(attributes_of(from, &meta, path).with_context(|| format!("{from:?}"))?);
