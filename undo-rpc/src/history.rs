@@ -239,7 +239,7 @@ impl Browser {
         length: usize,
     ) -> Result<Value> {
         self.look(id, side, |state| {
-            state.read_at(path, offset, length).map(|(data, eof)| json!(Data { data: Bytes(data), eof }))
+            state.read_at(path, offset, length).map(|(data, eof)| json!(Data { data: Bytes(data), eof, file: None }))
         })
     }
 

@@ -25,7 +25,7 @@ replies! {
         #[serde(skip_serializing_if = "Option::is_none")] target: Option<Bytes>, xattrs: Vec<Xattr>,
     }
     /// Of `read`.
-    Data { data: Bytes, eof: bool }
+    Data { data: Bytes, eof: bool, #[serde(skip_serializing_if = "Option::is_none")] file: Option<String> }
     /// Of `list`.
     Names { names: Vec<Bytes>, more: bool }
     Change { path: Bytes, change: ChangeKind, #[serde(skip_serializing_if = "Option::is_none")] from: Option<Bytes> }

@@ -318,8 +318,10 @@ impl Session {
             Request::Stat { path, gid, .. } => json!(Stat::from(self.reader(&gid).stat(PathBuf::from(path))?)),
             Request::Read { path, offset, length, gid, .. } => {
                 let length = read_length(length);
-                let (data, eof) = self.reader(&gid).read_at(PathBuf::from(path), offset.unwrap_or(0), length)?;
-                json!(Data { data: Bytes(data), eof })
+                let (data, eof, file) =
+                    self.reader(&gid).read_part(PathBuf::from(path), offset.unwrap_or(0), length)?;
+                let file = Some(format!("{}-{}.{:09}", file.ino, file.born.sec, file.born.nsec));
+                json!(Data { data: Bytes(data), eof, file })
             }
             Request::List { path, after, limit, gid, .. } => {
                 let after = after.map(|name| PathBuf::from(name).into_os_string());

@@ -54,7 +54,7 @@ impl State for EntryState {
     fn read(&self, file: &Path, offset: u64) -> Result<Part> {
         match self.client.borrow_mut().read_in(self.id, self.side, file, offset) {
             Err(error) if error.kind == ErrorKind::NotKept => Ok(Part::NotKept),
-            read => Ok(read.map(|read| Part::Bytes { data: read.data.0, is_last: read.eof })?),
+            read => Ok(read.map(|read| Part::Bytes { data: read.data.0, is_last: read.eof, file: read.file })?),
         }
     }
 }

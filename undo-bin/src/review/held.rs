@@ -58,7 +58,7 @@ impl State for StoreState {
 
     fn read(&self, file: &Path, offset: u64) -> Result<Part> {
         let read = self.client.borrow_mut().read(file, offset, self.held.as_deref())?;
-        Ok(Part::Bytes { data: read.data.0, is_last: read.eof })
+        Ok(Part::Bytes { data: read.data.0, is_last: read.eof, file: read.file })
     }
 }
 

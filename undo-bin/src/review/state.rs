@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::io::Errno;
 use undo_rpc::reply::{Change, FileType, Stat};
 
@@ -28,8 +28,8 @@ pub(crate) trait State {
 
 /// What a read gives.
 pub(crate) enum Part {
-    /// At least one byte, unless the file ends here.
-    Bytes { data: Vec<u8>, is_last: bool },
+    /// At least one byte, unless the file ends here. `file` tells it from another file at the same path.
+    Bytes { data: Vec<u8>, is_last: bool, file: Option<String> },
     /// The state knows that the file was there, but not what these bytes were.
     NotKept,
 }
@@ -81,10 +81,15 @@ impl<'a> Version<'a> {
     pub(crate) fn parts(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
         let mut offset = (self.stat.kind == FileType::File && self.stat.size > 0).then_some(0);
         let target = self.stat.target.iter().map(|target| Ok(target.0.clone()));
+        let mut first = None;
         target.chain(std::iter::from_fn(move || {
             let at = offset.take()?;
             Some(self.state.read(&self.path, at).and_then(|part| match part {
-                Part::Bytes { data, is_last } => {
+                Part::Bytes { data, is_last, file } => {
+                    ensure!(
+                        *first.get_or_insert_with(|| file.clone()) == file,
+                        "it was replaced while it was being read"
+                    );
                     offset = (!is_last).then_some(at + data.len() as u64);
                     Ok(data)
                 }

@@ -36,7 +36,7 @@ impl State for OneFile {
     fn read(&self, _: &Path, offset: u64) -> Result<Part> {
         let end = self.data.len().min(offset as usize + self.part_len);
         let (data, is_last) = (self.data[offset as usize..end].into(), end == self.data.len());
-        Ok(if end > self.kept { Part::NotKept } else { Part::Bytes { data, is_last } })
+        Ok(if end > self.kept { Part::NotKept } else { Part::Bytes { data, is_last, file: None } })
     }
 }
 

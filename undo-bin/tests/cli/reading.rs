@@ -1,8 +1,10 @@
 //! `cat` and `ls`.
 
+use std::io::Read;
+
 use serde_json::{Value, json};
 
-use crate::support::{Daemon, holding, printed, run};
+use crate::support::{Daemon, holding, printed, run, undo_bin};
 
 #[test]
 fn cat_and_ls_show_the_committed_state_or_a_held_one() {
@@ -30,6 +32,19 @@ fn cat_and_ls_show_the_committed_state_or_a_held_one() {
         refusal(&["apply", "--hold", "h", "-"], 1, "a transaction is already held as \"h\"");
         assert_eq!(run(root, &["ls", ".."], "").0, 2);
     }
+}
+
+#[test]
+fn cat_fails_rather_than_join_two_files() {
+    let dir = holding("yes a | head -c 33M > f", "yes b | head -c 33M > new; mv new f");
+    let _daemon = Daemon::start(dir.path(), &[]);
+    // It waits for this pipe, with the last part still to read.
+    let mut cat = undo_bin(dir.path(), &["cat", "f"]).spawn().unwrap();
+    cat.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    printed(dir.path(), "commit h");
+    let output = cat.wait_with_output().unwrap();
+    assert!(output.status.code() == Some(1) && !output.stdout.contains(&b'b'));
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "undo-bin: f: it was replaced while it was being read\n");
 }
 
 #[test]

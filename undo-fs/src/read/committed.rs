@@ -96,10 +96,6 @@ impl Committed<'_> {
     }
 
     /// Up to `len` bytes from `offset`, and whether they reach the end.
-    pub(crate) fn read(&self, path: &Path, offset: u64, len: usize) -> Result<(Vec<u8>, bool)> {
-        self.read_file(resolve(self, path)?.regular_file()?, offset, len)
-    }
-
     pub(crate) fn read_file(&self, obj: &Obj, offset: u64, len: usize) -> Result<(Vec<u8>, bool)> {
         let size = self.committed(obj)?.map_or(obj.stat.size, |was| was.size);
         let file = self.as_committed(obj, MAY_READ, || Ok(obj.node.open(false)?))?;

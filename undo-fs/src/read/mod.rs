@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 use undo_txn::{Engine, View};
 
+use crate::external::Identity;
 use crate::files::Files;
 use crate::namespace::object::bytes_of;
 use crate::namespace::tree::Tree;
@@ -69,7 +70,17 @@ impl<'a> Reader<'a> {
 
     /// Up to `len` bytes from `offset`, and whether they reach the end of the file.
     pub fn read_at(self, path: impl AsRef<Path>, offset: u64, len: usize) -> Result<(Vec<u8>, bool)> {
-        self.look_at(path.as_ref(), |tree, path| tree.read(path, offset, len))
+        self.read_part(path, offset, len).map(|(data, is_last, _)| (data, is_last))
+    }
+
+    /// Like [`Reader::read_at`], and says which file it has read. A commit may replace that between two parts.
+    pub fn read_part(self, path: impl AsRef<Path>, offset: u64, len: usize) -> Result<(Vec<u8>, bool, Identity)> {
+        self.look_at(path.as_ref(), |tree, path| {
+            let target = resolve(&tree, path)?;
+            let file = target.regular_file()?;
+            let (data, is_last) = tree.read_file(file, offset, len)?;
+            Ok((data, is_last, Identity { ino: file.stat.ino, born: file.stat.born }))
+        })
     }
 
     /// Streams a file. A commit may fall between two of its reads, unless the transaction has locked the file.
