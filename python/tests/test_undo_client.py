@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pickle
 import signal
 import socketserver
 import subprocess
@@ -10,7 +11,10 @@ import sys
 import tempfile
 import threading
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 from undo_client import Change, Client, OutcomeUnknown, Refused, VersionMismatch
 
@@ -47,6 +51,26 @@ class ClientTest(unittest.TestCase):
         examples = Path(__file__).resolve().parents[2] / "examples/python"
         subprocess.run([sys.executable, "-BS", "-c", script], cwd=self.root, env={"PYTHONPATH": examples}, check=True)
         self.assertEqual(self.client.read("motd"), bytes(examples / "undo_client.py"))
+
+    def test_a_relative_path_needs_no_way_from_the_top(self) -> None:
+        script = """if True:
+            import os, undo_client
+            os.chmod("..", 0)
+            try:
+                undo_client.Client(".undo/socket").put("f", "")
+            finally:
+                os.chmod("..", 0o700)
+        """
+        unprivileged = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 else []
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        subprocess.run([*unprivileged, sys.executable, "-Bc", script], cwd=self.root, env=environment, check=True)
+        self.assertEqual(list(self.client.names()), [b"f"])
+
+    def test_a_refusal_can_be_sent_to_another_process(self) -> None:
+        with self.assertRaises(Refused) as caught:
+            self.client.read("missing")
+        copy = pickle.loads(pickle.dumps(caught.exception))
+        self.assertEqual((str(copy), vars(copy)), (str(caught.exception), vars(caught.exception)))
 
     def test_the_manuals_example_runs(self) -> None:
         page = (Path(__file__).resolve().parents[2] / "docs/python.md").read_text()
@@ -85,6 +109,52 @@ class ClientTest(unittest.TestCase):
             self.client.put("f", Failing(b"stale"))
         self.client.put("f", io.BytesIO(b"fresh"))
         self.assertEqual(self.client.read("f"), b"fresh")
+        with self.assertRaisesRegex(Refused, "ZeroDivisionError"), self.client.transaction():
+            self.assertRaises(ZeroDivisionError, self.client.put, "f", Failing(b"stale"))
+
+    def test_a_nested_transaction_fails_the_whole_outer_one(self) -> None:
+        with self.assertRaises(Refused), self.client.transaction():
+            self.client.put("before", "")
+            with self.assertRaisesRegex(Refused, "already open"), self.client.transaction():
+                pass
+            self.client.put("after", "")
+        self.assertEqual(list(self.client.names()), [])
+
+    def test_slips_are_refused_or_understood(self) -> None:
+        self.assertRaisesRegex(TypeError, "is a path", self.client.put, "f", Path("source"))
+        self.assertRaisesRegex(TypeError, "not a list", self.client.apply, [{"op": "mkdir", "path": "d"}])
+        self.assertRaisesRegex(ConnectionError, "within the root", Client.for_root, self.root / "sub")
+        self.client.put("f", "text", mode=0o100640)
+        self.client.apply({"op": "expect", "path": "f", "data": io.BytesIO(b"text")})
+        self.assertEqual(self.client.stat("f").mode, 0o640)
+
+    def test_a_second_thread_is_refused(self) -> None:
+        pool, client = self.enterContext(ThreadPoolExecutor()), self.client
+
+        class Interrupted(io.BytesIO):
+            def read(self, size: int | None = -1) -> bytes:
+                error = pool.submit(client.put, "g", "").exception()
+                return super().read(size) if isinstance(error, RuntimeError) else b""
+
+        client.put("f", Interrupted(b"mine"))
+        self.assertEqual((list(client.names()), client.read("f")), ([b"f"], b"mine"))
+
+    def test_a_read_never_joins_two_files(self) -> None:
+        other, call = self.enterContext(Client.for_root(self.root)), self.client.call
+        other.apply(*({"op": "put", "path": name, "data": name * 4} for name in "ab"))
+        swaps = 1
+
+        def in_halves(method: str, **params: object) -> dict[str, Any]:
+            nonlocal swaps
+            part = call(method, length=2, **params)
+            if (swaps := swaps - 1) >= 0:
+                other.apply({"op": "rename", "from": "a", "to": "b", "flag": "exchange"})
+            return part
+
+        self.enterContext(mock.patch.object(self.client, "call", in_halves))
+        self.assertEqual(self.client.read("a"), b"bbbb")
+        swaps = 99
+        self.assertRaisesRegex(Refused, "replaced", self.client.read, "a")
 
     def test_paths_may_be_of_any_type(self) -> None:
         name = os.fsdecode(b"\xff")

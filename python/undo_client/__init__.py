@@ -11,10 +11,13 @@ import io
 import json
 import os
 import socket
+import stat
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import IO, Any, Literal, Union
 
 __all__ = [
@@ -43,6 +46,7 @@ _MAX_LINE = 64 << 20
 # More data than this goes in parts, and more operations than this in several requests.
 _PART = 4 << 20
 _MAX_ADDRESS = 107
+_READ_ATTEMPTS = 3
 _METHOD_NOT_FOUND = -32601
 _PATH_FIELDS = ("path", "from", "to", "target")
 _DECISIONS = ("commit", "prepare", "commit_prepared", "rollback_prepared", "undo", "redo")
@@ -124,6 +128,10 @@ class Refused(Exception):
         self.index: int | None = error["data"].get("index")
         self.conflicts: list[Conflict] = _conflicts(error["data"])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # So that a worker process can raise it in its parent.
+        return type(self), ({"message": str(self), "data": {"kind": self.kind}},), self.__dict__
+
 
 class VersionMismatch(Refused):
     """The daemon is of another version, and does not know what was asked of it."""
@@ -152,8 +160,14 @@ def _dump(fields: Mapping[str, object]) -> str:
         # A name that is not UTF-8 comes from `os.listdir` with surrogates, which JSON cannot carry.
         if isinstance(path := plain.get(key), str) and not path.isascii():
             plain[key] = path.encode(errors="surrogateescape")
+    data: Any = plain.get("data")
+    if isinstance(data, os.PathLike):
+        raise TypeError("`data` is a path; pass the file's bytes, or the open file")
+    if hasattr(data, "read"):
+        plain["data"] = data.read()
     if isinstance(mode := plain.get("mode"), int):
-        plain["mode"] = f"{mode:04o}"
+        # An `st_mode` has the file's type too.
+        plain["mode"] = f"{stat.S_IMODE(mode) if 0 <= mode < 1 << 16 else mode:04o}"
     return json.dumps(plain, default=_encode)
 
 
@@ -185,11 +199,15 @@ class Client:
         """Connects to the socket at `path`."""
         self._path = os.fsencode(path if os.path.isabs(path) else os.path.join(os.getcwdb(), os.fsencode(path)))
         self._is_in_transaction = False
+        self._lock = threading.RLock()
+        # Why an upload has failed the transaction. The daemon knows only that it was broken off.
+        self._upload_failure: str | None = None
         with socket.socket(socket.AF_UNIX) as connection:
-            if len(self._path) <= _MAX_ADDRESS:
-                connection.connect(self._path)
+            # As it was given, since the directories above the current one may be shut.
+            if len(os.fsencode(path)) <= _MAX_ADDRESS:
+                connection.connect(os.fsencode(path))
             else:
-                handle = os.open(self._path, os.O_PATH)
+                handle = os.open(path, os.O_PATH)
                 try:
                     connection.connect(f"/proc/self/fd/{handle}")
                 finally:
@@ -202,7 +220,9 @@ class Client:
         try:
             return cls(os.path.join(os.fsencode(root), b".undo/daemon"))
         except (FileNotFoundError, ConnectionRefusedError) as error:
-            raise ConnectionRefusedError(f"no daemon serves {os.fsdecode(root)!r}; run `undo-bin daemon`") from error
+            above = [it for it in Path(os.fsdecode(root)).absolute().parents if os.path.lexists(it / ".undo/daemon")]
+            remedy = f"it lies within the root {str(above[0])!r}" if above else "run `undo-bin daemon`"
+            raise ConnectionRefusedError(f"no daemon serves {os.fsdecode(root)!r}; {remedy}") from error
 
     def close(self) -> None:
         """Closes the connection."""
@@ -221,8 +241,22 @@ class Client:
         """Calls any method. A parameter may hold `bytes` or a path wherever the protocol takes bytes."""
         return self._call(method, _dump(params))
 
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        if not self._lock.acquire(blocking=False):
+            raise RuntimeError("another thread is using this client; give each thread its own")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
     def _call(self, method: str, params: str) -> dict[str, Any]:
-        answer = self._exchange(method, params)
+        with self._alone():
+            answer = self._exchange(method, params)
+        if self._upload_failure and answer.get("error", {}).get("data", {}).get("kind") == "transaction_failed":
+            answer["error"]["message"] = f"the transaction has failed and must be rolled back: {self._upload_failure}"
+        if method in ("begin", "commit", "rollback", "rollback_to"):
+            self._upload_failure = None
         if method in ("commit", "rollback") or method == "prepare" and "error" not in answer:
             self._is_in_transaction = False
         elif method == "begin":
@@ -286,13 +320,15 @@ class Client:
         on. `lock_timeout` is in seconds.
         """
         millis = None if lock_timeout is None else round(lock_timeout * 1000)
+        # Within another, `begin` is refused and fails that one. Its own block must end it, or the rest would commit.
+        is_nested = self._is_in_transaction
         try:
             self.call("begin", label=label, lock_timeout_ms=millis, instant_abort_threshold=instant_abort_threshold)
             yield
         except BaseException:
             # A lost connection has rolled back already.
             with suppress(ConnectionError):
-                if self._is_in_transaction:
+                if self._is_in_transaction and not is_nested:
                     self.rollback(wait=wait)
             raise
         # If the block has swallowed the loss of the connection, this says so.
@@ -348,6 +384,8 @@ class Client:
         requests: list[tuple[int, list[str], IO[bytes] | None]] = []
         room = 0
         for index, op in enumerate(ops):
+            if not isinstance(op, Mapping):
+                raise TypeError(f"an operation is a dict, not a {type(op).__name__}; for a list, use apply(*ops)")
             stream = _stream_of(op)
             text = _dump(op if stream is None else {**op, "data": ""})
             if stream is not None or len(text) > room:
@@ -355,7 +393,7 @@ class Client:
                 room = _PART if stream is None else 0
             requests[-1][1].append(text)
             room -= len(text)
-        with nullcontext() if self._is_in_transaction or len(requests) == 1 else self.transaction():
+        with self._alone(), nullcontext() if self._is_in_transaction or len(requests) == 1 else self.transaction():
             for first, texts, stream in requests:
                 try:
                     if stream is None:
@@ -372,7 +410,9 @@ class Client:
             self.call("upload", data=b"")
             while part := stream.read(_PART):
                 self.call("upload", data=part)
-        except BaseException:
+        except BaseException as error:
+            if self._is_in_transaction and not isinstance(error, Refused):
+                self._upload_failure = f"an operation's data could not be read: {error!r}"
             # A refused request discards the parts so far, and fails the transaction as any failed change does.
             with suppress(Refused, ConnectionError):
                 self._call("apply_upload", '{"op": {"op": "put"}}')
@@ -385,13 +425,17 @@ class Client:
     def read(
         self, path: AnyPath, *, gid: str | None = None, entry: int | None = None, side: Side | None = None
     ) -> bytes:
-        """A whole file. Past 16 MiB it takes several calls, and a commit may fall between them."""
-        data = bytearray()
-        while True:
-            part = self.call("read", path=path, offset=len(data), gid=gid, entry=entry, side=side)
-            data += _decode(part["data"])
-            if part["eof"]:
-                return bytes(data)
+        """A whole file. Past 16 MiB it takes several calls, and starts again if the file is replaced meanwhile."""
+        for _ in range(_READ_ATTEMPTS):
+            data, files = bytearray(), set[object]()
+            while len(files) < 2:
+                part = self.call("read", path=path, offset=len(data), gid=gid, entry=entry, side=side)
+                data += _decode(part["data"])
+                files.add(part.get("file"))
+                if part["eof"] and len(files) == 1:
+                    return bytes(data)
+        message = f"{os.fsdecode(path)!r} keeps being replaced while it is read; lock it in a transaction first"
+        raise Refused({"message": message, "data": {"kind": "conflict"}})
 
     def stat(
         self, path: AnyPath, *, gid: str | None = None, entry: int | None = None, side: Side | None = None
