@@ -37,6 +37,12 @@ pub(crate) fn locate(global: &Global) -> Result<PathBuf> {
 /// The root that [`locate`] gives, if this user may reach its store.
 pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
     let root = locate(global)?;
+    // A root that cannot be examined is reported when it is opened.
+    let is_mount = |dir: &Path| undo_mount::is_mounted(dir).unwrap_or(false);
+    ensure!(
+        !root.canonicalize().is_ok_and(|root| root.ancestors().any(is_mount)),
+        "{root:?} is in the read-only mount of a root; work in that root, or name it with --root"
+    );
     match Client::socket_of(&root) {
         Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(explained(&root, error)),
         _ => Ok(root),

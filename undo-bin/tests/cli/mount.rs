@@ -121,6 +121,8 @@ fn mount_serves_as_the_daemon_and_shows_run_undo_and_redo() {
         printed(root.path(), command);
         assert_eq!(view.read("f"), expected, "after {command}");
     }
+    let (code, text) = run(&view.path(""), &["undo"], "");
+    assert!(code == 1 && text.contains("read-only mount"), "{text}");
     assert!(!view.path("g").exists());
     printed(root.path(), "commit h");
     assert_eq!(view.read("g"), "held\n");
