@@ -93,69 +93,104 @@ fn spoil(client: &mut Client, number: u64) {
     client.apply(release(number / 3, |_| "uncommitted".into())).unwrap();
 }
 
+fn view() -> Option<View> {
+    if !Path::new(NGINX).exists() {
+        undo_testing::skip("it needs nginx");
+        return None;
+    }
+    View::new()
+}
+
 #[test]
 fn no_response_holds_uncommitted_or_torn_content() {
-    if !Path::new(NGINX).exists() {
-        return undo_testing::skip("it needs nginx");
+    if let Some(view) = view() {
+        assert_eq!(first_fault(&view, true), None);
     }
-    let (Some(view), root, scratch) = (View::new(), tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap()) else {
-        return;
-    };
+}
+
+#[test]
+fn the_same_checks_catch_an_nginx_that_serves_the_root_itself() {
+    if let Some(view) = view() {
+        let fault = first_fault(&view, false).unwrap();
+        assert!(["uncommitted", "torn", "status"].iter().any(|word| fault.contains(word)), "{fault}");
+    }
+}
+
+/// Publishes the releases, and returns what was wrong with the first wrong response.
+fn first_fault(view: &View, serves_mount: bool) -> Option<String> {
+    let [root, scratch] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     // The workers of root's nginx run as another user.
     let allow_other = rustix::process::geteuid().is_root().then_some("--allow-other");
     let flags = Vec::from_iter(["--mount", view.dir()].into_iter().chain(allow_other));
     std::fs::set_permissions(&root, std::fs::Permissions::from_mode(0o755)).unwrap();
     let (mut daemon, mut client) = Daemon::start(root.path(), &flags);
     client.apply(release(0, |n| page(0, n))).unwrap();
-    let (_nginx, socket) = (Nginx::start(scratch.path(), view.dir()), scratch.path().join("http"));
+    let site = if serves_mount { view.dir() } else { root.path().to_str().unwrap() };
+    let (_nginx, socket) = (Nginx::start(scratch.path(), site), scratch.path().join("http"));
 
     // `outages` is odd while the daemon is down.
     let [offered, committed, outages, checked] = [(); 4].map(|()| AtomicU64::new(0));
     let check = |number| {
         let (least, outages_before) = (committed.load(SeqCst), outages.load(SeqCst));
         let (status, body) = get(&socket, number);
+        // With no daemon a request may fail, or be cut short.
         let is_excused = outages_before % 2 == 1 || outages.load(SeqCst) != outages_before;
-        assert!(
-            status == "200" || is_excused,
-            "{status}: {:?}",
-            std::fs::read_to_string(scratch.path().join("errors"))
-        );
-        if status == "200" && !(is_excused && body.is_empty()) {
-            let release: u64 = body[..7].parse().unwrap_or_else(|_| panic!("uncommitted: {body:.99}"));
-            assert!((least..=offered.load(SeqCst)).contains(&release), "release {release} was served after {least}");
-            let whole = page(release, number);
-            assert!(
-                body == whole || is_excused && whole.starts_with(&body),
-                "page {number} of release {release} is torn"
-            );
-            checked.fetch_add(1, SeqCst);
+        if is_excused && (status != "200" || body.len() < 7) {
+            return None;
+        } else if status != "200" {
+            return Some(format!("status {status}: {:?}", std::fs::read_to_string(scratch.path().join("errors"))));
         }
+        let Some(release) = body.get(..7).and_then(|text| text.parse().ok()) else {
+            return Some(format!("uncommitted: {body:.99}"));
+        };
+        if !(least..=offered.load(SeqCst)).contains(&release) {
+            return Some(format!("release {release} is stale or uncommitted after {least}"));
+        }
+        checked.fetch_add(1, SeqCst);
+        let whole = page(release, number);
+        let is_right = body == whole || is_excused && whole.starts_with(&body);
+        (!is_right).then(|| format!("page {number} of release {release} is torn"))
     };
     let has_ended = std::sync::atomic::AtomicBool::new(false);
-    std::thread::scope(|scope| {
+    let fault = std::thread::scope(|scope| {
         let readers = [0, 4, 8].map(|first| {
             let (check, has_ended) = (&check, &has_ended);
-            scope.spawn(move || (first..).take_while(|_| !has_ended.load(SeqCst)).for_each(|n| check(n % PAGES)))
+            scope.spawn(move || (first..).take_while(|_| !has_ended.load(SeqCst)).find_map(|n| check(n % PAGES)))
         });
         let publisher = scope.spawn(|| {
             let under_load = || {
                 let enough = checked.load(SeqCst) + LOAD;
                 wait_until(|| (checked.load(SeqCst) >= enough || has_ended.load(SeqCst)).then_some(()));
             };
-            for number in 1..=RELEASES {
+            for number in (1..=RELEASES).take_while(|_| !has_ended.load(SeqCst)) {
+                let offer = |client: &mut Client| {
+                    client.begin().and_then(|_| client.apply(release(number, |n| page(number, n)))).unwrap();
+                    offered.store(number, SeqCst);
+                };
                 spoil(&mut client, number);
                 under_load();
-                if number % 3 == 0 {
-                    outages.fetch_add(1, SeqCst);
-                    daemon.0.kill().and_then(|()| daemon.0.wait()).unwrap();
-                    (daemon, client) = Daemon::start(root.path(), &flags);
-                    outages.fetch_add(1, SeqCst);
-                } else {
+                if number % 3 != 0 {
                     client.rollback(false).unwrap();
                 }
+                // The daemon dies with the spoilt pages in the root, or at some point of a commit.
+                let dies_in_commit = number % 6 == 1;
+                if number % 3 == 0 || dies_in_commit {
+                    dies_in_commit.then(|| offer(&mut client));
+                    outages.fetch_add(1, SeqCst);
+                    std::thread::scope(|scope| {
+                        scope.spawn(|| {
+                            if dies_in_commit && client.commit().is_ok() {
+                                committed.store(number, SeqCst);
+                            }
+                        });
+                        std::thread::sleep(std::time::Duration::from_micros(number * number * 30));
+                        daemon.0.kill().and_then(|()| daemon.0.wait()).unwrap();
+                    });
+                    (daemon, client) = Daemon::start(root.path(), &flags);
+                    outages.fetch_add(1, SeqCst);
+                }
                 under_load();
-                client.begin().and_then(|_| client.apply(release(number, |n| page(number, n)))).unwrap();
-                offered.store(number, SeqCst);
+                offer(&mut client);
                 client.commit().unwrap();
                 committed.store(number, SeqCst);
                 // Every other release is overtaken at once by the next transaction.
@@ -168,7 +203,8 @@ fn no_response_holds_uncommitted_or_torn_content() {
             std::thread::sleep(std::time::Duration::from_millis(10));
         }
         has_ended.store(true, SeqCst);
+        readers.into_iter().find_map(|reader| reader.join().unwrap())
     });
-    (0..PAGES).for_each(check);
-    assert!(checked.load(SeqCst) > 2 * RELEASES * LOAD);
+    assert!(fault.is_some() || checked.load(SeqCst) > 2 * RELEASES * LOAD);
+    fault.or_else(|| (0..PAGES).find_map(check))
 }

@@ -75,8 +75,8 @@ struct Open {
     ops: Vec<Op>,
 }
 
-/// A few batches under one savepoint. Each ends in an operation that fails, if it meets one.
-fn take_turn(open: &mut Open, committed: &[Op], rng: &mut Rng, when: &str) {
+/// A few batches under one savepoint. Each ends in an operation that fails, if it meets one. `check` follows each.
+fn take_turn(open: &mut Open, committed: &[Op], rng: &mut Rng, when: &str, mut check: impl FnMut()) {
     let (twin, mark) = (replay(committed.iter().chain(&open.ops)), open.ops.len());
     let (mut batch, mut failing) = (Vec::new(), Vec::new());
     let size = [2, 5, 12][rng.usize(..3)];
@@ -92,6 +92,7 @@ fn take_turn(open: &mut Open, committed: &[Op], rng: &mut Rng, when: &str) {
     let mut outcome = Ok(());
     for (position, op, errno) in failing.into_iter().filter(|_| rng.u8(..6) == 0) {
         outcome = open.txn.apply(&batch[std::mem::replace(&mut done, position)..position]);
+        check();
         if outcome.is_err() {
             break;
         }
@@ -110,9 +111,11 @@ fn take_turn(open: &mut Open, committed: &[Op], rng: &mut Rng, when: &str) {
             open.ops.extend(batch);
         }
     }
+    check();
     if open.ops.len() == mark || rng.u8(..5) == 0 {
         open.txn.rollback_to("turn").unwrap();
         open.ops.truncate(mark);
+        check();
     }
 }
 
@@ -122,6 +125,13 @@ struct Mounted {
     dir: TempDir,
     /// The commits that have removed a tree. A hard link in one counts until it is purged.
     removers: Vec<Xid>,
+}
+
+/// What a new mount shows. The kernel has nothing of it cached, so every answer comes from the store as it is now.
+fn through_new_mount(nodes: undo_fs::nodes::Nodes) -> Tree {
+    let dir = tempfile::tempdir().unwrap();
+    let _mount = Mount::new(nodes, &dir, &undo_mount::Options::default()).unwrap();
+    on_disk(dir.path())
 }
 
 impl Mounted {
@@ -162,8 +172,9 @@ fn run(seed: u64, is_mounted: bool) {
             open.push(Open { txn: fixture.store.begin(), ops: Vec::new() });
         }
         let chosen = rng.usize(..open.len());
-        take_turn(&mut open[chosen], &committed, &mut rng, &when);
-        mounted.iter_mut().for_each(|mounted| mounted.check(&fixture.store, &exact, &when));
+        take_turn(&mut open[chosen], &committed, &mut rng, &when, || {
+            mounted.iter_mut().for_each(|mounted| mounted.check(&fixture.store, &exact, &when));
+        });
         match rng.u8(..12) {
             0..4 => {
                 let Open { mut txn, ops } = open.remove(chosen);
@@ -172,7 +183,13 @@ fn run(seed: u64, is_mounted: bool) {
                 if rng.bool() {
                     txn.commit()
                 } else {
-                    txn.prepare("p").and_then(|()| fixture.store.commit_prepared("p"))
+                    txn.prepare("p").unwrap();
+                    if let Some(mounted) = &mut mounted {
+                        mounted.check(&fixture.store, &exact, &when);
+                        let held = through_new_mount(fixture.store.prepared_nodes("p").unwrap());
+                        assert_same(&through(fixture.store.prepared_reader("p")), &held, &format!("{when}, held"));
+                    }
+                    fixture.store.commit_prepared("p")
                 }
                 .unwrap();
                 committed.extend(ops);
@@ -194,7 +211,10 @@ fn run(seed: u64, is_mounted: bool) {
             _ => {}
         }
         assert_same(&exact, &through(fixture.store.reader()), &when);
-        mounted.iter_mut().for_each(|mounted| mounted.check(&fixture.store, &exact, &when));
+        if let Some(mounted) = &mut mounted {
+            mounted.check(&fixture.store, &exact, &when);
+            assert_same(&exact, &through_new_mount(fixture.store.nodes()), &format!("{when}, through a new mount"));
+        }
     }
     open.clear();
     fixture.assert_settles_to(&exact);
