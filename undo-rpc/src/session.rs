@@ -320,7 +320,8 @@ impl Session {
                 let length = read_length(length);
                 let (data, eof, file) =
                     self.reader(&gid).read_part(PathBuf::from(path), offset.unwrap_or(0), length)?;
-                let file = Some(format!("{}-{}.{:09}", file.ino, file.born.sec, file.born.nsec));
+                let is_whole = eof && offset.unwrap_or(0) == 0;
+                let file = (!is_whole).then(|| format!("{}-{}.{:09}", file.ino, file.born.sec, file.born.nsec));
                 json!(Data { data: Bytes(data), eof, file })
             }
             Request::List { path, after, limit, gid, .. } => {
