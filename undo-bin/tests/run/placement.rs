@@ -67,15 +67,22 @@ fn tools_may_do_what_they_like_to_the_links() {
     served.sh("true");
     served.serve(served.undo(&[]));
     for site in [Site::new(), served] {
-        check(
-            &site,
-            r#"git init -q; git add -A; git commit -qm a; undo run -- true; before=$(store); mkdir ../empty
+        // Outside a run, a daemon may put a link back between two steps of a tool.
+        let alone = site.daemon.as_ref().map(|daemon| daemon.id()).map_or("alone() { \"$@\"; }".into(), |pid| {
+            format!(
+                r#"alone() {{
+                    kill -STOP {pid}; while grep -h ^State /proc/{pid}/task/*/status | grep -qv stopped; do :; done
+                    "$@"; kill -CONT {pid}
+                }}"#
+            )
+        });
+        let script = r#"git init -q; git add -A; git commit -qm a; undo run -- true; before=$(store); mkdir ../empty
             for tool in 'git clean -xfdq' 'git -c user.name=a -c user.email=a@b stash -aq' 'chmod -R a-w,go-rx .undo' \
                 'rm -r .undo; echo mine > .undo' 'mv .undo ../away' 'rm .undo/log; mkdir .undo/log' \
                 'ln -sfn /dev/null .undo/stash' 'tar --xattrs -cf ../tar .undo; rm -r .undo; tar -xf ../tar'; do
-                for wrap in "undo run --hold h --" ""; do
+                for wrap in "undo run --hold h --" alone; do
                     rm -rf ../away; $wrap sh -ec "$tool"
-                    if [ -n "$wrap" ]; then same "$(undo diff h | grep undo)" ""; undo commit h; else undo recover; fi
+                    if [ "$wrap" != alone ]; then same "$(undo diff h | grep undo)" ""; undo commit h; else undo recover; fi
                     same "$(store)" "$before"; test -f .undo/format -a -d .undo/stash; same "$(git status -s)" ""
                 done
             done
@@ -86,8 +93,8 @@ mine"
                 aborted undo run -- sh -c "$tool && exit 9"; same "$(store)" "$before"; git fsck; cat conf
             done
             undo run --hold h -- rm conf; same "$(grep -rl old . | sort | xargs)" "$(grep -rl --exclude-dir=.undo old . | sort | xargs)"
-            undo rollback h"#,
-        );
+            undo rollback h"#;
+        check(&site, &format!("{alone}\n{script}"));
     }
 }
 
