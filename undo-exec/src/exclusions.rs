@@ -1,11 +1,12 @@
 //! The paths beneath the root whose changes pass through: those that `.undoignore` or the caller's patterns match.
 //!
 //! A move must not lead the transaction's work out of its sight, or a later removal there would destroy what a rollback
-//! has to put back. So what the transaction has moved is never excluded, and what lies in a directory that it has moved
-//! is excluded only if it also was under its first path.
+//! has to put back. So neither end of a logged move or link is excluded, nor any directory above one. What lies in a
+//! directory that the transaction has moved is excluded only if it also was under its first path.
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
@@ -17,7 +18,8 @@ const FILE: &str = ".undoignore";
 #[derive(Debug)]
 pub(crate) struct Exclusions {
     patterns: Gitignore,
-    /// The path that each moved object has now, and the one that it had at first.
+    /// The path that each moved object has now, and the one that it had at first. A path that an object has left stays
+    /// here if a pattern may match it.
     moved: BTreeMap<PathBuf, PathBuf>,
     /// A directory that no pattern matches, nor any above it. Calls come in runs in one directory.
     last_included: PathBuf,
@@ -44,7 +46,21 @@ impl Exclusions {
 
     /// Whether changes at `path`, from the root, pass through.
     pub(crate) fn cover(&mut self, path: &Path, is_dir: bool) -> bool {
-        self.matches(path, is_dir) && !self.moved.contains_key(path) && self.matches(&self.first_path(path), is_dir)
+        self.matches_now_and_at_first(path, is_dir) && !self.leads_to_a_move(path)
+    }
+
+    /// Whether changes in the directory `path` pass through, although one to the directory itself may not.
+    pub(crate) fn cover_contents(&mut self, path: &Path) -> bool {
+        self.matches_now_and_at_first(path, true)
+    }
+
+    fn matches_now_and_at_first(&mut self, path: &Path, is_dir: bool) -> bool {
+        self.matches(path, is_dir) && self.matches(&self.first_path(path), is_dir)
+    }
+
+    fn leads_to_a_move(&self, path: &Path) -> bool {
+        let mut after = self.moved.range::<Path, _>((Bound::Included(path), Bound::Unbounded));
+        after.next().is_some_and(|(moved, _)| moved.starts_with(path))
     }
 
     /// As in git, nothing beneath an excluded directory can be included again.
@@ -70,9 +86,13 @@ impl Exclusions {
         if self.patterns.is_empty() {
             return;
         }
-        // After a link, and a rename of one link onto another, the old name still holds the object.
-        let stays = |path: &Path| self.moved.get(path).map(|first| (path.to_owned(), first.clone()));
-        let ends: Vec<_> = moves.iter().filter_map(|&(from, _)| stays(from)).collect();
+        // Undo needs the old name and its directory. After a link, that name still holds the object too.
+        let mut ends = Vec::new();
+        for &(from, _) in moves {
+            if self.moved.contains_key(from) || self.matches(from, true) {
+                ends.push((from.to_owned(), self.first_path(from)));
+            }
+        }
         let arrivals: Vec<_> = moves.iter().map(|&(from, to)| (to.to_owned(), self.first_path(from))).collect();
         moves::follow(&mut self.moved, moves);
         self.moved.extend(ends.into_iter().chain(arrivals));

@@ -22,9 +22,15 @@ fn an_excluded_name_cannot_swallow_an_included_file() {
         "mv conf cache/conf; rm cache/conf",
         "mv dir cache/dir; echo new > cache/dir/f; rm -r cache/dir",
         "mkdir new; echo new > new/f.tmp",
+        "mv conf cache/d; mv cache/d cache/e; echo new > cache/e/conf",
+        "mv conf cache/d; mv cache/d cache/e; rm -r cache/e",
+        "ln conf cache/d; mv cache/d cache/e; echo new > cache/e/conf",
+        "mv conf cache/d; mv cache ../away; echo new > ../away/d/conf",
+        "mv conf cache/d; rm -r cache; mkdir -p cache/d",
+        "mv conf cache/d; mv cache/d/conf conf; rmdir cache/d",
     ] {
         let mut site = Site::new();
-        site.bare("mkdir cache dir; echo old > dir/f");
+        site.bare("mkdir cache cache/d dir; echo old > dir/f");
         site.settle();
         let (status, _, err) =
             site.sh_with("--no-history --exclude *.tmp --exclude cache/", &format!("set -e; {script}; exit 7"));
@@ -41,6 +47,24 @@ fn a_file_that_is_replaced_by_an_excluded_one_comes_back() {
     assert_eq!(site.bare("cat conf conf.tmp"), "old\nnew\n");
     assert_eq!(site.sh_with("--exclude *.tmp", script).0, 0);
     assert_eq!(site.bare("cat conf*"), "new\n");
+}
+
+#[test]
+fn an_excluded_name_that_a_rollback_needs_is_kept_for_it() {
+    for script in [
+        "mv a.log a.log.1; echo new > a.log",
+        "mv a.log conf; echo new > a.log; mv a.log log",
+        "ln a.log kept; rm a.log",
+        "mv cache old; mkdir cache; echo new > cache/f",
+        "mv cache/d/f f; rm -r cache",
+    ] {
+        let mut site = Site::new();
+        site.bare("mkdir -p cache/d; echo old | tee a.log cache/d/f");
+        site.settle();
+        let (status, _, err) = site.sh_with("--exclude *.log --exclude cache/", &format!("set -e; {script}; exit 7"));
+        assert_eq!(status, 7, "{script}: {err}");
+        site.assert_unchanged();
+    }
 }
 
 #[test]

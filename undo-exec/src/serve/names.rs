@@ -100,9 +100,13 @@ impl Request<'_> {
         // A directory that moves gives `..` another meaning.
         let moves_dir = moved.is_dir() || swapped.is_some_and(|swapped| swapped.is_dir());
         let changes = &[&from.name[..], &to.name, b".."][..if moves_dir { 3 } else { 2 }];
-        let unlogged = match sites {
-            (Site::Excluded(_), Site::Covered(_)) => Some(&from),
-            (Site::Covered(_), Site::Excluded(_)) => swapped.and(Some(&to)),
+        let mut passes_contents = |site: &Site| match site {
+            Site::Covered(path) => moves_dir && self.scope.exclusions.cover_contents(path),
+            Site::Excluded(_) | Site::Outside => true,
+        };
+        let unlogged = match (passes_contents(&sites.0), passes_contents(&sites.1)) {
+            (true, false) => Some(&from),
+            (false, true) => swapped.and(Some(&to)),
             _ => None,
         };
         let (from_path, to_path) = match sites {
