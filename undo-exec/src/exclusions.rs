@@ -25,20 +25,33 @@ pub(crate) struct Exclusions {
     last_included: PathBuf,
 }
 
+/// To git, a pattern with `.` or `..` in its path matches nothing. Here that would undo what was meant to be left alone.
+fn add(builder: &mut GitignoreBuilder, line: &str) -> Result<(), String> {
+    let (sign, pattern) = line.split_at(usize::from(line.starts_with('!')));
+    let pattern = pattern.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(pattern);
+    if pattern == "/" || pattern.split('/').any(|name| matches!(name, "." | "..")) {
+        return Err(format!("the pattern {line:?} can match nothing beneath the root"));
+    }
+    builder.add_line(None, &format!("{sign}{pattern}")).map(drop).map_err(|error| error.to_string())
+}
+
 impl Exclusions {
     /// Reads the root's file, once, and adds the `extra` lines.
     pub(crate) fn load(root: &Path, extra: &[String]) -> io::Result<Exclusions> {
-        let text = match std::fs::read_to_string(root.join(FILE)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
+        let text = match std::fs::read(root.join(FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
             text => text.map_err(|error| io::Error::new(error.kind(), format!("{FILE}: {error}")))?,
         };
         let invalid = |problem: String| io::Error::new(io::ErrorKind::InvalidInput, problem);
         let mut builder = GitignoreBuilder::new(".");
-        for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
-            builder.add_line(None, line).map_err(|error| invalid(format!("{FILE}, line {number}: {error}")))?;
+        let lines = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text).split(|&byte| byte == b'\n');
+        for (line, number) in lines.zip(1..).filter(|(line, _)| !line.starts_with(b"#")) {
+            let line = str::from_utf8(line.strip_suffix(b"\r").unwrap_or(line)).map_err(|_| "it is not UTF-8".into());
+            line.and_then(|line| add(&mut builder, line))
+                .map_err(|problem| invalid(format!("{FILE}, line {number}: {problem}")))?;
         }
         for line in extra {
-            builder.add_line(None, line).map_err(|error| invalid(error.to_string()))?;
+            add(&mut builder, line).map_err(invalid)?;
         }
         let patterns = builder.build().map_err(|error| invalid(error.to_string()))?;
         Ok(Exclusions { patterns, moved: BTreeMap::new(), last_included: PathBuf::new() })

@@ -1,6 +1,6 @@
 //! What a run leaves alone: excluded paths, and the files that its output goes to.
 
-use crate::site::Site;
+use crate::site::{Site, outcome};
 
 #[test]
 fn excluded_paths_pass_through_and_the_rest_is_undone() {
@@ -72,9 +72,38 @@ fn a_bad_pattern_is_named_before_the_command_runs() {
     let site = Site::new();
     let (status, out, err) = site.sh_with("--exclude a{b", "echo ran");
     assert!(status == 125 && out.is_empty() && err.contains("a{b"), "{err}");
-    site.bare("printf 'fine\\n[z-a]\\n' > .undoignore");
-    let (status, out, err) = site.sh("echo ran");
-    assert!(status == 125 && out.is_empty() && err.contains(".undoignore, line 2"), "{err}");
+    for line in ["[z-a]", r"caf\351", "../data", "a/./b", "./"] {
+        site.bare(&format!(r"printf '# caf\351\n{line}\n' > .undoignore"));
+        let (status, out, err) = site.sh("echo ran");
+        assert!(status == 125 && out.is_empty() && err.contains(".undoignore, line 2"), "{line}: {err}");
+    }
+}
+
+#[test]
+fn a_path_is_excluded_as_a_shell_would_give_it() {
+    let site = Site::new();
+    site.bare("mkdir -p '[sub]/data' data; ln -s root ../link");
+    let passed = |dir: &str, pattern: &str| {
+        let mut run = site.undo(&["run", "--exclude", pattern, "sh", "-c"]);
+        run.arg("cd $UNDO_ROOT; touch data/f '[sub]/data/f'; exit 7").current_dir(site.root.join(dir));
+        let (status, _, err) = outcome(run.output().unwrap());
+        assert_eq!(status, 7, "{pattern}: {err}");
+        site.bare("find . -name f -print -delete")
+    };
+    let [direct, linked] = ["root", "link"].map(|name| format!("{}/{name}/data", site.dir.path().display()));
+    for (dir, pattern) in [
+        (".", "./data"),
+        ("[sub]", "../data/"),
+        ("..", "./root/data"),
+        (".", &direct),
+        (".", &linked),
+        ("..", "./data"),
+    ] {
+        assert_eq!(passed(dir, pattern), "./data/f\n", "{pattern}");
+    }
+    assert_eq!(passed("[sub]", "./d*"), "./[sub]/data/f\n");
+    site.bare("echo ./data/ > .undoignore");
+    assert_eq!(passed("[sub]", "none"), "./data/f\n");
 }
 
 #[test]

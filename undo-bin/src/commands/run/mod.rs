@@ -5,6 +5,7 @@
 //! store closes, which rolls the transaction back.
 
 mod companion;
+mod patterns;
 mod summary;
 
 use std::io;
@@ -130,7 +131,7 @@ fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
     status
 }
 
-fn command(flags: &Run) -> Result<undo_exec::Command> {
+fn command(root: &Path, flags: &Run) -> Result<undo_exec::Command> {
     let (program, args) = flags.command.split_first().context("no command was given")?;
     let leftovers = match flags.leftovers {
         Leftovers::Wait if !flags.kill_leftovers => undo_exec::Leftovers::Wait,
@@ -143,7 +144,8 @@ fn command(flags: &Run) -> Result<undo_exec::Command> {
         Outside::Allow => undo_exec::Outside::Allow,
     };
     let command = undo_exec::Command::new(program).args(args).leftovers(leftovers).outside(outside);
-    Ok(flags.exclude.iter().fold(command, undo_exec::Command::exclude).stop_on(signals::flag()))
+    let excluded = flags.exclude.iter().map(|given| patterns::from_root(root, given));
+    Ok(excluded.fold(command, undo_exec::Command::exclude).stop_on(signals::flag()))
 }
 
 /// What the flags ask for, now that the command has come to this `ending`.
@@ -160,7 +162,7 @@ fn wanted_fate(flags: &Run, ending: Ending) -> Fate<'_> {
 
 fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Summary<'a>> {
     let companion = txn.1.clone();
-    let command = command(flags)?.on_notice(move |notice| companion.tell(notice));
+    let command = command(txn.root(), flags)?.on_notice(move |notice| companion.tell(notice));
     let mut outcome = signals::lend_keyboard(|keyboard| command.as_job(keyboard).run(txn))?;
     let client = txn.0.client();
     signals::enter(Phase::Working);
