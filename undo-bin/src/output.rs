@@ -88,7 +88,7 @@ pub(crate) fn interject(text: &str) {
 /// Reports what has been done. It stays done if the report cannot be written, so the exit status does not change.
 pub(crate) fn say(as_json: bool, value: Value, text: impl Display) {
     if let Err(error) = writeln!(io::stdout(), "{}", if as_json { &value as &dyn Display } else { &text }) {
-        note(format_args!("{text}, but standard output failed: {error}"));
+        note(format_args!("{}, but standard output failed: {error}", text.to_string().trim_start()));
     }
 }
 
