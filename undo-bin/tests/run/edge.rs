@@ -84,8 +84,11 @@ fn refusing_fails_every_kind_of_change_but_to_devices_and_temporary_files() {
         );
         assert_eq!(listing(), before, "{script}");
     }
-    assert_ne!(site.sh_at_home("--outside refuse", "ln ~/rc alias && echo new > alias").0, 0);
-    assert_eq!(listing(), before);
+    for alias in ["alias", "excluded", "$TMPDIR/alias"] {
+        let script = format!("ln ~/rc {alias} && echo new > {alias}");
+        assert_ne!(site.sh_at_home("--outside refuse --exclude excluded", &script).0, 0);
+        assert_eq!(listing(), before);
+    }
     let allowed = "set -e; echo > /dev/null; echo > /dev/stdout; rm -f ~/none; echo new > $TMPDIR/t; mv $TMPDIR/t conf";
     assert_eq!(site.sh_at_home("--outside refuse", allowed).0, 0);
     assert_eq!(site.named("refused", "--outside refuse", "rm ~/rc"), ["home/rc"]);

@@ -205,8 +205,17 @@ impl Edge {
 
     /// Whether `object` may get a name in the root. The command could then change it through that name.
     pub(crate) fn may_enter(&self, caller: &Caller, object: &Object) -> Result<bool> {
-        let zone = path_of(caller, object)?.map_or(Zone::Other, |path| self.zones.of(&path));
+        let zone = self.zone_of(caller, object)?;
         Ok(zone != Zone::StoreLinks && !self.refuses(zone))
+    }
+
+    /// Whether changes to `object`, which lies outside the root, are refused.
+    pub(crate) fn protects(&self, caller: &Caller, object: &Object) -> Result<bool> {
+        Ok(self.policy != Outside::Allow && self.refuses(self.zone_of(caller, object)?))
+    }
+
+    fn zone_of(&self, caller: &Caller, object: &Object) -> Result<Zone> {
+        Ok(path_of(caller, object)?.map_or(Zone::Other, |path| self.zones.of(&path)))
     }
 
     /// The command is making a symlink at `path` in the root.

@@ -180,8 +180,12 @@ impl Request<'_> {
         let (from, to) = match (place, site) {
             (Place::Home, _) => return Err(Errno::PERM.into()),
             (Place::Removed, _) => return Err(Errno::NOENT.into()),
-            (_, site @ (Site::Outside | Site::Excluded(_))) if !is_covered || is_unnamed => {
+            (place, site @ (Site::Outside | Site::Excluded(_))) if !is_covered || is_unnamed => {
                 self.leave_root(&entry, &site, None)?;
+                // It could be changed through its new name.
+                if place == Place::Outside && !is_unnamed && self.scope.edge.protects(self.caller, &object)? {
+                    return Err(Errno::XDEV.into());
+                }
                 if is_unnamed && site == Site::Outside {
                     self.scope.edge.made.expect(&entry);
                 }
