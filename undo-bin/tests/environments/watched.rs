@@ -55,6 +55,17 @@ fn every_road_is_undone_on_btrfs() {
     check_roads(&on_image("btrfs"));
 }
 
+/// Without `WAIT_KILLABLE_RECV`, a write at a descriptor's position takes another road.
+#[test]
+fn every_road_is_undone_with_only_the_features_of_linux_5_10() {
+    check_roads(&format!(
+        r#"needs cc -o other_kernel {}/tests/programs/other_kernel.c; mkdir old
+        printf '#!/bin/sh\nexec other_kernel old "$TOP/undo-bin" "$@"\n' > old/undo-bin; chmod +x old/undo-bin
+        PATH=$PWD/old:$PATH"#,
+        env!("CARGO_MANIFEST_DIR")
+    ));
+}
+
 #[test]
 fn a_whole_file_is_saved_without_taking_space_where_there_are_reflinks() {
     for filesystem in ["xfs", "btrfs"] {

@@ -7,7 +7,8 @@ use std::process::Child;
 
 use serde_json::Value;
 
-use crate::site::{Site, outcome};
+use crate::site::{Site, UNDO_BIN, outcome};
+use crate::terminal::Terminal;
 
 /// It has `big` open for writing as `F`.
 fn perl(script: &str) -> String {
@@ -64,6 +65,26 @@ fn a_large_file_costs_what_is_written() {
         let (status, _, err) = site.call(&["run", "--max-undo-bytes", "6M", "--", "sh", "-c", ": > big"]);
         assert!(status == 125 && err.contains("undo, in bytes") && site.big() == old(), "{err}");
     }
+}
+
+#[test]
+fn a_long_save_shows_its_progress_and_holds_up_no_other_call() {
+    let mut site = Site::new();
+    fs::write(site.root.join("big"), old()).unwrap();
+    let mut daemon = site.command(site.compile(include_str!("../programs/slow_copies.c"), &[]));
+    daemon.args(["../go", UNDO_BIN]);
+    site.serve(daemon);
+    let script = "echo new 1<> big & read _; mkdir made; echo new >> log; echo served; wait; head -c 3 big; exit 9";
+    let mut terminal =
+        Terminal::start(site.command("env"), &["env", "TERM=xterm", UNDO_BIN, "run", "sh", "-c", script]);
+    terminal.enter("", "saving big");
+    terminal.enter("", "of 8.00 MiB");
+    terminal.enter("\n", "served");
+    assert!(site.big() == old());
+    site.bare("touch ../go");
+    terminal.enter("", "new");
+    terminal.enter("", "rolled back: 1 added, 2 modified");
+    assert!(terminal.status() == 9 && site.big() == old());
 }
 
 #[test]
@@ -168,7 +189,7 @@ fn a_process_that_cannot_be_looked_at_has_its_file_saved_whole() {
     if rustix::process::geteuid().is_root() {
         command.arg("--bounding-set=-sys_ptrace");
     }
-    let (status, _, err) = outcome(command.args([crate::site::UNDO_BIN, "run", "--"]).arg(program).output().unwrap());
+    let (status, _, err) = outcome(command.args([UNDO_BIN, "run", "--"]).arg(program).output().unwrap());
     assert!(status == 9 && site.big() == old(), "{err}");
 }
 
