@@ -1,8 +1,8 @@
 //! The paths beneath the root whose changes pass through: those that `.undoignore` or the caller's patterns match.
 //!
 //! A move must not lead the transaction's work out of its sight, or a later removal there would destroy what a rollback
-//! has to put back. So neither end of a logged move or link is excluded, nor any directory above one. What lies in a
-//! directory that the transaction has moved is excluded only if it also was under its first path.
+//! has to put back. So neither end of a logged move is excluded, nor a logged link, nor any directory above one. What
+//! lies in a directory that the transaction has moved is excluded only if it also was under its first path.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -94,12 +94,19 @@ impl Exclusions {
         mapped.unwrap_or_else(|| path.into())
     }
 
-    /// The transaction has moved or linked an object from each first path to the second, all at once.
+    /// An excluded `from` stays so: a snapshot by hard links must not draw live data into the transaction.
+    pub(crate) fn note_link(&mut self, from: &Path, to: &Path) {
+        if !self.patterns.is_empty() {
+            self.moved.insert(to.into(), self.first_path(from));
+        }
+    }
+
+    /// The transaction has moved an object from each first path to the second, all at once.
     pub(crate) fn note_moves(&mut self, moves: &[(&Path, &Path)]) {
         if self.patterns.is_empty() {
             return;
         }
-        // Undo needs the old name and its directory. After a link, that name still holds the object too.
+        // Undo needs the old name and its directory. After a rename of one link onto another, it still holds the object.
         let mut ends = Vec::new();
         for &(from, _) in moves {
             if self.moved.contains_key(from) || self.matches(from, true) {

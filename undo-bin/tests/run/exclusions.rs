@@ -54,7 +54,6 @@ fn an_excluded_name_that_a_rollback_needs_is_kept_for_it() {
     for script in [
         "mv a.log a.log.1; echo new > a.log",
         "mv a.log conf; echo new > a.log; mv a.log log",
-        "ln a.log kept; rm a.log",
         "mv cache old; mkdir cache; echo new > cache/f",
         "mv cache/d/f f; rm -r cache",
     ] {
@@ -65,6 +64,13 @@ fn an_excluded_name_that_a_rollback_needs_is_kept_for_it() {
         assert_eq!(status, 7, "{script}: {err}");
         site.assert_unchanged();
     }
+}
+
+#[test]
+fn an_excluded_file_stays_so_when_it_is_linked() {
+    let site = Site::new();
+    assert_eq!(site.sh_with("--exclude log", "ln log snapshot; echo new >> log; exit 7").0, 7);
+    assert_eq!(site.bare("ls; cat log"), "conf\nlog\nmapped\nold\nnew\n");
 }
 
 #[test]

@@ -208,7 +208,7 @@ impl Request<'_> {
             self.sync(&object)?;
         }
         self.apply(Op::Link { from: from.clone(), to: to.clone() })?;
-        self.scope.exclusions.note_moves(&[(&from, &to)]);
+        self.scope.exclusions.note_link(&from, &to);
         Ok(DONE)
     }
 
