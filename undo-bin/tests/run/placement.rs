@@ -65,7 +65,7 @@ fn a_store_goes_where_it_is_told_if_it_can_work_there() {
 fn tools_may_do_what_they_like_to_the_links() {
     let mut served = Site::new();
     served.sh("true");
-    served.serve(served.undo(&[]));
+    served.serve(served.stoppable());
     for site in [Site::new(), served] {
         // Outside a run, a daemon may put a link back between two steps of a tool.
         let alone = site.daemon.as_ref().map(|daemon| daemon.id()).map_or("alone() { \"$@\"; }".into(), |pid| {

@@ -75,7 +75,8 @@ fn an_undo_that_is_cut_short_is_reported_as_pending() {
 
 #[test]
 fn a_daemon_that_does_not_answer_is_not_waited_for() {
-    let [_, site] = Site::alone_and_with_a_daemon();
+    let mut site = Site::new();
+    site.serve(site.stoppable());
     let mut run = site.undo(&["run", "sh", "-c", "rm conf; read line"]);
     let run = run.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     wait_until(|| !site.root.join("conf").exists());

@@ -53,6 +53,13 @@ impl Site {
         self.daemon = Some(daemon);
     }
 
+    /// For a daemon that gets SIGSTOP. The kernel hangs up a process group that is orphaned while one of it is stopped.
+    pub(crate) fn stoppable(&self) -> Command {
+        let mut command = self.undo(&[]);
+        command.process_group(0);
+        command
+    }
+
     pub(crate) fn kill_daemon(&mut self) {
         if let Some(mut daemon) = self.daemon.take() {
             daemon.kill().and_then(|()| daemon.wait()).unwrap();

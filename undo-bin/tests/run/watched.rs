@@ -46,6 +46,16 @@ impl Site {
     }
 }
 
+/// Before Linux 5.19, the writes of [`perl`] have the whole file saved. The test is then skipped.
+fn saves_in_parts() -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let is_old = release.split(['.', '-']).take(2).map(|number| number.parse().unwrap_or(0)).lt([5, 19]);
+    if is_old {
+        undo_testing::skip("it needs Linux 5.19");
+    }
+    !is_old
+}
+
 /// Lets a run that reads a line go on, and returns its status.
 fn finish(mut run: Child) -> i32 {
     run.stdin.take().unwrap().write_all(b"\n").unwrap();
@@ -54,6 +64,9 @@ fn finish(mut run: Child) -> i32 {
 
 #[test]
 fn a_large_file_costs_what_is_written() {
+    if !saves_in_parts() {
+        return;
+    }
     let chatter = "use Socket; use Fcntl; fcntl F, F_SETFL, O_NONBLOCK; -t F; sysread F, $_, 9; syswrite F, \"\"";
     for site in sites() {
         for script in ["echo line >> big".into(), perl(chatter), perl("sysseek F, 5e6, 0; syswrite F, 1 x 9000")] {
@@ -126,6 +139,9 @@ fn a_new_file_that_another_program_has_opened_keeps_its_name() {
 
 #[test]
 fn old_ranges_never_go_among_another_programs_writes() {
+    if !saves_in_parts() {
+        return;
+    }
     let poke = perl(r#"syswrite F, "ours"; print "written\n"; <STDIN>; exit $ARGV[0]"#);
     let theirs = |site: &Site| site.open_to_write("big").write_all_at(b"theirs", 1 << 20).unwrap();
     let is_mixed = |site: &Site| site.big().starts_with(b"ours") && site.big()[1 << 20..].starts_with(b"theirs");
