@@ -29,6 +29,32 @@ fn the_holder_of_a_lock_is_named_and_its_end_lets_the_run_go_on() {
 }
 
 #[test]
+fn a_run_that_waits_for_a_file_does_not_keep_it_from_being_restored() {
+    for script in ["echo new >> conf", "echo new 1<> conf", "perl -e 'truncate q(conf), 2'"] {
+        let [_, site] = Site::alone_and_with_a_daemon();
+        let (mut holder, _) = site.start("echo failed > conf; echo; read line; exit 9");
+        let run = site.run_with("--lock-timeout 600", script).stderr(Stdio::piped()).spawn().unwrap();
+        let mut daemon = Client::find(&site.root).unwrap().unwrap();
+        wait_until(|| daemon.status().unwrap().active.iter().any(|txn| txn.waits_for.is_some()));
+        drop(holder.stdin.take());
+        assert_eq!(holder.wait().unwrap().code(), Some(9), "{script}");
+        let (status, _, err) = outcome(run.wait_with_output().unwrap());
+        assert!(status == 125 && err.contains("again"), "{script}: {err}");
+        site.assert_unchanged();
+    }
+}
+
+#[test]
+fn a_run_commits_nothing_on_changes_that_its_open_file_has_kept_from_undo() {
+    let [_, site] = Site::alone_and_with_a_daemon();
+    let script = r#"perl -e '$| = 1; open F, "+<", "conf" or die; print "open\n"; <STDIN>; syswrite F, "new"'"#;
+    let (mut run, _) = site.start(script);
+    assert_eq!(site.sh("echo failed > conf; exit 9").0, 125);
+    drop(run.stdin.take());
+    assert_eq!((run.wait().unwrap().code(), &*site.read("conf")), (Some(125), "failed\n"));
+}
+
+#[test]
 fn a_held_transaction_in_the_way_is_named_with_the_way_out() {
     for site in Site::alone_and_with_a_daemon() {
         assert_eq!(site.sh_with("--hold edit", "echo held > conf").0, 0);

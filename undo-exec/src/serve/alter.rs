@@ -68,7 +68,7 @@ impl Request<'_> {
     }
 
     /// A file is not worth saving for a call that is going to fail.
-    fn must_be_writable(&self, file: &Object) -> Served<()> {
+    pub(super) fn must_be_writable(&self, file: &Object) -> Served<()> {
         Ok(self.caller.act(|| fs::accessat(CWD, link_to(&file.fd), Access::WRITE_OK, AtFlags::EACCESS))?)
     }
 
@@ -90,6 +90,7 @@ impl Request<'_> {
             Change::Length(_) if object.stat.is_dir() => return Err(Errno::ISDIR.into()),
             Change::Length(_) if object.stat.kind != FileType::RegularFile => return Err(Errno::INVAL.into()),
             Change::Length(length) if length > 0 && self.can_watch(&object)? => {
+                self.await_turn(&object, true)?;
                 let file = self.caller.act(|| open_to_write(&object))?;
                 let identity = self.watch_file(&object)?;
                 self.watchlist.closes.note_open(identity);

@@ -66,12 +66,13 @@ impl Request<'_> {
             && writes
             && !flags.contains(OFlags::TRUNC)
             && self.can_watch(object)?
-            && let Some(number) = self.watched_number()
         {
-            match self.open_again(object, flags) {
-                // It is leased, so the kernel must open it, under any number.
-                Err(Errno::AGAIN) => {}
-                file => return self.hand_over_watched(object, file?, number, flags),
+            // The number is chosen after the wait, in which another thread may take one.
+            self.await_turn(object, flags.contains(OFlags::WRONLY))?;
+            match self.watched_number().map(|number| (number, self.open_again(object, flags))) {
+                // If it is leased, the kernel must open it, under any number.
+                None | Some((_, Err(Errno::AGAIN))) => {}
+                Some((number, file)) => return self.hand_over_watched(object, file?, number, flags),
             }
         }
         let is_ours = match object.stat.kind {

@@ -5,9 +5,10 @@ use std::os::fd::OwnedFd;
 use rustix::fs::{self, OFlags, SeekFrom};
 use rustix::io::Errno;
 use rustix::process::Resource;
-use undo_fs::external::Identity;
+use undo_fs::Op;
+use undo_fs::external::{self, Identity, Subject};
 
-use super::{Request, Served};
+use super::{Request, Served, Stop};
 use crate::stat::{Object, Stat};
 use crate::sys::{self, Reply};
 use crate::watched::{Access, Data, NUMBERS};
@@ -35,6 +36,26 @@ impl Request<'_> {
             && !self.saved(&file.stat).has_content()
             && self.subject_of(file)?.is_some()
             && self.watchlist.has_room_for(file.stat.identity()))
+    }
+
+    /// Call it before a watched file is opened for writing, since that would keep another transaction's undo from
+    /// restoring it. A caller that cannot read it is going to write, and takes the lock at once.
+    pub(super) fn await_turn(&mut self, file: &Object, only_writes: bool) -> Served<()> {
+        if self.watchlist.files.get(&file.stat.identity()).is_some_and(|watched| !watched.saved.is_empty()) {
+            return Ok(());
+        }
+        let Some(Subject::Path(path)) = self.subject_of(file)? else { return Ok(()) };
+        self.must_be_writable(file)?;
+        let request = if only_writes {
+            external::Request::Apply(Op::Lock { path: path.clone() })
+        } else {
+            external::Request::Await(Subject::Path(path.clone()))
+        };
+        match self.ask(request) {
+            Ok(()) if !self.root.holds(&path, &file.stat) => Err(Stop::Again),
+            Err(Stop::Fail(Errno::NOENT)) => Err(Stop::Again),
+            awaited => awaited,
+        }
     }
 
     /// A watched number that the caller can be given.

@@ -6,6 +6,7 @@
 //! | the process is about to | the supervisor sends |
 //! |---|---|
 //! | rename, link or remove | [`Request::Apply`], and the store makes the change for it |
+//! | open a file that it may write | [`Request::Await`], and then lets it |
 //! | change an object that exists | [`Request::Expose`], and then lets it |
 //! | make something new | [`Request::Announce`], makes it, and sends [`Request::Adopt`] or [`Request::Retract`] |
 //!
@@ -100,6 +101,9 @@ pub enum Request {
     },
     /// The caller has not made what it announced.
     Retract(Name),
+    /// Wait until no other transaction has a change to this file that may still be undone. It takes no lock. Undo would
+    /// leave the file as it is if the process had it open for writing.
+    Await(Subject),
     /// Save this much of an object. The process may then change that much directly, until the transaction ends.
     Expose(Subject, Extent),
     /// Another program may have written to this file since some of its [`Extent::Bytes`] were exposed. Old bytes would

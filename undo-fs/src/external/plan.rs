@@ -27,6 +27,7 @@ impl Plannable for Request {
                 planner.adopt(Split::new(&name.path)?, name.parent, Id::new(made.ino, made.born), *is_dir)
             }
             Request::Retract(name) => planner.retract(Split::new(&name.path)?, name.parent).map(|()| None),
+            Request::Await(subject) => planner.await_file(&planner.subject(subject)?).map(|()| None),
             Request::Expose(subject, extent) => planner.expose(&planner.subject(subject)?, extent, cursor),
             Request::Share(file) => planner.share(Id::new(file.ino, file.born)),
         }
@@ -38,8 +39,8 @@ impl Plannable for Request {
             Request::Announce { name, .. } | Request::Adopt { name, .. } | Request::Retract(name) => {
                 cause.at(&name.path)
             }
-            Request::Expose(Subject::Path(path), _) => cause.at(path),
-            Request::Expose(Subject::Removed(_), _) | Request::Share(_) => cause,
+            Request::Await(Subject::Path(path)) | Request::Expose(Subject::Path(path), _) => cause.at(path),
+            Request::Await(_) | Request::Expose(..) | Request::Share(_) => cause,
         }
     }
 }
@@ -103,6 +104,11 @@ impl Planner<'_> {
             Subject::Path(path) => self.resolve(path)?.existing().cloned(),
             Subject::Removed(object) => self.removed(Id::new(object.ino, object.born)),
         }
+    }
+
+    fn await_file(&self, file: &Obj) -> Result<()> {
+        self.access(Key::Object(file.id()))?;
+        self.access_contents(file, 0..u64::MAX)
     }
 
     fn expose<'o>(&self, obj: &Obj, extent: &Extent, cursor: &mut Cursor) -> Planned<'o> {

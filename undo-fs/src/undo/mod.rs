@@ -50,6 +50,8 @@ impl Restorer<'_> {
         let key = decode_key(&undo.key)?;
         if undo.cause() == Cause::Abort {
             if self.leave_if_in_use(key, undo, dirty).map_err(|error| error.at(self.path_for(key, undo)))? {
+                // What is left was never committed either.
+                self.tree.files.direct_readers.note_undone(undo.xid, key);
                 return Ok(());
             }
             self.tree.files.captures.before_restoring(self.tree, key, dirty)?;
