@@ -138,6 +138,29 @@ fn a_new_file_that_another_program_has_opened_keeps_its_name() {
 }
 
 #[test]
+fn a_name_that_the_command_has_used_is_left_to_the_program_that_has_it_now() {
+    let (ours, theirs) = ("touch wal; mkdir lock; rm -r wal lock; echo new > conf", "echo theirs > wal; mkdir lock");
+    let assert_left = |site: &Site, conf: &str| {
+        assert_eq!(site.bare("rmdir lock; cat wal conf; rm wal"), format!("theirs\n{conf}\n"));
+    };
+    for site in Site::alone_and_with_a_daemon() {
+        for (status, back, conf) in [(9, "redo", "new"), (0, "undo", "old")] {
+            site.bare("echo old > conf");
+            let (run, _) = site.start(&format!("{ours}; echo; read _; exit {status}"));
+            site.bare(theirs);
+            assert_eq!((finish(run), site.call(&[back]).0), (status, 0));
+            assert_left(&site, conf);
+        }
+        assert_eq!(site.sh_with("--hold h", ours).0, 0);
+        site.bare(theirs);
+        let diff = site.call(&["diff", "h"]).1;
+        assert!(diff.contains("conf") && !diff.contains("wal") && !diff.contains("lock"), "{diff}");
+        assert_eq!(site.call(&["rollback", "h"]).0, 0);
+        assert_left(&site, "old");
+    }
+}
+
+#[test]
 fn old_ranges_never_go_among_another_programs_writes() {
     if !saves_in_parts() {
         return;

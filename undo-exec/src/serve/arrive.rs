@@ -93,7 +93,7 @@ impl Request<'_> {
         if !is_new {
             self.sync(object)?;
         }
-        let via = entry_in(&to.dir, format!(".undo-arriving-{}", self.txn.xid()).into())?;
+        let via = entry_in(&to.dir, external::passing_name(self.txn.xid()).into())?;
         let via_path = path.with_file_name(OsStr::from_bytes(&via.name));
         self.must_be_free(&via, false)?;
         self.announce(&via, &via_path, None)?;

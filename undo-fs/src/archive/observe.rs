@@ -131,7 +131,8 @@ impl Observer {
                 if let Some(live) = &live {
                     self.object(tree, live)?;
                 }
-                let is_left = self.outcome == Outcome::RolledBack && (Edits { tree }).is_name_left(place, logged)?;
+                let is_left = live.as_ref().map_or(Ok(false), |live| tree.is_anothers(live, logged))?
+                    || self.outcome == Outcome::RolledBack && (Edits { tree }).is_name_left(place, logged)?;
                 let logged = if is_left { live.as_ref().map(Obj::id) } else { logged };
                 self.tasks.extend(logged.map(|id| Task::Object(id, moves_to.map(Into::into))));
                 self.want_directory(place.dir);

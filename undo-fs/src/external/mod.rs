@@ -111,6 +111,12 @@ pub enum Request {
     Share(Identity),
 }
 
+/// The name under which a supervisor brings an object into the root, before it has that renamed. Whatever undo finds
+/// there is taken out.
+pub fn passing_name(xid: Xid) -> String {
+    format!(".undo-arriving-{xid}")
+}
+
 /// A name in a directory that the caller has open.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Name {

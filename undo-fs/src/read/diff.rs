@@ -116,7 +116,7 @@ impl Diff {
 
     fn slot(&mut self, tree: &Tree, place: Place, old: Option<Id>) -> Result<()> {
         let new = occupant(tree, place)?;
-        if new.as_ref().map(Obj::id) != old {
+        if new.as_ref().map(Obj::id) != old && !new.as_ref().map_or(Ok(false), |new| tree.is_anothers(new, old))? {
             let replaces = old.map(|_| self.left.len());
             self.left.extend(old.map(|old| (old, place.into())));
             self.entered.extend(new.map(|new| Entered { id: new.id(), path: new.trail.path(), replaces }));

@@ -6,6 +6,9 @@
 //! had saved. The files that are named after it, such as `db-journal` beside `db`, are left too. A file that a
 //! command has made keeps its name if another program has it open for writing, unless its directory is new as well.
 //!
+//! A name that was free before a command used it, such as a lock file's or a journal's, may be another program's by now.
+//! That is in nobody's way, so it stays, and is no change of the transaction's.
+//!
 //! The verdict is reached before undo first touches the file or any of those, and is then marked in the index. So all
 //! their keys are treated alike, in whatever order they come.
 
@@ -14,6 +17,7 @@ use undo_txn::{ChangeCursor, Transaction, Undo};
 
 use super::{Edits, Restorer};
 use crate::error::unless;
+use crate::external::passing_name;
 use crate::files::Files;
 use crate::format::image::{Image, ObjectImage, SlotImage, State};
 use crate::format::key::{self, Id, Key, Place, Role, Verdict, decode_key};
@@ -28,6 +32,21 @@ impl Tree<'_> {
     pub(crate) fn has_writer(&self, obj: &Obj) -> Result<Option<bool>> {
         let file = unless(Errno::ACCESS, self.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?)))?;
         Ok(file.map_or(Ok(None), |file| file.has_writer())?)
+    }
+
+    /// Whether `live` is another program's, at a name that was free until the transaction's command used it. `old` is
+    /// what the name held.
+    pub(crate) fn is_anothers(&self, live: &Obj, old: Option<Id>) -> Result<bool> {
+        let (xid, place) = (self.view.xid(), live.trail.place());
+        let is_locked = |key: Key| Ok::<_, crate::Error>(self.view.owner(&key.encode())?.is_some());
+        Ok(old.is_none()
+            && is_locked(Key::Command(xid))?
+            && !self.log.has_made(live.id())?
+            && !self.log.has_role(live.id(), xid, Role::Moved)?
+            && !self.log.has_made(place.dir)?
+            // A crash may have come before the command's own was logged.
+            && !is_locked(Key::Intention { id: Id::announced(None), xid, role: Role::Announced, place })?
+            && place.name != passing_name(xid).as_bytes())
     }
 
     /// The files in a directory that the transaction's command has written, and whose names `place` extends.
@@ -149,7 +168,17 @@ impl Edits<'_> {
 impl Restorer<'_> {
     fn leave_name_if_in_use(&self, place: Place, undo: &Undo, dirty: &mut Dirty) -> Result<bool> {
         let old = SlotImage::decode(&undo.image)?.occupant;
-        if !self.edits().is_name_left(place, old)? {
+        if old.is_none()
+            && self.tree.view.owner(&Key::Command(undo.xid).encode())?.is_some()
+            && let Some(dir) = self.tree.directory(place.dir)?
+            && let Some(live) = self.tree.lookup_own(&dir, place.name)?
+            && self.tree.is_anothers(&live, old)?
+        {
+            // The command's removal of its own file must be durable before the transaction is forgotten.
+            self.tree.files.touch_slot(dirty, &dir, place.name);
+            self.tree.files.observers.note_unrestored(undo.xid);
+            return Ok(true);
+        } else if !self.edits().is_name_left(place, old)? {
             return Ok(false);
         }
         self.tree.files.observers.note_unrestored(undo.xid);
