@@ -224,7 +224,8 @@ impl Root {
             Ok(run.is_some() || has_daemon(&path)?)
         })?;
         if let Some(run) = run.as_ref().and_then(Client::server).filter(|run| undo_exec::is_stopped(run.pid)) {
-            note(format_args!("waiting for {}", name_of(&run)));
+            // To wait would block the very shell that can continue it.
+            anyhow::bail!("the store is open in {}", name_of(&run));
         }
         let visit = run.map(|_| Arc::new(Visit { root: path.clone(), options, opened: Mutex::default() }));
         Root::new(path, global, store, visit)
@@ -312,7 +313,7 @@ impl Root {
         let failure = drained.and(after).err();
         if let Some(error) = &failure {
             note(format_args!("undo is still pending: {error:#}"));
-            note("fix the cause and run `undo-bin recover`, or give up with `undo-bin abandon XID`");
+            note("run `undo-bin recover`; if that fails too, fix the cause, or give up with `undo-bin abandon`");
         }
         let status = if failure.is_some() || !rescued.is_empty() { exit::NEEDS_ATTENTION } else { exit::DONE };
         Finished { status, rescued, pending }

@@ -38,7 +38,13 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
         Err(mut error) if !error.conflicts.is_empty() => {
             error.conflicts.iter().for_each(|conflict| note(describe(conflict)));
             let conflicts = count(error.conflicts.len() as u64, "conflict");
-            let way_out = if flags.force { "" } else { "; --force goes on, and keeps what it displaces" };
+            let way_out = if flags.force {
+                ""
+            } else if error.conflicts.iter().any(|conflict| conflict.problem == Problem::InUse) {
+                "; stop that program first, since a database is corrupted if it is changed under one"
+            } else {
+                "; --force goes on, and keeps what it displaces"
+            };
             error.message = format!("{conflicts}, so nothing was changed{way_out}");
             return root.conclude(Err(error.into()));
         }

@@ -111,7 +111,9 @@ fn a_shell_in_a_run_has_its_own_jobs_and_can_be_suspended() {
     shell.enter("PS1=$(printf 'in%s> ' ner) \"$UNDO_BIN\" run bash --norc\n", "inner> ");
     shell.enter("sh -c 'printf re; echo ady; read line'\n", "ready");
     shell.enter("\x03", "inner> ");
+    shell.enter("until \"$UNDO_BIN\" status > /dev/null; do :; done\n", "inner> ");
     assert!(shell.enter("suspend\n", "outer> ").contains("Stopped"));
+    assert!(shell.enter("\"$UNDO_BIN\" status\n", "outer> ").contains("is suspended"));
     shell.enter("fg\n", "inner> ");
     shell.enter("echo new > conf; exit\n", "undo-bin: committed: 1 modified");
     shell.enter("", "outer> ");

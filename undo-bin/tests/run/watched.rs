@@ -243,6 +243,7 @@ fn undo_and_redo_refuse_a_file_in_use() {
         let (before, _service) = (site.read("log"), site.open_to_write(name));
         let (status, out, err) = site.call(&[verb, "--json"]);
         assert!(status == 1 && format!("{out}{err}").contains("is in use") && site.read("log") == before, "{out}{err}");
+        assert!(err.contains("stop that program") && !err.contains("--force"), "{err}");
     }
     let _service = site.open_to_write("log");
     assert_eq!((site.call(&["redo", "--force"]).0, site.read("log")), (0, "old\nnew\n".into()));
