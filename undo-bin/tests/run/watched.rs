@@ -77,6 +77,7 @@ fn a_large_file_costs_what_is_written() {
         }
         let (status, _, err) = site.call(&["run", "--max-undo-bytes", "6M", "--", "sh", "-c", ": > big"]);
         assert!(status == 125 && err.contains("undo, in bytes") && site.big() == old(), "{err}");
+        assert!(err.contains("undo-bin: rolled back\n"), "{err}");
     }
 }
 

@@ -105,11 +105,16 @@ fn begin(root: &Root, flags: &Run) -> Result<Supervised> {
 fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
     let began = undo_fs::Timestamp::from(std::time::SystemTime::now()).sec;
     let outcome = transact(&mut txn, flags).inspect_err(|_| roll_back_quietly(txn.0.client()));
+    let was_stopped =
+        outcome.as_ref().is_err_and(|error| matches!(error.downcast_ref(), Some(undo_exec::Error::Transaction(_))));
     let outcome = outcome.map_err(|error| failure(&error, root.json));
     let xid = txn.xid().get();
     drop(txn);
     let finished = root.finish();
     let is_tidy = finished.status == exit::DONE;
+    if was_stopped && is_tidy && !root.json {
+        note("rolled back");
+    }
     let label = flags.keeping.label(&flags.command).filter(|_| outcome.as_ref().map_or(true, Summary::leaves_entry));
     let entry = label
         .and_then(|label| hints::own_entry(root, 0, |entry| entry.time >= began && label.starts_with(&entry.label)));
