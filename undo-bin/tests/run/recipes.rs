@@ -56,6 +56,7 @@ fn an_interactive_shell() {
     terminal.enter("echo new > conf; rm log; printf do; echo ne\n", "done");
     terminal.enter("", "ready>");
     terminal.enter("half a line", "half a line");
+    terminal.await_sleep();
     terminal.enter("\x03", "ready>");
     // The shell's status is now that of the line which was given up.
     terminal.enter("\x04", "holding as \"shell\": 1 modified, 1 removed");

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::pty::{self, OpenptFlags};
 
-use crate::site::{Site, UNDO_BIN, read_until};
+use crate::site::{Site, UNDO_BIN, read_until, wait_until};
 
 /// Longer than the three seconds in which a run decides what a Ctrl-C was meant for.
 const PAST_THE_GRACE: Duration = Duration::from_secs(4);
@@ -35,6 +35,12 @@ impl Terminal {
     pub(crate) fn enter(&mut self, keys: &str, answer: &str) -> String {
         self.screen.write_all(keys.as_bytes()).unwrap();
         read_until(&mut self.screen, answer)
+    }
+
+    /// Readline overlooks a signal that comes between its echo and its wait for the next key.
+    pub(crate) fn await_sleep(&self) {
+        let leader = rustix::termios::tcgetpgrp(&self.screen).unwrap().as_raw_pid();
+        wait_until(|| std::fs::read_to_string(format!("/proc/{leader}/stat")).unwrap().contains(") S "));
     }
 
     pub(crate) fn status(mut self) -> i32 {
