@@ -1,35 +1,12 @@
-//! Large transactions: their cost, how it grows, and what their revert does to others.
+//! Large transactions: how their cost grows, and what their revert does to others.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use undo_fs::{Op, Phase, Store, Transaction};
+use undo_fs::{Phase, Store};
 
+use crate::chmods::{chmods, make_files, path, revert};
 use crate::harness::{Figures, Harness, row, seconds, sync};
-
-const BATCHED: usize = 32_000;
-
-fn path(file: usize) -> PathBuf {
-    format!("d{}/f{file}", file / 1000).into()
-}
-
-fn chmods(store: &Store, n: usize, mode: u32) -> Result<Transaction> {
-    let mut txn = store.begin();
-    for start in (0..n).step_by(2000) {
-        txn.apply(&(start..n.min(start + 2000)).map(|file| Op::Chmod { path: path(file), mode }).collect::<Vec<_>>())?;
-    }
-    Ok(txn)
-}
-
-/// Relative paths, as the store has, so that neither pays for the way to the root.
-fn raw(root: &Path, mode: u32) -> Result<()> {
-    let dir = fs::File::open(root)?;
-    (0..BATCHED)
-        .try_for_each(|file| rustix::fs::chmodat(&dir, path(file), mode.into(), rustix::fs::AtFlags::empty()))?;
-    sync(root)
-}
 
 fn resident_mib() -> Result<f64> {
     let pages: f64 = fs::read_to_string("/proc/self/statm")?.split(' ').nth(1).context("no statm")?.parse()?;
@@ -54,19 +31,10 @@ pub fn measure(harness: &Harness, largest: usize) -> Result<()> {
     let dir = tempfile::tempdir_in(&harness.scratch)?;
     let root = dir.path();
     fs::write(root.join("small"), [0; 4096])?;
-    for file in 0..largest {
-        if file % 1000 == 0 {
-            fs::create_dir(root.join(path(file).with_file_name("")))?;
-        }
-        fs::File::create(root.join(path(file)))?.set_permissions(fs::Permissions::from_mode(0o644))?;
-    }
+    make_files(root, largest)?;
     let store = Store::open(root)?;
     sync(root)?;
-    let revert = |txn: Transaction| {
-        let took = seconds(|| Ok(txn.rollback_and_wait().map(drop)?))?;
-        ensure!(root.join(path(0)).metadata()?.mode() & 0o777 == 0o644, "the revert left a wrong mode");
-        Ok(took)
-    };
+    let revert = |txn| revert(root, txn);
     // The allocator keeps what it has had, so memory is measured first, and from the smallest up.
     let cost = |name, n: usize| -> Result<[Figures; 2]> {
         let [mut time, mut memory] = [(); 2].map(|()| Figures(name, Vec::new()));
@@ -93,14 +61,6 @@ pub fn measure(harness: &Harness, largest: usize) -> Result<()> {
     for n in [100_000, 1_000_000].into_iter().filter(|&n| n <= largest) {
         report(&format!("{n} operations"), cost("", n)?);
     }
-
-    let [commit, plain, reverts] = harness.race([
-        ("commit", &|_| Ok(1e3 * seconds(|| Ok(chmods(&store, BATCHED, 0o600)?.commit()?))?)),
-        ("raw calls, syncfs", &|_| Ok(1e3 * seconds(|| raw(root, 0o644))?)),
-        ("revert", &|_| Ok(1e3 * revert(chmods(&store, BATCHED, 0o600)?)?)),
-    ])?;
-    row("32,000 chmods and their commit", "ms", &commit, &plain, "at most 4");
-    row("reverting them", "ms", &reverts, &plain, "at most 3");
 
     let during_revert = || {
         chmods(&store, largest, 0o600)?.rollback()?;

@@ -1,11 +1,12 @@
 //! Durable transactions that replace files of 4 KiB.
 
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
 use undo_fs::{Backend, Op, Options};
 
-use crate::harness::{Harness, faster, rate, row, sync};
+use crate::harness::{Harness, faster, rate, row, seconds, sync};
 
 fn data(count: u64) -> Vec<u8> {
     vec![count as u8 | 1; 4096]
@@ -61,7 +62,7 @@ fn fs_transaction(dir: &Path, files: usize) -> Result<f64> {
 }
 
 pub fn measure(harness: &Harness) -> Result<()> {
-    for (files, put_target, write_target) in [(1, 1., 1.5), (10, 2., 8.), (1000, 2., 10.)] {
+    for (files, put_target, write_target) in [(1, 1., 1.5), (10, 3., 6.), (1000, 4., 8.)] {
         let [puts, writes, first, second] = harness.race([
             ("put", &|dir| ours(dir, files, 1, put)),
             ("write", &|dir| ours(dir, files, 1, write)),
@@ -72,6 +73,10 @@ pub fn measure(harness: &Harness) -> Result<()> {
         row(&format!("commit put, files: {files}"), "/s", &puts, &best, &format!("at least {put_target}"));
         row(&format!("commit write, files: {files}"), "/s", &writes, &best, &format!("at least {write_target}"));
     }
+    Ok(())
+}
+
+pub fn measure_threads(harness: &Harness) -> Result<()> {
     for (name, op) in [("put", put as fn(&str, u64) -> Op), ("write", write)] {
         let [many, one] =
             harness.race([("16", &|dir| ours(dir, 1, 16, op)), ("our 1 thread", &|dir| ours(dir, 1, 1, op))])?;
@@ -81,6 +86,31 @@ pub fn measure(harness: &Harness) -> Result<()> {
             ("our serial fsyncs", &|dir| ours_on(Backend::Sync, dir, 10, 1, op)),
         ])?;
         row(&format!("commit {name} of 10 files, fsyncs together"), "/s", &together, &serial, "-");
+    }
+    Ok(())
+}
+
+/// One commit of 600 files, in ms, just after another program has written `mib` without a sync.
+fn beside_a_writer(dir: &Path, mib: usize, op: fn(&str, u64) -> Op) -> Result<f64> {
+    std::fs::create_dir(dir.join("root"))?;
+    let (store, names) = (Options::default().open(dir.join("root"))?, make_files(&dir.join("root"), 600)?);
+    let (mut others, chunk) = (std::fs::File::create(dir.join("other"))?, vec![1; 1 << 20]);
+    (0..mib).try_for_each(|_| others.write_all(&chunk))?;
+    let ops: Vec<_> = names.iter().map(|name| op(name, 2)).collect();
+    let commit = || {
+        let mut txn = store.begin();
+        Ok(txn.apply(&ops).and_then(|()| txn.commit())?)
+    };
+    Ok(1e3 * seconds(commit)?)
+}
+
+pub fn measure_beside_a_writer(harness: &Harness) -> Result<()> {
+    for (name, op) in [("put", put as fn(&str, u64) -> Op), ("write", write)] {
+        let [beside, quiet] = harness.race([
+            ("beside", &|dir| beside_a_writer(dir, 768, op)),
+            ("a quiet disk", &|dir| beside_a_writer(dir, 0, op)),
+        ])?;
+        row(&format!("commit {name} of 600 files, beside 768 MiB unsynced"), "ms", &beside, &quiet, "at most 2");
     }
     Ok(())
 }

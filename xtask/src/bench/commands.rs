@@ -34,7 +34,9 @@ pub(super) fn measure(bench: &Bench, scratch: &Path) -> Result<Table> {
         env!("CARGO")
     );
     let cases = [
-        ("unpack 9,000 files", &work, "mkdir out$1 && tar xf source.tar -C out$1", "at most 3"),
+        ("unpack 9,000 files", &work, "mkdir out$1 && tar xf source.tar -C out$1", "at most 2"),
+        // Each trial removes what one of the row before has unpacked.
+        ("rm -r of them", &work, "rm -r out$1", "at most 2"),
         ("cargo build", &work, &build, "at most 1.15"),
         (
             "read 9,000 files ten times",
@@ -48,15 +50,14 @@ pub(super) fn measure(bench: &Bench, scratch: &Path) -> Result<Table> {
             "dd if=/dev/zero bs=512 count=1000000 status=none | wc -c",
             "at most 1.15",
         ),
-        ("true, in 100 files (no sync)", &small, "true", "at most 10"),
-        ("true, in 500,000 files (no sync)", &large, "true", "at most 10"),
+        ("true, in 100 files (no sync)", &small, "true", "at most 4"),
+        ("true, in 500,000 files (no sync)", &large, "true", "at most 4"),
     ];
-    let mut number = 0;
     for (name, root, script, target) in cases {
         cmd!(&bench.program, "run", "--", "true").current_dir(root).text()?;
         let [mut bare, mut wrapped] = <[Samples; 2]>::default();
-        for is_wrapped in [false, true].repeat(bench.trials * if script == "true" { 20 } else { 1 }) {
-            number += 1;
+        let turns = [false, true].repeat(bench.trials * if script == "true" { 20 } else { 1 });
+        for (number, is_wrapped) in turns.into_iter().enumerate() {
             let mut command =
                 std::process::Command::new(if is_wrapped { bench.program.as_path() } else { Path::new("sh") });
             command.args(if is_wrapped { &["run", "--", "sh", "-c"][..] } else { &["-c"] });

@@ -8,6 +8,8 @@ mod mount;
 mod plot;
 mod recovery;
 mod rollback;
+mod scale;
+mod shapes;
 mod table;
 mod workload;
 
@@ -16,6 +18,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use crate::shell::{self, Run};
+use shapes::Shape;
 use table::Table;
 use workload::{Bench, Workload};
 
@@ -52,6 +55,10 @@ enum Part {
     Knee,
     /// The restart after SIGKILL against N, in both recovery modes
     Recovery,
+    /// Both, for tangled moves, a deep tree and a large file, at 4,000 and at the largest N
+    Shapes,
+    /// Both, for chmods, at 4,000 and at the largest N alone
+    Scale,
     /// The same two curves for SQLite, MariaDB and PostgreSQL, where they are installed
     Databases,
     /// The log and commits, beside other crates (built apart, at first use)
@@ -94,6 +101,12 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if let (Some(rollbacks), Some(recoveries)) = (&rollbacks, &recoveries) {
         report(headline(rollbacks, recoveries, sizes[sizes.len() - 1]))?;
         plot::draw(&out, rollbacks, recoveries, databases.as_ref())?;
+    }
+    if wants(Part::Shapes) {
+        report(scale::measure(&bench, "shapes", &Shape::HARD, sizes[sizes.len() - 1])?)?;
+    }
+    if wants(Part::Scale) {
+        report(scale::measure(&bench, "scale", &[Shape::Chmods], sizes[sizes.len() - 1])?)?;
     }
     if wants(Part::Peers) {
         report(peers(scratch.path(), &bench, args.million)?)?;
@@ -139,7 +152,7 @@ fn headline(rollbacks: &Table, recoveries: &Table, largest: usize) -> Table {
         (
             format!("first read after a crash at {largest}, less a clean start's, ms"),
             restart("deferred", largest).zip(restart("clean start", 0)).map(|(a, b)| a - b),
-            "at most 10",
+            "at most 2",
         ),
         ("the daemon's peak memory, MiB".into(), peak, "under 128"),
     ];
@@ -157,7 +170,7 @@ fn peers(scratch: &Path, bench: &Bench, million: bool) -> Result<Table> {
         "Beside the peers, with the same durability",
         &["work", "unit", "ours", "spread", "beside", "theirs", "ratio", "target"],
     );
-    for part in ["flushes", "log", "commits", "bulk"] {
+    for part in ["flushes", "log", "commits", "threads", "neighbour", "chmods", "bulk"] {
         let mut command = shell::cargo();
         command
             .args(["run", "--release", "--manifest-path", "xtask/peers/Cargo.toml", "--target-dir"])

@@ -46,7 +46,7 @@ pub(super) fn path(file: usize) -> PathBuf {
 pub(super) struct Bench {
     pub(super) program: PathBuf,
     pub(super) trials: usize,
-    root: PathBuf,
+    pub(super) root: PathBuf,
     files: Cell<usize>,
 }
 
