@@ -9,7 +9,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use undo_txn::{TransactionInfo, Xid};
+use undo_txn::{Owner, TransactionInfo, Xid};
 
 use crate::format::attributes::Attributes;
 use crate::format::image::{Image, ObjectImage, Seal, State};
@@ -96,10 +96,18 @@ impl Edits<'_> {
         let Some(work) = work.filter(|&work| work != Work::Made) else { return Ok(()) };
         if self.is_checked(self.tree.view.xid(), obj, work)? {
             return Ok(());
-        } else if is_in_doubt || self.differs(&own, obj, work, self.ctime(&own, obj))? {
+        } else if is_in_doubt || self.differs(&own, obj, work, self.ctime(&own, obj))? && self.overwrites(obj, work)? {
             self.rescue_copy(obj, dirty)?;
         }
         self.mark_checked(obj)
+    }
+
+    /// Whether undo has yet to change the contents of `obj`. A transaction that sets the mtime of a file which it has
+    /// taken over has all its blocks restored first, so that mtime costs nobody a copy.
+    fn overwrites(&self, obj: &Obj, work: Work) -> Result<bool> {
+        let is_due = |owner: &Owner| owner.xid == self.tree.view.xid() && owner.has_changed_it();
+        let has_any = |prefix: Vec<u8>| self.tree.view.scan(&prefix, &[], 1, is_due).map(|found| !found.is_empty());
+        Ok(work != Work::HandedOver || has_any(key::blocks_of(obj.id()))? || has_any(key::spans_of(obj.id()))?)
     }
 
     /// Whether another program has edited a file that the transaction made or wrote, and no copy of that is kept.

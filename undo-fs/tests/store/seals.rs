@@ -108,3 +108,15 @@ fn a_file_too_large_to_hash_is_held_only_once_the_clock_has_moved_on() {
         fixture.store.commit_prepared("held").unwrap();
     }
 }
+
+#[test]
+fn an_mtime_that_the_next_transaction_sets_is_no_edit() {
+    let fixture = Fixture::new(&["f"]);
+    let mut held = fixture.store.begin();
+    held.link("f", "g").and_then(|()| held.write_at("f", "x", 0)).and_then(|()| held.prepare("held")).unwrap();
+    fixture.store.rollback_prepared("held", false).unwrap();
+    let mut next = fixture.store.begin();
+    next.set_mtime("f", undo_fs::Timestamp { sec: 100, nsec: 0 }).and_then(|()| next.commit()).unwrap();
+    fixture.store.drain().unwrap();
+    assert_eq!((fs::read(fixture.path("f")).unwrap(), fixture.rescued()), (b"f".into(), vec![]));
+}
