@@ -26,7 +26,7 @@ use crate::read::listing::Listings;
 use crate::undo::SpaceReserve;
 use crate::undo::{Copies, Restorer};
 use crate::write::dirty::{Dirty, Syncer};
-use crate::{Change, Error, Result};
+use crate::{Change, Error, RenameFlag, Result};
 
 #[derive(Debug)]
 pub(crate) struct Files {
@@ -100,6 +100,14 @@ impl Files {
         Ok(bin)
     }
 
+    /// Moves the single of transaction `xid`, if it has one, to its shelf.
+    pub(crate) fn shelve_single(&self, xid: Xid, dirty: &mut Dirty) -> Result<()> {
+        let Some(single) = self.stash.single(xid)? else { return Ok(()) };
+        let (top, bin) = (&self.stash.top.node, self.bin_for(xid, single.id(), dirty)?);
+        let rename = |name: &[u8]| Ok(top.rename(&single.trail.name, &*bin.0.node, name, RenameFlag::NoReplace)?);
+        bin.add(single.id(), rename).map(drop)
+    }
+
     pub(crate) fn sync_now<const N: usize>(&self, objs: [&Obj; N]) -> Result<()> {
         let mut dirty = Dirty::default();
         self.touch(&mut dirty, objs);
@@ -112,6 +120,7 @@ impl ResourceManager for Files {
     type Dirty = Dirty;
 
     fn restore(&self, view: &View<Self>, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
+        dirty.sync_in_batches();
         if dirty.is_crowded(&*self.disk) {
             return match undo.cause() {
                 Cause::Abort => Err(view.defer()),

@@ -195,7 +195,9 @@ impl Life<'_> {
             }
             2 | 3 if is_harmless => txn.commit(),
             2 => {
-                self.outsider.purgeable.push(format!("{STORE_DIR}/stash/{}/", txn.xid()));
+                self.outsider
+                    .purgeable
+                    .extend(["/", ".file"].map(|end| format!("{STORE_DIR}/stash/{}{end}", txn.xid())));
                 txn.rollback_to("start").and_then(|()| txn.commit())
             }
             _ => txn.rollback().map(drop),

@@ -94,7 +94,7 @@ impl Outsider {
         let stashed = machine
             .objects(&format!("{STORE_DIR}/stash"))
             .into_iter()
-            .filter(|(path, ..)| path.contains('-') && !path.contains("papers"));
+            .filter(|(path, ..)| (path.contains('-') || path.ends_with(".file")) && !path.contains("papers"));
         let is_unlinked = |path: &str| self.purgeable.iter().any(|shelf| path.starts_with(shelf));
         objects.extend(stashed.filter(|(path, _, object)| rng.bool() && (object.is_dir() || !is_unlinked(path))));
         let of_kind = |kind| objects.iter().filter(move |(.., object)| object.kind == kind).collect::<Vec<_>>();

@@ -136,6 +136,11 @@ fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
         if world.chance(0.2) {
             machine.hide_sync_errors();
         }
+        if seed.is_multiple_of(5) {
+            // A quiet disk is synced whole. A busy one is synced in batches, for a while or for good.
+            machine.set_foreign_bytes([0, 17 << 20, 1 << 30][seed as usize / 5 % 3]);
+            (!seed.is_multiple_of(25)).then(|| machine.ration_handles());
+        }
         let promised = Promised { tree: Layer::root(&machine.snapshot()), prepared: Default::default() };
         match seed % 16 {
             7 => watched::run(&mut world, machine),

@@ -93,3 +93,27 @@ fn a_small_commit_syncs_only_what_it_changed() -> Outcome {
     assert_eq!(machine.open(&common::options())?.read("replaced")?, b"new");
     Ok(())
 }
+
+/// Commits new contents of so many files beside `foreign` unsynced bytes, and cuts the power. Returns the full syncs.
+fn full_syncs_of_commit(files: usize, foreign: u64) -> Outcome<u64> {
+    let (machine, store) = small_tree()?;
+    machine.set_foreign_bytes(foreign);
+    let (before, mut txn) = (machine.counts().full_syncs, store.begin());
+    let create = |number: usize| Op::Create { path: number.to_string().into(), data: b"new".into(), mode: None };
+    txn.apply(&(0..files).map(create).collect::<Vec<_>>())?;
+    txn.commit()?;
+    let after = machine.image().restart(Crash::LOSE_ALL, 0).open(&common::options())?;
+    for number in 0..files {
+        assert_eq!(after.read(number.to_string())?, b"new");
+    }
+    Ok(machine.counts().full_syncs - before)
+}
+
+#[test]
+fn a_commit_syncs_everything_only_where_that_is_the_cheaper_way() -> Outcome {
+    let (quiet, some, much) = (0, 64 << 20, 768 << 20);
+    for (files, foreign, wanted) in [(2, quiet, 0), (10, quiet, 1), (10, some, 0), (600, some, 1), (600, much, 0)] {
+        assert_eq!(full_syncs_of_commit(files, foreign)?, wanted, "{files} files beside {foreign} bytes");
+    }
+    Ok(())
+}

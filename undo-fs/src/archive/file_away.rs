@@ -57,6 +57,7 @@ enum Filed {
 
 fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<Filed> {
     let (files, xid) = (tree.files, tree.view.xid());
+    files.shelve_single(xid, dirty)?;
     let Some(shelf) = files.stash.shelf(xid)?.map(|shelf| shelf.0) else {
         // A killed process may have left the rename to be synced.
         files.archive.existing().inspect(|archive| files.touch(dirty, [archive]));

@@ -161,6 +161,13 @@ impl Disk for Linux {
         Ok(fs::syncfs(&self.for_syncfs)?)
     }
 
+    /// The kernel counts them only for all filesystems together.
+    fn unsynced_bytes(&self) -> Option<u64> {
+        let info = std::fs::read_to_string("/proc/meminfo").ok()?;
+        let kib = |name| info.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB")?.trim().parse().ok());
+        Some(kib("Dirty:").zip(kib("Writeback:")).map(|(dirty, writeback): (u64, u64)| dirty + writeback)? << 10)
+    }
+
     fn syncfs_reports_errors(&self) -> bool {
         self.syncfs_reports_errors
     }

@@ -94,6 +94,11 @@ pub trait Disk: Debug + Send + Sync {
 
     fn sync_everything(&self) -> io::Result<()>;
 
+    /// About how many bytes [`Disk::sync_everything`] would have to write, whoever wrote them.
+    fn unsynced_bytes(&self) -> Option<u64> {
+        None
+    }
+
     /// Whether [`Disk::sync_everything`] fails when a write was lost. If not, only a sync of the file itself does.
     fn syncfs_reports_errors(&self) -> bool {
         true

@@ -261,6 +261,11 @@ impl Node for Object {
     }
 
     fn chmod(&self, mode: u32) -> io::Result<()> {
+        match super::raw::chmod(self.file.as_fd(), mode) {
+            // An older kernel lacks the call, and an older container's filter refuses it. The other way takes twice as long.
+            Err(nix::errno::Errno::ENOSYS | nix::errno::Errno::EPERM) => {}
+            changed => return Ok(changed?),
+        }
         let (name, mode) = (DecInt::from_fd(&self.file), Mode::from_raw_mode(mode));
         Ok(fs::chmodat(&self.mount.descriptors, name, mode, AtFlags::empty())?)
     }

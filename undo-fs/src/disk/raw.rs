@@ -1,4 +1,4 @@
-//! Two questions about a file that neither `rustix` nor `nix` can ask. It is all of the crate's `unsafe`.
+//! The system calls that neither `rustix` nor `nix` has. It is all of the crate's `unsafe`.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -53,4 +53,13 @@ pub(super) fn has_extents(file: BorrowedFd, range: Range<u64>) -> io::Result<boo
         Err(Errno::EOPNOTSUPP | Errno::ENOTTY) => Ok(true),
         Err(errno) => Err(errno.into()),
     }
+}
+
+/// `fchmodat2` on the descriptor itself, which may be `O_PATH`. Linux has it from 6.6.
+pub(super) fn chmod(file: BorrowedFd, mode: u32) -> Result<(), Errno> {
+    /// The same on every architecture but MIPS and Alpha, where it is no call at all.
+    const FCHMODAT2: libc::c_long = 452;
+    // SAFETY: the descriptor is open, and the path is a C string that the kernel only reads.
+    let result = unsafe { libc::syscall(FCHMODAT2, file.as_raw_fd(), c"".as_ptr(), mode, libc::AT_EMPTY_PATH) };
+    Errno::result(result).map(drop)
 }

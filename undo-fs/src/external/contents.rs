@@ -82,6 +82,7 @@ impl Planner<'_> {
         let (file, id, xid) = (Obj { node: self.reader(obj)?, ..obj.clone() }, obj.id(), self.plan.xid());
         let place = obj.trail.place();
         if !self.tree.log.has_role(id, xid, Role::Watched)? {
+            self.plan.lock(&Key::Command(xid).encode())?;
             self.plan.annotate(&Key::WatchedName(xid, place).encode(), id.encode())?;
             self.lock_intention(id, Role::Watched, place)?;
         }

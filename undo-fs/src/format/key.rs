@@ -157,13 +157,15 @@ pub(crate) enum Key<'a> {
     Sought { id: Id, xid: Xid, by: Xid },
     /// The old values of attributes that the object's first image does not stand for.
     Attributes { id: Id, xid: Xid, touched: Touched<'a> },
+    /// A lock that says that the transaction has such a key, for any object. Most have none, and need not look.
+    HasAttributes(Xid),
     /// Which process began a prepared transaction.
     Origin(Xid),
     /// The state that a prepared transaction left the object in.
     Seal(Id, Xid),
     /// A mark: undo has looked for another program's edit in the file's version with this mtime, and kept any.
     Checked(Id, Xid, Timestamp),
-    /// A lock that says that another process has made something in the transaction.
+    /// A lock that says that another process has made or written something in the transaction.
     Command(Xid),
     /// The name of a file that another process writes in the transaction. The image is its identity.
     WatchedName(Xid, Place<'a>),
@@ -198,6 +200,7 @@ impl<'a> Key<'a> {
             }
             Key::Sought { id, xid, by } => own(b'N', id, xid, &[&[SOUGHT], &by.get().to_be_bytes()]),
             Key::Attributes { id, xid, touched } => own(b'A', id, xid, &[&[touched.bits], touched.xattr]),
+            Key::HasAttributes(xid) => own(b'L', Id::ROOT, xid, &[]),
             Key::Origin(xid) => own(b'P', Id::ROOT, xid, &[]),
             Key::Seal(id, xid) => own(b'Z', id, xid, &[]),
             Key::Checked(id, xid, mtime) => own(b'C', id, xid, &[&mtime.sec.to_be_bytes(), &mtime.nsec.to_be_bytes()]),
@@ -244,6 +247,7 @@ impl<'a> Key<'a> {
                 place: place(rest)?,
             },
             (b'A', [bits, xattr @ ..]) => Key::Attributes { id, xid, touched: Touched { bits: *bits, xattr } },
+            (b'L', []) => Key::HasAttributes(xid),
             (b'P', []) if id == Id::ROOT => Key::Origin(xid),
             (b'Z', []) => Key::Seal(id, xid),
             (b'C', _) => Key::Checked(id, xid, time(rest)?),

@@ -176,6 +176,16 @@ impl Logged<'_> {
         self.own_image(Key::Slot(place))?.map(|image| Ok(SlotImage::decode(&image)?.occupant)).transpose()
     }
 
+    /// Whether transaction `xid` has changed attributes of any object that its first image of it does not stand for.
+    pub(crate) fn has_later_attributes(&self, xid: Xid) -> Result<bool> {
+        Ok(self.view.owner(&Key::HasAttributes(xid).encode())?.is_some())
+    }
+
+    /// Whether a command has made or written anything in this view's transaction.
+    pub(crate) fn has_command(&self) -> Result<bool> {
+        Ok(self.view.owner(&Key::Command(self.view.xid()).encode())?.is_some())
+    }
+
     /// `present`, with the old value of each attribute that transaction `xid` has changed. `first` and `touched` are
     /// from its first image of the object.
     pub(crate) fn undone(
@@ -191,10 +201,9 @@ impl Logged<'_> {
             None => Touched::in_format_1(self.has_role(id, xid, Role::Written)?, self.has_role(id, xid, Role::Dated)?),
         };
         present.take_from(first, touched);
-        if present == *first {
+        if !self.has_later_attributes(xid)? {
             return Ok(present);
         }
-        // What still differs was changed later: by the transaction if it has logged that, or by another program.
         let mut later = self.view.scan(&key::attributes_by(id, xid), &[], usize::MAX, |_| true)?;
         later.sort_unstable_by_key(|(_, owner)| std::cmp::Reverse(owner.sequence()));
         for (key, owner) in later {

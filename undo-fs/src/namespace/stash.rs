@@ -3,6 +3,9 @@
 //! Each transaction has a directory, its *shelf*. An object's links are named by its identity, and then `.1`, `.2`, ….
 //! The first few lie on the shelf itself, and the rest in subdirectories by inode number. In one large hashed
 //! directory each move would dirty another block, and the first write after an abort would wait for all of them.
+//!
+//! Making and removing a directory costs as much as the rest of a small commit. So a first file that is replaced lies
+//! beside the shelves, as the transaction's *single*, and many transactions need no shelf at all.
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -33,6 +36,10 @@ pub(crate) struct Bin(pub(crate) Obj);
 /// Part of the format. Files that were made together have close numbers, and are likely to be removed together.
 fn bin_name(id: Id) -> String {
     (id.inode() / 1024 % 1024).to_string()
+}
+
+fn single_name(xid: Xid) -> Vec<u8> {
+    format!("{xid}.file").into_bytes()
 }
 
 impl Stash {
@@ -72,6 +79,17 @@ impl Stash {
         Ok((shelf.clone(), bin.unwrap_or(shelf)))
     }
 
+    /// The name in [`Stash::top`] for the transaction's single, if it has stashed nothing yet.
+    pub(crate) fn claim_single(&self, xid: Xid) -> Option<Vec<u8>> {
+        let mut loose = self.loose.lock();
+        (!loose.contains_key(&xid)).then(|| (loose.insert(xid, 0), single_name(xid)).1)
+    }
+
+    /// Replacing a file swaps two, so the single may be either. Only another program's race makes it anything else.
+    pub(crate) fn single(&self, xid: Xid) -> Result<Option<Obj>> {
+        self.top.lookup(&single_name(xid))
+    }
+
     /// Whether there is nothing in it but empty bins.
     pub(crate) fn is_empty(&self, bin: &Obj) -> Result<bool> {
         bin.all_names(|name| match bin.lookup(name)? {
@@ -82,19 +100,25 @@ impl Stash {
 
     /// The directory and the link that `look`, which is [`Bin::find`] or [`Bin::search`], finds for `id`.
     pub(crate) fn fetch(&self, xid: Xid, id: Id, look: Look) -> Result<Option<(Obj, Obj)>> {
-        let Some(shelf) = self.shelf(xid)? else { return Ok(None) };
-        for bin in self.open(&shelf.0, &bin_name(id))?.into_iter().chain([shelf]) {
+        for bin in self.bins_for(xid, id)? {
             if let Some(link) = look(&bin, id)? {
                 return Ok(Some((bin.0, link)));
             }
         }
-        Ok(None)
+        Ok(self.single(xid)?.filter(|single| single.id() == id).map(|single| (self.top.clone(), single)))
+    }
+
+    /// Those of the transaction's bins that may hold `id`.
+    fn bins_for(&self, xid: Xid, id: Id) -> Result<impl Iterator<Item = Bin>> {
+        let shelf = self.shelf(xid)?;
+        let inner = shelf.as_ref().map_or(Ok(None), |shelf| self.open(&shelf.0, &bin_name(id)))?;
+        Ok(inner.into_iter().chain(shelf))
     }
 
     /// How many links to `id` a transaction has here.
     pub(crate) fn count(&self, xid: Xid, id: Id) -> Result<u64> {
-        let (Some(shelf), mut count) = (self.shelf(xid)?, 0) else { return Ok(0) };
-        for bin in self.open(&shelf.0, &bin_name(id))?.into_iter().chain([shelf]) {
+        let mut count = u64::from(self.single(xid)?.is_some_and(|single| single.id() == id));
+        for bin in self.bins_for(xid, id)? {
             for number in 0..bin.height(id)? {
                 count += u64::from(bin.0.lookup(&name(id, number))?.is_some_and(|link| link.id() == id));
             }

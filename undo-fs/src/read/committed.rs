@@ -81,9 +81,10 @@ impl Committed<'_> {
     }
 
     pub(crate) fn attributes(&self, obj: &Obj) -> Result<Attributes> {
-        // If the live mode hides the xattrs, those of the image stand in.
-        let committed = self.committed_with(obj, || unless(Errno::ACCESS, obj.node.xattrs()))?;
-        committed.map_or_else(|| readable_xattrs(obj).map(|xattrs| Attributes::new(&obj.stat, xattrs)), Ok)
+        let all = unless(Errno::ACCESS, self.as_committed(obj, MAY_READ, || Ok(obj.node.xattrs()?)))?;
+        let xattrs = all.map_or_else(|| readable_xattrs(obj), Ok)?;
+        let committed = self.committed_with(obj, || Ok(Some(xattrs.clone())))?;
+        Ok(committed.unwrap_or_else(|| Attributes::new(&obj.stat, xattrs)))
     }
 
     pub(crate) fn stat(&self, path: &Path) -> Result<Metadata> {

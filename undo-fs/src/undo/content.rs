@@ -15,7 +15,7 @@ use crate::format::key::decode_key;
 use crate::format::key::{BLOCK, Id, Key, Role};
 use crate::namespace::object::Obj;
 use crate::write::dirty::Dirty;
-use crate::{Error, FileType, Result};
+use crate::{Error, FileType, Result, Xattrs};
 
 /// What a range of a file held.
 #[derive(Clone, Copy)]
@@ -56,7 +56,12 @@ impl Restorer<'_> {
                 .mark(&Key::Intention { id, xid: undo.xid, role: Role::Emptied, place: image.place }.encode());
         };
         let Some(obj) = self.tree.locate_along(id, &[image.place])? else { return self.salvage(undo, dirty) };
-        let present = self.tree.attributes(&obj)?;
+        // Listing the xattrs costs more than a chmod, so it is done only if an image or a seal may be about one.
+        let needs_xattrs = touched.is_none_or(|touched| !touched.xattr.is_empty())
+            || self.tree.log.has_later_attributes(undo.xid)?
+            || self.tree.view.transaction(undo.xid).is_some_and(|txn| txn.was_prepared);
+        let present =
+            if needs_xattrs { self.tree.attributes(&obj)? } else { Attributes::new(&obj.stat, Xattrs::new()) };
         let target = match touched {
             // Each step has its own image.
             Some(touched) if is_to_savepoint => {

@@ -51,6 +51,9 @@ impl Tree<'_> {
 
     /// The files in a directory that the transaction's command has written, and whose names `place` extends.
     fn stems(&self, place: Place) -> Result<Vec<Id>> {
+        if !self.log.has_command()? {
+            return Ok(Vec::new());
+        }
         let key = |name| Key::WatchedName(self.view.xid(), Place { name, ..place }).encode();
         let ends = (1..place.name.len()).filter(|&end| !place.name[end].is_ascii_alphanumeric());
         let mut stems = Vec::new();
@@ -93,7 +96,8 @@ pub(crate) fn note_writers(txn: &mut Transaction<Files>) -> Result<()> {
 impl Edits<'_> {
     pub(super) fn verdict(&self, id: Id) -> Result<Verdict> {
         let (tree, xid) = (self.tree, self.tree.view.xid());
-        let Some(place) = tree.log.first_location(&key::intentions_by(id, xid, Role::Watched))? else {
+        let watched = || tree.log.first_location(&key::intentions_by(id, xid, Role::Watched));
+        let Some(place) = tree.log.has_command()?.then(watched).transpose()?.flatten() else {
             return Ok(Verdict::Restore);
         };
         if tree.log.has_made(id)? {

@@ -49,10 +49,20 @@ struct Purge<'a> {
     go_on: &'a dyn Fn() -> bool,
 }
 
-/// Deletes the shelf of the transaction whose view `tree` has. Returns whether it finished.
+/// Deletes the single and the shelf of the transaction whose view `tree` has. Returns whether it finished.
 pub(crate) fn purge(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
     let (stash, xid) = (&tree.files.stash, tree.view.xid());
     tree.files.touch(dirty, [&stash.top]);
+    match stash.single(xid)? {
+        Some(single) if single.is_dir() => tree.files.shelve_single(xid, dirty)?,
+        Some(single) => {
+            let mut purge = Purge::new(tree, Bin(stash.top.clone()), dirty, go_on);
+            purge
+                .entry(&stash.top, &single.trail.name, Rule::Stashed, 1)
+                .map_err(|error| error.at(single.trail.path()))?;
+        }
+        None => {}
+    }
     let Some(shelf) = stash.take_shelf(xid)? else { return Ok(true) };
     let mut purge = Purge::new(tree, shelf.clone(), dirty, go_on);
     let purged = purge.directory(&stash.top, &shelf.0, Rule::Stashed, 0);

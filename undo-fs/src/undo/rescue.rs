@@ -147,6 +147,7 @@ impl Files {
 
     pub(crate) fn rescue_shelf(&self, xid: Xid, dirty: &mut Dirty) -> Result<()> {
         self.touch(dirty, [&self.stash.top]);
+        self.shelve_single(xid, dirty)?;
         let Some(shelf) = self.stash.shelf(xid)? else { return Ok(()) };
         if self.stash.is_empty(&shelf.0)? {
             return Ok(());

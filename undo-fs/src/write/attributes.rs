@@ -13,7 +13,7 @@ use crate::format::key::{Id, Key, Role};
 use crate::namespace::object::Obj;
 use crate::namespace::walk::{Guide, Target};
 use crate::undo::Edits;
-use crate::{FileType, Result, STORE_XATTR};
+use crate::{FileType, Result, STORE_XATTR, Xattrs};
 
 impl Planner<'_> {
     pub(crate) fn alter<'o>(&self, target: Target, change: Change<'o>) -> Result<Option<Step<'o>>> {
@@ -83,8 +83,11 @@ impl Planner<'_> {
     /// `first` is the transaction's first image of the object, if it has one.
     fn save_attributes(&self, obj: &Obj, first: Option<State>, touched: Touched) -> Result<()> {
         let key = Key::Object(obj.id()).encode();
-        // A later image is read only for what it touches.
+        // An image is read only for what it touches.
         let some_attributes = || {
+            if touched.xattr.is_empty() {
+                return Ok(Attributes::new(&obj.stat, Xattrs::new()));
+            }
             let mut attributes = self.tree.attributes(obj)?;
             attributes.xattrs.retain(|name, _| name == touched.xattr);
             Ok(attributes)
@@ -93,10 +96,11 @@ impl Planner<'_> {
             ObjectImage { place: obj.trail.place(), state: State::Was(attributes, Some(touched)) }.encode()
         };
         match first {
-            None => return self.plan.save_step(&key, image(self.tree.attributes(obj)?)),
+            None => return self.plan.save_step(&key, image(some_attributes()?)),
             Some(State::Was(_, Some(first))) if !first.covers(touched) => {
                 let later = Key::Attributes { id: obj.id(), xid: self.plan.xid(), touched }.encode();
                 if self.plan.owner(&later)?.is_none() {
+                    self.plan.lock(&Key::HasAttributes(self.plan.xid()).encode())?;
                     self.plan.save_step(&later, some_attributes().map(|attributes| attributes.encode())?)?;
                 }
             }

@@ -44,7 +44,8 @@ impl Planner<'_> {
         if part.is_empty() {
             return Ok(None);
         }
-        if !self.save_metadata(obj, &[Extent::Content])? {
+        // The xattrs of an open file are quicker to list.
+        if !self.save_metadata(&file, &[Extent::Content])? {
             self.save_blocks(obj, &self.reader(obj)?, range)?;
         }
         (cursor.has_more, cursor.done) = (part.len() < rest.len(), cursor.done + part.len() as u64);

@@ -1,12 +1,17 @@
 //! Forcing changes to the disk.
 //!
 //! There is no redo log, so a commit must first make its changes durable, and so must each slice of a revert. Whoever
-//! changes an object lists it in a [`Dirty`]. A few objects are synced one by one, and more with one `syncfs`.
+//! changes an object lists it in a [`Dirty`].
+//!
+//! One `syncfs` is cheaper than a sync of each of many objects, and serves all who wait for it. But it also waits for
+//! what other programs have written. So it is used early while they have little. While they have much, objects go on
+//! being synced one by one, until that has taken about as long as the `syncfs` would.
 //!
 //! The kernel reports a lost write once, to whoever syncs first. So the store counts failed syncs, and a sync fails if
 //! any other has since its changes began.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::io;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use foldhash::HashSet;
@@ -19,14 +24,22 @@ use crate::namespace::object::Obj;
 use crate::undo::SharedRescue;
 use crate::{FileType, Result};
 
-/// Up to this many objects are synced one by one, which does not wait for other programs' data.
+/// From this many objects, in all the syncs under way, a `syncfs` is cheaper if it has little else to write.
+const SEVERAL: usize = 8;
+/// Past this many, it is cheaper unless it has much else to write.
 const FEW: usize = 32;
+/// Syncing one more object takes about as long as writing this many bytes.
+const BYTES_PER_SYNC: u64 = 256 << 10;
 
 /// What has been changed and not yet synced.
 #[derive(Debug, Default)]
 pub(crate) struct Dirty {
     few: Vec<(Id, Handle)>,
     everything: bool,
+    /// How many objects past [`FEW`] may yet be synced one by one. It is worked out when the first of them comes.
+    allowance: Option<u64>,
+    /// Whether its owner asks [`Dirty::is_crowded`] often, and closes handles by syncing early.
+    is_batched: bool,
     /// Written files that need a sync each, because one of the whole filesystem would not report their errors.
     written: Vec<(Id, Handle)>,
     /// How many syncs had failed before the first change.
@@ -56,14 +69,37 @@ impl Dirty {
         self.failures = Some(self.failures.map_or(failures, |own| own.min(failures)));
     }
 
-    /// Whether so many written files are open that [`Dirty::take_written`] is due.
-    pub(crate) fn is_crowded(&self, disk: &dyn Disk) -> bool {
-        self.written.len() >= batch_size(disk)
+    /// Promises a call of [`Dirty::is_crowded`] after each few changes, none of which goes on after that call.
+    pub(crate) fn sync_in_batches(&mut self) {
+        self.is_batched = true;
     }
 
-    /// The written files, to be synced early. If that fails, so does the sync of the rest.
+    fn has_batch(&self) -> bool {
+        self.is_batched && self.allowance.is_some()
+    }
+
+    /// Whether so many objects are open that [`Dirty::take_written`] is due.
+    pub(crate) fn is_crowded(&self, disk: &dyn Disk) -> bool {
+        self.written.len() + if self.has_batch() { self.few.len() } else { 0 } >= batch_size(disk)
+    }
+
+    /// The written files, and any batch of other objects, to be synced early. If that fails, so does the sync of the rest.
     pub(crate) fn take_written(&mut self) -> Dirty {
-        Dirty { written: std::mem::take(&mut self.written), failures: self.failures, ..Dirty::default() }
+        let few = if self.has_batch() { std::mem::take(&mut self.few) } else { Vec::new() };
+        Dirty { few, written: std::mem::take(&mut self.written), failures: self.failures, ..Dirty::default() }
+    }
+
+    /// Whether one more object is to be synced by itself.
+    fn admits_another(&mut self, disk: &dyn Disk) -> bool {
+        let has_handles = self.few.len() < 4 || !disk.is_short_of_handles();
+        if self.allowance.is_none() && self.few.len() < FEW && has_handles {
+            return true;
+        }
+        // A little is always unsynced, and some of that is this transaction's.
+        let worth = || (disk.unsynced_bytes().unwrap_or(0) / BYTES_PER_SYNC).saturating_sub(2 * FEW as u64);
+        let left = self.allowance.unwrap_or_else(worth).checked_sub(1);
+        self.allowance = left.filter(|_| self.is_batched || has_handles);
+        self.allowance.is_some()
     }
 
     pub(crate) fn absorb(&mut self, other: Dirty) {
@@ -83,7 +119,11 @@ pub(crate) fn batch_size(disk: &dyn Disk) -> usize {
 pub(crate) struct Syncer {
     /// The kernel reports a lost write once, to whoever syncs first. It may have been anyone's.
     failures: AtomicU64,
-    syncing_everything: Mutex<()>,
+    /// The objects of all the syncs that are under way.
+    objects: AtomicUsize,
+    /// How many syncs of everything have begun, and the number of the last that has succeeded. One runs at a time.
+    full_syncs: AtomicU64,
+    last_full_sync: Mutex<u64>,
     under_way: Mutex<Vec<Weak<Attempt>>>,
 }
 
@@ -124,7 +164,7 @@ impl Syncer {
             return;
         }
         let can_be_opened = matches!(obj.stat.kind, FileType::File | FileType::Dir);
-        if can_be_opened && dirty.few.len() < FEW && (dirty.few.len() < 4 || !disk.is_short_of_handles()) {
+        if can_be_opened && dirty.admits_another(disk) {
             dirty.few.push((obj.id(), obj.node.clone()));
         } else {
             (dirty.everything, dirty.few) = (true, Vec::new());
@@ -133,22 +173,45 @@ impl Syncer {
 
     pub(crate) fn sync(&self, disk: &dyn Disk, dirty: Dirty) -> Result<()> {
         let Some(failures) = dirty.failures else { return Ok(()) };
-        let count = |_: &std::io::Error| _ = self.failures.fetch_add(1, Ordering::SeqCst);
+        let own = dirty.few.len();
+        let all = own + self.objects.fetch_add(own, Ordering::Relaxed);
+        let is_quiet = || disk.unsynced_bytes().is_some_and(|bytes| bytes <= all as u64 * BYTES_PER_SYNC / 4);
+        let synced = self.sync_objects(disk, &dirty, dirty.everything || own > 0 && all >= SEVERAL && is_quiet());
+        self.objects.fetch_sub(own, Ordering::Relaxed);
+        synced?;
+        if self.failures.load(Ordering::SeqCst) != failures {
+            return Err(io::Error::other("a sync has failed since these changes were made, so they may be lost").into());
+        }
+        Ok(())
+    }
+
+    fn count_failure(&self, _: &io::Error) {
+        self.failures.fetch_add(1, Ordering::SeqCst);
+    }
+
+    fn sync_objects(&self, disk: &dyn Disk, dirty: &Dirty, all_at_once: bool) -> io::Result<()> {
         let each = |objects: &[(Id, Handle)]| {
             let (ids, nodes): (_, Vec<Handle>) = objects.iter().cloned().unzip();
-            self.attempt(ids, || disk.sync(&nodes).inspect_err(count))
+            // A sync may open each of its objects again.
+            let all = || nodes.chunks(FEW).try_fold(true, |so_far, nodes| Ok(so_far && disk.sync(nodes)?));
+            self.attempt(ids, || all().inspect_err(|error| self.count_failure(error)))
         };
-        if dirty.everything || !each(&[&dirty.few[..], &dirty.written].concat())? {
-            let alone = self.syncing_everything.lock();
-            disk.sync_everything().inspect_err(count)?;
-            drop(alone);
+        if all_at_once || !each(&[&dirty.few[..], &dirty.written].concat())? {
+            self.sync_everything(|| disk.sync_everything())?;
             // They are open, so this cannot decline.
             each(&dirty.written)?;
         }
-        if self.failures.load(Ordering::SeqCst) != failures {
-            return Err(
-                std::io::Error::other("a sync has failed since these changes were made, so they may be lost").into()
-            );
+        Ok(())
+    }
+
+    /// Returns when a `syncfs` has succeeded that began after this call did. It may be another thread's.
+    fn sync_everything(&self, syncfs: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let too_early = self.full_syncs.load(Ordering::SeqCst);
+        let mut last = self.last_full_sync.lock();
+        if *last <= too_early {
+            let number = self.full_syncs.fetch_add(1, Ordering::SeqCst) + 1;
+            syncfs().inspect_err(|error| self.count_failure(error))?;
+            *last = number;
         }
         Ok(())
     }
@@ -175,6 +238,21 @@ mod tests {
     use std::sync::mpsc;
 
     use super::*;
+
+    #[test]
+    fn a_syncfs_that_is_under_way_does_not_serve_a_later_change() {
+        let (syncer, calls) = (&Syncer::default(), &AtomicU64::new(0));
+        let count = || Ok(_ = calls.fetch_add(1, Ordering::SeqCst));
+        std::thread::scope(|scope| {
+            let with_a_latecomer = || {
+                scope.spawn(move || syncer.sync_everything(count).unwrap());
+                std::thread::sleep(std::time::Duration::from_millis(20));
+                count()
+            };
+            syncer.sync_everything(with_a_latecomer).unwrap();
+        });
+        assert_eq!(calls.load(Ordering::SeqCst), 2);
+    }
 
     #[test]
     fn a_sync_learns_of_a_failure_that_another_has_yet_to_count() {

@@ -154,6 +154,7 @@ impl Driver<'_> {
             let tree = Tree::new(view);
             for (step_index, step) in steps {
                 index = step_index;
+                dirty.sync_in_batches();
                 let dirty =
                     if matches!(step, Step::Allow { .. } | Step::Adopt(..)) { &mut *self.exposed } else { &mut *dirty };
                 dirty.began_at(self.failed_syncs);

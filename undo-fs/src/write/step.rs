@@ -7,8 +7,7 @@ use rustix::io::Errno;
 use crate::disk::Node;
 use crate::error::unless;
 use crate::format::attributes::Attributes;
-use crate::format::key::Id;
-use crate::format::key::PlaceBuf;
+use crate::format::key::{Id, Key, PlaceBuf};
 use crate::namespace::locations::Location;
 use crate::namespace::object::Obj;
 use crate::namespace::tree::{Permissions, Tree};
@@ -165,10 +164,22 @@ impl Step<'_> {
             Step::Place(NewFile { dir, file, replaced: Some(old), .. }) => {
                 files.touch_written(dirty, &file);
                 files.touch_slot(dirty, &dir, &file.trail.name);
-                let bin = files.bin_for(xid, old, dirty)?;
+                // History keeps a shelf whole, and a command's descriptors are known by their paths on one.
+                let needs_shelf = tree.view.owner(&Key::Tag(xid).encode())?.is_some() || tree.log.has_command()?;
+                let (bin, name) = match (!needs_shelf).then(|| files.stash.claim_single(xid)).flatten() {
+                    Some(name) => {
+                        files.touch(dirty, [&files.stash.top]);
+                        files.stash.top.node.link(&name, &*file.node)?;
+                        (files.stash.top.clone(), name)
+                    }
+                    None => {
+                        let bin = files.bin_for(xid, old, dirty)?;
+                        let name = bin.add(old, |name| Ok(bin.0.node.link(name, &*file.node)?))?;
+                        (bin.0, name)
+                    }
+                };
                 // One exchange then puts the new file in its place, and the old one under its name in the stash.
-                let name = bin.add(old, |name| Ok(bin.0.node.link(name, &*file.node)?))?;
-                bin.0.node.rename(&name, &*dir.node, &file.trail.name, RenameFlag::Exchange)?;
+                bin.node.rename(&name, &*dir.node, &file.trail.name, RenameFlag::Exchange)?;
             }
             Step::MakeDir(dir, name, mode) => {
                 files.touch_slot(dirty, &dir, &name);

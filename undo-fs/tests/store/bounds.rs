@@ -112,3 +112,13 @@ fn aborts_without_workers_stay_bounded_and_none_is_forgotten() {
     }
     fixture.reopen().assert_settles_to(&before);
 }
+
+#[test]
+fn replacing_one_file_makes_no_directory() {
+    let fixture = Fixture::new(&["f"]);
+    let (before, mut txn) = (fixture.on_disk(), fixture.store.begin());
+    txn.put("f", "new").unwrap();
+    let stashed: Vec<_> = fs::read_dir(fixture.path(".undo/stash")).unwrap().map(|it| it.unwrap().path()).collect();
+    assert_eq!(stashed.iter().map(|path| fs::read(path).unwrap()).collect::<Vec<_>>(), [b"f"]);
+    fixture.crash(txn).assert_settles_to(&before);
+}

@@ -91,6 +91,9 @@ pub struct Image {
     uid: u32,
     /// Files that have lost a write, of which no sync has told. `None` where a sync of everything does tell.
     untold: Option<BTreeSet<NodeId>>,
+    /// What other programs are said to have written and not synced.
+    foreign_bytes: Option<u64>,
+    is_short_of_handles: bool,
     /// Files that a process has cut to nothing after it met a full disk.
     emptied: Vec<Birth>,
     history: Option<Vec<Arc<str>>>,
@@ -205,7 +208,17 @@ impl Machine {
         let now = SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000);
         let volume = Volume::new(uid, now.into());
         Machine::start(
-            Image { tree: volume.clone(), log: volume, now, uid, untold: None, emptied: Vec::new(), history: None },
+            Image {
+                tree: volume.clone(),
+                log: volume,
+                now,
+                uid,
+                untold: None,
+                foreign_bytes: None,
+                is_short_of_handles: false,
+                emptied: Vec::new(),
+                history: None,
+            },
             Rng::with_seed(0),
         )
     }
@@ -283,6 +296,16 @@ impl Machine {
     pub(crate) fn hold_open(&self, path: &str) {
         let mut state = self.lock();
         state.held_open = state.image.tree.resolve(path);
+    }
+
+    /// From now on other programs always seem to have so many bytes unsynced.
+    pub fn set_foreign_bytes(&self, bytes: u64) {
+        self.lock().image.foreign_bytes = Some(bytes);
+    }
+
+    /// From now on the store is told to keep few handles open.
+    pub fn ration_handles(&self) {
+        self.lock().image.is_short_of_handles = true;
     }
 
     /// From now on a sync of the whole filesystem reports no error, as on overlayfs.

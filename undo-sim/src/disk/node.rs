@@ -84,7 +84,11 @@ impl Disk for Machine {
     }
 
     fn is_short_of_handles(&self) -> bool {
-        false
+        self.lock().image.is_short_of_handles
+    }
+
+    fn handle_budget(&self) -> usize {
+        if self.is_short_of_handles() { 16 } else { usize::MAX }
     }
 
     fn sync(&self, nodes: &[Handle]) -> io::Result<bool> {
@@ -102,6 +106,10 @@ impl Disk for Machine {
 
     fn sync_everything(&self) -> io::Result<()> {
         self.sync_tree(None)
+    }
+
+    fn unsynced_bytes(&self) -> Option<u64> {
+        self.lock().image.foreign_bytes
     }
 
     fn syncfs_reports_errors(&self) -> bool {

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use fastrand::Rng;
 use undo_fs::{FileType, Timestamp};
@@ -90,8 +91,10 @@ impl Volume {
         let (id, ctime) = (self.next_id, object.mtime);
         let ino = self.free_inos.pop().unwrap_or(self.next_ino);
         (self.next_id, self.next_ino) = (id + 1, self.next_ino.max(ino + 1));
-        // The clock moves in milliseconds, so this keeps birth times apart.
-        let (object, born) = (Arc::new(Object { ino, ..object }), Timestamp { nsec: ctime.nsec + id as u32, ..ctime });
+        // The clock moves in milliseconds, so this keeps birth times apart. Like the kernel's, they are never ahead of it.
+        let now = UNIX_EPOCH + Duration::new(ctime.sec as u64, ctime.nsec);
+        let born = Timestamp::from(now - Duration::from_millis(1) + Duration::from_nanos(id as u64));
+        let object = Arc::new(Object { ino, ..object });
         let inode = Arc::new(Inode { object, born, ctime, links, parent: ROOT, entries: Default::default() });
         self.live.0.insert(id, inode.clone());
         self.durable.0.insert(id, inode);
