@@ -117,3 +117,16 @@ fn a_commit_syncs_everything_only_where_that_is_the_cheaper_way() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn small_records_bring_a_checkpoint_by_their_number() -> Outcome {
+    let machine = Machine::new(0);
+    let store = machine.open(&Options::default())?;
+    let mut txn = store.begin();
+    txn.apply(&(0..7000).map(|name| Op::Lock { path: name.to_string().into() }).collect::<Vec<_>>())?;
+    txn.create("last", "")?;
+    let replayed =
+        machine.image().restart(Crash::Kill, 0).open(&Options::default())?.status().recovery.records_replayed;
+    assert!(replayed < 2600, "{replayed} records");
+    Ok(())
+}

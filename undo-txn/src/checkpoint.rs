@@ -10,9 +10,21 @@ use crate::journal::Journal;
 use crate::manifest::Manifest;
 use crate::table::Table;
 
+/// Replaying a record takes about as long as reading this many bytes of the log.
+const RECORD_WEIGHT: u64 = 512;
+/// Fewer records are replayed in less time than a checkpoint takes.
+const MANY_RECORDS: u64 = 2048;
+
+impl Table {
+    /// The size of the log since the last checkpoint, or more if it is many small records.
+    pub(crate) fn tail_weight(&self) -> u64 {
+        self.tail_bytes.max(if self.tail_records < MANY_RECORDS { 0 } else { self.tail_records * RECORD_WEIGHT })
+    }
+}
+
 impl<R> Core<R> {
     pub(crate) fn checkpoint_is_due(&self, table: &Table) -> bool {
-        table.tail_bytes + table.freed_bytes >= self.config.checkpoint_bytes || table.has_stale_checkpoint
+        table.tail_weight() + table.freed_bytes >= self.config.checkpoint_bytes || table.has_stale_checkpoint
     }
 }
 
@@ -29,7 +41,7 @@ impl Journal {
     }
 
     fn write_checkpoint(&self, next_run: &mut u64) -> Result<()> {
-        let (mut manifest, live, needed, tail_bytes, freed_bytes);
+        let (mut manifest, live, needed, tail_bytes, tail_records, freed_bytes);
         {
             let _order = self.order.lock();
             self.index.freeze();
@@ -45,7 +57,7 @@ impl Journal {
                 system_actions: table.system_actions.clone(),
             };
             (live, needed) = table.needs();
-            (tail_bytes, freed_bytes) = (table.tail_bytes, table.freed_bytes);
+            (tail_bytes, tail_records, freed_bytes) = (table.tail_bytes, table.tail_records, table.freed_bytes);
         }
         self.wal.flush()?;
         // A failed checkpoint may yet be the one on disk, so its run's number is never used again.
@@ -57,6 +69,7 @@ impl Journal {
         {
             let mut table = self.table.lock();
             table.tail_bytes -= tail_bytes;
+            table.tail_records -= tail_records;
             table.freed_bytes -= freed_bytes;
             table.has_stale_checkpoint = false;
         }

@@ -12,6 +12,7 @@ pub struct Config {
     /// The most undo that one transaction may log, in bytes. Default: no limit.
     pub max_undo_bytes: Option<u64>,
     /// How much log makes a checkpoint due. It bounds both memory and what recovery reads. Default 1 MiB.
+    /// From 2,048 records up, each counts as at least 512 bytes.
     pub checkpoint_bytes: u64,
     /// The size of a log segment. Default 4 MiB.
     pub segment_size: u32,

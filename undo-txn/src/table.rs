@@ -116,6 +116,7 @@ pub(crate) struct Table {
     pub(crate) system_actions: Vec<Bytes>,
     /// Log written since the last checkpoint.
     pub(crate) tail_bytes: u64,
+    pub(crate) tail_records: u64,
     /// Undo of large transactions forgotten since then, whose space a checkpoint would free.
     pub(crate) freed_bytes: u64,
     /// The index has been rebuilt since then.
@@ -145,6 +146,7 @@ impl Table {
     /// Takes in a record of `size` bytes, as it is appended or replayed.
     pub(crate) fn take_in(&mut self, lsn: Lsn, record: &Record, size: u64) {
         self.tail_bytes += size;
+        self.tail_records += 1;
         self.next_xid = self.next_xid.max(record.xid.get().saturating_add(1));
         match &record.body {
             Body::Protect(image) => return self.system_actions.push(image.clone()),

@@ -8,7 +8,8 @@ use crate::frame::{self, Frame, Kind};
 use crate::segment::Segment;
 
 const SMALLEST_READ: usize = 512;
-const LARGEST_READ: usize = 256 << 10;
+/// A larger buffer would be fresh memory each time, and its page faults cost more than the calls that it saves.
+const LARGEST_READ: usize = 32 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Scanner {

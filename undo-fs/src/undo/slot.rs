@@ -82,9 +82,15 @@ impl Restorer<'_> {
             (Some((occupant, Origin::Made | Origin::Moved)), _) => {
                 self.tree.stash(undo.xid, &dir, occupant, Permissions::Lifted, dirty)?
             }
-            (Some((occupant, Origin::Announced)), _) => self.tree.with_permissions_lifted(&[&dir], || {
-                Ok(if occupant.is_dir() { dir.node.remove_dir(place.name) } else { dir.node.unlink(place.name) }?)
-            })?,
+            (Some((occupant, Origin::Announced)), _) => {
+                self.tree.with_permissions_lifted(&[&dir], || {
+                    Ok(if occupant.is_dir() { dir.node.remove_dir(place.name) } else { dir.node.unlink(place.name) }?)
+                })?;
+                // The transaction may announce this name again, and nothing would then say whose the first object was.
+                if undo.cause() == Cause::Savepoint {
+                    self.tree.files.sync_now([&dir])?;
+                }
+            }
             (Some((occupant, Origin::Foreign)), _) => {
                 self.link_for_redo(occupant, undo, dirty)?;
                 self.rescue_entry(&dir, occupant, dirty)?;

@@ -75,7 +75,9 @@ impl Guide for Planner<'_> {
     fn pass(&self, obj: &Obj) -> Result<()> {
         self.access(Key::Object(obj.id()))?;
         if obj.is_dir() && obj.id() != Id::ROOT && crate::home::is_root(obj) {
-            return Err(Error::OutsideRoot("a directory on the way is a root with a store of its own"));
+            return Err(Error::OutsideRoot(
+                "a directory on the way is a root with a store of its own; `undo-bin detach` there sets that store aside",
+            ));
         }
         // Once blocked nothing can be logged, but the keys further down can be restored in the same go.
         if self.plan.is_blocked() { Ok(()) } else { self.lock_intention(obj.id(), Role::Traversed, obj.trail.place()) }
