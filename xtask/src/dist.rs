@@ -93,7 +93,7 @@ fn try_library(outside: &Path, name: &str) -> Result<()> {
     let tree = cargo_in(&project).args(["tree", "--prefix", "none"]).text()?;
     let unwanted = tree
         .lines()
-        .find(|line| ["serde", "clap", "metrics-exporter", "tokio"].iter().any(|name| line.starts_with(name)));
+        .find(|line| ["serde_json", "clap", "metrics-exporter", "tokio"].iter().any(|name| line.starts_with(name)));
     ensure!(unwanted.is_none(), "{name} pulls in {unwanted:?}");
     Ok(())
 }

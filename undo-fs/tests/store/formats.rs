@@ -73,6 +73,11 @@ fn version_1_opens() {
 }
 
 #[test]
+fn version_2_opens() {
+    check(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v2.tar.gz"));
+}
+
+#[test]
 fn the_present_version_opens() {
     let dir = tempfile::tempdir().unwrap();
     let archive = std::env::var_os("UNDO_SAVE_FIXTURE").map_or(dir.path().join("store.tar.gz"), Into::into);
