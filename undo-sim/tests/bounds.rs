@@ -130,3 +130,37 @@ fn small_records_bring_a_checkpoint_by_their_number() -> Outcome {
     assert!(replayed < 2600, "{replayed} records");
     Ok(())
 }
+
+#[test]
+fn a_writer_gets_more_aborted_keys_than_one_batch_of_syncs_holds() -> Outcome {
+    let setups: [fn(&Machine); 2] = [|machine| machine.set_foreign_bytes(1 << 30), Machine::hide_sync_errors];
+    for set_up in setups {
+        let (machine, store) = small_tree()?;
+        set_up(&machine);
+        let each = |op: &dyn Fn(std::path::PathBuf) -> Op| Vec::from_iter((0..100).map(|n| op(n.to_string().into())));
+        let mut txn = store.begin();
+        txn.apply(&each(&|path| Op::Create { path, data: b"old".into(), mode: None }))?;
+        txn.commit()?;
+        let write = |path| Op::Write { path, data: b"longer".into(), offset: Some(0) };
+        let mut txn = store.begin();
+        txn.set_instant_abort_threshold(0);
+        txn.apply(&each(&write))?;
+        txn.rollback()?;
+        let (mut txn, limit) = (store.begin(), machine.counts().calls + 100_000);
+        txn.cancel_when(move || machine.counts().calls > limit);
+        txn.apply(&each(&write))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_quiet_disk_is_not_synced_whole_where_that_would_hide_errors() -> Outcome {
+    let (machine, store) = small_tree()?;
+    machine.set_foreign_bytes(0);
+    machine.hide_sync_errors();
+    let (before, mut txn) = (machine.counts().full_syncs, store.begin());
+    (0..10).try_for_each(|name| txn.mkdir(name.to_string()))?;
+    txn.commit()?;
+    assert_eq!(machine.counts().full_syncs, before);
+    Ok(())
+}

@@ -27,5 +27,6 @@ fn a_seed_replays_exactly_on_any_thread() -> Result<(), Failure> {
 #[test]
 fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
     // A lost write that is told late, and a power cut while undo empties a new file.
-    [904, 2988, 1032, 2898].into_iter().try_for_each(|seed| run_seed(seed).map(drop))
+    // Then a symlink made halfway and taken back to a savepoint, and another program's directory in a kept rollback.
+    [904, 2988, 1032, 2898, 810, 965].into_iter().try_for_each(|seed| run_seed(seed).map(drop))
 }

@@ -52,44 +52,51 @@ impl<R: ResourceManager> Core<R> {
     }
 
     /// Restores keys of an aborted transaction for a writer, and releases them. If the resource defers some work it
-    /// does only that, and the writer asks again.
+    /// does that, and releases only the keys before it. The writer asks again for the rest.
     pub(crate) fn restore_keys(
         &self,
         xid: Xid,
-        keys: &[(Bytes, Owner)],
+        mut keys: &[(Bytes, Owner)],
         go_on: &dyn Fn() -> bool,
     ) -> Result<(), R::Error> {
         let Some(gate) = self.gate(xid) else { return Ok(()) };
-        let mut dirty = R::Dirty::default();
-        // Without the gate, a worker could start to restore a key again between its sync and its release.
-        let mut slice_work = self.ahead_of_workers(|| gate.lock());
-        let restored = self.restore_and_release(xid, keys, &mut dirty);
-        if !matches!(restored, Ok(Restored::Done)) {
-            *slice_work = SliceWork::Disturbed;
-        }
-        drop(slice_work);
-        let finished = restored.and_then(|restored| match restored {
-            Restored::Done => Ok(()),
-            Restored::Deferred => {
+        let mut attempt = || {
+            while !keys.is_empty() {
+                let (mut dirty, mut passed) = (R::Dirty::default(), 0);
+                // Without the gate, a worker could start to restore a key again between its sync and its release.
+                let mut slice_work = self.ahead_of_workers(|| gate.lock());
+                let restored = self.restore_and_release(xid, keys, &mut dirty, &mut passed);
+                if matches!(restored, Ok(Restored::Done)) {
+                    break;
+                }
+                *slice_work = SliceWork::Disturbed;
+                drop(slice_work);
+                restored?;
                 self.with_room(|| self.resource.run_deferred(&mut dirty, go_on))?;
-                self.resource.sync(dirty)
+                self.resource.sync(dirty)?;
+                // A resource that defers after so many keys would otherwise never get past them.
+                keys = &keys[..passed];
             }
-        });
-        finished.map_err(|error| Error::RevertFailed { xid, cause: error.to_string() }.into())
+            Ok(())
+        };
+        attempt().map_err(|error: R::Error| Error::RevertFailed { xid, cause: error.to_string() }.into())
     }
 
+    /// `passed` becomes the number of keys before the one that it stopped at.
     fn restore_and_release(
         &self,
         xid: Xid,
         keys: &[(Bytes, Owner)],
         dirty: &mut R::Dirty,
+        passed: &mut usize,
     ) -> Result<Restored, R::Error> {
         let is_unrestored = |view: &View<R>, key: &[u8], owner: &Owner| -> Result<bool, R::Error> {
             Ok(view.owner(key)?.is_some_and(|now| now.lsn == owner.lsn && now.standing == Standing::Aborted))
         };
         let unattended = Some(self.begin_undo(xid)?);
         let mut restore_all = |view: &View<R>| {
-            for (key, owner) in keys {
+            for (number, (key, owner)) in keys.iter().enumerate() {
+                *passed = number;
                 if is_unrestored(view, key, owner)? {
                     let (key, image, unattended) = (key.clone(), view.image(owner)?, unattended.clone());
                     self.resource.restore(view, &Undo { xid, key, image, unattended }, dirty)?;

@@ -51,6 +51,7 @@ fn a_store_goes_where_it_is_told_if_it_can_work_there() {
         &Site::new(),
         r#"mkdir ../full ../other; : > ../full/file
         refused "beneath its root" undo --store sub/store run -- true
+        refused "would be taken for" undo --store ../other/.undo run -- true
         refused "root's mount" undo --store /dev/shm/none run -- true
         refused "that is empty" undo --store ../full run -- true
         test ! -e .undo

@@ -69,7 +69,16 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
     let (manifest, kept) = match read_back(files, &papers, &mut written)? {
         Some(made_earlier) => made_earlier,
         None => {
-            let stashed = stashed(files, &shelf)?;
+            let mut stashed = stashed(files, &shelf)?;
+            if outcome == Outcome::RolledBack {
+                // An entry expires. A directory cannot be linked, so one that is not the transaction's is rescued instead.
+                let dirs = stashed.iter().filter(|(_, links)| links[0].stat.kind == FileType::Dir);
+                for id in dirs.map(|(&id, _)| id).collect::<Vec<_>>() {
+                    if !tree.log.has_made(id)? {
+                        stashed.remove(&id);
+                    }
+                }
+            }
             let paths =
                 stashed.iter().map(|(&id, links)| (id, links.iter().map(|link| link.path.clone()).collect())).collect();
             let Some(Assembled { mut manifest, kept }) = assemble(observations(&papers, outcome)?, outcome, paths)

@@ -102,6 +102,8 @@ pub(super) fn usable_state_dir(root: &RootDir, user: u32) -> Option<PathBuf> {
 fn check_place(root: &RootDir, store: &Path) -> Result<()> {
     let refusal = if store.starts_with(&root.path) {
         format!("a store cannot lie beneath its root, except as {STORE_DIR}")
+    } else if store.ends_with(STORE_DIR) {
+        format!("a store named {STORE_DIR} would be taken for that of the directory which it lies in")
     } else if !root.shares_mount_with(store) {
         "a store must be on its root's mount, since files move there by rename".into()
     } else if let Some(other) = find_root(store) {

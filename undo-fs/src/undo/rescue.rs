@@ -147,7 +147,12 @@ impl Files {
 
     pub(crate) fn rescue_shelf(&self, xid: Xid, dirty: &mut Dirty) -> Result<()> {
         self.touch(dirty, [&self.stash.top]);
-        self.shelve_single(xid, dirty)?;
+        match self.shelve_single(xid, dirty) {
+            Err(error) if super::is_undeletable(&error) => {
+                tracing::warn!(%xid, %error, "a replaced file can be neither deleted nor moved, and stays in the stash");
+            }
+            shelved => shelved?,
+        }
         let Some(shelf) = self.stash.shelf(xid)? else { return Ok(()) };
         if self.stash.is_empty(&shelf.0)? {
             return Ok(());

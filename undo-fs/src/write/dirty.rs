@@ -175,7 +175,10 @@ impl Syncer {
         let Some(failures) = dirty.failures else { return Ok(()) };
         let own = dirty.few.len();
         let all = own + self.objects.fetch_add(own, Ordering::Relaxed);
-        let is_quiet = || disk.unsynced_bytes().is_some_and(|bytes| bytes <= all as u64 * BYTES_PER_SYNC / 4);
+        let is_quiet = || {
+            disk.syncfs_reports_errors()
+                && disk.unsynced_bytes().is_some_and(|bytes| bytes <= all as u64 * BYTES_PER_SYNC / 4)
+        };
         let synced = self.sync_objects(disk, &dirty, dirty.everything || own > 0 && all >= SEVERAL && is_quiet());
         self.objects.fetch_sub(own, Ordering::Relaxed);
         synced?;
