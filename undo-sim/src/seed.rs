@@ -125,6 +125,11 @@ pub fn run_seed(seed: u64) -> Result<Report, Failure> {
     attempt(seed, false).map_err(|failure| attempt(seed, true).err().unwrap_or(failure))
 }
 
+/// Whether another program is at work in the tree throughout the workload of `seed`.
+pub fn has_outsider(seed: u64) -> bool {
+    seed % 2 == 1 && seed % 8 != 7
+}
+
 fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
     let run = || {
         let mut world = World::new(seed);
@@ -146,7 +151,7 @@ fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
             7 => watched::run(&mut world, machine),
             14 => kept::run(&mut world, machine),
             15 => shapes::run(&mut world, machine),
-            kind if kind % 2 == 1 => meddled::run(&mut world, machine),
+            _ if has_outsider(seed) => meddled::run(&mut world, machine),
             _ => life::live(&mut world, machine, &[promised], 0),
         }?;
         Ok(world.report)

@@ -16,6 +16,9 @@ pub(crate) struct Args {
     /// The first seed. With `--recoveries 1`, it replays that seed alone
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Run only the seeds that have another program at work in the tree
+    #[arg(long)]
+    outsider: bool,
     /// Threads [default: one for each core]
     #[arg(long)]
     threads: Option<usize>,
@@ -30,7 +33,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let bar = crate::shell::progress(goal);
     let work = || -> Result<()> {
         while reached() < goal && failed.load(Relaxed) == 0 {
-            let report = undo_sim::run_seed(next.fetch_add(1, Relaxed)).inspect_err(|failure| {
+            let seed = next.fetch_add(1, Relaxed);
+            if args.outsider && !undo_sim::has_outsider(seed) {
+                continue;
+            }
+            let report = undo_sim::run_seed(seed).inspect_err(|failure| {
                 failed.store(1, Relaxed);
                 bar.suspend(|| println!("{}", failure.history));
             })?;
