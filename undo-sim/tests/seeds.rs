@@ -28,5 +28,6 @@ fn a_seed_replays_exactly_on_any_thread() -> Result<(), Failure> {
 fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
     // A lost write that is told late, and a power cut while undo empties a new file.
     // Then a symlink made halfway and taken back to a savepoint, and another program's directory in a kept rollback.
-    [904, 2988, 1032, 2898, 810, 965].into_iter().try_for_each(|seed| run_seed(seed).map(drop))
+    // Last, a held file that was out of sight when it was sealed, and a ring of directories that another program closed.
+    [904, 2988, 1032, 2898, 810, 965, 100_289, 103_321].into_iter().try_for_each(|seed| run_seed(seed).map(drop))
 }

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use undo_txn::{Cause, Standing, Undo};
 
 use super::Restorer;
-use crate::error::{errno, unless};
+use crate::error::unless;
 use crate::format::image::{Image, SlotImage};
 use crate::format::key::{self, Id, Key, Place, Role};
 use crate::namespace::locations::{Handles, Location};
@@ -99,7 +99,8 @@ impl Restorer<'_> {
         match source.map(|source| self.fill(source, &dir, place.name, dirty)) {
             // Another program has removed the directory while it was open here.
             Some(Err(error)) if error.is(Errno::NOENT) && dir.node.stat()?.nlink == 0 => self.salvage(undo, dirty),
-            Some(filled) => filled,
+            Some(Ok(false)) => self.salvage(undo, dirty),
+            Some(filled) => filled.map(drop),
             None if is_lost => self.salvage(undo, dirty),
             None => Ok(()),
         }
@@ -116,20 +117,24 @@ impl Restorer<'_> {
         Ok(())
     }
 
-    fn fill(&self, source: Source, dir: &Obj, name: &[u8], dirty: &mut Dirty) -> Result<()> {
+    /// Returns false if it cannot be done, since another program has moved `dir` into the very object that it is to hold.
+    fn fill(&self, source: Source, dir: &Obj, name: &[u8], dirty: &mut Dirty) -> Result<bool> {
         match source {
             Source::Link(obj) => {
                 self.tree.files.touch(dirty, [&obj]);
-                self.tree.with_permissions_lifted(&[dir], || Ok(dir.node.link(name, &*obj.node)?))
+                self.tree.with_permissions_lifted(&[dir], || Ok(dir.node.link(name, &*obj.node)?))?;
             }
             Source::Move(from, obj) => match self.shift(&from, &obj, dir, name, RenameFlag::NoReplace, dirty) {
                 Err(error) if error.is(Errno::INVAL) && obj.is_dir() => {
-                    self.untangle(dir.id(), obj.id(), dirty)?;
-                    self.shift(&from, &obj, dir, name, RenameFlag::NoReplace, dirty)
+                    if !self.untangle(dir.id(), obj.id(), dirty)? {
+                        return Ok(false);
+                    }
+                    self.shift(&from, &obj, dir, name, RenameFlag::NoReplace, dirty)?;
                 }
-                moved => moved,
+                moved => moved?,
             },
         }
+        Ok(true)
     }
 
     fn shift(&self, from: &Obj, obj: &Obj, to: &Obj, name: &[u8], flag: RenameFlag, dirty: &mut Dirty) -> Result<()> {
@@ -235,11 +240,12 @@ impl Restorer<'_> {
     }
 
     /// Directory `inner` is to hold `outer`, and lies within it. So one on the way between them is out of place.
-    fn untangle(&self, inner: Id, outer: Id, dirty: &mut Dirty) -> Result<()> {
+    /// Returns whether that was an aborted transaction's doing, and is now out of the way.
+    fn untangle(&self, inner: Id, outer: Id, dirty: &mut Dirty) -> Result<bool> {
         // The trail of a handle that has been kept may be that of an earlier time.
         let handles = Handles::new(0);
         let Some(inner) = Tree::with_handles(self.tree.view, &handles).directory(inner)? else {
-            return errno(Errno::INVAL);
+            return Ok(false);
         };
         for step in inner.trail.ancestry().take_while(|step| step.id != outer) {
             let owner = self.tree.view.owner(&Key::Slot(step.place()).encode())?;
@@ -247,9 +253,9 @@ impl Restorer<'_> {
                 && SlotImage::decode(&self.tree.view.image(&owner)?)?.occupant != Some(step.id)
                 && let Some((dir, obj)) = self.tree.held_at(step.id, step.place())?
             {
-                return self.tree.stash(owner.xid, &dir, &obj, Permissions::Lifted, dirty);
+                return self.tree.stash(owner.xid, &dir, &obj, Permissions::Lifted, dirty).map(|()| true);
             }
         }
-        errno(Errno::INVAL)
+        Ok(false)
     }
 }

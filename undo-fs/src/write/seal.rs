@@ -4,6 +4,7 @@ use undo_txn::{ChangeCursor, ResourceManager, Transaction};
 
 use super::planner::Planner;
 use crate::files::Files;
+use crate::format::attributes::Attributes;
 use crate::format::image::{Image, ObjectImage, Seal, State};
 use crate::format::key::decode_key;
 use crate::format::key::{Key, Role};
@@ -11,7 +12,7 @@ use crate::namespace::object::Obj;
 use crate::namespace::tree::Tree;
 use crate::undo::{CLOCK_LAG, MAX_HASHED};
 use crate::write::dirty::Dirty;
-use crate::{FileType, Result, Timestamp};
+use crate::{FileType, Result, Timestamp, Xattrs};
 
 /// The object of a record, if the transaction has changed more of it than its names, and whether that includes its
 /// contents.
@@ -35,7 +36,9 @@ pub(crate) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
             let planner = Planner::new(plan);
             let tree = &planner.tree;
             plan.next_changes(&mut records, |key, image| {
-                let Some((obj, is_written)) = changed_object(tree, key, &image)? else { return Ok(()) };
+                let Some((obj, is_written)) = changed_object(tree, key, &image)? else {
+                    return seal_if_lost(&planner, key, &image);
+                };
                 // An earlier transaction's undo must not change the file after it is sealed.
                 planner.access_contents(&obj, 0..u64::MAX)?;
                 let hash = (is_written && obj.stat.size <= MAX_HASHED).then(|| tree.hash(&obj)).transpose()?;
@@ -54,6 +57,19 @@ pub(crate) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
         disk.pause(CLOCK_LAG);
     }
     Ok(())
+}
+
+/// Another program has moved the object out of sight, and undo may yet meet it. So it gets a seal that nothing matches.
+fn seal_if_lost(planner: &Planner, key: &[u8], image: &[u8]) -> Result<()> {
+    let Key::Object(id) = decode_key(key)? else { return Ok(()) };
+    let ObjectImage { place, state } = Image::decode(image)?;
+    if state == (State::Made { is_dir: true }) || planner.tree.locate_along(id, &[place])?.is_some() {
+        return Ok(());
+    }
+    let never = Timestamp::default();
+    let attributes = Attributes { mode: 0, uid: 0, gid: 0, size: u64::MAX, mtime: never, xattrs: Xattrs::new() };
+    let seal = Seal { attributes, ctime: never, hash: None };
+    planner.plan.annotate(&Key::Seal(id, planner.plan.xid()).encode(), seal.encode())
 }
 
 /// Syncs each file that the transaction has made or written. It is for files that a command has written, where a sync
