@@ -208,15 +208,19 @@ impl Edits<'_> {
         self.tree.view.mark(&Key::Checked(obj.id(), self.tree.view.xid(), obj.stat.mtime).encode())
     }
 
-    /// The last sign of life of any transaction that has changed the mtime of a file which `xid` has handed over. Each
-    /// is remembered for as long as `xid`. A sealed one's does not count, as it marks the mtime that it hands over.
+    /// The last sign of life of `xid`, and of any later transaction that has changed the mtime of a file which `xid` has
+    /// handed over. Each is remembered for as long as `xid`. If `xid` is sealed its own does not count, as it marks the
+    /// mtime that it hands over.
     fn last_write(&self, xid: Xid, id: Id) -> Result<SystemTime> {
-        let mut last = SystemTime::UNIX_EPOCH;
+        let wrote_at = |writer| -> Result<Option<u64>> {
+            let lock = |role| self.tree.view.scan(&key::intentions_by(id, writer, role), &[], 1, |_| true);
+            Ok([lock(Role::Written)?, lock(Role::Dated)?].iter().flatten().map(|(_, owner)| owner.sequence()).min())
+        };
+        let (own, mut last) = (wrote_at(xid)?.unwrap_or(0), SystemTime::UNIX_EPOCH);
         for locker in self.tree.log.lockers(id)? {
             if let Some(txn) =
                 self.tree.view.transaction(locker.xid).filter(|txn| locker.xid != xid || !txn.was_prepared)
-                && (self.tree.log.has_role(id, locker.xid, Role::Written)?
-                    || self.tree.log.has_role(id, locker.xid, Role::Dated)?)
+                && wrote_at(locker.xid)? >= Some(own)
             {
                 last = last.max(txn.last_active);
             }

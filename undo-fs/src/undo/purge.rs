@@ -16,7 +16,7 @@ use crate::archive::file_away::KeptPaths;
 use crate::archive::observe::PAPERS;
 use crate::error::unless;
 use crate::files::Files;
-use crate::format::key::{Id, Role};
+use crate::format::key::{self, Id, Role};
 use crate::namespace::object::{Obj, path_of};
 use crate::namespace::stash::Bin;
 use crate::namespace::tree::Tree;
@@ -156,7 +156,7 @@ impl<'a> Purge<'a> {
             }
             // A file that the transaction has only linked keeps a name elsewhere.
             let met = links.entry(file.id()).and_modify(|met| *met += 1).or_insert(1);
-            if *met >= file.stat.nlink || log.has_made(file.id())? {
+            if *met >= file.stat.nlink || log.has_made(file.id())? || !self.has_lasting_name(file.id())? {
                 let dir = files.rescue_dir(self.tree.view.xid(), self.dirty)?;
                 files.rescue_link(&dir, &file, &log.logged_path(file.id())?)?;
             }
@@ -231,10 +231,30 @@ impl<'a> Purge<'a> {
         }
         // Two purges must not each take the other's link for the one that stays.
         let _alone = tree.files.unlinking.lock();
-        if !obj.is_dir() && obj.node.stat()?.nlink > 1 {
+        if !obj.is_dir() && obj.node.stat()?.nlink > 1 && self.has_lasting_name(id)? {
             return self.delete(bin, obj, Rule::OnlyMade, depth);
         }
         self.rescue(bin, obj, tree.log.logged_path(id)?, "another program's file")
+    }
+
+    /// Whether a file with further links has one that is not in history, where it would expire. Another program may have
+    /// moved the one in the tree to a name that undo then emptied.
+    fn has_lasting_name(&self, id: Id) -> Result<bool> {
+        let (tree, xid) = (self.tree, self.tree.view.xid());
+        if tree.files.archive.existing().is_none() {
+            return Ok(true);
+        }
+        // Undo has nearly always put it back where the transaction took it from.
+        for prefix in [key::intentions_by(id, xid, Role::Moved), key::intentions_of(id)] {
+            match tree.log.find_location(&prefix, |place, _| tree.held_at(id, place)) {
+                Ok(None) => {}
+                // A purge cannot lift the mode of a directory that hides the place.
+                Err(Error::Engine(undo_txn::Error::Again)) => return Ok(true),
+                found => return found.map(|_| true),
+            }
+        }
+        let others = tree.log.lockers(id)?.into_iter().filter(|locker| locker.xid != xid);
+        Ok(others.map(|other| tree.files.stash.count(other.xid, id)).sum::<Result<u64>>()? > 0)
     }
 
     fn is_own(&self, obj: &Obj) -> Result<bool> {
