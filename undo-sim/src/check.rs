@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::path::Path;
 
 use rustix::io::Errno;
+use undo_fs::disk::Disk;
 use undo_fs::{FileType, Reader, STORE_DIR};
 
 use crate::Machine;
@@ -79,7 +80,8 @@ pub fn check_disk(machine: &Machine, wanted: &Snapshot) -> Result<(), String> {
 /// Undo knows a later edit only by a file's times, and keeps a copy when in doubt. The store can raise that doubt
 /// itself: other transactions' undo and clean-up move a ctime, and undo that is cut short leaves a new mtime. So if
 /// `is_late`, when seconds may have passed since a transaction stopped, copies may be rescued. So may a new file
-/// that undo was emptying on a full disk, if a power cut has kept only its new mtime. Nothing else may be.
+/// that undo was emptying on a full disk, if a power cut has kept only its new mtime, and one that its owner
+/// cannot read, if a crash came while its mode was lifted. Nothing else may be.
 pub(crate) fn check_drained(machine: &Machine, wanted: &Snapshot, is_late: bool) -> Result<(), String> {
     check_tree(machine, wanted)?;
     let within = |dir: String| machine.list(&dir).into_iter().map(move |name| format!("{dir}/{name}"));
@@ -88,8 +90,12 @@ pub(crate) fn check_drained(machine: &Machine, wanted: &Snapshot, is_late: bool)
         let stat = machine.node(path).and_then(|node| node.stat());
         let is_image = [".unrestored", ".old-blocks", ".old-metadata"].iter().any(|suffix| path.ends_with(suffix));
         !is_image
-            && stat
-                .is_ok_and(|stat| stat.kind == FileType::File && (stat.mode == 0o600 || machine.has_emptied(stat.born)))
+            && stat.is_ok_and(|stat| {
+                stat.kind == FileType::File
+                    && (stat.mode == 0o600
+                        || machine.has_emptied(stat.born)
+                        || machine.uid() != 0 && stat.mode & 0o400 == 0)
+            })
     };
     let rescued = rescued.filter(|path| !(is_late && is_copy(path)));
     match within(format!("{STORE_DIR}/stash")).chain(rescued).next() {

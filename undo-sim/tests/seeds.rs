@@ -34,6 +34,7 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         103_321, // A ring of directories that another program has closed.
         113_797, // A file whose only other link is in history.
         133_561, // An edit soon after an earlier writer, in a file that a held transaction has handed over.
+        139_085, // An old, empty file that is moved to a name which was announced before a crash.
     ];
     seeds.into_iter().try_for_each(|seed| run_seed(seed).map(drop))
 }

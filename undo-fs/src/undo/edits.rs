@@ -154,9 +154,12 @@ impl Edits<'_> {
         Ok(self.has_new_mtime(obj, self.last_write(xid, obj.id())?) && !self.is_checked(xid, obj, Work::HandedOver)?)
     }
 
-    /// Whether an object whose making was announced, and never confirmed, can be from the transaction's time.
+    /// Whether an object whose making was announced, and never confirmed, can be from the transaction's time. An older one
+    /// that another program has moved here since has a new ctime, but so may one whose mode undo has lifted.
     pub(super) fn is_born_in_time(&self, obj: &Obj) -> Result<bool> {
-        Ok(obj.stat.born <= (self.own()?.last_active + GRACE).into())
+        let late = Timestamp::from(self.own()?.last_active + GRACE);
+        let may_be_lifted = obj.stat.mode & 0o400 == 0 && self.tree.files.disk.uid() != 0;
+        Ok(obj.stat.born <= late && (obj.stat.ctime <= late || may_be_lifted))
     }
 
     /// Before undo overwrites attributes that another program has set since the seal, this keeps a note of them.

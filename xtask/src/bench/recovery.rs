@@ -89,7 +89,9 @@ pub(super) fn sweep(bench: &Bench, sizes: &[usize]) -> Result<Table> {
             bar.set_message(format!("recovery: {}, N = {n}", workload.name()));
             bench.grow(n)?;
             for mode in ["deferred", "blocking"] {
-                table.push(row(bench, workload, mode, n)?);
+                if workload != Workload::Labelled || mode == "deferred" {
+                    table.push(row(bench, workload, mode, n)?);
+                }
                 bar.inc(n as u64);
             }
         }

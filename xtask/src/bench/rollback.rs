@@ -62,7 +62,10 @@ fn measure(bench: &Bench, mut table: Table, thresholds: &[u64], sizes: &[usize])
             bar.set_message(format!("rollback: {}, N = {n}", workload.name()));
             bench.grow(n)?;
             for &threshold in thresholds {
-                table.push(row(bench, workload, threshold, n)?);
+                // History makes the undo slower, and the thresholds have nothing more to show there.
+                if workload != Workload::Labelled || threshold == thresholds[0] {
+                    table.push(row(bench, workload, threshold, n)?);
+                }
                 bar.inc(n as u64);
             }
         }
