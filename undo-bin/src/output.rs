@@ -45,8 +45,11 @@ pub(crate) fn terminal_safe(bytes: &[u8]) -> String {
 
 /// `text` with each control character escaped, except those in `kept`.
 pub(crate) fn without_controls(text: &str, kept: &[char]) -> String {
-    let escape = |c: char| if c.is_control() && !kept.contains(&c) { c.escape_default().to_string() } else { c.into() };
-    text.chars().map(escape).collect()
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() && !kept.contains(&c) { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    shown
 }
 
 /// Such as "1 record" or "2 records".

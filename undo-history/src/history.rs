@@ -113,9 +113,7 @@ impl History {
     }
 
     fn try_to_expire(&self) {
-        if let Err(error) = self.expire() {
-            tracing::warn!(%error, "old entries of history cannot be deleted");
-        }
+        self.expire().err().inspect(warn_of_expiry);
     }
 
     pub(crate) fn ledger(&self) -> Result<Ledger> {
@@ -141,9 +139,14 @@ impl History {
     /// waits for the undo of transactions that have ended, and lets old entries expire.
     pub fn entries(&self, paths: &[PathBuf]) -> Result<Vec<Entry>> {
         self.finish_pending();
-        self.try_to_expire();
+        let archive = self.store.archive();
+        let catalog = crate::catalog::load(archive)?;
+        let ledger = match self.expire_among(&catalog).inspect_err(warn_of_expiry) {
+            Ok(0) => Ledger::of(archive, catalog)?,
+            _ => self.ledger()?,
+        };
         let (everything, mut entries) = (std::iter::once(0..u32::MAX).collect(), Vec::new());
-        for (id, row) in self.ledger()?.entries.into_iter().rev() {
+        for (id, row) in ledger.entries.into_iter().rev() {
             let row = match self.changes_any(id, &everything, paths) {
                 Ok(false) => continue,
                 Err(Error::Damaged { .. }) => None,
@@ -195,4 +198,8 @@ impl History {
             bytes: all.iter().flat_map(|(_, summary)| summary).map(|summary| summary.bytes).sum(),
         })
     }
+}
+
+fn warn_of_expiry(error: &Error) {
+    tracing::warn!(%error, "old entries of history cannot be deleted");
 }

@@ -90,9 +90,14 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     pub(crate) fn load(archive: Archive) -> Result<Ledger> {
+        Ledger::of(archive, catalog::load(archive)?)
+    }
+
+    /// [`Ledger::load`], for a caller that has loaded the catalog.
+    pub(crate) fn of(archive: Archive, catalog: Vec<(u64, Option<Summary>)>) -> Result<Ledger> {
         let forgotten = archive.read_file(FORGOTTEN)?.and_then(|bytes| postcard::from_bytes(&bytes).ok());
         let mut ledger = Ledger { entries: BTreeMap::new(), forgotten: forgotten.unwrap_or_default() };
-        for (id, summary) in catalog::load(archive)? {
+        for (id, summary) in catalog {
             let row = summary.and_then(|summary| {
                 Some(Row { tag: postcard::from_bytes(&summary.tag).ok()?, summary, undone: Items::new() })
             });

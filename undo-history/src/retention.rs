@@ -84,9 +84,13 @@ impl History {
     ///
     /// It does nothing while an undo or a redo is at work, or a rollback is: that may be returning things to entries.
     pub fn expire(&self) -> Result<usize> {
+        self.expire_among(&catalog::load(self.store.archive())?)
+    }
+
+    /// [`History::expire`], for a caller that has loaded the catalog.
+    pub(crate) fn expire_among(&self, entries: &[(u64, Option<Summary>)]) -> Result<usize> {
         let archive = self.store.archive();
-        let entries = catalog::load(archive)?;
-        let mut gone = self.retention()?.excess(&entries, archive.now().into());
+        let mut gone = self.retention()?.excess(entries, archive.now().into());
         let is_short = || Ok::<_, Error>(archive.space()?.is_some_and(is_nearly_full));
         if !archive.has_remains() && (entries.is_empty() || gone == 0 && !is_short()?) {
             return Ok(0);

@@ -164,6 +164,10 @@ impl Client {
         Ok(())
     }
 
+    pub(crate) fn local_session(&self) -> Option<&Session> {
+        if let Link::Local(session) = &self.0 { Some(session) } else { None }
+    }
+
     pub(crate) fn call<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
         let cancelled = || Error::new(ErrorKind::Cancelled, "it was cancelled");
         let (stream, has_transaction, cancel, is_cancelled) = match &mut self.0 {

@@ -169,9 +169,9 @@ impl Browser {
         self.state = Recent(None);
     }
 
-    pub(crate) fn entries(&self, paths: Vec<Bytes>, limit: Option<usize>) -> Result<Value> {
+    pub(crate) fn entries(&self, paths: Vec<Bytes>, limit: Option<usize>) -> Result<Entries> {
         let entries = self.history.entries(&to_paths(paths))?.into_iter().take(limit.unwrap_or(usize::MAX));
-        Ok(json!(Entries { entries: entries.map(Into::into).collect() }))
+        Ok(Entries { entries: entries.map(Into::into).collect() })
     }
 
     pub(crate) fn forget(&self, ids: Vec<u64>, all: bool) -> Result<Value> {
@@ -261,7 +261,11 @@ impl Browser {
 impl Client {
     /// The entries that changed something at or beneath `paths`, or with no paths all of them: the newest `limit`.
     pub fn history(&mut self, paths: Vec<Bytes>, limit: Option<usize>) -> Result<Entries> {
-        self.call(Request::History { paths, limit })
+        match self.local_session() {
+            // A thousand entries would take longer to pass through JSON than to read.
+            Some(session) => session.browser.entries(paths, limit),
+            None => self.call(Request::History { paths, limit }),
+        }
     }
 
     /// Takes back committed work, in a transaction of its own.

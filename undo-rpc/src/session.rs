@@ -36,7 +36,7 @@ pub(crate) struct Session {
     /// An error here is why a part is missing. The rest must not pass for the whole.
     upload: Option<Result<File>>,
     store: Store,
-    browser: Browser,
+    pub(crate) browser: Browser,
     cancel: Option<Cancel>,
     /// Its own connection and all of its server's, if it has one.
     connection: Option<(Arc<UnixStream>, Arc<Connections>)>,
@@ -306,7 +306,7 @@ impl Session {
             | Request::List { entry: None, side: Some(_), .. } => {
                 return Err(Error::new(ErrorKind::Invalid, "`side` needs `entry`"));
             }
-            Request::History { paths, limit } => self.browser.entries(paths, limit)?,
+            Request::History { paths, limit } => json!(self.browser.entries(paths, limit)?),
             Request::Diff { entry: Some(id), after, limit, .. } => self.browser.diff(id, after, page(limit))?,
             Request::Stat { entry: Some(id), side, path, .. } => self.browser.stat(id, side, &PathBuf::from(path))?,
             Request::Read { entry: Some(id), side, path, offset, length, .. } => {

@@ -54,7 +54,15 @@ impl Facts {
     /// The object as a reader of `tree` sees it, whatever its mode.
     pub(super) fn of(tree: &Tree, obj: &Obj, hashing: Hashing) -> Result<Facts> {
         let (reader, stat) = (Committed { tree }, &obj.stat);
-        let live_xattrs = || unless(Errno::ACCESS, tree.attributes(obj)).map(|live| live.map(|live| live.xattrs));
+        // A file that is going to be read is opened first, since its xattrs are then quicker to list.
+        let is_read =
+            matches!(hashing, Hashing::Read) && stat.kind == FileType::File && (1..=MAX_HASHED).contains(&stat.size);
+        let open = is_read.then(|| unless(Errno::ACCESS, obj.node.open(false))).transpose()?.flatten();
+        let open = open.map(|node| Obj { node, ..obj.clone() });
+        let live_xattrs = || {
+            unless(Errno::ACCESS, tree.attributes(open.as_ref().unwrap_or(obj)))
+                .map(|live| live.map(|live| live.xattrs))
+        };
         let logged = reader.committed_with(obj, live_xattrs)?;
         let is_as_on_disk = logged.is_none() && !tree.view.has_aborted();
         let Attributes { mode, uid, gid, size, mtime, xattrs } = match logged {
@@ -82,7 +90,7 @@ impl Facts {
             Hashing::Skip => None,
             Hashing::UnlessLike(known) if facts.ctime.is_some() && key(known) == key(&facts) => known.digest,
             _ if size == 0 => Some(twox_hash::XxHash3_128::oneshot(&[])),
-            _ if is_as_on_disk => unless(Errno::ACCESS, tree.hash(obj))?,
+            _ if is_as_on_disk => unless(Errno::ACCESS, open.as_ref().map_or_else(|| tree.hash(obj), Obj::hash))?,
             _ => {
                 let read = tree.with_permissions_lifted(&[obj], || reader.read_file(obj, 0, size as usize));
                 unless(Errno::ACCESS, read)?.map(|(bytes, _)| twox_hash::XxHash3_128::oneshot(&bytes))

@@ -155,6 +155,13 @@ impl Obj {
         Ok(self.entry(name, node, stat))
     }
 
+    /// Of the contents of a small file, which is open for reading.
+    pub(crate) fn hash(&self) -> Result<u128> {
+        let mut bytes = vec![0; self.stat.size as usize];
+        let len = self.node.read_at(&mut bytes, 0)?;
+        Ok(twox_hash::XxHash3_128::oneshot(&bytes[..len]))
+    }
+
     pub(crate) fn names(&self) -> io::Result<Vec<Vec<u8>>> {
         let mut names = Vec::new();
         self.node.names(&mut |name| {

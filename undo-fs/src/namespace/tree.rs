@@ -104,8 +104,6 @@ impl<'a> Tree<'a> {
 
     /// Of the contents of a file that has at most [`crate::undo::MAX_HASHED`] bytes.
     pub(crate) fn hash(&self, obj: &Obj) -> Result<u128> {
-        let mut bytes = vec![0; obj.stat.size as usize];
-        let len = self.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))?.read_at(&mut bytes, 0)?;
-        Ok(twox_hash::XxHash3_128::oneshot(&bytes[..len]))
+        Obj { node: self.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))?, ..obj.clone() }.hash()
     }
 }
