@@ -15,6 +15,7 @@ use super::Edits;
 use crate::archive::file_away::KeptPaths;
 use crate::archive::observe::PAPERS;
 use crate::error::unless;
+use crate::external::passing_name;
 use crate::files::Files;
 use crate::format::key::{self, Id, Role};
 use crate::namespace::object::{Obj, path_of};
@@ -244,8 +245,15 @@ impl<'a> Purge<'a> {
         if tree.files.archive.existing().is_none() {
             return Ok(true);
         }
+        // A command has brought it in from outside the root, where its other name is out of sight.
+        let (moves, passing) = (key::intentions_by(id, xid, Role::Moved), passing_name(xid));
+        let has_come_in =
+            || tree.log.find_location(&moves, |place, _| Ok((place.name == passing.as_bytes()).then_some(())));
+        if tree.log.has_command()? && has_come_in()?.is_some() {
+            return Ok(true);
+        }
         // Undo has nearly always put it back where the transaction took it from.
-        for prefix in [key::intentions_by(id, xid, Role::Moved), key::intentions_of(id)] {
+        for prefix in [moves, key::intentions_of(id)] {
             match tree.log.find_location(&prefix, |place, _| tree.held_at(id, place)) {
                 Ok(None) => {}
                 // A purge cannot lift the mode of a directory that hides the place.
