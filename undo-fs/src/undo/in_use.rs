@@ -38,14 +38,14 @@ impl Tree<'_> {
     /// what the name held.
     pub(crate) fn is_anothers(&self, live: &Obj, old: Option<Id>) -> Result<bool> {
         let (xid, place) = (self.view.xid(), live.trail.place());
-        let is_locked = |key: Key| Ok::<_, crate::Error>(self.view.owner(&key.encode())?.is_some());
+        let announcement = Key::Intention { id: Id::announced(None), xid, role: Role::Announced, place };
         Ok(old.is_none()
-            && is_locked(Key::Command(xid))?
+            && self.log.has_command()?
             && !self.log.has_made(live.id())?
             && !self.log.has_role(live.id(), xid, Role::Moved)?
             && !self.log.has_made(place.dir)?
             // A crash may have come before the command's own was logged.
-            && !is_locked(Key::Intention { id: Id::announced(None), xid, role: Role::Announced, place })?
+            && self.view.owner(&announcement.encode())?.is_none()
             && place.name != passing_name(xid).as_bytes())
     }
 
@@ -133,10 +133,7 @@ impl Edits<'_> {
     pub(super) fn is_new_and_in_use(&self, obj: &Obj) -> Result<bool> {
         let (tree, xid) = (self.tree, self.tree.view.xid());
         let is_new = obj.stat.kind == FileType::File && tree.log.has_made(obj.id())?;
-        if !is_new
-            || tree.log.has_made(obj.trail.place().dir)?
-            || tree.view.owner(&Key::Command(xid).encode())?.is_none()
-        {
+        if !is_new || tree.log.has_made(obj.trail.place().dir)? || !tree.log.has_command()? {
             return Ok(false);
         }
         let mark = Key::Verdict(obj.id(), xid, Verdict::Leave).encode();
@@ -157,7 +154,7 @@ impl Edits<'_> {
     /// Whether undo leaves a name as it is, which held `old`. It never leaves a directory's.
     pub(crate) fn is_name_left(&self, place: Place, old: Option<Id>) -> Result<bool> {
         let is_sibling = self.is_named_after_one_in_use(place)?;
-        if !is_sibling && self.tree.view.owner(&Key::Command(self.tree.view.xid()).encode())?.is_none() {
+        if !is_sibling && !self.tree.log.has_command()? {
             return Ok(false);
         }
         let live = self.tree.directory(place.dir)?.map_or(Ok(None), |dir| self.tree.lookup_own(&dir, place.name))?;
@@ -173,7 +170,7 @@ impl Restorer<'_> {
     fn leave_name_if_in_use(&self, place: Place, undo: &Undo, dirty: &mut Dirty) -> Result<bool> {
         let old = SlotImage::decode(&undo.image)?.occupant;
         if old.is_none()
-            && self.tree.view.owner(&Key::Command(undo.xid).encode())?.is_some()
+            && self.tree.log.has_command()?
             && let Some(dir) = self.tree.directory(place.dir)?
             && let Some(live) = self.tree.lookup_own(&dir, place.name)?
             && self.tree.is_anothers(&live, old)?

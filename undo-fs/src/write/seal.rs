@@ -7,23 +7,36 @@ use crate::files::Files;
 use crate::format::attributes::Attributes;
 use crate::format::image::{Image, ObjectImage, Seal, State};
 use crate::format::key::decode_key;
-use crate::format::key::{Key, Role};
+use crate::format::key::{Id, Key, Role};
 use crate::namespace::object::Obj;
 use crate::namespace::tree::Tree;
 use crate::undo::{CLOCK_LAG, MAX_HASHED};
 use crate::write::dirty::Dirty;
 use crate::{FileType, Result, Timestamp, Xattrs};
 
-/// The object of a record, if the transaction has changed more of it than its names, and whether that includes its
-/// contents.
-fn changed_object(tree: &Tree, key: &[u8], image: &[u8]) -> Result<Option<(Obj, bool)>> {
-    let Key::Object(id) = decode_key(key)? else { return Ok(None) };
+/// The object of a record, if the transaction has changed more of it than its names.
+enum Changed {
+    Nothing,
+    /// Another program has moved it out of sight.
+    Lost(Id),
+    Found {
+        obj: Obj,
+        is_written: bool,
+    },
+}
+
+fn changed_object(tree: &Tree, key: &[u8], image: &[u8]) -> Result<Changed> {
+    let Key::Object(id) = decode_key(key)? else { return Ok(Changed::Nothing) };
     let ObjectImage { place, state } = Image::decode(image)?;
-    let obj = if state == (State::Made { is_dir: true }) { None } else { tree.locate_along(id, &[place])? };
-    let Some(obj) = obj else { return Ok(None) };
-    Ok(match (state, obj.stat.kind) {
-        (State::Made { .. }, kind) => (kind == FileType::File).then_some((obj, true)),
-        (_, kind) => Some((obj, kind == FileType::File && tree.log.has_role(id, tree.view.xid(), Role::Written)?)),
+    if state == (State::Made { is_dir: true }) {
+        return Ok(Changed::Nothing);
+    }
+    let Some(obj) = tree.locate_along(id, &[place])? else { return Ok(Changed::Lost(id)) };
+    let is_file = obj.stat.kind == FileType::File;
+    Ok(match state {
+        State::Made { .. } if !is_file => Changed::Nothing,
+        State::Made { .. } => Changed::Found { obj, is_written: true },
+        _ => Changed::Found { obj, is_written: is_file && tree.log.has_role(id, tree.view.xid(), Role::Written)? },
     })
 }
 
@@ -36,8 +49,12 @@ pub(crate) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
             let planner = Planner::new(plan);
             let tree = &planner.tree;
             plan.next_changes(&mut records, |key, image| {
-                let Some((obj, is_written)) = changed_object(tree, key, &image)? else {
-                    return seal_if_lost(&planner, key, &image);
+                let (obj, is_written) = match changed_object(tree, key, &image)? {
+                    Changed::Nothing => return Ok(()),
+                    Changed::Lost(id) => {
+                        return plan.annotate(&Key::Seal(id, plan.xid()).encode(), unmatched().encode());
+                    }
+                    Changed::Found { obj, is_written } => (obj, is_written),
                 };
                 // An earlier transaction's undo must not change the file after it is sealed.
                 planner.access_contents(&obj, 0..u64::MAX)?;
@@ -59,17 +76,11 @@ pub(crate) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
     Ok(())
 }
 
-/// Another program has moved the object out of sight, and undo may yet meet it. So it gets a seal that nothing matches.
-fn seal_if_lost(planner: &Planner, key: &[u8], image: &[u8]) -> Result<()> {
-    let Key::Object(id) = decode_key(key)? else { return Ok(()) };
-    let ObjectImage { place, state } = Image::decode(image)?;
-    if state == (State::Made { is_dir: true }) || planner.tree.locate_along(id, &[place])?.is_some() {
-        return Ok(());
-    }
+/// A seal that nothing matches, for a lost object that undo may yet meet.
+fn unmatched() -> Seal {
     let never = Timestamp::default();
     let attributes = Attributes { mode: 0, uid: 0, gid: 0, size: u64::MAX, mtime: never, xattrs: Xattrs::new() };
-    let seal = Seal { attributes, ctime: never, hash: None };
-    planner.plan.annotate(&Key::Seal(id, planner.plan.xid()).encode(), seal.encode())
+    Seal { attributes, ctime: never, hash: None }
 }
 
 /// Syncs each file that the transaction has made or written. It is for files that a command has written, where a sync
@@ -83,7 +94,7 @@ pub(crate) fn sync_each_file(txn: &mut Transaction<Files>) -> Result<()> {
             let walked = view.next_changes(&mut records, |key, image| {
                 if dirty.is_crowded(&*tree.files.disk) {
                     return Err(undo_txn::Error::Again.into());
-                } else if let Some((obj, true)) = changed_object(&tree, key, &image)? {
+                } else if let Changed::Found { obj, is_written: true } = changed_object(&tree, key, &image)? {
                     let node = tree.with_permissions_lifted(&[&obj], || Ok(obj.node.open(false)?))?;
                     tree.files.touch_written(&mut dirty, &Obj { node, ..obj });
                 }
