@@ -6,12 +6,21 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::observe::{Observation, Observed};
-use super::{Item, Kept, Manifest, Object, Outcome, Spot};
-use crate::FileType;
+use super::gather::{Brief, Gathered, Name, Objects};
+use super::{Item, Kept, Outcome, Spot};
 use crate::format::key::{Id, PlaceBuf};
 
-/// An object's links, on the side before and on the side after.
+/// One name of one object.
+struct Link {
+    id: Id,
+    place: PlaceBuf,
+    /// Whether it is on the side before, and on the side after.
+    sides: [bool; 2],
+    /// How many objects were met before this one.
+    rank: u32,
+}
+
+/// An object's names, on the side before and on the side after.
 type Links = [Vec<PlaceBuf>; 2];
 
 /// An item whose directories are still named by identity.
@@ -24,126 +33,98 @@ struct Draft {
 
 /// A manifest, and which of its shelf's names it needs.
 pub(super) struct Assembled {
-    pub(super) manifest: Manifest,
-    /// Each path on the shelf that the entry keeps, and whether all beneath it stays too.
-    pub(super) kept: HashMap<Vec<u8>, bool>,
+    pub(super) items: Vec<Item>,
+    /// What the items name.
+    pub(super) objects: Vec<(Id, Brief)>,
+    /// Each path on the shelf that the entry keeps, and whether all beneath it stays too. A path may be repeated.
+    pub(super) kept: Vec<(Vec<u8>, bool)>,
 }
 
-/// `stashed` has the paths of each object's links on the shelf. `None` if the two sides are the same.
-pub(super) fn assemble(
-    observations: Vec<Observation>,
+/// `stashed` gives the paths of an object's links on the shelf. `None` if the two sides are the same.
+pub(super) fn assemble<'a, Paths: DoubleEndedIterator<Item = &'a [u8]> + ExactSizeIterator>(
+    gathered: &mut Gathered,
     outcome: Outcome,
-    mut stashed: HashMap<Id, Vec<Vec<u8>>>,
+    stashed: impl Fn(Id) -> Paths,
 ) -> Option<Assembled> {
-    let (order, mut links, mut observed) = sort_out(observations, outcome);
-    let in_tree = [0, 1].map(|side| directories_in_tree(&links, side));
+    let Gathered { slots, names, objects: observed } = gathered;
+    let links = links([std::mem::take(slots), std::mem::take(names)], observed);
+    let in_tree = [0, 1].map(|side| directories_in_tree(&links, side, observed));
     let mut drafts = vec![Draft { id: Id::ROOT, places: [None, None], nested: None }];
     let mut dirs_after: HashMap<Id, PlaceBuf> = HashMap::default();
-    for id in order {
-        let Some([before, after]) = links.remove(&id) else { continue };
-        if observed.get(&id).is_some_and(|it| it.live.kind == FileType::Dir) {
-            dirs_after.extend(after.first().map(|place| (id, place.clone())));
+    for links in links.chunk_by(|a, b| a.id == b.id) {
+        let (id, on) = (links[0].id, |side: usize| {
+            links.iter().filter(move |link| link.sides[side]).map(|link| link.place.clone())
+        });
+        if observed.is(id, |it| it.is_dir) {
+            dirs_after.extend(on(1).next().map(|place| (id, place)));
         }
-        let before = before.into_iter().filter(|place| in_tree[0].contains(&place.dir)).collect();
-        let (after, nested) = after.into_iter().partition(|place| in_tree[1].contains(&place.dir));
-        let removed = stashed.get(&id).filter(|_| outcome == Outcome::Committed).map_or(0, Vec::len);
+        let before = on(0).filter(|place| in_tree[0].contains(&place.dir)).collect();
+        let (after, nested) = on(1).partition(|place| in_tree[1].contains(&place.dir));
+        let removed = if outcome == Outcome::Committed { stashed(id).len() } else { 0 };
         pair(id, [before, after], nested, removed, &mut drafts);
     }
-    let is_altered = |id: &Id| observed.get(id).is_some_and(Observed::is_altered);
-    let drafts = changed_and_their_directories(drafts, is_altered)?;
+    drop(links);
+    keep_changed_and_their_directories(&mut drafts, observed)?;
 
-    let index: HashMap<Id, u32> = drafts.iter().enumerate().map(|(index, draft)| (draft.id, index as u32)).collect();
-    let spot = |place: &PlaceBuf| Some(Spot { parent: *index.get(&place.dir)?, name: place.name.to_vec() });
-    let (mut manifest, mut objects, mut kept) = (Manifest::default(), HashMap::default(), HashMap::default());
-    let whole: HashSet<Id> = observed.iter().filter(|(_, it)| it.is_whole).map(|(&id, _)| id).collect();
+    let dirs = directories(&drafts, observed);
+    let spot = |place: PlaceBuf| Some(Spot { parent: *dirs.get(&place.dir)? as u32, name: place.name.into() });
+    let (mut items, mut objects, mut kept) = (Vec::with_capacity(drafts.len()), Vec::<(Id, Brief)>::new(), Vec::new());
+    // Items get an object's links on the shelf from the last to the first, and any further items share the first.
+    let mut given: HashMap<Id, usize> = HashMap::default();
     let mut on_shelf = |id: Id| {
-        let path = stashed
-            .get_mut(&id)
-            .and_then(|paths| if paths.len() > 1 { paths.pop() } else { paths.first().cloned() })?;
-        kept.insert(path.clone(), outcome == Outcome::Committed && whole.contains(&id));
+        let mut paths = stashed(id);
+        let from_end = match paths.len() {
+            0 | 1 => 0,
+            count => (*given.entry(id).and_modify(|given| *given += 1).or_default()).min(count - 1),
+        };
+        let path = paths.nth_back(from_end)?.to_vec();
+        kept.push((path.clone(), outcome == Outcome::Committed && observed.is(id, |it| it.is_whole)));
         Some(path)
     };
-    for Draft { id, places: [before, after], nested } in &drafts {
-        if let Some(observed) = observed.remove(id) {
-            objects.insert(*id, manifest.objects.len() as u32);
-            manifest.objects.push(observed.into_object(outcome));
+    for Draft { id, places: [before, after], nested } in drafts {
+        // An object's drafts are adjacent.
+        if objects.last().is_none_or(|&(last, _)| last != id) {
+            objects.push((id, *observed.briefs.get(&id)?));
         }
         let kept = match nested {
             _ if before.is_none() || after.is_some() => None,
-            None => on_shelf(*id).map(Kept::At),
-            Some(place) if index.contains_key(&place.dir) => spot(place).map(Kept::In),
-            Some(place) => through_unlisted(place, &dirs_after, &mut on_shelf).map(Kept::At),
+            None => on_shelf(id).map(Kept::At),
+            Some(place) if dirs.contains_key(&place.dir) => spot(place).map(Kept::In),
+            Some(place) => through_unlisted(&place, &dirs_after, &mut on_shelf).map(Kept::At),
         };
-        let root = || (*id == Id::ROOT).then(|| Spot { parent: 0, name: Vec::new() });
-        let [before, after] = [before, after].map(|place| place.as_ref().map_or_else(root, spot));
-        manifest.items.push(Item { object: *objects.get(id)?, before, after, kept });
+        let root = || (id == Id::ROOT).then(|| Spot { parent: 0, name: Vec::new() });
+        let [before, after] = [before, after].map(|place| place.map_or_else(root, spot));
+        items.push(Item { object: objects.len() as u32 - 1, before, after, kept });
     }
-    // What rolled-back work wrote to a file and then removed is not worth keeping, unless the file has another name.
-    if outcome == Outcome::RolledBack {
-        let was_there: HashSet<u32> =
-            manifest.items.iter().filter(|item| item.before.is_some()).map(|item| item.object).collect();
-        for (object, _) in
-            manifest.objects.iter_mut().zip(0..).filter(|(it, index)| !was_there.contains(index) && it.after.nlink < 2)
-        {
-            (object.before, object.old_bytes) = (None, None);
-        }
-    }
-    Some(Assembled { manifest, kept })
+    Some(Assembled { items, objects, kept })
 }
 
-impl Observed {
-    fn is_altered(&self) -> bool {
-        let differs = |logged: &super::Facts| !logged.has_attributes_of(&self.live) || logged.mtime != self.live.mtime;
-        self.old_bytes.is_some() || self.logged.as_ref().is_some_and(differs)
-    }
-
-    fn into_object(self, outcome: Outcome) -> Object {
-        let is_altered = self.is_altered();
-        let (after, before) = match (self.logged.filter(|_| is_altered), outcome) {
-            (Some(logged), Outcome::RolledBack) => (logged, Some(self.live)),
-            (logged, _) => (self.live, logged),
-        };
-        Object {
-            after,
-            before,
-            old_bytes: self.old_bytes,
-            is_unlisted: self.is_whole && outcome == Outcome::RolledBack,
+/// Each object's links, with the objects in the order met. The first observation of each name counts.
+fn links(names: [Vec<Name>; 2], observed: &Objects) -> Vec<Link> {
+    let mut taken = HashSet::default();
+    let is_first: Vec<bool> = names.iter().flatten().map(|(place, _)| taken.insert(place)).collect();
+    drop(taken);
+    let (mut links, mut met) = (Vec::new(), HashMap::<Id, (u32, [bool; 2])>::default());
+    for ((place, occupants), _) in names.into_iter().flatten().zip(is_first).filter(|(_, is_first)| *is_first) {
+        let different = if occupants[0] == occupants[1] { &occupants[..1] } else { &occupants };
+        for &id in different.iter().flatten().filter(|_| observed.briefs.contains_key(&place.dir)) {
+            let (Some(brief), rank) = (observed.briefs.get(&id), met.len() as u32) else { continue };
+            let (rank, has_link) = met.entry(id).or_insert((rank, [false; 2]));
+            // Another program's move can make a directory seem to have two names. Only the first on each side counts.
+            let sides =
+                [0, 1].map(|side| occupants[side] == Some(id) && !std::mem::replace(&mut has_link[side], brief.is_dir));
+            links.push(Link { id, place: place.clone(), sides, rank: *rank });
         }
     }
+    links.sort_by_key(|link| link.rank);
+    links
 }
 
-/// The objects in the order met, their links, and their facts. The first observation of each thing counts.
-fn sort_out(observations: Vec<Observation>, outcome: Outcome) -> (Vec<Id>, HashMap<Id, Links>, HashMap<Id, Observed>) {
-    let (mut slots, mut names, mut observed) = (Vec::new(), Vec::new(), HashMap::default());
-    for observation in observations {
-        match observation {
-            Observation::Slot { place, logged, live } if outcome == Outcome::Committed => {
-                slots.push((place, [logged, live]))
-            }
-            Observation::Slot { place, logged, live } => slots.push((place, [live, logged])),
-            Observation::Name(id, place) => names.push((place, [Some(id); 2])),
-            Observation::Object(id, facts) => _ = observed.entry(id).or_insert(*facts),
-        }
-    }
-    let (mut order, mut links, mut taken) = (Vec::new(), HashMap::<Id, Links>::default(), HashSet::default());
-    for (place, occupants) in slots.into_iter().chain(names).filter(|(place, _)| taken.insert(place.clone())) {
-        for (side, id) in occupants.into_iter().enumerate().filter_map(|(side, id)| Some((side, id?))) {
-            let Some(facts) = observed.get(&id).filter(|_| observed.contains_key(&place.dir)) else { continue };
-            let links = &mut links.entry(id).or_insert_with(|| (order.push(id), Links::default()).1)[side];
-            // Another program's move can make a directory seem to have two names.
-            if facts.live.kind != FileType::Dir || links.is_empty() {
-                links.push(place.clone());
-            }
-        }
-    }
-    (order, links, observed)
-}
-
-/// The objects that the root leads to on one side.
-fn directories_in_tree(links: &HashMap<Id, Links>, side: usize) -> HashSet<Id> {
+/// The directories that the root leads to on one side.
+fn directories_in_tree(links: &[Link], side: usize, observed: &Objects) -> HashSet<Id> {
     let mut children: HashMap<Id, Vec<Id>> = HashMap::default();
-    for (&id, links) in links {
-        links[side].iter().for_each(|place| children.entry(place.dir).or_default().push(id));
+    for link in links.iter().filter(|link| link.sides[side] && observed.is(link.id, |it| it.is_dir)) {
+        children.entry(link.place.dir).or_default().push(link.id);
     }
     let (mut reached, mut pending) = (HashSet::default(), vec![Id::ROOT]);
     while let Some(dir) = pending.pop() {
@@ -190,19 +171,25 @@ fn pair(id: Id, [mut before, mut after]: Links, mut nested: Vec<PlaceBuf>, remov
     }
 }
 
+/// Where each directory is among the drafts.
+fn directories(drafts: &[Draft], observed: &Objects) -> HashMap<Id, usize> {
+    drafts.iter().map(|draft| draft.id).zip(0..).filter(|&(id, _)| observed.is(id, |it| it.is_dir)).collect()
+}
+
 /// `None` if nothing has changed.
-fn changed_and_their_directories(drafts: Vec<Draft>, is_altered: impl Fn(&Id) -> bool) -> Option<Vec<Draft>> {
-    let index: HashMap<Id, usize> = drafts.iter().enumerate().map(|(index, draft)| (draft.id, index)).collect();
-    let is_changed = |draft: &Draft| draft.places[0] != draft.places[1] || is_altered(&draft.id);
+fn keep_changed_and_their_directories(drafts: &mut Vec<Draft>, observed: &Objects) -> Option<()> {
+    let dirs = directories(drafts, observed);
+    let is_changed = |draft: &Draft| draft.places[0] != draft.places[1] || observed.is(draft.id, |it| it.is_altered);
     let mut pending: Vec<usize> = (0..drafts.len()).filter(|&index| is_changed(&drafts[index])).collect();
     let mut is_needed = vec![false; drafts.len()];
     while let Some(next) = pending.pop() {
         if !std::mem::replace(&mut is_needed[next], true) {
-            pending.extend(drafts[next].places.iter().flatten().filter_map(|place| index.get(&place.dir)));
+            pending.extend(drafts[next].places.iter().flatten().filter_map(|place| dirs.get(&place.dir)));
         }
     }
     is_needed[0].then(|| {
-        drafts.into_iter().zip(is_needed).filter_map(|(draft, is_needed)| is_needed.then_some(draft)).collect()
+        let mut is_needed = is_needed.into_iter();
+        drafts.retain(|_| is_needed.next() == Some(true));
     })
 }
 

@@ -6,13 +6,14 @@
 
 use foldhash::{HashMap, HashSet};
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use undo_txn::{Phase, ResourceManager};
 
 use super::assemble::{Assembled, assemble};
-use super::framing::{self, Reader, Writer};
-use super::observe::{Observation, PAPERS, SEALED};
-use super::{Manifest, Outcome, Summary, tag};
-use crate::disk::Stat;
+use super::framing::{Reader, Writer, encode};
+use super::gather::Gathered;
+use super::observe::PAPERS;
+use super::{Object, Outcome, Summary, changes, tag};
 use crate::error::unless;
 use crate::files::Files;
 use crate::format::key::{BLOCK, Id};
@@ -20,7 +21,7 @@ use crate::namespace::object::Obj;
 use crate::namespace::tree::Tree;
 use crate::undo::{self, MAX_HASHED};
 use crate::write::dirty::Dirty;
-use crate::{FileType, RenameFlag, Result};
+use crate::{FileType, RenameFlag, Result, Timestamp};
 
 pub(super) const MANIFEST: &[u8] = b"manifest";
 
@@ -66,48 +67,23 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
     let Some(papers) = shelf.lookup(PAPERS.as_bytes())? else { return Ok(Filed::Nothing) };
     let ((mut number, time), mut written) = (tag::number(tree.view)?, Dirty::default());
     let archive = files.archive.made(files, &mut written)?;
-    let (manifest, kept) = match read_back(files, &papers, &mut written)? {
+    let needed = match read_back(files, &papers, &mut written)? {
         Some(made_earlier) => made_earlier,
         None => {
-            let mut stashed = stashed(files, &shelf)?;
-            if outcome == Outcome::RolledBack {
-                // An entry expires. A directory cannot be linked, so one that is not the transaction's is rescued instead.
-                let dirs = stashed.iter().filter(|(_, links)| links[0].stat.kind == FileType::Dir);
-                for id in dirs.map(|(&id, _)| id).collect::<Vec<_>>() {
-                    if !tree.log.has_made(id)? {
-                        stashed.remove(&id);
-                    }
-                }
-            }
-            let paths =
-                stashed.iter().map(|(&id, links)| (id, links.iter().map(|link| link.path.clone()).collect())).collect();
-            let Some(Assembled { mut manifest, kept }) = assemble(observations(&papers, outcome)?, outcome, paths)
-            else {
+            let Some((manifest, needed)) = make_manifest(tree, [&shelf, &papers], time, outcome, tag)? else {
                 return Ok(Filed::Nothing);
             };
-            let bytes = take_stock(&mut manifest, &stashed);
-            let (counts, items) = (manifest.counts(outcome), manifest.items.len() as u32);
-            let summary = Summary { time, outcome, tag: tag.into(), counts, items, bytes };
-            let mut kept: Vec<_> = kept.into_iter().collect();
-            kept.sort_unstable();
-            Writer::new().value(&summary)?.value(&manifest)?.value(&kept)?.write(
-                files,
-                &papers,
-                MANIFEST,
-                &mut written,
-            )?;
-            (manifest, kept)
+            manifest.write(files, &papers, MANIFEST, &mut written).map(|()| needed)?
         }
     };
     files.touch(&mut written, [&shelf, &papers]);
     files.sync(written)?;
 
-    if !undo::purge_around(tree, &shelf, &kept.into_iter().collect(), dirty, go_on)? {
+    if !undo::purge_around(tree, &shelf, &needed.kept.into_iter().collect(), dirty, go_on)? {
         return Ok(Filed::Partly);
     }
     files.sync_rescued(xid)?;
-    let copies = manifest.objects.iter().filter_map(|object| object.old_bytes.as_ref()?.path.rsplit('/').next());
-    let needed: HashSet<&[u8]> = copies.map(str::as_bytes).chain([MANIFEST]).collect();
+    let needed: HashSet<&[u8]> = needed.copies.iter().map(String::as_bytes).chain([MANIFEST]).collect();
     for name in papers.names()?.into_iter().filter(|name| !needed.contains(&name[..])) {
         unless(Errno::NOENT, papers.node.unlink(&name))?;
     }
@@ -129,80 +105,113 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
     Ok(Filed::Wholly)
 }
 
-type Written = (Manifest, Vec<(Vec<u8>, bool)>);
-
-/// The manifest of an earlier try. That may not have synced it, so it is added to `dirty`.
-fn read_back(files: &Files, papers: &Obj, dirty: &mut Dirty) -> Result<Option<Written>> {
-    let Some(mut reader) = Reader::open(papers, MANIFEST)? else { return Ok(None) };
-    let (Some(Summary { .. }), Some(manifest), Some(kept)) = (reader.value()?, reader.value()?, reader.value()?) else {
-        return Ok(None);
-    };
-    files.touch_written(dirty, &reader.file);
-    Ok(Some((manifest, kept)))
+/// What an entry needs of its shelf. The order and types of these fields are part of the format.
+#[derive(Serialize, Deserialize)]
+struct Needed {
+    /// See [`KeptPaths`].
+    kept: Vec<(Vec<u8>, bool)>,
+    /// The files among its papers that hold old bytes.
+    copies: Vec<String>,
 }
 
-fn observations(papers: &Obj, outcome: Outcome) -> Result<Vec<Observation>> {
-    if outcome == Outcome::Committed {
-        let sealed = framing::read(papers, SEALED)?;
-        if sealed.is_none() && papers.lookup(SEALED)?.is_some() {
-            tracing::warn!("these changes cannot be kept in history, since what was noted of them is damaged");
+/// Reads the manifest that an earlier try has left. The file may be unsynced, so it is added to `dirty`.
+fn read_back(files: &Files, papers: &Obj, dirty: &mut Dirty) -> Result<Option<Needed>> {
+    let Some(mut reader) = Reader::open(papers, MANIFEST)? else { return Ok(None) };
+    let is_whole = reader.encoded()?.is_some() && reader.encoded()?.is_some();
+    let needed = if is_whole { reader.value()? } else { None };
+    Ok(needed.inspect(|_| files.touch_written(dirty, &reader.file)))
+}
+
+/// The manifest's file. `None` if the transaction changed nothing in the end.
+fn make_manifest(
+    tree: &Tree,
+    [shelf, papers]: [&Obj; 2],
+    time: Timestamp,
+    outcome: Outcome,
+    tag: &[u8],
+) -> Result<Option<(Writer, Needed)>> {
+    let (stashed, mut gathered) = (stashed(tree, shelf, outcome)?, Gathered::read(papers, outcome)?);
+    let links_of = |id: Id| {
+        let rest = &stashed[stashed.partition_point(|link| link.id < id)..];
+        &rest[..rest.partition_point(|link| link.id == id)]
+    };
+    let Some(Assembled { items, objects, kept }) =
+        assemble(&mut gathered, outcome, |id| links_of(id).iter().map(|link| &link.path[..]))
+    else {
+        return Ok(None);
+    };
+    let (mut bytes, mut needed) = (3 * BLOCK + 200 * items.len() as u64, Needed { kept, copies: Vec::new() });
+    // A `Manifest` is put together one object at a time, since they would take far more memory all decoded.
+    let (mut encoded, mut is_altered) = (encode(&objects.len())?, Vec::new());
+    for (own_items, (id, brief)) in items.chunk_by(|a, b| a.object == b.object).zip(objects) {
+        let mut object = gathered.objects.decode(brief)?;
+        // What rolled-back work wrote to a file and then removed is not worth keeping, unless the file has another name.
+        let was_there = own_items.iter().any(|item| item.before.is_some());
+        if outcome == Outcome::RolledBack && !was_there && object.after.nlink < 2 {
+            (object.before, object.old_bytes) = (None, None);
         }
-        return Ok(sealed.unwrap_or_default());
+        if own_items.iter().any(|item| item.kept.is_some()) {
+            bytes += take_stock(&mut object, links_of(id).first());
+        }
+        if let Some(old) = &object.old_bytes {
+            bytes += old.data.iter().map(|range| (range.end - range.start).next_multiple_of(BLOCK)).sum::<u64>();
+            needed.copies.extend(old.path.rsplit('/').next().map(String::from));
+        }
+        is_altered.push(object.before.is_some());
+        encoded.extend(encode(&object)?);
     }
-    // A batch that is missing or torn was never synced, so no restore has relied on it.
-    let mut batches: Vec<usize> =
-        papers.names()?.iter().filter_map(|name| super::capture::batch_number(name)).collect();
-    batches.sort_unstable();
-    let mut all = Vec::new();
-    for batch in batches {
-        all.extend(
-            framing::read::<Vec<Observation>>(papers, &super::capture::batch_name(batch))?.into_iter().flatten(),
-        );
-    }
-    Ok(all)
+    drop((gathered, stashed));
+    let counts = changes::counts(&items, |object| is_altered[object as usize], outcome);
+    let summary = Summary { time, outcome, tag: tag.into(), counts, items: items.len() as u32, bytes };
+    let (mut file, encoded_items) = (Writer::new().value(&summary)?, encode(&items)?);
+    drop(items);
+    file.push_encoded(&[&encoded_items, &encoded]);
+    Ok(Some((file.value(&needed)?, needed)))
 }
 
 /// One name on a shelf.
-struct Link {
-    path: Vec<u8>,
-    stat: Stat,
+struct Stashed {
+    id: Id,
+    path: Box<[u8]>,
+    size: u64,
+    mtime: Timestamp,
     /// The space that a large file takes, which can be far less than its size.
     allocated: Option<u64>,
 }
 
-fn stashed(files: &Files, shelf: &Obj) -> Result<HashMap<Id, Vec<Link>>> {
-    let (mut all, mut bins) = (HashMap::<Id, Vec<Link>>::default(), vec![None]);
+/// What an entry can keep of a shelf, in the order of the identities.
+fn stashed(tree: &Tree, shelf: &Obj, outcome: Outcome) -> Result<Vec<Stashed>> {
+    let (mut all, mut bins) = (Vec::new(), vec![None]);
     while let Some(bin) = bins.pop() {
         let bin: Option<Vec<u8>> = bin;
         let Some(dir) = bin.as_ref().map_or(Ok(Some(shelf.clone())), |name| shelf.lookup(name))? else { continue };
         for name in dir.names()? {
             let Some(obj) = unless(Errno::XDEV, dir.lookup(&name))?.flatten() else { continue };
-            if bin.is_none() && obj.is_dir() && files.stash.is_bin(&obj) {
+            if bin.is_none() && obj.is_dir() && tree.files.stash.is_bin(&obj) {
                 bins.push(Some(name));
                 continue;
             }
+            // Another program's directory must not expire with the entry. It is left out, so the purge rescues it.
+            if outcome == Outcome::RolledBack && obj.is_dir() && !tree.log.has_made(obj.id())? {
+                continue;
+            }
             let allocated = (obj.stat.size > MAX_HASHED).then(|| obj.node.allocated()).transpose()?;
-            let path = bin.as_ref().map_or_else(|| name.clone(), |bin| [bin, &b"/"[..], &name].concat());
-            all.entry(obj.id()).or_default().push(Link { path, stat: obj.stat, allocated });
+            let path = bin.as_ref().map_or_else(|| name.clone(), |bin| [bin, &b"/"[..], &name].concat()).into();
+            all.push(Stashed { id: obj.id(), path, size: obj.stat.size, mtime: obj.stat.mtime, allocated });
         }
     }
+    all.sort_by_key(|link| link.id);
     Ok(all)
 }
 
-/// Returns the space that the entry takes. A file that was written to on the shelf, through a descriptor that was
+/// Returns the space that a kept object takes. A file that was written to on the shelf, through a descriptor that was
 /// still open, is kept as it is now.
-fn take_stock(manifest: &mut Manifest, stashed: &HashMap<Id, Vec<Link>>) -> u64 {
-    let (mut bytes, mut counted) = (3 * BLOCK + 200 * manifest.items.len() as u64, HashSet::default());
-    for item in manifest.items.iter().filter(|item| item.kept.is_some() && counted.insert(item.object)) {
-        let facts = &mut manifest.objects[item.object as usize].after;
-        let link = stashed.get(&Id::new(facts.identity.ino, facts.identity.born)).and_then(|links| links.first());
-        if let Some(Link { stat, .. }) = link.filter(|_| facts.kind == FileType::File)
-            && (stat.size, stat.mtime) != (facts.size, facts.mtime)
-        {
-            (facts.size, facts.mtime, facts.digest) = (stat.size, stat.mtime, None);
-        }
-        bytes += link.and_then(|link| link.allocated).unwrap_or(facts.size.next_multiple_of(BLOCK));
+fn take_stock(object: &mut Object, link: Option<&Stashed>) -> u64 {
+    let facts = &mut object.after;
+    if let Some(link) = link.filter(|_| facts.kind == FileType::File)
+        && (link.size, link.mtime) != (facts.size, facts.mtime)
+    {
+        (facts.size, facts.mtime, facts.digest) = (link.size, link.mtime, None);
     }
-    let copied = manifest.objects.iter().flat_map(|object| &object.old_bytes).flat_map(|old| &old.data);
-    bytes + copied.map(|range| (range.end - range.start).next_multiple_of(BLOCK)).sum::<u64>()
+    link.and_then(|link| link.allocated).unwrap_or(facts.size.next_multiple_of(BLOCK))
 }

@@ -17,6 +17,10 @@ const HEADER: usize = 12;
 const FRAME: usize = 12;
 const UNFINISHED: &[u8] = b"unfinished";
 
+pub(super) fn encode(value: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
+    Ok(postcard::to_stdvec(value).map_err(std::io::Error::other)?)
+}
+
 /// A file's bytes, while they are put together.
 pub(super) struct Writer(Vec<u8>);
 
@@ -26,15 +30,25 @@ impl Writer {
     }
 
     pub(super) fn value(mut self, value: &(impl Serialize + ?Sized)) -> Result<Writer> {
-        let body = postcard::to_stdvec(value).map_err(std::io::Error::other)?;
-        self.0.extend((body.len() as u64).to_le_bytes());
-        self.0.extend(crc32fast::hash(&body).to_le_bytes());
-        self.0.extend(body);
-        Ok(self)
+        self.push(value).map(|()| self)
+    }
+
+    pub(super) fn push(&mut self, value: &(impl Serialize + ?Sized)) -> Result<()> {
+        self.push_encoded(&[&encode(value)?]);
+        Ok(())
+    }
+
+    /// Adds one value, whose encoding is given in parts.
+    pub(super) fn push_encoded(&mut self, parts: &[&[u8]]) {
+        let mut checksum = crc32fast::Hasher::new();
+        parts.iter().for_each(|part| checksum.update(part));
+        self.0.extend(parts.iter().map(|part| part.len() as u64).sum::<u64>().to_le_bytes());
+        self.0.extend(checksum.finalize().to_le_bytes());
+        parts.iter().for_each(|part| self.0.extend_from_slice(part));
     }
 
     /// Fills a file that has no name yet.
-    fn fill(self, files: &Files, dir: &Obj, name: &[u8], dirty: &mut Dirty) -> Result<Obj> {
+    fn fill(&self, files: &Files, dir: &Obj, name: &[u8], dirty: &mut Dirty) -> Result<Obj> {
         let node = dir.node.make_file(0o600)?;
         let file = dir.entry(name, node.clone(), node.stat()?);
         files.touch_written(dirty, &file);
@@ -43,7 +57,7 @@ impl Writer {
     }
 
     /// Writes the file in place of any other of that name. A crash before `dirty` is synced may leave it torn.
-    pub(super) fn write(self, files: &Files, dir: &Obj, name: &[u8], dirty: &mut Dirty) -> Result<()> {
+    pub(super) fn write(&self, files: &Files, dir: &Obj, name: &[u8], dirty: &mut Dirty) -> Result<()> {
         let file = self.fill(files, dir, name, dirty)?;
         files.touch(dirty, [dir]);
         unless(Errno::NOENT, dir.node.unlink(name))?;
@@ -85,13 +99,17 @@ impl Reader {
 
     /// `None` if it is torn or damaged.
     pub(super) fn value<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        Ok(self.encoded()?.and_then(|body| postcard::from_bytes(&body).ok()))
+    }
+
+    /// The next value, checked and not decoded.
+    pub(super) fn encoded(&mut self) -> Result<Option<Vec<u8>>> {
         if self.offset == 0 && self.take(HEADER as u64)? != Some(Writer::new().0) {
             return Ok(None);
         }
         let Some(frame) = self.take(FRAME as u64)? else { return Ok(None) };
         let Some((len, checksum)) = frame.split_first_chunk() else { return Ok(None) };
-        let body = self.take(u64::from_le_bytes(*len))?.filter(|body| crc32fast::hash(body).to_le_bytes() == checksum);
-        Ok(body.and_then(|body| postcard::from_bytes(&body).ok()))
+        Ok(self.take(u64::from_le_bytes(*len))?.filter(|body| crc32fast::hash(body).to_le_bytes() == checksum))
     }
 }
 

@@ -7,7 +7,7 @@
 //! |---|---|---|
 //! | Observe both states of all that changed, and copy overwritten bytes | Before a commit or prepare is logged | `observe.rs` |
 //! | The same, for a rollback | Before each key is restored | `capture.rs` |
-//! | Make the manifest, and rename the stash into the archive | In the purge | `assemble.rs`, `file_away.rs` |
+//! | Make the manifest, and rename the stash into the archive | In the purge | `gather.rs`, `assemble.rs`, `file_away.rs` |
 //!
 //! Observations are durable before the step that makes them necessary, and the engine repeats a purge until it is
 //! done. So once the store is drained, an entry exists exactly if its transaction ended, whatever crashed. The one
@@ -20,6 +20,7 @@
 
 mod assemble;
 pub(crate) mod capture;
+mod changes;
 mod copy;
 mod delete;
 pub(crate) mod directory;
@@ -27,6 +28,7 @@ mod edit;
 mod facts;
 pub(crate) mod file_away;
 mod framing;
+mod gather;
 mod inspect;
 mod manifest;
 pub(crate) mod observe;

@@ -24,7 +24,7 @@ use crate::{Error, FileType, Result};
 
 /// The directory on a shelf, and so in an entry, that has the observations, the copies and the manifest.
 pub(crate) const PAPERS: &str = "papers";
-/// The observations of a transaction that is to commit.
+/// The observations of a transaction that is to commit, in batches. An empty one ends them.
 pub(super) const SEALED: &[u8] = b"sealed";
 /// So many tasks are done in one hold of the latch, unless someone is waiting for it.
 const BURST: usize = 1024;
@@ -292,7 +292,7 @@ fn logged_names(tree: &Tree, id: Id, changed_at: Option<Place>) -> Result<Vec<Pl
 pub(crate) fn before_deciding(txn: &mut Transaction<Files>) -> Result<()> {
     // Its shelf must not outlive a crash that the log forgets it in.
     txn.apply(|_, _| Ok(()))?;
-    let mut observer = Observer::new(Outcome::Committed);
+    let (mut observer, mut sealed) = (Observer::new(Outcome::Committed), Writer::new());
     let mut is_finished = false;
     while !is_finished {
         is_finished = txn.plan(|plan| {
@@ -300,14 +300,14 @@ pub(crate) fn before_deciding(txn: &mut Transaction<Files>) -> Result<()> {
             let mut burst = || {
                 let is_last = observer.is_idle() && observer.take_up_next(&tree)?;
                 observer.work(&tree)?;
+                if !observer.observations.is_empty() {
+                    sealed.push(&observer.observations)?;
+                    observer.observations.clear();
+                }
                 if is_last && observer.is_idle() {
                     let papers = papers(tree.files, plan.xid(), &mut observer.dirty)?;
-                    Writer::new().value(&observer.observations)?.write(
-                        tree.files,
-                        &papers,
-                        SEALED,
-                        &mut observer.dirty,
-                    )?;
+                    sealed.push(&observer.observations)?;
+                    sealed.write(tree.files, &papers, SEALED, &mut observer.dirty)?;
                     return Ok(true);
                 }
                 Ok(false)

@@ -54,3 +54,23 @@ fn a_damaged_cache_changes_nothing() {
     fs::write(cache, vec![0; len as usize]).unwrap();
     assert_eq!(site.history.entries(&[]).unwrap(), entries);
 }
+
+#[test]
+fn observations_that_end_early_make_no_partial_entry() {
+    /// The last batch, which is empty: its length, its checksum and its one byte.
+    const END: u64 = 13;
+    for (cut, counts) in [(0, &[1000][..]), (END, &[])] {
+        let site = Site::new(&[]);
+        let mut txn = site.history.begin("many").unwrap();
+        let make = |number: u32| undo_fs::Op::Put { path: number.to_string().into(), data: Vec::new(), mode: None };
+        txn.apply(&Vec::from_iter((0..1000).map(make))).and_then(|()| txn.prepare("held")).unwrap();
+        let sealed = files_in(&site.path(".undo/stash")).into_iter().find(|path| path.ends_with("sealed")).unwrap();
+        let len = sealed.metadata().unwrap().len();
+        fs::File::options().write(true).open(sealed).and_then(|file| file.set_len(len - cut)).unwrap();
+
+        site.store.commit_prepared("held").and_then(|()| site.store.drain()).unwrap();
+        let entries = site.history.entries(&[]).unwrap();
+        assert_eq!(Vec::from_iter(entries.iter().map(|entry| entry.counts.added)), counts);
+        assert!(site.path("999").exists());
+    }
+}
