@@ -10,7 +10,7 @@ use rustix::thread::futex;
 
 use crate::error::{Error, Result, during};
 use crate::frame::{self, Frame, Kind};
-use crate::wal::State;
+use crate::wal::{BUFFER_LIMIT, State};
 use crate::{Position, Wal, segment};
 
 /// The first write to a preallocated block changes the file's metadata, and its sync then costs a commit of the
@@ -154,7 +154,9 @@ impl Wal {
         let outcome = MutexGuard::unlocked(&mut state, || {
             metrics::counter!("undo_wal_written_bytes_total").increment(len as u64);
             if !sync {
-                return segment.file.write_at(&bytes, from.offset().into());
+                segment.file.write_at(&bytes, from.offset().into())?;
+                let is_large = len >= BUFFER_LIMIT;
+                return if is_large { segment.file.start_writeback(from.offset().into(), len as u64) } else { Ok(()) };
             }
             segment.file.write_and_sync(&bytes, from.offset().into())?;
             metrics::histogram!("undo_wal_flush_duration_seconds").record(started.elapsed());

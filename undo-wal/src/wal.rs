@@ -26,7 +26,7 @@ use crate::storage::Storage;
 use crate::{Options, Position};
 
 /// An append that finds this much in the buffer writes it out first, unless that means waiting for a sync.
-const BUFFER_LIMIT: usize = 1 << 20;
+pub(crate) const BUFFER_LIMIT: usize = 1 << 20;
 /// With this much in the buffer it waits even then.
 const HARD_BUFFER_LIMIT: usize = 8 << 20;
 

@@ -13,6 +13,7 @@ use undo_wal::{Error, Options, Position, Wal};
 #[derive(Debug, Default)]
 struct Controls {
     syncs: AtomicU32,
+    writebacks: AtomicU32,
     /// The number of the sync that fails, counting from 1.
     failing_sync: AtomicU32,
     is_full: AtomicBool,
@@ -72,6 +73,15 @@ impl File for Counted<Arc<dyn File>> {
 
     fn write_and_sync(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         self.0.write_at(bytes, offset).and_then(|()| self.1.sync())
+    }
+
+    fn start_writeback(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.1.writebacks.fetch_add(1, SeqCst);
+        if self.1.is_full.load(SeqCst) {
+            Err(io::ErrorKind::StorageFull.into())
+        } else {
+            self.0.start_writeback(offset, len)
+        }
     }
 }
 
@@ -190,4 +200,18 @@ fn pruning_spares_a_segment_that_is_still_closing() {
     let written = append(&wal, 7);
     wal.prune(wal.end(), |_| false).unwrap();
     assert_holds(&wal, &written);
+}
+
+#[test]
+fn a_full_buffer_starts_for_the_disk_ahead_of_its_flush_and_a_failure_there_stops_the_log() {
+    let (dir, controls) = (tempfile::tempdir().unwrap(), Arc::<Controls>::default());
+    let storage = Counted(Directory::open(&dir, Backend::Sync).unwrap(), controls.clone());
+    let (wal, entry) = (Options::default().open_in(Arc::new(storage)).unwrap(), vec![1; 1 << 20]);
+    wal.append(b"small").and_then(|_| wal.write_out()).unwrap();
+    (0..3).for_each(|_| _ = wal.append(&entry).unwrap());
+    assert_eq!(controls.writebacks.load(SeqCst), 2);
+
+    controls.is_full.store(true, SeqCst);
+    assert!(matches!(wal.append(&entry), Err(Error::Io { .. })));
+    assert!(matches!(wal.flush(), Err(Error::Poisoned(_))));
 }

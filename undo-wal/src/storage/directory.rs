@@ -1,6 +1,6 @@
 use std::fs;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -184,6 +184,16 @@ impl File for Plain {
         };
         self.write_at(&bytes[done..], offset + done as u64)?;
         self.file.sync_data()
+    }
+
+    #[allow(unsafe_code)]
+    fn start_writeback(&self, offset: u64, len: u64) -> io::Result<()> {
+        let fd = self.file.as_raw_fd();
+        // SAFETY: it takes no pointer. Since it does not wait, it leaves the report of a lost write to the next sync.
+        let result = unsafe { libc::sync_file_range(fd, offset as _, len as _, libc::SYNC_FILE_RANGE_WRITE) };
+        // A sandbox may refuse the call, and the log does not depend on it.
+        let is_refusal = |error: &io::Error| matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM));
+        (result != 0).then(io::Error::last_os_error).filter(|error| !is_refusal(error)).map_or(Ok(()), Err)
     }
 
     fn data_end(&self) -> io::Result<u64> {

@@ -62,6 +62,11 @@ pub trait File: Debug + Send + Sync {
     /// Writes all of `bytes` at `offset`, then makes the whole file's contents durable.
     fn write_and_sync(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
 
+    /// Sends a written range on its way to the disk, so that a later sync has less to wait for. It makes nothing durable.
+    fn start_writeback(&self, _offset: u64, _len: u64) -> io::Result<()> {
+        Ok(())
+    }
+
     /// An offset from which the file holds only zeros.
     fn data_end(&self) -> io::Result<u64> {
         self.size()
