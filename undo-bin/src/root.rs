@@ -263,13 +263,15 @@ impl Root {
     /// Waits until all aborted changes are undone on disk, with a progress bar on a terminal if that takes long.
     fn drain(&self) -> Result<()> {
         signals::begin_drain();
-        let (mut client, (done, is_done)) = (self.client()?, mpsc::channel::<()>());
+        let (mut client, bar) = (self.client()?, output::progress_bar("undoing"));
+        if bar.is_hidden() {
+            return Ok(client.drain()?);
+        }
+        let (done, is_done) = mpsc::channel::<()>();
         std::thread::scope(|scope| {
             scope.spawn(move || {
-                let (bar, mut watcher) = (output::progress_bar("undoing"), None);
-                while !bar.is_hidden()
-                    && is_done.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout)
-                {
+                let mut watcher = None;
+                while is_done.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout) {
                     // Whatever stops the watcher stops the drain too, which reports it.
                     let Ok(Ok(status)) = watcher.get_or_insert_with(|| self.client()).as_mut().map(Client::status)
                     else {

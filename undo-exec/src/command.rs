@@ -149,9 +149,10 @@ impl Command {
         let connection = txn.connection().map(|fd| fd.as_raw_fd());
         let write_behind = WriteBehind::new(txn.root()).map_err(Error::Supervisor)?;
         let mut server = Server::new(txn, &policy, Surroundings::of(&inner))?;
-        let mut held = server.root().locks().map_err(Error::Supervisor)?;
+        let files = sys::open_files().map_err(Error::Supervisor)?;
+        let mut held = server.root().locks(files.iter().map(|&(fd, _)| fd)).map_err(Error::Supervisor)?;
         held.extend(connection.into_iter().chain([lock.as_fd().as_raw_fd()]));
-        let mut outputs = sys::further_outputs().map_err(Error::Supervisor)?;
+        let mut outputs = sys::further_outputs(&files);
         let mut spawned = sys::spawn(inner, filter::program(), held)?;
         if policy.leftovers == Leftovers::Release {
             spawned.listener.allow_pause().map_err(Error::supervisor)?;

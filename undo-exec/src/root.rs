@@ -141,17 +141,14 @@ impl Root {
         })
     }
 
-    /// This process's descriptors for the store's directory and its entries. One of them bears its lock.
-    pub(crate) fn locks(&self) -> io::Result<Vec<RawFd>> {
+    /// Those of `descriptors` that are for the store's directory and its entries. One of them bears its lock.
+    pub(crate) fn locks(&self, descriptors: impl Iterator<Item = RawFd>) -> io::Result<Vec<RawFd>> {
         let (home, mut locks) = (self.store_path(), Vec::new());
-        for entry in std::fs::read_dir("/proc/self/fd")? {
-            let entry = entry?;
-            match std::fs::read_link(entry.path()) {
+        for fd in descriptors {
+            match std::fs::read_link(format!("/proc/self/fd/{fd}")) {
                 // The stash bears the locks of other commands, whose undo must not wait for this one.
                 Ok(path) if path == home.join("stash") => {}
-                Ok(path) if path.ancestors().take(2).any(|dir| dir == home) => {
-                    locks.extend(entry.file_name().to_str().and_then(|name| name.parse::<RawFd>().ok()));
-                }
+                Ok(path) if path.ancestors().take(2).any(|dir| dir == home) => locks.push(fd),
                 // Another thread may have closed it, and no path in the store's directory is too long.
                 Err(error) if !matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENAMETOOLONG)) => {
                     return Err(error);

@@ -65,7 +65,8 @@ pub(crate) fn device_of(dir: &Path) -> io::Result<Device> {
 /// The mount of this crate's whose top is `dir`, if there is one.
 fn ours_at(dir: &Path) -> io::Result<Option<Device>> {
     let stat = stat(dir)?;
-    if !stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
+    // A FUSE mount has no disk, and so no major number.
+    if stat.stx_dev_major != 0 || !stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
         return Ok(None);
     }
     // A line starts with the mount's number, and has its type and source after a dash: see proc_pid_mountinfo(5).

@@ -10,7 +10,7 @@ mod spawn;
 pub(crate) use channel::{HANDOVER, Message};
 pub(crate) use listener::{Listener, Notification, Reply};
 pub(crate) use raw::{limit_of, read_memory, set_fs_ids, stop_self, while_mapped, with_own_directory};
-pub(crate) use spawn::{Keeper, Spawned, further_outputs, spawn};
+pub(crate) use spawn::{Keeper, Spawned, further_outputs, open_files, spawn};
 
 /// The result of a C call that returns -1 and sets `errno`.
 fn check(result: impl Into<i64>) -> rustix::io::Result<i64> {

@@ -104,20 +104,27 @@ impl Drop for Dismissal<'_> {
     }
 }
 
-/// The regular files that a command inherits for writing only, beyond its standard streams, as after `3> trace`.
-pub(crate) fn further_outputs() -> io::Result<Vec<Stat>> {
-    let mut outputs = Vec::new();
+/// This process's descriptors, with their flags. It leaves out those opened with `O_PATH`,
+/// which are most of a store's, and can neither write nor bear a lock.
+pub(crate) fn open_files() -> io::Result<Vec<(RawFd, libc::c_int)>> {
+    let mut files = Vec::new();
     for entry in std::fs::read_dir("/proc/self/fd")? {
-        let entry = entry?;
-        let Some(fd @ 3..) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
-        // SAFETY: these only read flags, and fail if another thread has closed the descriptor.
-        let [own_flags, flags] = [libc::F_GETFD, libc::F_GETFL].map(|what| unsafe { libc::fcntl(fd, what) });
-        if own_flags == 0 && flags & libc::O_ACCMODE == libc::O_WRONLY {
-            let file = Stat::following(rustix::fs::CWD, entry.path()).ok();
-            outputs.extend(file.filter(|file| file.kind == FileType::RegularFile));
-        }
+        let Some(fd) = entry?.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
+        // SAFETY: it only reads flags, and fails if another thread has closed the descriptor.
+        let flags = check(unsafe { libc::fcntl(fd, libc::F_GETFL) }).ok().map(|flags| flags as libc::c_int);
+        files.extend(flags.filter(|flags| flags & libc::O_PATH == 0).map(|flags| (fd, flags)));
     }
-    Ok(outputs)
+    Ok(files)
+}
+
+/// The regular files among [`open_files`] that a command inherits for writing only, beyond its standard streams, as
+/// after `3> trace`.
+pub(crate) fn further_outputs(files: &[(RawFd, libc::c_int)]) -> Vec<Stat> {
+    // SAFETY: it only reads flags, and fails if another thread has closed the descriptor.
+    let is_inherited = |fd| fd > 2 && unsafe { libc::fcntl(fd, libc::F_GETFD) } == 0;
+    let outputs = files.iter().filter(|&&(fd, flags)| flags & libc::O_ACCMODE == libc::O_WRONLY && is_inherited(fd));
+    let outputs = outputs.filter_map(|(fd, _)| Stat::following(rustix::fs::CWD, format!("/proc/self/fd/{fd}")).ok());
+    outputs.filter(|file| file.kind == FileType::RegularFile).collect()
 }
 
 /// Starts `command` under `filter`. The keeper keeps the descriptors in `held` open for as long as it lives.

@@ -1,6 +1,6 @@
 //! The real filesystem under a root.
 
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
@@ -71,7 +71,7 @@ impl Linux {
         Ok(Linux {
             root,
             handle_budget,
-            reserve: Reserve::new(handle_budget),
+            reserve: Reserve::new(handle_budget, mount.descriptors.try_clone()?),
             syncfs_reports_errors: std::fs::read_to_string("/proc/sys/kernel/osrelease")
                 .is_ok_and(|release| syncfs_reports_errors(kind, &release)),
             uid: process::geteuid().as_raw(),
@@ -133,7 +133,7 @@ impl Disk for Linux {
     }
 
     fn hold_descriptors(&self) {
-        self.reserve.hold(self.for_syncfs.as_fd());
+        self.reserve.hold();
     }
 
     fn release_descriptors(&self) -> bool {
@@ -163,7 +163,9 @@ impl Disk for Linux {
 
     /// The kernel counts them only for all filesystems together.
     fn unsynced_bytes(&self) -> Option<u64> {
-        let info = std::fs::read_to_string("/proc/meminfo").ok()?;
+        // The file gives no size, so without a buffer of this size it would be read a few bytes at a time.
+        let mut info = String::with_capacity(4096);
+        std::fs::File::open("/proc/meminfo").ok()?.read_to_string(&mut info).ok()?;
         let kib = |name| info.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB")?.trim().parse().ok());
         Some(kib("Dirty:").zip(kib("Writeback:")).map(|(dirty, writeback): (u64, u64)| dirty + writeback)? << 10)
     }
