@@ -1,7 +1,7 @@
 //! What a plain program gets through the mount, and what the mount costs a writer.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -33,13 +33,14 @@ pub(super) fn measure(bench: &Bench, scratch: &Path, largest: usize) -> Result<T
     let header = ["what", "ms", "spread", "over_ms", "spread", "ratio", "target", "files"];
     let (mut table, view) = (Table::new("mount", "Through the mount", &header), MountPoint::new(scratch.join("view"))?);
     let [rollback, restart] = constant_time(bench, &view.0, largest)?;
-    let [small, large] = warm_reads(bench, &scratch.join("read"), &view.0)?;
+    let [small, large, paged] = warm_reads(bench, &scratch.join("read"), &view.0)?;
     let [unread, read] = commits(bench, scratch, &view.0)?;
     let rows = [
         (format!("ROLLBACK until a stat is right, at {largest} over {SMALL_N}"), rollback, "at most 2"),
         ("the same from a restart after SIGKILL".into(), restart, "at most 2"),
         (format!("warm reads of {SMALL_FILES} small files, over native"), small, "at most 2"),
         ("a warm read of one large file, over native".into(), large, "at most 1.2"),
+        ("the same, where the native file is cached in pages of 4 KiB".into(), paged, "-"),
         ("a one-file commit with the mount, over without".into(), unread, "at most 1.3"),
         ("the same, with the file read between commits".into(), read, "at most 1.3"),
     ];
@@ -105,18 +106,26 @@ fn read_all(dir: &Path, paths: &[PathBuf], buffer: &mut [u8]) -> Result<(f64, us
     Ok((millis(started), sum))
 }
 
-fn warm_reads(bench: &Bench, root: &Path, view: &Path) -> Result<[Pair; 2]> {
-    let (mut rng, mut buffer, mut pairs) = (fastrand::Rng::with_seed(1), vec![0; 128 << 10], <[Pair; 2]>::default());
+/// Times many small files, a large one, and a large one that was written 4 KiB at a time. ext4 caches a file in units as
+/// large as its writes were, and FUSE in units of 4 KiB, so the last shows what the unit alone costs.
+fn warm_reads(bench: &Bench, root: &Path, view: &Path) -> Result<[Pair; 3]> {
+    let (mut rng, mut buffer, mut pairs) = (fastrand::Rng::with_seed(1), vec![0; 128 << 10], <[Pair; 3]>::default());
     let small = Vec::from_iter((0..SMALL_FILES).map(|n| PathBuf::from(format!("d{}/f{n}", n / 100))));
-    let large = vec![PathBuf::from("large")];
-    for path in small.iter().chain(&large) {
-        let mut bytes = vec![0; if *path == large[0] { LARGE_FILE } else { rng.usize(1..16 << 10) }];
-        rng.fill(&mut bytes);
-        fs::create_dir_all(root.join(path).with_file_name("")).and_then(|()| fs::write(root.join(path), bytes))?;
+    let [large, paged] = ["large", "paged"].map(|name| vec![PathBuf::from(name)]);
+    for (paths, is_small, write_size) in
+        [(&small, true, usize::MAX), (&large, false, usize::MAX), (&paged, false, 4096)]
+    {
+        for path in paths {
+            let mut bytes = vec![0; if is_small { rng.usize(1..16 << 10) } else { LARGE_FILE }];
+            rng.fill(&mut bytes);
+            fs::create_dir_all(root.join(path).with_file_name(""))?;
+            let mut file = File::create(root.join(path))?;
+            bytes.chunks(write_size).try_for_each(|part| file.write_all(part))?;
+        }
     }
     cmd!("sync", "-f", root).run()?;
     let daemon = Daemon::start(&bench.program, root, &mount_flags(view)?)?;
-    for (pair, paths) in pairs.iter_mut().zip([small, large]) {
+    for (pair, paths) in pairs.iter_mut().zip([small, large, paged]) {
         for is_warm in (0..=bench.trials * PASSES).map(|pass| pass > 0) {
             let ((mounted, seen), (native, right)) =
                 (read_all(view, &paths, &mut buffer)?, read_all(root, &paths, &mut buffer)?);
