@@ -127,7 +127,10 @@ impl ResourceManager for Files {
                 Cause::Savepoint => self.sync(dirty.take_written()).and_then(|()| self.restore(view, undo, dirty)),
             };
         }
-        let tree = Tree::new(view);
+        let mut tree = Tree::new(view);
+        if undo.cause() == Cause::Abort {
+            tree.log.recall(&mut dirty.profile)?;
+        }
         tree.missing.replace(std::mem::take(&mut dirty.missing));
         let restored = Restorer { tree: &tree }.restore(undo, dirty);
         dirty.missing = tree.missing.take();

@@ -143,6 +143,11 @@ impl<R: ResourceManager> View<'_, R> {
         })
     }
 
+    /// Whether this view's transaction is the only one that is not forgotten, so that no key has another owner.
+    pub fn is_alone(&self) -> bool {
+        self.core.journal.table.lock().txns.keys().all(|&xid| xid == self.xid)
+    }
+
     /// Whether any transaction is aborted and not yet reverted.
     pub fn has_aborted(&self) -> bool {
         !self.core.journal.table.lock().aborted.is_empty()

@@ -180,6 +180,11 @@ pub trait Node: Any + Debug + Send + Sync {
     /// Opens a regular file for reading, or for writing. The methods below need such a handle.
     fn open(&self, write: bool) -> io::Result<Handle>;
 
+    /// Opens a regular file for both reading and writing. After `None`, as for want of a permission, use [`Node::open`].
+    fn open_for_update(&self) -> io::Result<Option<Handle>> {
+        Ok(None)
+    }
+
     /// Stops short only at the end of the file.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
 

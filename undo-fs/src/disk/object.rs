@@ -323,6 +323,13 @@ impl Node for Object {
         Ok(Object::wrap(self.reopen(if write { OFlags::WRONLY } else { OFlags::RDONLY })?, true, &self.mount))
     }
 
+    fn open_for_update(&self) -> io::Result<Option<Handle>> {
+        match self.reopen(OFlags::RDWR) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(None),
+            file => Ok(Some(Object::wrap(file?, true, &self.mount))),
+        }
+    }
+
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let mut filled = 0;
         while filled < buffer.len() {

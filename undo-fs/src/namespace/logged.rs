@@ -31,14 +31,34 @@ pub(crate) struct Span {
     pub(crate) copied_by: Option<Xid>,
 }
 
+/// Two facts about a transaction that undo needs for every key. They stay the same once the transaction is aborted.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Profile {
+    xid: Xid,
+    has_command: bool,
+    has_later_attributes: bool,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Logged<'a> {
     pub(super) view: &'a View<'a, Files>,
     /// The transaction whose changes a reader sees. It is the view's own, or none.
     pub(super) reader: Xid,
+    pub(super) profile: Option<Profile>,
 }
 
 impl Logged<'_> {
+    /// For the view of an aborted transaction. `known` carries its profile from one restore to the next.
+    pub(crate) fn recall(&mut self, known: &mut Option<Profile>) -> Result<()> {
+        let xid = self.view.xid();
+        if known.is_none_or(|known| known.xid != xid) {
+            let (has_command, has_later_attributes) = (self.has_command()?, self.has_later_attributes(xid)?);
+            *known = Some(Profile { xid, has_command, has_later_attributes });
+        }
+        self.profile = *known;
+        Ok(())
+    }
+
     /// Whether a reader must use this owner's before-image in place of the live data.
     pub(crate) fn is_anothers_change(&self, owner: &Owner) -> bool {
         owner.xid != self.reader && owner.has_changed_it()
@@ -178,12 +198,18 @@ impl Logged<'_> {
 
     /// Whether transaction `xid` has changed attributes of any object that its first image of it does not stand for.
     pub(crate) fn has_later_attributes(&self, xid: Xid) -> Result<bool> {
-        Ok(self.view.owner(&Key::HasAttributes(xid).encode())?.is_some())
+        match self.profile {
+            Some(profile) if profile.xid == xid => Ok(profile.has_later_attributes),
+            _ => Ok(self.view.owner(&Key::HasAttributes(xid).encode())?.is_some()),
+        }
     }
 
     /// Whether a command has made or written anything in this view's transaction.
     pub(crate) fn has_command(&self) -> Result<bool> {
-        Ok(self.view.owner(&Key::Command(self.view.xid()).encode())?.is_some())
+        match self.profile {
+            Some(profile) => Ok(profile.has_command),
+            None => Ok(self.view.owner(&Key::Command(self.view.xid()).encode())?.is_some()),
+        }
     }
 
     /// `present`, with the old value of each attribute that transaction `xid` has changed. `first` and `touched` are

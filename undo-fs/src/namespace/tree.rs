@@ -48,7 +48,7 @@ impl<'a> Tree<'a> {
         Tree {
             view,
             files: view.resource(),
-            log: Logged { view, reader: view.xid() },
+            log: Logged { view, reader: view.xid(), profile: None },
             handles,
             missing: RefCell::default(),
         }

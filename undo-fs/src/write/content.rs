@@ -21,7 +21,7 @@ fn blocks(range: Range<u64>) -> impl Iterator<Item = u64> {
 }
 
 /// The first error, after all have been tried: an aborted transaction's keys are then restored together.
-fn all(claims: impl Iterator<Item = Result<Option<Owner>>>) -> Result<()> {
+fn all<T>(claims: impl Iterator<Item = Result<T>>) -> Result<()> {
     claims.map(|claim| claim.map(drop)).reduce(Result::and).unwrap_or(Ok(()))
 }
 
@@ -38,15 +38,16 @@ impl Planner<'_> {
         let start = offset.map_or(obj.stat.size, |offset| offset + cursor.done);
         let range = start..start + part.len() as u64;
         let keys = blocks(range.clone()).map(|block| Key::Block(obj.id(), block));
-        all(std::iter::once(Key::Object(obj.id())).chain(keys).map(|key| self.access(key)))?;
+        all(std::iter::once(Key::Object(obj.id())).chain(keys).map(|key| self.depend_on(key)))?;
         self.access_contents(obj, obj.stat.size.min(start)..range.end)?;
-        let file = Obj { node: obj.node.open(true)?, ..obj.clone() };
+        let for_update = obj.node.open_for_update()?;
+        let file = Obj { node: for_update.clone().map_or_else(|| obj.node.open(true), Ok)?, ..obj.clone() };
         if part.is_empty() {
             return Ok(None);
         }
         // The xattrs of an open file are quicker to list.
         if !self.save_metadata(&file, &[Extent::Content])? {
-            self.save_blocks(obj, &self.reader(obj)?, range)?;
+            self.save_blocks(obj, &for_update.map_or_else(|| self.reader(obj), Ok)?, range)?;
         }
         (cursor.has_more, cursor.done) = (part.len() < rest.len(), cursor.done + part.len() as u64);
         Ok(Some(Step::Write(file, part, start)))

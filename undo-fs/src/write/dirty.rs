@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 use crate::archive::capture::SharedCapture;
 use crate::disk::{Disk, Handle};
 use crate::format::key::Id;
+use crate::namespace::logged::Profile;
 use crate::namespace::object::Obj;
 use crate::undo::SharedRescue;
 use crate::{FileType, Result};
@@ -52,6 +53,8 @@ pub(crate) struct Dirty {
     pub(crate) capture: Option<SharedCapture>,
     /// Objects that undo has failed to find since the last sync.
     pub(crate) missing: HashSet<Id>,
+    /// The profile of the transaction that undo has worked on last.
+    pub(crate) profile: Option<Profile>,
 }
 
 impl Dirty {

@@ -61,7 +61,7 @@ impl Guide for Planner<'_> {
     }
 
     fn child(&self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
-        self.access(Key::Slot(dir.slot(name)))?;
+        self.depend_on(Key::Slot(dir.slot(name)))?;
         let lookup = || match self.permissions.get() {
             Permissions::Checked => dir.lookup(name),
             Permissions::Lifted => self.tree.lookup(dir, name),
@@ -73,7 +73,7 @@ impl Guide for Planner<'_> {
     }
 
     fn pass(&self, obj: &Obj) -> Result<()> {
-        self.access(Key::Object(obj.id()))?;
+        self.depend_on(Key::Object(obj.id()))?;
         if obj.is_dir() && obj.id() != Id::ROOT && crate::home::is_root(obj) {
             return Err(Error::OutsideRoot(
                 "a directory on the way is a root with a store of its own; `undo-bin detach` there sets that store aside",
@@ -156,6 +156,12 @@ impl<'a> Planner<'a> {
     pub(crate) fn access_to_change(&self, key: Key) -> Result<Option<Owner>> {
         let own = self.access(key)?;
         self.undone.map_or(Ok(()), |undone| undone.check(key)).map(|()| own)
+    }
+
+    /// Like [`Planner::access`], for a caller that does not ask whether the key is its own. With no other
+    /// transaction, no owner can be in the way, and the index need not be read.
+    pub(crate) fn depend_on(&self, key: Key) -> Result<()> {
+        if self.plan.is_alone() { self.must_not_be_pending(&key.encode()) } else { self.access(key).map(drop) }
     }
 
     pub(crate) fn access(&self, key: Key) -> Result<Option<Owner>> {

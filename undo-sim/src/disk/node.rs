@@ -255,6 +255,12 @@ impl Node for Descriptor {
         Ok(self.machine.handle(self.id, access))
     }
 
+    fn open_for_update(&self) -> io::Result<Option<Handle>> {
+        let state = self.reading()?;
+        refuse_if(state.object(self.id).kind != FileType::File, Errno::ISDIR)?;
+        Ok(state.permit(self.id, READ | WRITE).ok().map(|()| self.machine.handle(self.id, READ | WRITE)))
+    }
+
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         self.opened_for(READ)?;
         let mut state = self.reading()?;
