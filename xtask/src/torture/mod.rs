@@ -58,6 +58,7 @@ struct Load {
     runner: Runner,
     historian: Historian,
     rng: Rng,
+    needless_rescues: usize,
 }
 
 impl Load {
@@ -67,7 +68,7 @@ impl Load {
         let (writers, runner) = ((0..4).map(|number| Writer::new(number, rng.fork())).collect(), Runner::new(&root)?);
         let historian = Historian::new(&root, rng.fork())?;
         cmd!("sync", "-f", &root).run()?;
-        Ok(Load { program: program.into(), root, writers, runner, historian, rng })
+        Ok(Load { program: program.into(), root, writers, runner, historian, rng, needless_rescues: 0 })
     }
 
     /// Recovers, checks the tree, works for a few transactions and then for `time`, and ends with `crash`.
@@ -132,17 +133,25 @@ impl Load {
                 "the stash is not empty after a drain"
             );
         }
-        // What a command has just made in a new directory may be rescued after a power cut.
+        // docs/guarantees.md allows two kinds of needless rescue after a power cut: of what a command has just made in a
+        // new directory, and of a file whose undo was under way for a held transaction.
+        let was_held = |path: &Path| {
+            let xid = path.iter().nth(2).and_then(|xid| xid.to_str()?.parse().ok());
+            xid.is_some_and(|xid| self.writers.iter().any(|writer| writer.rolled_back_when_held.contains(&xid)))
+        };
         let rescued = client.status()?.rescued.into_iter().map(PathBuf::from);
-        let strays: Vec<_> = rescued.filter(|path| !path.to_string_lossy().contains("by-command")).collect();
+        let (needless, strays): (Vec<_>, Vec<_>) =
+            rescued.partition(|path| path.to_string_lossy().contains("by-command") || was_held(path));
         ensure!(strays.is_empty(), "undo did not know its own files: {strays:?}");
+        self.needless_rescues = needless.len();
         Ok(())
     }
 
     fn summary(&self) -> String {
         let commits: u64 = self.writers.iter().map(|writer| writer.commits).sum();
         let (commands, reverts) = (self.runner.version, self.historian.reverts);
-        format!("{commits} commits, {commands} commands and {reverts} undos or redos: nothing lost, nothing half done")
+        let work = format!("{commits} commits, {commands} commands and {reverts} undos or redos");
+        format!("{work}: nothing lost, nothing half done; files rescued needlessly: {}", self.needless_rescues)
     }
 }
 

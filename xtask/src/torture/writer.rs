@@ -79,12 +79,17 @@ pub(super) struct Writer {
     /// What the prepared transaction leads to, and whether it must have outlived the crash.
     prepared: Option<(Tree, bool)>,
     pub(super) commits: u64,
+    /// The number of its latest transaction.
+    xid: u64,
+    /// The transactions that it has prepared, and then asked to roll back.
+    pub(super) rolled_back_when_held: Vec<u64>,
 }
 
 impl Writer {
     pub(super) fn new(number: usize, rng: Rng) -> Writer {
         let (name, works_in_bulk) = (format!("w{number}-"), number == 0);
-        Writer { name, rng, works_in_bulk, committed: Tree::new(), in_doubt: None, prepared: None, commits: 0 }
+        let (committed, in_doubt, prepared, commits, xid, rolled_back_when_held) = Default::default();
+        Writer { name, rng, works_in_bulk, committed, in_doubt, prepared, commits, xid, rolled_back_when_held }
     }
 
     /// An operation that is sure to work, with its effect on `tree`.
@@ -167,7 +172,7 @@ impl Writer {
 
     pub(super) fn transact(&mut self, client: &mut Client) -> Result<()> {
         let mut tree = self.committed.clone();
-        client.begin_with(self.rng.bool().then_some(0), Some(std::time::Duration::from_secs(600)))?;
+        self.xid = client.begin_with(self.rng.bool().then_some(0), Some(std::time::Duration::from_secs(600)))?;
         self.batch(client, &mut tree)?;
         match self.rng.u8(..10) {
             0..3 => {
@@ -209,6 +214,7 @@ impl Writer {
         if self.rng.bool() {
             self.commit(tree, || client.commit_prepared(&gid))?
         } else {
+            self.rolled_back_when_held.push(self.xid);
             client.rollback_prepared(&gid, false).map(drop)?
         }
         self.prepared = None;
