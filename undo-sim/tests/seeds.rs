@@ -27,14 +27,15 @@ fn a_seed_replays_exactly_on_any_thread() -> Result<(), Failure> {
 #[test]
 fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
     let seeds = [
-        904, 2988, 1032, 2898,    // A lost write that is told late, and a power cut while undo empties a new file.
-        810,     // A symlink that is made halfway, and taken back to a savepoint.
-        965,     // Another program's directory in a kept rollback.
-        100_289, // A held file that is out of sight when it is sealed.
-        103_321, // A ring of directories that another program has closed.
-        113_797, // A file whose only other link is in history.
-        133_561, // An edit soon after an earlier writer, in a file that a held transaction has handed over.
-        139_085, // An old, empty file that is moved to a name which was announced before a crash.
+        904, 2988, 1032, 2898,      // A lost write that is told late, and a power cut while undo empties a new file.
+        810,       // A symlink that is made halfway, and taken back to a savepoint.
+        965,       // Another program's directory in a kept rollback.
+        100_289,   // A held file that is out of sight when it is sealed.
+        103_321,   // A ring of directories that another program has closed.
+        113_797,   // A file whose only other link is in history.
+        133_561,   // An edit soon after an earlier writer, in a file that a held transaction has handed over.
+        139_085,   // An old, empty file that is moved to a name which was announced before a crash.
+        1_049_715, // A held file that is edited, with its mtime kept, and moved into a new directory.
     ];
     seeds.into_iter().try_for_each(|seed| run_seed(seed).map(drop))
 }

@@ -17,7 +17,7 @@ use crate::format::key::{self, Id, Key, Role, Verdict};
 use crate::namespace::object::Obj;
 use crate::namespace::tree::Tree;
 use crate::write::dirty::Dirty;
-use crate::{FileType, Result, Timestamp};
+use crate::{Error, FileType, Result, Timestamp};
 
 /// A transaction logs the time twice a second, so its own changes are never this much later than the last one.
 pub(crate) const GRACE: Duration = Duration::from_secs(3);
@@ -140,6 +140,20 @@ impl Edits<'_> {
     pub(super) fn is_edited_in_stash(&self, obj: &Obj) -> Result<bool> {
         let may_be = obj.stat.kind == FileType::File && obj.stat.size > 0 && !self.is_prompt(&self.own()?);
         Ok(may_be && self.is_written_since(obj)?)
+    }
+
+    /// Whether a file that the transaction made is edited, if it has come to the stash within a directory. Another program
+    /// has moved it there, so undo has not had its usual look at it.
+    pub(super) fn is_edited_unseen(&self, obj: &Obj) -> Result<bool> {
+        let own = self.own()?;
+        if obj.stat.kind != FileType::File || self.is_prompt(&own) {
+            return Ok(false);
+        }
+        match self.differs(&own, obj, Work::Made, self.ctime(&own, obj)) {
+            // A purge cannot lift the mode of a file in order to read it.
+            Err(Error::Engine(undo_txn::Error::Again)) => Ok(true),
+            differs => differs,
+        }
     }
 
     /// Whether a file that undo has not touched has been written since the transaction stopped.

@@ -199,7 +199,11 @@ impl<'a> Purge<'a> {
         let Some(obj) = dir.lookup(name)? else { return Ok(true) };
         match rule {
             Rule::All => self.directory(dir, &obj, Rule::All, depth),
-            Rule::OnlyMade if self.is_own(&obj)? => self.delete(dir, &obj, Rule::OnlyMade, depth),
+            Rule::OnlyMade
+                if self.is_own(&obj)? && !(self.is_undone && Edits { tree: self.tree }.is_edited_unseen(&obj)?) =>
+            {
+                self.delete(dir, &obj, Rule::OnlyMade, depth)
+            }
             Rule::OnlyMade => {
                 let path = self.tree.log.logged_path(dir.id())?.join(path_of(name));
                 self.rescue(dir, &obj, path, "another program's file")

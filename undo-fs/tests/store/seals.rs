@@ -38,6 +38,20 @@ fn an_edit_that_keeps_the_size_and_the_mtime_is_rescued() {
 }
 
 #[test]
+fn such_an_edit_is_rescued_from_a_new_directory_that_the_file_is_moved_into() {
+    let work = |txn: &mut undo_fs::Transaction| {
+        txn.create("edited", "new").and_then(|()| txn.create("only-moved", "same")).and_then(|()| txn.mkdir("dir"))
+    };
+    let outsider = |fixture: &Fixture| {
+        edit_quietly(fixture, "edited");
+        for name in ["edited", "only-moved"] {
+            fs::rename(fixture.path(name), fixture.path("dir").join(name)).unwrap();
+        }
+    };
+    assert_eq!(rescued_after(&[], work, outsider), ["#ew"]);
+}
+
+#[test]
 fn such_an_edit_of_a_file_too_large_to_hash_is_rescued_too() {
     let rescued =
         rescued_after(&["f"], |txn| txn.append("f", vec![b'.'; 5 << 20]), |fixture| edit_quietly(fixture, "f"));
