@@ -85,6 +85,8 @@ pub(crate) enum Role {
     Traversed = b'p',
     /// It moves or links the object from here. In format 1, also to here.
     Moved = b'm',
+    /// It gives the file a further link here.
+    Linked = b'n',
     /// It changes the contents, and so the size and mtime.
     Written = b'w',
     /// It sets the mtime. Only format 1 has it.
@@ -107,9 +109,10 @@ pub(crate) enum Role {
     Whole = b't',
 }
 
-const ROLES: [Role; 12] = [
+const ROLES: [Role; 13] = [
     Role::Traversed,
     Role::Moved,
+    Role::Linked,
     Role::Written,
     Role::Dated,
     Role::Exposed,

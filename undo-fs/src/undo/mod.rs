@@ -15,6 +15,7 @@ mod content;
 mod copy;
 mod edits;
 mod in_use;
+mod last_link;
 mod purge;
 mod rescue;
 mod reserve;

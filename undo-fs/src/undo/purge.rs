@@ -12,12 +12,12 @@ use rustix::io::Errno;
 use undo_txn::Phase;
 
 use super::Edits;
+use super::last_link::has_lasting_link;
 use crate::archive::file_away::KeptPaths;
 use crate::archive::observe::PAPERS;
 use crate::error::unless;
-use crate::external::passing_name;
 use crate::files::Files;
-use crate::format::key::{self, Id, Role};
+use crate::format::key::{Id, Role};
 use crate::namespace::object::{Obj, path_of};
 use crate::namespace::stash::Bin;
 use crate::namespace::tree::Tree;
@@ -157,7 +157,7 @@ impl<'a> Purge<'a> {
             }
             // A file that the transaction has only linked keeps a name elsewhere.
             let met = links.entry(file.id()).and_modify(|met| *met += 1).or_insert(1);
-            if *met >= file.stat.nlink || log.has_made(file.id())? || !self.has_lasting_name(file.id())? {
+            if *met >= file.stat.nlink || log.has_made(file.id())? || !has_lasting_link(self.tree, &file)? {
                 let dir = files.rescue_dir(self.tree.view.xid(), self.dirty)?;
                 files.rescue_link(&dir, &file, &log.logged_path(file.id())?)?;
             }
@@ -236,39 +236,13 @@ impl<'a> Purge<'a> {
         }
         // Two purges must not each take the other's link for the one that stays.
         let _alone = tree.files.unlinking.lock();
-        if !obj.is_dir() && obj.node.stat()?.nlink > 1 && self.has_lasting_name(id)? {
+        if !obj.is_dir() && has_lasting_link(tree, obj)? {
             return self.delete(bin, obj, Rule::OnlyMade, depth);
         }
         self.rescue(bin, obj, tree.log.logged_path(id)?, "another program's file")
     }
 
-    /// Whether a file with further links has one that is not in history, where it would expire. Another program may have
-    /// moved the one in the tree to a name that undo then emptied.
-    fn has_lasting_name(&self, id: Id) -> Result<bool> {
-        let (tree, xid) = (self.tree, self.tree.view.xid());
-        if tree.files.archive.existing().is_none() {
-            return Ok(true);
-        }
-        // A command has brought it in from outside the root, where its other name is out of sight.
-        let (moves, passing) = (key::intentions_by(id, xid, Role::Moved), passing_name(xid));
-        let has_come_in =
-            || tree.log.find_location(&moves, |place, _| Ok((place.name == passing.as_bytes()).then_some(())));
-        if tree.log.has_command()? && has_come_in()?.is_some() {
-            return Ok(true);
-        }
-        // Undo has nearly always put it back where the transaction took it from.
-        for prefix in [moves, key::intentions_of(id)] {
-            match tree.log.find_location(&prefix, |place, _| tree.held_at(id, place)) {
-                Ok(None) => {}
-                // A purge cannot lift the mode of a directory that hides the place.
-                Err(Error::Engine(undo_txn::Error::Again)) => return Ok(true),
-                found => return found.map(|_| true),
-            }
-        }
-        let others = tree.log.lockers(id)?.into_iter().filter(|locker| locker.xid != xid);
-        Ok(others.map(|other| tree.files.stash.count(other.xid, id)).sum::<Result<u64>>()? > 0)
-    }
-
+    /// Whether the transaction has made `obj`, and no other program has edited it in the stash.
     fn is_own(&self, obj: &Obj) -> Result<bool> {
         Ok(self.tree.log.has_made(obj.id())?
             && !(self.is_undone && Edits { tree: self.tree }.is_edited_in_stash(obj)?))

@@ -141,6 +141,7 @@ impl Planner<'_> {
             return errno(Errno::PERM);
         }
         self.uproot(obj, Some(&to))?;
+        self.lock_intention(obj.id(), Role::Linked, to.place())?;
         let needs_flush = !self.is_scratch(&to.dir, obj)?;
         self.plan.lock(&Key::Slot(from.place()).encode())?;
         self.save_slot(to.place(), None, None, Some(obj))?;

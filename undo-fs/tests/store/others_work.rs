@@ -35,6 +35,23 @@ fn a_plain_programs_files_are_rescued() {
 }
 
 #[test]
+fn a_displaced_file_is_rescued_if_its_other_link_is_one_that_a_transaction_takes_back() {
+    for is_taken_back_first in [true, false] {
+        let fixture = Fixture::new(&["a"]);
+        let (mut mover, mut linker) = (fixture.store.begin(), fixture.store.begin());
+        mover.rename("a", "b").and_then(|()| mover.rollback()).unwrap();
+        linker.savepoint("start").and_then(|()| linker.link("a", "c")).unwrap();
+        // Undo has put the file back for the linker, and has yet to see to it that `b` is free.
+        fs::rename(fixture.path("a"), fixture.path("b")).unwrap();
+        if !is_taken_back_first {
+            fixture.store.drain().unwrap();
+        }
+        linker.rollback_to("start").and_then(|()| linker.commit()).and_then(|()| fixture.store.drain()).unwrap();
+        assert_eq!(fixture.rescued(), ["a"], "{is_taken_back_first}");
+    }
+}
+
+#[test]
 fn edits_between_a_crash_and_its_recovery_are_kept() {
     let fixture = Fixture::new(&["chmodded", "put", "unedited", "written"]);
     let (mut want, mut txn) = (fixture.on_disk(), fixture.store.begin());
