@@ -164,3 +164,25 @@ fn a_quiet_disk_is_not_synced_whole_where_that_would_hide_errors() -> Outcome {
     assert_eq!(machine.counts().full_syncs, before);
     Ok(())
 }
+
+#[test]
+fn the_purge_of_many_links_does_not_count_anothers_for_each() -> Outcome {
+    const LINKS: u64 = 400;
+    let machine = Machine::new(0);
+    let store = machine.open(&options())?;
+    let links = |prefix: &str| {
+        Vec::from_iter((0..LINKS).map(|number| Op::Link { from: "f".into(), to: format!("{prefix}{number}").into() }))
+    };
+    let mut maker = store.begin();
+    maker.create("f", "data").and_then(|()| maker.commit()).and_then(|()| store.drain())?;
+    let (mut loser, mut other) = (store.begin(), store.begin());
+    loser.set_instant_abort_threshold(0);
+    loser.apply(&links("a")).and_then(|()| loser.rollback())?;
+    // The file is then in no place that would spare the count.
+    other.apply(&links("b")).and_then(|()| other.unlink("f"))?;
+    let before = machine.counts().calls;
+    store.drain()?;
+    let calls = machine.counts().calls - before;
+    assert!(calls <= 40 * LINKS && store.rescued()?.is_empty(), "{calls} calls");
+    Ok(())
+}

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use undo_txn::Phase;
 
 use super::Edits;
-use super::last_link::has_lasting_link;
+use super::last_link::LastLinks;
 use crate::archive::file_away::KeptPaths;
 use crate::archive::observe::PAPERS;
 use crate::error::unless;
@@ -46,6 +46,7 @@ struct Purge<'a> {
     max_depth: usize,
     /// Whether the shelf may hold something that has not been looked at.
     has_hoisted: bool,
+    last_links: LastLinks,
     dirty: &'a mut Dirty,
     go_on: &'a dyn Fn() -> bool,
 }
@@ -113,7 +114,16 @@ pub(crate) fn is_undeletable(error: &Error) -> bool {
 impl<'a> Purge<'a> {
     fn new(tree: &'a Tree<'a>, shelf: Bin, dirty: &'a mut Dirty, go_on: &'a dyn Fn() -> bool) -> Purge<'a> {
         let is_undone = tree.view.transaction(tree.view.xid()).is_none_or(|txn| txn.phase != Phase::Committed);
-        Purge { tree, shelf, is_undone, max_depth: max_depth(tree.files), has_hoisted: true, dirty, go_on }
+        Purge {
+            tree,
+            shelf,
+            is_undone,
+            max_depth: max_depth(tree.files),
+            has_hoisted: true,
+            last_links: LastLinks::default(),
+            dirty,
+            go_on,
+        }
     }
 
     /// Each of these methods returns whether it finished. `prefix` is the path of `bin` on the shelf.
@@ -157,7 +167,10 @@ impl<'a> Purge<'a> {
             }
             // A file that the transaction has only linked keeps a name elsewhere.
             let met = links.entry(file.id()).and_modify(|met| *met += 1).or_insert(1);
-            if *met >= file.stat.nlink || log.has_made(file.id())? || !has_lasting_link(self.tree, &file)? {
+            if *met >= file.stat.nlink
+                || log.has_made(file.id())?
+                || !self.last_links.has_lasting_link(self.tree, &file)?
+            {
                 let dir = files.rescue_dir(self.tree.view.xid(), self.dirty)?;
                 files.rescue_link(&dir, &file, &log.logged_path(file.id())?)?;
             }
@@ -236,7 +249,7 @@ impl<'a> Purge<'a> {
         }
         // Two purges must not each take the other's link for the one that stays.
         let _alone = tree.files.unlinking.lock();
-        if !obj.is_dir() && has_lasting_link(tree, obj)? {
+        if !obj.is_dir() && self.last_links.has_lasting_link(tree, obj)? {
             return self.delete(bin, obj, Rule::OnlyMade, depth);
         }
         self.rescue(bin, obj, tree.log.logged_path(id)?, "another program's file")

@@ -103,3 +103,16 @@ fn a_stranger_in_a_rolled_back_directory_is_rescued_and_not_hidden_in_the_entry(
         site.store.rescued().unwrap().iter().map(|path| fs::read_to_string(site.path(path)).unwrap()).collect();
     assert_eq!(rescued, ["theirs"]);
 }
+
+#[test]
+fn a_link_that_is_rolled_back_is_not_rescued_while_another_transaction_backs_the_file_up() {
+    let site = Site::new(&["a"]);
+    site.commit(|txn| txn.create("first-entry", ""));
+    let (mut loser, mut replacer) = (site.store.begin(), site.store.begin());
+    loser.link("a", "c").and_then(|()| loser.rollback()).unwrap();
+    replacer.link("a", "backup").and_then(|()| replacer.put("a", "new")).unwrap();
+    site.store.drain().unwrap();
+    assert!(site.store.rescued().unwrap().is_empty());
+    replacer.commit().unwrap();
+    assert_eq!(site.read("backup"), "a");
+}
