@@ -41,7 +41,13 @@ impl Image {
             return Ok(());
         }
         // A dead process's io_uring holds its files for a moment.
-        retry(Duration::from_millis(10), || cmd!("umount", self.mount_point()).text().map(drop))
+        retry(Duration::from_millis(10), || cmd!("umount", self.mount_point()).text().map(drop))?;
+        // A mount namespace that any program has made meanwhile keeps the filesystem alive, and still shut down.
+        retry(Duration::from_millis(10), || {
+            let devices = cmd!("losetup", "--associated", self.0.path().join("image")).text()?;
+            ensure!(devices.is_empty(), "the image is still in use, perhaps in another mount namespace: {devices}");
+            Ok(())
+        })
     }
 
     /// Keeps a copy of the image, and says so in `error`.
