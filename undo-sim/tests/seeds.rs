@@ -37,6 +37,7 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         139_085,   // An old, empty file that is moved to a name which was announced before a crash.
         1_049_715, // A held file that is edited, with its mtime kept, and moved into a new directory.
         1_080_961, // A displaced file whose only other link is one that a savepoint has taken back.
+        1_153_417, // Another program's directory with the transaction's work in it, at a name that a writer needs first.
     ];
     seeds.into_iter().try_for_each(|seed| run_seed(seed).map(drop))
 }

@@ -91,6 +91,13 @@ impl Restorer<'_> {
                     self.tree.files.sync_now([&dir])?;
                 }
             }
+            // What the transaction has done within it may be yet to undo. That can be found in the stash, also after a
+            // crash, and the purge then rescues the directory.
+            (Some((occupant, Origin::Foreign)), _)
+                if undo.cause() == Cause::Abort && self.has_worked_in(occupant)? =>
+            {
+                self.tree.stash(undo.xid, &dir, occupant, Permissions::Lifted, dirty)?
+            }
             (Some((occupant, Origin::Foreign)), _) => {
                 self.link_for_redo(occupant, undo, dirty)?;
                 self.rescue_entry(&dir, occupant, dirty)?;
@@ -104,6 +111,11 @@ impl Restorer<'_> {
             None if is_lost => self.salvage(undo, dirty),
             None => Ok(()),
         }
+    }
+
+    /// Whether `obj` is a directory that one of the transaction's paths has gone through.
+    fn has_worked_in(&self, obj: &Obj) -> Result<bool> {
+        Ok(obj.is_dir() && self.tree.log.has_role(obj.id(), self.tree.view.xid(), Role::Traversed)?)
     }
 
     /// A file that is about to be rescued is part of what a kept rollback displaces, so its entry gets a link too.

@@ -52,6 +52,23 @@ fn a_displaced_file_is_rescued_if_its_other_link_is_one_that_a_transaction_takes
 }
 
 #[test]
+fn what_was_moved_into_another_programs_directory_comes_back_though_that_is_displaced_first() {
+    let fixture = Fixture::new(&["a/x", "c/y"]);
+    let (before, mut txn) = (fixture.on_disk(), fixture.store.begin());
+    txn.rename("a", "b").unwrap();
+    fs::create_dir(fixture.path("a")).and_then(|()| fs::write(fixture.path("a/theirs"), "theirs")).unwrap();
+    txn.rename("c", "a/c").and_then(|()| txn.rollback()).unwrap();
+    // This has the name `a` restored out of turn. After the restart, nothing remembers where its occupant went.
+    let mut writer = fixture.store.begin();
+    writer.chmod("a/x", 0o600).unwrap();
+    let fixture = fixture.crash(writer);
+    fixture.store.drain().unwrap();
+    assert_same(&before, &fixture.on_disk(), "after the recovery");
+    let [rescued] = &fixture.store.rescued().unwrap()[..] else { panic!("{:?}", fixture.store.rescued()) };
+    assert_eq!(fs::read_dir(fixture.path(rescued)).unwrap().count(), 1);
+}
+
+#[test]
 fn edits_between_a_crash_and_its_recovery_are_kept() {
     let fixture = Fixture::new(&["chmodded", "put", "unedited", "written"]);
     let (mut want, mut txn) = (fixture.on_disk(), fixture.store.begin());
