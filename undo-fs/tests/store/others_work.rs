@@ -65,7 +65,7 @@ fn what_was_moved_into_another_programs_directory_comes_back_though_that_is_disp
     fixture.store.drain().unwrap();
     assert_same(&before, &fixture.on_disk(), "after the recovery");
     let [rescued] = &fixture.store.rescued().unwrap()[..] else { panic!("{:?}", fixture.store.rescued()) };
-    assert_eq!(fs::read_dir(fixture.path(rescued)).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(fixture.dir.path().join(rescued)).unwrap().count(), 1);
 }
 
 #[test]
