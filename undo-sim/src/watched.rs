@@ -50,23 +50,28 @@ impl Scene<'_> {
         txn.write_at(FILE, self.bytes(size / 2 - 99), size / 2 + 70_000)?;
         txn.commit().and_then(|()| store.drain())?;
         for _ in 0..5 {
-            let (old, faults) = (self.machine.snapshot(), self.machine.counts().faults);
+            let (mut old, faults) = (self.machine.snapshot(), self.machine.counts().faults);
             self.machine.capture(CRASH);
             let played = self.transact(&store, &old);
             self.machine.fail(None);
             self.machine.capture(0.0);
-            if self.machine.counts().faults == faults || played.is_ok() {
+            let has_faulted = self.machine.counts().faults > faults;
+            if !has_faulted || played.is_ok() {
                 played?;
                 drain_past_faults(&self.machine, &store)?;
-            } else {
-                self.world.report.faults += 1;
-                let restarted = self.machine.image().restart(Crash::LOSE_HALF, self.world.rng.u64(..));
-                std::mem::replace(&mut self.machine, restarted).switch_off();
-                store = self.machine.open(&self.options)?;
-                check_reads(store.reader(), &old)?;
-                store.drain()?;
-                check_drained(&self.machine, &old, self.is_late)?;
+                // A drain succeeds though the checkpoint after it fails, and that may have closed the log.
+                if !has_faulted || store.checkpoint().is_ok() {
+                    continue;
+                }
+                old = self.machine.snapshot();
             }
+            self.world.report.faults += 1;
+            let restarted = self.machine.image().restart(Crash::LOSE_HALF, self.world.rng.u64(..));
+            std::mem::replace(&mut self.machine, restarted).switch_off();
+            store = self.machine.open(&self.options)?;
+            check_reads(store.reader(), &old)?;
+            store.drain()?;
+            check_drained(&self.machine, &old, self.is_late)?;
         }
         self.leave_in_use(&store)?;
         self.world.report.calls += self.machine.counts().calls;

@@ -30,6 +30,7 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         904, 2988, 1032, 2898,      // A lost write that is told late, and a power cut while undo empties a new file.
         810,       // A symlink that is made halfway, and taken back to a savepoint.
         965,       // Another program's directory in a kept rollback.
+        10_439,    // A checkpoint after a drain, whose failed flush closes the log.
         100_289,   // A held file that is out of sight when it is sealed.
         103_321,   // A ring of directories that another program has closed.
         113_797,   // A file whose only other link is in history.
