@@ -450,3 +450,10 @@ impl External for Transaction {
         beat().map_err(std::io::Error::other)
     }
 }
+
+#[cfg(test)]
+impl Transaction {
+    pub(crate) fn inner(&self) -> &undo_txn::Transaction<Files> {
+        &self.inner
+    }
+}

@@ -6,6 +6,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::time::Duration;
 
 use undo_rpc::{Client, Op};
 
@@ -127,6 +128,7 @@ fn metrics_count_what_happened_and_systemd_hears_of_readiness() {
     let mut command = undo_bin(root, &["daemon", "--metrics", &address, "--workers", "0"]);
     let (_daemon, mut client) = Daemon::spawn(root, command.env("NOTIFY_SOCKET", root.join("notify")));
     let mut message = [0; 7];
+    systemd.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     systemd.recv(&mut message).unwrap();
     assert_eq!(&message, b"READY=1");
     assert_eq!(root.join(".undo/socket").metadata().unwrap().mode() & 0o777, 0o600);
@@ -161,6 +163,7 @@ fn an_abstract_notify_socket_is_told_and_a_missing_one_stops_nothing() {
 
     let systemd = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap();
     let (_daemon, mut message) = (start(), [0; 7]);
+    systemd.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     systemd.recv(&mut message).unwrap();
     assert_eq!(&message, b"READY=1");
 }

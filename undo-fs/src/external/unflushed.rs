@@ -75,3 +75,45 @@ impl Drop for Unflushed {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use super::*;
+    use crate::Store;
+
+    /// Adds one name more than the limit, beside a thread whose syncs are slow and end as `is_synced` says.
+    /// Returns the names that had to flush the log themselves, and how many syncs had ended by the last name.
+    fn add_past_the_limit(is_synced: bool) -> (Vec<u32>, u32) {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path()).unwrap();
+        let txn = store.begin();
+        let ((requests, requested), (report, outcomes)) = (mpsc::channel(), mpsc::channel());
+        let ended = Arc::new(AtomicU32::new(0));
+        let count = ended.clone();
+        let thread = std::thread::spawn(move || {
+            for () in requested {
+                std::thread::sleep(std::time::Duration::from_millis(50));
+                count.fetch_add(1, Ordering::SeqCst);
+                report.send(is_synced).unwrap();
+            }
+        });
+        let mut unflushed = Unflushed { names: 0, syncing: None, syncer: Some(Syncer { requests, outcomes, thread }) };
+        let flushing = (0..=LIMIT).filter(|_| unflushed.add(txn.inner())).collect();
+        (flushing, ended.load(Ordering::SeqCst))
+    }
+
+    #[test]
+    fn the_name_past_the_limit_waits_for_a_slow_sync() {
+        let (flushing, ended) = add_past_the_limit(true);
+        assert!(flushing.is_empty());
+        assert!(ended > 0);
+    }
+
+    #[test]
+    fn the_name_past_the_limit_flushes_the_log_itself_if_the_sync_has_failed() {
+        assert_eq!(add_past_the_limit(false).0, [LIMIT]);
+    }
+}
