@@ -98,7 +98,7 @@ impl Stash {
         })
     }
 
-    /// The directory and the link that `look`, which is [`Bin::find`] or [`Bin::search`], finds for `id`.
+    /// The directory and the link that `look`, which is one of [`Bin`]'s methods, finds for `id`.
     pub(crate) fn fetch(&self, xid: Xid, id: Id, look: Look) -> Result<Option<(Obj, Obj)>> {
         for bin in self.bins_for(xid, id)? {
             if let Some(link) = look(&bin, id)? {
@@ -183,6 +183,12 @@ impl Bin {
         }
         let mut links = (0..self.height(id)?).rev().map(|number| self.0.lookup(&name(id, number)).transpose());
         links.by_ref().flatten().find(|link| link.as_ref().map_or(true, |link| link.id() == id)).transpose()
+    }
+
+    /// The object under the newest of `id`'s names, if it is another.
+    pub(crate) fn find_replacement(&self, id: Id) -> Result<Option<Obj>> {
+        let Some(newest) = self.height(id)?.checked_sub(1) else { return Ok(None) };
+        Ok(self.0.lookup(&name(id, newest))?.filter(|link| link.id() != id))
     }
 
     /// Like [`Bin::find`], also where a power cut has left gaps in the numbers. It reads the whole bin.

@@ -53,7 +53,8 @@ impl Restorer<'_> {
         self.tree.files.touch_slot(dirty, &dir, place.name);
         let occupant = self.tree.lookup(&dir, place.name)?;
         if occupant.as_ref().map(Obj::id) == image.occupant {
-            return Ok(());
+            let stays = image.occupant.filter(|_| undo.cause() == Cause::Savepoint);
+            return stays.map_or(Ok(()), |id| self.restash_replacement(id, undo, dirty));
         }
         let source = image.occupant.map_or(Ok(None), |id| self.source_of(id, image.moves_to, undo))?;
         let is_lost = image.occupant.is_some() && source.is_none();
@@ -110,6 +111,17 @@ impl Restorer<'_> {
             Some(filled) => filled.map(drop),
             None if is_lost => self.salvage(undo, dirty),
             None => Ok(()),
+        }
+    }
+
+    /// A `put` whose exchange failed has left its new file in the stash, under the name of `old`. If the transaction
+    /// goes on to prepare, the seal must find that file by its own name, or the purge would take it for edited.
+    fn restash_replacement(&self, old: Id, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
+        match self.tree.files.stash.fetch(undo.xid, old, Bin::find_replacement)? {
+            Some((bin, new)) if new.id() != old && self.tree.log.has_made(new.id())? => {
+                self.tree.stash(undo.xid, &bin, &new, Permissions::Checked, dirty)
+            }
+            _ => Ok(()),
         }
     }
 
