@@ -135,3 +135,22 @@ fn undo_after_an_idle_spell_does_not_take_its_own_work_for_an_edit() -> Outcome 
     }
     Ok(())
 }
+
+#[test]
+fn undo_that_begins_promptly_and_goes_on_late_does_not_take_its_own_work_for_an_edit() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let (old, mut txn) = (machine.snapshot(), store.begin());
+    txn.create("new", "ours").and_then(|()| txn.link("new", "link"))?;
+    txn.chmod("edited", 0o600).and_then(|()| txn.rollback())?;
+    // A writer begins the undo and fails, so nothing flushes the log.
+    machine.freeze(&["edited"]);
+    assert!(store.begin().chmod("edited", 0o400).is_err());
+    machine.freeze(&[]);
+    machine.wait(Duration::from_secs(60));
+    machine.capture(1.0);
+    store.drain()?;
+    restarts(&machine.captured()).try_for_each(|machine| {
+        machine.wait(Duration::from_secs(60));
+        recovers_to(&machine, &old)
+    })
+}

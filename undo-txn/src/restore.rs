@@ -16,7 +16,7 @@ use crate::{Error, Owner, ResourceManager, Standing, Undo, View};
 
 /// How soon to ask again whether an aborted transaction's keys are still in use.
 pub(crate) const IN_USE_RETRY: Duration = Duration::from_millis(5);
-/// Undo that begins within this many nanoseconds of the transaction's last heartbeat does not flush its start time.
+/// Within this many nanoseconds of the transaction's last heartbeat, undo does not flush its start time.
 const PROMPT: u64 = 1_000_000_000;
 
 /// Held while keys of one aborted transaction are being restored. A writer holds it until it has released them.
@@ -129,16 +129,16 @@ impl<R: ResourceManager> Core<R> {
         let (stopped, mut began) = self.journal.logged(xid, |logged| (logged.last_active, logged.undo_began));
         if began == 0 {
             began = self.now();
-            let lsn = self.append_urgently(xid, Body::UndoBegan(began))?;
-            // After a long pause the start time is flushed, or a recovery would take undo's own changes for another
-            // program's.
-            if began.saturating_sub(stopped) > PROMPT || self.journal.logged(xid, |logged| logged.was_prepared) {
-                self.journal.flush_to(lsn).map_err(Error::from)?;
-            }
+            self.append_urgently(xid, Body::UndoBegan(began))?;
         }
         // I1 holds for undo too: the records that it acts on are durable first. An earlier try may have failed at that.
-        // The last heartbeat is one of them: without it, a recovery would take undo's changes for late ones.
-        let newest = self.journal.table.lock().txns.get(&xid).and_then(|txn| txn.logged.head.max(txn.heartbeat));
+        // The last heartbeat is one of them: without it, a recovery would take undo's changes for another program's.
+        // For the same reason undo that is late needs its start time, even if it began promptly.
+        let is_late = self.now().saturating_sub(stopped) > PROMPT;
+        let newest = self.journal.table.lock().txns.get(&xid).and_then(|txn| {
+            let start = txn.undo_start.filter(|_| is_late || txn.logged.was_prepared);
+            txn.logged.head.max(txn.heartbeat).max(start)
+        });
         newest.map_or(Ok(()), |lsn| self.journal.flush_to(lsn)).map_err(Error::from)?;
         Ok(time_of(stopped)..time_of(began))
     }

@@ -92,6 +92,8 @@ pub(crate) struct Txn {
     pub(crate) failure: Option<Failure>,
     /// Where its last heartbeat is, unless that is known only from a checkpoint.
     pub(crate) heartbeat: Option<Lsn>,
+    /// Likewise, where the time is at which its undo began.
+    pub(crate) undo_start: Option<Lsn>,
     pub(crate) aborted_at: Option<Instant>,
     pub(crate) gate: Arc<Gate>,
 }
@@ -159,7 +161,7 @@ impl Table {
             }
             _ => {}
         }
-        let Some(Txn { logged, heartbeat, .. }) = self.txns.get_mut(&record.xid) else { return };
+        let Some(Txn { logged, heartbeat, undo_start, .. }) = self.txns.get_mut(&record.xid) else { return };
         if let Body::Change(_) | Body::Rewound { .. } = record.body {
             (logged.head, logged.next) = (Some(lsn), Some(lsn));
             logged.bytes += size;
@@ -177,7 +179,7 @@ impl Table {
                 logged.defers_purge_v1 |= change.lingers;
             }
             Body::Clock(time) => (logged.last_active, *heartbeat) = (*time, Some(lsn)),
-            Body::UndoBegan(time) => logged.undo_began = *time,
+            Body::UndoBegan(time) => (logged.undo_began, *undo_start) = (*time, Some(lsn)),
             Body::Kept(bytes) => logged.bytes = logged.bytes.saturating_add(*bytes),
             Body::After(other) => logged.purge_after.push(*other),
             Body::Prepare(gid) => {
