@@ -36,6 +36,7 @@ mod draft;
 mod error;
 mod history;
 mod ledger;
+mod links;
 mod pool;
 mod retention;
 mod revert;

@@ -7,6 +7,7 @@ use undo_fs::{Change, Transaction};
 
 use crate::apply;
 use crate::ledger::{self, Effect, Ledger, Role, Row, Tag};
+use crate::links::load_other_links;
 use crate::pool::Pool;
 use crate::take_back::Workbench;
 use crate::{Conflict, Error, History, Kind, Problem, Result};
@@ -168,6 +169,7 @@ impl History {
         let (entries, effects) = take_back(&mut bench, &mut ledger, &chosen, &request.paths)?;
         std::mem::take(&mut bench.pool.written).into_iter().for_each(|node| bench.conflict_at(node, Problem::Changed));
         let Workbench { mut draft, mut disk, mut conflicts, .. } = bench;
+        load_other_links(&mut draft, &mut disk, archive.inspector())?;
         draft.settle_links();
         for path in draft.files_in_use(&disk)? {
             conflicts.push(Conflict { path, problem: Problem::InUse });

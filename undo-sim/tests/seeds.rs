@@ -42,6 +42,8 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         221_536,   // A heartbeat after an idle spell, which a power cut loses once undo has relied on it.
         240_374,   // A `put` that fails halfway, in a transaction that goes back to a savepoint and is then held.
         240_466,   // Undo that begins promptly and fails, goes on a minute later, and is killed.
+        241_758,   // One undo of two entries: a link to a file, and a write through it before its removal.
+        242_910,   // The same for the owner of a symlink.
         1_049_715, // A held file that is edited, with its mtime kept, and moved into a new directory.
         1_080_961, // A displaced file whose only other link is one that a savepoint has taken back.
         1_153_417, // Another program's directory with the transaction's work in it, at a name that a writer needs first.

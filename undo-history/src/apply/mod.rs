@@ -54,7 +54,7 @@ pub(crate) fn apply(draft: &Draft, disk: &mut Inspector, lock: &ArchiveLock, use
     applier.attributes(&staying, Draft::path)
 }
 
-fn is_altered(object: &crate::draft::Object) -> bool {
+pub(crate) fn is_altered(object: &crate::draft::Object) -> bool {
     let is_same = |(_, was): &(_, undo_fs::archive::Facts)| {
         was.has_attributes_of(&object.facts) && was.mtime == object.facts.mtime
     };

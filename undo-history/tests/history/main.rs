@@ -3,6 +3,7 @@
 
 mod conflicts;
 mod damage;
+mod links;
 mod model;
 mod retention;
 mod shapes;
