@@ -204,6 +204,10 @@ impl Step<'_> {
             Step::Rename { from, to, swaps } => {
                 files.touch_slot(dirty, &from.dir, &from.name);
                 files.touch_slot(dirty, &to.dir, &to.name);
+                // A purge opens up the directories that history keeps, and does not sync their modes.
+                if let Some(kept) = from.found.as_ref().filter(|obj| obj.is_dir() && !from.dir.trail.is_in_tree()) {
+                    files.touch(dirty, [kept]);
+                }
                 let flag = if to.found.is_some() { RenameFlag::Exchange } else { RenameFlag::NoReplace };
                 let rename = || -> Result<()> {
                     from.dir.node.rename(&from.name, &*to.dir.node, &to.name, flag)?;
