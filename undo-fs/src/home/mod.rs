@@ -59,7 +59,7 @@ const NEW: &str = "new";
 const CHECKPOINT: &str = "checkpoint";
 /// It stands while the marker may be visible and not yet durable.
 const CLAIMING: &str = "claiming";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const WAY_OUT: &str = "to keep the tree as it is now, run `undo-bin detach`";
 
 /// Whether the transaction has changes in the tree that are not committed.
@@ -99,8 +99,8 @@ fn is_logs_own(name: &str) -> bool {
         || BALLAST.contains(&name)
 }
 
-fn vacant_marker() -> String {
-    format!("undo-store {VERSION}\nvacant\n")
+fn vacant_marker(version: u32) -> String {
+    format!("undo-store {version}\nvacant\n")
 }
 
 /// What the marker says of the store.
@@ -189,7 +189,7 @@ impl Home {
         if let Some(version) = version.filter(|&version| version > VERSION) {
             return Err(undo_txn::Error::Version { file: format!("{STORE_DIR}/{MARKER}"), version }.into());
         }
-        let is_vacant = text == vacant_marker();
+        let is_vacant = (1..=VERSION).any(|version| text == vacant_marker(version));
         if (!has_log || is_vacant) && (marker.is_some() && !is_vacant || self.has_stash()?) {
             return Err(Error::Refused(format!(
                 "the log in {STORE_DIR}/log is missing, so unfinished work cannot be undone; {WAY_OUT}"

@@ -119,7 +119,7 @@ fn finish_clean_up(engine: &Engine<Files>) -> bool {
 fn vacate(home: &Home, disk: &dyn Disk, owner: u32) -> Result<()> {
     let mut sockets = DAEMONS.iter().chain([&super::READ_SOCKET]);
     sockets.try_for_each(|name| unless(Errno::NOENT, home.dir.node.unlink(name.as_bytes())).map(drop))?;
-    home.write_marker(disk, &super::vacant_marker(), Some(owner))?;
+    home.write_marker(disk, &super::vacant_marker(super::VERSION), Some(owner))?;
     Ok(super::sync(disk, &home.dir)?)
 }
 

@@ -79,8 +79,8 @@ fn a_flipped_byte_is_reported_with_its_position_and_a_torn_tail_is_not() {
 
 #[test]
 fn a_newer_format_is_refused_by_name() {
-    let error = refusal(|fixture| fs::write(fixture.path(".undo/format"), "undo-store 3\n").unwrap());
-    assert!(error.contains(".undo/format has format version 3"), "{error}");
+    let error = refusal(|fixture| fs::write(fixture.path(".undo/format"), "undo-store 4\n").unwrap());
+    assert!(error.contains(".undo/format has format version 4"), "{error}");
 }
 
 #[test]

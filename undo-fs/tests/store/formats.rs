@@ -50,7 +50,7 @@ fn check(archive: &Path) {
     let store = options()
         .open_on(Arc::new(disk), || Ok(Arc::new(Directory::open(root.join(".undo/log"), Backend::Auto)?)))
         .unwrap();
-    assert!(fs::read_to_string(root.join(".undo/format")).unwrap().starts_with("undo-store 2\n"));
+    assert!(fs::read_to_string(root.join(".undo/format")).unwrap().starts_with("undo-store 3\n"));
     let phases: Vec<Phase> = store.status().transactions.iter().map(|txn| txn.phase).collect();
     assert_eq!(phases, [Phase::Aborted, Phase::Prepared, Phase::Committed]);
     assert_eq!(
