@@ -1,9 +1,12 @@
-//! How a test says that it cannot run on this machine, keeps out of the developer's home, and gets a port.
+//! How a test says that it cannot run on this machine, keeps out of the developer's home, gets a port, and opens
+//! a packed store.
 //!
 //! Rust's test harness cannot skip a test once it has started, and it hides what a passing test prints with `println!`
 //! or `eprintln!`. [`skip`] writes to standard error directly, so the notice shows in the output of plain `cargo test`.
 
 mod port;
+#[cfg(feature = "transplant")]
+pub mod transplant;
 
 use std::fmt::Display;
 use std::io::{self, Write};

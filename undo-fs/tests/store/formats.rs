@@ -1,16 +1,16 @@
 //! Stores that each format version wrote still open, whole. Never rewrite a fixture: add one for a new version, with
 //! `UNDO_SAVE_FIXTURE=$PWD/undo-fs/tests/fixtures/vN.tar.gz cargo test -p undo-fs formats`.
+//!
+//! The tests of `undo-history` open larger stores, which the released programs wrote.
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
 
-use undo_fs::{Backend, Phase};
-use undo_wal::storage::Directory;
+use undo_fs::Phase;
+use undo_testing::transplant::{self, identities};
 
 use crate::support::{on_disk, options};
-use crate::transplant::{Transplant, identities};
 
 fn tar(action: &str, archive: &Path, dir: &Path) {
     let flags = ["--posix", "--no-same-owner", "--numeric-owner", "-p", "."];
@@ -46,10 +46,7 @@ fn check(archive: &Path) {
     let dir = tempfile::tempdir().unwrap();
     tar("xzf", archive, dir.path());
     let root = dir.path().join("root");
-    let disk = Transplant::new(&root, &fs::read_to_string(dir.path().join("identities")).unwrap());
-    let store = options()
-        .open_on(Arc::new(disk), || Ok(Arc::new(Directory::open(root.join(".undo/log"), Backend::Auto)?)))
-        .unwrap();
+    let store = transplant::open(&options(), &root, &fs::read_to_string(dir.path().join("identities")).unwrap());
     assert!(fs::read_to_string(root.join(".undo/format")).unwrap().starts_with("undo-store 3\n"));
     let phases: Vec<Phase> = store.status().transactions.iter().map(|txn| txn.phase).collect();
     assert_eq!(phases, [Phase::Aborted, Phase::Prepared, Phase::Committed]);

@@ -15,5 +15,4 @@ mod outsiders;
 mod seals;
 mod shapes;
 mod support;
-mod transplant;
 mod twin;

@@ -5,6 +5,7 @@ mod conflicts;
 mod damage;
 mod links;
 mod model;
+mod releases;
 mod retention;
 mod shapes;
 mod support;
