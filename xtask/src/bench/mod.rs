@@ -2,8 +2,10 @@
 
 mod commands;
 mod databases;
+mod entries;
 mod history;
 mod large_files;
+mod memory;
 mod mount;
 mod plot;
 mod recovery;
@@ -40,6 +42,9 @@ pub(crate) struct Args {
     /// The size of the database for `large-files`
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u64).range(1..))]
     megabytes: u64,
+    /// The number of paths in the large entry of `entries`
+    #[arg(long, default_value_t = 200_000, value_parser = clap::value_parser!(u32).range(10..))]
+    paths: u32,
     /// A directory on the filesystem to measure [default: target]
     #[arg(long)]
     dir: Option<PathBuf>,
@@ -68,6 +73,10 @@ enum Part {
     Commands,
     /// Keeping, undoing and listing history, beside a small tree, git and `--no-history`
     History,
+    /// Making a large entry beside one of a tenth the size, and a labelled revert beside an unlabelled one
+    Entries,
+    /// The memory of a command that changes the largest N of paths, of its diff and of its undo (needs GNU time)
+    Memory,
     /// Rollback, recovery, reads and commits with the mount (needs FUSE)
     Mount,
     /// Small changes and a rewrite of a large SQLite database under `undo-bin run`
@@ -119,6 +128,12 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     if wants(Part::History) {
         report(history::measure(&bench, scratch.path())?)?;
     }
+    if wants(Part::Entries) {
+        report(entries::measure(&bench, scratch.path(), args.paths as usize)?)?;
+    }
+    if wants(Part::Memory) {
+        report(memory::measure(&bench, scratch.path(), sizes[sizes.len() - 1])?)?;
+    }
     if wants(Part::Mount) {
         report(mount::measure(&bench, scratch.path(), sizes[sizes.len() - 1])?)?;
     }
@@ -135,6 +150,9 @@ fn headline(rollbacks: &Table, recoveries: &Table, largest: usize) -> Table {
     let distinct = Workload::Distinct.name();
     let rollback = |threshold, n: usize| rollbacks.number(&[distinct, threshold, &n.to_string()], "rollback_ms");
     let restart = |mode, n: usize| recoveries.number(&[distinct, mode, &n.to_string()], "first_read_ms");
+    let labelled = Workload::Labelled.name();
+    let labelled_rollback = |n: usize| rollbacks.number(&[labelled, "65536", &n.to_string()], "rollback_ms");
+    let labelled_restart = |n: usize| recoveries.number(&[labelled, "deferred", &n.to_string()], "first_read_ms");
     let peak = [rollbacks, recoveries]
         .iter()
         .flat_map(|table| table.curve(&[distinct], "peak_mib"))
@@ -154,6 +172,16 @@ fn headline(rollbacks: &Table, recoveries: &Table, largest: usize) -> Table {
         (
             format!("first read after a crash at {largest}, less a clean start's, ms"),
             restart("deferred", largest).zip(restart("clean start", 0)).map(|(a, b)| a - b),
+            "at most 2",
+        ),
+        (
+            format!("labelled ROLLBACK at {largest} over that at 4000"),
+            labelled_rollback(largest).zip(labelled_rollback(4000)).map(|(a, b)| a / b),
+            "at most 2",
+        ),
+        (
+            format!("first read after a crash of labelled work, at {largest} over that at 4000"),
+            labelled_restart(largest).zip(labelled_restart(4000)).map(|(a, b)| a / b),
             "at most 2",
         ),
         ("the daemon's peak memory, MiB".into(), peak, "under 128"),

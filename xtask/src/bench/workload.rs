@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use undo_rpc::{Client, Op};
@@ -41,6 +41,19 @@ impl Workload {
 
 pub(super) fn path(file: usize) -> PathBuf {
     format!("d{}/f{file}", file / 1000).into()
+}
+
+/// Makes the first `n` files of [`path`] beneath `root`, and syncs them.
+pub(super) fn write_files(root: &Path, n: usize, content: &[u8]) -> Result<()> {
+    for file in 0..n {
+        let path = root.join(path(file));
+        if file % 1000 == 0 {
+            fs::create_dir_all(path.with_file_name(""))?;
+        }
+        fs::write(&path, content)?;
+        fs::set_permissions(path, fs::Permissions::from_mode(COMMITTED))?;
+    }
+    cmd!("sync", "-f", root).run()
 }
 
 pub(super) struct Bench {
