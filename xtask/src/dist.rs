@@ -53,7 +53,7 @@ fn pack_program(out: &Path) -> Result<()> {
     let name = format!("undo-bin-{VERSION}-{}-linux", std::env::consts::ARCH);
     let dir = stage.path().join(&name);
     fs::create_dir_all(dir.join("completions"))?;
-    let shipped = ["README.md", "ARCHITECTURE.md", "LICENSE-APACHE", "LICENSE-MIT", "deploy", "docs"];
+    let shipped = ["README.md", "ARCHITECTURE.md", "CHANGELOG.md", "LICENSE-APACHE", "LICENSE-MIT", "deploy", "docs"];
     cmd!("cp", "-r", &program).args(shipped).arg(&dir).current_dir(workspace()).run()?;
     fs::write(dir.join("undo-bin.1"), cmd!(&program, "man").text()?)?;
     for (shell, file) in [("bash", "undo-bin.bash"), ("fish", "undo-bin.fish"), ("zsh", "_undo-bin")] {
