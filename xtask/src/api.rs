@@ -12,7 +12,7 @@ use crate::dist::CRATES;
 use crate::shell::{self, Run, cmd, workspace};
 
 /// The commit of the last release.
-const RELEASE: &str = "f806593";
+const RELEASE: &str = "5101760";
 const TOOL: &str = "cargo-semver-checks";
 /// What the tool itself gives rustdoc. It needs the hidden items in order to know that they were not promised.
 const RUSTDOC_FLAGS: &str =
