@@ -362,9 +362,12 @@ class Client:
         """Commits a prepared transaction."""
         self.call("commit_prepared", gid=gid)
 
-    def rollback_prepared(self, gid: str, *, wait: bool = False) -> RolledBack:
-        """Rolls a prepared transaction back. With `wait`, the directory itself is restored on return."""
-        result = self.call("rollback_prepared", gid=gid, wait=wait)
+    def rollback_prepared(self, gid: str, *, wait: bool = False, keep_mtimes: bool | None = None) -> RolledBack:
+        """Rolls a prepared transaction back. With `wait`, the directory itself is restored on return.
+
+        With `keep_mtimes=False`, a small file whose bytes change gets the present time, so that builds notice.
+        """
+        result = self.call("rollback_prepared", gid=gid, wait=wait, keep_mtimes=keep_mtimes)
         return RolledBack(result["deferred"], result["records"])
 
     def prepared(self) -> list[str]:

@@ -122,6 +122,8 @@ pub(crate) enum Command {
         /// List the changes that would be undone, and leave them held
         #[arg(long)]
         dry_run: bool,
+        #[command(flatten)]
+        mtimes: Mtimes,
     },
     /// Serve the root on a Unix socket until SIGTERM or SIGINT
     Daemon(Daemon),
@@ -260,6 +262,14 @@ impl Keeping {
     }
 }
 
+// Which mtimes files get when their old bytes come back.
+#[derive(Clone, Copy, Debug, Args)]
+pub(crate) struct Mtimes {
+    /// Give every file its old mtime back, although builds may then miss that its bytes have changed
+    #[arg(long, env = "UNDO_KEEP_MTIMES", value_parser = clap::builder::BoolishValueParser::new())]
+    pub(crate) keep_mtimes: bool,
+}
+
 // What `undo` and `redo` take back, and how.
 #[derive(Debug, Args)]
 pub(crate) struct Revert {
@@ -272,6 +282,8 @@ pub(crate) struct Revert {
     /// Check, and list what would change
     #[arg(long)]
     pub(crate) dry_run: bool,
+    #[command(flatten)]
+    pub(crate) mtimes: Mtimes,
     /// Only these paths, and what is beneath them
     #[arg(value_name = "PATH", last = true)]
     pub(crate) paths: Vec<PathBuf>,
@@ -327,6 +339,8 @@ pub(crate) struct Run {
     pub(crate) max_undo_bytes: Option<u64>,
     #[command(flatten)]
     pub(crate) keeping: Keeping,
+    #[command(flatten)]
+    pub(crate) mtimes: Mtimes,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub(crate) command: Vec<OsString>,

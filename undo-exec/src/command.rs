@@ -99,6 +99,14 @@ impl Command {
         self
     }
 
+    /// Whether a rollback gives all files their old mtimes. By default, if the command also changes excluded paths or
+    /// [paths outside the root](Outcome::outside), a file of up to 4 MiB whose bytes the rollback changes gets the
+    /// present time. A build whose output stays then notices that its source has changed.
+    pub fn keep_mtimes(mut self, keeps: bool) -> Command {
+        self.policy.keeps_mtimes = keeps;
+        self
+    }
+
     /// Has `hear` called, on any thread, with what a user should know while the command runs. The default is to log it.
     pub fn on_notice(mut self, hear: impl Fn(&Notice) + Send + Sync + 'static) -> Command {
         self.policy.audience = Audience(Some(Arc::new(hear)));
@@ -163,7 +171,9 @@ impl Command {
 
         let server = Mutex::new(server);
         let End { status, is_paused } = supervise(&server, write_behind, &spawned, &policy)?;
-        let server = server.into_inner();
+        let mut server = server.into_inner();
+        // A stop may have cancelled the transaction, which is then rolled back with the choice that it has.
+        server.settle_mtimes().or_else(|error| policy.requested_stop().map(drop).ok_or(error))?;
         let (stopped_by, lock_timeout) = (policy.requested_stop(), server.timeout().get().cloned());
         let paused = Paused { spawned, _lock: lock };
         let paused = (is_paused && stopped_by.is_none() && lock_timeout.is_none()).then_some(paused);

@@ -36,6 +36,7 @@ pub(crate) struct Policy {
     pub(crate) leftovers: Leftovers,
     pub(crate) outside: Outside,
     pub(crate) excluded: Vec<String>,
+    pub(crate) keeps_mtimes: bool,
     pub(crate) stop: Arc<AtomicUsize>,
     /// Present if this process is a shell's job: see [`crate::Command::as_job`].
     pub(crate) keyboard: Option<Arc<AtomicUsize>>,

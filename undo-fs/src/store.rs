@@ -8,6 +8,7 @@ use undo_worker::Pool;
 
 use crate::archive::{Archive, Outcome, tag};
 use crate::files::Files;
+use crate::format::key::{Key, Mtimes};
 use crate::nodes::Nodes;
 use crate::nodes::notice::Announcement;
 use crate::read::Viewpoint;
@@ -160,6 +161,16 @@ impl Store {
         // Also after an error, which may say only that the revert is pending.
         self.0.engine.resource().observers.announce_rollback(gid);
         rollback
+    }
+
+    /// Like [`Store::rollback_prepared`], and says which mtimes files get, whatever a command in the transaction has
+    /// asked for. Without `keep_mtimes`, a file of up to 4 MiB whose bytes change gets the present time, so that builds
+    /// notice. A file that only comes back, or moves, keeps its mtime either way.
+    pub fn rollback_prepared_with_mtimes(&self, gid: &str, wait: bool, keep_mtimes: bool) -> Result<Rollback> {
+        let mtimes = Mtimes::keeping_old(keep_mtimes);
+        // The flush of the rollback's own record makes the mark durable.
+        self.0.engine.read_prepared(gid, |view| view.mark(&Key::Mtimes(view.xid(), mtimes).encode()))?;
+        self.rollback_prepared(gid, wait)
     }
 
     /// Returns when every transaction that has ended is durably reverted and cleaned up, with or without workers.

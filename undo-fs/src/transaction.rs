@@ -15,6 +15,7 @@ use crate::external::old_copy::{Copier, Pace};
 use crate::external::unflushed::Unflushed;
 use crate::external::{Extent, External, Failure, Request, Subject};
 use crate::files::Files;
+use crate::format::key::{Key, Mtimes};
 use crate::nodes::notice::Announcement;
 use crate::origin::{Origin, Registration};
 use crate::read::Viewpoint;
@@ -43,6 +44,10 @@ pub struct Transaction {
     /// How many syncs had failed when it began.
     failed_syncs: u64,
     archiving: Archiving,
+    /// Whether it has been asked for any change, and so may have logged something.
+    has_begun: bool,
+    /// A choice of mtimes that waits for the first change, so that a transaction which makes none costs nothing.
+    unlogged_mtimes: Option<Mtimes>,
 }
 
 /// Whether a transaction is to leave an entry in the archive.
@@ -69,6 +74,8 @@ impl Transaction {
             origin: None,
             failed_syncs,
             archiving: Archiving::No,
+            has_begun: false,
+            unlogged_mtimes: None,
         }
     }
 
@@ -138,6 +145,10 @@ impl Transaction {
             self.inner.plan(|plan| archive::tag::log(plan, *keep, tag))?;
             self.archiving = Archiving::Logged;
         }
+        if let Some(mtimes) = self.unlogged_mtimes {
+            self.inner.plan(|plan| plan.lock(&Key::Mtimes(plan.xid(), mtimes).encode()))?;
+        }
+        (self.has_begun, self.unlogged_mtimes) = (true, None);
         let Transaction { inner: txn, unflushed, parents, exposed, copier, undone, failed_syncs, .. } = self;
         let (undone, failed_syncs) = (undone.as_deref(), *failed_syncs);
         Driver { txn, source, unflushed, parents, exposed, copier, undone, failed_syncs }.run(ops, pace)
@@ -429,6 +440,10 @@ impl External for Transaction {
     }
 
     fn request(&mut self, request: &Request) -> Result<(), Failure> {
+        if let (Request::KeepMtimes(keeps), false) = (request, self.has_begun) {
+            self.unlogged_mtimes = Some(Mtimes::keeping_old(*keeps));
+            return Ok(());
+        }
         self.has_partial_files |= matches!(request, Request::Expose(_, Extent::Bytes(_)));
         self.serve(Pace::Wait, request).map(drop)
     }

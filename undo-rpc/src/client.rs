@@ -331,7 +331,12 @@ impl Client {
 
     /// Rolls back a prepared transaction.
     pub fn rollback_prepared(&mut self, gid: &str, wait: bool) -> Result<RolledBack> {
-        self.call(Request::RollbackPrepared { gid: gid.into(), wait: Some(wait) })
+        self.call(Request::RollbackPrepared { gid: gid.into(), wait: Some(wait), keep_mtimes: None })
+    }
+
+    /// See [`undo_fs::Store::rollback_prepared_with_mtimes`].
+    pub fn rollback_prepared_with_mtimes(&mut self, gid: &str, wait: bool, keep_mtimes: bool) -> Result<RolledBack> {
+        self.call(Request::RollbackPrepared { gid: gid.into(), wait: Some(wait), keep_mtimes: Some(keep_mtimes) })
     }
 
     /// An object's metadata.

@@ -108,6 +108,7 @@ pub(crate) enum Attempt {
     Await(WireSubject),
     Expose(WireSubject, WireExtent),
     Share(WireIdentity),
+    KeepMtimes(bool),
 }
 
 /// The reply to `save_ahead`.
@@ -157,6 +158,7 @@ impl Attempt {
             external::Request::Await(subject) => Attempt::Await(subject.into()),
             external::Request::Expose(subject, extent) => Attempt::Expose(subject.into(), WireExtent::of(extent)?),
             external::Request::Share(file) => Attempt::Share(file.into()),
+            external::Request::KeepMtimes(keeps) => Attempt::KeepMtimes(*keeps),
             _ => return unknown(),
         })
     }
@@ -175,6 +177,7 @@ impl Attempt {
             Attempt::Await(subject) => external::Request::Await(subject.into()),
             Attempt::Expose(subject, extent) => external::Request::Expose(subject.into(), extent.into()),
             Attempt::Share(file) => external::Request::Share(file.into()),
+            Attempt::KeepMtimes(keeps) => external::Request::KeepMtimes(keeps),
         })
     }
 }

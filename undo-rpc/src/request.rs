@@ -48,6 +48,8 @@ pub(crate) enum Request {
     RollbackPrepared {
         gid: String,
         wait: Option<bool>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        keep_mtimes: Option<bool>,
     },
     Stat {
         path: Bytes,

@@ -229,8 +229,12 @@ impl Session {
                 self.txn = None;
             }
             Request::CommitPrepared { gid } => self.store.commit_prepared(&gid)?,
-            Request::RollbackPrepared { gid, wait } => {
-                return Ok(json!(RolledBack::from(self.store.rollback_prepared(&gid, wait == Some(true))?)));
+            Request::RollbackPrepared { gid, wait, keep_mtimes } => {
+                let rollback = match keep_mtimes {
+                    Some(keeps) => self.store.rollback_prepared_with_mtimes(&gid, wait == Some(true), keeps),
+                    None => self.store.rollback_prepared(&gid, wait == Some(true)),
+                };
+                return Ok(json!(RolledBack::from(rollback?)));
             }
             Request::Undo(_) | Request::Redo(_) if self.txn.is_some() => {
                 return Err(Error::new(ErrorKind::Invalid, "it is a transaction of its own, and one is already open"));

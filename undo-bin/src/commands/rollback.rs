@@ -5,18 +5,19 @@ use serde_json::json;
 use undo_rpc::ErrorKind;
 use undo_rpc::reply::EntryKind;
 
+use crate::args::Mtimes;
 use crate::changes::{changes, print_changes};
 use crate::output::say;
 use crate::root::Root;
 use crate::signals::{self, Phase};
 use crate::{exit, hints};
 
-pub(crate) fn rollback(root: &Root, id: &str) -> Result<u8> {
+pub(crate) fn rollback(root: &Root, id: &str, mtimes: Mtimes) -> Result<u8> {
     let mut client = root.client()?;
     let held = client.status()?.prepared.into_iter().find(|held| held.gid.as_deref() == Some(id));
     let newest = hints::newest(root);
     signals::try_enter(Phase::Deciding)?;
-    match client.rollback_prepared(id, false) {
+    match client.rollback_prepared_with_mtimes(id, false, mtimes.keep_mtimes) {
         // `RevertFailed` means that the transaction is aborted but its undo is stuck, which `finish` reports.
         Err(error) if error.kind != ErrorKind::RevertFailed => return root.conclude(Err(error.into())),
         _ => {}

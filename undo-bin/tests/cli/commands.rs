@@ -85,7 +85,7 @@ fn a_held_plan_is_reviewed_and_decided() {
             "{patch}"
         );
         assert!(run(root, &["status"], "").1.contains("held      transaction 1 \"v2\""));
-        assert_eq!(run(root, &["rollback", "v2"], "").0, 0);
+        assert_eq!(run(root, &["rollback", "--keep-mtimes", "v2"], "").0, 0);
         assert_eq!(snapshot(root), before);
         assert_eq!(run(root, &["commit", "v2"], ""), (1, "undo-bin: no transaction is held as \"v2\"\n".into()));
         assert_eq!([run(root, &["apply", "--hold", "v2", "-"], &plan).0, run(root, &["commit", "v2"], "").0], [0, 0]);

@@ -21,7 +21,7 @@ fn held_changes_are_undone_after_a_remount() {
         "mkdir d; echo a > d/a; echo b > b; echo c > c; ln -s b link",
         r#"overlay; before=$(tree)
         undo-bin run --hold h -- sh -ec 'echo x >> d/a; mv b d/b; rm c link; chmod 700 d; mkdir new; echo y > new/f'
-        remount; undo-bin rollback h; same "$(tree)" "$before""#,
+        remount; undo-bin rollback --keep-mtimes h; same "$(tree)" "$before""#,
     );
 }
 
@@ -48,7 +48,7 @@ fn layers_apart_are_refused_without_xino_and_work_with_it() {
         refused "xino=on" undo-bin run -- chmod 777 d1; test ! -e .undo
         remount ,xino=on; before=$(tree)
         undo-bin run --hold h -- sh -ec 'for i in $(seq 100); do : > n$i; done; chmod 777 d*'
-        remount ,xino=on; undo-bin rollback h; same "$(tree)" "$before""#,
+        remount ,xino=on; undo-bin rollback --keep-mtimes h; same "$(tree)" "$before""#,
     );
 }
 
@@ -61,7 +61,7 @@ fn a_lower_hard_link_is_refused_unless_the_overlay_keeps_it() {
         aborted undo-bin run -- sh -ec 'echo new > c; rm d; exit 9'; same "$(tree)" "$before"
         cd "$TOP"; umount merged; rm -r upper; overlay ,index=on; before=$(tree)
         undo-bin run --hold h -- sh -ec 'echo new > a; echo newer > b; rm a'
-        remount ,index=on; undo-bin rollback h; same "$(tree)" "$before""#,
+        remount ,index=on; undo-bin rollback --keep-mtimes h; same "$(tree)" "$before""#,
     );
 }
 
@@ -71,7 +71,7 @@ fn a_rootless_overlay_refuses_only_the_files_that_it_would_renumber() {
         for name in f edited own/moved link touched; do refused "rootless" undo-bin run -- rm $name; done
         remount ,userxattr; before=$(tree)
         undo-bin run --hold h -- sh -ec 'echo new >> copy; mv copy d; chmod 700 d; echo new > d/new; ln -s f l; rm l'
-        remount ,userxattr; undo-bin rollback h; same "$(tree)" "$before""#;
+        remount ,userxattr; undo-bin rollback --keep-mtimes h; same "$(tree)" "$before""#;
     check(
         "mkdir d; echo old | tee f edited moved; ln -s f link; ln -s f touched",
         &format!(

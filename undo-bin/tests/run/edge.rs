@@ -177,7 +177,11 @@ fn what_cannot_be_given_back_is_rescued() {
             site.bare("echo older > ../f");
             assert_eq!(site.sh_with(&format!("--hold h {flags}"), script).0, 0);
             assert_eq!(site.call(&["diff", "h"]).1, changes);
-            assert_eq!((site.call(&["rollback", "h"]).0, site.call(&["forget", "--all"]).0), (3, 0), "{script}");
+            assert_eq!(
+                (site.call(&["rollback", "--keep-mtimes", "h"]).0, site.call(&["forget", "--all"]).0),
+                (3, 0),
+                "{script}"
+            );
             assert_eq!(rescued(&site), "older\n");
             site.assert_unchanged();
         }

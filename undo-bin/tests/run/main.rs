@@ -5,6 +5,7 @@ mod deep;
 mod edge;
 mod exclusions;
 mod kernels;
+mod mtimes;
 mod outcomes;
 mod placement;
 mod recipes;

@@ -160,7 +160,7 @@ fn a_held_run_is_reviewed_and_decided_later() {
         assert!(site.call(&["diff", "--patch", "edit"]).1.contains("\n-old\n+new\n"));
         let (status, out, _) = hold("echo ran");
         assert_eq!((status, &*out), (125, ""));
-        assert_eq!(site.call(&["rollback", "edit"]).0, 0);
+        assert_eq!(site.call(&["rollback", "--keep-mtimes", "edit"]).0, 0);
         site.assert_unchanged();
         assert_eq!((hold("echo new > conf").0, site.call(&["commit", "edit"]).0), (0, 0));
         assert_eq!(site.read("conf"), "new\n");

@@ -8,7 +8,7 @@ mod exits;
 mod made;
 mod zones;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -114,6 +114,17 @@ impl Crossings {
             changed: changed.into_iter().map(|(path, it)| change(path, &it.through)).collect(),
             refused: self.refused.iter().map(|(path, through)| change(path, through)).collect(),
         }
+    }
+
+    /// Whether a change that the user would be told of has been let through. It may have failed, or left no trace.
+    pub(crate) fn may_have_changes(&self) -> bool {
+        !self.watched.is_empty()
+    }
+
+    /// Whether [`Crossings::changes`] would name a changed path once the moved files are returned.
+    pub(crate) fn has_lasting_changes(&self) -> bool {
+        let returned: BTreeSet<&PathBuf> = self.moved_in.values().map(|moved| &moved.from).collect();
+        self.changes().changed.iter().any(|change| !returned.contains(&change.path))
     }
 
     pub(crate) fn return_moved_files(&mut self) {

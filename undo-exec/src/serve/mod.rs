@@ -9,6 +9,7 @@ mod alter;
 mod arrive;
 mod bind;
 mod make;
+mod mtimes;
 mod names;
 mod open;
 mod pass;
@@ -43,6 +44,7 @@ use crate::table::Syscall;
 use crate::watched::{Access, Watchlist};
 use crate::{Error, Notice, Process, Transaction};
 use alter::Saved;
+use mtimes::Mtimes;
 use scope::Scope;
 
 /// How often a call starts again because other transactions keep changing what its path leads to.
@@ -141,8 +143,14 @@ impl<'a> Server<'a> {
         let proc = Proc::new().map_err(Error::Supervisor)?;
         let root = Root::open(&proc, txn.root()).map_err(Error::Supervisor)?;
         let exclusions = Exclusions::load(root.path(), &policy.excluded).map_err(Error::Exclusions)?;
+        let mtimes = if policy.keeps_mtimes { Mtimes::AlwaysOld } else { Mtimes::Old };
         Ok(Server {
-            scope: Scope { exclusions, outputs: Vec::new(), edge: Edge::new(root.path(), policy.outside, around) },
+            scope: Scope {
+                exclusions,
+                mtimes,
+                outputs: Vec::new(),
+                edge: Edge::new(root.path(), policy.outside, around),
+            },
             txn,
             proc,
             root,

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use rustix::io::Errno;
 
+use super::mtimes::Mtimes;
 use super::{Request, Served};
 use crate::edge::Edge;
 use crate::exclusions::Exclusions;
@@ -18,6 +19,7 @@ pub(super) struct Scope {
     pub(super) exclusions: Exclusions,
     pub(super) outputs: Vec<Stat>,
     pub(super) edge: Edge,
+    pub(super) mtimes: Mtimes,
 }
 
 /// Where a name lies. The paths are from the root.
@@ -39,8 +41,10 @@ impl Request<'_> {
             return Ok(Place::Outside);
         }
         match self.place_of(object)? {
-            Place::Outside => self.scope.edge.admit(self.caller, object, None)?,
-            Place::Inside(path) if self.scope.exclusions.cover(&path, object.stat.is_dir()) => {}
+            Place::Outside => self.admit_outside(object, None)?,
+            Place::Inside(path) if self.scope.exclusions.cover(&path, object.stat.is_dir()) => {
+                self.before_excluded_change()?
+            }
             place => return Ok(place),
         }
         Ok(Place::Outside)
@@ -62,11 +66,21 @@ impl Request<'_> {
         }
     }
 
-    /// Refuses or notes a change of `entry`, which now holds `occupant`, if its `site` is outside the root.
+    /// Refuses or notes a change to `object`, which lies outside the root, or to its entry `name`.
+    fn admit_outside(&mut self, object: &Object, name: Option<&[u8]>) -> Served<()> {
+        self.scope.edge.admit(self.caller, object, name)?;
+        self.before_outside_change()
+    }
+
+    /// Refuses or notes a change of `entry`, which now holds `occupant`, if its `site` is not covered.
     pub(super) fn leave_root(&mut self, entry: &Entry, site: &Site, occupant: Option<&Stat>) -> Served<()> {
-        if *site == Site::Outside {
-            self.scope.edge.admit(self.caller, &entry.dir, Some(&entry.name))?;
-            self.scope.edge.made.settle(entry, occupant);
+        match site {
+            Site::Covered(_) => {}
+            Site::Excluded(_) => self.before_excluded_change()?,
+            Site::Outside => {
+                self.admit_outside(&entry.dir, Some(&entry.name))?;
+                self.scope.edge.made.settle(entry, occupant);
+            }
         }
         Ok(())
     }
@@ -75,9 +89,9 @@ impl Request<'_> {
     pub(super) fn path_to_fill(&mut self, entry: &Entry, is_dir: bool) -> Served<Option<PathBuf>> {
         match self.site_of(entry, is_dir)? {
             Site::Covered(path) => Ok(Some(path)),
-            Site::Excluded(_) => Ok(None),
+            Site::Excluded(_) => self.before_excluded_change().map(|()| None),
             Site::Outside => {
-                self.scope.edge.admit(self.caller, &entry.dir, Some(&entry.name))?;
+                self.admit_outside(&entry.dir, Some(&entry.name))?;
                 self.scope.edge.made.expect(entry);
                 Ok(None)
             }

@@ -79,7 +79,9 @@ impl Scene {
     pub(crate) fn run(&self, commits: bool) -> String {
         let (before, store) = (self.tree(), Store::open(&self.root).unwrap());
         let mut txn = store.begin();
-        assert!(undo_exec::Command::from(self.command()).status(&mut txn).unwrap().success());
+        // The transcript lies outside the root, so the rollback would give files the present time.
+        let command = undo_exec::Command::from(self.command()).keep_mtimes(true);
+        assert!(command.status(&mut txn).unwrap().success());
         if commits { txn.commit() } else { txn.rollback().map(drop) }.unwrap();
         store.drain().unwrap();
         assert_eq!(store.rescued().unwrap(), [] as [&Path; 0], "seed {}", self.seed);

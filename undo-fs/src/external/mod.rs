@@ -9,6 +9,7 @@
 //! | open a file that it may write | [`Request::Await`], and then lets it |
 //! | change an object that exists | [`Request::Expose`], and then lets it |
 //! | make something new | [`Request::Announce`], makes it, and sends [`Request::Adopt`] or [`Request::Retract`] |
+//! | first change something that is not undone | [`Request::KeepMtimes`] with `false`, and then lets it |
 //!
 //! A large file need not be saved whole: see [`Extent::Bytes`]. Undo leaves a file that the process has written as it
 //! is if another program is using it, and rescues what it had saved. So close the process's descriptors first.
@@ -109,6 +110,10 @@ pub enum Request {
     /// Another program may have written to this file since some of its [`Extent::Bytes`] were exposed. Old bytes would
     /// not fit in with that program's, so undo is to leave the file as it is.
     Share(Identity),
+    /// Whether a rollback gives all files their old mtimes, as it does by default. If not, a file of up to 4 MiB whose
+    /// bytes it changes gets the present time. Send `false` before the process changes something that is not undone,
+    /// such as the output of a build, which would otherwise look newer than its restored source.
+    KeepMtimes(bool),
 }
 
 /// The name under which a supervisor brings an object into the root, before it has that renamed. Whatever undo finds

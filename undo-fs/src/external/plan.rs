@@ -5,7 +5,7 @@ use rustix::io::Errno;
 use super::contents::Leave;
 use super::{Extent, Request, Subject};
 use crate::error::errno;
-use crate::format::key::{self, Id, Key, Role};
+use crate::format::key::{self, Id, Key, Mtimes, Role};
 use crate::namespace::object::{Obj, bytes_of};
 use crate::namespace::walk::{Parent, Split};
 use crate::write::Plannable;
@@ -30,6 +30,7 @@ impl Plannable for Request {
             Request::Await(subject) => planner.await_file(&planner.subject(subject)?).map(|()| None),
             Request::Expose(subject, extent) => planner.expose(&planner.subject(subject)?, extent, cursor),
             Request::Share(file) => planner.share(Id::new(file.ino, file.born)),
+            Request::KeepMtimes(keeps) => planner.choose_mtimes(Mtimes::keeping_old(*keeps)),
         }
     }
 
@@ -40,7 +41,7 @@ impl Plannable for Request {
                 cause.at(&name.path)
             }
             Request::Await(Subject::Path(path)) | Request::Expose(Subject::Path(path), _) => cause.at(path),
-            Request::Await(_) | Request::Expose(..) | Request::Share(_) => cause,
+            Request::Await(_) | Request::Expose(..) | Request::Share(_) | Request::KeepMtimes(_) => cause,
         }
     }
 }
@@ -104,6 +105,15 @@ impl Planner<'_> {
             Subject::Path(path) => self.resolve(path)?.existing().cloned(),
             Subject::Removed(object) => self.removed(Id::new(object.ino, object.born)),
         }
+    }
+
+    /// The choice is durable before the process goes on, since the rollback may be that of a recovery.
+    fn choose_mtimes<'o>(&self, mtimes: Mtimes) -> Planned<'o> {
+        for other in Mtimes::ALL.into_iter().filter(|&other| other != mtimes) {
+            self.plan.unlock(&Key::Mtimes(self.plan.xid(), other).encode())?;
+        }
+        self.plan.lock(&Key::Mtimes(self.plan.xid(), mtimes).encode())?;
+        Ok(Some(Step::Allow { obj: self.tree.root()?, name: None, needs_flush: true }))
     }
 
     fn await_file(&self, file: &Obj) -> Result<()> {

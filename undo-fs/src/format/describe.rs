@@ -2,7 +2,7 @@
 
 use crate::format::attributes::Attributes;
 use crate::format::image::{BlockImage, Image, ObjectImage, Seal, SlotImage, SpanImage, State};
-use crate::format::key::{Id, Key};
+use crate::format::key::{Id, Key, Mtimes};
 
 /// One line that says what a record of a store's log holds. The wording may change.
 pub fn describe(key: &[u8], image: &[u8]) -> String {
@@ -21,6 +21,9 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
         Key::HasAttributes(_) => "some object has a later image of its attributes".into(),
         Key::WatchedName(_, place) => format!("{} is written under the name {place}", Id::decode(image).ok()?),
         Key::Verdict(id, _, verdict) => format!("{id} has the verdict {verdict:?}"),
+        Key::Mtimes(_, Mtimes::Old) => "a rollback gives files their old mtimes".into(),
+        Key::Mtimes(_, Mtimes::Present) => "a rollback gives the present time to files whose bytes it changes".into(),
+        Key::Stamp(_, time) => format!("undo gives files the mtime {}.{:09}", time.sec, time.nsec),
         Key::Tag(_) => "the transaction is kept in history".into(),
         Key::Numbered { number, .. } => format!("its entry in history is @{number}"),
         Key::Unkept(_) => "the transaction cannot be kept in history".into(),

@@ -139,6 +139,22 @@ pub(crate) enum Verdict {
 
 const VERDICTS: [Verdict; 3] = [Verdict::Restore, Verdict::CopyFirst, Verdict::Leave];
 
+/// Which mtime a rollback gives a small file whose bytes it changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Mtimes {
+    Old = b'o',
+    Present = b'p',
+}
+
+impl Mtimes {
+    pub(crate) const ALL: [Mtimes; 2] = [Mtimes::Old, Mtimes::Present];
+
+    pub(crate) fn keeping_old(keeps_old: bool) -> Mtimes {
+        if keeps_old { Mtimes::Old } else { Mtimes::Present }
+    }
+}
+
 /// Transactions compete for the first four kinds. Each of the others belongs to the transaction that it names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Key<'a> {
@@ -174,6 +190,10 @@ pub(crate) enum Key<'a> {
     WatchedName(Xid, Place<'a>),
     /// A mark: what undo does with such a file.
     Verdict(Id, Xid, Verdict),
+    /// A lock or a mark: which mtimes the transaction's rollback gives. The latest counts, and with none they are the old.
+    Mtimes(Xid, Mtimes),
+    /// A mark: undo has given files this mtime.
+    Stamp(Xid, Timestamp),
     /// The transaction is to leave an entry in the archive. The image says when, and has its tag.
     Tag(Xid),
     /// A mark: the number and the time of that entry.
@@ -211,6 +231,8 @@ impl<'a> Key<'a> {
             Key::Command(xid) => own(b'M', Id::ROOT, xid, &[]),
             Key::WatchedName(xid, place) => own(b'W', place.dir, xid, &[place.name]),
             Key::Verdict(id, xid, verdict) => own(b'V', id, xid, &[&[verdict as u8]]),
+            Key::Mtimes(xid, mtimes) => own(b'D', Id::ROOT, xid, &[&[mtimes as u8]]),
+            Key::Stamp(xid, time) => own(b'F', Id::ROOT, xid, &[&time.sec.to_be_bytes(), &time.nsec.to_be_bytes()]),
             Key::Tag(xid) => own(b'T', Id::ROOT, xid, &[]),
             Key::Numbered { xid, number, time } => {
                 own(b'E', Id::ROOT, xid, &[&number.to_be_bytes(), &time.sec.to_be_bytes(), &time.nsec.to_be_bytes()])
@@ -259,6 +281,8 @@ impl<'a> Key<'a> {
             (b'M', []) => Key::Command(xid),
             (b'W', name) => Key::WatchedName(xid, Place { dir: id, name }),
             (b'V', [verdict]) => Key::Verdict(id, xid, VERDICTS.into_iter().find(|&known| known as u8 == *verdict)?),
+            (b'D', [mtimes]) => Key::Mtimes(xid, Mtimes::ALL.into_iter().find(|&known| known as u8 == *mtimes)?),
+            (b'F', _) => Key::Stamp(xid, time(rest)?),
             (b'T', []) => Key::Tag(xid),
             (b'E', _) => {
                 number(rest).and_then(|(number, rest)| Some(Key::Numbered { xid, number, time: time(rest)? }))?

@@ -9,12 +9,12 @@ use std::path::PathBuf;
 use bytes::Bytes;
 use undo_txn::{Owner, Standing, View, Xid};
 
-use crate::Result;
 use crate::files::Files;
 use crate::format::attributes::{Attributes, Touched};
 use crate::format::image::{Image, ObjectImage, SlotImage, SpanImage, State};
-use crate::format::key::{self, Id, Key, Place, PlaceBuf, Role, decode_key};
+use crate::format::key::{self, Id, Key, Mtimes, Place, PlaceBuf, Role, decode_key};
 use crate::namespace::object::path_of;
+use crate::{Result, Timestamp};
 
 const SCAN_PAGE: usize = 256;
 /// Reading this many keys costs about as much as a new seek in the index.
@@ -31,12 +31,13 @@ pub(crate) struct Span {
     pub(crate) copied_by: Option<Xid>,
 }
 
-/// Two facts about a transaction that undo needs for every key. They stay the same once the transaction is aborted.
+/// The facts about a transaction that undo needs for every key. They stay the same once the transaction is aborted.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
     xid: Xid,
     has_command: bool,
     has_later_attributes: bool,
+    gives_new_mtimes: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -53,7 +54,8 @@ impl Logged<'_> {
         let xid = self.view.xid();
         if known.is_none_or(|known| known.xid != xid) {
             let (has_command, has_later_attributes) = (self.has_command()?, self.has_later_attributes(xid)?);
-            *known = Some(Profile { xid, has_command, has_later_attributes });
+            let gives_new_mtimes = self.gives_new_mtimes()?;
+            *known = Some(Profile { xid, has_command, has_later_attributes, gives_new_mtimes });
         }
         self.profile = *known;
         Ok(())
@@ -215,6 +217,22 @@ impl Logged<'_> {
             Some(profile) => Ok(profile.has_command),
             None => Ok(self.view.owner(&Key::Command(self.view.xid()).encode())?.is_some()),
         }
+    }
+
+    /// Whether the rollback of this view's transaction gives the present time to files whose bytes it changes.
+    pub(crate) fn gives_new_mtimes(&self) -> Result<bool> {
+        if let Some(profile) = self.profile {
+            return Ok(profile.gives_new_mtimes);
+        }
+        let chosen_at = |mtimes| -> Result<_> {
+            Ok(self.view.owner(&Key::Mtimes(self.view.xid(), mtimes).encode())?.map(|owner| owner.sequence()))
+        };
+        Ok(chosen_at(Mtimes::Present)? > chosen_at(Mtimes::Old)?)
+    }
+
+    /// Whether the undo of transaction `xid` has given files this `mtime`.
+    pub(crate) fn is_stamp(&self, xid: Xid, mtime: Timestamp) -> Result<bool> {
+        Ok(self.view.owner(&Key::Stamp(xid, mtime).encode())?.is_some())
     }
 
     /// `present`, with the old value of each attribute that transaction `xid` has changed. `first` and `touched` are

@@ -1,7 +1,7 @@
 //! Restoring an object's attributes and a file's contents.
 //!
 //! Attributes and blocks are separate keys, restored in any order. So writing a block back leaves the attributes as it
-//! found them, and only the object's own key sets the size and the mtime.
+//! found them, and only the object's own key sets the size and the old mtime.
 
 use std::ops::Range;
 
@@ -62,7 +62,7 @@ impl Restorer<'_> {
             || self.tree.view.transaction(undo.xid).is_some_and(|txn| txn.was_prepared);
         let present =
             if needs_xattrs { self.tree.attributes(&obj)? } else { Attributes::new(&obj.stat, Xattrs::new()) };
-        let target = match touched {
+        let mut target = match touched {
             // Each step has its own image.
             Some(touched) if is_to_savepoint => {
                 let mut target = present.clone();
@@ -73,6 +73,7 @@ impl Restorer<'_> {
         };
         if !is_to_savepoint {
             self.edits().keep_edit(&obj, dirty)?;
+            target.mtime = self.new_mtime(&obj, target.mtime, dirty)?.unwrap_or(target.mtime);
             self.edits().keep_attributes(&obj, &present, &target, dirty)?;
             self.edits().note_restored_mtime(&obj, target.mtime)?;
         }
@@ -118,10 +119,12 @@ impl Restorer<'_> {
         }
         let file = if last.is_some() { obj } else { self.open_to_write(&obj)? };
         // Writing changes the mtime, and clears setuid bits and capabilities.
-        let present = self.tree.attributes(&file)?;
+        let mut present = self.tree.attributes(&file)?;
         let size_limit = match own.map(|own| own.state) {
             Some(State::Was(was, touched)) => {
-                self.tree.log.undone(undo.xid, id, &was, touched, present.clone())?.size.max(present.size)
+                let old = self.tree.log.undone(undo.xid, id, &was, touched, present.clone())?;
+                present.mtime = self.new_mtime(&file, old.mtime, dirty)?.unwrap_or(present.mtime);
+                old.size.max(present.size)
             }
             _ if undo.cause() == Cause::Savepoint => u64::MAX,
             // The metadata has been handed to a later transaction, so no image would put it right after a crash.

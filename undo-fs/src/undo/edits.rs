@@ -4,8 +4,9 @@
 //! rest there is only the clock: a change well after the transaction's last sign of life is not its own.
 //!
 //! Undo itself moves ctimes and rewrites contents. So it asks before it first touches a file, keeps any edit, and marks
-//! that version of the file as checked. It leaves the mtime as it finds it, so a new mtime is a new version. A crash
-//! can lose the mark; in the doubt that follows, a file is copied rather than lost.
+//! that version of the file as checked. It leaves the mtime as it finds it, or sets one that it has logged, so any
+//! other mtime is a new version. A crash can lose the mark; in the doubt that follows, a file is copied rather than
+//! lost.
 
 use std::time::{Duration, SystemTime};
 
@@ -215,9 +216,15 @@ impl Edits<'_> {
         }
     }
 
+    /// Whether an undo that a crash interrupted may have changed `obj`.
+    pub(super) fn may_have_touched(&self, obj: &Obj) -> Result<bool> {
+        Ok(self.ctime(&self.own()?, obj) == Ctime::Touched)
+    }
+
     fn is_checked(&self, xid: Xid, obj: &Obj, work: Work) -> Result<bool> {
         let any_version = || self.tree.view.scan(&key::checks_by(obj.id(), xid), &[], 1, |_| true);
         Ok(self.tree.view.owner(&Key::Checked(obj.id(), xid, obj.stat.mtime).encode())?.is_some()
+            || self.tree.log.is_stamp(xid, obj.stat.mtime)?
             || work == Work::Written(obj.stat.mtime) && !any_version()?.is_empty())
     }
 

@@ -8,6 +8,8 @@
 //! | a rename, link, create or removal | [`slot`] |
 //! | a write, or a change of attributes | [`content`] |
 //!
+//! One thing may come out unlike its image: [`redate`] can give a file whose bytes change the present time.
+//!
 //! Undo never destroys what another program has done. [`edits`] notices its edits, [`copy`] and [`rescue`] keep them,
 //! [`in_use`] leaves alone a file that it is still working on, and [`purge`] deletes only what is the transaction's own.
 
@@ -17,6 +19,7 @@ mod edits;
 mod in_use;
 mod last_link;
 mod purge;
+mod redate;
 mod rescue;
 mod reserve;
 mod slot;
@@ -33,6 +36,7 @@ pub(crate) use copy::{Copies, SharedRescue};
 pub(crate) use edits::{CLOCK_LAG, Edits, GRACE, MAX_HASHED};
 pub(crate) use in_use::note_writers;
 pub(crate) use purge::{is_undeletable, max_depth, open_up, purge, purge_around};
+pub(crate) use redate::Redating;
 pub use rescue::rescued_from;
 pub(crate) use reserve::{BALLAST, SpaceReserve};
 

@@ -65,6 +65,12 @@ impl Restorer<'_> {
             }
             let moved = source.iter().map(|(Source::Move(_, obj) | Source::Link(obj))| obj);
             moved.chain(occupant.iter().map(|(obj, _)| obj)).try_for_each(|obj| self.edits().keep_edit(obj, dirty))?;
+            if let Some((live, _)) = &occupant {
+                self.redate_replaced(&dir, live, dirty)?;
+            }
+            if let Some(Source::Move(from, live)) = &source {
+                self.redate_replaced(from, live, dirty)?;
+            }
         }
         match (&occupant, &source) {
             (None, _) => {}

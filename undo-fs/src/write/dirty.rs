@@ -22,7 +22,7 @@ use crate::disk::{Disk, Handle};
 use crate::format::key::Id;
 use crate::namespace::logged::Profile;
 use crate::namespace::object::Obj;
-use crate::undo::SharedRescue;
+use crate::undo::{Redating, SharedRescue};
 use crate::{FileType, Result};
 
 /// From this many objects, in all the syncs under way, a `syncfs` is cheaper if it has little else to write.
@@ -55,6 +55,7 @@ pub(crate) struct Dirty {
     pub(crate) missing: HashSet<Id>,
     /// The profile of the transaction that undo has worked on last.
     pub(crate) profile: Option<Profile>,
+    pub(crate) redating: Redating,
 }
 
 impl Dirty {

@@ -9,6 +9,7 @@ mod diff;
 mod formats;
 mod listing;
 mod model;
+mod mtimes;
 mod operations;
 mod others_work;
 mod outsiders;

@@ -178,3 +178,13 @@ fn readers_that_race_a_replaced_directory_never_miss_its_file() {
         txn.put("d/e/f", text)
     });
 }
+
+#[test]
+fn a_rollback_that_gives_the_present_time_shows_it() {
+    let Some(site) = Site::new("echo old > written; echo old > replaced; touch -d @1000 *") else { return };
+    let mut txn = site.begin(|txn| txn.write_at("written", "new", 0).and_then(|()| txn.put("replaced", "new")));
+    txn.prepare("gid").unwrap();
+    assert_eq!(site.in_view("stat -c %Y *"), "1000\n1000\n");
+    site.store.rollback_prepared_with_mtimes("gid", true, false).unwrap();
+    assert_eq!(site.in_view("find * -newermt @1000; stat -c %y *"), site.in_root("ls; stat -c %y *"));
+}

@@ -149,6 +149,7 @@ fn command(root: &Path, flags: &Run) -> Result<undo_exec::Command> {
         Outside::Allow => undo_exec::Outside::Allow,
     };
     let command = undo_exec::Command::new(program).args(args).leftovers(leftovers).outside(outside);
+    let command = command.keep_mtimes(flags.mtimes.keep_mtimes);
     let excluded = flags.exclude.iter().map(|given| patterns::from_root(root, given));
     Ok(excluded.fold(command, undo_exec::Command::exclude).stop_on(signals::flag()))
 }
