@@ -82,7 +82,7 @@ pub(crate) enum Command {
         /// The entries
         #[arg(value_name = "@N", value_parser = entry, required_unless_present = "all")]
         entries: Vec<u64>,
-        /// Delete every entry
+        /// Delete every entry; with --store, those of that store, also if its root is gone
         #[arg(long, conflicts_with = "entries")]
         all: bool,
     },
@@ -145,6 +145,8 @@ pub(crate) enum Command {
     },
     /// Show transactions, revert progress and the space that they hold
     Status,
+    /// List the stores under $XDG_STATE_HOME/undo, each with its size and its root
+    Stores,
     /// Recover, and wait until nothing is left to revert
     Recover,
     /// Give up on a revert that keeps failing; what is left of it goes to .undo/rescued/

@@ -21,6 +21,7 @@ mod revert;
 mod rollback;
 mod run;
 mod status;
+mod stores;
 
 use anyhow::Result;
 
@@ -40,6 +41,7 @@ pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
         Command::Log { paths, limit } => log::log(global, &paths, limit),
         Command::Undo { since, revert } => revert::undo(&existing()?, since, &revert),
         Command::Redo(revert) => revert::redo(&existing()?, &revert),
+        Command::Forget { all: true, .. } if forget::names_a_store(global)? => forget::forget_store(global),
         Command::Forget { entries, .. } => forget::forget(&existing()?, entries),
         Command::Retention(limits) => retention::retention(&Root::open(global)?, &limits),
         Command::Diff { id, review } => diff::diff(for_reading()?, &id, &review),
@@ -49,6 +51,7 @@ pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
         Command::Rollback { id, dry_run: true, .. } => rollback::preview(&existing()?, &id),
         Command::Rollback { id, mtimes, .. } => rollback::rollback(&existing()?, &id, mtimes),
         Command::Status => status::status(&for_reading()?),
+        Command::Stores => stores::stores(global.json),
         Command::Recover => recover::recover(global),
         Command::Abandon { xid } => abandon::abandon(&existing()?, xid),
         Command::Detach => detach::detach(&root::locate(global)?, global.json),

@@ -12,6 +12,7 @@ mod recipes;
 mod signals;
 mod site;
 mod store;
+mod stores;
 mod terminal;
 #[path = "../../../undo-exec/tests/common/tree.rs"]
 #[allow(dead_code, reason = "it is shared")]

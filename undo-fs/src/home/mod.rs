@@ -6,6 +6,7 @@
 mod access;
 mod detach;
 mod idle;
+mod inventory;
 mod links;
 pub(crate) mod owner;
 mod placement;

@@ -23,7 +23,7 @@ use crate::{Backend, RenameFlag, Result, Timestamp};
 /// An empty file, whose mtime is that of the last sweep.
 const SWEPT: &str = "swept";
 /// What is to be deleted moves here first, so that a sweep which stops leaves no half of anything in a store.
-const TRASH: &[u8] = b"trash";
+pub(super) const TRASH: &[u8] = b"trash";
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const KEPT_FOR: Duration = Duration::from_secs(14 * DAY.as_secs());
 /// How long one command spends on deleting. The next one goes on.
@@ -68,7 +68,7 @@ fn sweep(state: &Path) -> Result<()> {
     emptied.map(drop)
 }
 
-fn try_lock(dir: &Path) -> io::Result<Option<File>> {
+pub(super) fn try_lock(dir: &Path) -> io::Result<Option<File>> {
     let dir = open_dir(dir)?;
     match rustix::fs::flock(&dir, FlockOperation::NonBlockingLockExclusive) {
         Err(Errno::WOULDBLOCK) => Ok(None),
@@ -109,14 +109,14 @@ fn expire(top: &Obj, name: &[u8], path: &Path, trash: &Obj, user: u32) -> Result
     Ok(())
 }
 
-/// Whether the directory `name` holds at most empty directories.
-fn holds_no_files(store: &Obj, name: &[u8]) -> Result<bool> {
-    let dir = store.own_dir(name)?;
+/// Whether the directory `name` is missing, or holds at most empty directories.
+pub(super) fn holds_no_files(store: &Obj, name: &[u8]) -> Result<bool> {
+    let Some(dir) = store.lookup(name)? else { return Ok(true) };
     dir.all_names(|name| dir.lookup(name)?.filter(Obj::is_dir).map_or(Ok(false), |sub| sub.all_names(|_| Ok(false))))
 }
 
 /// Takes `obj` out of `dir`: a directory goes to the trash, and anything else is deleted.
-fn discard(dir: &Obj, obj: &Obj, trash: &Obj) -> Result<()> {
+pub(super) fn discard(dir: &Obj, obj: &Obj, trash: &Obj) -> Result<()> {
     if !obj.is_dir() {
         return Ok(dir.node.unlink(&obj.trail.name)?);
     }
@@ -128,7 +128,7 @@ fn discard(dir: &Obj, obj: &Obj, trash: &Obj) -> Result<()> {
 }
 
 /// Returns whether it finished. Each subdirectory moves up into the trash, so depth costs no stack or descriptors.
-fn empty(trash: &Obj, go_on: &dyn Fn() -> bool) -> Result<bool> {
+pub(super) fn empty(trash: &Obj, go_on: &dyn Fn() -> bool) -> Result<bool> {
     loop {
         let names = trash.names()?;
         if names.is_empty() {
