@@ -12,6 +12,7 @@ use undo_wal::storage::{Backend, Storage};
 
 use crate::disk::{Disk, Linux};
 use crate::files::Files;
+use crate::format::image::holds_file_bytes;
 use crate::home::{Home, Marker, Placement, Watch, explain_denial, find_root, is_unfinished, owner};
 use crate::undo::SpaceReserve;
 use crate::{Error, Result, Store};
@@ -144,6 +145,7 @@ impl Options {
             home.discard_log(&*disk, &*log)?;
         }
         let mut config = self.config.clone();
+        config.must_erase = holds_file_bytes;
         if home.outside.is_some() {
             config.least_segment_size = Some(SMALL_SEGMENT.min(config.segment_size));
         }

@@ -192,9 +192,15 @@ impl Store {
         self.0.engine.checkpoint()
     }
 
-    /// Deletes the old bytes that finished transactions have left in the log, unless an unfinished one shares a
-    /// segment with them.
+    /// Durably erases the old bytes of files that finished transactions have left in the log. If there are none it does
+    /// no I/O. [`Store::drain`] and closing do so too, and workers do within seconds.
     pub fn discard_finished(&self) -> Result<()> {
+        self.0.engine.erase_finished()
+    }
+
+    /// Like [`Store::discard_finished`], and also deletes the names and attributes that finished transactions have
+    /// logged, unless an unfinished one shares a segment with them. It always costs several syncs.
+    pub fn discard_log_of_finished(&self) -> Result<()> {
         self.0.engine.discard_finished()
     }
 

@@ -51,6 +51,7 @@ const SYSTEM_ACTIONS_UNDONE: u8 = 12;
 const MARK: u8 = 13;
 const AFTER: u8 = 14;
 const KEPT: u8 = 15;
+const ERASED: u8 = 16;
 
 const FIRST: u8 = 1;
 const NEEDS_PURGE: u8 = 2;
@@ -130,6 +131,7 @@ fn encode_body(body: &Body, out: &mut Vec<u8>) -> u8 {
         Body::Progress { next, applied } => put(PROGRESS, &[Lsn::or_zero(*next), *applied], &[]),
         Body::Release(key) => put(RELEASE, &[], key),
         Body::Forget => FORGET,
+        Body::Erased => ERASED,
         Body::Mark(key) => put(MARK, &[], key),
         Body::After(other) => put(AFTER, &[other.get()], &[]),
         Body::Kept(bytes) => put(KEPT, &[*bytes], &[]),
@@ -168,6 +170,7 @@ fn decode_body(kind: u8, bytes: &mut Bytes) -> Result<Body, Error> {
         PROGRESS => Body::Progress { next: link(bytes)?, applied: bytes.try_get_u64_le()? },
         RELEASE => Body::Release(std::mem::take(bytes)),
         FORGET => Body::Forget,
+        ERASED => Body::Erased,
         MARK => Body::Mark(std::mem::take(bytes)),
         KEPT => Body::Kept(bytes.try_get_u64_le()?),
         AFTER => Body::After(Xid::new(bytes.try_get_u64_le()?)),

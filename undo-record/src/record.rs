@@ -91,4 +91,6 @@ pub enum Body {
     After(Xid),
     /// The resource keeps so many further bytes of the transaction's undo outside the log.
     Kept(u64),
+    /// The images that the last checkpoint lists for erasure are durably overwritten.
+    Erased,
 }

@@ -25,7 +25,7 @@ fn body() -> impl Strategy<Value = Body> {
         bytes().prop_map(Body::Mark),
         any::<u64>().prop_map(|xid| Body::After(Xid::new(xid))),
         any::<u64>().prop_map(Body::Kept),
-        prop::sample::select(vec![Body::Commit, Body::Abort, Body::Forget]),
+        prop::sample::select(vec![Body::Commit, Body::Abort, Body::Forget, Body::Erased]),
     ]
 }
 
@@ -43,7 +43,7 @@ proptest! {
     }
 
     #[test]
-    fn what_decodes_has_one_encoding(kind in 0..14u8, rest in prop::collection::vec(0..4u8, 0..30)) {
+    fn what_decodes_has_one_encoding(kind in 0..18u8, rest in prop::collection::vec(0..4u8, 0..30)) {
         let (bytes, mut again) = ([&[kind][..], &rest].concat(), Vec::new());
         if let Ok(record) = Record::decode(bytes.clone().into()) {
             record.encode(&mut again)?;

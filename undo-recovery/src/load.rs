@@ -24,7 +24,8 @@ pub(crate) fn load(storage: Arc<dyn Storage>, config: &Config) -> Result<Loaded,
         .least_segment_size(config.least_segment_size)
         .durable_to(tail)
         .open_in(storage.clone())?;
-    let state = RecoveredState::new(storage, checkpoint, log)?;
+    let mut state = RecoveredState::new(storage, checkpoint, log)?;
+    state.configure(config);
     let mut records_replayed = 0;
     for entry in state.log().entries(tail) {
         let (position, bytes) = entry?;

@@ -110,7 +110,7 @@ pub struct PendingCheckpoint {
 pub struct Epoch(u64);
 
 /// An engine's unfinished work. It comes from [`Engine::backlog`], and holds no lock.
-pub struct Backlog<'a, R>(&'a Core<R>);
+pub struct Backlog<'a, R>(pub(crate) &'a Core<R>);
 
 impl<R> std::fmt::Debug for Backlog<'_, R> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -4,6 +4,11 @@
 //! writes the index as a run, and replaces the checkpoint file by a rename. Old runs and segments go only after that,
 //! so a crash at any point leaves either the old checkpoint or the new one, with all that it refers to.
 
+use std::collections::BTreeSet;
+
+use undo_record::Xid;
+use undo_wal::Position;
+
 use crate::engine::Core;
 use crate::error::Result;
 use crate::journal::Journal;
@@ -14,6 +19,15 @@ use crate::table::Table;
 const RECORD_WEIGHT: u64 = 512;
 /// Fewer records are replayed in less time than a checkpoint takes.
 const MANY_RECORDS: u64 = 2048;
+
+/// A checkpoint that has just been made durable.
+pub(crate) struct Taken {
+    pub(crate) replay_from: Position,
+    /// The transactions whose records were still needed at that position.
+    pub(crate) live: BTreeSet<Xid>,
+    /// Whether it lists for erasure the images of one of those, which a recovery would no longer know of.
+    pub(crate) lists_live_images: bool,
+}
 
 impl Table {
     /// The size of the log since the last checkpoint, or more if it is many small records.
@@ -35,18 +49,29 @@ impl Journal {
         if !is_due() {
             return Ok(());
         }
+        self.take_checkpoint(next_run).map(drop)
+    }
+
+    /// `next_run` is what `checkpointing` guards.
+    pub(crate) fn take_checkpoint(&self, next_run: &mut u64) -> Result<Taken> {
         // Merging runs can be the first to meet damage in one.
         self.write_checkpoint(next_run)
             .or_else(|error| self.rebuild(error, next_run).and_then(|()| self.write_checkpoint(next_run)))
     }
 
-    fn write_checkpoint(&self, next_run: &mut u64) -> Result<()> {
-        let (mut manifest, live, needed, tail_bytes, tail_records, freed_bytes);
+    fn write_checkpoint(&self, next_run: &mut u64) -> Result<Taken> {
+        let (mut manifest, live, needed, tail_bytes, tail_records, freed_bytes, lists_live_images);
         {
             let _order = self.order.lock();
             self.index.freeze();
             let replay_from = self.wal.end();
-            let table = self.table.lock();
+            let mut table = self.table.lock();
+            table.unerased.list();
+            // A transaction that has logged its end, and is not yet forgotten, is in no list of the checkpoint but this.
+            let ending = table.txns.values().map(|txn| &txn.logged).filter(|txn| !txn.outlives_a_crash());
+            lists_live_images = ending.clone().any(|txn| txn.first_to_erase.is_some());
+            let mut unerased = table.unerased.listed.clone();
+            ending.for_each(|txn| unerased.add_those_of(txn));
             let txns = table.txns.iter().filter(|(_, txn)| txn.logged.outlives_a_crash());
             manifest = Manifest {
                 replay_from,
@@ -55,6 +80,7 @@ impl Journal {
                 runs: Vec::new(),
                 txns: txns.map(|(&xid, txn)| (xid, txn.logged.clone())).collect(),
                 system_actions: table.system_actions.clone(),
+                unerased,
             };
             (live, needed) = table.needs();
             (tail_bytes, tail_records, freed_bytes) = (table.tail_bytes, table.tail_records, table.freed_bytes);
@@ -75,6 +101,9 @@ impl Journal {
         }
         metrics::counter!("undo_checkpoints_total").increment(1);
         self.index.remove_unused_runs()?;
-        Ok(self.wal.prune(manifest.replay_from, |segment| needed.contains(&segment))?)
+        self.wal.prune(manifest.replay_from, |segment| needed.contains(&segment))?;
+        let segments = self.wal.segment_sizes();
+        self.table.lock().unerased.keep_within(&segments);
+        Ok(Taken { replay_from: manifest.replay_from, live: live.owners.into_iter().collect(), lists_live_images })
     }
 }

@@ -21,6 +21,10 @@ pub struct Config {
     /// How many records a revert undoes before it syncs and logs its progress. It bounds the work that a crash makes
     /// it repeat. Default 8192.
     pub revert_slice: usize,
+    /// Whether the image of a key must not stay in the log once its transaction is finished. The engine then overwrites
+    /// it, if it has at least four bytes: see [`crate::Engine::erase_finished`]. The answer must follow from the key and
+    /// the image's length, since the image may be half overwritten. Default: never.
+    pub must_erase: fn(key: &[u8], image: &[u8]) -> bool,
     /// With more transactions than this waiting for their revert or purge, `begin` first does a slice of that work.
     /// Default 4096.
     pub(crate) max_backlog: usize,
@@ -36,6 +40,7 @@ impl Default for Config {
             segment_size: 4 << 20,
             least_segment_size: None,
             revert_slice: 8192,
+            must_erase: |_, _| false,
             max_backlog: 4096,
         }
     }

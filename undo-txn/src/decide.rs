@@ -170,8 +170,13 @@ impl<R: ResourceManager> Core<R> {
         if let Some(txn) = table.txns.get_mut(&xid) {
             (txn.activity, txn.failure) = (Activity::Idle, None);
         }
+        let erasure_was_due = table.unerased.due_at.is_some();
         table.publish(xid, phase);
-        let has_work = table.txns.contains_key(&xid) || phase == Phase::Reverted || self.checkpoint_is_due(&table);
+        let has_new_erasure = !erasure_was_due && table.unerased.due_at.is_some();
+        let has_work = table.txns.contains_key(&xid)
+            || phase == Phase::Reverted
+            || self.checkpoint_is_due(&table)
+            || has_new_erasure;
         if has_work {
             table.epoch.advance();
         }

@@ -25,7 +25,7 @@ const RECENT: Duration = Duration::from_secs(30);
 
 impl<R: ResourceManager> Engine<R> {
     /// Returns when every transaction that has ended so far is durably reverted and purged. The caller does the work
-    /// itself where no worker is doing it.
+    /// itself where no worker is doing it. It then [erases](Engine::erase_finished) their images, and logs any failure at that.
     ///
     /// Fails with [`Error::RevertFailed`], after finishing all the rest, if one cannot be.
     pub fn drain(&self) -> Result<(), R::Error> {
@@ -40,6 +40,7 @@ impl<R: ResourceManager> Engine<R> {
         if let Some(horizon) = horizon {
             core.work_off(|xid| xid.get() < horizon, OnError::Fail)?;
         }
+        self.backlog().erase();
         self.backlog().checkpoint_if_due();
         Ok(())
     }

@@ -95,8 +95,10 @@ impl<R: ResourceManager> Engine<R> {
     }
 
     /// Deletes the log's segments, the present one too, but for those in which an unfinished transaction has a record.
+    /// In those it [erases](Engine::erase_finished) what it can.
     pub fn discard_finished(&self) -> Result<(), R::Error> {
         self.0.with_room(|| Ok(self.0.journal.wal.start_segment().map_err(Error::from)?))?;
+        self.erase_finished()?;
         self.checkpoint()
     }
 
@@ -111,8 +113,9 @@ impl<R: ResourceManager> Engine<R> {
         Ok(())
     }
 
-    /// Readies the engine for a quick next opening. It stays usable.
+    /// Readies the engine for a quick next opening, and [erases](Engine::erase_finished) what it can. It stays usable.
     pub fn flush(&self) -> Result<(), R::Error> {
+        self.backlog().erase();
         let journal = &self.0.journal;
         journal.wal.flush().map_err(Error::from)?;
         Ok(journal.checkpoint(|| journal.table.lock().tail_bytes > self.0.config.checkpoint_bytes / 16)?)

@@ -9,12 +9,18 @@ use undo_record::{Body, Lsn, Record, Xid};
 use undo_wal::storage::Storage;
 use undo_wal::{Backwards, Position, Wal};
 
+use crate::erase::MustErase;
 use crate::error::{Error, Result};
 use crate::index::{Entry, Index};
 use crate::table::{Logged, Table};
 
 /// What the log adds to each record.
 pub(crate) const FRAMING: u64 = 16;
+
+/// The position of a segment's first record.
+pub(crate) fn start_of(segment: u32) -> Position {
+    Position::from(u64::from(segment) << 32 | u64::from(Position::FIRST.offset()))
+}
 
 #[derive(Debug)]
 pub(crate) struct Journal {
@@ -26,6 +32,7 @@ pub(crate) struct Journal {
     pub(crate) order: Mutex<Vec<u8>>,
     /// Held for the whole of a checkpoint. It guards the number of the next index run.
     pub(crate) checkpointing: Mutex<u64>,
+    pub(crate) must_erase: MustErase,
 }
 
 impl Journal {
@@ -42,7 +49,8 @@ impl Journal {
     /// Brings the table and the index up to a record that is in the log.
     pub(crate) fn take_in(&self, position: Position, record: Record, len: usize) -> Result<Lsn> {
         let lsn = Lsn::new(position.into()).ok_or(undo_wal::Error::NoEntry(position))?;
-        self.table.lock().take_in(lsn, &record, len as u64 + FRAMING);
+        let must_erase = matches!(&record.body, Body::Change(change) if (self.must_erase)(&change.key, &change.image));
+        self.table.lock().take_in(lsn, &record, len as u64 + FRAMING, must_erase);
         if let Some((key, entry)) = Entry::of(&record, lsn) {
             self.index.insert(key, entry);
         }

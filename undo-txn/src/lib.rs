@@ -71,6 +71,7 @@ mod config;
 mod decide;
 mod drain;
 mod engine;
+mod erase;
 mod error;
 pub mod guide;
 mod index;

@@ -10,14 +10,16 @@ use undo_wal::Position;
 use undo_wal::storage::Storage;
 
 use crate::Phase;
+use crate::erase::Places;
 use crate::error::{Error, Result};
 use crate::index::{Extent, RunInfo};
+use crate::journal::start_of;
 use crate::table::Logged;
 
 const NAME: &str = "checkpoint";
 const UNFINISHED: &str = "checkpoint.tmp";
 const MAGIC: &[u8; 8] = b"UNDO-CKP";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const PHASES: [Phase; 5] = [Phase::Active, Phase::Prepared, Phase::Committed, Phase::Aborted, Phase::Reverted];
 
 #[derive(Debug, PartialEq, Eq)]
@@ -28,6 +30,8 @@ pub(crate) struct Manifest {
     pub(crate) runs: Vec<RunInfo>,
     pub(crate) txns: Vec<(Xid, Logged)>,
     pub(crate) system_actions: Vec<Bytes>,
+    /// Where forgotten transactions have left images to erase.
+    pub(crate) unerased: Places,
 }
 
 impl Manifest {
@@ -35,7 +39,7 @@ impl Manifest {
     pub(crate) fn load(storage: &dyn Storage) -> Result<Manifest> {
         let file = match storage.open(NAME) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let (runs, txns, system_actions) = Default::default();
+                let (runs, txns, system_actions, unerased) = Default::default();
                 return Ok(Manifest {
                     replay_from: Position::FIRST,
                     next_xid: 1,
@@ -43,6 +47,7 @@ impl Manifest {
                     runs,
                     txns,
                     system_actions,
+                    unerased,
                 });
             }
             opened => opened?,
@@ -96,9 +101,12 @@ impl Manifest {
             out.put_slice(&[txn.was_prepared.into(), txn.may_lack_releases.into()]);
             put(out, &[txn.purge_after.len() as u64]);
             txn.purge_after.iter().for_each(|other| put(out, &[other.get()]));
+            put(out, &[Lsn::or_zero(txn.first_to_erase)]);
         }
         put(out, &[self.system_actions.len() as u64]);
         self.system_actions.iter().for_each(|image| put_bytes(out, image));
+        put(out, &[self.unerased.iter().len() as u64]);
+        self.unerased.iter().for_each(|place| put(out, &[place.into()]));
     }
 }
 
@@ -128,7 +136,7 @@ fn decode(input: &mut &[u8], version: u32) -> Decoded<Manifest> {
     let txns = list(input, |input| {
         let [xid, head, next, records, applied, size, last_active, undo_began] = numbers(input)?;
         let phase = usize::from(input.try_get_u8()?);
-        let txn = Logged {
+        let mut txn = Logged {
             phase: *PHASES.get(phase).ok_or(TryGetError { requested: phase, available: PHASES.len() })?,
             needs_purge: input.try_get_u8()? != 0,
             defers_purge_v1: input.try_get_u8()? != 0,
@@ -141,6 +149,7 @@ fn decode(input: &mut &[u8], version: u32) -> Decoded<Manifest> {
             } else {
                 Vec::new()
             },
+            first_to_erase: if version > 2 { Lsn::new(input.try_get_u64_le()?) } else { None },
             head: Lsn::new(head),
             next: Lsn::new(next),
             records,
@@ -149,14 +158,18 @@ fn decode(input: &mut &[u8], version: u32) -> Decoded<Manifest> {
             last_active,
             undo_began,
         };
+        if version <= 2 {
+            txn.may_have_images_anywhere();
+        }
         Ok((Xid::new(xid), txn))
     })?;
-    Ok(Manifest {
-        replay_from: replay_from.into(),
-        next_xid,
-        next_run,
-        runs,
-        txns,
-        system_actions: list(input, bytes)?,
-    })
+    let (system_actions, mut unerased) = (list(input, bytes)?, Places::default());
+    if version > 2 {
+        list(input, |input| input.try_get_u64_le())?.into_iter().for_each(|place| unerased.add(place.into()));
+    } else {
+        // Nothing was erased before version 3, so any segment that is left may hold images.
+        let kept = txns.iter().flat_map(|(_, txn)| txn.segments.iter().copied());
+        kept.chain([Position::from(replay_from).segment()]).for_each(|segment| unerased.add(start_of(segment)));
+    }
+    Ok(Manifest { replay_from: replay_from.into(), next_xid, next_run, runs, txns, system_actions, unerased })
 }

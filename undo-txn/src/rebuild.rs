@@ -6,11 +6,11 @@
 use std::collections::BTreeSet;
 
 use undo_record::{Lsn, Record};
-use undo_wal::Position;
 
+use crate::erase::dead_change;
 use crate::error::{Error, Result};
 use crate::index::{Entry, Index};
-use crate::journal::Journal;
+use crate::journal::{Journal, start_of};
 
 /// A rebuild writes out a run when it has this many entries in memory.
 const SPILL: usize = 32 << 10;
@@ -39,9 +39,9 @@ impl Journal {
         drop(table);
         let (rebuilt, mut in_memory) = (Index::open(self.storage.clone(), Vec::new())?, 0);
         for segment in segments {
-            for entry in
-                self.wal.entries(Position::from(u64::from(segment) << 32 | u64::from(Position::FIRST.offset())))
-            {
+            let mut entries = self.wal.entries(start_of(segment));
+            let may_be_torn = |entry: &[u8]| dead_change(entry, |xid| live.owners.contains(&xid)).is_some();
+            while let Some(entry) = entries.next_or_torn(may_be_torn) {
                 let (position, bytes) = match entry {
                     Ok((position, _)) if position.segment() != segment => break,
                     Err(undo_wal::Error::Missing(next)) if next != segment => break,

@@ -1,7 +1,7 @@
 //! Building an [`Engine`] from what is on the disk. This is what `undo-recovery` is built on; other programs call that.
 //!
 //! 1. [`Checkpoint::load`] reads the last checkpoint, which says where the log's tail starts.
-//! 2. [`RecoveredState::new`] starts from that checkpoint.
+//! 2. [`RecoveredState::new`] starts from that checkpoint, and [`RecoveredState::configure`] gives it the settings.
 //! 3. [`RecoveredState::replay`] takes in each record of the tail, in order.
 //! 4. [`RecoveredState::abort`] rolls back each transaction that the log leaves active.
 //! 5. [`Engine::from_recovered`] opens the engine.
@@ -50,19 +50,34 @@ pub struct RecoveredState {
 impl RecoveredState {
     /// The state at `checkpoint`. It and `log` must both come from `storage`. A damaged index is rebuilt from the log.
     pub fn new(storage: Arc<dyn Storage>, checkpoint: Checkpoint, log: Wal) -> Result<RecoveredState, Error> {
-        let Manifest { next_xid, next_run, runs, txns, system_actions, .. } = checkpoint.0;
+        let Manifest { next_xid, next_run, runs, txns, system_actions, unerased, .. } = checkpoint.0;
         let mut table = Table { next_xid, system_actions, ..Table::default() };
+        table.unerased.listed = unerased;
+        table.unerased.keep_within(&log.segment_sizes());
         table.txns.extend(txns.into_iter().map(|(xid, logged)| (xid, Txn { logged, ..Txn::default() })));
         let (index, damage) = match Index::open(storage.clone(), runs) {
             Ok(index) => (index, None),
             Err(error) => (Index::open(storage.clone(), Vec::new())?, Some(error)),
         };
         let (table, checkpointing) = (Mutex::new(table), Mutex::new(next_run));
-        let journal = Journal { storage, wal: log, table, index, order: Mutex::default(), checkpointing };
+        let journal = Journal {
+            storage,
+            wal: log,
+            table,
+            index,
+            order: Mutex::default(),
+            checkpointing,
+            must_erase: Config::default().must_erase,
+        };
         if let Some(error) = damage {
             journal.rebuild(error, &mut journal.checkpointing.lock())?;
         }
         Ok(RecoveredState { journal, aborted: BTreeSet::new() })
+    }
+
+    /// Takes on the settings that replaying a record depends on. Call it before [`RecoveredState::replay`].
+    pub fn configure(&mut self, config: &Config) {
+        self.journal.must_erase = config.must_erase;
     }
 
     /// The log.
@@ -97,6 +112,7 @@ impl<R: ResourceManager> Engine<R> {
             let phase = if logged == Phase::Active && state.aborted.contains(&xid) { Phase::Aborted } else { logged };
             state.journal.table.lock().publish(xid, phase);
         }
+        state.journal.table.lock().unerased.schedule();
         Engine(Arc::new(Core::new(resource, config, state.journal)))
     }
 

@@ -20,6 +20,7 @@ use undo_wal::Position;
 
 use crate::Phase;
 use crate::backlog::{Epoch, Failures, Task};
+use crate::erase::{Places, Unerased};
 use crate::index::Live;
 use crate::restore::Gate;
 
@@ -50,6 +51,8 @@ pub(crate) struct Logged {
     pub(crate) undo_began: u64,
     /// The log segments that hold its chain, its releases and its marks: all that the index has of it.
     pub(crate) segments: Vec<u32>,
+    /// Its oldest image that must be erased once it is forgotten.
+    pub(crate) first_to_erase: Option<Lsn>,
 }
 
 impl Logged {
@@ -126,6 +129,7 @@ pub(crate) struct Table {
     /// The index has been rebuilt since then.
     pub(crate) has_stale_checkpoint: bool,
     pub(crate) checkpoint_failures: Option<Failures>,
+    pub(crate) unerased: Unerased,
 }
 
 /// A transaction this large is worth a checkpoint when it goes.
@@ -147,8 +151,8 @@ impl Table {
         (live, owners().flat_map(|(_, txn)| txn.logged.segments.iter().copied()).collect())
     }
 
-    /// Takes in a record of `size` bytes, as it is appended or replayed.
-    pub(crate) fn take_in(&mut self, lsn: Lsn, record: &Record, size: u64) {
+    /// Takes in a record of `size` bytes, as it is appended or replayed. `must_erase` is of its image.
+    pub(crate) fn take_in(&mut self, lsn: Lsn, record: &Record, size: u64, must_erase: bool) {
         self.tail_bytes += size;
         self.tail_records += 1;
         self.next_xid = self.next_xid.max(record.xid.get().saturating_add(1));
@@ -156,6 +160,7 @@ impl Table {
             Body::Protect(image) => return self.system_actions.push(image.clone()),
             Body::Mended(depth) => return self.system_actions.truncate(*depth as usize),
             Body::Forget => return self.forget(record.xid),
+            Body::Erased => return self.unerased.listed = Places::default(),
             Body::Change(_) | Body::Prepare(_) | Body::Clock(_) | Body::After(_) => {
                 _ = self.txns.entry(record.xid).or_default()
             }
@@ -175,6 +180,7 @@ impl Table {
         match &record.body {
             Body::Change(change) => {
                 logged.records += 1;
+                logged.first_to_erase = logged.first_to_erase.or(must_erase.then_some(lsn));
                 logged.needs_purge |= change.litters;
                 logged.defers_purge_v1 |= change.lingers;
             }
@@ -224,7 +230,9 @@ impl Table {
     fn forget(&mut self, xid: Xid) {
         self.aborted.remove(&xid);
         self.unpurged.remove(&xid);
-        self.freed_bytes += self.txns.remove(&xid).map(|txn| txn.logged.bytes).filter(|&n| n >= LARGE).unwrap_or(0);
+        let Some(Txn { logged, .. }) = self.txns.remove(&xid) else { return };
+        self.freed_bytes += if logged.bytes >= LARGE { logged.bytes } else { 0 };
+        self.unerased.note_forgotten(&logged);
     }
 
     /// A transaction that holds back the purge of `txn`, because its undo may still need what `txn` left behind.

@@ -21,6 +21,7 @@
 //! Opening drops a torn tail, which a crash leaves, and refuses damage to anything that was flushed. After a
 //! failed write or flush every later one fails too: open the log again to learn what reached the disk.
 
+mod erase;
 mod error;
 mod flush;
 mod frame;

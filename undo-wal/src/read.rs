@@ -119,7 +119,13 @@ pub struct Entries<'a> {
 }
 
 impl Entries<'_> {
-    fn advance(&mut self) -> Result<Option<(Position, Vec<u8>)>> {
+    /// Like [`Iterator::next`], but also gives an entry that fails its checksum, if `may_be_torn` takes it for one whose
+    /// [erasure](Wal::erase) a crash may have interrupted.
+    pub fn next_or_torn(&mut self, may_be_torn: impl Fn(&[u8]) -> bool) -> Option<Result<(Position, Vec<u8>)>> {
+        self.advance(may_be_torn).inspect_err(|_| self.next = self.end).transpose()
+    }
+
+    fn advance(&mut self, may_be_torn: impl Fn(&[u8]) -> bool) -> Result<Option<(Position, Vec<u8>)>> {
         while self.next < self.end {
             let at = self.next;
             let scanner = match self.scanner.take().filter(|_| at < self.written) {
@@ -136,7 +142,7 @@ impl Entries<'_> {
                     }
                 },
             };
-            match self.scanner.insert(scanner).next()? {
+            match self.scanner.insert(scanner).next_accepting(&may_be_torn)? {
                 Some((Frame { kind: Kind::Entry { .. }, .. }, entry)) => {
                     self.next = at.plus(frame::HEADER + entry.len());
                     return Ok(Some((at, entry.to_vec())));
@@ -155,6 +161,6 @@ impl Iterator for Entries<'_> {
     type Item = Result<(Position, Vec<u8>)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.advance().inspect_err(|_| self.next = self.end).transpose()
+        self.next_or_torn(|_| false)
     }
 }

@@ -61,10 +61,16 @@ impl Scanner {
 
     /// The frame at the current offset, if it is whole. Moves past it only if it is an entry.
     pub(crate) fn next(&mut self) -> Result<Option<(Frame, &[u8])>> {
+        self.next_accepting(|_| false)
+    }
+
+    /// Like [`Scanner::next`], but an entry that fails its checksum counts as whole if `is_acceptable` says so.
+    pub(crate) fn next_accepting(&mut self, is_acceptable: impl Fn(&[u8]) -> bool) -> Result<Option<(Frame, &[u8])>> {
         let Some(frame) = self.header()? else { return Ok(None) };
         let Kind::Entry { len, .. } = frame.kind else { return Ok(Some((frame, &[]))) };
         let size = frame::HEADER + len as usize;
-        if self.peek(size)?.get(frame::HEADER..size).map(Kind::of) != Some(frame.kind) {
+        let entry = self.peek(size)?.get(frame::HEADER..size);
+        if !entry.is_some_and(|entry| Kind::of(entry) == frame.kind || is_acceptable(entry)) {
             return Ok(None);
         }
         let start = (self.offset - self.window_at) as usize;

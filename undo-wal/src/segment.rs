@@ -51,7 +51,7 @@ impl Segment {
         make().map_err(during("make a log segment"))
     }
 
-    /// Opens a segment. A `sealed` one is never written through this handle or any other.
+    /// Opens a segment. A `sealed` one is never appended to, and this handle cannot write.
     pub(crate) fn open(storage: &dyn Storage, number: u32, sealed: bool) -> Result<Segment> {
         let opened = if sealed { storage.open_sealed(&name(number)) } else { storage.open(&name(number)) };
         let file = opened.map_err(|cause| match cause.kind() {

@@ -19,6 +19,7 @@ pub(crate) enum Job {
     /// One slice of a task, for these transactions together.
     Slice(Task, Vec<Xid>),
     Checkpoint,
+    Erasure,
 }
 
 impl Job {
@@ -31,6 +32,7 @@ impl Job {
         match self {
             Job::Slice(task, xids) => engine.backlog().lease(*task, xids).run(go_on),
             Job::Checkpoint => engine.backlog().checkpoint_if_due(),
+            Job::Erasure => engine.backlog().erase(),
         }
     }
 }
@@ -39,7 +41,7 @@ impl Job {
 #[derive(Debug)]
 pub(crate) struct Agenda {
     now: Instant,
-    /// Reverts, then purges, then a checkpoint.
+    /// Reverts, then purges, then a checkpoint, then an erasure.
     pub(crate) jobs: Vec<Job>,
     /// If there are no jobs, when the passing of time alone makes one due.
     pub(crate) next_due_at: Option<Instant>,
@@ -57,6 +59,15 @@ impl Agenda {
             agenda.jobs.push(Job::Checkpoint);
         }
         agenda
+    }
+
+    /// Adds the erasure of finished transactions' images, if that is due. Only the passing of time makes it so, and a
+    /// simulator, which must be repeatable, leaves it out.
+    pub(crate) fn with_erasure<R: ResourceManager>(mut self, engine: &Engine<R>) -> Agenda {
+        if engine.backlog().erasure_due_at().is_some_and(|at| self.has_come(Some(at))) {
+            self.jobs.push(Job::Erasure);
+        }
+        self
     }
 
     fn add<R: ResourceManager>(&mut self, engine: &Engine<R>, task: Task, limit: usize) {

@@ -61,6 +61,7 @@ fn describe(body: &Body) -> (&'static str, String) {
         Body::Rewound { .. } => ("rewound", String::new()),
         Body::Commit => ("commit", String::new()),
         Body::Abort => ("abort", String::new()),
+        Body::Erased => ("erased", String::new()),
         Body::Forget => ("forget", String::new()),
         Body::Protect(_) => ("protect", String::new()),
         Body::Mended(_) => ("mended", String::new()),

@@ -42,6 +42,7 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
             Some(id) => format!("name {place} held {id}"),
             None => format!("name {place} was free"),
         },
+        Key::Block(id, offset) if image.len() > 1 && image[0] == 0 => format!("{id} had bytes at {offset}, now erased"),
         Key::Block(id, offset) => match BlockImage::decode(image).ok()?.0 {
             Some(bytes) => format!("{id} had {} bytes at {offset}", bytes.len()),
             None => format!("{id} had a hole at {offset}"),

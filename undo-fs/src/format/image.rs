@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use crate::format::attributes::{Attributes, Touched};
-use crate::format::key::{Id, Place};
+use crate::format::key::{Id, Key, Place};
 use crate::{Result, Timestamp};
 
 /// What a slot holds, and where the transaction is about to move that, if not to the stash.
@@ -33,6 +33,11 @@ pub(crate) struct ObjectImage<'a> {
 /// `None` is a hole. The bytes stop short at the end of the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BlockImage<'a>(pub(crate) Option<&'a [u8]>);
+
+/// Whether an image holds bytes of a file, which must not outlast its transaction. That of a hole is one byte long.
+pub(crate) fn holds_file_bytes(key: &[u8], image: &[u8]) -> bool {
+    image.len() > 1 && matches!(Key::decode(key), Some(Key::Block(..)))
+}
 
 /// Its key says where the span ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

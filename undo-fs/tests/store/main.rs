@@ -6,6 +6,7 @@ mod concurrency;
 mod damage;
 mod descriptors;
 mod diff;
+mod erasure;
 mod formats;
 mod listing;
 mod model;

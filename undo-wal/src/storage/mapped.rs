@@ -23,8 +23,9 @@ pub(super) struct Mapped {
 
 impl Mapped {
     pub(super) fn new(file: fs::File) -> io::Result<Mapped> {
-        // SAFETY: the file is sealed: the log neither writes to it nor truncates it again, and removing it leaves
-        // the map valid. The directory is locked against other openers.
+        // SAFETY: the file is sealed: the log never truncates it, and removing it leaves the map valid. The directory
+        // is locked against other openers. An erasure overwrites only entries that nobody reads, and bytes leave the map
+        // only as copies, which a checksum then vouches for.
         let map = unsafe { Mmap::map(&file)? };
         Ok(Mapped { file, map, resident: AtomicUsize::new(usize::MAX), asked: AtomicUsize::new(usize::MAX) })
     }

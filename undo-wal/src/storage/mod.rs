@@ -23,7 +23,7 @@ pub trait Storage: Debug + Send + Sync {
     /// Opens a file.
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>>;
 
-    /// Opens a file that nothing will write to again, for reading.
+    /// Opens a file whose length is final, for reading. Only bytes that nobody needs any more are still overwritten.
     fn open_sealed(&self, name: &str) -> io::Result<Arc<dyn File>> {
         self.open(name)
     }
