@@ -86,6 +86,18 @@ pub(crate) enum Command {
         #[arg(long, conflicts_with = "entries")]
         all: bool,
     },
+    /// Keep entries of history until they are unpinned or forgotten
+    Pin {
+        /// The entries
+        #[arg(value_name = "@N", value_parser = entry, required = true)]
+        entries: Vec<u64>,
+    },
+    /// Let entries of history expire again
+    Unpin {
+        /// The entries
+        #[arg(value_name = "@N", value_parser = entry, required = true)]
+        entries: Vec<u64>,
+    },
     /// Show or set how much history is kept
     Retention(Retention),
     /// Show what a held transaction or an entry of history changed
@@ -296,10 +308,10 @@ pub(crate) struct Retention {
     /// Keep an entry for so many days [default: 14]
     #[arg(long, value_name = "N")]
     pub(crate) days: Option<u64>,
-    /// Keep so many entries [default: 1000]
+    /// Keep so many entries [default: 1000, and any for its first day]
     #[arg(long, value_name = "N")]
     pub(crate) entries: Option<u64>,
-    /// Keep so much in all, such as 500M; the newest entry may exceed it for a day [default: 2G]
+    /// Keep so much in all, such as 500M [default: 2G, and any entry for its first day]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub(crate) bytes: Option<u64>,
 }

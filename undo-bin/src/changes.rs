@@ -3,30 +3,47 @@
 use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
-use undo_rpc::Client;
 use undo_rpc::reply::{Change, ChangeKind};
+use undo_rpc::{Client, Compared, Detail};
 
 use crate::output::shown;
+use crate::spool::Spool;
 
-/// All the changes of the open transaction, or of a held one.
-pub(crate) fn changes(client: &mut Client, id: Option<&str>) -> Result<Vec<Change>> {
-    let mut changes: Vec<Change> = Vec::new();
-    loop {
-        let page = client.diff(changes.last().map(|last| last.path.clone()), id)?;
-        changes.extend(page.changes);
-        if !page.more {
-            return Ok(changes);
+/// The kinds of change, in the order in which they are counted.
+pub(crate) const KINDS: [ChangeKind; 4] =
+    [ChangeKind::Added, ChangeKind::Modified, ChangeKind::Renamed, ChangeKind::Removed];
+
+/// The changes of an open or held transaction.
+#[derive(Default)]
+pub(crate) struct Tally {
+    /// By [`KINDS`].
+    pub(crate) counts: [u64; 4],
+    /// Empty unless it was asked for.
+    pub(crate) list: Spool<Change>,
+}
+
+impl Tally {
+    pub(crate) fn take(client: &mut Client, of: Compared, wants_list: bool) -> Result<Tally> {
+        let mut tally = Tally::default();
+        for change in client.changes(of, Detail::Plain, Vec::new()) {
+            let change = change?;
+            KINDS.iter().zip(&mut tally.counts).for_each(|(kind, count)| *count += u64::from(*kind == change.change));
+            if wants_list {
+                tally.list.push(&change)?;
+            }
         }
+        Ok(tally)
     }
 }
 
 /// Prints a line for each change.
-pub(crate) fn print_changes(changes: &[Change]) -> io::Result<()> {
+pub(crate) fn print_changes(changes: impl Iterator<Item = Result<Change>>) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     for change in changes {
-        writeln!(out, "{:<9}{}", verb(change.change), names(change))?;
+        let change = change?;
+        writeln!(out, "{:<9}{}", verb(change.change), names(&change))?;
     }
-    out.flush()
+    Ok(out.flush()?)
 }
 
 pub(crate) fn verb(kind: ChangeKind) -> &'static str {
@@ -46,7 +63,7 @@ pub(crate) fn names(change: &Change) -> String {
 
 /// The numbers of added, modified, renamed and removed paths, in words.
 pub(crate) fn counted(counts: [u64; 4]) -> String {
-    let named = counts.iter().zip(["added", "modified", "renamed", "removed"]).filter(|(count, _)| **count > 0);
+    let named = counts.iter().zip(KINDS.map(verb)).filter(|(count, _)| **count > 0);
     let words: Vec<String> = named.map(|(count, verb)| format!("{count} {verb}")).collect();
     if words.is_empty() { "no changes".into() } else { words.join(", ") }
 }

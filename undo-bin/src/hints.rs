@@ -16,7 +16,12 @@ pub(crate) fn newest(root: &Root) -> u64 {
 
 /// A hint is not worth failing a command for, and `log` reports the error.
 fn recent(root: &Root, limit: usize) -> Vec<Entry> {
-    let entries = root.client().and_then(|mut client| Ok(client.history(Vec::new(), Some(limit))?.entries));
+    let entries = root.client().and_then(|mut client| {
+        let entries = client.history(Vec::new(), Some(limit))?.entries;
+        // Listing history lets entries expire.
+        root.name_expiries(&client.status()?);
+        Ok(entries)
+    });
     entries.inspect_err(|error| tracing::debug!(%error, "history cannot be listed")).unwrap_or_default()
 }
 

@@ -15,6 +15,7 @@ mod review;
 mod root;
 mod screen;
 mod signals;
+mod spool;
 
 use std::io;
 use std::process::ExitCode;

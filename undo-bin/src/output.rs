@@ -10,7 +10,7 @@ use std::time::Duration;
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 use undo_rpc::ErrorKind;
-use undo_rpc::reply::Transaction;
+use undo_rpc::reply::{Cause, Expiry, Transaction};
 
 use crate::exit;
 
@@ -67,6 +67,25 @@ pub(crate) fn history_in_words(history: &undo_rpc::reply::Retention) -> String {
         history.entries,
         count(history.days, "day")
     )
+}
+
+/// A line for each cause, such as "@1 to @3, @7 early, by the limit on entries".
+pub(crate) fn expiries_in_words(expired: &[Expiry]) -> impl Iterator<Item = String> {
+    let causes = [
+        (Cause::Entries, "by the limit on entries"),
+        (Cause::Bytes, "by the limit on size"),
+        (Cause::FullDisk, "for want of disk space"),
+    ];
+    causes.into_iter().filter_map(|(cause, why)| {
+        let mut ids: Vec<u64> = expired.iter().filter(|it| it.cause == cause).map(|it| it.id).collect();
+        ids.sort_unstable();
+        let span = |ids: &[u64]| match ids {
+            [first, _, .., last] => format!("@{first} to @{last}"),
+            ids => ids.iter().map(|id| format!("@{id}")).collect::<Vec<_>>().join(", "),
+        };
+        let spans: Vec<String> = ids.chunk_by(|a, b| a + 1 == *b).map(span).collect();
+        (!spans.is_empty()).then(|| format!("{} early, {why}", spans.join(", ")))
+    })
 }
 
 /// Who began a transaction, and when, if that is known. Such as "`undo-bin run make`, pid 7, begun 2 minutes ago".

@@ -8,8 +8,21 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use undo_fs::STORE_DIR;
+use undo_rpc::Bytes;
 
 use crate::output::Usage;
+
+/// A directory that an entry began in, unless it is the current one: from there if it lies beneath, and else whole.
+pub(crate) fn elsewhere(dir: Option<&Bytes>) -> Option<String> {
+    let (dir, here) = (PathBuf::from(dir?.clone()), cwd());
+    let shown = here.and_then(|here| dir.strip_prefix(here).ok()).unwrap_or(&dir);
+    (shown != "").then(|| crate::output::shown_path(shown))
+}
+
+/// The current directory, for history. There is none if it has been removed.
+pub(crate) fn cwd() -> Option<PathBuf> {
+    std::env::current_dir().ok()
+}
 
 /// The path of `given` from `root`, which is absolute and free of symlinks. The root itself is the empty path.
 pub(crate) fn from_root(root: &Path, given: &Path) -> Result<PathBuf> {
@@ -24,7 +37,7 @@ pub(crate) fn from_root(root: &Path, given: &Path) -> Result<PathBuf> {
 }
 
 /// [`from_root`] of each path, as the protocol takes them.
-pub(crate) fn on_the_wire(root: &Path, given: &[PathBuf]) -> Result<Vec<undo_rpc::Bytes>> {
+pub(crate) fn on_the_wire(root: &Path, given: &[PathBuf]) -> Result<Vec<Bytes>> {
     given.iter().map(|path| Ok(Path::new(".").join(from_root(root, path)?).as_path().into())).collect()
 }
 

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use undo_fs::{ErrorKind, Options, STORE_DIR, Store};
+use undo_rpc::reply::Status;
 use undo_rpc::{Bytes, Client, Peer};
 
 use crate::args::Global;
@@ -202,6 +203,8 @@ pub(crate) struct Root {
     /// Present if a `run` has it.
     visit: Option<Arc<Visit>>,
     rescued_before: HashSet<Vec<u8>>,
+    /// The entries that had expired early when the command began, and those that it has named since.
+    known_expiries: Mutex<HashSet<u64>>,
 }
 
 fn one_shot(global: &Global) -> Options {
@@ -241,8 +244,11 @@ impl Root {
     }
 
     fn new(path: PathBuf, global: &Global, store: Option<Store>, visit: Option<Arc<Visit>>) -> Result<Root> {
-        let mut root = Root { path, json: global.json, store, visit, rescued_before: HashSet::new() };
-        root.rescued_before = root.client()?.status()?.rescued.into_iter().map(|path| path.0).collect();
+        let (rescued_before, known_expiries) = Default::default();
+        let mut root = Root { path, json: global.json, store, visit, rescued_before, known_expiries };
+        let status = root.client()?.status()?;
+        root.rescued_before = status.rescued.into_iter().map(|path| path.0).collect();
+        root.known_expiries = Mutex::new(status.expired.iter().map(|expiry| expiry.id).collect());
         Ok(root)
     }
 
@@ -311,6 +317,7 @@ impl Root {
         if rescued.iter().any(|path| shown(&path.0).contains(".in-use.")) {
             note("what is marked `in-use` was not restored, since another program is using it");
         }
+        after.iter().for_each(|after| self.name_expiries(after));
         let pending = after.as_ref().ok().map(|after| after.reverting.iter().map(|txn| txn.xid).collect());
         let failure = drained.and(after).err();
         if let Some(error) = &failure {
@@ -319,6 +326,14 @@ impl Root {
         }
         let status = if failure.is_some() || !rescued.is_empty() { exit::NEEDS_ATTENTION } else { exit::DONE };
         Finished { status, rescued, pending }
+    }
+
+    /// Names the entries that have gone before their age while the command ran.
+    pub(crate) fn name_expiries(&self, status: &Status) {
+        let mut known = self.known_expiries.lock();
+        let new: Vec<_> = status.expired.iter().filter(|expiry| known.insert(expiry.id)).cloned().collect();
+        output::expiries_in_words(&new)
+            .for_each(|words| note(format_args!("expired {words}; `undo-bin pin` keeps an entry")));
     }
 
     /// Tells the signal watchdog that the command's changes are committed or held. An early exit is then a success,
@@ -340,7 +355,12 @@ impl Root {
 
     /// As [`Root::conclude`], for a command that only reads. It leaves pending undo to the store's owner.
     pub(crate) fn conclude_reading(&self, outcome: Result<()>) -> Result<u8> {
-        if self.is_owner() { self.conclude(outcome) } else { outcome.map(|()| exit::DONE) }
+        if self.is_owner() {
+            return self.conclude(outcome);
+        }
+        outcome?;
+        self.name_expiries(&self.client()?.status()?);
+        Ok(exit::DONE)
     }
 
     /// Reports `outcome` if it is a failure, drains, and returns the exit status.

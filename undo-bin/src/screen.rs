@@ -83,8 +83,20 @@ impl Screen {
     }
 
     /// Writes `value` as one line of JSON.
-    pub(crate) fn json(&mut self, value: &serde_json::Value) -> io::Result<()> {
-        writeln!(self.out, "{value}")
+    /// Prints one JSON object: the list `name`, whose `items` are not kept in memory, and then the fields of `rest`.
+    pub(crate) fn json_list(
+        &mut self,
+        name: &str,
+        mut items: impl Iterator<Item = anyhow::Result<serde_json::Value>>,
+        rest: &serde_json::Value,
+    ) -> anyhow::Result<()> {
+        // Most errors come with the first item, and must not follow half an object.
+        let first = items.next().transpose()?;
+        write!(self.out, "{{{name:?}:[{}", first.map(|item| item.to_string()).unwrap_or_default())?;
+        items.try_for_each(|item| anyhow::Ok(write!(self.out, ",{}", item?)?))?;
+        write!(self.out, "]")?;
+        rest.as_object().into_iter().flatten().try_for_each(|(name, value)| write!(self.out, ",{name:?}:{value}"))?;
+        Ok(writeln!(self.out, "}}")?)
     }
 
     pub(crate) fn flush(&mut self) -> io::Result<()> {

@@ -52,6 +52,11 @@ pub enum Error {
         "another transaction had changed it and was rolled back, so the command may have read what was undone; run it again"
     )]
     ReadUndone,
+    /// The transaction has removed or overwritten something, and its entry in history cannot be made, for this reason.
+    #[error(
+        "what it removes cannot be kept in history ({0}), so it is not committed; free some space, or do without history (--no-history)"
+    )]
+    NotKept(Box<Error>),
     /// Something that undo or a read needs was removed or moved by another program.
     #[error("{0} is missing: another program has moved or removed it")]
     Missing(String),
@@ -123,7 +128,7 @@ impl Error {
     /// The `errno` behind it, if there is one.
     pub fn raw_os_error(&self) -> Option<i32> {
         match self {
-            Error::At { cause, .. } => cause.raw_os_error(),
+            Error::At { cause, .. } | Error::NotKept(cause) => cause.raw_os_error(),
             Error::Denied(_) => Some(Errno::ACCESS.raw_os_error()),
             Error::Io(cause)
             | Error::Engine(undo_txn::Error::Io(cause) | undo_txn::Error::Log(undo_wal::Error::Io { cause, .. })) => {
@@ -140,6 +145,14 @@ impl Error {
 
     pub(crate) fn is(&self, errno: Errno) -> bool {
         self.raw_os_error() == Some(errno.raw_os_error())
+    }
+
+    /// Whether it says that a file of the archive is not as it was written.
+    pub fn is_damage(&self) -> bool {
+        match self {
+            Error::At { cause, .. } => cause.is_damage(),
+            error => matches!(error, Error::Io(cause) if cause.kind() == io::ErrorKind::InvalidData),
+        }
     }
 
     /// This error, with the path that it happened at.

@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use undo_txn::{Cause, ResourceManager, Undo, View, Xid};
 
+use crate::archive::expiry::Need;
+use crate::archive::undecided::Diffs;
 use crate::archive::{self, capture::Captures};
 use crate::disk::Disk;
 use crate::external::direct_readers::DirectReaders;
@@ -21,12 +23,16 @@ use crate::namespace::stash::{Bin, Stash};
 use crate::namespace::tree::Tree;
 use crate::nodes::notice::Observers;
 use crate::origin::Origins;
-use crate::read::continuations::Continuations;
 use crate::read::listing::Listings;
+use crate::sorted::Scratch;
 use crate::undo::SpaceReserve;
 use crate::undo::{Copies, Restorer};
 use crate::write::dirty::{Dirty, Syncer};
-use crate::{Change, Error, RenameFlag, Result};
+use crate::{Error, RenameFlag, Result};
+
+/// A sorted table keeps so many bytes in memory for each record of a revert's slice. That is 1 MiB by default, and
+/// little in the simulator, whose tables then spill too.
+const TABLE_BYTES_PER_RECORD: usize = 128;
 
 #[derive(Debug)]
 pub(crate) struct Files {
@@ -49,7 +55,8 @@ pub(crate) struct Files {
     pub(crate) origins: Origins,
     pub(crate) listings: Listings,
     pub(crate) observers: Arc<Observers>,
-    pub(crate) diffs: Continuations<Xid, Arc<Vec<Change>>>,
+    pub(crate) diffs: Diffs,
+    table_budget: usize,
     pub(crate) syncer: Syncer,
 }
 
@@ -69,12 +76,17 @@ impl Files {
             origins: Origins::default(),
             listings: Listings::default(),
             observers: Arc::default(),
-            diffs: Continuations::default(),
+            diffs: Diffs::default(),
+            table_budget: slice.saturating_mul(TABLE_BYTES_PER_RECORD).max(1024),
             syncer: Syncer::default(),
             disk,
             home,
             reserve,
         })
+    }
+
+    pub(crate) fn scratch(&self) -> Scratch {
+        Scratch::new(self.stash.top.node.clone(), self.table_budget)
     }
 
     /// Notes objects that are about to change.
@@ -168,7 +180,8 @@ impl ResourceManager for Files {
         Restorer { tree: &tree }.reclaim(undo, dirty)
     }
 
-    fn sync(&self, dirty: Dirty) -> Result<()> {
+    fn sync(&self, mut dirty: Dirty) -> Result<()> {
+        self.archive.ctimes.save(self, &mut dirty);
         self.syncer.sync(&*self.disk, dirty)?;
         self.home.must_exist()
     }
@@ -199,7 +212,11 @@ impl ResourceManager for Files {
             self.handles.set_budget(self.disk.handle_budget());
             return has_closed;
         }
-        self.is_out_of_space(error) && (self.archive.give_way(self) | self.reserve.release())
+        self.is_out_of_space(error) && self.reserve.release()
+    }
+
+    fn make_room_at_a_cost(&self) -> bool {
+        self.archive.give_way(self, Need::Room) || self.archive.give_way(self, Need::LastResort)
     }
 
     fn now(&self) -> SystemTime {

@@ -35,6 +35,7 @@ mod op;
 mod options;
 mod origin;
 mod read;
+mod sorted;
 mod store;
 mod transaction;
 mod undo;
@@ -43,8 +44,8 @@ mod write;
 pub use error::{Error, ErrorKind, Result};
 pub use format::describe::describe;
 pub use home::{
-    Detached, READ_SOCKET, STORE_DIR, STORE_XATTR, detach, explain_denial, find_root, has_store, root_of_store_around,
-    store_dir,
+    Detached, Emptied, READ_SOCKET, STORE_DIR, STORE_XATTR, StoreInfo, detach, explain_denial, find_root, has_store,
+    root_of_store_around, store_dir,
 };
 pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};
 pub use op::{Op, RenameFlag};

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use undo_txn::{Engine, Rollback, Status, Xid};
+use undo_txn::{Engine, Phase, Rollback, Status, TransactionStatus, Xid};
 use undo_worker::Pool;
 
 use crate::archive::{Archive, Outcome, tag};
@@ -88,7 +88,10 @@ impl Store {
             files.handles.set_budget(files.disk.handle_budget());
         }
         files.listings.prune();
-        files.diffs.prune(|_, _| false);
+        files.diffs.prune(|| {
+            let is_open = |txn: &TransactionStatus| matches!(txn.phase, Phase::Active | Phase::Prepared);
+            self.status().transactions.into_iter().filter(is_open).map(|txn| txn.xid).collect()
+        });
     }
 
     /// The root's absolute path.

@@ -156,7 +156,7 @@ impl Transaction {
 
     /// A page of the diff that follows a change must not come from before it.
     fn forget_diff(&self) {
-        self.inner.resource().diffs.take(&self.xid());
+        self.inner.resource().diffs.forget(self.xid());
     }
 
     fn admit_command(&mut self) {
@@ -178,6 +178,15 @@ impl Transaction {
     /// Call it before the first change.
     pub fn keep(&mut self, keep: Keep, tag: Vec<u8>) {
         self.archiving = Archiving::Wanted(keep, tag);
+    }
+
+    /// Adds what is known only at the end to the entry of a transaction that is [kept](Transaction::keep), in place of
+    /// any earlier epilogue. Call it after the last change.
+    pub fn set_epilogue(&mut self, epilogue: &[u8]) -> Result<()> {
+        match self.archiving {
+            Archiving::Logged => self.inner.plan(|plan| archive::tag::log_epilogue(plan, epilogue)),
+            Archiving::No | Archiving::Wanted(..) => Ok(()),
+        }
     }
 
     /// Applies changes that may take things out of entries. The lock must be held until the transaction is decided.
@@ -370,7 +379,7 @@ impl Transaction {
     pub fn commit(mut self) -> Result<()> {
         self.sync_exposed()?;
         if let Archiving::Logged = self.archiving {
-            archive::observe::before_deciding(&mut self.inner)?;
+            archive::sealing::before_deciding(&mut self.inner)?;
             self.inner.plan(|plan| archive::tag::assign_number(plan))?;
         }
         let announcement = Announcement::of(self.reader(), self.xid());
@@ -385,7 +394,7 @@ impl Transaction {
     pub fn prepare(&mut self, gid: &str) -> Result<()> {
         self.sync_exposed()?;
         if let Archiving::Logged = self.archiving {
-            archive::observe::before_deciding(&mut self.inner)?;
+            archive::sealing::before_deciding(&mut self.inner)?;
         }
         crate::write::seal(&mut self.inner)?;
         if let Some(origin) = &self.origin {

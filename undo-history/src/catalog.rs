@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use undo_fs::archive::{Archive, Summary};
+use undo_fs::archive::{Archive, ArchiveLock, Summary};
 
 use crate::Result;
 
-const NAME: &str = "summaries";
+const NAME: &str = "catalog";
 /// Rewriting the cache costs about as much as reading so many entries.
 const SLACK: usize = 8;
 
@@ -24,11 +24,16 @@ pub(crate) fn load(archive: Archive) -> Result<Vec<(u64, Option<Summary>)>> {
         }
     };
     let all = numbers.into_iter().map(summary).collect::<Result<Vec<_>, _>>()?;
-    if misses > SLACK
-        && let Some(lock) = archive.try_lock()
-        && let Err(error) = lock.write_cache(NAME, &postcard::to_stdvec(&all).map_err(std::io::Error::other)?)
-    {
-        tracing::debug!(%error, "the summaries of history are not cached");
+    if let Some(lock) = (misses > SLACK).then(|| archive.try_lock()).flatten() {
+        cache(&lock, &all);
     }
     Ok(all)
+}
+
+/// Deleting an entry deletes the cache, so call it afterwards with those that are left.
+pub(crate) fn cache(lock: &ArchiveLock, all: &[(u64, Option<Summary>)]) {
+    let write = || Ok::<_, crate::Error>(lock.write_cache(NAME, &crate::tag::encode(all)?)?);
+    if let Some(Err(error)) = (all.len() > SLACK).then(write) {
+        tracing::debug!(%error, "the summaries of history are not cached");
+    }
 }

@@ -1,195 +1,282 @@
-//! A draft of the tree: the disk, with changes laid over it in memory.
+//! A draft of the tree: the disk, with changes laid over it.
 //!
 //! A *node* is one name, and an *object* is what one or more nodes name. Nodes are loaded from the disk only when they
 //! are asked for, so a draft costs what it touches. Each node remembers where it came from, and the difference
-//! between that and where it is now is what must be applied.
+//! between that and where it is now is what must be applied. All of it lies in sorted tables, which spill to the disk.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use foldhash::HashMap;
-use undo_fs::archive::{Facts, Hashing, Inspector, OldBytes};
+use serde::{Deserialize, Serialize};
+use undo_fs::archive::{Cursor, Facts, Hashing, Inspector, Scratch, Table};
 use undo_fs::external::Identity;
 use undo_fs::{FileType, Timestamp};
 
 use crate::Result;
+use crate::content::{Content, Patch};
 
-pub(crate) type NodeId = usize;
+/// A node is always loaded after the directory that it is in on the disk, so it has a higher number.
+pub(crate) type NodeId = u32;
+pub(crate) type ObjectId = u32;
 pub(crate) type Name = Vec<u8>;
 pub(crate) type Place = (NodeId, Name);
 
 pub(crate) const ROOT: NodeId = 0;
 
 /// Where a node is on the disk.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Origin {
     Root,
     /// At this path in the archive.
-    Kept(PathBuf),
+    Kept(Vec<u8>),
     /// Under this name in another node's directory.
     Child(Place),
     /// Nowhere. It is to be made.
     New,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Node {
-    pub(crate) object: usize,
+    pub(crate) object: ObjectId,
+    pub(crate) kind: FileType,
     pub(crate) origin: Origin,
     /// Whether its origin lies in the tree, as against the archive.
     pub(crate) is_live: bool,
-    /// The time of the entry that it is taken from. What it holds that is younger is another program's.
+    /// The time of the entry that it is taken from, once it is. What it holds that is younger is another program's.
     pub(crate) kept_since: Option<Timestamp>,
     /// Where it is in the draft.
     pub(crate) place: Option<Place>,
-    /// What the draft has under each name that has been asked for. In a live directory, any other name is as on the
-    /// disk. In any other it is free.
-    pub(crate) children: BTreeMap<Name, Option<NodeId>>,
 }
 
-/// Old bytes that are laid over a file.
-#[derive(Clone, Debug)]
-pub(crate) struct Patch {
-    pub(crate) entry: u64,
-    pub(crate) bytes: OldBytes,
-    /// The file's length afterwards.
-    pub(crate) size: u64,
-}
-
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Object {
     /// The node that it was first found under, and how it is on the disk. A new one has neither.
     pub(crate) on_disk: Option<(NodeId, Facts)>,
     /// How it is in the draft.
     pub(crate) facts: Facts,
-    /// Oldest first.
-    pub(crate) patches: Vec<Patch>,
-    /// Its bytes are not those that `facts` describe, which were not kept.
-    pub(crate) is_lost: bool,
+    /// Whether it has any [`Draft::patches`].
+    pub(crate) is_patched: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Draft {
-    pub(crate) nodes: Vec<Node>,
-    pub(crate) objects: Vec<Object>,
-    by_identity: HashMap<Identity, usize>,
+    pub(crate) scratch: Scratch,
+    nodes: Table<NodeId, Node>,
+    objects: Table<ObjectId, Object>,
+    patches: Table<ObjectId, Vec<Patch>>,
+    /// What the draft has under each name that has been asked for. In a live directory, any other name is as on the
+    /// disk. In any other it is free.
+    children: Table<Place, Option<NodeId>>,
+    by_identity: Table<Identity, ObjectId>,
+    pub(crate) node_count: NodeId,
+    pub(crate) object_count: ObjectId,
+    /// The directory whose path was last worked out, on the disk and in the draft.
+    last_dirs: [RefCell<Option<(NodeId, PathBuf)>>; 2],
 }
 
 pub(crate) fn path_of(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-/// The archive's path for something within entry `id`.
-pub(crate) fn in_entry(id: u64, path: &[u8]) -> PathBuf {
-    Path::new("/").join(id.to_string()).join(path_of(path))
+fn lost<T>(row: Option<T>) -> Result<T> {
+    Ok(row.ok_or_else(|| std::io::Error::other("a row is missing from the draft of the tree"))?)
 }
 
-fn join<'a>(top: &Path, names: impl DoubleEndedIterator<Item = &'a Name>) -> PathBuf {
-    let path = names.rev().fold(top.to_path_buf(), |mut path, name| {
-        path.push(path_of(name));
-        path
-    });
-    if path.as_os_str().is_empty() { ".".into() } else { path }
+impl Node {
+    pub(crate) fn is_dir(&self) -> bool {
+        self.kind == FileType::Dir
+    }
+
+    /// Its directory on the disk, and its name there.
+    pub(crate) fn disk_place(&self) -> Option<&Place> {
+        if let Origin::Child(place) = &self.origin { Some(place) } else { None }
+    }
+
+    /// Whether it has the name that it has on the disk. Its directory may have moved.
+    pub(crate) fn is_in_place(&self) -> bool {
+        self.origin == Origin::Root || self.place.is_some() && self.place.as_ref() == self.disk_place()
+    }
+}
+
+impl Object {
+    /// Whether the draft differs from the disk in its bytes or attributes.
+    pub(crate) fn is_altered(&self) -> bool {
+        let is_same = |(_, was): &(_, Facts)| was.has_attributes_of(&self.facts) && was.mtime == self.facts.mtime;
+        self.is_patched || !self.on_disk.as_ref().is_some_and(is_same)
+    }
 }
 
 impl Draft {
-    pub(crate) fn new(disk: &mut Inspector) -> Result<Draft> {
-        let mut draft = Draft::default();
+    pub(crate) fn new(scratch: &Scratch, disk: &mut Inspector) -> Result<Draft> {
+        let mut draft = Draft {
+            scratch: scratch.clone(),
+            nodes: Table::new(scratch),
+            objects: Table::new(scratch),
+            patches: Table::new(scratch),
+            children: Table::new(scratch),
+            by_identity: Table::new(scratch),
+            node_count: 0,
+            object_count: 0,
+            last_dirs: Default::default(),
+        };
         draft.load(disk, Origin::Root, Hashing::Skip)?.ok_or(std::io::Error::from(std::io::ErrorKind::NotFound))?;
         Ok(draft)
     }
 
-    pub(crate) fn facts(&self, node: NodeId) -> &Facts {
-        &self.objects[self.nodes[node].object].facts
+    pub(crate) fn node(&self, id: NodeId) -> Result<Node> {
+        lost(self.nodes.get(&id)?)
     }
 
-    pub(crate) fn object_mut(&mut self, node: NodeId) -> &mut Object {
-        &mut self.objects[self.nodes[node].object]
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = Result<(NodeId, Node)>> {
+        self.nodes.scan(&()).map(|row| Ok(row?))
     }
 
-    pub(crate) fn is_dir(&self, node: NodeId) -> bool {
-        self.facts(node).kind == FileType::Dir
+    pub(crate) fn object(&self, id: ObjectId) -> Result<Object> {
+        lost(self.objects.get(&id)?)
     }
 
-    fn path_to<'a>(&'a self, mut origin: &'a Origin) -> PathBuf {
-        let mut names = Vec::new();
-        while let Origin::Child((parent, name)) = origin {
-            names.push(name);
-            origin = &self.nodes[*parent].origin;
+    pub(crate) fn objects(&self) -> impl Iterator<Item = Result<(ObjectId, Object)>> {
+        self.objects.scan(&()).map(|row| Ok(row?))
+    }
+
+    /// How the object of a node is in the draft.
+    pub(crate) fn facts(&self, node: NodeId) -> Result<Facts> {
+        Ok(self.object(self.node(node)?.object)?.facts)
+    }
+
+    pub(crate) fn change_node(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) -> Result<()> {
+        let mut node = self.node(id)?;
+        change(&mut node);
+        Ok(self.nodes.insert(&id, &node)?)
+    }
+
+    pub(crate) fn change_facts(&mut self, id: ObjectId, change: impl FnOnce(&mut Facts)) -> Result<()> {
+        let mut object = self.object(id)?;
+        change(&mut object.facts);
+        Ok(self.objects.insert(&id, &object)?)
+    }
+
+    /// In the order in which they are laid on.
+    pub(crate) fn patches(&self, id: ObjectId) -> Result<Vec<Patch>> {
+        Ok(self.patches.get(&id)?.unwrap_or_default())
+    }
+
+    /// Lays old bytes over an object.
+    pub(crate) fn patch(&mut self, id: ObjectId, patch: Patch) -> Result<()> {
+        let mut object = self.object(id)?;
+        let mut patches = if object.is_patched && !patch.bytes.is_whole { self.patches(id)? } else { Vec::new() };
+        patches.push(patch);
+        object.is_patched = true;
+        self.patches.insert(&id, &patches)?;
+        Ok(self.objects.insert(&id, &object)?)
+    }
+
+    /// The bytes of an object as they are in the draft.
+    pub(crate) fn content(&self, id: ObjectId) -> Result<Content> {
+        let Object { on_disk, facts, is_patched } = self.object(id)?;
+        let base = on_disk.map(|(node, _)| self.disk_path(node)).transpose()?;
+        Ok(Content { base, patches: if is_patched { self.patches(id)? } else { Vec::new() }, size: facts.size })
+    }
+
+    /// The path of `place` on the disk, or else in the draft.
+    fn path_at(&self, (dir, name): &Place, is_on_disk: bool) -> Result<PathBuf> {
+        let mut last = self.last_dirs[usize::from(is_on_disk)].borrow_mut();
+        let (mut names, mut above) = (Vec::new(), *dir);
+        let mut path = loop {
+            if let Some((_, path)) = last.take_if(|(known, _)| *known == above) {
+                break path;
+            }
+            match self.node(above)? {
+                Node { origin: Origin::Kept(top), .. } if is_on_disk => break path_of(&top).into(),
+                Node { origin: Origin::Child(place), .. } if is_on_disk => (above, _) = (place.0, names.push(place.1)),
+                Node { place: Some(place), .. } if !is_on_disk => (above, _) = (place.0, names.push(place.1)),
+                _ => break PathBuf::new(),
+            }
+        };
+        path.extend(names.iter().rev().map(|name| path_of(name)));
+        Ok(last.insert((*dir, path)).1.join(path_of(name)))
+    }
+
+    fn path_to(&self, origin: &Origin) -> Result<PathBuf> {
+        match origin {
+            Origin::Child(place) => self.path_at(place, true),
+            Origin::Kept(path) => Ok(path_of(path).into()),
+            Origin::Root | Origin::New => Ok(".".into()),
         }
-        join(if let Origin::Kept(top) = origin { top } else { Path::new("") }, names.into_iter())
     }
 
     /// Where the node is on the disk.
-    pub(crate) fn disk_path(&self, node: NodeId) -> PathBuf {
-        self.path_to(&self.nodes[node].origin)
-    }
-
-    /// The files that the draft rewrites or takes from their names, and that another program has open for writing.
-    pub(crate) fn files_in_use(&self, disk: &Inspector) -> Result<Vec<PathBuf>> {
-        let mut paths = Vec::new();
-        for (index, node) in self.nodes.iter().enumerate().filter(|(_, node)| node.is_live) {
-            let object = &self.objects[node.object];
-            let is_file = object.on_disk.as_ref().is_some_and(|(_, facts)| facts.kind == FileType::File);
-            let is_disturbed = node.place.is_none() || !object.patches.is_empty();
-            if is_file && is_disturbed && disk.is_in_use(&self.disk_path(index))? {
-                paths.push(self.disk_path(index));
-            }
-        }
-        Ok(paths)
-    }
-
-    /// The node, then its directory in the draft, and so on.
-    pub(crate) fn ancestry(&self, node: NodeId) -> impl Iterator<Item = NodeId> {
-        std::iter::successors(Some(node), |&node| self.nodes[node].place.as_ref().map(|place| place.0))
+    pub(crate) fn disk_path(&self, node: NodeId) -> Result<PathBuf> {
+        self.path_to(&self.node(node)?.origin)
     }
 
     /// Where the node is in the draft.
-    pub(crate) fn path(&self, node: NodeId) -> PathBuf {
-        let names: Vec<&Name> =
-            self.ancestry(node).filter_map(|node| Some(&self.nodes[node].place.as_ref()?.1)).collect();
-        join(Path::new(""), names.into_iter())
+    pub(crate) fn path(&self, node: NodeId) -> Result<PathBuf> {
+        self.node(node)?.place.map_or(Ok(".".into()), |place| self.path_of_place(&place))
     }
 
-    /// Makes a node, with no place, of what the disk has at `origin`.
-    pub(crate) fn load(&mut self, disk: &mut Inspector, origin: Origin, hashing: Hashing) -> Result<Option<NodeId>> {
-        let Some(facts) = disk.facts(&self.path_to(&origin), hashing)? else { return Ok(None) };
-        let (node, next) = (self.nodes.len(), self.objects.len());
-        let object = *self.by_identity.entry(facts.identity).or_insert(next);
-        if object == next {
-            self.objects.push(Object {
-                on_disk: Some((node, facts.clone())),
-                facts,
-                patches: Vec::new(),
-                is_lost: false,
-            });
-        } else if self.objects[object].patches.is_empty() {
-            let known = &mut self.objects[object].facts;
-            known.digest = known.digest.or(facts.digest);
+    pub(crate) fn path_of_place(&self, place: &Place) -> Result<PathBuf> {
+        self.path_at(place, false)
+    }
+
+    /// Whether `node` is `dir`, or lies beneath it in the draft.
+    pub(crate) fn lies_in(&self, mut node: NodeId, dir: NodeId) -> Result<bool> {
+        while node != dir {
+            let Some((above, _)) = self.node(node)?.place else { return Ok(false) };
+            node = above;
         }
-        let is_live = match &origin {
-            Origin::Child((parent, _)) => self.nodes[*parent].is_live,
-            origin => *origin == Origin::Root,
+        Ok(true)
+    }
+
+    fn add_node(&mut self, node: &Node) -> Result<NodeId> {
+        self.nodes.insert(&self.node_count, node)?;
+        self.node_count += 1;
+        Ok(self.node_count - 1)
+    }
+
+    fn add_object(&mut self, on_disk: Option<(NodeId, Facts)>, facts: Facts) -> Result<ObjectId> {
+        self.objects.insert(&self.object_count, &Object { on_disk, facts, is_patched: false })?;
+        self.object_count += 1;
+        Ok(self.object_count - 1)
+    }
+
+    /// Makes a node of what the disk has at `origin`. It has that place if it is live, and else none.
+    pub(crate) fn load(&mut self, disk: &mut Inspector, origin: Origin, hashing: Hashing) -> Result<Option<NodeId>> {
+        let path = self.path_to(&origin)?;
+        let Some(facts) = disk.facts(&path, hashing)? else { return Ok(None) };
+        let (kind, is_live) = (facts.kind, path.is_relative());
+        // Only a file with further links can have been met already.
+        let has_links = facts.nlink > 1 && kind != FileType::Dir;
+        let object = match has_links.then(|| self.by_identity.get(&facts.identity)).transpose()?.flatten() {
+            Some(known) if self.object(known)?.is_patched => known,
+            Some(known) => self.change_facts(known, |it| it.digest = it.digest.or(facts.digest)).map(|()| known)?,
+            None => {
+                if has_links {
+                    self.by_identity.insert(&facts.identity, &self.object_count)?;
+                }
+                self.add_object(Some((self.node_count, facts.clone())), facts)?
+            }
         };
-        self.nodes.push(Node { object, origin, is_live, kept_since: None, place: None, children: BTreeMap::new() });
-        Ok(Some(node))
+        let mut node = Node { object, kind, origin, is_live, kept_since: None, place: None };
+        node.place = node.disk_place().filter(|_| is_live).cloned();
+        self.add_node(&node).map(Some)
     }
 
     /// Makes a node, with no place, for a new object.
-    pub(crate) fn make(&mut self, facts: Facts) -> NodeId {
-        self.objects.push(Object { on_disk: None, facts, patches: Vec::new(), is_lost: false });
-        let object = self.objects.len() - 1;
-        self.nodes.push(Node {
-            object,
-            origin: Origin::New,
-            is_live: false,
-            kept_since: None,
-            place: None,
-            children: BTreeMap::new(),
-        });
-        self.nodes.len() - 1
+    pub(crate) fn make(&mut self, facts: Facts) -> Result<NodeId> {
+        let (kind, object) = (facts.kind, self.add_object(None, facts)?);
+        self.add_node(&Node { object, kind, origin: Origin::New, is_live: false, kept_since: None, place: None })
+    }
+
+    /// What the draft has at `place`, if that has been asked for.
+    pub(crate) fn known_child(&self, place: &Place) -> Result<Option<Option<NodeId>>> {
+        Ok(self.children.get(place)?)
+    }
+
+    fn mirrors_the_disk(&self, dir: NodeId) -> Result<bool> {
+        self.node(dir).map(|dir| dir.is_live && dir.is_dir())
     }
 
     /// What the draft has under `name` in `dir`.
@@ -200,81 +287,127 @@ impl Draft {
         name: &[u8],
         hashing: Hashing,
     ) -> Result<Option<NodeId>> {
-        if let Some(&known) = self.nodes[dir].children.get(name) {
+        let place = (dir, name.to_vec());
+        if let Some(known) = self.known_child(&place)? {
             return Ok(known);
-        } else if !self.nodes[dir].is_live || !self.is_dir(dir) {
+        } else if !self.mirrors_the_disk(dir)? {
             return Ok(None);
         }
-        let child = self.load(disk, Origin::Child((dir, name.into())), hashing)?;
-        child.inspect(|&child| self.nodes[child].place = Some((dir, name.into())));
-        self.nodes[dir].children.insert(name.into(), child);
+        let child = self.load(disk, Origin::Child(place.clone()), hashing)?;
+        self.children.insert(&place, &child)?;
         Ok(child)
     }
 
-    /// Loads all that a directory holds, and returns it in byte order.
-    pub(crate) fn children(&mut self, disk: &mut Inspector, dir: NodeId, hashing: Hashing) -> Result<Vec<NodeId>> {
-        if self.nodes[dir].is_live && self.is_dir(dir) {
-            for name in disk.names(&self.disk_path(dir))? {
-                self.child(disk, dir, &name, hashing)?;
+    /// Like [`Draft::child`], for a name that is likely to be free. It takes no lock, and remembers nothing.
+    pub(crate) fn peek(&self, disk: &Inspector, dir: NodeId, name: &[u8]) -> Result<Option<Facts>> {
+        let place = (dir, name.to_vec());
+        match self.known_child(&place)? {
+            Some(known) => known.map(|node| self.facts(node)).transpose(),
+            None if self.mirrors_the_disk(dir)? => {
+                Ok(if_reachable(disk.glance(&self.path_at(&place, true)?, Hashing::Skip))?)
+            }
+            None => Ok(None),
+        }
+    }
+
+    /// What the draft has at a path that starts at `dir`.
+    pub(crate) fn descend(&mut self, disk: &mut Inspector, dir: NodeId, path: &Path) -> Result<Option<NodeId>> {
+        path.iter().try_fold(Some(dir), |dir, name| {
+            dir.map_or(Ok(None), |dir| self.child(disk, dir, name.as_bytes(), Hashing::Skip))
+        })
+    }
+
+    /// Loads all that a directory holds. [`Draft::next_child`] then gives it, in byte order.
+    pub(crate) fn list(&mut self, disk: &mut Inspector, dir: NodeId) -> Result<Children> {
+        if self.mirrors_the_disk(dir)? {
+            for row in disk.names(&self.scratch, &self.disk_path(dir)?)?.scan(&()) {
+                self.child(disk, dir, &row?.0, Hashing::Skip)?;
             }
         }
-        Ok(self.nodes[dir].children.values().flatten().copied().collect())
+        Ok(Children::of(dir))
     }
 
-    pub(crate) fn detach(&mut self, node: NodeId) {
-        if let Some((dir, name)) = self.nodes[node].place.take() {
-            self.nodes[dir].children.insert(name, None);
+    pub(crate) fn next_child(&self, children: &mut Children) -> Result<Option<(Name, NodeId)>> {
+        while let Some(((_, name), child)) = children.0.next(&self.children)? {
+            if let Some(child) = child {
+                return Ok(Some((name, child)));
+            }
         }
+        Ok(None)
     }
 
-    /// The place must be free, and the node detached.
-    pub(crate) fn attach(&mut self, node: NodeId, place: Place) {
-        self.nodes[place.0].children.insert(place.1.clone(), Some(node));
-        self.nodes[node].place = Some(place);
+    fn set_place(&mut self, id: NodeId, place: Option<Place>) -> Result<()> {
+        let mut node = self.node(id)?;
+        if node.is_dir() {
+            self.last_dirs[0].take();
+        }
+        if let Some(old) = &node.place {
+            self.children.insert(old, &None)?;
+        }
+        if let Some(new) = &place {
+            self.children.insert(new, &Some(id))?;
+        }
+        node.place = place;
+        Ok(self.nodes.insert(&id, &node)?)
+    }
+
+    pub(crate) fn detach(&mut self, node: NodeId) -> Result<()> {
+        self.set_place(node, None)
+    }
+
+    /// The place must be free.
+    pub(crate) fn attach(&mut self, node: NodeId, place: Place) -> Result<()> {
+        self.set_place(node, Some(place))
     }
 
     /// The links of a file are alike, so each that can stays where it is on the disk.
-    pub(crate) fn settle_links(&mut self) {
-        for node in 0..self.nodes.len() {
-            let Origin::Child(origin) = self.nodes[node].origin.clone() else { continue };
-            let other = self.nodes[origin.0].children.get(&origin.1).copied().flatten();
-            if let Some(other) = other.filter(|&it| it != node && self.nodes[it].object == self.nodes[node].object) {
-                let place = self.nodes[node].place.clone();
-                self.detach(node);
-                self.detach(other);
-                self.attach(node, origin);
-                place.into_iter().for_each(|place| self.attach(other, place));
+    pub(crate) fn settle_links(&mut self) -> Result<()> {
+        if self.object_count == self.node_count {
+            return Ok(());
+        }
+        for id in 0..self.node_count {
+            let node = self.node(id)?;
+            let Some(origin) = node.disk_place().filter(|_| !node.is_in_place()) else { continue };
+            if let Some(other) = self.known_child(origin)?.flatten()
+                && self.node(other)?.object == node.object
+            {
+                self.detach(other)?;
+                self.attach(id, origin.clone())?;
+                node.place.map_or(Ok(()), |place| self.attach(other, place))?;
             }
         }
-    }
-
-    /// Whether the node has the name that it has on the disk. Its directory may have moved.
-    pub(crate) fn is_in_place(&self, node: NodeId) -> bool {
-        match &self.nodes[node] {
-            Node { origin: Origin::Child(origin), place, .. } => place.as_ref() == Some(origin),
-            node => node.origin == Origin::Root,
-        }
+        Ok(())
     }
 
     /// The loaded nodes that the root leads to, level by level.
-    pub(crate) fn top_down(&self) -> Vec<NodeId> {
+    pub(crate) fn top_down(&self) -> Result<Vec<NodeId>> {
         let (mut order, mut next) = (vec![ROOT], 0);
         while let Some(&dir) = order.get(next) {
-            order.extend(self.nodes[dir].children.values().flatten());
+            let mut children = self.node(dir)?.is_dir().then(|| Children::of(dir));
+            while let Some((_, child)) = children.as_mut().map_or(Ok(None), |children| self.next_child(children))? {
+                order.push(child);
+            }
             next += 1;
         }
-        order
+        Ok(order)
     }
 }
 
-/// Whether two objects hold the same: the same bytes, or the same target. Two directories always do.
-///
-/// A file that has no digest goes by its identity, size and mtime.
-pub(crate) fn have_same_content(a: &Facts, b: &Facts) -> bool {
-    a.kind == b.kind
-        && match (a.kind, a.digest.zip(b.digest)) {
-            (FileType::File, Some((a, b))) => a == b,
-            (FileType::File, None) => (a.identity, a.size, a.mtime) == (b.identity, b.size, b.mtime),
-            _ => a.target == b.target,
-        }
+/// A place among the loaded nodes of one directory.
+#[derive(Debug)]
+pub(crate) struct Children(Cursor<Place, Option<NodeId>>);
+
+impl Children {
+    pub(crate) fn of(dir: NodeId) -> Children {
+        Children(Cursor::new(&dir))
+    }
+}
+
+/// Passes over what is another user's, on another filesystem, too long a name, or just removed by another program.
+pub(crate) fn if_reachable<T: Default>(look: undo_fs::Result<T>) -> undo_fs::Result<T> {
+    use std::io::ErrorKind::{CrossesDevices, InvalidFilename, NotADirectory, NotFound, PermissionDenied};
+    look.or_else(|error| match error.raw_os_error().map(|errno| std::io::Error::from_raw_os_error(errno).kind()) {
+        Some(CrossesDevices | InvalidFilename | NotADirectory | NotFound | PermissionDenied) => Ok(T::default()),
+        _ => Err(error),
+    })
 }

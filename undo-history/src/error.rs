@@ -1,5 +1,5 @@
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -65,6 +65,10 @@ pub enum Problem {
     NotRestorable,
     /// Another program has it open for writing.
     InUse,
+    /// It is a database's journal, and holds changes to a later version than the one that would come back.
+    Journal,
+    /// It would point to git objects that are gone. Even a forced undo changes nothing then.
+    ObjectsGone,
 }
 
 impl fmt::Display for Problem {
@@ -75,6 +79,8 @@ impl fmt::Display for Problem {
             Problem::New => "has been added since",
             Problem::NotRestorable => "cannot be restored from what was kept",
             Problem::InUse => "is in use by another program",
+            Problem::Journal => "is a journal that has been written since, and would corrupt the older database",
+            Problem::ObjectsGone => "would point to git objects that have been deleted since",
         })
     }
 }
@@ -92,6 +98,14 @@ impl From<std::io::Error> for Error {
 }
 
 impl Error {
+    pub(crate) fn unreadable(id: u64) -> Error {
+        Error::damaged(id, "its manifest cannot be read")
+    }
+
+    pub(crate) fn altered(id: u64, path: &Path, way_out: &str) -> Error {
+        Error::damaged(id, format_args!("what it keeps of {path:?} has been altered{way_out}"))
+    }
+
     pub(crate) fn damaged(id: u64, cause: impl fmt::Display) -> Error {
         Error::Damaged { id, cause: cause.to_string() }
     }

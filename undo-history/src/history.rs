@@ -1,14 +1,15 @@
 //! The handle, and listing entries.
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, PathBuf};
+use std::path::{Path, PathBuf};
 
-use foldhash::HashMap;
-use undo_fs::archive::{Counts, Item, Keep, Manifest, Spot};
-use undo_fs::{Change, Store, Timestamp, Transaction};
+use undo_fs::archive::{Counts, Keep};
+use undo_fs::{Store, Timestamp, Transaction};
 
-use crate::ledger::{Items, Ledger, Tag};
-use crate::{Error, Result};
+use crate::ledger::{Ledger, Row};
+use crate::loaded::Library;
+use crate::tag::{Origin, Tag};
+use crate::take_back::changes_any;
+use crate::{Epilogue, Error, Result};
 
 /// A longer label is cut short.
 const MAX_LABEL: usize = 1024;
@@ -51,6 +52,12 @@ pub struct Entry {
     pub counts: Counts,
     /// The disk space that it took when it was made.
     pub bytes: u64,
+    /// Whether it is pinned, and so never expires.
+    pub is_pinned: bool,
+    /// The working directory that its transaction began in, if that is known.
+    pub cwd: Option<PathBuf>,
+    /// How its command ended, and what that changed outside the root.
+    pub epilogue: Epilogue,
     /// Nothing is known of it but its number. It can only be forgotten.
     pub is_damaged: bool,
 }
@@ -65,29 +72,36 @@ pub struct Usage {
     pub bytes: u64,
 }
 
-/// For each item, whether it lies at or beneath one of `paths`, before or after. With no paths, every item does.
-pub(crate) fn items_beneath(manifest: &Manifest, paths: &[PathBuf]) -> Vec<bool> {
-    let mut is_chosen = vec![paths.is_empty(); manifest.items.len()];
-    let sides: [fn(&Item) -> &Option<Spot>; 2] = [|item| &item.before, |item| &item.after];
-    for side in sides.into_iter().filter(|_| !paths.is_empty()) {
-        let spots =
-            manifest.items.iter().enumerate().skip(1).filter_map(|(index, item)| Some((side(item).as_ref()?, index)));
-        let by_spot: HashMap<&Spot, usize> = spots.collect();
-        let mut is_beneath = vec![false; manifest.items.len()];
-        for path in paths {
-            let mut names = path.components().filter(|name| *name != Component::CurDir);
-            let child = |dir: usize, name: Component| {
-                by_spot.get(&Spot { parent: dir as u32, name: name.as_os_str().as_bytes().into() }).copied()
-            };
-            names.try_fold(0, child).inspect(|&index| is_beneath[index] = true);
-        }
-        for index in manifest.top_down(side) {
-            is_beneath[index] |=
-                side(&manifest.items[index]).as_ref().is_some_and(|spot| is_beneath[spot.parent as usize]);
-            is_chosen[index] |= is_beneath[index];
+impl Entry {
+    fn of(id: u64, row: Option<Row>, root: &Path) -> Entry {
+        let (time, label, counts, epilogue) = Default::default();
+        let damaged = Entry {
+            id,
+            time,
+            kind: Kind::Committed,
+            label,
+            is_undone: false,
+            counts,
+            bytes: 0,
+            is_pinned: false,
+            cwd: None,
+            epilogue,
+            is_damaged: true,
+        };
+        let Some(row) = row else { return damaged };
+        Entry {
+            time: row.summary.time,
+            kind: row.kind(),
+            is_undone: row.is_undone(),
+            counts: row.summary.counts,
+            bytes: row.summary.bytes,
+            cwd: row.tag.origin.cwd(root),
+            epilogue: Epilogue::decode(&row.summary.epilogue),
+            label: row.tag.label,
+            is_damaged: false,
+            ..damaged
         }
     }
-    is_chosen
 }
 
 impl History {
@@ -99,9 +113,14 @@ impl History {
     /// Starts a transaction that leaves an entry, whether it commits or not, unless it changes nothing. Entries that
     /// are past the limits expire first.
     pub fn begin(&self, label: &str) -> Result<Transaction> {
+        self.begin_in(label, None)
+    }
+
+    /// Like [`History::begin`], for work that is done from the working directory `cwd`, which is absolute.
+    pub fn begin_in(&self, label: &str, cwd: Option<&Path>) -> Result<Transaction> {
         self.try_to_expire();
         let (mut txn, label) = (self.store.begin(), label[..label.floor_char_boundary(MAX_LABEL)].into());
-        txn.keep(Keep::Always, Tag { label, ..Tag::default() }.encode()?);
+        txn.keep(Keep::Always, Tag { label, origin: Origin::now(&self.store, cwd), ..Tag::default() }.encode()?);
         Ok(txn)
     }
 
@@ -121,20 +140,6 @@ impl History {
         Ledger::load(self.store.archive())
     }
 
-    fn manifest(&self, id: u64) -> Result<Manifest> {
-        self.store.archive().manifest(id)?.ok_or_else(|| Error::damaged(id, "its manifest cannot be read"))
-    }
-
-    /// Whether any of `items` of an entry is a change at or beneath `paths`.
-    pub(crate) fn changes_any(&self, id: u64, items: &Items, paths: &[PathBuf]) -> Result<bool> {
-        if paths.is_empty() {
-            return Ok(true);
-        }
-        let manifest = self.manifest(id)?;
-        let mut all = manifest.items.iter().zip(items_beneath(&manifest, paths)).zip(0..);
-        Ok(all.any(|((item, is_beneath), index)| is_beneath && items.contains(&index) && manifest.is_changed(item)))
-    }
-
     /// The entries that changed something at or beneath `paths`, or with no paths all of them, newest first. It first
     /// waits for the undo of transactions that have ended, and lets old entries expire.
     pub fn entries(&self, paths: &[PathBuf]) -> Result<Vec<Entry>> {
@@ -145,49 +150,24 @@ impl History {
             Ok(0) => Ledger::of(archive, catalog)?,
             _ => self.ledger()?,
         };
-        let (everything, mut entries) = (std::iter::once(0..u32::MAX).collect(), Vec::new());
+        let (everything, pins, mut entries) = (std::iter::once(0..u32::MAX).collect(), self.pins()?, Vec::new());
         for (id, row) in ledger.entries.into_iter().rev() {
-            let row = match self.changes_any(id, &everything, paths) {
+            let is_wanted =
+                || Ok(paths.is_empty() || changes_any(&*Library::new(&self.store).entry(id)?, &everything, paths)?);
+            let row = match is_wanted() {
                 Ok(false) => continue,
                 Err(Error::Damaged { .. }) => None,
                 listed => listed.map(|_| row)?,
             };
-            entries.push(match row {
-                Some(row) => {
-                    let (kind, is_undone, summary) = (row.kind(), row.is_undone(), row.summary);
-                    Entry {
-                        id,
-                        time: summary.time,
-                        kind,
-                        label: row.tag.label,
-                        is_undone,
-                        counts: summary.counts,
-                        bytes: summary.bytes,
-                        is_damaged: false,
-                    }
-                }
-                None => {
-                    let (time, label, counts) = Default::default();
-                    Entry {
-                        id,
-                        time,
-                        kind: Kind::Committed,
-                        label,
-                        is_undone: false,
-                        counts,
-                        bytes: 0,
-                        is_damaged: true,
-                    }
-                }
-            });
+            entries.push(Entry { is_pinned: pins.contains(&id), ..Entry::of(id, row, self.store.root()) });
         }
         Ok(entries)
     }
 
-    /// What the transaction of entry `id` did, also if it was rolled back, by path.
-    pub fn changes(&self, id: u64) -> Result<Vec<Change>> {
-        let outcome = self.ledger()?.row(id)?.summary.outcome;
-        Ok(self.manifest(id)?.changes(outcome))
+    /// A number that changes whenever history does. A [`State`](crate::State) or a [`Diff`](crate::Diff) is right for as
+    /// long as it stays.
+    pub fn generation(&self) -> u64 {
+        self.store.archive().generation()
     }
 
     /// How much history there is. It waits for nothing.

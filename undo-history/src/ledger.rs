@@ -4,53 +4,14 @@
 //! back or brought back, and the ledger replays those *effects*, oldest first. So it is right after any crash.
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 
-use rangemap::RangeSet;
-use serde::{Deserialize, Serialize};
-use undo_fs::archive::{Archive, ArchiveLock, Outcome, Summary};
+use undo_fs::archive::{Archive, ArchiveLock, Cause, Outcome, Summary};
 
+use crate::tag::{Effect, Items, Role, Tag, encode};
 use crate::{Error, Kind, Result, catalog};
 
 const FORGOTTEN: &str = "forgotten";
-
-/// Some of an entry's items, by their places in its manifest.
-pub(crate) type Items = RangeSet<u32>;
-
-/// What this crate keeps with each entry. The order and types of these fields are part of the format.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Tag {
-    pub(crate) role: Role,
-    pub(crate) label: String,
-    pub(crate) effects: Vec<Effect>,
-    /// It was forced past a conflict, so it may hold the only copy of someone's work.
-    pub(crate) was_forced: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Role {
-    #[default]
-    Work,
-    Undo,
-    /// It has put a commit back in effect.
-    Redo,
-    /// It has brought back what no commit stands for: a rollback's work, or a part of an undo. A later undo takes
-    /// back this entry itself.
-    RedoAsWork,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Effect {
-    pub(crate) entry: u64,
-    pub(crate) items: Items,
-    /// Whether they were taken back, or brought back.
-    pub(crate) is_undone: bool,
-}
-
-impl Tag {
-    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
-        Ok(postcard::to_stdvec(self).map_err(std::io::Error::other)?)
-    }
-}
 
 #[derive(Debug)]
 pub(crate) struct Row {
@@ -95,12 +56,18 @@ impl Ledger {
 
     /// [`Ledger::load`], for a caller that has loaded the catalog.
     pub(crate) fn of(archive: Archive, catalog: Vec<(u64, Option<Summary>)>) -> Result<Ledger> {
-        let forgotten = archive.read_file(FORGOTTEN)?.and_then(|bytes| postcard::from_bytes(&bytes).ok());
+        // Without the notes an entry may seem in effect that is not. Its undo then meets conflicts, and harms nothing.
+        let notes =
+            archive.read_file(FORGOTTEN).or_else(|error| if error.is_damage() { Ok(None) } else { Err(error) })?;
+        let forgotten = notes.and_then(|bytes| postcard::from_bytes(&bytes).ok());
         let mut ledger = Ledger { entries: BTreeMap::new(), forgotten: forgotten.unwrap_or_default() };
+        // The store deletes entries by itself for an undo that needs their space, and leaves no note of those.
+        for expiry in archive.early_expiries()?.into_iter().filter(|expiry| expiry.cause == Cause::FullDisk) {
+            ledger.forgotten.entry(expiry.number).or_default();
+        }
         for (id, summary) in catalog {
-            let row = summary.and_then(|summary| {
-                Some(Row { tag: postcard::from_bytes(&summary.tag).ok()?, summary, undone: Items::new() })
-            });
+            let row = summary
+                .and_then(|summary| Some(Row { tag: Tag::decode(&summary.tag)?, summary, undone: Items::new() }));
             ledger.forgotten.remove(&id);
             ledger.entries.insert(id, row);
         }
@@ -114,6 +81,9 @@ impl Ledger {
     /// Durably notes what must still be known of `ids` once they are deleted.
     pub(crate) fn note_forgotten(&self, lock: &ArchiveLock, ids: &[u64]) -> Result<()> {
         let Some(&oldest) = self.entries.keys().find(|id| !ids.contains(id)) else { return Ok(()) };
+        if ids.iter().all(|&id| id < oldest) {
+            return Ok(());
+        }
         let mut forgotten = self.forgotten.clone().split_off(&oldest);
         for &id in ids.iter().filter(|&&id| id > oldest) {
             match self.row(id) {
@@ -121,15 +91,20 @@ impl Ledger {
                 row => _ = forgotten.insert(id, row.map(|row| row.tag.effects.clone()).unwrap_or_default()),
             }
         }
-        Ok(lock.write_file(FORGOTTEN, &postcard::to_stdvec(&forgotten).map_err(std::io::Error::other)?)?)
+        Ok(lock.write_file(FORGOTTEN, &encode(&forgotten)?)?)
     }
 
     pub(crate) fn row(&self, id: u64) -> Result<&Row> {
-        self.entries
-            .get(&id)
-            .ok_or(Error::UnknownEntry(id))?
-            .as_ref()
-            .ok_or_else(|| Error::damaged(id, "its manifest cannot be read"))
+        self.entries.get(&id).ok_or(Error::UnknownEntry(id))?.as_ref().ok_or_else(|| Error::unreadable(id))
+    }
+
+    /// The entries after `id` that have changed the tree, oldest first. A rollback has left it as it found it.
+    pub(crate) fn later(&self, id: u64) -> Vec<u64> {
+        let later = self.entries.range((Bound::Excluded(id), Bound::Unbounded));
+        later
+            .filter(|(_, row)| row.as_ref().is_none_or(|row| row.kind() != Kind::RolledBack))
+            .map(|(&id, _)| id)
+            .collect()
     }
 
     /// The sound entries, newest first.

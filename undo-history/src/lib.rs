@@ -26,26 +26,40 @@
 //! An undo goes in three steps:
 //!
 //! 1. The *ledger* says which entries, and which of their items, are to be taken back (`ledger.rs`).
-//! 2. They are taken back in a *draft* of the tree, in memory, which finds every conflict (`draft.rs`, `take_back/`).
+//! 2. They are taken back in a *draft* of the tree, which finds every conflict (`draft.rs`, `take_back/`).
 //! 3. Only then is the difference between the draft and the disk applied (`apply/`).
+//!
+//! Manifests and drafts are sorted tables that spill to the disk, so a million paths take little more memory than a few.
 #![forbid(unsafe_code)]
 
 mod apply;
 mod catalog;
+mod choose;
+mod conflicts;
+mod content;
+mod diff;
 mod draft;
 mod error;
+mod expiry;
+mod flags;
+mod git;
 mod history;
 mod ledger;
 mod links;
+mod loaded;
+mod mtimes;
 mod pool;
 mod retention;
 mod revert;
 mod state;
+mod tag;
 mod take_back;
 
+pub use diff::Diff;
 pub use error::{Conflict, Error, Problem, Result};
 pub use history::{Entry, History, Kind, Usage};
 pub use retention::Retention;
 pub use revert::{Report, Request, Target};
 pub use state::{Side, State};
-pub use undo_fs::archive::{Counts, Facts};
+pub use tag::Epilogue;
+pub use undo_fs::archive::{Cause, Counts, Difference, Expiry, Facts, Scope, Version};

@@ -3,33 +3,35 @@
 //! Say one entry links a file, and the next writes through that link and removes it. An undo of both must restore the
 //! file's bytes, though neither entry names its first link. Only then is the tree searched.
 
-use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use foldhash::{HashMap, HashSet};
 use undo_fs::FileType;
-use undo_fs::archive::{Hashing, Inspector};
+use undo_fs::archive::{Hashing, Inspector, Scratch, Table};
 use undo_fs::external::Identity;
 
 use crate::Result;
-use crate::apply::is_altered;
-use crate::draft::{Draft, NodeId, Origin, ROOT, path_of};
+use crate::draft::{Draft, NodeId, ObjectId, Place, ROOT, if_reachable, path_of};
 
 /// Loads a link in the tree for each such file that has one. The search goes through `reader`, which locks nothing.
 pub(crate) fn load_other_links(draft: &mut Draft, disk: &mut Inspector, reader: Inspector) -> Result<()> {
-    let paths = search(reader, out_of_reach(draft))?;
+    let paths = search(&reader, &draft.scratch, out_of_reach(draft)?)?;
     if paths.is_empty() {
         return Ok(());
     }
     // The draft may have moved a directory on the way, so a node that is loaded goes by its place on the disk.
-    let loaded: HashMap<Origin, NodeId> = draft.nodes.iter().map(|node| node.origin.clone()).zip(0..).collect();
+    let mut loaded: Table<Place, NodeId> = Table::new(&draft.scratch);
+    for row in draft.nodes() {
+        let (id, node) = row?;
+        node.disk_place().map_or(Ok(()), |place| loaded.insert(place, &id))?;
+    }
     for path in paths {
         let mut node = Some(ROOT);
         for name in path.iter().map(OsStrExt::as_bytes) {
             let Some(dir) = node else { break };
-            node = match loaded.get(&Origin::Child((dir, name.into()))) {
-                Some(&child) => Some(child),
+            node = match loaded.get(&(dir, name.into()))? {
+                Some(child) => Some(child),
                 None => draft.child(disk, dir, name, Hashing::Skip)?,
             };
         }
@@ -38,28 +40,36 @@ pub(crate) fn load_other_links(draft: &mut Draft, disk: &mut Inspector, reader: 
 }
 
 /// The changed files that have a link which the draft does not know, and none that it does in the tree.
-fn out_of_reach(draft: &Draft) -> HashSet<Identity> {
-    let (mut links, mut is_in_tree) = (vec![0; draft.objects.len()], vec![false; draft.objects.len()]);
-    for node in &draft.nodes {
-        links[node.object] += 1;
-        is_in_tree[node.object] |= node.is_live;
+fn out_of_reach(draft: &Draft) -> Result<HashSet<Identity>> {
+    // Each with the number of its links that the draft is not yet known to have.
+    let mut suspects: HashMap<ObjectId, (Identity, u64)> = HashMap::default();
+    for row in draft.objects() {
+        let (id, object) = row?;
+        if let Some((first, facts)) = object.on_disk.as_ref().filter(|(_, it)| it.kind != FileType::Dir && it.nlink > 1)
+            && object.is_altered()
+            && !draft.node(*first)?.is_live
+        {
+            suspects.insert(id, (facts.identity, facts.nlink));
+        }
     }
-    draft.top_down().into_iter().for_each(|node| is_in_tree[draft.nodes[node].object] = true);
-    let outside = draft.objects.iter().enumerate().filter(|&(index, object)| !is_in_tree[index] && is_altered(object));
-    outside
-        .filter_map(|(index, object)| object.on_disk.as_ref().filter(|(_, facts)| facts.nlink > links[index]))
-        .filter_map(|(_, facts)| (facts.kind != FileType::Dir).then_some(facts.identity))
-        .collect()
+    for row in draft.nodes().take(if suspects.is_empty() { 0 } else { usize::MAX }) {
+        let (id, node) = row?;
+        if let Some((_, unknown)) = suspects.get_mut(&node.object) {
+            let is_in_tree = node.is_live || draft.lies_in(id, ROOT)?;
+            *unknown = if is_in_tree { 0 } else { unknown.saturating_sub(1) };
+        }
+    }
+    Ok(suspects.into_values().filter(|&(_, unknown)| unknown > 0).map(|(identity, _)| identity).collect())
 }
 
 /// One path for each of the `wanted` files that the tree has.
-fn search(mut reader: Inspector, mut wanted: HashSet<Identity>) -> Result<Vec<PathBuf>> {
+fn search(reader: &Inspector, scratch: &Scratch, mut wanted: HashSet<Identity>) -> Result<Vec<PathBuf>> {
     let (mut found, mut dirs) = (Vec::new(), vec![PathBuf::new()]);
     while let Some(dir) = dirs.pop().filter(|_| !wanted.is_empty()) {
-        let names = reader.names(if dir.as_os_str().is_empty() { Path::new(".") } else { &dir });
-        for name in if_reachable(names)? {
-            let path = dir.join(path_of(&name));
-            match if_reachable(reader.facts(&path, Hashing::Skip))? {
+        let names = reader.names(scratch, if dir.as_os_str().is_empty() { Path::new(".") } else { &dir });
+        for row in if_reachable(names.map(Some))?.iter().flat_map(|names| names.scan(&())) {
+            let path = dir.join(path_of(&row?.0));
+            match if_reachable(reader.glance(&path, Hashing::Skip))? {
                 Some(facts) if facts.kind == FileType::Dir => dirs.push(path),
                 Some(facts) if wanted.remove(&facts.identity) => found.push(path),
                 _ => {}
@@ -67,13 +77,4 @@ fn search(mut reader: Inspector, mut wanted: HashSet<Identity>) -> Result<Vec<Pa
         }
     }
     Ok(found)
-}
-
-/// Passes over what is another user's, on another filesystem, or just removed by another program.
-fn if_reachable<T: Default>(look: undo_fs::Result<T>) -> undo_fs::Result<T> {
-    use ErrorKind::{CrossesDevices, NotADirectory, NotFound, PermissionDenied};
-    look.or_else(|error| match error.raw_os_error().map(|errno| std::io::Error::from_raw_os_error(errno).kind()) {
-        Some(CrossesDevices | NotADirectory | NotFound | PermissionDenied) => Ok(T::default()),
-        _ => Err(error),
-    })
 }

@@ -4,74 +4,46 @@
 //! the object goes into the redo's entry. So it is looked for in its own entry, and then in the later ones that
 //! affect that entry: by identity, or by path if an editor has saved it anew in between.
 
-use std::path::PathBuf;
-use std::rc::Rc;
+use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
-use rangemap::RangeSet;
-use undo_fs::archive::{Archive, Facts, Hashing, Inspector, Kept, Manifest, Object};
-use undo_fs::external::Identity;
-use undo_fs::{FileType, Timestamp};
+use foldhash::HashMap;
+use undo_fs::FileType;
+use undo_fs::archive::{Facts, Hashing, Inspector, Item, Kept, Object, Table, When};
 
-use crate::draft::{Draft, NodeId, Origin, in_entry};
+use crate::draft::{Draft, NodeId, Origin, path_of};
 use crate::ledger::Ledger;
+use crate::loaded::{Library, Loaded};
 use crate::{Error, Result};
 
-/// An entry whose manifest has been read.
-pub(crate) struct Loaded {
-    pub(crate) id: u64,
-    pub(crate) time: Timestamp,
-    pub(crate) manifest: Manifest,
-    by_identity: HashMap<Identity, Vec<usize>>,
-    by_path: std::cell::OnceCell<HashMap<PathBuf, usize>>,
-}
-
-/// An item of an entry, and the node of the object that the entry holds for it.
+/// The node of an object that an entry holds, and what that entry says of it.
 pub(crate) struct Found {
-    pub(crate) entry: Rc<Loaded>,
-    pub(crate) item: usize,
+    pub(crate) entry: Arc<Loaded>,
+    pub(crate) object: Object,
     pub(crate) node: NodeId,
 }
 
-pub(crate) struct Pool<'a> {
-    archive: Archive<'a>,
-    loaded: HashMap<u64, Rc<Loaded>>,
+pub(crate) struct Pool {
+    pub(crate) library: Library,
     /// The later entries that affect each entry, newest first.
     relatives: HashMap<u64, Vec<u64>>,
     /// The node of each item that has been looked for in its own entry.
-    nodes: HashMap<(u64, usize), Option<NodeId>>,
-    taken: HashSet<NodeId>,
+    nodes: Table<(u64, u32), Option<NodeId>>,
     is_forced: bool,
     /// The files that were written to in their entries, and are taken as they are.
     pub(crate) written: Vec<NodeId>,
 }
 
-/// Whether a kept file is as it was sealed. One with other names follows what is done through them.
+/// Whether a kept file is as it was sealed.
 fn is_intact(found: &Facts, sealed: &Facts) -> bool {
     let has_same_bytes = || found.digest.zip(sealed.digest).map_or(found.mtime == sealed.mtime, |(a, b)| a == b);
     found.kind == sealed.kind
         && found.target == sealed.target
-        && (found.kind != FileType::File
-            || found.nlink.max(sealed.nlink) > 1
-            || found.size == sealed.size && has_same_bytes())
+        && (found.kind != FileType::File || found.size == sealed.size && has_same_bytes())
 }
 
-/// Of a large file only the blocks that differ are kept. If those are all that it had, they need no other.
-fn note_if_whole(object: &mut Object) {
-    const BLOCK: u64 = 4096;
-    let (Some(old), Some(bytes)) = (&object.before, object.old_bytes.as_mut().filter(|it| !it.is_mixed)) else {
-        return;
-    };
-    let known: RangeSet<u64> =
-        bytes.data.iter().chain(&bytes.holes).filter(|range| !range.is_empty()).cloned().collect();
-    // Past the end of the new version, all that was not a hole differs.
-    if known.gaps(&(0..old.size.min(object.after.size.next_multiple_of(BLOCK)))).next().is_none() {
-        (bytes.is_whole, bytes.holes) = (true, Vec::new());
-    }
-}
-
-impl<'a> Pool<'a> {
-    pub(crate) fn new(archive: Archive<'a>, ledger: &Ledger, is_forced: bool) -> Pool<'a> {
+impl Pool {
+    pub(crate) fn new(library: &Library, ledger: &Ledger, is_forced: bool) -> Pool {
         let mut relatives: HashMap<u64, Vec<u64>> = HashMap::default();
         // A forgotten one counts, for what it has taken away.
         for (&id, effects) in &ledger.forgotten {
@@ -80,23 +52,13 @@ impl<'a> Pool<'a> {
         for (id, row) in ledger.rows() {
             row.tag.effects.iter().for_each(|effect| relatives.entry(effect.entry).or_default().push(id));
         }
-        let (loaded, nodes, taken, written) = Default::default();
-        Pool { archive, loaded, relatives, nodes, taken, is_forced, written }
-    }
-
-    pub(crate) fn entry(&mut self, id: u64) -> Result<Rc<Loaded>> {
-        if let Some(loaded) = self.loaded.get(&id) {
-            return Ok(loaded.clone());
+        Pool {
+            library: library.clone(),
+            relatives,
+            nodes: Table::new(&library.scratch),
+            is_forced,
+            written: Vec::new(),
         }
-        let read = self.archive.summary(id)?.zip(self.archive.manifest(id)?);
-        let (summary, mut manifest) = read.ok_or_else(|| Error::damaged(id, "its manifest cannot be read"))?;
-        manifest.objects.iter_mut().for_each(note_if_whole);
-        let mut by_identity: HashMap<Identity, Vec<usize>> = HashMap::default();
-        for (index, item) in manifest.items.iter().enumerate().filter(|(_, item)| item.kept.is_some()) {
-            by_identity.entry(manifest.object(item).after.identity).or_default().push(index);
-        }
-        let loaded = Rc::new(Loaded { id, time: summary.time, manifest, by_identity, by_path: Default::default() });
-        Ok(self.loaded.entry(id).or_insert(loaded).clone())
     }
 
     /// Whether an undo or a redo may have moved things out of the entry.
@@ -105,8 +67,8 @@ impl<'a> Pool<'a> {
     }
 
     /// The sound entries that affect entry `id`, newest first.
-    fn relatives_of(&mut self, id: u64) -> Result<Vec<Rc<Loaded>>> {
-        let relatives = self.relatives.get(&id).cloned().unwrap_or_default().into_iter().map(|id| self.entry(id));
+    fn relatives_of(&self, id: u64) -> Result<Vec<Arc<Loaded>>> {
+        let relatives = self.relatives.get(&id).into_iter().flatten().map(|&id| self.library.entry(id));
         relatives.filter(|relative| !matches!(relative, Err(Error::Damaged { .. }))).collect()
     }
 
@@ -115,27 +77,22 @@ impl<'a> Pool<'a> {
         &mut self,
         draft: &mut Draft,
         disk: &mut Inspector,
-        entry: &Rc<Loaded>,
-        item: usize,
+        entry: &Loaded,
+        (number, item): (u32, &Item),
     ) -> Result<Option<Found>> {
-        let sealed = &entry.manifest.object(&entry.manifest.items[item]).after;
-        let relatives = self.relatives_of(entry.id)?;
+        let (wanted, relatives) = (&item.object, self.relatives_of(entry.id)?);
         for relative in &relatives {
-            for &item in relative.by_identity.get(&sealed.identity).into_iter().flatten() {
-                if let Some(found) = self.take_own(draft, disk, relative, item)? {
+            for link in relative.manifest.links(wanted.after.identity) {
+                if let Some(found) = self.take(draft, disk, relative, relative.blame(link)?, wanted)? {
                     return Ok(Some(found));
                 }
             }
         }
-        let path = entry.manifest.path(item, |item| &item.before).unwrap_or_default();
+        let Some(path) = entry.path(number, When::Before)? else { return Ok(None) };
         for relative in &relatives {
-            let manifest = &relative.manifest;
-            let kept = || {
-                relative.by_identity.values().flatten().filter_map(|&i| Some((manifest.path(i, |it| &it.before)?, i)))
-            };
-            if let Some(&item) = relative.by_path.get_or_init(|| kept().collect()).get(&path)
-                && manifest.object(&manifest.items[item]).after.kind == sealed.kind
-                && let Some(found) = self.take_own(draft, disk, relative, item)?
+            if let Some(namesake) = relative.find(When::Before, &path)?
+                && relative.item(namesake)?.object.after.kind == wanted.after.kind
+                && let Some(found) = self.take(draft, disk, relative, namesake, wanted)?
             {
                 return Ok(Some(found));
             }
@@ -143,57 +100,65 @@ impl<'a> Pool<'a> {
         Ok(None)
     }
 
-    /// Takes the object of a removed item, if its own entry still holds it.
-    pub(crate) fn take_own(
+    /// Takes the object of a removed item, if `entry` still holds it. It must be as that entry, or `wanted`, knows it.
+    pub(crate) fn take(
         &mut self,
         draft: &mut Draft,
         disk: &mut Inspector,
-        entry: &Rc<Loaded>,
-        item: usize,
+        entry: &Arc<Loaded>,
+        number: u32,
+        wanted: &Object,
     ) -> Result<Option<Found>> {
-        let Some(node) = self.node(draft, disk, entry, item)?.filter(|&node| self.taken.insert(node)) else {
+        let Some(node) = self.node(draft, disk, entry, number)? else { return Ok(None) };
+        let loaded = draft.node(node)?;
+        if loaded.kept_since.is_some() {
             return Ok(None);
-        };
-        let (manifest, on_disk) = (&entry.manifest, &draft.objects[draft.nodes[node].object].on_disk);
-        let sealed = &manifest.object(&manifest.items[item]).after;
-        if let Some((_, found)) = on_disk.as_ref().filter(|(_, found)| !is_intact(found, sealed)) {
-            let is_written = found.identity == sealed.identity && found.mtime != sealed.mtime;
+        }
+        // The draft's facts count, since an earlier step may have taken back what was written through another name.
+        let (found, object) = (draft.object(loaded.object)?.facts, entry.item(number)?.object);
+        let has_other_names = found.nlink.max(object.after.nlink) > 1;
+        let others = [object.before(), &wanted.after, wanted.before()];
+        if !(is_intact(&found, &object.after) || has_other_names && others.iter().any(|it| is_intact(&found, it))) {
+            let is_written =
+                found.identity == object.after.identity && (found.mtime != object.after.mtime || has_other_names);
             if !(is_written && self.is_forced) {
-                let path = manifest.path(item, |item| &item.before).unwrap_or_default();
-                let way_out = "; if a program still had it open, --force brings it back as it is now";
-                let cause =
-                    format!("what it keeps of {path:?} has been altered{}", if is_written { way_out } else { "" });
-                return Err(Error::damaged(entry.id, cause));
+                let how =
+                    if has_other_names { "through another of its names" } else { "by a program that had it open" };
+                let way_out = format!("; if it was written {how}, --force brings it back as it is now");
+                return Err(Error::altered(
+                    entry.id,
+                    &entry.shown_path(number)?,
+                    if is_written { &way_out } else { "" },
+                ));
             }
-            draft.object_mut(node).is_lost = true;
             self.written.push(node);
         }
-        draft.nodes[node].kept_since = Some(entry.time);
-        Ok(Some(Found { entry: entry.clone(), item, node }))
+        draft.change_node(node, |node| node.kept_since = Some(entry.time))?;
+        Ok(Some(Found { entry: entry.clone(), object, node }))
     }
 
-    /// Loads what the entry holds for `item`, and first the directories that it lies in.
-    fn node(&mut self, draft: &mut Draft, disk: &mut Inspector, entry: &Loaded, item: usize) -> Result<Option<NodeId>> {
-        let (items, mut way) = (&entry.manifest.items, vec![item]);
-        while let Some(&last) =
-            way.last().filter(|&&last| !self.nodes.contains_key(&(entry.id, last)) && way.len() <= items.len())
-            && let Some(Kept::In(spot)) = &items[last].kept
-        {
-            way.push(spot.parent as usize);
+    /// Loads what the entry holds for an item, and first the directories that it lies in.
+    fn node(&mut self, draft: &mut Draft, disk: &mut Inspector, entry: &Loaded, number: u32) -> Result<Option<NodeId>> {
+        let (mut way, mut next, mut node) = (Vec::new(), Some(number), None);
+        while let Some(number) = next.take().filter(|_| way.len() <= entry.manifest.end() as usize) {
+            if let Some(known) = self.nodes.get(&(entry.id, number))? {
+                node = known;
+                break;
+            }
+            let kept = entry.item(number)?.kept;
+            next = if let Some(Kept::In(spot)) = &kept { Some(spot.parent) } else { None };
+            way.push((number, kept));
         }
-        let mut node = None;
-        for item in way.into_iter().rev() {
-            node = match (self.nodes.get(&(entry.id, item)), &items[item].kept, node) {
-                (Some(&known), ..) => known,
-                (None, Some(Kept::At(path)), _) => {
-                    draft.load(disk, Origin::Kept(in_entry(entry.id, path)), Hashing::Read)?
+        for (number, kept) in way.into_iter().rev() {
+            let origin = match (kept, node) {
+                (Some(Kept::At(path)), _) => {
+                    Some(Origin::Kept(entry.within(path_of(&path)).into_os_string().into_vec()))
                 }
-                (None, Some(Kept::In(spot)), Some(dir)) if draft.is_dir(dir) => {
-                    draft.load(disk, Origin::Child((dir, spot.name.clone())), Hashing::Read)?
-                }
+                (Some(Kept::In(spot)), Some(dir)) if draft.node(dir)?.is_dir() => Some(Origin::Child((dir, spot.name))),
                 _ => None,
             };
-            self.nodes.insert((entry.id, item), node);
+            node = origin.map_or(Ok(None), |origin| draft.load(disk, origin, Hashing::Read))?;
+            self.nodes.insert(&(entry.id, number), &node)?;
         }
         Ok(node)
     }

@@ -1,23 +1,15 @@
-//! The limits on history, and deleting entries.
+//! The limits on history, and which entries are past them. Nothing here touches the disk.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use undo_fs::archive::{Space, Summary};
-use undo_fs::{Phase, Timestamp};
+use undo_fs::archive::{Cause, FIRST_DAY};
 
-use crate::ledger::{Ledger, Tag};
-use crate::{Error, History, Result, catalog};
-
-const FILE: &str = "retention";
-const DAY: Duration = Duration::from_secs(24 * 60 * 60);
-/// A disk is nearly full when less than a twentieth of it is free, and less than this.
-const PLENTY: u64 = 512 << 20;
-/// Dropping less history than this is no help to such a disk.
-const TRIFLE: u64 = 1 << 20;
-
-/// How much history a store keeps. The oldest entries go first. The order and types of these fields are part of the
-/// format.
+/// How much history a store keeps. The order and types of these fields are part of the format.
+///
+/// The oldest entries go first, and a pinned one neither goes nor counts. While `entries` or `bytes` has its default, it
+/// spares every entry for its first day. With any other value it applies at once, and spares only the newest entry, and
+/// one that the newest has taken back in part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Retention {
@@ -25,7 +17,7 @@ pub struct Retention {
     pub days: u64,
     /// The number of entries. Default 1,000.
     pub entries: u64,
-    /// Their size together. The newest entry may exceed it for a day. Default 2 GiB.
+    /// Their size together. An entry that alone exceeds it goes by itself, and costs no other. Default 2 GiB.
     pub bytes: u64,
 }
 
@@ -35,112 +27,93 @@ impl Default for Retention {
     }
 }
 
+/// An entry that is not pinned, as the limits see it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Candidate {
+    pub(crate) id: u64,
+    /// Unknown if it is damaged.
+    pub(crate) age: Option<Duration>,
+    pub(crate) bytes: u64,
+    /// It is the newest entry, or the newest has taken it back in part.
+    pub(crate) is_in_hand: bool,
+}
+
+/// Why an entry goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    /// It has had its time, or the user has forgotten it.
+    Due,
+    Early(Cause),
+}
+
 impl Retention {
-    /// How many of the oldest entries are past the limits. A damaged one has no summary, and goes with the next.
-    fn excess(self, entries: &[(u64, Option<Summary>)], now: Timestamp) -> usize {
-        let age = |summary: &Summary| age(summary, now);
-        let max_age = DAY.saturating_mul(self.days.try_into().unwrap_or(u32::MAX));
-        let mut bytes = 0u64;
-        let is_within = |(place, (_, summary)): &(u64, &(u64, Option<Summary>))| {
-            *place < self.entries
-                && summary.as_ref().is_none_or(|summary| {
-                    bytes = bytes.saturating_add(summary.bytes);
-                    age(summary) < max_age && (bytes <= self.bytes || *place == 0 && age(summary) < DAY)
-                })
+    /// The entries that are past the limits. Both lists have the newest first.
+    pub(crate) fn excess(self, candidates: &[Candidate]) -> Vec<(u64, Verdict)> {
+        let (default, max_age) =
+            (Retention::default(), FIRST_DAY.saturating_mul(self.days.try_into().unwrap_or(u32::MAX)));
+        let (mut excess, mut count, mut bytes) = (Vec::new(), 0, 0u64);
+        // A damaged entry has no age, and takes that of the one after it.
+        let mut age = Duration::ZERO;
+        for entry in candidates {
+            age = entry.age.unwrap_or(age);
+            let (is_young, is_oversize) = (age < FIRST_DAY, entry.bytes > self.bytes);
+            bytes = bytes.saturating_add(if is_oversize { 0 } else { entry.bytes });
+            let spares = |is_default: bool| entry.is_in_hand || is_default && is_young;
+            let verdict = if age >= max_age {
+                Some(Verdict::Due)
+            } else if is_oversize && !(is_young && spares(self.bytes == default.bytes))
+                || bytes > self.bytes && !spares(self.bytes == default.bytes)
+            {
+                Some(Verdict::Early(Cause::Bytes))
+            } else {
+                (count >= self.entries && !spares(self.entries == default.entries))
+                    .then_some(Verdict::Early(Cause::Entries))
+            };
+            count += u64::from(verdict.is_none());
+            excess.extend(verdict.map(|verdict| (entry.id, verdict)));
+        }
+        excess
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Verdict::{Due, Early};
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    /// Each entry is its age in hours and its size, newest first. They are numbered from 0.
+    fn excess(limits: Retention, entries: &[(u64, u64)]) -> Vec<(u64, Verdict)> {
+        let candidate = |(id, &(hours, bytes)): (u64, &(u64, u64))| Candidate {
+            id,
+            age: Some(Duration::from_secs(hours * 3600)),
+            bytes,
+            is_in_hand: id == 0,
         };
-        entries.len() - (0..).zip(entries.iter().rev()).take_while(is_within).count()
-    }
-}
-
-fn age(summary: &Summary, now: Timestamp) -> Duration {
-    Duration::from_secs(now.sec.saturating_sub(summary.time.sec).max(0) as u64)
-}
-
-/// `--force` promises to keep what it displaces. For a day that counts for more than a disk that is nearly full.
-fn is_precious(summary: &Summary, now: Timestamp) -> bool {
-    age(summary, now) < DAY && postcard::from_bytes(&summary.tag).is_ok_and(|tag: Tag| tag.was_forced)
-}
-
-fn is_nearly_full(Space { free, total }: Space) -> bool {
-    free < (total / 20).min(PLENTY)
-}
-
-impl History {
-    /// The store's limits.
-    pub fn retention(&self) -> Result<Retention> {
-        let bytes = self.store.archive().read_file(FILE)?;
-        Ok(bytes.and_then(|bytes| postcard::from_bytes(&bytes).ok()).unwrap_or_default())
+        limits.excess(&(0..).zip(entries).map(candidate).collect::<Vec<_>>())
     }
 
-    /// Sets the store's limits, durably, and deletes the entries that are past them.
-    pub fn set_retention(&self, retention: Retention) -> Result<()> {
-        self.finish_pending();
-        let bytes = postcard::to_stdvec(&retention).map_err(std::io::Error::other)?;
-        self.store.archive().lock().write_file(FILE, &bytes)?;
-        self.expire().map(drop)
+    #[test]
+    fn the_defaults_spare_a_first_day() {
+        let limits = Retention::default();
+        assert_eq!(excess(limits, &[(0, 1), (1, 3 * GIB), (2, GIB), (3, GIB), (23, GIB)]), []);
+        assert_eq!(excess(limits, &[(23, 1); 1500]), []);
+        assert_eq!(excess(limits, &[(0, GIB), (25, GIB), (26, 1), (14 * 24, 1)]), [(2, Early(Cause::Bytes)), (3, Due)]);
+        assert_eq!(excess(limits, &[(25, 1); 1001]), [(1000, Early(Cause::Entries))]);
     }
 
-    /// Deletes the entries that are past the limits, and more while the disk is nearly full. Returns how many.
-    ///
-    /// It does nothing while an undo or a redo is at work, or a rollback is: that may be returning things to entries.
-    pub fn expire(&self) -> Result<usize> {
-        self.expire_among(&catalog::load(self.store.archive())?)
+    #[test]
+    fn an_entry_that_alone_is_too_large_goes_by_itself() {
+        assert_eq!(excess(Retention::default(), &[(25, 3 * GIB), (26, GIB), (27, 1)]), [(0, Early(Cause::Bytes))]);
+        let limits = Retention { bytes: 10, ..Retention::default() };
+        assert_eq!(excess(limits, &[(0, 11), (0, 11), (0, 5), (0, 5)]), [(1, Early(Cause::Bytes))]);
     }
 
-    /// [`History::expire`], for a caller that has loaded the catalog.
-    pub(crate) fn expire_among(&self, entries: &[(u64, Option<Summary>)]) -> Result<usize> {
-        let archive = self.store.archive();
-        let mut gone = self.retention()?.excess(entries, archive.now().into());
-        let is_short = || Ok::<_, Error>(archive.space()?.is_some_and(is_nearly_full));
-        if !archive.has_remains() && (entries.is_empty() || gone == 0 && !is_short()?) {
-            return Ok(0);
-        }
-        let is_reverting =
-            || self.store.status().transactions.iter().any(|txn| txn.phase == Phase::Aborted && txn.error.is_none());
-        let Some(lock) = archive.try_lock().filter(|_| !is_reverting()) else { return Ok(0) };
-        lock.delete(&entries[..gone].iter().map(|(id, _)| *id).collect::<Vec<_>>())?;
-        let now = archive.now().into();
-        let may_go = |(_, summary): &&(u64, Option<Summary>)| !summary.as_ref().is_some_and(|it| is_precious(it, now));
-        let bytes = |(_, summary): &(u64, Option<Summary>)| summary.as_ref().map_or(0, |summary| summary.bytes);
-        let rest: Vec<_> = entries[gone..].iter().take_while(may_go).collect();
-        let mut left: u64 = rest.iter().map(|entry| bytes(entry)).sum();
-        for entry @ (id, _) in rest {
-            if left < TRIFLE || !is_short()? {
-                break;
-            }
-            tracing::warn!("the disk is nearly full, so entry @{id} is dropped from history");
-            lock.delete(&[*id])?;
-            (gone, left) = (gone + 1, left - bytes(entry));
-        }
-        Ok(gone)
-    }
-
-    /// Deletes entries, also damaged ones. Their space is free when it returns.
-    pub fn forget(&self, ids: &[u64]) -> Result<()> {
-        self.forget_some(|all| match ids.iter().find(|id| all.binary_search(id).is_err()) {
-            Some(&unknown) => Err(Error::UnknownEntry(unknown)),
-            None => Ok(ids.into()),
-        })
-        .map(drop)
-    }
-
-    /// Deletes every entry. Returns their numbers.
-    pub fn forget_all(&self) -> Result<Vec<u64>> {
-        self.forget_some(Ok)
-    }
-
-    fn forget_some(&self, choose: impl FnOnce(Vec<u64>) -> Result<Vec<u64>>) -> Result<Vec<u64>> {
-        let archive = self.store.archive();
-        let lock = archive.lock();
-        self.finish_pending();
-        let ids = choose(archive.numbers()?)?;
-        let ledger = Ledger::load(archive)?;
-        let noted = ledger.note_forgotten(&lock, &ids);
-        lock.delete(&ids)?;
-        // A full disk has room for the note only now.
-        noted.or_else(|_| ledger.note_forgotten(&lock, &ids))?;
-        // The log may still hold old bytes of what is forgotten.
-        self.store.discard_finished()?;
-        Ok(ids)
+    #[test]
+    fn a_limit_that_is_set_applies_at_once_and_spares_the_newest() {
+        let limits = |entries, bytes| Retention { entries, bytes, ..Retention::default() };
+        assert_eq!(excess(limits(0, GIB), &[(0, 1); 2]), [(1, Early(Cause::Entries))]);
+        assert_eq!(excess(limits(9, 10), &[(0, 6), (0, 6), (0, 1)]), [1, 2].map(|id| (id, Early(Cause::Bytes))));
     }
 }

@@ -2,15 +2,22 @@
 
 use std::path::PathBuf;
 
-use undo_fs::archive::{Inspector, Keep};
+use undo_fs::archive::{ArchiveLock, Counts, Inspector, Keep};
 use undo_fs::{Change, Transaction};
 
-use crate::apply;
-use crate::ledger::{self, Effect, Ledger, Role, Row, Tag};
+use crate::apply::{self, Attached};
+use crate::choose::{Direction, nothing};
+use crate::draft::path_of;
+use crate::ledger::{self, Ledger};
 use crate::links::load_other_links;
+use crate::loaded::Library;
 use crate::pool::Pool;
+use crate::tag::{Effect, Origin, Role, Tag};
 use crate::take_back::Workbench;
-use crate::{Conflict, Error, History, Kind, Problem, Result};
+use crate::{Conflict, Epilogue, Error, History, Kind, Problem, Result, git, mtimes};
+
+/// So many changes are listed in a report, unless the request says otherwise.
+const MAX_LISTED: usize = 100_000;
 
 /// Which entries an undo or a redo is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +45,14 @@ pub struct Request {
     pub force: bool,
     /// Check and report, and change nothing.
     pub dry_run: bool,
+    /// Give every file its old mtime. Otherwise a file up to 4 MiB whose bytes change gets the present time, so that
+    /// builds notice.
+    pub keep_mtimes: bool,
+    /// The caller's working directory, as an absolute path. With it, [`Target::Newest`] keeps to the caller's git work
+    /// tree, unless there are `paths`.
+    pub cwd: Option<PathBuf>,
+    /// The most changes that the report lists. Default 100,000.
+    pub limit: Option<usize>,
 }
 
 /// What an undo or a redo did, or in a dry run would do.
@@ -50,55 +65,16 @@ pub struct Report {
     pub kind: Kind,
     /// The label of its own entry.
     pub label: String,
-    /// The changes to the tree, by path.
+    /// How many paths it changes.
+    pub counts: Counts,
+    /// The first of those changes, by path.
     pub changes: Vec<Change>,
+    /// Where the oldest of those entries began, if that is known.
+    pub cwd: Option<PathBuf>,
+    /// What their commands changed outside the root, which stays as it is.
+    pub outside: Vec<PathBuf>,
     /// The conflicts that it was forced past.
     pub conflicts: Vec<Conflict>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Direction {
-    Undo,
-    Redo,
-}
-
-impl Direction {
-    /// Whether taking back this entry goes in this direction, for a request that names none.
-    fn fits(self, row: &Row) -> bool {
-        match self {
-            Direction::Undo => row.kind() == Kind::Committed || row.tag.role == Role::RedoAsWork,
-            Direction::Redo => matches!(row.kind(), Kind::Undo | Kind::RolledBack),
-        }
-    }
-}
-
-fn nothing<T>(reason: impl Into<String>) -> Result<T> {
-    Err(Error::NothingToDo(reason.into()))
-}
-
-/// The entries from `id` on that have changed the tree, newest first. A rollback has left it as it found it.
-pub(crate) fn since(ledger: &Ledger, id: u64) -> Result<Vec<u64>> {
-    let later = ledger.entries.range(id..).rev().map(|(&id, _)| Ok((id, ledger.row(id)?.kind())));
-    later.filter(|row| !matches!(row, Ok((_, Kind::RolledBack)))).map(|row| row.map(|(id, _)| id)).collect()
-}
-
-/// The entry to take back, for a request that names entry `id`.
-fn named(ledger: &Ledger, id: u64, direction: Direction) -> Result<u64> {
-    let row = ledger.row(id)?;
-    let is_forward = matches!(row.kind(), Kind::Committed | Kind::Redo);
-    if is_forward == (direction == Direction::Undo) || row.kind() == Kind::Undo && !row.is_undone() {
-        let verb = if direction == Direction::Undo { "undone" } else { "redone" };
-        return if row.is_undone() { nothing(format!("entry @{id} is already {verb}")) } else { Ok(id) };
-    }
-    let took_it_back = |later: &Row| later.tag.effects.iter().any(|effect| effect.entry == id && effect.is_undone);
-    match ledger.rows().find(|(_, later)| !later.is_undone() && took_it_back(later)) {
-        Some((later, _)) if !row.undone.is_empty() => Ok(later),
-        _ if is_forward && !row.undone.is_empty() => {
-            nothing(format!("the undo of entry @{id} is no longer in history"))
-        }
-        _ if is_forward => nothing(format!("entry @{id} is in effect, so there is nothing to redo")),
-        _ => nothing(format!("the changes of entry @{id} are not in effect; `redo` brings them back")),
-    }
 }
 
 impl History {
@@ -124,87 +100,84 @@ impl History {
         self.revert(txn, Direction::Redo, request)
     }
 
-    /// The entries to take back, newest first.
-    fn choose(&self, ledger: &Ledger, direction: Direction, request: &Request) -> Result<Vec<u64>> {
-        match request.target {
-            Target::Entry(id) => Ok(vec![named(ledger, id, direction)?]),
-            Target::Since(id) if direction == Direction::Undo => {
-                match ledger.row(id).map(|_| ledger.forgotten.range(id..).next())? {
-                    Some((&gap, _)) if !request.force => Err(Error::Gap(gap)),
-                    _ => since(ledger, id),
-                }
-            }
-            Target::Since(_) => Err(undo_fs::Error::Invalid("only an undo can go since an entry").into()),
-            Target::Newest => {
-                for &id in ledger.entries.keys().rev() {
-                    let row = ledger.row(id)?;
-                    if direction.fits(row)
-                        && !row.is_undone()
-                        && self.changes_any(id, &row.remaining(), &request.paths)?
-                    {
-                        return Ok(vec![id]);
-                    }
-                }
-                let verb = if direction == Direction::Undo { "undo" } else { "redo" };
-                nothing(format!(
-                    "there is nothing to {verb}{}",
-                    if request.paths.is_empty() { "" } else { " at those paths" }
-                ))
-            }
-        }
-    }
-
     fn revert(&self, mut txn: Transaction, direction: Direction, request: &Request) -> Result<Report> {
-        let archive = self.store.archive();
         // Pending undo can take history's space only while the lock is free.
         self.finish_pending();
-        let lock = archive.lock();
+        let lock = self.store.archive().lock();
         // An undo that has just held the lock has yet to leave its entry, or to return what it took from another.
         self.finish_pending();
-        let mut ledger = Ledger::load(archive)?;
-        let chosen = self.choose(&ledger, direction, request)?;
         // A dry run takes the locks too, so it meets what the real one would wait for.
-        let disk = Inspector::locking(&mut txn);
-        let mut bench = Workbench::new(disk, Pool::new(archive, &ledger, request.force))?;
+        let report = self.draft_and_apply(Inspector::locking(&mut txn), &lock, direction, request)?;
+        if !request.dry_run {
+            txn.commit()?;
+            self.spare_what_pins_need(&lock)?;
+        }
+        Ok(report)
+    }
+
+    fn draft_and_apply(
+        &self,
+        disk: Inspector,
+        lock: &ArchiveLock,
+        direction: Direction,
+        request: &Request,
+    ) -> Result<Report> {
+        let (archive, library) = (self.store.archive(), Library::new(&self.store));
+        let (mut ledger, origin) = (Ledger::load(archive)?, Origin::now(&self.store, request.cwd.as_deref()));
+        let chosen = self.choose(&library, &ledger, direction, request)?;
+        let mut bench = Workbench::new(disk, Pool::new(&library, &ledger, request.force))?;
         let (entries, effects) = take_back(&mut bench, &mut ledger, &chosen, &request.paths)?;
-        std::mem::take(&mut bench.pool.written).into_iter().for_each(|node| bench.conflict_at(node, Problem::Changed));
-        let Workbench { mut draft, mut disk, mut conflicts, .. } = bench;
-        load_other_links(&mut draft, &mut disk, archive.inspector())?;
-        draft.settle_links();
-        for path in draft.files_in_use(&disk)? {
-            conflicts.push(Conflict { path, problem: Problem::InUse });
-        }
-        conflicts.sort_by(|a, b| a.path.cmp(&b.path));
-        conflicts
-            .dedup_by(|later, first| later.path == first.path && !(request.force && later.problem != first.problem));
-        if !request.force && !conflicts.is_empty() {
-            return Err(Error::Conflicts(conflicts));
-        }
-        (0..draft.nodes.len()).try_for_each(|node| apply::verify(&draft, &disk, node))?;
-        let (changes, Some(&oldest)) = (apply::changes(&draft), entries.last()) else {
+        let Some(&oldest) = entries.last() else {
             let place = if request.paths.is_empty() { "there" } else { "at those paths" };
             return nothing(format!("no change that is in effect lies {place}"));
         };
-        if changes.is_empty() && conflicts.iter().any(|conflict| conflict.problem == Problem::NotRestorable) {
+        std::mem::take(&mut bench.pool.written)
+            .into_iter()
+            .try_for_each(|node| bench.conflict_at(node, Problem::Changed))?;
+        load_other_links(&mut bench.draft, &mut bench.disk, archive.inspector())?;
+        let is_whole = git::check(&mut bench, &ledger);
+        let Workbench { mut draft, mut disk, mut conflicts, rescues, .. } = bench;
+        draft.settle_links()?;
+        apply::files_in_use(&draft, &disk, |path| conflicts.add(path, Problem::InUse))?;
+        let mut conflicts = conflicts.into_list(request.force);
+        match is_whole {
+            Err(Error::Conflicts(gone)) if !request.force => conflicts.extend(gone),
+            checked => checked?,
+        }
+        if !request.force && !conflicts.is_empty() {
             return Err(Error::Conflicts(conflicts));
         }
-        let tag = Tag { was_forced: !conflicts.is_empty(), ..tag_for(&ledger, oldest, direction, request, effects)? };
-        let kind = if tag.role == Role::Undo { Kind::Undo } else { Kind::Redo };
-        let report = Report { entries, kind, label: tag.label.clone(), changes, conflicts };
-        if let Some(txn) = disk.transaction().filter(|_| !request.dry_run) {
-            // What a forced undo displaces may be the only copy of someone's work.
-            txn.keep(if tag.was_forced { Keep::Required } else { Keep::IfCommitted }, tag.encode()?);
-            apply::apply(&draft, &mut disk, &lock, archive.user())?;
+        apply::verify(&draft, &disk)?;
+        if !request.keep_mtimes {
+            mtimes::refresh(&mut draft, &mut disk, archive.now().into())?;
         }
+        let attached = Attached::of(&draft)?;
+        let (counts, changes) = apply::changes(&draft, &attached, request.limit.unwrap_or(MAX_LISTED))?;
+        let is_idle = counts == Counts::default() && rescues.scan(&()).next().is_none();
+        if is_idle && conflicts.iter().any(|conflict| conflict.problem == Problem::NotRestorable) {
+            return Err(Error::Conflicts(conflicts));
+        }
+        let tag =
+            Tag { was_forced: !conflicts.is_empty(), origin, ..tag_for(&ledger, oldest, direction, request, effects)? };
         if !request.dry_run {
-            txn.commit()?;
+            for row in rescues.scan(&()) {
+                let (path, (as_path, why)) = row?;
+                disk.rescue(path_of(&path), path_of(&as_path), &why)?;
+            }
+            // What a forced undo displaces may be the only copy of someone's work.
+            let (keep, tag) = (if tag.was_forced { Keep::Required } else { Keep::IfCommitted }, tag.encode()?);
+            disk.transaction().into_iter().for_each(|txn| txn.keep(keep, tag.clone()));
+            apply::apply(&draft, &attached, &mut disk, lock, archive.user())?;
         }
-        Ok(report)
+        let kind = if tag.role == Role::Undo { Kind::Undo } else { Kind::Redo };
+        let (cwd, outside) =
+            (ledger.row(oldest)?.tag.origin.cwd(self.store.root()), changed_outside(&ledger, &entries)?);
+        Ok(Report { entries, kind, label: tag.label, counts, changes, cwd, outside, conflicts })
     }
 }
 
 /// Takes back each entry in the draft. Returns those that had anything to take back, and the effects.
-pub(crate) fn take_back(
+fn take_back(
     bench: &mut Workbench,
     ledger: &mut Ledger,
     entries: &[u64],
@@ -212,18 +185,20 @@ pub(crate) fn take_back(
 ) -> Result<(Vec<u64>, Vec<Effect>)> {
     let (mut taken, mut effects) = (Vec::new(), Vec::new());
     for &id in entries {
-        let row = ledger.row(id)?;
-        let (remaining, step) = (row.remaining(), bench.step(id, row)?);
-        let selected = step.select(&remaining, paths);
-        if !selected.is_empty() {
-            let all = step.select(&remaining, &[]);
-            let items = step.run(&selected)?;
-            let is_whole = all.iter().all(|&index| items.contains(&(index as u32)));
-            effects.extend(ledger.take_back(id, if is_whole { remaining } else { items })?);
+        if let Some(items) = bench.take_back(ledger, id, paths)? {
+            effects.extend(ledger.take_back(id, items)?);
             taken.push(id);
         }
     }
     Ok((taken, ledger::condense(effects)))
+}
+
+fn changed_outside(ledger: &Ledger, entries: &[u64]) -> Result<Vec<PathBuf>> {
+    let mut paths = std::collections::BTreeSet::new();
+    for &id in entries {
+        paths.extend(Epilogue::decode(&ledger.row(id)?.summary.epilogue).outside);
+    }
+    Ok(paths.into_iter().collect())
 }
 
 /// `oldest` is the oldest entry that is taken back.
@@ -238,11 +213,11 @@ fn tag_for(ledger: &Ledger, oldest: u64, direction: Direction, request: &Request
     let part = if request.paths.is_empty() { "" } else { "part of " };
     let label = match (request.target, row.kind()) {
         (Target::Since(id), _) => format!("{part}all since @{id}"),
-        // Its label names the work already.
+        // The label of an undo or a redo names the work that it took back, so it is used again.
         (_, Kind::Undo | Kind::Redo) => {
             format!("{}{}", if row.tag.label.starts_with(part) { "" } else { part }, row.tag.label)
         }
         _ => format!("{part}@{oldest} {}", row.tag.label),
     };
-    Ok(Tag { role, label, effects, was_forced: false })
+    Ok(Tag { role, label, effects, ..Tag::default() })
 }

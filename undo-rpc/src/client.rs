@@ -19,7 +19,7 @@ use crate::op::Fields;
 use crate::reply::{Changes, Data, Names, RolledBack, Root, Stat, Status};
 use crate::request::Request;
 use crate::session::Session;
-use crate::{Bytes, Error, ErrorKind, Peer, Result, socket, version};
+use crate::{Bytes, Compared, Detail, Error, ErrorKind, Peer, Result, socket, version};
 
 const UPLOAD_PART: u64 = 4 << 20;
 
@@ -247,13 +247,24 @@ impl Client {
         instant_abort_threshold: Option<u64>,
         lock_timeout: Option<Duration>,
     ) -> Result<u64> {
+        self.begin_in(label, None, instant_abort_threshold, lock_timeout)
+    }
+
+    /// Like [`Client::begin_labelled`], for work that is done from the working directory `cwd`, which is absolute.
+    pub fn begin_in(
+        &mut self,
+        label: Option<&str>,
+        cwd: Option<&Path>,
+        instant_abort_threshold: Option<u64>,
+        lock_timeout: Option<Duration>,
+    ) -> Result<u64> {
         #[derive(Deserialize)]
         struct Begun {
             xid: u64,
         }
         let lock_timeout_ms = lock_timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX));
-        self.call(Request::Begin { label: label.map(Into::into), instant_abort_threshold, lock_timeout_ms })
-            .map(|begun: Begun| begun.xid)
+        let (label, cwd) = (label.map(Into::into), cwd.filter(|_| label.is_some()).map(Into::into));
+        self.call(Request::Begin { label, cwd, instant_abort_threshold, lock_timeout_ms }).map(|begun: Begun| begun.xid)
     }
 
     /// Applies operations. Outside a transaction they are one by themselves.
@@ -370,7 +381,7 @@ impl Client {
 
     /// A page of the changes of the open transaction, or of a prepared one.
     pub fn diff(&mut self, after: Option<Bytes>, gid: Option<&str>) -> Result<Changes> {
-        self.call(Request::Diff { entry: None, gid: gid.map(Into::into), after, limit: Some(usize::MAX) })
+        self.diff_page(&gid.map_or(Compared::Open, |gid| Compared::Held(gid.into())), Detail::Plain, &[], after)
     }
 
     /// Takes a checkpoint.

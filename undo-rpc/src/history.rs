@@ -1,20 +1,16 @@
-//! History over the protocol: its parameters, what each method does, and the client's side of them.
+//! History over the protocol: its parameters and results, and the client's side of its methods.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-use undo_history::{History, Kind, Problem, Report, State, Target};
+use undo_history::{Cause, Kind, Problem, Report, Target};
 
 use crate::reply::{self, Changes, Data, Entries, EntryKind, Forgotten, Names, Retention, Reverted, Stat};
 use crate::request::Request;
-use crate::{Bytes, Client, Error, ErrorKind, Result};
+use crate::{Bytes, Client, Compared, Detail, Error, ErrorKind, Result};
 
 /// The most conflicts or changes that one answer lists.
 const MAX_LISTED: usize = 100_000;
-/// What has been worked out for one read of an entry serves the next, if that comes this soon.
-const FRESH: Duration = Duration::from_secs(1);
 
 /// Which of an entry's two states.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,6 +38,32 @@ pub struct Revert {
     pub force: bool,
     /// Check and report, and change nothing.
     pub dry_run: bool,
+    /// Give every file its old mtime, also where its bytes change.
+    pub keep_mtimes: bool,
+    /// The caller's working directory. With no `id` and no `paths`, the entry is one of its git work tree.
+    pub cwd: Option<Bytes>,
+    /// The most changes to list.
+    pub limit: Option<usize>,
+}
+
+/// The parameters of `epilogue`. Start from [`Epilogue::default`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "they are those of undo_history::Epilogue")]
+pub struct Epilogue {
+    pub status: Option<i32>,
+    pub outside: Vec<Bytes>,
+    pub unrecorded: Vec<String>,
+}
+
+impl From<Epilogue> for undo_history::Epilogue {
+    fn from(given: Epilogue) -> Self {
+        let mut epilogue = undo_history::Epilogue::default();
+        (epilogue.status, epilogue.outside, epilogue.unrecorded) =
+            (given.status, to_paths(given.outside), given.unrecorded);
+        epilogue
+    }
 }
 
 /// The parameters of `retention`. A limit that is `None` stays as it is.
@@ -55,8 +77,23 @@ pub struct Limits {
     pub bytes: Option<u64>,
 }
 
-fn to_paths(paths: Vec<Bytes>) -> Vec<PathBuf> {
+pub(crate) fn to_paths(paths: Vec<Bytes>) -> Vec<PathBuf> {
     paths.into_iter().map(Into::into).collect()
+}
+
+fn from_paths(paths: &[PathBuf]) -> Vec<Bytes> {
+    paths.iter().map(|path| (&**path).into()).collect()
+}
+
+/// A working directory as a client gives it.
+pub(crate) fn to_cwd(cwd: Option<Bytes>) -> Result<Option<PathBuf>> {
+    const MAX_LEN: usize = 64 << 10;
+    match cwd {
+        Some(cwd) if !cwd.0.starts_with(b"/") || cwd.0.contains(&0) || cwd.0.len() > MAX_LEN => {
+            Err(Error::new(ErrorKind::Invalid, "`cwd` must be an absolute path of at most 64 KiB"))
+        }
+        cwd => Ok(cwd.map(Into::into)),
+    }
 }
 
 fn conflicts(conflicts: &[undo_history::Conflict]) -> Vec<reply::Conflict> {
@@ -65,6 +102,8 @@ fn conflicts(conflicts: &[undo_history::Conflict]) -> Vec<reply::Conflict> {
         Problem::New => reply::Problem::New,
         Problem::NotRestorable => reply::Problem::NotRestorable,
         Problem::InUse => reply::Problem::InUse,
+        Problem::Journal => reply::Problem::Journal,
+        Problem::ObjectsGone => reply::Problem::ObjectsGone,
         _ => reply::Problem::Changed,
     };
     conflicts
@@ -101,21 +140,54 @@ impl From<undo_history::Entry> for reply::Entry {
             Kind::Redo => EntryKind::Redo,
             _ => EntryKind::Committed,
         };
-        let undo_history::Entry { id, time, label, is_undone: undone, bytes, is_damaged: damaged, .. } = entry;
-        reply::Entry { id, time: time.sec, kind, label, undone, added, modified, renamed, removed, bytes, damaged }
+        reply::Entry {
+            id: entry.id,
+            time: entry.time.sec,
+            kind,
+            label: entry.label,
+            undone: entry.is_undone,
+            added,
+            modified,
+            renamed,
+            removed,
+            bytes: entry.bytes,
+            cwd: entry.cwd.as_deref().map(Into::into),
+            status: entry.epilogue.status,
+            pinned: entry.is_pinned,
+            outside: from_paths(&entry.epilogue.outside),
+            unrecorded: entry.epilogue.unrecorded,
+            damaged: entry.is_damaged,
+        }
+    }
+}
+
+impl From<undo_history::Expiry> for reply::Expiry {
+    fn from(expiry: undo_history::Expiry) -> Self {
+        let cause = match expiry.cause {
+            Cause::Entries => reply::Cause::Entries,
+            Cause::Bytes => reply::Cause::Bytes,
+            _ => reply::Cause::FullDisk,
+        };
+        reply::Expiry { id: expiry.number, time: expiry.time.sec, cause }
     }
 }
 
 impl From<Report> for Reverted {
     fn from(report: Report) -> Self {
-        let changes: Vec<reply::Change> = report.changes.into_iter().map(Into::into).collect();
-        let count = |kind| changes.iter().filter(|change| change.change == kind).count() as u64;
-        use reply::ChangeKind::{Added, Modified, Removed, Renamed};
-        let [added, modified, renamed, removed] = [Added, Modified, Renamed, Removed].map(count);
-        let (entries, label, conflicts) = (report.entries, report.label, conflicts(&report.conflicts));
-        let changes = changes.into_iter().take(MAX_LISTED).collect();
-        let kind = if report.kind == Kind::Undo { EntryKind::Undo } else { EntryKind::Redo };
-        Reverted { entries, kind, label, added, modified, renamed, removed, changes, conflicts }
+        let undo_history::Counts { added, modified, renamed, removed } = report.counts;
+        Reverted {
+            kind: if report.kind == Kind::Undo { EntryKind::Undo } else { EntryKind::Redo },
+            conflicts: conflicts(&report.conflicts),
+            cwd: report.cwd.as_deref().map(Into::into),
+            outside: from_paths(&report.outside),
+            changes: report.changes.into_iter().map(Into::into).collect(),
+            entries: report.entries,
+            label: report.label,
+            added,
+            modified,
+            renamed,
+            removed,
+        }
     }
 }
 
@@ -127,134 +199,10 @@ impl Revert {
             (Some(id), None) => Target::Entry(id),
             (None, since) => since.map_or(Target::Newest, Target::Since),
         };
+        (request.keep_mtimes, request.cwd) = (self.keep_mtimes, to_cwd(self.cwd)?);
+        request.limit = self.limit.map(|limit| limit.min(MAX_LISTED));
         (request.paths, request.force, request.dry_run) = (to_paths(self.paths), self.force, self.dry_run);
         Ok(request)
-    }
-}
-
-/// A value that took long to work out, and what it was asked for with.
-#[derive(Debug)]
-struct Recent<K, V>(Option<(K, V, Instant)>);
-
-impl<K: PartialEq, V> Recent<K, V> {
-    fn with<T>(
-        &mut self,
-        key: K,
-        make: impl FnOnce() -> Result<V>,
-        read: impl FnOnce(&mut V) -> Result<T>,
-    ) -> Result<T> {
-        let known = self.0.take().filter(|(known, _, used)| *known == key && used.elapsed() < FRESH);
-        let mut value = known.map_or_else(make, |(_, value, _)| Ok(value))?;
-        let result = read(&mut value);
-        self.0 = Some((key, value, Instant::now()));
-        result
-    }
-}
-
-/// One connection's view of history.
-#[derive(Debug)]
-pub(crate) struct Browser {
-    pub(crate) history: History,
-    state: Recent<(u64, Side), State>,
-    changes: Recent<u64, Vec<undo_fs::Change>>,
-}
-
-impl Browser {
-    pub(crate) fn new(store: &undo_fs::Store) -> Browser {
-        Browser { history: History::new(store), state: Recent(None), changes: Recent(None) }
-    }
-
-    /// Call it before anything that may change the tree.
-    pub(crate) fn forget_state(&mut self) {
-        self.state = Recent(None);
-    }
-
-    pub(crate) fn entries(&self, paths: Vec<Bytes>, limit: Option<usize>) -> Result<Entries> {
-        let entries = self.history.entries(&to_paths(paths))?.into_iter().take(limit.unwrap_or(usize::MAX));
-        Ok(Entries { entries: entries.map(Into::into).collect() })
-    }
-
-    pub(crate) fn forget(&self, ids: Vec<u64>, all: bool) -> Result<Value> {
-        let forgotten = match (ids.is_empty(), all) {
-            (true, true) => self.history.forget_all()?,
-            (false, false) => self.history.forget(&ids).map(|()| ids)?,
-            _ => return Err(Error::new(ErrorKind::Invalid, "expected either `ids` or `\"all\": true`")),
-        };
-        Ok(json!(Forgotten { forgotten }))
-    }
-
-    pub(crate) fn retention(&self, limits: Limits) -> Result<Value> {
-        let mut set = self.history.retention()?;
-        if limits != Limits::default() {
-            set.days = limits.days.unwrap_or(set.days);
-            set.entries = limits.entries.unwrap_or(set.entries);
-            set.bytes = limits.bytes.unwrap_or(set.bytes);
-            self.history.set_retention(set)?;
-        }
-        let used = self.history.usage()?;
-        Ok(json!(Retention {
-            days: set.days,
-            entries: set.entries,
-            bytes: set.bytes,
-            used_entries: used.entries,
-            used_bytes: used.bytes
-        }))
-    }
-
-    pub(crate) fn diff(&mut self, id: u64, after: Option<Bytes>, limit: usize) -> Result<Value> {
-        self.changes.with(
-            id,
-            || Ok(self.history.changes(id)?),
-            |all| {
-                let rest = &all[all.partition_point(|change| Some(Bytes::from(&*change.path)) <= after)..];
-                Ok(json!(Changes {
-                    changes: rest.iter().take(limit).cloned().map(Into::into).collect(),
-                    more: rest.len() > limit
-                }))
-            },
-        )
-    }
-
-    fn look(
-        &mut self,
-        id: u64,
-        side: Option<Side>,
-        read: impl FnOnce(&mut State) -> undo_history::Result<Value>,
-    ) -> Result<Value> {
-        let side = side.unwrap_or_default();
-        let which = if side == Side::Before { undo_history::Side::Before } else { undo_history::Side::After };
-        self.state.with((id, side), || Ok(self.history.state(id, which)?), |state| Ok(read(state)?))
-    }
-
-    pub(crate) fn stat(&mut self, id: u64, side: Option<Side>, path: &Path) -> Result<Value> {
-        self.look(id, side, |state| Ok(json!(Stat::from(undo_fs::Metadata::from(state.stat(path)?)))))
-    }
-
-    pub(crate) fn read(
-        &mut self,
-        id: u64,
-        side: Option<Side>,
-        path: &Path,
-        offset: u64,
-        length: usize,
-    ) -> Result<Value> {
-        self.look(id, side, |state| {
-            state.read_at(path, offset, length).map(|(data, eof)| json!(Data { data: Bytes(data), eof, file: None }))
-        })
-    }
-
-    pub(crate) fn list(
-        &mut self,
-        id: u64,
-        side: Option<Side>,
-        path: &Path,
-        after: Option<Bytes>,
-        limit: usize,
-    ) -> Result<Value> {
-        self.look(id, side, |state| {
-            let mut names = state.list(path)?.into_iter().map(Bytes).filter(|name| Some(name) > after.as_ref());
-            Ok(json!(Names { names: names.by_ref().take(limit).collect(), more: names.next().is_some() }))
-        })
     }
 }
 
@@ -288,6 +236,21 @@ impl Client {
         self.call(Request::Forget { ids: Vec::new(), all: true })
     }
 
+    /// Keeps entries until they are unpinned or forgotten.
+    pub fn pin(&mut self, ids: Vec<u64>) -> Result<()> {
+        self.tell(Request::Pin { ids })
+    }
+
+    /// Lets entries expire again.
+    pub fn unpin(&mut self, ids: Vec<u64>) -> Result<()> {
+        self.tell(Request::Unpin { ids })
+    }
+
+    /// Adds what is known only at its end to the entry of the open transaction.
+    pub fn epilogue(&mut self, epilogue: Epilogue) -> Result<()> {
+        self.tell(Request::Epilogue(epilogue))
+    }
+
     /// Sets any of the limits on history. Returns them all, and how much is in use.
     pub fn retention(&mut self, limits: Limits) -> Result<Retention> {
         self.call(Request::Retention(limits))
@@ -295,7 +258,7 @@ impl Client {
 
     /// A page of the changes of an entry.
     pub fn diff_entry(&mut self, id: u64, after: Option<Bytes>) -> Result<Changes> {
-        self.call(Request::Diff { gid: None, entry: Some(id), after, limit: Some(usize::MAX) })
+        self.diff_page(&Compared::Entry(id), Detail::Plain, &[], after)
     }
 
     /// [`Client::stat`], on one side of an entry.

@@ -16,10 +16,12 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod browser;
 mod bytes;
 mod cancel;
 mod client;
 mod connections;
+mod diff;
 mod error;
 mod external;
 mod history;
@@ -38,9 +40,10 @@ mod version;
 
 pub use bytes::{Bytes, Mode};
 pub use client::Client;
+pub use diff::{Compared, Detail};
 pub use error::{Error, ErrorKind, Result};
 pub use external::Supervised;
-pub use history::{Limits, Revert, Side};
+pub use history::{Epilogue, Limits, Revert, Side};
 pub use mount::{MountRequest, Mounter};
 pub use peer::Peer;
 pub use plan::Plan;

@@ -28,7 +28,14 @@ replies! {
     Data { data: Bytes, eof: bool, #[serde(skip_serializing_if = "Option::is_none")] file: Option<String> }
     /// Of `list`.
     Names { names: Vec<Bytes>, more: bool }
-    Change { path: Bytes, change: ChangeKind, #[serde(skip_serializing_if = "Option::is_none")] from: Option<Bytes> }
+    Change {
+        path: Bytes, change: ChangeKind, #[serde(skip_serializing_if = "Option::is_none")] from: Option<Bytes>,
+        #[serde(skip_serializing_if = "Option::is_none")] before: Option<Box<Version>>,
+        #[serde(skip_serializing_if = "Option::is_none")] after: Option<Box<Version>>,
+        #[serde(skip_serializing_if = "Option::is_none")] same_bytes: Option<bool>,
+    }
+    /// One side of a [`Change`].
+    Version { path: Bytes, stat: Stat }
     /// Of `diff`.
     Changes { changes: Vec<Change>, more: bool }
     /// Of `rollback` and `rollback_prepared`.
@@ -48,12 +55,16 @@ replies! {
     /// Of `status`.
     Status {
         active: Vec<Transaction>, prepared: Vec<Transaction>, reverting: Vec<Transaction>, cleaning: Vec<Transaction>,
-        rescued: Vec<Bytes>, recovery: Recovery, wal: Wal,
+        rescued: Vec<Bytes>, #[serde(default)] expired: Vec<Expiry>, recovery: Recovery, wal: Wal,
     }
+    /// An entry that has gone before its age.
+    Expiry { id: u64, time: i64, cause: Cause }
     /// One entry in [`Entries`].
     Entry {
         id: u64, time: i64, kind: EntryKind, label: String, undone: bool,
         added: u64, modified: u64, renamed: u64, removed: u64, bytes: u64,
+        cwd: Option<Bytes>, status: Option<i32>, #[serde(default)] pinned: bool,
+        #[serde(default)] outside: Vec<Bytes>, #[serde(default)] unrecorded: Vec<String>,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")] damaged: bool,
     }
     /// Of `history`.
@@ -62,7 +73,7 @@ replies! {
     /// Of `undo` and `redo`.
     Reverted {
         entries: Vec<u64>, kind: EntryKind, label: String, added: u64, modified: u64, renamed: u64, removed: u64,
-        changes: Vec<Change>, conflicts: Vec<Conflict>,
+        changes: Vec<Change>, conflicts: Vec<Conflict>, cwd: Option<Bytes>, #[serde(default)] outside: Vec<Bytes>,
     }
     /// Of `forget`.
     Forgotten { forgotten: Vec<u64> }
@@ -108,9 +119,22 @@ pub enum Problem {
     New,
     NotRestorable,
     InUse,
+    Journal,
+    ObjectsGone,
     /// Also any that a later release adds.
     #[serde(other)]
     Changed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Cause {
+    Entries,
+    Bytes,
+    /// Also any that a later release adds.
+    #[serde(other)]
+    FullDisk,
 }
 
 impl From<Timestamp> for Time {
@@ -153,7 +177,7 @@ impl From<undo_fs::Change> for Change {
             undo_fs::ChangeKind::Modified => (ChangeKind::Modified, None),
             undo_fs::ChangeKind::Renamed(from) => (ChangeKind::Renamed, Some((&*from).into())),
         };
-        Change { path: (&*change.path).into(), change: how, from }
+        Change { path: (&*change.path).into(), change: how, from, before: None, after: None, same_bytes: None }
     }
 }
 
@@ -196,6 +220,7 @@ impl Status {
             reverting: in_phase(&[Phase::Aborted]),
             cleaning: in_phase(&[Phase::Committed, Phase::Reverted]),
             rescued: store.rescued()?.iter().map(|path| (&**path).into()).collect(),
+            expired: undo_history::History::new(store).early_expiries()?.into_iter().map(Into::into).collect(),
             recovery: Recovery { losers, records_replayed, applied_before_open, seconds: duration.as_secs_f64() },
             wal: Wal { backend: status.log_backend.into(), bytes: status.log_bytes, index_bytes: status.index_bytes },
         })

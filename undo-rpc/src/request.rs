@@ -8,7 +8,7 @@ use crate::error::{INVALID_REQUEST, METHOD_NOT_FOUND, PARSE_ERROR};
 use crate::external::{Attempt, WireSubject};
 use crate::op::Fields;
 use crate::rights::Rights;
-use crate::{Bytes, Error, ErrorKind, Limits, Result, Revert, Side, version};
+use crate::{Bytes, Detail, Epilogue, Error, ErrorKind, Limits, Result, Revert, Side, version};
 
 /// The most that a request line holds.
 pub(crate) const MAX_LINE: usize = 64 << 20;
@@ -19,6 +19,8 @@ pub(crate) enum Request {
     Begin {
         #[serde(skip_serializing_if = "Option::is_none")]
         label: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        cwd: Option<Bytes>,
         instant_abort_threshold: Option<u64>,
         lock_timeout_ms: Option<u64>,
     },
@@ -85,6 +87,17 @@ pub(crate) enum Request {
         gid: Option<String>,
         after: Option<Bytes>,
         limit: Option<usize>,
+        #[serde(default, skip_serializing_if = "Detail::is_plain")]
+        detail: Detail,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        paths: Vec<Bytes>,
+    },
+    Epilogue(Epilogue),
+    Pin {
+        ids: Vec<u64>,
+    },
+    Unpin {
+        ids: Vec<u64>,
     },
     History {
         #[serde(default)]

@@ -12,13 +12,15 @@ use serde_json::{Value, json};
 use undo_fs::external::External;
 use undo_fs::{Op, Phase, Reader, Store, Transaction, Xid};
 
+use crate::browser::Browser;
 use crate::cancel::Cancel;
 use crate::connections::{Connections, has_hung_up};
+use crate::diff::Query;
 use crate::external::{Saved, unwrapped};
-use crate::history::{Browser, Limits};
+use crate::history::{Limits, to_cwd};
 use crate::mount::{MountRequest, Mounts};
 use crate::peer::Peer;
-use crate::reply::{Changes, Data, Names, Reverted, RolledBack, Root, Stat, Status};
+use crate::reply::{Data, Names, Reverted, RolledBack, Root, Stat, Status};
 use crate::request::{Class, Request};
 use crate::rights::Rights;
 use crate::{Bytes, Error, ErrorKind, Result, version};
@@ -124,9 +126,6 @@ impl Session {
             return Err(Error::new(ErrorKind::Invalid, "this socket serves only reads"));
         }
         self.cancel.iter().for_each(Cancel::begin_call);
-        if class != Class::Harmless {
-            self.browser.forget_state();
-        }
         request.and_then(|request| self.dispatch(request)).inspect_err(|error| self.note_failure(class, error))
     }
 
@@ -212,8 +211,12 @@ impl Session {
             Request::Begin { .. } if self.txn.is_some() => {
                 return Err(Error::new(ErrorKind::Invalid, "a transaction is already open"));
             }
-            Request::Begin { instant_abort_threshold, lock_timeout_ms, label } => {
-                let txn = label.map_or_else(|| Ok(self.store.begin()), |label| self.browser.history.begin(&label))?;
+            Request::Begin { instant_abort_threshold, lock_timeout_ms, label, cwd } => {
+                let cwd = to_cwd(cwd)?;
+                let txn = label.map_or_else(
+                    || Ok(self.store.begin()),
+                    |label| self.browser.history.begin_in(&label, cwd.as_deref()),
+                )?;
                 let txn = self.txn.insert(self.own(txn));
                 instant_abort_threshold.inspect(|&bytes| txn.set_instant_abort_threshold(bytes));
                 lock_timeout_ms.inspect(|&millis| txn.set_lock_timeout(Duration::from_millis(millis)));
@@ -245,6 +248,9 @@ impl Session {
             Request::Redo(what) => {
                 return Ok(json!(Reverted::from(self.browser.history.redo_in(self.begin(), &what.into_request()?)?)));
             }
+            Request::Epilogue(epilogue) => undo_history::Epilogue::from(epilogue).attach(self.txn()?)?,
+            Request::Pin { ids } => self.browser.history.pin(&ids)?,
+            Request::Unpin { ids } => self.browser.history.unpin(&ids)?,
             Request::Forget { ids, all } => return self.browser.forget(ids, all),
             Request::Retention(limits) => return self.browser.retention(limits),
             Request::Mount { dir, gid, allow_other } => {
@@ -311,7 +317,9 @@ impl Session {
                 return Err(Error::new(ErrorKind::Invalid, "`side` needs `entry`"));
             }
             Request::History { paths, limit } => json!(self.browser.entries(paths, limit)?),
-            Request::Diff { entry: Some(id), after, limit, .. } => self.browser.diff(id, after, page(limit))?,
+            Request::Diff { entry: Some(id), after, limit, detail, paths, .. } => {
+                self.browser.diff(id, &Query { detail, paths, after, limit: page(limit) })?
+            }
             Request::Stat { entry: Some(id), side, path, .. } => self.browser.stat(id, side, &PathBuf::from(path))?,
             Request::Read { entry: Some(id), side, path, offset, length, .. } => {
                 self.browser.read(id, side, &PathBuf::from(path), offset.unwrap_or(0), read_length(length))?
@@ -336,9 +344,9 @@ impl Session {
                     more: page.more
                 })
             }
-            Request::Diff { gid, after, limit, .. } if gid.is_some() || self.txn.is_some() => {
-                let page = self.reader(&gid).diff(after.map(PathBuf::from).as_deref(), page(limit))?;
-                json!(Changes { changes: page.items.into_iter().map(Into::into).collect(), more: page.more })
+            Request::Diff { gid, after, limit, detail, paths, .. } if gid.is_some() || self.txn.is_some() => {
+                let query = Query { detail, paths, after, limit: page(limit) };
+                query.answer(|scope, after, limit| self.reader(&gid).differences(scope, after, limit))?
             }
             Request::Status {} => json!(Status::of(&self.store)?),
             Request::Root {} => {

@@ -134,6 +134,13 @@ fn live(world: &mut World, machine: Machine, allowed: &[Allowed], depth: usize) 
     Ok(())
 }
 
+/// For the newest entry, with every old mtime.
+fn exact() -> Request {
+    let mut request = Request::default();
+    request.keep_mtimes = true;
+    request
+}
+
 fn failed(what: &'static str) -> impl Fn(undo_history::Error) -> String {
     move |error| format!("{what} failed: {error}")
 }
@@ -267,7 +274,7 @@ impl Walk<'_> {
     }
 
     fn undo(&mut self) -> Outcome {
-        let (past, mut request) = (&self.now.past, Request::default());
+        let (past, mut request) = (&self.now.past, exact());
         let first = if self.world.chance(0.25) { self.world.rng.usize(..past.len()) } else { past.len() - 1 };
         let undone = past[first..].to_vec();
         request.target = if undone.len() > 1 { Target::Since(undone[0].0) } else { Target::Newest };
@@ -292,7 +299,7 @@ impl Walk<'_> {
         let earlier = self.now.clone();
         let Some(Redo { tree, undone, .. }) = self.now.future.pop() else { return Ok(()) };
         self.machine.note(|| "redo".into());
-        self.history.redo(&Request::default()).map_err(failed("redo"))?;
+        self.history.redo(&exact()).map_err(failed("redo"))?;
         let tree = tree.unwrap_or_else(|| essence(&self.machine));
         match self.expect(&tree, Kind::Redo)? {
             Some(entry) => {
@@ -311,7 +318,8 @@ impl Walk<'_> {
         let count = self.world.rng.usize(1..=self.now.entries.len());
         let (gone, kept) = self.now.entries.split_at(count);
         self.machine.note(|| format!("{gone:?} are deleted"));
-        if self.world.rng.bool() {
+        // No limit on their number takes the newest entry.
+        if kept.is_empty() || self.world.rng.bool() {
             self.history.forget(&gone.iter().map(|entry| entry.0).collect::<Vec<_>>()).map_err(failed("forget"))?;
         } else {
             let mut retention = self.history.retention().map_err(failed("retention"))?;

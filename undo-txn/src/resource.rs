@@ -120,6 +120,12 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
         false
     }
 
+    /// Frees space by giving up something that a user would rather keep. It is called when a revert is still out of
+    /// space after [`ResourceManager::reclaim`], and again for as long as it returns true and the revert fails.
+    fn make_room_at_a_cost(&self) -> bool {
+        false
+    }
+
     /// The time, by the clock that stamps the resource's changes.
     fn now(&self) -> SystemTime {
         SystemTime::now()

@@ -48,7 +48,7 @@ struct Slice<'a, R: ResourceManager> {
 
 impl<R: ResourceManager> Core<R> {
     /// Reverts a slice of leased transactions, and makes its progress durable. One that runs out of space has the
-    /// resource reclaim some, and gets a second try.
+    /// resource reclaim what its own changes take, and gets another try. Only then is room made at a cost.
     pub(crate) fn revert_slice(&self, xids: &[Xid], go_on: &dyn Fn() -> bool, on_error: OnError) -> Setbacks {
         let budget = self.config.revert_slice.max(1);
         let mut slice = Slice { budget, go_on, on_error, dirty: R::Dirty::default(), postponed: Setbacks::new() };
@@ -61,8 +61,14 @@ impl<R: ResourceManager> Core<R> {
                 Err(error) => failures.push(self.failure(xid, &error)),
             }
         }
-        slice.budget = budget;
-        failures.extend(self.try_slice(&reclaimed, &mut slice));
+        while !reclaimed.is_empty() {
+            slice.budget = budget;
+            let mut again = self.try_slice(&std::mem::take(&mut reclaimed), &mut slice);
+            if again.iter().any(|failure| failure.is_out_of_space) && self.resource.make_room_at_a_cost() {
+                reclaimed.extend(again.extract_if(.., |failure| failure.is_out_of_space).map(|failure| failure.xid));
+            }
+            failures.extend(again);
+        }
         let failures = failures.into_iter().map(|failure| (failure.xid, Setback::Failed(failure.cause)));
         failures.chain(slice.postponed).collect()
     }

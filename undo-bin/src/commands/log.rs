@@ -43,10 +43,22 @@ fn print(entries: &[Entry], now: i64, out: &mut impl Write) -> io::Result<()> {
             writeln!(out, "@{id:<id_width$}  damaged; `undo-bin forget @{id}` deletes it")?;
         } else {
             let (age, counts) = (age(now.saturating_sub(entry.time)), counted([added, modified, renamed, removed]));
-            writeln!(out, "@{id:<id_width$}  {age:>8}  {label:<label_width$}  {}: {counts}", outcome(entry))?;
+            writeln!(
+                out,
+                "@{id:<id_width$}  {age:>8}  {label:<label_width$}  {}: {counts}{}",
+                outcome(entry),
+                remarks(entry)
+            )?;
         }
     }
     Ok(())
+}
+
+/// A failed status, the directory if it is not the current one, and a pin.
+fn remarks(entry: &Entry) -> String {
+    let status = entry.status.filter(|&status| status != 0).map(|status| format!("; status {status}"));
+    let dir = paths::elsewhere(entry.cwd.as_ref()).map(|dir| format!("; in {dir}"));
+    [status, dir, entry.pinned.then(|| "; pinned".into())].into_iter().flatten().collect()
 }
 
 fn shortened(label: String) -> String {

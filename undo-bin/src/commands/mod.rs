@@ -14,6 +14,7 @@ mod log;
 mod ls;
 mod man;
 mod mount;
+mod pin;
 mod recover;
 mod rescued;
 mod retention;
@@ -43,6 +44,8 @@ pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
         Command::Redo(revert) => revert::redo(&existing()?, &revert),
         Command::Forget { all: true, .. } if forget::names_a_store(global)? => forget::forget_store(global),
         Command::Forget { entries, .. } => forget::forget(&existing()?, entries),
+        Command::Pin { entries } => pin::pin(&existing()?, entries, true),
+        Command::Unpin { entries } => pin::pin(&existing()?, entries, false),
         Command::Retention(limits) => retention::retention(&Root::open(global)?, &limits),
         Command::Diff { id, review } => diff::diff(for_reading()?, &id, &review),
         Command::Cat { path, state } => cat::cat(&for_reading()?, &path, &state),

@@ -14,6 +14,9 @@ use crate::root::Root;
 use crate::signals::{self, Phase};
 use crate::{exit, hints, paths};
 
+/// How many paths outside the root are named.
+const MAX_NAMED: usize = 10;
+
 type Call = fn(&mut Client, undo_rpc::Revert) -> undo_rpc::Result<Reverted>;
 
 pub(crate) fn undo(root: &Root, since: Option<u64>, flags: &Revert) -> Result<u8> {
@@ -28,6 +31,8 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
     let mut what = undo_rpc::Revert::default();
     (what.id, what.since, what.force, what.dry_run) = (flags.entry, since, flags.force, flags.dry_run);
     what.paths = paths::on_the_wire(&root.path, &flags.paths)?;
+    (what.keep_mtimes, what.cwd) = (flags.mtimes.keep_mtimes, paths::cwd().as_deref().map(Into::into));
+    what.limit = (!flags.dry_run && !root.json && flags.paths.is_empty()).then_some(0);
     let mut client = root.client()?;
     client.cancel_when(|| signals::caught().is_some())?;
     if !flags.dry_run {
@@ -38,9 +43,12 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
         Err(mut error) if !error.conflicts.is_empty() => {
             error.conflicts.iter().for_each(|conflict| note(describe(conflict)));
             let conflicts = count(error.conflicts.len() as u64, "conflict");
-            let way_out = if flags.force {
+            let has = |problem| error.conflicts.iter().any(|conflict| conflict.problem == problem);
+            let way_out = if has(Problem::ObjectsGone) {
+                "; first undo what deleted them, if history has it, or name other paths after --"
+            } else if flags.force {
                 ""
-            } else if error.conflicts.iter().any(|conflict| conflict.problem == Problem::InUse) {
+            } else if has(Problem::InUse) {
                 "; stop that program first, since a database is corrupted if it is changed under one"
             } else {
                 "; --force goes on, and keeps what it displaces"
@@ -67,10 +75,18 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
     let [did, would] = if reverted.kind == EntryKind::Undo { ["undid", "would undo"] } else { ["redid", "would redo"] };
     let least_status = if left.is_empty() { exit::DONE } else { exit::NEEDS_ATTENTION };
     if flags.dry_run && !root.json {
-        print_changes(&reverted.changes)?;
+        print_changes(reverted.changes.iter().cloned().map(Ok))?;
     }
     let (verb, label) = (if flags.dry_run { would } else { did }, without_controls(&reverted.label, &[]));
-    say(root.json, json!(reverted), format_args!("{verb} {label}: {}", counted([added, modified, renamed, removed])));
+    let began = paths::elsewhere(reverted.cwd.as_ref()).map(|dir| format!(" (in {dir})")).unwrap_or_default();
+    let counts = counted([added, modified, renamed, removed]);
+    say(root.json, json!(reverted), format_args!("{verb} {label}{began}: {counts}"));
+    for path in reverted.outside.iter().take(MAX_NAMED) {
+        note(format_args!("changed outside the root, and not taken back: {}", shown(&path.0)));
+    }
+    if let Some(more @ 1..) = reverted.outside.len().checked_sub(MAX_NAMED) {
+        note(format_args!("changed outside the root, and not taken back: {more} more, which `log --json` lists"));
+    }
     if flags.dry_run {
         return Ok(root.conclude(Ok(()))?.max(least_status));
     }
@@ -95,6 +111,8 @@ fn describe(conflict: &Conflict) -> String {
         Problem::New => "has been added since",
         Problem::NotRestorable => "cannot be restored from what was kept",
         Problem::InUse => "is in use by another program",
+        Problem::Journal => "is a journal that has been written since, and would corrupt the older database",
+        Problem::ObjectsGone => "would point to git objects that have been deleted since",
         _ => "has changed since",
     };
     format!("{} {problem}", shown(&conflict.path.0))

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use serde_json::json;
-use undo_rpc::ErrorKind;
 use undo_rpc::reply::EntryKind;
+use undo_rpc::{Compared, Detail, ErrorKind};
 
 use crate::args::Mtimes;
-use crate::changes::{changes, print_changes};
+use crate::changes::print_changes;
 use crate::output::say;
 use crate::root::Root;
 use crate::signals::{self, Phase};
@@ -36,10 +36,9 @@ pub(crate) fn rollback(root: &Root, id: &str, mtimes: Mtimes) -> Result<u8> {
 /// `rollback --dry-run`.
 pub(crate) fn preview(root: &Root, id: &str) -> Result<u8> {
     let work = || {
-        let changes = changes(&mut root.client()?, Some(id))?;
-        if !root.json {
-            print_changes(&changes)?;
-        }
+        let mut client = root.client()?;
+        let all = client.changes(Compared::Held(id.into()), Detail::Plain, Vec::new()).map(|change| Ok(change?));
+        let changes = if root.json { all.collect::<Result<_>>()? } else { print_changes(all).map(|()| Vec::new())? };
         let value = json!({ "held": id, "changes": changes });
         say(root.json, value, format_args!("would roll back {id:?}, which stays held"));
         Ok(())

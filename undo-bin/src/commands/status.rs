@@ -10,7 +10,7 @@ use serde_json::json;
 use undo_rpc::reply::{Retention, Status};
 
 use crate::exit;
-use crate::output::{count, history_in_words, origin_of, shown, without_controls};
+use crate::output::{count, expiries_in_words, history_in_words, origin_of, shown, without_controls};
 use crate::root::Root;
 
 pub(crate) fn status(root: &Root) -> Result<u8> {
@@ -78,6 +78,7 @@ fn as_text(root: &Root, store: &Path, status: &Status, history: &Retention) -> S
     if phases.iter().all(|(_, all)| all.is_empty()) {
         lines.push("idle      no transaction is open, held or waiting for undo".into());
     }
+    lines.extend(expiries_in_words(&status.expired).map(|words| format!("expired   {words}")));
     lines.extend(status.rescued.iter().map(|path| format!("rescued   {}", shown(&path.0))));
     lines.join("\n")
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::Serialize;
 use undo_rpc::reply::Stat;
 
-use super::pairs::Pair;
+use super::pair::Pair;
 use super::state::{NotKept, Version};
 
 /// A larger file counts as binary, as it does in git, because comparing lines takes both versions into memory.
@@ -32,14 +32,14 @@ pub(super) fn if_kept<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
-/// Every way in which the versions differ.
-pub(super) fn aspects(old: &Version, new: &Version) -> Result<Vec<Aspect>> {
+/// Every way in which the versions differ. `same_bytes` is given if it is known without reading them.
+pub(super) fn aspects(old: &Version, new: &Version, same_bytes: Option<bool>) -> Result<Vec<Aspect>> {
     let content = if old.stat.kind != new.stat.kind {
         Some(Aspect::Type)
     } else if old.is_dir() {
         (!old.is_same_object(new)).then_some(Aspect::Content)
     } else {
-        match if_kept(have_same_bytes(old, new))? {
+        match if_kept(same_bytes.map_or_else(|| have_same_bytes(old, new), Ok))? {
             Some(true) => None,
             Some(false) => Some(Aspect::Content),
             None => Some(Aspect::ContentNotKept),
@@ -89,8 +89,8 @@ pub(super) enum Content {
 impl Content {
     pub(super) fn of(pair: &Pair) -> Result<Content> {
         let compare = || {
-            if let Pair::Changed { old, new, may_be_edited } = pair
-                && (!may_be_edited || old.is_dir() || have_same_bytes(old, new)?)
+            if let Pair::Changed { old, new, same_bytes } = pair
+                && (old.is_dir() || same_bytes.map_or_else(|| have_same_bytes(old, new), Ok)?)
             {
                 return Ok(Content::Same);
             }

@@ -6,11 +6,11 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use anyhow::Result;
-use undo_rpc::reply::{Change, Stat};
+use undo_rpc::reply::Stat;
 use undo_rpc::{Bytes, Client, ErrorKind, Side};
 
 use super::held::{StoreState, on_the_wire, unless_absent};
-use super::state::{Comparison, Part, State};
+use super::state::{Part, State};
 use crate::args::WhichState;
 use crate::root::Root;
 
@@ -22,7 +22,7 @@ pub(crate) struct EntryState {
 }
 
 impl EntryState {
-    fn new(root: &Root, id: u64, side: Side) -> Result<EntryState> {
+    pub(crate) fn new(root: &Root, id: u64, side: Side) -> Result<EntryState> {
         Ok(EntryState { client: RefCell::new(root.client()?), id, side })
     }
 }
@@ -56,39 +56,5 @@ impl State for EntryState {
             Err(error) if error.kind == ErrorKind::NotKept => Ok(Part::NotKept),
             read => Ok(read.map(|read| Part::Bytes { data: read.data.0, is_last: read.eof, file: read.file })?),
         }
-    }
-}
-
-/// What the transaction of an entry found, and what it made.
-pub(crate) struct Entry {
-    before: EntryState,
-    after: EntryState,
-}
-
-impl Entry {
-    pub(crate) fn new(root: &Root, id: u64) -> Result<Entry> {
-        Ok(Entry { before: EntryState::new(root, id, Side::Before)?, after: EntryState::new(root, id, Side::After)? })
-    }
-}
-
-impl Comparison for Entry {
-    fn changes(&self) -> Result<Vec<Change>> {
-        let mut changes: Vec<Change> = Vec::new();
-        loop {
-            let after = changes.last().map(|last| last.path.clone());
-            let page = self.after.client.borrow_mut().diff_entry(self.after.id, after)?;
-            changes.extend(page.changes);
-            if !page.more {
-                return Ok(changes);
-            }
-        }
-    }
-
-    fn before(&self) -> &dyn State {
-        &self.before
-    }
-
-    fn after(&self) -> &dyn State {
-        &self.after
     }
 }

@@ -7,11 +7,10 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use anyhow::Result;
-use undo_rpc::reply::{Change, Stat};
+use undo_rpc::reply::Stat;
 use undo_rpc::{Bytes, Client};
 
-use super::state::{Comparison, Part, State};
-use crate::changes::changes;
+use super::state::{Part, State};
 use crate::root::Root;
 
 /// The committed state, with the changes of one held transaction or of none.
@@ -59,31 +58,5 @@ impl State for StoreState {
     fn read(&self, file: &Path, offset: u64) -> Result<Part> {
         let read = self.client.borrow_mut().read(file, offset, self.held.as_deref())?;
         Ok(Part::Bytes { data: read.data.0, is_last: read.eof, file: read.file })
-    }
-}
-
-/// The committed state, and what it would be if a held transaction were committed.
-pub(crate) struct Held {
-    before: StoreState,
-    after: StoreState,
-}
-
-impl Held {
-    pub(crate) fn new(root: &Root, id: &str) -> Result<Held> {
-        Ok(Held { before: StoreState::new(root, None)?, after: StoreState::new(root, Some(id))? })
-    }
-}
-
-impl Comparison for Held {
-    fn changes(&self) -> Result<Vec<Change>> {
-        changes(&mut self.after.client.borrow_mut(), self.after.held.as_deref())
-    }
-
-    fn before(&self) -> &dyn State {
-        &self.before
-    }
-
-    fn after(&self) -> &dyn State {
-        &self.after
     }
 }

@@ -1,14 +1,11 @@
 //! Comparing two texts line by line. Only a line feed ends a line, and each line keeps its own.
 
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
-use similar::{Algorithm, DiffTag};
+use imara_diff::{Algorithm, Diff, InternedInput};
 
 /// The unchanged lines that a hunk shows on each side of an edit.
 const CONTEXT: usize = 3;
-/// After this time the search for the shortest diff settles for a longer one, which is just as correct.
-const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct LineDiff<'a> {
     pub(super) old: Vec<&'a [u8]>,
@@ -31,18 +28,13 @@ pub(super) struct Hunk<'a> {
 
 impl<'a> LineDiff<'a> {
     pub(super) fn new(old: &'a [u8], new: &'a [u8]) -> LineDiff<'a> {
-        let [old, new] = [old, new].map(|text| text.split_inclusive(|&byte| byte == b'\n').collect::<Vec<_>>());
-        let steps =
-            similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + PATIENCE));
-        let (mut edits, mut old_at, mut new_at) = (Vec::<Edit>::new(), 0, 0);
-        for step in steps {
-            let edit =
-                Edit { old: old_at..old_at + step.old_range().len(), new: new_at..new_at + step.new_range().len() };
-            (old_at, new_at) = (edit.old.end, edit.new.end);
-            if step.tag() != DiffTag::Equal {
-                edits.push(edit);
-            }
-        }
+        let input = InternedInput::new(old, new);
+        // As in git, the search for the shortest diff settles for a longer one where it would take too many steps.
+        let mut diff = Diff::compute(Algorithm::Myers, &input);
+        diff.postprocess_lines(&input);
+        let lines = |range: Range<u32>| range.start as usize..range.end as usize;
+        let edits = diff.hunks().map(|hunk| Edit { old: lines(hunk.before), new: lines(hunk.after) }).collect();
+        let [old, new] = [old, new].map(|text| text.split_inclusive(|&byte| byte == b'\n').collect());
         LineDiff { old, new, edits }
     }
 

@@ -30,6 +30,12 @@ impl Selection {
         Ok(Selection { wanted, excluded: builder.build().map_err(usage)? })
     }
 
+    /// The paths that were asked for. None means all.
+    pub(super) fn on_the_wire(&self) -> Vec<undo_rpc::Bytes> {
+        let is_all = self.wanted.iter().any(|wanted| wanted == "");
+        self.wanted.iter().filter(|_| !is_all).map(|path| (&**path).into()).collect()
+    }
+
     pub(super) fn is_everything(&self) -> bool {
         self.excluded.is_empty() && self.wanted.iter().any(|wanted| wanted == "")
     }

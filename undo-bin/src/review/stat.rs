@@ -1,24 +1,25 @@
 //! `--stat`: how many lines each file has gained and lost.
 
 use anyhow::Result;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use undo_rpc::Bytes;
 use undo_rpc::reply::{ChangeKind, FileType};
 
 use super::compare::{self, Aspect, Content};
 use super::lines::LineDiff;
-use super::pairs::Pair;
+use super::pair::Pair;
 use super::state::Version;
 use crate::changes::verb;
 use crate::output::{count, shown};
 use crate::screen::{self, PLAIN, Screen};
+use crate::spool::Spool;
 
 /// A longer name sticks out of its column.
 const MAX_NAME_WIDTH: usize = 50;
 const MAX_BAR_WIDTH: usize = 24;
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 struct Row {
     path: Bytes,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -31,23 +32,65 @@ struct Row {
     remark: Option<String>,
 }
 
-pub(super) fn print(pairs: &[Pair], as_json: bool, screen: &mut Screen) -> Result<()> {
-    let mut rows = Vec::new();
-    for (index, pair) in pairs.iter().enumerate() {
-        if !is_implied(pair, pairs.get(index + 1)) {
-            rows.push(Row::of(pair)?);
+/// The rows, which are printed only when the widths of their columns are known.
+#[derive(Default)]
+struct Rows {
+    all: Spool<Row>,
+    count: usize,
+    insertions: usize,
+    deletions: usize,
+    most_lines: usize,
+    name_width: usize,
+}
+
+impl Rows {
+    fn add(&mut self, pair: &Pair) -> Result<()> {
+        let row = Row::of(pair)?;
+        (self.insertions, self.deletions) = (self.insertions + row.insertions, self.deletions + row.deletions);
+        (self.count, self.most_lines) = (self.count + 1, self.most_lines.max(row.lines()));
+        self.name_width = self.name_width.max(row.name().chars().count().min(MAX_NAME_WIDTH));
+        self.all.push(&row)
+    }
+
+    /// A directory needs no row if the rows of its contents say all that happened to it.
+    fn of<'a>(pairs: impl Iterator<Item = Result<Pair<'a>>>) -> Result<Rows> {
+        // The directories whose contents may yet follow, each with a slash after its path. The last sorts first.
+        let (mut rows, mut waiting) = (Rows::default(), Vec::<(Vec<u8>, Pair)>::new());
+        for pair in pairs {
+            let pair = pair?;
+            let path = Bytes::from(&*pair.latest().path).0;
+            while let Some((prefix, dir)) = waiting.pop_if(|(prefix, _)| *prefix < path) {
+                if !path.starts_with(&prefix) {
+                    rows.add(&dir)?;
+                }
+            }
+            if pair.latest().is_dir() && !path.is_empty() && !changes_metadata(&pair) {
+                waiting.push(([&path[..], b"/"].concat(), pair));
+            } else {
+                rows.add(&pair)?;
+            }
         }
+        waiting.iter().rev().try_for_each(|(_, dir)| rows.add(dir)).map(|()| rows)
     }
-    let insertions: usize = rows.iter().map(|row| row.insertions).sum();
-    let deletions: usize = rows.iter().map(|row| row.deletions).sum();
+}
+
+/// Returns whether there were any rows.
+pub(super) fn print<'a>(
+    pairs: impl Iterator<Item = Result<Pair<'a>>>,
+    as_json: bool,
+    screen: &mut Screen,
+) -> Result<bool> {
+    let Rows { all, count: files, insertions, deletions, most_lines: most, name_width } = Rows::of(pairs)?;
     if as_json {
-        return Ok(screen.json(&json!({ "files": rows, "insertions": insertions, "deletions": deletions }))?);
+        let totals = json!({ "insertions": insertions, "deletions": deletions });
+        return screen.json_list("files", all.into_items()?.map(|row| Ok(json!(row?))), &totals).map(|()| files > 0);
+    } else if files == 0 {
+        return Ok(false);
     }
-    let Some(most) = rows.iter().map(Row::lines).max() else { return Ok(()) };
-    let name_width = rows.iter().map(|row| row.name().chars().count()).max().unwrap_or(0).min(MAX_NAME_WIDTH);
     let count_width = most.to_string().len();
     let bar = |mark: &str, lines: usize| mark.repeat((lines * MAX_BAR_WIDTH).div_ceil(most.max(MAX_BAR_WIDTH)));
-    for row in &rows {
+    for row in all.into_items()? {
+        let row = row?;
         screen.write(PLAIN, format!(" {:<name_width$} | ", row.name()))?;
         if let Some(remark) = &row.remark {
             screen.line(screen::REMARK, remark)?;
@@ -57,16 +100,10 @@ pub(super) fn print(pairs: &[Pair], as_json: bool, screen: &mut Screen) -> Resul
             screen.line(screen::REMOVED, bar("-", row.deletions))?;
         }
     }
-    let [files, insertions, deletions] = [(rows.len(), "file"), (insertions, "insertion"), (deletions, "deletion")]
-        .map(|(n, noun)| count(n as u64, noun));
-    Ok(screen.line(PLAIN, format!(" {files} changed, {insertions}(+), {deletions}(-)"))?)
-}
-
-/// Whether `pair` is a directory that needs no row, because the rows of its contents say all that happened to it.
-fn is_implied(pair: &Pair, next: Option<&Pair>) -> bool {
-    let dir = pair.latest();
-    let is_beneath = |next: &Pair| next.latest().path != dir.path && next.latest().path.starts_with(&dir.path);
-    dir.is_dir() && next.is_some_and(is_beneath) && !changes_metadata(pair)
+    let [files, insertions, deletions] =
+        [(files, "file"), (insertions, "insertion"), (deletions, "deletion")].map(|(n, noun)| count(n as u64, noun));
+    screen.line(PLAIN, format!(" {files} changed, {insertions}(+), {deletions}(-)"))?;
+    Ok(true)
 }
 
 /// Whether the mode, the owner or the extended attributes differ.

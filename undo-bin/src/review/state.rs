@@ -1,4 +1,4 @@
-//! What reviewing needs to know of the tree: one state of it, or two and the changes between them.
+//! What reviewing needs to know of the tree: one state of it, or two that are compared.
 //!
 //! Every path here starts at the root and has no `.` or `..`. The root itself is the empty path.
 
@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::io::Errno;
-use undo_rpc::reply::{Change, FileType, Stat};
+use undo_rpc::reply::{self, Change, FileType, Stat};
 
 use crate::output::shown_path;
 use crate::paths;
@@ -35,14 +35,20 @@ pub(crate) enum Part {
 }
 
 /// Two states of the tree. An object that is in both has the same `ino` in both, and no two objects share one.
-pub(crate) trait Comparison {
-    /// The changes in the order of their paths, as the protocol's `diff` lists them. The contents of a removed or renamed
-    /// directory need not be listed. The path of a removal, and the `from` of a rename, are paths of the earlier state.
-    fn changes(&self) -> Result<Vec<Change>>;
+pub(crate) struct Comparison {
+    pub(crate) before: Box<dyn State>,
+    pub(crate) after: Box<dyn State>,
+}
 
-    fn before(&self) -> &dyn State;
-
-    fn after(&self) -> &dyn State;
+impl Comparison {
+    /// Takes the old and the new version out of a change that has them.
+    pub(crate) fn versions(&self, change: &mut Change) -> [Option<Version<'_>>; 2] {
+        [(&*self.before, change.before.take()), (&*self.after, change.after.take())].map(|(state, version)| {
+            let reply::Version { path, stat, .. } = *version?;
+            // The protocol calls the root ".".
+            Some(Version { state, path: if path.0 == b"." { PathBuf::new() } else { path.into() }, stat })
+        })
+    }
 }
 
 /// An object at one of its paths, in one state.

@@ -7,8 +7,10 @@ use anyhow::{Result, bail};
 use clap::Parser;
 use serde_json::{from_value, json};
 use undo_rpc::reply::{Change, Stat};
+use undo_rpc::{Bytes, Detail};
 
 use super::state::{Comparison, Part, State};
+use super::{Changes, Source};
 use crate::args::{Cli, Command};
 use crate::screen::Screen;
 
@@ -40,17 +42,9 @@ impl State for OneFile {
     }
 }
 
-impl Comparison for [OneFile; 2] {
-    fn changes(&self) -> Result<Vec<Change>> {
-        Ok(from_value(json!([{ "path": "f", "change": "modified" }]))?)
-    }
-
-    fn before(&self) -> &dyn State {
-        &self[0]
-    }
-
-    fn after(&self) -> &dyn State {
-        &self[1]
+impl Source for Change {
+    fn changes(&mut self, _: Detail, _: Vec<Bytes>) -> Changes<'_> {
+        Box::new(std::iter::once(Ok(self.clone())))
     }
 }
 
@@ -61,7 +55,18 @@ fn diff(old: &'static [u8], kept: usize, new: &'static [u8], flags: &[&str]) -> 
     let Cli { global, command } = Cli::try_parse_from(["undo-bin", "diff", "id"].iter().chain(flags))?;
     let Command::Diff { review, .. } = command else { bail!("it is not a diff") };
     let out = tempfile::NamedTempFile::new()?;
-    super::show(&[before, after], Path::new("/root"), &review, global.json, &mut Screen::to_file(out.reopen()?))?;
+    let version = |state: &OneFile| anyhow::Ok(json!({ "path": "f", "stat": state.stat(Path::new("f"))? }));
+    let change = json!({ "path": "f", "change": "modified", "before": version(&before)?, "after": version(&after)? });
+    let (comparison, mut change) =
+        (Comparison { before: Box::new(before), after: Box::new(after) }, from_value::<Change>(change)?);
+    super::show(
+        &comparison,
+        &mut change,
+        Path::new("/root"),
+        &review,
+        global.json,
+        &mut Screen::to_file(out.reopen()?),
+    )?;
     Ok(std::fs::read_to_string(&out)?)
 }
 

@@ -35,11 +35,11 @@ fn repeated_undo_goes_back_and_repeated_redo_forward() {
             states.push(snapshot(root));
         }
         for (verb, state) in [("undo", 2), ("undo", 1), ("undo", 0), ("redo", 1), ("redo", 2), ("redo", 3)] {
-            printed(root, verb);
+            printed(root, &format!("{verb} --keep-mtimes"));
             assert_eq!(snapshot(root), states[state], "{verb}");
         }
         assert_eq!(run(root, &["redo"], ""), (1, "undo-bin: there is nothing to redo\n".into()));
-        printed(root, "undo --since @1");
+        printed(root, "undo --keep-mtimes --since @1");
         assert_eq!(snapshot(root), states[0]);
     });
 }

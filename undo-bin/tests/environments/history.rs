@@ -3,7 +3,7 @@
 /// A repository with two branches, edits, and files that git ignores. `round COMMAND` runs that, undoes it, redoes it,
 /// and undoes it again.
 const SITE: &str = r#"
-needs git --version; mkdir home; chown 65534 home; cd home; export HOME=$PWD XDG_STATE_HOME=$PWD/state
+needs git --version; mkdir home; chown 65534 home; cd home; export UNDO_KEEP_MTIMES=1 HOME=$PWD XDG_STATE_HOME=$PWD/state
 user sh -ec 'mkdir app; cd app; git init -qb main; git config user.name x; git config user.email x@example.com
     git config gc.auto 0; git config maintenance.auto false
     commit() { for name; do mkdir -p src/$name; seq 500 > src/$name/f; done; git add -A; git commit -qm "$*"; }
@@ -53,12 +53,12 @@ fn an_installed_package_goes_and_comes_back() {
 }
 
 #[test]
-fn a_nearly_full_disk_spares_what_force_has_displaced_and_what_is_small() {
+fn a_nearly_full_disk_spares_an_entrys_first_day() {
     crate::check(
         r#"truncate -s 120M image; mkfs.ext4 -q -m 0 image; mkdir m; needs mount -o loop image m; mkdir m/app; cd m/app
         undo-bin run -- sh -c 'head -c 2M /dev/zero > a'; undo-bin run -- touch small; echo mine >> a
         cat /dev/zero > ../fill || :; truncate -s -3M ../fill; sync -f .
         undo-bin undo @1 --force; same "$(undo-bin log | wc -l)" 3; undo-bin redo; same "$(tail -c 5 a)" mine
-        undo-bin forget --all; undo-bin run -- rm a; same "$(undo-bin log 2>/dev/null)" """#,
+        undo-bin forget --all; undo-bin run -- rm a; undo-bin run -- touch b; undo-bin undo @5; same "$(tail -c 5 a)" mine"#,
     );
 }

@@ -2,207 +2,258 @@
 //!
 //! Each observed name gives a *link* of an object on the side before, the side after, or both. A link is in the tree
 //! on a side if its directory is. An object that has a link on both sides has stayed or moved; any other link is new
-//! or gone. Nothing here touches the disk.
+//! or gone. It takes three passes, each in the order of a sorted table:
+//!
+//! 1. By name, to sort the links by object.
+//! 2. By object, to pair its links into *drafts* of items, and sort the changed ones by name.
+//! 3. By name again, to number them. So the items of a directory are adjacent, and are read in that order later.
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
+use serde::{Deserialize, Serialize};
 
-use super::gather::{Brief, Gathered, Name, Objects};
-use super::{Item, Kept, Outcome, Spot};
+use super::gather::{Gathered, Name, Sighting};
+use super::pairing::{Pair, pair};
+use super::{Item, Kept, Manifest, Object, Spot};
 use crate::format::key::{Id, PlaceBuf};
+use crate::sorted::{Cursor, Scratch, Table};
+use crate::{FileType, Result};
 
-/// One name of one object.
-struct Link {
-    id: Id,
-    place: PlaceBuf,
-    /// Whether it is on the side before, and on the side after.
-    sides: [bool; 2],
-    /// How many objects were met before this one.
-    rank: u32,
+/// What an ended transaction has on its shelf. One that has not ended has [`NoShelf`].
+pub(super) trait Shelf {
+    /// The paths of an object's links there.
+    fn links(&self, id: Id) -> Result<Vec<Vec<u8>>>;
+
+    /// Completes an object that has changed. `is_kept` says whether the entry holds it.
+    fn take_stock(&mut self, id: Id, object: &mut Object, is_kept: bool) -> Result<()>;
 }
 
-/// An object's names, on the side before and on the side after.
-type Links = [Vec<PlaceBuf>; 2];
+pub(super) struct NoShelf;
+
+impl Shelf for NoShelf {
+    fn links(&self, _: Id) -> Result<Vec<Vec<u8>>> {
+        Ok(Vec::new())
+    }
+
+    fn take_stock(&mut self, _: Id, _: &mut Object, _: bool) -> Result<()> {
+        Ok(())
+    }
+}
 
 /// An item whose directories are still named by identity.
+#[derive(Serialize, Deserialize)]
 struct Draft {
     id: Id,
-    places: [Option<PlaceBuf>; 2],
-    /// For one that is gone, its name in a directory that is gone too.
-    nested: Option<PlaceBuf>,
+    pair: Pair,
+    /// Where it is on the shelf, if it is gone and not nested.
+    stashed: Option<Vec<u8>>,
+    sighting: Sighting,
 }
 
-/// A manifest, and which of its shelf's names it needs.
-pub(super) struct Assembled {
-    pub(super) items: Vec<Item>,
-    /// What the items name.
-    pub(super) objects: Vec<(Id, Brief)>,
-    /// Each path on the shelf that the entry keeps, and whether all beneath it stays too. A path may be repeated.
-    pub(super) kept: Vec<(Vec<u8>, bool)>,
+struct Assembly<'a, S> {
+    gathered: Gathered,
+    shelf: &'a mut S,
+    /// Whether the directories that left or entered the tree whole were walked.
+    is_walked: bool,
+    /// Whether each link is on the side before, and on the side after.
+    links: Table<(Id, Id, Vec<u8>), [bool; 2]>,
+    /// Whether the root leads to a directory, on one side.
+    in_tree: Table<(Id, u8), bool>,
+    /// The drafts of all directories, changed or not.
+    dirs: Table<Id, Draft>,
+    /// The number of each directory that gets an item.
+    numbers: Table<Id, u32>,
+    next_number: u32,
+    manifest: Manifest,
 }
 
-/// `stashed` gives the paths of an object's links on the shelf. `None` if the two sides are the same.
-pub(super) fn assemble<'a, Paths: DoubleEndedIterator<Item = &'a [u8]> + ExactSizeIterator>(
-    gathered: &mut Gathered,
-    outcome: Outcome,
-    stashed: impl Fn(Id) -> Paths,
-) -> Option<Assembled> {
-    let Gathered { slots, names, objects: observed } = gathered;
-    let links = links([std::mem::take(slots), std::mem::take(names)], observed);
-    let in_tree = [0, 1].map(|side| directories_in_tree(&links, side, observed));
-    let mut drafts = vec![Draft { id: Id::ROOT, places: [None, None], nested: None }];
-    let mut dirs_after: HashMap<Id, PlaceBuf> = HashMap::default();
-    for links in links.chunk_by(|a, b| a.id == b.id) {
-        let (id, on) = (links[0].id, |side: usize| {
-            links.iter().filter(move |link| link.sides[side]).map(|link| link.place.clone())
-        });
-        if observed.is(id, |it| it.is_dir) {
-            dirs_after.extend(on(1).next().map(|place| (id, place)));
-        }
-        let before = on(0).filter(|place| in_tree[0].contains(&place.dir)).collect();
-        let (after, nested) = on(1).partition(|place| in_tree[1].contains(&place.dir));
-        let removed = if outcome == Outcome::Committed { stashed(id).len() } else { 0 };
-        pair(id, [before, after], nested, removed, &mut drafts);
-    }
-    drop(links);
-    keep_changed_and_their_directories(&mut drafts, observed)?;
-
-    let dirs = directories(&drafts, observed);
-    let spot = |place: PlaceBuf| Some(Spot { parent: *dirs.get(&place.dir)? as u32, name: place.name.into() });
-    let (mut items, mut objects, mut kept) = (Vec::with_capacity(drafts.len()), Vec::<(Id, Brief)>::new(), Vec::new());
-    // Items get an object's links on the shelf from the last to the first, and any further items share the first.
-    let mut given: HashMap<Id, usize> = HashMap::default();
-    let mut on_shelf = |id: Id| {
-        let mut paths = stashed(id);
-        let from_end = match paths.len() {
-            0 | 1 => 0,
-            count => (*given.entry(id).and_modify(|given| *given += 1).or_default()).min(count - 1),
-        };
-        let path = paths.nth_back(from_end)?.to_vec();
-        kept.push((path.clone(), outcome == Outcome::Committed && observed.is(id, |it| it.is_whole)));
-        Some(path)
+/// `None` if the two sides are the same.
+pub(super) fn assemble(
+    scratch: &Scratch,
+    gathered: Gathered,
+    is_walked: bool,
+    shelf: &mut impl Shelf,
+) -> Result<Option<Manifest>> {
+    let mut assembly = Assembly {
+        manifest: Manifest::new(scratch, gathered.outcome),
+        gathered,
+        shelf,
+        is_walked,
+        links: Table::new(scratch),
+        in_tree: Table::new(scratch),
+        dirs: Table::new(scratch),
+        numbers: Table::new(scratch),
+        next_number: 0,
     };
-    for Draft { id, places: [before, after], nested } in drafts {
-        // An object's drafts are adjacent.
-        if objects.last().is_none_or(|&(last, _)| last != id) {
-            objects.push((id, *observed.briefs.get(&id)?));
+    assembly.sort_links(scratch)?;
+    let changed = assembly.pair_links(scratch)?;
+    for row in changed.scan(&()) {
+        assembly.add(row?.1)?;
+    }
+    let Assembly { mut manifest, gathered, .. } = assembly;
+    manifest.bytes = gathered.bytes;
+    Ok(Some(manifest).filter(|manifest| manifest.end > 0))
+}
+
+impl<S: Shelf> Assembly<'_, S> {
+    fn sort_links(&mut self, scratch: &Scratch) -> Result<()> {
+        let mut slots = std::mem::replace(&mut self.gathered.slots, Table::new(scratch));
+        for row in std::mem::replace(&mut self.gathered.names, Table::new(scratch)).scan(&()) {
+            row.and_then(|(name, id)| slots.insert(&name, &[Some(id); 2]))?;
         }
-        let kept = match nested {
-            _ if before.is_none() || after.is_some() => None,
-            None => on_shelf(id).map(Kept::At),
-            Some(place) if dirs.contains_key(&place.dir) => spot(place).map(Kept::In),
-            Some(place) => through_unlisted(&place, &dirs_after, &mut on_shelf).map(Kept::At),
+        for row in slots.scan(&()) {
+            let ((dir, name), occupants): (Name, _) = row?;
+            for id in occupants.into_iter().flatten() {
+                self.links.insert(&(id, dir, name.clone()), &occupants.map(|occupant| occupant == Some(id)))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A directory's place on one side. Another program's move can make it seem to have two, and the first counts.
+    fn place_of(&self, dir: Id, side: usize) -> Result<Option<PlaceBuf>> {
+        let link = self.links.scan(&dir).find(|row| row.as_ref().map_or(true, |(_, sides)| sides[side])).transpose()?;
+        Ok(link.map(|((_, dir, name), _)| PlaceBuf { dir, name: name.into() }))
+    }
+
+    fn is_in_tree(&mut self, dir: Id, side: usize) -> Result<bool> {
+        let (mut way, mut next) = (HashSet::default(), dir);
+        let is_in_tree = loop {
+            if next == Id::ROOT {
+                break true;
+            } else if let Some(known) = self.in_tree.get(&(next, side as u8))? {
+                break known;
+            }
+            // Another program's moves can also make the places form a ring.
+            let is_observed = way.insert(next) && self.gathered.objects.get(&next)?.is_some();
+            let Some(place) = self.place_of(next, side)?.filter(|_| is_observed) else { break false };
+            next = place.dir;
         };
-        let root = || (id == Id::ROOT).then(|| Spot { parent: 0, name: Vec::new() });
-        let [before, after] = [before, after].map(|place| place.map_or_else(root, spot));
-        items.push(Item { object: objects.len() as u32 - 1, before, after, kept });
+        way.into_iter().try_for_each(|dir| self.in_tree.insert(&(dir, side as u8), &is_in_tree))?;
+        Ok(is_in_tree)
     }
-    Some(Assembled { items, objects, kept })
-}
 
-/// Each object's links, with the objects in the order met. The first observation of each name counts.
-fn links(names: [Vec<Name>; 2], observed: &Objects) -> Vec<Link> {
-    let mut taken = HashSet::default();
-    let is_first: Vec<bool> = names.iter().flatten().map(|(place, _)| taken.insert(place)).collect();
-    drop(taken);
-    let (mut links, mut met) = (Vec::new(), HashMap::<Id, (u32, [bool; 2])>::default());
-    for ((place, occupants), _) in names.into_iter().flatten().zip(is_first).filter(|(_, is_first)| *is_first) {
-        let different = if occupants[0] == occupants[1] { &occupants[..1] } else { &occupants };
-        for &id in different.iter().flatten().filter(|_| observed.briefs.contains_key(&place.dir)) {
-            let (Some(brief), rank) = (observed.briefs.get(&id), met.len() as u32) else { continue };
-            let (rank, has_link) = met.entry(id).or_insert((rank, [false; 2]));
-            // Another program's move can make a directory seem to have two names. Only the first on each side counts.
-            let sides =
-                [0, 1].map(|side| occupants[side] == Some(id) && !std::mem::replace(&mut has_link[side], brief.is_dir));
-            links.push(Link { id, place: place.clone(), sides, rank: *rank });
+    /// The changed drafts, by directory and name.
+    fn pair_links(&mut self, scratch: &Scratch) -> Result<Table<(Id, Vec<u8>), Draft>> {
+        let (mut changed, mut objects, mut links) = (Table::new(scratch), Cursor::new(&()), Cursor::new(&()));
+        while let Some((id, sighting)) = objects.next(&self.gathered.objects)? {
+            let mut places = [Vec::new(), Vec::new()];
+            while links.peek(&self.links)?.is_some_and(|((owner, ..), _)| *owner <= id)
+                && let Some(((owner, dir, name), sides)) = links.next(&self.links)?
+            {
+                for side in (0..2).filter(|&side| sides[side] && owner == id) {
+                    places[side].push(PlaceBuf { dir, name: name.clone().into() });
+                }
+            }
+            for draft in self.drafts(id, sighting, places)? {
+                let [before, after] = &draft.pair.places;
+                if before != after || draft.sighting.object.before.is_some() {
+                    // A name can be one draft's place after, and another's place before.
+                    let (dir, name) = after.as_ref().or(before.as_ref()).map_or((id, &[][..]), |it| (it.dir, &it.name));
+                    changed.insert(&(dir, [name, &[0, after.is_some().into()]].concat()), &draft)?;
+                }
+                if draft.sighting.object.after.kind == FileType::Dir {
+                    self.dirs.insert(&id, &draft)?;
+                }
+            }
         }
+        Ok(changed)
     }
-    links.sort_by_key(|link| link.rank);
-    links
-}
 
-/// The directories that the root leads to on one side.
-fn directories_in_tree(links: &[Link], side: usize, observed: &Objects) -> HashSet<Id> {
-    let mut children: HashMap<Id, Vec<Id>> = HashMap::default();
-    for link in links.iter().filter(|link| link.sides[side] && observed.is(link.id, |it| it.is_dir)) {
-        children.entry(link.place.dir).or_default().push(link.id);
-    }
-    let (mut reached, mut pending) = (HashSet::default(), vec![Id::ROOT]);
-    while let Some(dir) = pending.pop() {
-        if let Some(children) = children.remove(&dir) {
-            pending.extend(children);
+    /// `places` are the object's links on each side.
+    fn drafts(&mut self, id: Id, sighting: Sighting, mut places: [Vec<PlaceBuf>; 2]) -> Result<Vec<Draft>> {
+        let Sighting { mut object, is_whole } = sighting;
+        let (is_dir, mut nested) = (object.after.kind == FileType::Dir, Vec::new());
+        for (side, places) in places.iter_mut().enumerate() {
+            for place in std::mem::take(places).into_iter().take(if is_dir { 1 } else { usize::MAX }) {
+                match self.is_in_tree(place.dir, side)? {
+                    true => places.push(place),
+                    false => nested.extend((side == 1).then_some(place)),
+                }
+            }
         }
-        reached.insert(dir);
-    }
-    reached
-}
-
-/// Pairs an object's links before with its links after: first those that are the same name.
-///
-/// So many as were `removed` to the shelf stay unpaired. If an undo has taken one link from an entry and removed
-/// another, that entry will need the second.
-fn pair(id: Id, [mut before, mut after]: Links, mut nested: Vec<PlaceBuf>, removed: usize, drafts: &mut Vec<Draft>) {
-    if before.len() > 1 || after.len() > 1 {
-        let old: HashSet<PlaceBuf> = before.iter().cloned().collect();
-        let stayed: Vec<PlaceBuf> = after.extract_if(.., |place| old.contains(place)).collect();
-        let has_stayed: HashSet<&PlaceBuf> = stayed.iter().collect();
-        before.retain(|place| !has_stayed.contains(place));
-        drafts.extend(stayed.iter().map(|place| Draft {
-            id,
-            places: [Some(place.clone()), Some(place.clone())],
-            nested: None,
-        }));
-    }
-    // A name that went with its directory is kept there, so it is the last to be taken for a move.
-    let went_along: HashSet<PlaceBuf> = nested.iter().cloned().collect();
-    before.sort_by_key(|place| !went_along.contains(place));
-    let had: HashSet<PlaceBuf> = if nested.is_empty() { HashSet::default() } else { before.iter().cloned().collect() };
-    nested.retain(|place| !had.contains(place));
-    let mut moves = before.len().saturating_sub(removed + nested.len() + went_along.intersection(&had).count());
-    while !before.is_empty() || !after.is_empty() {
-        let is_move = moves > 0 || before.is_empty() || before.last() == after.last();
-        let places = [before.pop(), if is_move { after.pop() } else { None }];
-        moves = moves.saturating_sub(1);
-        let nested = match &places {
-            [Some(place), None] if went_along.contains(place) => Some(place.clone()),
-            [Some(_), None] => nested.pop(),
-            _ => None,
+        object.was_there = id == Id::ROOT || !places[0].is_empty();
+        object.is_from_outside = !object.was_there && self.gathered.from_outside.get(&id)?.is_some();
+        object.is_unlisted = is_whole && (!self.is_walked || object.is_from_outside);
+        object.whole_bytes = object.old_bytes.as_ref().map_or(Ok(None), |_| self.gathered.whole_bytes.get(&id))?;
+        let mut stashed = if places[0].is_empty() { Vec::new() } else { self.shelf.links(id)? };
+        let is_committed = self.gathered.outcome == super::Outcome::Committed;
+        let pairs = match id {
+            Id::ROOT => vec![Pair::default()],
+            _ => pair(places, nested, if is_committed && !is_dir { stashed.len() } else { 0 }),
         };
-        drafts.push(Draft { id, places, nested });
-    }
-}
-
-/// Where each directory is among the drafts.
-fn directories(drafts: &[Draft], observed: &Objects) -> HashMap<Id, usize> {
-    drafts.iter().map(|draft| draft.id).zip(0..).filter(|&(id, _)| observed.is(id, |it| it.is_dir)).collect()
-}
-
-/// `None` if nothing has changed.
-fn keep_changed_and_their_directories(drafts: &mut Vec<Draft>, observed: &Objects) -> Option<()> {
-    let dirs = directories(drafts, observed);
-    let is_changed = |draft: &Draft| draft.places[0] != draft.places[1] || observed.is(draft.id, |it| it.is_altered);
-    let mut pending: Vec<usize> = (0..drafts.len()).filter(|&index| is_changed(&drafts[index])).collect();
-    let mut is_needed = vec![false; drafts.len()];
-    while let Some(next) = pending.pop() {
-        if !std::mem::replace(&mut is_needed[next], true) {
-            pending.extend(drafts[next].places.iter().flatten().filter_map(|place| dirs.get(&place.dir)));
+        if !pairs.is_empty() {
+            self.shelf.take_stock(id, &mut object, pairs.iter().any(Pair::is_gone))?;
         }
+        // Items get an object's links on the shelf from the last to the first, and any further items share the first.
+        let mut next_link = || if stashed.len() > 1 { stashed.pop() } else { stashed.first().cloned() };
+        let draft = |pair: Pair| {
+            let stashed = (pair.is_gone() && pair.nested.is_none()).then(&mut next_link).flatten();
+            Draft { id, pair, stashed, sighting: Sighting { object: object.clone(), is_whole } }
+        };
+        Ok(pairs.into_iter().map(draft).collect())
     }
-    is_needed[0].then(|| {
-        let mut is_needed = is_needed.into_iter();
-        drafts.retain(|_| is_needed.next() == Some(true));
-    })
-}
 
-/// The path on the shelf of a name in a directory that has no item, because the transaction made and removed it.
-fn through_unlisted(
-    place: &PlaceBuf,
-    dirs: &HashMap<Id, PlaceBuf>,
-    on_shelf: &mut impl FnMut(Id) -> Option<Vec<u8>>,
-) -> Option<Vec<u8>> {
-    let mut way = vec![place];
-    while let Some(above) = dirs.get(&way.last()?.dir).filter(|_| way.len() <= dirs.len()) {
-        way.push(above);
+    /// Gives an item to a draft, and to each directory on the way that has none.
+    fn add(&mut self, draft: Draft) -> Result<()> {
+        let mut pending = Vec::new();
+        self.number(Id::ROOT, &mut pending)?;
+        if draft.sighting.object.after.kind == FileType::Dir {
+            self.number(draft.id, &mut pending)?;
+        } else {
+            pending.push((self.next_number, draft));
+            self.next_number += 1;
+        }
+        while let Some((number, Draft { pair, stashed, sighting, .. })) = pending.pop() {
+            let kept = match (stashed, pair.nested) {
+                (Some(path), _) => self.keep(&path, sighting.is_whole).map(|()| Some(Kept::At(path)))?,
+                (None, Some(place)) => self.kept_within(place, &mut pending)?,
+                (None, None) => None,
+            };
+            let mut spot = |place: Option<PlaceBuf>| match place {
+                Some(PlaceBuf { dir, name }) => {
+                    self.number(dir, &mut pending).map(|parent| Some(Spot { parent, name: name.into() }))
+                }
+                None => Ok((number == 0).then(|| Spot { parent: 0, name: Vec::new() })),
+            };
+            let [before, after] = pair.places;
+            let item = Item { before: spot(before)?, after: spot(after)?, kept, object: sighting.object };
+            if let Some(copy) = item.object.old_bytes.as_ref().filter(|copy| !copy.path.is_empty()) {
+                self.manifest.shelf.insert(&copy.path.clone().into_bytes(), &true)?;
+            }
+            self.manifest.add(number, &item)?;
+        }
+        Ok(())
     }
-    let top = on_shelf(way.last()?.dir)?;
-    Some(way.iter().rev().fold(top, |path, place| [&path[..], b"/", &place.name].concat()))
+
+    /// The number of a directory that is in the tree on some side. If it is new, its draft is added to `pending`.
+    fn number(&mut self, dir: Id, pending: &mut Vec<(u32, Draft)>) -> Result<u32> {
+        if let Some(number) = self.numbers.get(&dir)? {
+            return Ok(number);
+        }
+        let (number, draft) = (self.next_number, self.dirs.get(&dir)?.ok_or_else(crate::sorted::damaged)?);
+        self.numbers.insert(&dir, &number)?;
+        self.next_number += 1;
+        pending.push((number, draft));
+        Ok(number)
+    }
+
+    /// Has the purge leave a path on the shelf. What a rollback finds in a directory there is another program's.
+    fn keep(&mut self, path: &[u8], is_whole: bool) -> Result<()> {
+        self.manifest.shelf.insert(&path.into(), &(is_whole && self.gathered.outcome == super::Outcome::Committed))
+    }
+
+    /// Where the entry has a name that lies in a directory which has left the tree.
+    fn kept_within(&mut self, place: PlaceBuf, pending: &mut Vec<(u32, Draft)>) -> Result<Option<Kept>> {
+        if self.dirs.get(&place.dir)?.is_some() {
+            return Ok(Some(Kept::In(Spot { parent: self.number(place.dir, pending)?, name: place.name.into() })));
+        }
+        // That directory has no item, because the transaction made and removed it.
+        let (mut top, mut names, mut met) = (place.dir, vec![place.name], HashSet::default());
+        while let Some(above) = self.place_of(top, 1)?.filter(|_| met.insert(top)) {
+            (top, _) = (above.dir, names.push(above.name));
+        }
+        let Some(path) = self.shelf.links(top)?.pop() else { return Ok(None) };
+        self.keep(&path, self.gathered.objects.get(&top)?.is_some_and(|top| top.is_whole))?;
+        Ok(Some(Kept::At(names.iter().rev().fold(path, |path, name| [&path[..], b"/", name].concat()))))
+    }
 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use undo_txn::{ResourceManager, Xid};
 
 use super::framing::Writer;
-use super::observe::{Observer, papers};
+use super::observe::{Observer, Purpose, papers};
 use super::{Outcome, tag};
 use crate::files::Files;
 use crate::format::key::{Key, decode_key};
@@ -84,7 +84,7 @@ impl Captures {
         let mut capture = None;
         if tag::read(tree.view, Outcome::RolledBack)?.is_some() {
             tag::number(tree.view)?;
-            let observer = Observer::new(Outcome::RolledBack);
+            let observer = Observer::new(&tree.files.scratch(), Purpose::Rollback);
             capture = Some(Arc::new(Mutex::new(Capture { xid, observer, next_batch: 0, failures: 0, fatal: None })));
         }
         all.retain(|&other, _| tree.view.transaction(other).is_some());
@@ -137,7 +137,7 @@ impl Capture {
 
     /// Returns whether `key` may be restored.
     fn observe(&mut self, tree: &Tree, key: Key, wanted: &Mutex<Vec<Vec<u8>>>) -> Result<bool> {
-        let take_up = |observer: &mut Observer, key| match observer.has_seen(key) {
+        let take_up = |observer: &mut Observer, key| match observer.has_seen(key)? {
             true => Ok(()),
             false => tree.log.own_image(key)?.map_or(Ok(()), |image| observer.take_up(tree, key, &image)),
         };
@@ -162,9 +162,6 @@ impl Capture {
     /// Passes the error on, unless the rollback can or must go on.
     fn fail(&mut self, files: &Files, error: Error) -> Result<()> {
         let is_full = files.is_out_of_space(&error);
-        if is_full && files.archive.give_way(files) {
-            return Ok(());
-        }
         self.failures += 1;
         if is_full || self.failures >= MAX_FAILURES {
             self.fatal = Some(error.to_string());

@@ -3,12 +3,14 @@
 //! One version is on the disk, and the other is the disk with the transaction's before-images laid over it. A small
 //! file is copied whole. Of a large one only the blocks that differ are, so the cost follows what was written.
 //! If a committing transaction has [copied](crate::external::old_copy) a large file's old bytes already, that copy is
-//! kept as it is, and only the logged blocks are added to it.
+//! kept as it is, and only the logged blocks are added to it. The bytes of a tiny file get no file of their own, and
+//! go into the manifest.
 
 use std::ops::Range;
 
 use twox_hash::XxHash3_128;
 
+use super::observe::{PAPERS, Purpose, papers};
 use super::{Facts, OldBytes, Outcome};
 use crate::Result;
 use crate::disk::Handle;
@@ -24,6 +26,26 @@ use crate::write::dirty::Dirty;
 
 /// So much is compared in one step.
 const CHUNK: u64 = 256 << 10;
+/// The old bytes of a file up to this size go into the manifest.
+const MAX_INLINE: u64 = 16 << 10;
+
+/// Where the old bytes go.
+enum Sink {
+    /// Nowhere. The caller only asks whether the versions differ.
+    Nothing,
+    Manifest(Vec<u8>),
+    /// A file among the papers, once there is something to write.
+    File(Option<Handle>),
+}
+
+/// A copy that is done, of versions that differ.
+pub(super) struct Copied {
+    pub(super) old_bytes: OldBytes,
+    /// The bytes that the manifest is to hold.
+    pub(super) inline: Option<Vec<u8>>,
+    /// The file itself and its copy, if there is one. Both are open.
+    pub(super) files: Option<[Obj; 2]>,
+}
 
 /// A copy that is under way.
 pub(super) struct Copying {
@@ -34,8 +56,8 @@ pub(super) struct Copying {
     /// Below this, the versions can differ only where there are images.
     imaged_to: u64,
     offset: u64,
-    copy: Option<Handle>,
-    /// Whether `copy` is to be the one that the transaction has made.
+    sink: Sink,
+    /// Whether the copy is to be the one that the transaction has made.
     adopts: bool,
     is_mixed: bool,
     differs: bool,
@@ -52,23 +74,26 @@ fn extend(ranges: &mut Vec<Range<u64>>, range: Range<u64>) {
 }
 
 impl Copying {
-    pub(super) fn new(tree: &Tree, obj: &Obj, [logged, live]: [&Facts; 2], outcome: Outcome) -> Result<Copying> {
+    pub(super) fn new(tree: &Tree, obj: &Obj, [logged, live]: [&Facts; 2], purpose: Purpose) -> Result<Copying> {
         let has = |role| tree.log.has_role(obj.id(), tree.view.xid(), role);
         // With its old size and mtime, the file may well have its old bytes, and only a comparison can tell.
-        let adopts = outcome == Outcome::Committed
-            && logged.size > MAX_HASHED
-            && (logged.size, logged.mtime) != (live.size, live.mtime)
-            && has(Role::Copied)?;
+        let looks_changed = (logged.size, logged.mtime) != (live.size, live.mtime);
+        let adopts = purpose == Purpose::Commit && logged.size > MAX_HASHED && looks_changed && has(Role::Copied)?;
+        let (outcome, size) = (purpose.outcome(), if purpose == Purpose::Rollback { live.size } else { logged.size });
         Ok(Copying {
             file: Obj { node: tree.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))?, ..obj.clone() },
             outcome,
-            size: if outcome == Outcome::Committed { logged.size } else { live.size },
+            size,
             imaged_to: logged.size / BLOCK * BLOCK,
             offset: 0,
-            copy: None,
+            sink: match purpose {
+                Purpose::Diff => Sink::Nothing,
+                _ if size <= MAX_INLINE => Sink::Manifest(Vec::new()),
+                _ => Sink::File(None),
+            },
             adopts,
             is_mixed: has(Role::Shared)?,
-            differs: logged.size != live.size,
+            differs: logged.size != live.size || purpose == Purpose::Diff && looks_changed,
             data: Vec::new(),
             holes: Vec::new(),
             hasher: Box::default(),
@@ -110,9 +135,7 @@ impl Copying {
     }
 
     /// Notes the start of `range`, as far as it is all data or all a hole. A reflink can leave a hole within a span.
-    fn adopt(&mut self, dir: &Obj, Range { start, end }: Range<u64>) -> Result<()> {
-        let copy = self.copy.take().map_or_else(|| self.open_copy(dir), Ok)?;
-        let copy = self.copy.insert(copy);
+    fn adopt(&mut self, copy: &Handle, Range { start, end }: Range<u64>) -> Result<()> {
         let data = copy.next_data(start)?.map_or(end, |data| data.min(end));
         let (list, end) =
             if data > start { (&mut self.holes, data) } else { (&mut self.data, copy.next_hole(start)?.min(end)) };
@@ -121,11 +144,18 @@ impl Copying {
         Ok(())
     }
 
-    fn open_copy(&self, dir: &Obj) -> Result<Handle> {
-        Ok(match self.adopts {
+    /// The adopted copy, or a nameless file.
+    fn open_copy(&mut self, tree: &Tree, dirty: &mut Dirty) -> Result<Handle> {
+        if let Sink::File(Some(copy)) = &self.sink {
+            return Ok(copy.clone());
+        }
+        let dir = papers(tree.files, tree.view.xid(), dirty)?;
+        let copy = match self.adopts {
             true => dir.node.lookup(name_of_copy(self.file.id()).as_bytes())?.0.open(true),
             false => dir.node.make_file(0o600),
-        }?)
+        }?;
+        self.sink = Sink::File(Some(copy.clone()));
+        Ok(copy)
     }
 
     /// Whether a block of zeros is a hole, for a reader of `tree`.
@@ -140,15 +170,16 @@ impl Copying {
         }
     }
 
-    /// Copies one chunk into a nameless file in `dir`. Returns whether there is nothing left to copy.
-    pub(super) fn advance(&mut self, tree: &Tree, dir: &Obj, dirty: &mut Dirty) -> Result<bool> {
+    /// Copies one chunk. Returns whether there is nothing left to copy.
+    pub(super) fn advance(&mut self, tree: &Tree, dirty: &mut Dirty) -> Result<bool> {
         let start = self.next_block(tree)?;
-        if start >= self.size {
+        if start >= self.size || self.differs && matches!(self.sink, Sink::Nothing) {
             return Ok(true);
         }
         let end = match self.adopted(tree, start..start + CHUNK)? {
             Some(adopted) if adopted.start <= start => {
-                self.adopt(dir, start..adopted.end.min(self.size))?;
+                let copy = self.open_copy(tree, dirty)?;
+                self.adopt(&copy, start..adopted.end.min(self.size))?;
                 return Ok(self.offset >= self.size);
             }
             adopted => adopted.map_or(start + CHUNK, |adopted| adopted.start),
@@ -178,9 +209,10 @@ impl Copying {
             }
         }
         let part = |range: &Range<u64>| &displaced[(range.start - start) as usize..(range.end - start) as usize];
-        if !data.is_empty() {
-            let copy = self.copy.take().map_or_else(|| self.open_copy(dir), Ok)?;
-            let copy = self.copy.insert(copy);
+        if let Sink::Manifest(bytes) = &mut self.sink {
+            data.iter().for_each(|range| bytes.extend_from_slice(part(range)));
+        } else if matches!(self.sink, Sink::File(_)) && !data.is_empty() {
+            let copy = self.open_copy(tree, dirty)?;
             dirty.began_at(tree.files.syncer.failures());
             data.iter().try_for_each(|range| copy.write_at(part(range), range.start))?;
         }
@@ -191,28 +223,31 @@ impl Copying {
         Ok(self.offset >= self.size)
     }
 
-    /// Names the copy in `dir`, unless the two versions are the same.
-    pub(super) fn finish(&self, tree: &Tree, dir: &Obj, dirty: &mut Dirty) -> Result<Option<OldBytes>> {
+    /// Gives the copy its name. `None` if the two versions are the same.
+    pub(super) fn finish(&self, tree: &Tree, dirty: &mut Dirty) -> Result<Option<Copied>> {
         if !self.differs {
             return Ok(None);
         }
-        let mut name = if self.adopts { name_of_copy(self.file.id()) } else { "none".into() };
-        if let Some(copy) = &self.copy {
+        let (mut path, mut files) = (String::new(), None);
+        if let Sink::File(Some(copy)) = &self.sink {
+            let dir = papers(tree.files, tree.view.xid(), dirty)?;
             let copy = dir.entry(b"", copy.clone(), copy.stat()?);
+            let name = if self.adopts { name_of_copy(self.file.id()) } else { format!("bytes.{}", copy.id()) };
             tree.files.touch_written(dirty, &copy);
             if !self.adopts {
-                name = format!("bytes.{}", copy.id());
-                tree.files.touch(dirty, [dir]);
                 dir.node.link(name.as_bytes(), &*copy.node)?;
             }
+            (path, files) = (format!("{PAPERS}/{name}"), Some([self.file.clone(), copy]));
         }
-        Ok(Some(OldBytes {
-            path: format!("{}/{name}", super::observe::PAPERS),
+        let old_bytes = OldBytes {
+            path,
             is_whole: self.is_whole(),
             data: self.data.clone(),
             holes: self.holes.clone(),
             digest: (!self.adopts).then(|| self.hasher.finish_128()),
             is_mixed: self.is_mixed,
-        }))
+        };
+        let inline = if let Sink::Manifest(bytes) = &self.sink { Some(bytes.clone()) } else { None };
+        Ok(Some(Copied { old_bytes, inline: inline.filter(|bytes| !bytes.is_empty()), files }))
     }
 }

@@ -25,7 +25,7 @@ pub struct Facts {
     pub size: u64,
     pub nlink: u64,
     pub mtime: Timestamp,
-    /// Its ctime, if any later change is sure to leave another.
+    /// Its ctime, if any later change is sure to leave another. A file too large for a digest has it all the same.
     pub ctime: Option<Timestamp>,
     pub xattrs: Xattrs,
     /// Where it points, if it is a symlink.
@@ -69,12 +69,13 @@ impl Facts {
             Some(logged) => logged,
             None => Attributes::new(stat, live_xattrs()?.unwrap_or_default()),
         };
+        // Until the clock has ticked, an edit could leave the very same time.
+        let is_settled = is_as_on_disk && stat.ctime < (tree.files.disk.now() - CLOCK_LAG).into();
         let mut facts = Facts {
             kind: stat.kind,
             identity: Identity { ino: stat.ino, born: stat.born },
             nlink: stat.nlink,
-            // Until the clock has ticked, an edit could leave the very same time.
-            ctime: (is_as_on_disk && stat.ctime < (tree.files.disk.now() - CLOCK_LAG).into()).then_some(stat.ctime),
+            ctime: (is_settled || size > MAX_HASHED && stat.kind == FileType::File).then_some(stat.ctime),
             target: if stat.kind == FileType::Symlink { obj.node.target()? } else { Vec::new() },
             digest: None,
             mode,

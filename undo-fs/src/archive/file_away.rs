@@ -4,31 +4,35 @@
 //! 2. Whatever else is on the shelf is purged as usual, and the observations are deleted.
 //! 3. One rename moves the shelf into the archive.
 
-use foldhash::{HashMap, HashSet};
+use std::sync::Arc;
+
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 use undo_txn::{Phase, ResourceManager};
 
-use super::assemble::{Assembled, assemble};
-use super::framing::{Reader, Writer, encode};
+use super::assemble::assemble;
+use super::expiry::Need;
 use super::gather::Gathered;
+use super::manifest_file::{self, MANIFEST, Opened};
 use super::observe::PAPERS;
-use super::{Object, Outcome, Summary, changes, tag};
+use super::stock::Stock;
+use super::{Manifest, Outcome, Summary, changes, tag};
 use crate::error::unless;
 use crate::files::Files;
-use crate::format::key::{BLOCK, Id};
+use crate::format::key::BLOCK;
 use crate::namespace::object::Obj;
 use crate::namespace::tree::Tree;
-use crate::undo::{self, MAX_HASHED};
+use crate::sorted::{Scratch, Table};
+use crate::undo;
 use crate::write::dirty::Dirty;
-use crate::{FileType, RenameFlag, Result, Timestamp};
-
-pub(super) const MANIFEST: &[u8] = b"manifest";
+use crate::{RenameFlag, Result, Timestamp};
 
 /// Each path on a shelf that stays, and whether all beneath it stays too.
-pub(crate) type KeptPaths = HashMap<Vec<u8>, bool>;
+pub(crate) type KeptPaths = Table<Vec<u8>, bool>;
 
 /// Purges the view's transaction, and leaves an entry if it is kept. Returns whether it finished.
+///
+/// On a full disk the entry of a rollback is given up, which frees the transaction's own output. That of a commit may
+/// hold the only copy of what was removed, so its purge fails, and is tried again later.
 pub(crate) fn purge(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
     let (files, xid) = (tree.files, tree.view.xid());
     files.captures.forget(xid);
@@ -37,10 +41,11 @@ pub(crate) fn purge(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) ->
     let Some(tag) = tag::read(tree.view, outcome)? else { return undo::purge(tree, dirty, go_on) };
     loop {
         match file_away(tree, &tag, outcome, dirty, go_on) {
-            Err(error) if files.is_out_of_space(&error) && files.archive.give_way(files) => continue,
-            Err(error) if files.is_out_of_space(&error) && tag::may_give_up(tree.view, &error)? => {
-                tag::give_up(tree.view, &error)?
+            Err(error) if !files.is_out_of_space(&error) => return Err(error),
+            Err(_) if is_committed && (files.reserve.release() || files.archive.give_way(files, Need::Room)) => {
+                continue;
             }
+            Err(error) if !is_committed || tag::may_commit_without(tree, &error)? => tag::give_up(tree.view, &error)?,
             Ok(Filed::Nothing) => {}
             filed => return filed.map(|filed| filed == Filed::Wholly),
         }
@@ -66,27 +71,26 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
     };
     let Some(papers) = shelf.lookup(PAPERS.as_bytes())? else { return Ok(Filed::Nothing) };
     let ((mut number, time), mut written) = (tag::number(tree.view)?, Dirty::default());
-    let archive = files.archive.made(files, &mut written)?;
-    let needed = match read_back(files, &papers, &mut written)? {
-        Some(made_earlier) => made_earlier,
-        None => {
-            let Some((manifest, needed)) = make_manifest(tree, [&shelf, &papers], time, outcome, tag)? else {
-                return Ok(Filed::Nothing);
-            };
-            manifest.write(files, &papers, MANIFEST, &mut written).map(|()| needed)?
-        }
+    let (archive, scratch) = (files.archive.made(files, &mut written)?, files.scratch());
+    let manifest = match read_back(files, &scratch, &papers, &mut written)? {
+        Some(made_earlier) => Some(made_earlier),
+        None => make_manifest(tree, &scratch, [&shelf, &papers], (time, outcome, tag), &mut written)?,
     };
+    let Some(Manifest { shelf: mut kept, .. }) = manifest else { return Ok(Filed::Nothing) };
     files.touch(&mut written, [&shelf, &papers]);
+    kept.settle()?;
     files.sync(written)?;
 
-    if !undo::purge_around(tree, &shelf, &needed.kept.into_iter().collect(), dirty, go_on)? {
+    if !undo::purge_around(tree, &shelf, &kept, dirty, go_on)? {
         return Ok(Filed::Partly);
     }
     files.sync_rescued(xid)?;
-    let needed: HashSet<&[u8]> = needed.copies.iter().map(String::as_bytes).chain([MANIFEST]).collect();
-    for name in papers.names()?.into_iter().filter(|name| !needed.contains(&name[..])) {
-        unless(Errno::NOENT, papers.node.unlink(&name))?;
-    }
+    papers.all_names(|name| {
+        if name != MANIFEST && kept.get(&[PAPERS.as_bytes(), b"/", name].concat())?.is_none() {
+            unless(Errno::NOENT, papers.node.unlink(name))?;
+        }
+        Ok(true)
+    })?;
 
     files.touch(dirty, [&files.stash.top, &archive, &shelf, &papers]);
     let rename = |number: u64| {
@@ -100,118 +104,54 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
     while unless(Errno::EXIST, rename(number))?.is_none() {
         number = files.archive.next_number(tree.view)?;
     }
+    files.archive.note_change();
     files.stash.take_shelf(xid)?;
     files.stash.forget_shelves();
     Ok(Filed::Wholly)
 }
 
-/// What an entry needs of its shelf. The order and types of these fields are part of the format.
-#[derive(Serialize, Deserialize)]
-struct Needed {
-    /// See [`KeptPaths`].
-    kept: Vec<(Vec<u8>, bool)>,
-    /// The files among its papers that hold old bytes.
-    copies: Vec<String>,
+/// Reads the manifest that an earlier try has left, unless it is torn. It may be unsynced, so it is added to `dirty`.
+fn read_back(files: &Files, scratch: &Scratch, papers: &Obj, dirty: &mut Dirty) -> Result<Option<Manifest>> {
+    let Some(opened) = Opened::in_papers(papers)? else { return Ok(None) };
+    let file = opened.file().clone();
+    let Some(manifest) = opened.manifest(scratch, Arc::new(file.node.clone()))? else { return Ok(None) };
+    match manifest.verify() {
+        Err(error) if error.is_damage() => return Ok(None),
+        verified => verified?,
+    }
+    files.touch_written(dirty, &file);
+    Ok(Some(manifest))
 }
 
-/// Reads the manifest that an earlier try has left. The file may be unsynced, so it is added to `dirty`.
-fn read_back(files: &Files, papers: &Obj, dirty: &mut Dirty) -> Result<Option<Needed>> {
-    let Some(mut reader) = Reader::open(papers, MANIFEST)? else { return Ok(None) };
-    let is_whole = reader.encoded()?.is_some() && reader.encoded()?.is_some();
-    let needed = if is_whole { reader.value()? } else { None };
-    Ok(needed.inspect(|_| files.touch_written(dirty, &reader.file)))
-}
-
-/// The manifest's file. `None` if the transaction changed nothing in the end.
+/// Writes the manifest's file. `None` if the transaction changed nothing in the end.
 fn make_manifest(
     tree: &Tree,
+    scratch: &Scratch,
     [shelf, papers]: [&Obj; 2],
-    time: Timestamp,
-    outcome: Outcome,
-    tag: &[u8],
-) -> Result<Option<(Writer, Needed)>> {
-    let (stashed, mut gathered) = (stashed(tree, shelf, outcome)?, Gathered::read(papers, outcome)?);
-    let links_of = |id: Id| {
-        let rest = &stashed[stashed.partition_point(|link| link.id < id)..];
-        &rest[..rest.partition_point(|link| link.id == id)]
+    (time, outcome, tag): (Timestamp, Outcome, &[u8]),
+    dirty: &mut Dirty,
+) -> Result<Option<Manifest>> {
+    let Some(gathered) = Gathered::read(scratch, papers, outcome)? else {
+        tracing::warn!("these changes cannot be kept in history, since what was noted of them is damaged");
+        // What a commit has removed may be nowhere else.
+        return tree
+            .files
+            .rescue_shelf(tree.view.xid(), dirty)
+            .and_then(|()| tree.files.sync(std::mem::take(dirty)))
+            .map(|()| None);
     };
-    let Some(Assembled { items, objects, kept }) =
-        assemble(&mut gathered, outcome, |id| links_of(id).iter().map(|link| &link.path[..]))
-    else {
+    let mut stock = Stock::take(scratch, tree, [shelf, papers], outcome)?;
+    let Some(manifest) = assemble(scratch, gathered, outcome == Outcome::Committed, &mut stock)? else {
         return Ok(None);
     };
-    let (mut bytes, mut needed) = (3 * BLOCK + 200 * items.len() as u64, Needed { kept, copies: Vec::new() });
-    // A `Manifest` is put together one object at a time, since they would take far more memory all decoded.
-    let (mut encoded, mut is_altered) = (encode(&objects.len())?, Vec::new());
-    for (own_items, (id, brief)) in items.chunk_by(|a, b| a.object == b.object).zip(objects) {
-        let mut object = gathered.objects.decode(brief)?;
-        // What rolled-back work wrote to a file and then removed is not worth keeping, unless the file has another name.
-        let was_there = own_items.iter().any(|item| item.before.is_some());
-        if outcome == Outcome::RolledBack && !was_there && object.after.nlink < 2 {
-            (object.before, object.old_bytes) = (None, None);
-        }
-        if own_items.iter().any(|item| item.kept.is_some()) {
-            bytes += take_stock(&mut object, links_of(id).first());
-        }
-        if let Some(old) = &object.old_bytes {
-            bytes += old.data.iter().map(|range| (range.end - range.start).next_multiple_of(BLOCK)).sum::<u64>();
-            needed.copies.extend(old.path.rsplit('/').next().map(String::from));
-        }
-        is_altered.push(object.before.is_some());
-        encoded.extend(encode(&object)?);
+    if outcome == Outcome::RolledBack && super::expiry::fills_the_disk(tree.files, stock.bytes)? {
+        return crate::error::errno(Errno::NOSPC);
     }
-    drop((gathered, stashed));
-    let counts = changes::counts(&items, |object| is_altered[object as usize], outcome);
-    let summary = Summary { time, outcome, tag: tag.into(), counts, items: items.len() as u32, bytes };
-    let (mut file, encoded_items) = (Writer::new().value(&summary)?, encode(&items)?);
-    drop(items);
-    file.push_encoded(&[&encoded_items, &encoded]);
-    Ok(Some((file.value(&needed)?, needed)))
-}
-
-/// One name on a shelf.
-struct Stashed {
-    id: Id,
-    path: Box<[u8]>,
-    size: u64,
-    mtime: Timestamp,
-    /// The space that a large file takes, which can be far less than its size.
-    allocated: Option<u64>,
-}
-
-/// What an entry can keep of a shelf, in the order of the identities.
-fn stashed(tree: &Tree, shelf: &Obj, outcome: Outcome) -> Result<Vec<Stashed>> {
-    let (mut all, mut bins) = (Vec::new(), vec![None]);
-    while let Some(bin) = bins.pop() {
-        let bin: Option<Vec<u8>> = bin;
-        let Some(dir) = bin.as_ref().map_or(Ok(Some(shelf.clone())), |name| shelf.lookup(name))? else { continue };
-        for name in dir.names()? {
-            let Some(obj) = unless(Errno::XDEV, dir.lookup(&name))?.flatten() else { continue };
-            if bin.is_none() && obj.is_dir() && tree.files.stash.is_bin(&obj) {
-                bins.push(Some(name));
-                continue;
-            }
-            // Another program's directory must not expire with the entry. It is left out, so the purge rescues it.
-            if outcome == Outcome::RolledBack && obj.is_dir() && !tree.log.has_made(obj.id())? {
-                continue;
-            }
-            let allocated = (obj.stat.size > MAX_HASHED).then(|| obj.node.allocated()).transpose()?;
-            let path = bin.as_ref().map_or_else(|| name.clone(), |bin| [bin, &b"/"[..], &name].concat()).into();
-            all.push(Stashed { id: obj.id(), path, size: obj.stat.size, mtime: obj.stat.mtime, allocated });
-        }
-    }
-    all.sort_by_key(|link| link.id);
-    Ok(all)
-}
-
-/// Returns the space that a kept object takes. A file that was written to on the shelf, through a descriptor that was
-/// still open, is kept as it is now.
-fn take_stock(object: &mut Object, link: Option<&Stashed>) -> u64 {
-    let facts = &mut object.after;
-    if let Some(link) = link.filter(|_| facts.kind == FileType::File)
-        && (link.size, link.mtime) != (facts.size, facts.mtime)
-    {
-        (facts.size, facts.mtime, facts.digest) = (link.size, link.mtime, None);
-    }
-    link.and_then(|link| link.allocated).unwrap_or(facts.size.next_multiple_of(BLOCK))
+    let (counts, epilogue) = (changes::count(&manifest)?, tag::epilogue(tree.view)?);
+    let summary = |size: u64| {
+        let bytes = stock.bytes + size.next_multiple_of(BLOCK) + 2 * BLOCK;
+        Summary { time, outcome, tag: tag.into(), epilogue, counts, items: manifest.end, bytes }
+    };
+    manifest_file::write(tree.files, papers, &manifest, summary, dirty)?;
+    Ok(Some(manifest))
 }

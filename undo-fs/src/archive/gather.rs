@@ -1,110 +1,102 @@
-//! Reading a transaction's observations back from its shelf.
+//! Sorting a transaction's observations, as they are made or as they are read back from its shelf.
 //!
-//! There can be millions. An object's facts take several times the memory when decoded, so they stay encoded until the
-//! manifest is written. The few that decide a manifest's shape are copied into a [`Brief`].
+//! The first observation of each name and each object counts.
 
-use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 
 use super::capture::{batch_name, batch_number};
 use super::framing::{self, Reader};
 use super::observe::{Observation, Observed, SEALED};
-use super::{Facts, Object, Outcome};
+use super::{Facts, Object, OldBytes, Outcome};
+use crate::Result;
 use crate::format::key::{Id, PlaceBuf};
 use crate::namespace::object::Obj;
-use crate::{FileType, Result};
+use crate::sorted::{Scratch, Table};
 
-/// A name, and what it held on the side before and on the side after.
-pub(super) type Name = (PlaceBuf, [Option<Id>; 2]);
+/// A name in a directory, as a key.
+pub(super) type Name = (Id, Vec<u8>);
 
-#[derive(Default)]
 pub(super) struct Gathered {
-    /// The names that the transaction has changed.
-    pub(super) slots: Vec<Name>,
+    pub(super) outcome: Outcome,
+    /// What each name that the transaction has changed held on the side before, and on the side after.
+    pub(super) slots: Table<Name, [Option<Id>; 2]>,
     /// Further names of the objects. One counts only if it is not among the slots.
-    pub(super) names: Vec<Name>,
-    pub(super) objects: Objects,
+    pub(super) names: Table<Name, Id>,
+    pub(super) objects: Table<Id, Sighting>,
+    pub(super) whole_bytes: Table<Id, OldBytes>,
+    pub(super) from_outside: Table<Id, ()>,
+    pub(super) bytes: Table<u128, Vec<u8>>,
 }
 
-/// The first observation of each object.
-#[derive(Default)]
-pub(super) struct Objects {
-    pub(super) briefs: HashMap<Id, Brief>,
-    encoded: Vec<u8>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Brief {
-    /// Where its [`Object`] starts in [`Objects::encoded`].
-    offset: usize,
-    pub(super) is_dir: bool,
-    pub(super) is_altered: bool,
+#[derive(Serialize, Deserialize)]
+pub(super) struct Sighting {
+    pub(super) object: Object,
     /// See [`Observed::is_whole`].
     pub(super) is_whole: bool,
 }
 
-impl Objects {
-    pub(super) fn is(&self, id: Id, what: impl Fn(&Brief) -> bool) -> bool {
-        self.briefs.get(&id).is_some_and(what)
-    }
-
-    pub(super) fn decode(&self, brief: Brief) -> Result<Object> {
-        Ok(postcard::from_bytes(&self.encoded[brief.offset..]).map_err(std::io::Error::other)?)
-    }
-
-    fn add(&mut self, id: Id, observed: Observed, outcome: Outcome) -> Result<()> {
-        let Observed { live, logged, old_bytes, is_whole } = observed;
-        let differs = |logged: &Facts| !logged.has_attributes_of(&live) || logged.mtime != live.mtime;
-        let is_altered = old_bytes.is_some() || logged.as_ref().is_some_and(differs);
-        let is_dir = live.kind == FileType::Dir;
-        let (after, before) = match (logged.filter(|_| is_altered), outcome) {
-            (Some(logged), Outcome::RolledBack) => (logged, Some(live)),
-            (logged, _) => (live, logged),
-        };
-        let object = Object { after, before, old_bytes, is_unlisted: is_whole && outcome == Outcome::RolledBack };
-        self.briefs.insert(id, Brief { offset: self.encoded.len(), is_dir, is_altered, is_whole });
-        self.encoded.extend(framing::encode(&object)?);
-        Ok(())
-    }
-}
-
 impl Gathered {
-    pub(super) fn read(papers: &Obj, outcome: Outcome) -> Result<Gathered> {
-        let mut all = Gathered::default();
+    pub(super) fn new(scratch: &Scratch, outcome: Outcome) -> Gathered {
+        Gathered {
+            outcome,
+            slots: Table::keeping_first(scratch),
+            names: Table::keeping_first(scratch),
+            objects: Table::keeping_first(scratch),
+            whole_bytes: Table::keeping_first(scratch),
+            from_outside: Table::keeping_first(scratch),
+            bytes: Table::keeping_first(scratch),
+        }
+    }
+
+    /// `None` if the observations of a commit are damaged.
+    pub(super) fn read(scratch: &Scratch, papers: &Obj, outcome: Outcome) -> Result<Option<Gathered>> {
+        let mut all = Gathered::new(scratch, outcome);
         if outcome == Outcome::RolledBack {
-            let mut numbers: Vec<usize> = papers.names()?.iter().filter_map(|name| batch_number(name)).collect();
+            let mut numbers = Vec::new();
+            papers.all_names(|name| Ok((numbers.extend(batch_number(name)), true).1))?;
             numbers.sort_unstable();
             for number in numbers {
                 // A batch that is missing or torn was never synced, so no restore has relied on it.
-                all.add(framing::read(papers, &batch_name(number))?.unwrap_or_default(), outcome)?;
+                all.add(framing::read(papers, &batch_name(number))?.unwrap_or_default())?;
             }
-            return Ok(all);
+            return Ok(Some(all));
+        } else if papers.lookup(SEALED)?.is_none() {
+            return Ok(Some(all));
         }
-        if papers.lookup(SEALED)?.is_none() {
-            return Ok(all);
-        }
-        if let Some(mut sealed) = Reader::open(papers, SEALED)? {
-            while let Some(batch) = sealed.value::<Vec<Observation>>()? {
-                if batch.is_empty() {
-                    return Ok(all);
-                }
-                all.add(batch, outcome)?;
+        let Some(mut sealed) = Reader::open(papers, SEALED)? else { return Ok(None) };
+        while let Some(batch) = sealed.value::<Vec<Observation>>()? {
+            if batch.is_empty() {
+                return Ok(Some(all));
             }
+            all.add(batch)?;
         }
-        tracing::warn!("these changes cannot be kept in history, since what was noted of them is damaged");
-        Ok(Gathered::default())
+        Ok(None)
     }
 
-    fn add(&mut self, batch: Vec<Observation>, outcome: Outcome) -> Result<()> {
-        for observation in batch {
-            match observation {
-                Observation::Slot { place, logged, live } => self
-                    .slots
-                    .push((place, if outcome == Outcome::Committed { [logged, live] } else { [live, logged] })),
-                Observation::Name(id, place) => self.names.push((place, [Some(id); 2])),
-                Observation::Object(id, _) if self.objects.briefs.contains_key(&id) => {}
-                Observation::Object(id, observed) => self.objects.add(id, *observed, outcome)?,
+    pub(super) fn add(&mut self, batch: Vec<Observation>) -> Result<()> {
+        let key = |place: PlaceBuf| (place.dir, place.name.into_vec());
+        batch.into_iter().try_for_each(|observation| match observation {
+            Observation::Slot { place, logged, live } if self.outcome == Outcome::Committed => {
+                self.slots.insert(&key(place), &[logged, live])
             }
-        }
-        Ok(())
+            Observation::Slot { place, logged, live } => self.slots.insert(&key(place), &[live, logged]),
+            Observation::Name(id, place) => self.names.insert(&key(place), &id),
+            Observation::Object(id, observed) => self.objects.insert(&id, &Sighting::of(*observed, self.outcome)),
+            Observation::Bytes(digest, bytes) => self.bytes.insert(&digest, &bytes),
+            Observation::WholeBytes(id, bytes) => self.whole_bytes.insert(&id, &bytes),
+            Observation::FromOutside(id) => self.from_outside.insert(&id, &()),
+        })
+    }
+}
+
+impl Sighting {
+    fn of(Observed { live, logged, old_bytes, is_whole }: Observed, outcome: Outcome) -> Sighting {
+        let differs = |logged: &Facts| !logged.has_attributes_of(&live) || logged.mtime != live.mtime;
+        let logged = logged.filter(|logged| old_bytes.is_some() || differs(logged));
+        let (after, before) = match (logged, outcome) {
+            (Some(logged), Outcome::RolledBack) => (logged, Some(live)),
+            (logged, _) => (live, logged),
+        };
+        Sighting { object: Object { before, old_bytes, ..Object::unchanged(after) }, is_whole }
     }
 }

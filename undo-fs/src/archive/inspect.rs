@@ -13,9 +13,13 @@ use crate::namespace::object::Obj;
 use crate::namespace::tree::{Permissions, Tree};
 use crate::namespace::walk::{Guide, Parent, Split, Target, is_home};
 use crate::read::committed::Committed;
+use crate::sorted::{Scratch, Table};
 use crate::write::Parents;
 use crate::write::planner::Planner;
 use crate::{Reader, Result, Transaction};
+
+/// The names in a directory, however many. Some may turn out to hold nothing.
+pub type Names = Table<Vec<u8>, ()>;
 
 /// Looks at objects by [path](super#paths). It gets past any mode that the store's user could lift.
 #[derive(Debug)]
@@ -29,6 +33,8 @@ pub struct Bearings([Parents; 2]);
 #[derive(Debug)]
 enum Access<'a> {
     Reading(Reader<'a>),
+    /// Likewise, without the changes of the reader's own transaction.
+    ReadingCommitted(Reader<'a>),
     Locking(&'a mut Transaction),
 }
 
@@ -39,22 +45,16 @@ pub(super) fn child(tree: &Tree, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> 
 }
 
 /// The names that a reader may find in `dir`: those on the disk, and those that a transaction has emptied.
-pub(super) fn candidate_names(tree: &Tree, dir: &Obj) -> Result<Vec<Vec<u8>>> {
-    let (mut names, slots) = (tree.with_permissions_lifted(&[dir], || Ok(dir.names()?))?, key::slots_of(dir.id()));
+pub(super) fn candidate_names(tree: &Tree, scratch: &Scratch, dir: &Obj) -> Result<Names> {
+    let (mut names, slots) = (Table::new(scratch), key::slots_of(dir.id()));
+    let mut add = |name: &[u8]| if is_home(dir, name) { Ok(()) } else { names.insert(&name.into(), &()) };
+    tree.with_permissions_lifted(&[dir], || dir.all_names(|name| add(name).map(|()| true)))?;
     tree.log.find_key(
         &slots,
         &slots,
         |owner| tree.log.is_anothers_change(owner),
-        |key, _| {
-            if let Key::Slot(place) = key {
-                names.push(place.name.into());
-            }
-            Ok(None::<()>)
-        },
+        |key, _| if let Key::Slot(place) = key { add(place.name).map(|()| None::<()>) } else { Ok(None) },
     )?;
-    names.retain(|name| !is_home(dir, name));
-    names.sort_unstable();
-    names.dedup();
     Ok(names)
 }
 
@@ -101,6 +101,10 @@ impl<'a> Inspector<'a> {
         Inspector(Access::Reading(reader), RefCell::default())
     }
 
+    pub(super) fn without_own_changes(reader: Reader<'a>) -> Inspector<'a> {
+        Inspector(Access::ReadingCommitted(reader), RefCell::default())
+    }
+
     /// Looks at what `txn` sees. [`Inspector::facts`] locks the name and its object, so they stay as they are found.
     pub fn locking(txn: &'a mut Transaction) -> Inspector<'a> {
         Inspector(Access::Locking(txn), RefCell::default())
@@ -117,12 +121,20 @@ impl<'a> Inspector<'a> {
         if let Access::Locking(txn) = &mut self.0 { Some(txn) } else { None }
     }
 
-    fn look<T>(&self, path: &Path, read: impl Fn(&Tree, Target) -> Result<T>) -> Result<T> {
-        let reader = match &self.0 {
-            Access::Reading(reader) => *reader,
+    fn reader(&self) -> Reader<'_> {
+        match &self.0 {
+            Access::Reading(reader) | Access::ReadingCommitted(reader) => *reader,
             Access::Locking(txn) => txn.reader(),
+        }
+    }
+
+    fn look<T>(&self, path: &Path, read: impl Fn(&Tree, Target) -> Result<T>) -> Result<T> {
+        let read = |tree: &Tree| read(tree, self.1.borrow_mut().resolve(tree, path)?);
+        let look = |tree: &Tree| match self.0 {
+            Access::ReadingCommitted(_) => read(&tree.without_own_changes()),
+            _ => read(tree),
         };
-        reader.look(|tree| read(tree, self.1.borrow_mut().resolve(tree, path)?)).map_err(|error| error.at(path))
+        self.reader().look(look).map_err(|error| error.at(path))
     }
 
     /// What is at `path`, if anything.
@@ -141,8 +153,20 @@ impl<'a> Inspector<'a> {
                 };
                 txn.with_planner(lock).map_err(|error| error.at(path))
             }
-            _ => self.look(path, facts),
+            _ => self.glance(path, hashing),
         }
+    }
+
+    /// Like [`Inspector::facts`], and takes no lock.
+    pub fn glance(&self, path: &Path, hashing: Hashing) -> Result<Option<Facts>> {
+        self.look(path, |tree, target| target.found.map(|obj| Facts::of(tree, &obj, hashing)).transpose())
+    }
+
+    /// Keeps the object at `path` for good, under the name `as_path`: it gets a link among the rescued files. For a
+    /// directory, all that it holds does. It is durable on return, and no rollback takes it back.
+    pub fn rescue(&self, path: &Path, as_path: &Path, why: &str) -> Result<()> {
+        let (obj, files) = (self.look(path, |_, target| target.existing().cloned())?, self.reader().files());
+        files.rescue_by_links(&obj, as_path, why).map_err(|error| error.at(as_path))
     }
 
     /// Whether a program is known to have the file at `path` open for writing.
@@ -150,9 +174,9 @@ impl<'a> Inspector<'a> {
         self.look(path, |tree, target| Ok(tree.has_writer(target.regular_file()?)? == Some(true)))
     }
 
-    /// A directory's names, in byte order. Some may turn out to hold nothing.
-    pub fn names(&self, path: &Path) -> Result<Vec<Vec<u8>>> {
-        self.look(path, |tree, target| candidate_names(tree, target.existing()?))
+    /// A directory's names.
+    pub fn names(&self, scratch: &Scratch, path: &Path) -> Result<Names> {
+        self.look(path, |tree, target| candidate_names(tree, scratch, target.existing()?))
     }
 
     /// Up to `len` bytes of a file, from `offset`.

@@ -1,196 +1,190 @@
-//! What an entry says. The order and types of these fields are part of the format.
+//! The change set of one transaction, open, held or ended: each changed name, before and after.
+//!
+//! It is five [sorted tables](crate::sorted), so that a reader pays only for the rows that it asks for.
 
-use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use super::{Item, Kept, Outcome, Spot, When};
+use crate::Result;
+use crate::external::Identity;
+use crate::namespace::object::{bytes_of, path_of};
+use crate::namespace::walk::components;
+use crate::sorted::{Cursor, Scratch, Table, damaged};
 
-use super::Facts;
-use crate::Timestamp;
-use crate::namespace::object::path_of;
+/// The key of a name: its directory's item, the state, and the name itself.
+pub(super) type NameKey = (u32, u8, Vec<u8>);
 
-/// How a kept transaction ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Outcome {
-    /// The entry holds what the transaction displaced.
-    Committed,
-    /// The entry holds what the rollback displaced, which is the transaction's work.
-    RolledBack,
-}
-
-/// How many paths a transaction changed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "they are those of ChangeKind")]
-pub struct Counts {
-    pub added: u64,
-    pub modified: u64,
-    pub renamed: u64,
-    pub removed: u64,
-}
-
-/// What can be known of an entry without reading its manifest.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Summary {
-    /// When its transaction ended.
-    pub time: Timestamp,
-    /// How.
-    pub outcome: Outcome,
-    /// What was given to [`crate::Transaction::keep`].
-    pub tag: Vec<u8>,
-    /// What the transaction did, also if it was rolled back.
-    pub counts: Counts,
-    /// How many items the manifest has.
-    pub items: u32,
-    /// The disk space that the entry takes.
-    pub bytes: u64,
-}
-
-/// The difference between two states of the tree. *Before* is the one that was displaced: for a rollback, that is the
-/// transaction's work.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
+/// The difference between two states of the tree.
+///
+/// It has an [`Item`] for each changed name, and for each directory on the way to one. Item 0 is the root. An item
+/// gives its directory by number, so moving a directory changes no item beneath it. A damaged block fails a call with
+/// [`std::io::ErrorKind::InvalidData`].
+#[derive(Debug)]
 pub struct Manifest {
-    /// Each changed name, and each directory on the way to one. The first is the root.
-    pub items: Vec<Item>,
-    /// What the items name. Hard links share one.
-    pub objects: Vec<Object>,
+    pub(super) outcome: Outcome,
+    /// Each item's number is below this.
+    pub(super) end: u32,
+    pub(super) items: Table<u32, Item>,
+    pub(super) names: Table<NameKey, u32>,
+    pub(super) identities: Table<(Identity, u32), ()>,
+    /// Small contents, by their XXH3-128.
+    pub(super) bytes: Table<u128, Vec<u8>>,
+    /// Each path that the entry keeps of its shelf, and whether all beneath it stays too.
+    pub(super) shelf: Table<Vec<u8>, bool>,
 }
 
-/// One name of one object.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Item {
-    /// Which of [`Manifest::objects`] it names.
-    pub object: u32,
-    /// Where it was, unless it is new.
-    pub before: Option<Spot>,
-    /// Where it is, unless it is gone.
-    pub after: Option<Spot>,
-    /// Where the entry holds it, if it is gone.
-    pub kept: Option<Kept>,
-}
-
-/// A name in a directory. The root's is empty, and the root is its own directory.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Spot {
-    /// The directory's item.
-    pub parent: u32,
-    /// The name.
-    pub name: Vec<u8>,
-}
-
-/// Where an entry holds a removed object.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kept {
-    /// At this path within the entry.
-    At(Vec<u8>),
-    /// In another item's directory, which was removed with all that it held.
-    In(Spot),
-}
-
-/// A file, directory or other object.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Object {
-    /// How it was left: the seal.
-    pub after: Facts,
-    /// How it was, if it was changed in place.
-    pub before: Option<Facts>,
-    /// What it held, if that was overwritten.
-    pub old_bytes: Option<OldBytes>,
-    /// It is a directory that a rollback brought back whole, and most of what it holds has no item.
-    pub is_unlisted: bool,
-}
-
-/// The overwritten bytes of a file, at their offsets in a file of the entry.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct OldBytes {
-    /// That file's path within the entry.
-    pub path: String,
-    /// Whether this is all that the file held. If not, it takes in all where the two versions differ.
-    pub is_whole: bool,
-    /// Where the old version had data.
-    pub data: Vec<Range<u64>>,
-    /// Where it had a hole and the new one has data. Empty if `is_whole`.
-    pub holes: Vec<Range<u64>>,
-    /// The XXH3-128 of the bytes in `data`, one range after the other. A copy that was made while the transaction ran
-    /// is not read again, and has none.
-    pub digest: Option<u128>,
-    /// Another program may have written to the file too, so these bytes and its other ones make up no version of it.
-    pub is_mixed: bool,
-}
-
-impl Object {
-    /// How it was.
-    pub fn before(&self) -> &Facts {
-        self.before.as_ref().unwrap_or(&self.after)
-    }
+/// How far a path leads among a manifest's items.
+#[derive(Debug)]
+pub struct Descent<'p> {
+    /// The last item on the way. It may be the root.
+    pub item: u32,
+    /// The names that follow that item's.
+    pub rest: Vec<&'p [u8]>,
 }
 
 impl Manifest {
-    /// What `item` names.
-    pub fn object(&self, item: &Item) -> &Object {
-        &self.objects[item.object as usize]
-    }
-
-    /// Whether `item` is more than a directory on the way.
-    pub fn is_changed(&self, item: &Item) -> bool {
-        item.before != item.after || self.object(item).before.is_some()
-    }
-
-    /// The path of `item` on one `side`, which is [`Item::before`] or [`Item::after`]. The root's is empty.
-    pub fn path(&self, item: usize, side: impl Fn(&Item) -> &Option<Spot>) -> Option<PathBuf> {
-        let (mut names, mut index) = (Vec::new(), item);
-        while index != 0 {
-            let spot = side(&self.items[index]).as_ref()?;
-            names.push(path_of(&spot.name));
-            index = spot.parent as usize;
+    pub(super) fn new(scratch: &Scratch, outcome: Outcome) -> Manifest {
+        Manifest {
+            outcome,
+            end: 0,
+            items: Table::new(scratch),
+            names: Table::new(scratch),
+            identities: Table::new(scratch),
+            bytes: Table::new(scratch),
+            shelf: Table::new(scratch),
         }
-        Some(names.into_iter().rev().collect())
     }
 
-    /// The items that exist on one `side`, each after its directory.
-    pub fn top_down(&self, side: impl Fn(&Item) -> &Option<Spot>) -> Vec<usize> {
-        top_down(&self.items, side)
+    pub(super) fn add(&mut self, number: u32, item: &Item) -> Result<()> {
+        self.end = self.end.max(number + 1);
+        for when in [When::Before, When::After].into_iter().filter(|_| number != 0) {
+            if let Some(Spot { parent, name }) = item.spot(when) {
+                self.names.insert(&(*parent, when as u8, name.clone()), &number)?;
+            }
+        }
+        self.identities.insert(&(item.object.after.identity, number), &())?;
+        self.items.insert(&number, item)
     }
 
-    /// Whether every index is in range, every name is one component, and each side is a tree.
-    pub(super) fn is_sound(&self) -> bool {
-        let is_name = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0);
-        let is_spot = |spot: &Spot| (spot.parent as usize) < self.items.len() && is_name(&spot.name);
-        let is_path = |path: &[u8]| path.split(|&byte| byte == b'/').all(is_name);
-        let is_item = |(index, item): (usize, &Item)| {
-            (item.object as usize) < self.objects.len()
-                && (index == 0 || item.before.iter().chain(&item.after).all(is_spot))
-                && match &item.kept {
-                    Some(Kept::At(path)) => is_path(path),
-                    Some(Kept::In(spot)) => is_spot(spot),
-                    None => true,
+    /// How its transaction ended. One that has not ended counts as committed.
+    pub fn outcome(&self) -> Outcome {
+        self.outcome
+    }
+
+    /// Each item's number is below this.
+    pub fn end(&self) -> u32 {
+        self.end
+    }
+
+    /// The item of a number that this manifest has given.
+    pub fn item(&self, number: u32) -> Result<Item> {
+        self.items.get(&number)?.filter(|item| number == 0 || item.is_sound()).ok_or_else(damaged)
+    }
+
+    /// All items, by number.
+    pub fn items(&self) -> impl Iterator<Item = Result<(u32, Item)>> {
+        let is_sound = |(number, item): &(u32, Item)| *number < self.end && (*number == 0 || item.is_sound());
+        self.items.scan(&()).map(move |row| Some(row?).filter(is_sound).ok_or_else(damaged))
+    }
+
+    /// The item that has `name` in the directory `dir`, in one state.
+    pub fn child(&self, dir: u32, when: When, name: &[u8]) -> Result<Option<u32>> {
+        self.names.get(&(dir, when as u8, name.into()))
+    }
+
+    /// The items in the directory `dir` in one state, by name.
+    pub fn children(&self, dir: u32, when: When) -> impl Iterator<Item = Result<(Vec<u8>, u32)>> {
+        let mut cursor = Cursor::new(&(dir, when as u8));
+        std::iter::from_fn(move || cursor.next(&self.names).transpose()).map(|row| row.map(|(key, item)| (key.2, item)))
+    }
+
+    /// Item `top`, and all that lie beneath it in one state. A directory comes before what it holds.
+    pub fn top_down(&self, top: u32, when: When) -> impl Iterator<Item = Result<(u32, Item)>> {
+        let (mut next, mut way) = (Some(top), Vec::<Cursor<NameKey, u32>>::new());
+        let mut advance = move || {
+            while next.is_none()
+                && let Some(cursor) = way.last_mut()
+            {
+                next = cursor.next(&self.names)?.map(|(_, number)| number);
+                way.pop_if(|_| next.is_none());
+            }
+            let Some(number) = next.take() else { return Ok(None) };
+            let item = Some(self.item(number)?).filter(|_| way.len() <= self.end as usize).ok_or_else(damaged)?;
+            way.extend(item.is_dir().then(|| Cursor::new(&(number, when as u8))));
+            Ok(Some((number, item)))
+        };
+        std::iter::from_fn(move || advance().transpose())
+    }
+
+    /// The items that name an object.
+    pub fn links(&self, identity: Identity) -> impl Iterator<Item = Result<u32>> {
+        let mut cursor = Cursor::new(&identity);
+        std::iter::from_fn(move || cursor.next(&self.identities).transpose()).map(|row| row.map(|((_, item), ())| item))
+    }
+
+    /// Follows `path` from the root in one state, as far as there are items.
+    pub fn descend<'p>(&self, when: When, path: &'p Path) -> Result<Descent<'p>> {
+        let (mut item, mut names) = (0, components(bytes_of(path)).peekable());
+        while let Some(child) = names.peek().map_or(Ok(None), |name| self.child(item, when, name))? {
+            (item, _) = (child, names.next());
+        }
+        Ok(Descent { item, rest: names.collect() })
+    }
+
+    /// The item at `path` in one state.
+    pub fn find(&self, when: When, path: &Path) -> Result<Option<u32>> {
+        self.descend(when, path).map(|descent| descent.rest.is_empty().then_some(descent.item))
+    }
+
+    /// The names from item `number` up, by `step`, to one for which that gives a path.
+    fn climb(&self, mut number: u32, step: impl Fn(u32, Item) -> Option<Kept>) -> Result<Option<PathBuf>> {
+        let mut names = Vec::new();
+        while names.len() <= self.end as usize {
+            match step(number, self.item(number)?) {
+                Some(Kept::In(Spot { parent, name })) => (number, _) = (parent, names.push(name)),
+                Some(Kept::At(top)) => {
+                    return Ok(Some([&top].into_iter().chain(names.iter().rev()).map(|name| path_of(name)).collect()));
                 }
-        };
-        let is_tree = |side: fn(&Item) -> &Option<Spot>| {
-            self.top_down(side).len() == self.items.iter().filter(|item| side(item).is_some()).count()
-        };
-        !self.items.is_empty()
-            && self.items.iter().enumerate().all(is_item)
-            && self.objects.iter().flat_map(|object| &object.old_bytes).all(|old| is_path(old.path.as_bytes()))
-            && is_tree(|item| &item.before)
-            && is_tree(|item| &item.after)
+                None => return Ok(None),
+            }
+        }
+        Err(damaged())
     }
-}
 
-/// See [`Manifest::top_down`].
-pub(super) fn top_down(items: &[Item], side: impl Fn(&Item) -> &Option<Spot>) -> Vec<usize> {
-    let mut children = vec![Vec::new(); items.len()];
-    for (index, item) in items.iter().enumerate().skip(1) {
-        side(item).iter().for_each(|spot| children[spot.parent as usize].push(index));
+    /// The path of an item in one state. The root's is empty.
+    pub fn path(&self, number: u32, when: When) -> Result<Option<PathBuf>> {
+        self.climb(number, |number, item| match number {
+            0 => Some(Kept::At(Vec::new())),
+            _ => item.spot(when).cloned().map(Kept::In),
+        })
     }
-    let (mut order, mut next) = (vec![0], 0);
-    while let Some(&dir) = order.get(next) {
-        order.append(&mut children[dir]);
-        next += 1;
+
+    /// The path within the entry at which an item that is gone was put.
+    pub fn kept_path(&self, number: u32) -> Result<Option<PathBuf>> {
+        self.climb(number, |_, item| item.kept)
     }
-    order
+
+    /// The contents that have this XXH3-128, if the manifest holds them: the old bytes of a small file that was written
+    /// in place, or a copy of what the transaction left.
+    pub fn bytes(&self, digest: u128) -> Result<Option<Vec<u8>>> {
+        self.bytes.get(&digest)
+    }
+
+    /// Reads all of it, and fails if any part is damaged.
+    pub fn verify(&self) -> Result<()> {
+        self.items.verify()?;
+        self.names.verify()?;
+        self.identities.verify()?;
+        self.bytes.verify()?;
+        self.shelf.verify()
+    }
+
+    /// Call it when it is complete: see [`Table::settle`].
+    pub(super) fn settle(&mut self) -> Result<()> {
+        self.items.settle()?;
+        self.names.settle()?;
+        self.identities.settle()?;
+        self.bytes.settle()?;
+        self.shelf.settle()
+    }
 }

@@ -7,17 +7,21 @@
 use foldhash::HashSet;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use undo_txn::{ChangeCursor, ResourceManager, Transaction, Xid};
+use undo_txn::{ChangeCursor, Xid};
 
-use super::copy::Copying;
-use super::framing::Writer;
-use super::{Facts, Hashing, OldBytes, Outcome, inspect, tag};
+use super::complete::{Completion, Progress};
+use super::copy::{Copied, Copying};
+use super::written::{Reason, Written};
+use super::{Facts, Hashing, OldBytes, Outcome, inspect};
 use crate::error::unless;
+use crate::external::passing_name;
 use crate::files::Files;
 use crate::format::image::{Image, ObjectImage, SlotImage, State};
 use crate::format::key::{self, Id, Key, Place, PlaceBuf, Role, decode_key};
 use crate::namespace::object::Obj;
 use crate::namespace::tree::Tree;
+use crate::read::committed::Committed;
+use crate::sorted::{Cursor, Scratch, Table};
 use crate::undo::Edits;
 use crate::write::dirty::Dirty;
 use crate::{Error, FileType, Result};
@@ -28,6 +32,23 @@ pub(crate) const PAPERS: &str = "papers";
 pub(super) const SEALED: &[u8] = b"sealed";
 /// So many tasks are done in one hold of the latch, unless someone is waiting for it.
 const BURST: usize = 1024;
+/// A hold also ends when it has read so many bytes for the manifest.
+const BURST_BYTES: usize = 1 << 20;
+
+/// What a transaction is observed for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Commit,
+    Rollback,
+    /// To list its changes while it is open or held. Nothing is hashed, copied or walked.
+    Diff,
+}
+
+impl Purpose {
+    pub(super) fn outcome(self) -> Outcome {
+        if self == Purpose::Rollback { Outcome::RolledBack } else { Outcome::Committed }
+    }
+}
 
 /// The order and types of these fields are part of the format.
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,6 +62,12 @@ pub(super) enum Observation {
     /// A name of an object. It counts only if the transaction has not changed that name.
     Name(Id, PlaceBuf),
     Object(Id, Box<Observed>),
+    /// Contents for the manifest to hold, and their XXH3-128.
+    Bytes(u128, Vec<u8>),
+    /// See [`Object::whole_bytes`](super::Object::whole_bytes).
+    WholeBytes(Id, OldBytes),
+    /// A command has brought this older object in from outside the root.
+    FromOutside(Id),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -58,24 +85,27 @@ enum Task {
     /// Observe this object, which is likely to be at this place.
     Object(Id, Option<PlaceBuf>),
     /// Observe these names of a directory that has left or entered the tree whole.
-    Walk(Id, Vec<Vec<u8>>),
+    Walk(Id, Box<(Table<Vec<u8>, ()>, Cursor<Vec<u8>, ()>)>),
     Copy(Id, Box<(Observed, Copying)>),
+    Complete(Id, Box<Completion>),
+    /// Offer the version of this file that a rollback puts back to [`Written`].
+    Offer(Id, PlaceBuf),
+    /// Copy the version of this file that is left in the tree.
+    KeepWritten(Id, PlaceBuf),
 }
 
 pub(super) struct Observer {
-    outcome: Outcome,
+    purpose: Purpose,
+    scratch: Scratch,
     records: ChangeCursor,
-    /// Hashes of the keys that have been taken up.
-    seen: HashSet<u128>,
-    walked: HashSet<Id>,
+    /// The keys that have been taken up. Only a rollback can meet a slot twice, so only it enters those.
+    seen: Table<Vec<u8>, ()>,
+    walked: Table<Id, ()>,
     tasks: Vec<Task>,
+    written: Written,
     pub(super) observations: Vec<Observation>,
     /// The copies, and of a rollback all that is observed: a power cut must not take back what an entry says it holds.
     pub(super) dirty: Dirty,
-}
-
-fn hash(key: Key) -> u128 {
-    twox_hash::XxHash3_128::oneshot(&key.encode())
 }
 
 /// The transaction's [`PAPERS`], made if need be.
@@ -87,13 +117,44 @@ pub(crate) fn papers(files: &Files, xid: Xid, dirty: &mut Dirty) -> Result<Obj> 
 }
 
 impl Observer {
-    pub(super) fn new(outcome: Outcome) -> Observer {
-        let (records, seen, walked, tasks, observations, dirty) = Default::default();
-        Observer { outcome, records, seen, walked, tasks, observations, dirty }
+    pub(super) fn new(scratch: &Scratch, purpose: Purpose) -> Observer {
+        let (records, tasks, written, observations, dirty) = Default::default();
+        let (seen, walked, scratch) = (Table::new(scratch), Table::new(scratch), scratch.clone());
+        Observer { purpose, scratch, records, seen, walked, tasks, written, observations, dirty }
     }
 
-    pub(super) fn has_seen(&self, key: Key) -> bool {
-        self.seen.contains(&hash(key))
+    pub(super) fn has_seen(&self, key: Key) -> Result<bool> {
+        Ok(self.seen.get(&key.encode())?.is_some())
+    }
+
+    /// Observes a little more of a transaction that is not rolled back. Returns whether that was the last of it.
+    /// After an error it can be called again.
+    pub(super) fn advance_all(&mut self, tree: &Tree) -> Result<bool> {
+        if self.is_idle() && self.take_up_next(tree)? && self.is_idle() {
+            self.keep_written();
+            if self.is_idle() {
+                return Ok(true);
+            }
+        }
+        self.work(tree).map(|()| false)
+    }
+
+    fn keep_written(&mut self) {
+        self.tasks.extend(self.written.admit().into_iter().map(|(id, place)| Task::KeepWritten(id, place)));
+    }
+
+    /// `size` is that of the version which is left in the tree.
+    fn offer(&mut self, tree: &Tree, file: &Obj, place: Place, size: u64, reason: Reason) -> Result<()> {
+        if self.purpose == Purpose::Diff {
+            return Ok(());
+        }
+        let is_index = || Ok::<_, Error>(read_left(tree, self.purpose, file, 4)?.is_some_and(|magic| magic == b"DIRC"));
+        self.written.offer((file.id(), place.into(), file.stat.kind, size), reason, is_index)?;
+        // A rollback is observed a few keys at a time, so it cannot wait for the better offers.
+        if self.purpose == Purpose::Rollback {
+            self.keep_written();
+        }
+        Ok(())
     }
 
     /// Whether all that has been taken up is observed.
@@ -106,7 +167,7 @@ impl Observer {
         let mut records = self.records;
         let walked = tree.view.next_changes(&mut records, |key, image| {
             let key = decode_key(key)?;
-            let is_own = || Ok::<_, Error>(self.outcome == Outcome::Committed || tree.log.own_change(key)?.is_some());
+            let is_own = || Ok::<_, Error>(self.purpose != Purpose::Rollback || tree.log.own_change(key)?.is_some());
             if matches!(key, Key::Slot(_) | Key::Object(_)) && is_own()? {
                 self.take_up(tree, key, &image)
             } else {
@@ -120,32 +181,12 @@ impl Observer {
     /// Takes up a key that the transaction still owns, with its first image.
     pub(super) fn take_up(&mut self, tree: &Tree, key: Key, image: &[u8]) -> Result<()> {
         match key {
-            _ if self.has_seen(key) => {}
-            Key::Slot(place) => {
-                let SlotImage { occupant: logged, moves_to, .. } = Image::decode(image)?;
-                let dir = tree.directory(place.dir)?;
-                let live = dir.as_ref().map_or(Ok(None), |dir| tree.lookup_own(dir, place.name))?;
-                if let Some(dir) = dir.filter(|_| self.outcome == Outcome::RolledBack) {
-                    tree.files.touch(&mut self.dirty, [&dir]);
-                }
-                if let Some(live) = &live {
-                    self.object(tree, live)?;
-                }
-                let is_left = live.as_ref().map_or(Ok(false), |live| tree.is_anothers(live, logged))?
-                    || self.outcome == Outcome::RolledBack && (Edits { tree }).is_name_left(place, logged)?;
-                let logged = if is_left { live.as_ref().map(Obj::id) } else { logged };
-                self.tasks.extend(logged.map(|id| Task::Object(id, moves_to.map(Into::into))));
-                self.want_directory(place.dir);
-                self.observations.push(Observation::Slot {
-                    place: place.into(),
-                    logged,
-                    live: live.map(|obj| obj.id()),
-                });
-                self.seen.insert(hash(key));
-            }
+            Key::Slot(_) if self.purpose == Purpose::Rollback && self.has_seen(key)? => {}
+            Key::Slot(place) => self.slot(tree, place, Image::decode(image)?)?,
             Key::Object(id) => match ObjectImage::decode(image)? {
                 // Its name leads to it, if it still has one.
                 ObjectImage { state: State::Made { is_dir: false }, .. } => {}
+                _ if self.has_seen(key)? => {}
                 ObjectImage { place, .. } => self.tasks.push(Task::Object(id, Some(place.into()))),
             },
             _ => {}
@@ -153,14 +194,54 @@ impl Observer {
         Ok(())
     }
 
-    fn want_directory(&mut self, id: Id) {
-        if !self.has_seen(Key::Object(id)) {
+    fn slot(&mut self, tree: &Tree, place: Place, image: SlotImage) -> Result<()> {
+        let (SlotImage { occupant: logged, moves_to, .. }, is_rollback) = (image, self.purpose == Purpose::Rollback);
+        let dir = tree.directory(place.dir)?;
+        let live = dir.as_ref().map_or(Ok(None), |dir| tree.lookup_own(dir, place.name))?;
+        if let Some(dir) = dir.filter(|_| is_rollback) {
+            tree.files.touch(&mut self.dirty, [&dir]);
+        }
+        if let Some(live) = &live {
+            self.object(tree, live)?;
+        }
+        let is_left = live.as_ref().map_or(Ok(false), |live| tree.is_anothers(live, logged))?
+            || is_rollback && (Edits { tree }).is_name_left(place, logged)?;
+        let logged = if is_left { live.as_ref().map(Obj::id) } else { logged };
+        match (self.purpose, live.as_ref().filter(|live| Some(live.id()) != logged), logged) {
+            (Purpose::Commit, Some(live), _) => self.arrival(tree, live, logged.is_some())?,
+            (Purpose::Rollback, Some(_), Some(old)) if !self.written.is_full() || place.name == b"index" => {
+                self.tasks.push(Task::Offer(old, place.into()));
+            }
+            _ => {}
+        }
+        self.tasks.extend(logged.map(|id| Task::Object(id, moves_to.map(Into::into))));
+        self.want_directory(place.dir)?;
+        self.observations.push(Observation::Slot { place: place.into(), logged, live: live.map(|obj| obj.id()) });
+        if is_rollback { self.seen.insert(&Key::Slot(place).encode(), &()) } else { Ok(()) }
+    }
+
+    /// Call it for an object that a committing transaction has put at a name.
+    fn arrival(&mut self, tree: &Tree, obj: &Obj, replaces: bool) -> Result<()> {
+        let (is_made, xid) = (tree.log.has_made(obj.id())?, tree.view.xid());
+        let is_passing = |place: Place, _: &_| Ok((place.name == passing_name(xid).as_bytes()).then_some(()));
+        if !is_made && tree.log.find_location(&key::intentions_by(obj.id(), xid, Role::Moved), is_passing)?.is_some() {
+            self.observations.push(Observation::FromOutside(obj.id()));
+        }
+        let reason = if replaces { Some(Reason::Modified) } else { is_made.then_some(Reason::Added) };
+        reason.map_or(Ok(()), |reason| self.offer(tree, obj, obj.trail.place(), obj.stat.size, reason))
+    }
+
+    fn want_directory(&mut self, id: Id) -> Result<()> {
+        let is_wanted = |task: &Task| matches!(task, Task::Object(wanted, _) if *wanted == id);
+        if !self.tasks.iter().rev().take(4).any(is_wanted) && !self.has_seen(Key::Object(id))? {
             self.tasks.push(Task::Object(id, None));
         }
+        Ok(())
     }
 
     /// Works on what has been taken up, for one hold of the latch. After an error it can be called again.
     pub(super) fn work(&mut self, tree: &Tree) -> Result<()> {
+        let mut bytes = 0;
         for _ in 0..BURST {
             let Some(mut task) = self.tasks.pop() else { break };
             let below = self.tasks.len();
@@ -171,7 +252,10 @@ impl Observer {
                 self.observations.push(Observation::Object(id, Box::new(copy.0)));
             }
             is_finished?;
-            if tree.view.is_contended() || self.dirty.is_crowded(&*tree.files.disk) {
+            if let Some(Observation::Bytes(_, kept)) = self.observations.last() {
+                bytes += kept.len();
+            }
+            if bytes > BURST_BYTES || tree.view.is_contended() || self.dirty.is_crowded(&*tree.files.disk) {
                 break;
             }
         }
@@ -181,62 +265,100 @@ impl Observer {
     /// Returns whether the task is finished.
     fn advance(&mut self, tree: &Tree, task: &mut Task) -> Result<bool> {
         match task {
-            Task::Object(id, _) if self.has_seen(Key::Object(*id)) => {}
+            Task::Object(id, _) if self.has_seen(Key::Object(*id))? => {}
             Task::Object(id, hint) => match tree.locate_along(*id, hint.as_ref().map(PlaceBuf::as_place).as_slice())? {
                 Some(obj) => self.object(tree, &obj)?,
-                None => _ = self.seen.insert(hash(Key::Object(*id))),
+                None => self.seen.insert(&Key::Object(*id).encode(), &())?,
             },
-            Task::Walk(id, names) => {
-                let (Some(dir), Some(name)) = (tree.directory(*id)?, names.last()) else { return Ok(true) };
+            Task::Walk(id, walk) => {
+                let (names, cursor) = &mut **walk;
+                let (Some(dir), Some((name, ()))) = (tree.directory(*id)?, cursor.peek(names)?) else {
+                    return Ok(true);
+                };
                 if let Some(child) = unless(Errno::ACCESS, inspect::child(tree, &dir, name))?.flatten() {
                     self.object(tree, &child)?;
                     self.walk(tree, &child)?;
                     self.observations.push(Observation::Name(child.id(), dir.slot(name).into()));
                 }
-                names.pop();
-                return Ok(names.is_empty());
+                cursor.next(names)?;
+                return Ok(cursor.peek(names)?.is_none());
             }
-            Task::Copy(_, copy) => {
-                let ((observed, copying), papers) =
-                    (&mut **copy, papers(tree.files, tree.view.xid(), &mut self.dirty)?);
-                if !copying.advance(tree, &papers, &mut self.dirty)? {
+            Task::Copy(id, copy) => {
+                let (observed, copying) = &mut **copy;
+                if !copying.advance(tree, &mut self.dirty)? {
                     return Ok(false);
+                } else if let Some(copied) = copying.finish(tree, &mut self.dirty)? {
+                    self.copied(tree, *id, observed, copied)?;
                 }
-                observed.old_bytes = copying.finish(tree, &papers, &mut self.dirty)?;
+            }
+            Task::Complete(id, completion) => match completion.advance(tree, &mut self.dirty)? {
+                Progress::UnderWay => return Ok(false),
+                Progress::Done(whole) => self.observations.push(Observation::WholeBytes(*id, whole)),
+                Progress::GivenUp => {}
+            },
+            Task::Offer(id, place) => {
+                if let Some(file) = tree.locate(*id)? {
+                    let old = Committed { tree: &tree.without_own_changes() }.committed(&file)?;
+                    self.offer(
+                        tree,
+                        &file,
+                        place.as_place(),
+                        old.map_or(file.stat.size, |old| old.size),
+                        Reason::Modified,
+                    )?;
+                }
+            }
+            Task::KeepWritten(id, place) => {
+                let file = tree.locate_along(*id, &[place.as_place()])?;
+                let bytes = file.map_or(Ok(None), |file| read_left(tree, self.purpose, &file, usize::MAX))?;
+                let observation = |bytes: Vec<u8>| Observation::Bytes(twox_hash::XxHash3_128::oneshot(&bytes), bytes);
+                self.observations.extend(bytes.map(observation));
             }
         }
         Ok(true)
     }
 
+    fn copied(&mut self, tree: &Tree, id: Id, observed: &mut Observed, copied: Copied) -> Result<()> {
+        let Copied { old_bytes, inline, files } = copied;
+        if let Some((files, old)) = files.zip(observed.logged.as_ref()).filter(|_| self.purpose == Purpose::Commit) {
+            let completion = Completion::new(tree, files, &old_bytes, old)?;
+            self.tasks.extend(completion.map(|completion| Task::Complete(id, Box::new(completion))));
+        }
+        self.observations.extend(old_bytes.digest.zip(inline).map(|(digest, bytes)| Observation::Bytes(digest, bytes)));
+        observed.old_bytes = Some(old_bytes);
+        Ok(())
+    }
+
     fn walk(&mut self, tree: &Tree, obj: &Obj) -> Result<()> {
-        if obj.is_dir() && !self.walked.contains(&obj.id()) {
-            let names = unless(Errno::ACCESS, inspect::candidate_names(tree, obj))?.unwrap_or_default();
+        if obj.is_dir() && self.walked.get(&obj.id())?.is_none() {
+            let names = unless(Errno::ACCESS, inspect::candidate_names(tree, &self.scratch, obj))?;
             tree.handles.put(obj);
             tree.files.locations.set(obj, crate::namespace::locations::Location::At(obj.trail.place().into()));
-            self.tasks.push(Task::Walk(obj.id(), names));
-            self.walked.insert(obj.id());
+            self.tasks.extend(names.map(|names| Task::Walk(obj.id(), Box::new((names, Cursor::new(&()))))));
+            self.walked.insert(&obj.id(), &())?;
         }
         Ok(())
     }
 
     fn object(&mut self, tree: &Tree, obj: &Obj) -> Result<()> {
-        let (id, xid) = (obj.id(), tree.view.xid());
-        if self.has_seen(Key::Object(id)) {
+        let (id, xid, is_rollback) = (obj.id(), tree.view.xid(), self.purpose == Purpose::Rollback);
+        if self.has_seen(Key::Object(id))? {
             return Ok(());
         }
         let (image, has) = (tree.log.own_image(Key::Object(id))?, |role| tree.log.has_role(id, xid, role));
         // A rollback displaces nothing of a file that it leaves as it is.
-        let is_left = image.is_some() && self.outcome == Outcome::RolledBack && (Edits { tree }).is_left(id)?;
+        let is_left = image.is_some() && is_rollback && (Edits { tree }).is_left(id)?;
         let image = image.as_deref().filter(|_| !is_left).map(ObjectImage::decode).transpose()?;
         let changed_at = image.as_ref().filter(|image| matches!(image.state, State::Was(..))).map(|image| image.place);
         let is_written = changed_at.is_some() && obj.stat.kind == FileType::File && has(Role::Written)?;
-        if self.outcome == Outcome::RolledBack {
+        if is_rollback {
             Edits { tree }.before_reading(obj)?;
             tree.files.touch(&mut self.dirty, [obj]);
         }
-        let live = Facts::of(tree, obj, Hashing::Read)?;
+        let hashing = if self.purpose == Purpose::Diff { Hashing::Skip } else { Hashing::Read };
+        let live = Facts::of(tree, obj, hashing)?;
         let logged = match changed_at {
-            Some(_) if is_written => Some(Facts::of(&tree.without_own_changes(), obj, Hashing::Read)?),
+            Some(_) if is_written => Some(Facts::of(&tree.without_own_changes(), obj, hashing)?),
             Some(_) => {
                 Some(Facts { digest: live.digest, ..Facts::of(&tree.without_own_changes(), obj, Hashing::Skip)? })
             }
@@ -245,16 +367,18 @@ impl Observer {
         let is_removed_whole = obj.is_dir() && tree.log.has_taken_whole(id)?;
         let is_whole = is_removed_whole || obj.is_dir() && !has(Role::Emptied)? && !tree.log.has_made(id)?;
         let copying =
-            logged.as_ref().filter(|_| is_written).map(|logged| Copying::new(tree, obj, [logged, &live], self.outcome));
+            logged.as_ref().filter(|_| is_written).map(|logged| Copying::new(tree, obj, [logged, &live], self.purpose));
         let copying = copying.transpose()?;
         let names = if obj.is_dir() || changed_at.is_some() { logged_names(tree, id, changed_at)? } else { Vec::new() };
         // A rollback must not make a waiting writer pay for a whole tree.
-        if is_removed_whole && self.outcome == Outcome::Committed {
+        if is_removed_whole && self.purpose == Purpose::Commit {
             self.walk(tree, obj)?;
         }
-        self.seen.insert(hash(Key::Object(id)));
+        if let Some((place, old)) = changed_at.zip(logged.as_ref()).filter(|_| is_written) {
+            self.offer(tree, obj, place, if is_rollback { old.size } else { live.size }, Reason::Modified)?;
+        }
         for place in names {
-            self.want_directory(place.dir);
+            self.want_directory(place.dir)?;
             self.observations.push(Observation::Name(id, place));
         }
         let observed = Observed { live, logged, old_bytes: None, is_whole };
@@ -262,8 +386,20 @@ impl Observer {
             Some(copying) => self.tasks.push(Task::Copy(id, Box::new((observed, copying)))),
             None => self.observations.push(Observation::Object(id, Box::new(observed))),
         }
-        Ok(())
+        self.seen.insert(&Key::Object(id).encode(), &())
     }
+}
+
+/// Up to `len` bytes of the version of a file that is left in the tree. `None` if its mode forbids it: a copy is not
+/// worth lifting that.
+fn read_left(tree: &Tree, purpose: Purpose, file: &Obj, len: usize) -> Result<Option<Vec<u8>>> {
+    if file.stat.mode & 0o400 == 0 && tree.files.disk.uid() != 0 {
+        return Ok(None);
+    }
+    let original = tree.without_own_changes();
+    let reader = Committed { tree: if purpose == Purpose::Rollback { &original } else { tree } };
+    Ok(unless(Errno::ACCESS, reader.read_file(file, 0, len.min(super::written::MAX_GIT_INDEX as usize)))?
+        .map(|(bytes, _)| bytes))
 }
 
 /// The names under which the transaction has met an object.
@@ -284,47 +420,4 @@ fn logged_names(tree: &Tree, id: Id, changed_at: Option<Place>) -> Result<Vec<Pl
     let mut names: Vec<PlaceBuf> = names.into_iter().filter(|_| id != Id::ROOT).collect();
     names.sort_unstable();
     Ok(names)
-}
-
-/// Observes a kept transaction that is about to commit or prepare. The result is forced with its changes.
-///
-/// If that fails, its [`Keep`](super::Keep) says whether the transaction goes on without an entry.
-pub(crate) fn before_deciding(txn: &mut Transaction<Files>) -> Result<()> {
-    // Its shelf must not outlive a crash that the log forgets it in.
-    txn.apply(|_, _| Ok(()))?;
-    let (mut observer, mut sealed) = (Observer::new(Outcome::Committed), Writer::new());
-    let mut is_finished = false;
-    while !is_finished {
-        is_finished = txn.plan(|plan| {
-            let tree = Tree::new(plan);
-            let mut burst = || {
-                let is_last = observer.is_idle() && observer.take_up_next(&tree)?;
-                observer.work(&tree)?;
-                if !observer.observations.is_empty() {
-                    sealed.push(&observer.observations)?;
-                    observer.observations.clear();
-                }
-                if is_last && observer.is_idle() {
-                    let papers = papers(tree.files, plan.xid(), &mut observer.dirty)?;
-                    sealed.push(&observer.observations)?;
-                    sealed.write(tree.files, &papers, SEALED, &mut observer.dirty)?;
-                    return Ok(true);
-                }
-                Ok(false)
-            };
-            burst().or_else(|error: Error| match error {
-                Error::Engine(_) => Err(error),
-                _ if tree.files.is_out_of_space(&error) && tree.files.archive.give_way(tree.files) => Ok(false),
-                _ if tag::may_give_up(plan, &error)? => tag::give_up(plan, &error).map(|()| true),
-                _ => Err(error),
-            })
-        })?;
-        if observer.dirty.is_crowded(&*txn.resource().disk) {
-            txn.resource().sync(observer.dirty.take_written()).inspect_err(|error| txn.fail(error))?;
-        }
-    }
-    txn.apply_unflushed(|_, dirty| {
-        dirty.absorb(observer.dirty);
-        Ok(())
-    })
 }

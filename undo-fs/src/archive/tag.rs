@@ -1,11 +1,13 @@
 //! What the log says of a kept transaction: that it is kept, under which number, and whether that was given up.
 
 use bytes::Bytes;
-use undo_txn::{Plan, ResourceManager, View};
+use undo_txn::{ChangeCursor, Plan, ResourceManager, View};
 
 use super::Outcome;
 use crate::files::Files;
+use crate::format::image::{Image, SlotImage};
 use crate::format::key::{self, Key, decode_key};
+use crate::namespace::tree::Tree;
 use crate::{Error, Result, Timestamp};
 
 /// When a transaction leaves an entry.
@@ -15,7 +17,8 @@ use crate::{Error, Result, Timestamp};
 pub enum Keep {
     /// Only if it commits. If the entry cannot be made the commit fails, unless that is for want of space.
     IfCommitted = 0,
-    /// Also if it is rolled back, or caught by a crash. If the entry cannot be made, it ends without one.
+    /// Also if it is rolled back, or caught by a crash. If the entry cannot be made the commit fails, unless the
+    /// transaction has removed and overwritten nothing. A rollback then ends without one.
     Always = 1,
     /// Only if it commits, and it does not commit without.
     Required = 2,
@@ -35,11 +38,40 @@ pub(crate) fn read(view: &View<Files>, outcome: Outcome) -> Result<Option<Bytes>
     Ok(is_kept.then(|| image.slice(1..)))
 }
 
-/// Whether the view's transaction may end without an entry, when making one has failed with `error`.
-pub(super) fn may_give_up(view: &View<Files>, error: &Error) -> Result<bool> {
+/// Whether the view's transaction may commit without an entry, when making one has failed with `error`.
+pub(super) fn may_commit_without(tree: &Tree, error: &Error) -> Result<bool> {
+    let view = tree.view;
     let image = view.owner(&Key::Tag(view.xid()).encode())?.map(|owner| view.image(&owner)).transpose()?;
-    let is = |keep: Keep| image.as_ref().is_some_and(|image| image.first() == Some(&(keep as u8)));
-    Ok(!is(Keep::Required) && (!is(Keep::IfCommitted) || view.resource().is_out_of_space(error)))
+    Ok(match image.and_then(|image| image.first().copied()) {
+        Some(keep) if keep == Keep::IfCommitted as u8 => view.resource().is_out_of_space(error),
+        Some(keep) if keep == Keep::Always as u8 => !has_displaced(tree)?,
+        _ => false,
+    })
+}
+
+/// Whether the view's transaction has removed, replaced or overwritten anything older than itself.
+fn has_displaced(tree: &Tree) -> Result<bool> {
+    let (mut records, mut has_displaced) = (ChangeCursor::default(), false);
+    while !records.is_finished() && !has_displaced {
+        tree.view.next_changes(&mut records, |key, image| {
+            has_displaced |= match decode_key(key)? {
+                Key::Slot(_) => SlotImage::decode(&image)?.occupant.is_some(),
+                Key::Block(id, _) | Key::Span(id, _) => !tree.log.has_made(id)?,
+                _ => false,
+            };
+            Ok(())
+        })?;
+    }
+    Ok(has_displaced)
+}
+
+pub(crate) fn log_epilogue(plan: &Plan<Files>, epilogue: &[u8]) -> Result<()> {
+    plan.annotate(&Key::Epilogue(plan.xid()).encode(), epilogue.into())
+}
+
+pub(super) fn epilogue(view: &View<Files>) -> Result<Vec<u8>> {
+    let owner = view.owner(&Key::Epilogue(view.xid()).encode())?;
+    Ok(owner.map(|owner| view.image(&owner)).transpose()?.map(Vec::from).unwrap_or_default())
 }
 
 /// Lets the view's transaction end without an entry.
@@ -53,6 +85,7 @@ pub(crate) fn give_up(view: &View<Files>, cause: &dyn std::fmt::Display) -> Resu
 pub(crate) fn assign_number(view: &View<Files>) -> Result<(u64, Timestamp)> {
     let (xid, files) = (view.xid(), view.resource());
     let (number, time) = (files.archive.next_number(view)?, files.disk.now().into());
+    files.archive.note_change();
     view.mark(&Key::Numbered { xid, number, time }.encode()).map(|()| (number, time))
 }
 

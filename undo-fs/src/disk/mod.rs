@@ -198,6 +198,11 @@ pub trait Node: Any + Debug + Send + Sync {
         self.write_at(&bytes[..len], range.start).map(|()| range.start + len as u64)
     }
 
+    /// Has `range` share its blocks with `from`. Returns false, with nothing changed, if the filesystem cannot do that.
+    fn reflink(&self, _from: &dyn Node, _range: Range<u64>) -> io::Result<bool> {
+        Ok(false)
+    }
+
     /// See [`has_writer`].
     fn has_writer(&self) -> io::Result<Option<bool>> {
         Ok(Some(false))

@@ -359,6 +359,10 @@ impl Node for Object {
         Ok(start)
     }
 
+    fn reflink(&self, from: &dyn Node, range: Range<u64>) -> io::Result<bool> {
+        super::raw::reflink(Object::of(from)?.file.as_fd(), self.file.as_fd(), range)
+    }
+
     fn has_writer(&self) -> io::Result<Option<bool>> {
         super::has_writer(self.file.as_fd())
     }

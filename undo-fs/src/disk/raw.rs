@@ -55,6 +55,22 @@ pub(super) fn has_extents(file: BorrowedFd, range: Range<u64>) -> io::Result<boo
     }
 }
 
+/// `FICLONERANGE`, at the same offset in both files. False if the filesystem, or these files, cannot share `range`.
+pub(super) fn reflink(from: BorrowedFd, to: BorrowedFd, range: Range<u64>) -> io::Result<bool> {
+    let request = libc::file_clone_range {
+        src_fd: from.as_raw_fd().into(),
+        src_offset: range.start,
+        src_length: range.end - range.start,
+        dest_offset: range.start,
+    };
+    // SAFETY: both descriptors are open, and the kernel only reads `request`.
+    match Errno::result(unsafe { libc::ioctl(to.as_raw_fd(), libc::FICLONERANGE, &raw const request) }) {
+        Ok(_) => Ok(true),
+        Err(Errno::EOPNOTSUPP | Errno::ENOTTY | Errno::EINVAL | Errno::EXDEV) => Ok(false),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
 /// `fchmodat2` on the descriptor itself, which may be `O_PATH`. Linux has it from 6.6.
 pub(super) fn chmod(file: BorrowedFd, mode: u32) -> Result<(), Errno> {
     /// The same on every architecture but MIPS and Alpha, where it is no call at all.

@@ -12,6 +12,7 @@ use foldhash::HashMap;
 use rangemap::RangeSet;
 use undo_txn::{ResourceManager, Transaction, Xid};
 
+use crate::archive::expiry::Need;
 use crate::archive::observe::{PAPERS, papers};
 use crate::disk::Handle;
 use crate::files::Files;
@@ -46,13 +47,6 @@ impl OldCopy {
 
     pub(crate) fn read(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
         if self.0.read_at(buffer, offset)? == buffer.len() { Ok(()) } else { Err(cut_short()) }
-    }
-
-    pub(crate) fn differs_from(&self, file: &Handle, range: Range<u64>) -> Result<bool> {
-        let [mut old, mut new] = [(); 2].map(|()| vec![0; (range.end - range.start) as usize]);
-        self.read(&mut old, range.start)?;
-        file.read_at(&mut new, range.start)?;
-        Ok(old != new)
     }
 
     /// Whether it has all of `range`, and only zeros there. So it is past the old end of a file that had grown.
@@ -131,7 +125,7 @@ impl Copier {
         match copied.map_err(Error::from) {
             Ok(range) if range.is_empty() => {}
             Ok(range) => self.copied.entry(id).or_default().insert(range),
-            Err(error) if files.is_out_of_space(&error) && files.archive.give_way(files) => {}
+            Err(error) if files.is_out_of_space(&error) && files.archive.give_way(files, Need::Room) => {}
             Err(error) => return Err(error),
         }
         Ok(true)

@@ -26,6 +26,7 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
         Key::Stamp(_, time) => format!("undo gives files the mtime {}.{:09}", time.sec, time.nsec),
         Key::Tag(_) => "the transaction is kept in history".into(),
         Key::Numbered { number, .. } => format!("its entry in history is @{number}"),
+        Key::Epilogue(_) => "the epilogue of its entry in history".into(),
         Key::Unkept(_) => "the transaction cannot be kept in history".into(),
         Key::Attributes { id, .. } => format!("{id} later had {}", Attributes::decode(image).ok()?),
         Key::Origin(_) => {

@@ -196,6 +196,8 @@ pub(crate) enum Key<'a> {
     Stamp(Xid, Timestamp),
     /// The transaction is to leave an entry in the archive. The image says when, and has its tag.
     Tag(Xid),
+    /// The image is the epilogue of that entry.
+    Epilogue(Xid),
     /// A mark: the number and the time of that entry.
     Numbered { xid: Xid, number: u64, time: Timestamp },
     /// A mark: that entry has been given up.
@@ -234,6 +236,7 @@ impl<'a> Key<'a> {
             Key::Mtimes(xid, mtimes) => own(b'D', Id::ROOT, xid, &[&[mtimes as u8]]),
             Key::Stamp(xid, time) => own(b'F', Id::ROOT, xid, &[&time.sec.to_be_bytes(), &time.nsec.to_be_bytes()]),
             Key::Tag(xid) => own(b'T', Id::ROOT, xid, &[]),
+            Key::Epilogue(xid) => own(b'Q', Id::ROOT, xid, &[]),
             Key::Numbered { xid, number, time } => {
                 own(b'E', Id::ROOT, xid, &[&number.to_be_bytes(), &time.sec.to_be_bytes(), &time.nsec.to_be_bytes()])
             }
@@ -284,6 +287,7 @@ impl<'a> Key<'a> {
             (b'D', [mtimes]) => Key::Mtimes(xid, Mtimes::ALL.into_iter().find(|&known| known as u8 == *mtimes)?),
             (b'F', _) => Key::Stamp(xid, time(rest)?),
             (b'T', []) => Key::Tag(xid),
+            (b'Q', []) => Key::Epilogue(xid),
             (b'E', _) => {
                 number(rest).and_then(|(number, rest)| Some(Key::Numbered { xid, number, time: time(rest)? }))?
             }

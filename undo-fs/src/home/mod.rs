@@ -31,6 +31,7 @@ use crate::undo::BALLAST;
 use crate::{Error, FileType, RenameFlag, Result};
 pub use access::explain_denial;
 pub use detach::{Detached, detach};
+pub use inventory::{Emptied, StoreInfo};
 use links::Outside;
 pub(crate) use placement::Placement;
 pub use pointer::STORE_XATTR;

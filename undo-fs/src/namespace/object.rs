@@ -54,6 +54,11 @@ pub(crate) fn into_path(bytes: Vec<u8>) -> PathBuf {
     OsString::from_vec(bytes).into()
 }
 
+/// `path` with no `.` in it, so that the root's is empty.
+pub(crate) fn components_path(path: &Path) -> PathBuf {
+    super::walk::components(bytes_of(path)).map(path_of).collect()
+}
+
 pub(crate) fn bytes_of(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes()
 }
@@ -127,6 +132,12 @@ impl Obj {
     /// What the disk has under `name`.
     pub(crate) fn lookup(&self, name: &[u8]) -> Result<Option<Obj>> {
         Ok(unless(Errno::NOENT, self.node.lookup(name))?.map(|(node, stat)| self.entry(name, node, stat)))
+    }
+
+    /// [`Obj::lookup`], for names with slashes between them.
+    pub(crate) fn lookup_path(&self, path: &[u8]) -> Result<Option<Obj>> {
+        let child = |dir: Option<Obj>, name| dir.map_or(Ok(None), |dir| dir.lookup(name));
+        super::walk::components(path).try_fold(Some(self.clone()), child)
     }
 
     /// The directory above this one, if that is still the one on its trail and can be had through `..`.

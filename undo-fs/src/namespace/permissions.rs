@@ -58,7 +58,10 @@ impl Tree<'_> {
                 target.take_from(&old, Touched::by_rewrite(!is_edited));
                 self.put_back(&obj, stat, &target, false)?;
             }
-            None if stat.mode != mode && stat.mode & 0o600 == 0o600 => obj.node.chmod(mode)?,
+            None if stat.mode != mode && stat.mode & 0o600 == 0o600 => {
+                obj.node.chmod(mode)?;
+                self.files.archive.ctimes.note(&obj, stat.size)?;
+            }
             None => {}
         }
         self.files.sync_now([&obj])
@@ -81,6 +84,6 @@ impl Tree<'_> {
                 set => set?,
             }
         }
-        Ok(())
+        self.files.archive.ctimes.note(obj, attributes.size)
     }
 }

@@ -1,10 +1,9 @@
 //! The reads that a store, a transaction and a prepared transaction share.
 //!
-//! [`committed`] answers `stat` and `read`, [`listing`] lists a directory, and [`diff`] lists a transaction's changes.
+//! [`committed`] answers `stat` and `read`, and [`listing`] lists a directory.
 
 pub(crate) mod committed;
 pub(crate) mod continuations;
-pub(crate) mod diff;
 pub(crate) mod listing;
 
 use std::ffi::OsStr;
@@ -14,9 +13,9 @@ use std::path::{Path, PathBuf};
 
 use undo_txn::{Engine, View};
 
+use crate::archive::{Difference, Scope};
 use crate::external::Identity;
 use crate::files::Files;
-use crate::namespace::object::bytes_of;
 use crate::namespace::tree::Tree;
 use crate::namespace::walk::resolve;
 use crate::{Change, Metadata, Page, Result};
@@ -106,9 +105,15 @@ impl<'a> Reader<'a> {
     }
 
     /// The first `limit` of the transaction's changes whose paths sort after `after`. The first page reads all
-    /// its records, and keeps the changes in memory for the pages that follow.
+    /// its records, and the pages that follow cost only what they hold.
     pub fn diff(self, after: Option<&Path>, limit: usize) -> Result<Page<Change>> {
-        crate::read::diff::diff(self, after.map(bytes_of), limit)
+        let Page { items, more } = self.differences(&Scope::default(), after, limit)?;
+        Ok(Page { items: items.into_iter().map(|difference| difference.change).collect(), more })
+    }
+
+    /// Like [`Reader::diff`], with the versions that each change compares.
+    pub fn differences(self, scope: &Scope, after: Option<&Path>, limit: usize) -> Result<Page<Difference>> {
+        crate::archive::undecided::page(self, scope, after, limit)
     }
 }
 

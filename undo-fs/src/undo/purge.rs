@@ -132,7 +132,7 @@ impl<'a> Purge<'a> {
         let depth = 1 + usize::from(!prefix.is_empty());
         bin.all_names(|name| {
             let path = [prefix, name].concat();
-            let is_finished = match kept.get(&path) {
+            let is_finished = match kept.get(&path)? {
                 _ if path == PAPERS.as_bytes() => true,
                 Some(true) => true,
                 // Its own entries were stashed one by one, so any that it holds now are another program's.
@@ -156,11 +156,9 @@ impl<'a> Purge<'a> {
     /// An entry expires, so another program's files in it are rescued too, by a link.
     fn rescue_from_entry(&mut self, kept: &KeptPaths) -> Result<()> {
         let (log, files, mut links) = (&self.tree.log, self.tree.files, HashMap::<Id, u64>::default());
-        let mut paths: Vec<&Vec<u8>> = kept.keys().collect();
-        paths.sort_unstable();
-        for path in paths {
-            let child = |dir: Option<Obj>, name| dir.map_or(Ok(None), |dir| dir.lookup(name));
-            let found = path.split(|&byte| byte == b'/').try_fold(Some(self.shelf.0.clone()), child)?;
+        for row in kept.scan(&()) {
+            let (path, _) = row?;
+            let found = if path.starts_with(PAPERS.as_bytes()) { None } else { self.shelf.0.lookup_path(&path)? };
             let Some(file) = found.filter(|file| !file.is_dir()) else { continue };
             if self.is_own(&file)? {
                 continue;

@@ -124,11 +124,15 @@ impl Files {
 
     /// Gives `dir` a link to `file`, which was at `path`, unless it has one.
     pub(super) fn rescue_link(&self, dir: &Obj, file: &Obj, path: &Path) -> Result<()> {
+        self.link_once(dir, file, path, "another program's file")
+    }
+
+    fn link_once(&self, dir: &Obj, file: &Obj, path: &Path, why: &str) -> Result<()> {
         for name in variants(&flatten(path), file.id()) {
             match dir.lookup(&name)? {
                 Some(other) if other.id() != file.id() => continue,
                 Some(_) => {}
-                None => dir.node.link(&name, &*file.node).map(|()| report(dir, &name, "another program's file"))?,
+                None => dir.node.link(&name, &*file.node).map(|()| report(dir, &name, why))?,
             }
             break;
         }
@@ -143,6 +147,40 @@ impl Files {
         let rename = |to: &[u8]| Ok(from.node.rename(name, &*dir.node, to, RenameFlag::NoReplace)?);
         self.keep(&dir, &flatten(path_of(name)), obj.id(), why, rename)?;
         self.sync_now([&dir])
+    }
+
+    /// Gives `obj`, or all that it holds, further links among the rescued files, as if from `path`. To repeat it adds none.
+    pub(crate) fn rescue_by_links(&self, obj: &Obj, path: &Path, why: &str) -> Result<()> {
+        let mut dirty = Dirty::default();
+        let top = self.rescue_dir_named("history", &mut dirty)?;
+        if !obj.is_dir() {
+            self.touch(&mut dirty, [obj]);
+            self.link_once(&top, obj, path, why)?;
+            return undo_txn::ResourceManager::sync(self, dirty);
+        }
+        let name = [flatten(path), format!(".~{}", obj.id()).into_bytes()].concat();
+        report(&top, &name, why);
+        // Only the directories on the way to the present one are open.
+        let mut way = vec![(obj.clone(), top.own_dir(&name)?, obj.names()?)];
+        while let Some((from, to, names)) = way.last_mut() {
+            self.touch(&mut dirty, [to]);
+            match names.pop().map(|name| from.lookup(&name)).transpose()? {
+                Some(Some(dir)) if dir.is_dir() => {
+                    let inner = (dir.clone(), to.own_dir(&dir.trail.name)?, dir.names()?);
+                    way.push(inner);
+                }
+                Some(Some(file)) => {
+                    self.touch(&mut dirty, [&file]);
+                    let is_free =
+                        |name: &Vec<u8>| to.lookup(name).map_or(true, |it| it.is_none_or(|it| it.id() == file.id()));
+                    let name = variants(&file.trail.name, file.id()).find(is_free).unwrap_or_default();
+                    unless(Errno::EXIST, to.node.link(&name, &*file.node))?;
+                }
+                Some(None) => {}
+                None => _ = way.pop(),
+            }
+        }
+        undo_txn::ResourceManager::sync(self, dirty)
     }
 
     pub(crate) fn rescue_shelf(&self, xid: Xid, dirty: &mut Dirty) -> Result<()> {

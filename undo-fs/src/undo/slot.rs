@@ -175,7 +175,7 @@ impl Restorer<'_> {
         self.tree
             .with_permissions_lifted(involved, || Ok(from.node.rename(&obj.trail.name, &*to.node, name, flag)?))?;
         self.tree.files.locations.set(obj, Location::At(to.slot(name).into()));
-        Ok(())
+        self.tree.files.archive.ctimes.note(obj, obj.stat.size)
     }
 
     /// `None` if another program has moved or removed the object.

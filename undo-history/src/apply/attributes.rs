@@ -3,6 +3,8 @@
 //! The order matters. A write or a new owner clears setuid bits and capabilities, an ACL rewrites the mode, and a
 //! directory's old mode may close the way to what it holds.
 
+use std::path::PathBuf;
+
 use undo_fs::archive::{Facts, Hashing};
 use undo_fs::{FileType, Op};
 
@@ -10,38 +12,54 @@ use super::{Applier, Locate};
 use crate::Result;
 use crate::draft::NodeId;
 
-struct Job<'a> {
-    node: NodeId,
+/// So many objects go through the phases together.
+const OBJECTS_AT_ONCE: usize = 2048;
+
+struct Job {
+    path: PathBuf,
     found: Facts,
-    wanted: &'a Facts,
+    wanted: Facts,
+    /// Whether the draft gives it another mtime than it had on the disk.
+    is_redated: bool,
     /// Whether the mode may have changed since `found`.
     is_mode_unsure: bool,
 }
 
 impl Applier<'_, '_> {
+    /// A directory must come before what it holds among the `nodes`.
     pub(super) fn attributes(&mut self, nodes: &[NodeId], locate: Locate) -> Result<()> {
-        let (draft, user, mut jobs) = (self.draft, self.user, Vec::new());
-        let mut nodes = nodes.to_vec();
-        nodes.retain(|&node| self.is_touched[draft.nodes[node].object]);
-        for node in nodes.into_iter().rev() {
-            // A new object may have inherited an ACL, so what it has is looked up.
-            let found = self.disk.facts(&locate(draft, node), Hashing::Skip)?;
-            jobs.extend(found.map(|found| Job { node, found, wanted: draft.facts(node), is_mode_unsure: false }));
+        for nodes in nodes.rchunks(OBJECTS_AT_ONCE) {
+            let mut jobs = Vec::new();
+            for &node in nodes.iter().rev() {
+                let (object, path) = (self.draft.object(self.draft.node(node)?.object)?, locate(self.draft, node)?);
+                let is_redated = object.on_disk.is_some_and(|(_, was)| was.mtime != object.facts.mtime);
+                // A new object may have inherited an ACL, so what it has is looked up.
+                let found = self.disk.facts(&path, Hashing::Skip)?;
+                jobs.extend(found.map(|found| Job {
+                    path,
+                    found,
+                    wanted: object.facts,
+                    is_redated,
+                    is_mode_unsure: false,
+                }));
+            }
+            self.set_attributes(jobs)?;
         }
+        Ok(())
+    }
+
+    fn set_attributes(&mut self, mut jobs: Vec<Job>) -> Result<()> {
+        let user = self.user;
         for job in jobs.iter_mut().filter(|job| (job.found.uid, job.found.gid) != (job.wanted.uid, job.wanted.gid)) {
             // Without root, what is made anew stays the user's.
             if user == 0 || job.found.uid == job.wanted.uid {
-                self.op(Op::Chown {
-                    path: locate(draft, job.node),
-                    uid: Some(job.wanted.uid),
-                    gid: Some(job.wanted.gid),
-                })?;
+                self.op(Op::Chown { path: job.path.clone(), uid: Some(job.wanted.uid), gid: Some(job.wanted.gid) })?;
                 job.found.xattrs.retain(|name, _| job.found.kind == FileType::Dir || name != b"security.capability");
                 job.is_mode_unsure = true;
             }
         }
         for job in jobs.iter_mut().filter(|job| job.found.xattrs != job.wanted.xattrs) {
-            let (path, found, wanted) = (|| locate(draft, job.node), &job.found, job.wanted);
+            let (path, found, wanted) = (|| job.path.clone(), &job.found, &job.wanted);
             if user != 0 && found.uid == user && found.mode & 0o600 != 0o600 && found.kind != FileType::Symlink {
                 self.op(Op::Chmod { path: path(), mode: found.mode | 0o600 })?;
             }
@@ -56,17 +74,16 @@ impl Applier<'_, '_> {
             }
             job.is_mode_unsure = true;
         }
-        for Job { node, found, wanted, .. } in &jobs {
-            let on_disk = draft.objects[draft.nodes[*node].object].on_disk.as_ref();
-            let is_due = found.kind != FileType::Dir || on_disk.is_some_and(|(_, was)| was.mtime != wanted.mtime);
+        for Job { path, found, wanted, is_redated, .. } in &jobs {
+            let is_due = found.kind != FileType::Dir || *is_redated;
             // Only its owner may set an mtime, though others may write to the file.
             if is_due && found.mtime != wanted.mtime && [0, found.uid].contains(&user) {
-                self.op(Op::SetMtime { path: locate(draft, *node), mtime: wanted.mtime })?;
+                self.op(Op::SetMtime { path: path.clone(), mtime: wanted.mtime })?;
             }
         }
-        for Job { node, found, wanted, is_mode_unsure } in &jobs {
+        for Job { path, found, wanted, is_mode_unsure, .. } in &jobs {
             if found.kind != FileType::Symlink && (*is_mode_unsure || found.mode != wanted.mode) {
-                self.op(Op::Chmod { path: locate(draft, *node), mode: wanted.mode })?;
+                self.op(Op::Chmod { path: path.clone(), mode: wanted.mode })?;
             }
         }
         self.send()

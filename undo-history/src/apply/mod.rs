@@ -1,64 +1,77 @@
 //! Making the disk match a draft, in one transaction.
 //!
 //! The store flushes its log once for each batch of changes that do not depend on each other. So the work goes in
-//! phases across all files: names, then bytes, then attributes. A file that is to change and leave the tree is changed
+//! phases across many files: names, then bytes, then attributes. A file that is to change and leave the tree is changed
 //! before all that, while it has a path.
 
 mod attributes;
 mod bytes;
 mod names;
+mod preview;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use undo_fs::Op;
 use undo_fs::archive::{ArchiveLock, Edit, Inspector};
-use undo_fs::{Change, ChangeKind, Op};
 
 use crate::Result;
-use crate::draft::{Draft, NodeId, Origin};
-pub(crate) use bytes::{read_patch, verify};
+use crate::draft::{Draft, NodeId};
+use crate::flags::Flags;
+pub(crate) use preview::{changes, files_in_use, verify};
 
 /// Edits are sent when there are so many, or they hold so many bytes.
 const MAX_EDITS: usize = 2048;
 const MAX_BYTES: usize = 8 << 20;
 
 /// Where a node is at the time: [`Draft::disk_path`] or [`Draft::path`].
-type Locate = fn(&Draft, NodeId) -> PathBuf;
+type Locate = fn(&Draft, NodeId) -> Result<PathBuf>;
+
+/// The nodes that are in the tree once a draft is applied.
+pub(crate) struct Attached {
+    /// Level by level.
+    order: Vec<NodeId>,
+    all: Flags,
+}
+
+impl Attached {
+    pub(crate) fn of(draft: &Draft) -> Result<Attached> {
+        draft.top_down().map(|order| Attached { all: order.iter().copied().collect(), order })
+    }
+}
 
 struct Applier<'a, 'd> {
     draft: &'a Draft,
     disk: &'a mut Inspector<'d>,
     lock: &'a ArchiveLock<'a>,
     user: u32,
-    /// The nodes that are in the tree afterwards, level by level.
-    attached: Vec<NodeId>,
+    attached: &'a Attached,
     /// The objects whose attributes must be looked at in the end.
-    is_touched: Vec<bool>,
+    touched: Flags,
     edits: Vec<Edit>,
     bytes: usize,
 }
 
 /// `disk` must be a locking inspector. `user` is the one whose rights the store has.
-pub(crate) fn apply(draft: &Draft, disk: &mut Inspector, lock: &ArchiveLock, user: u32) -> Result<()> {
-    let is_touched = draft.objects.iter().map(is_altered).collect();
-    let mut applier =
-        Applier { draft, disk, lock, user, attached: draft.top_down(), is_touched, edits: Vec::new(), bytes: 0 };
-    let (layout, leaving, staying) = (applier.layout()?, applier.altered_leavers(), applier.one_name_each());
+pub(crate) fn apply(
+    draft: &Draft,
+    attached: &Attached,
+    disk: &mut Inspector,
+    lock: &ArchiveLock,
+    user: u32,
+) -> Result<()> {
+    let altered = draft.objects().filter_map(|row| row.map(|(id, it)| it.is_altered().then_some(id)).transpose());
+    let touched = altered.collect::<Result<_>>()?;
+    let mut applier = Applier { draft, disk, lock, user, attached, touched, edits: Vec::new(), bytes: 0 };
+    let (layout, leaving) = (applier.layout()?, applier.altered_leavers()?);
     if user != 0 {
         applier.open_directories(&layout)?;
     }
     applier.contents(&leaving, Draft::disk_path)?;
     applier.attributes(&leaving, Draft::disk_path)?;
     applier.names(&layout)?;
+    let staying = applier.one_name_each()?;
     applier.contents(&staying, Draft::path)?;
     applier.attributes(&staying, Draft::path)
-}
-
-pub(crate) fn is_altered(object: &crate::draft::Object) -> bool {
-    let is_same = |(_, was): &(_, undo_fs::archive::Facts)| {
-        was.has_attributes_of(&object.facts) && was.mtime == object.facts.mtime
-    };
-    !object.patches.is_empty() || !object.on_disk.as_ref().is_some_and(is_same)
 }
 
 impl Applier<'_, '_> {
@@ -79,46 +92,31 @@ impl Applier<'_, '_> {
     }
 
     /// One node of each file that the draft has changed, and then taken out of the tree.
-    fn altered_leavers(&self) -> Vec<NodeId> {
-        let (draft, mut is_wanted) = (self.draft, self.is_touched.clone());
-        self.attached.iter().for_each(|&node| is_wanted[draft.nodes[node].object] = false);
-        let files = (0..draft.nodes.len()).filter(|&node| draft.nodes[node].is_live && !draft.is_dir(node));
-        files.filter(|&node| std::mem::take(&mut is_wanted[draft.nodes[node].object])).collect()
-    }
-
-    /// One node of each object that is in the tree afterwards, level by level. It is a name that the object had before,
-    /// if there is one: the new entry can find a changed file again only by the names that its transaction has used.
-    fn one_name_each(&self) -> Vec<NodeId> {
-        let (nodes, mut chosen) = (&self.draft.nodes, vec![None; self.draft.objects.len()]);
-        for &node in &self.attached {
-            let best: &mut Option<NodeId> = &mut chosen[nodes[node].object];
-            if best.is_none_or(|best| nodes[node].is_live && !nodes[best].is_live) {
-                *best = Some(node);
+    fn altered_leavers(&self) -> Result<Vec<NodeId>> {
+        let (mut wanted, mut leavers) = (self.touched.clone(), Vec::new());
+        for row in self.draft.nodes().take(if wanted.is_empty() { 0 } else { usize::MAX }) {
+            let (id, node) = row?;
+            if self.attached.all.has(id) {
+                wanted.remove(node.object);
+            } else if node.is_live && !node.is_dir() && wanted.has(node.object) {
+                leavers.push((id, node.object));
             }
         }
-        self.attached.iter().copied().filter(|&node| chosen[nodes[node].object] == Some(node)).collect()
+        Ok(leavers.into_iter().filter(|&(_, object)| wanted.remove(object)).map(|(id, _)| id).collect())
     }
-}
 
-/// How the draft differs from the disk, as `diff` would say it.
-pub(crate) fn changes(draft: &Draft) -> Vec<Change> {
-    let (attached, mut is_attached) = (draft.top_down(), vec![false; draft.nodes.len()]);
-    attached.iter().for_each(|&node| is_attached[node] = true);
-    let gone = (0..draft.nodes.len()).filter(|&node| draft.nodes[node].is_live && !is_attached[node]);
-    let mut by_path: BTreeMap<_, _> =
-        gone.map(|node| (draft.disk_path(node).into_os_string(), ChangeKind::Removed)).collect();
-    for node in attached {
-        let (object, is_live) = (&draft.objects[draft.nodes[node].object], draft.nodes[node].is_live);
-        if is_live && draft.is_in_place(node) && !is_altered(object) {
-            continue;
+    /// One node of each touched object that is in the tree afterwards, level by level. It is a name that the object had
+    /// before, if there is one: the new entry can find a changed file again only by the names that its transaction has used.
+    fn one_name_each(&self) -> Result<Vec<NodeId>> {
+        let (mut wanted, mut chosen) = (self.touched.clone(), Flags::default());
+        for must_be_live in [true, false] {
+            for row in self.draft.nodes().take(if wanted.is_empty() { 0 } else { usize::MAX }) {
+                let (id, node) = row?;
+                if self.attached.all.has(id) && (node.is_live || !must_be_live) && wanted.remove(node.object) {
+                    chosen.insert(id);
+                }
+            }
         }
-        let path = draft.path(node).into_os_string();
-        let kind = match &draft.nodes[node].origin {
-            Origin::Child(_) if is_live && !draft.is_in_place(node) => ChangeKind::Renamed(draft.disk_path(node)),
-            _ if is_live || by_path.contains_key(&path) => ChangeKind::Modified,
-            _ => ChangeKind::Added,
-        };
-        by_path.insert(path, kind);
+        Ok(self.attached.order.iter().copied().filter(|&node| chosen.has(node)).collect())
     }
-    by_path.into_iter().map(|(path, kind)| Change::new(PathBuf::from(path), kind)).collect()
 }

@@ -1,68 +1,81 @@
 //! Moving names until they are as in the draft.
 //!
-//! First all that is out of place leaves the tree, deepest first, so every path is still the one on the disk. What
+//! First all that is out of place leaves the tree, each name before its directory, so every path is still the one on the disk. What
 //! has another place waits in the archive. Then the tree is filled from the top down, so every path is the draft's.
 //! That order is right for any tangle of moves. Two common cases take one rename, so that no reader misses the name:
 //! a file that takes another's place, and a move that depends on no other.
 
 use std::path::PathBuf;
 
-use foldhash::{HashMap, HashSet};
 use undo_fs::archive::{Edit, Hashing};
 use undo_fs::{FileType, Op, RenameFlag};
 
 use super::Applier;
 use crate::Result;
-use crate::draft::{Node, NodeId, Origin, path_of};
+use crate::draft::{Node, NodeId, Origin, Place, path_of};
+use crate::flags::Flags;
 
 /// What is known of every node before anything moves.
+#[derive(Default)]
 pub(super) struct Layout {
-    is_attached: Vec<bool>,
-    /// Whether it is in the tree, and neither it nor a directory above it moves.
-    is_still: Vec<bool>,
-    /// Whether it is a kept directory that can come back with all that it holds.
-    is_importable: Vec<bool>,
-    depth_on_disk: Vec<usize>,
+    /// Those whose origin lies in the tree.
+    live: Flags,
+    /// Those of them that do not move, and lie beneath no directory that does.
+    still: Flags,
+    /// Those of them that lose their names.
+    leaving: Flags,
+    /// What is kept, and can come back with all that it holds.
+    importable: Flags,
+}
+
+impl Layout {
+    /// Whether the node needs no move of its own, since it stays in a directory that stays or moves whole.
+    fn comes_along(&self, node: &Node) -> bool {
+        node.is_in_place() && node.disk_place().is_none_or(|&(dir, _)| self.live.has(dir) || self.importable.has(dir))
+    }
 }
 
 impl Applier<'_, '_> {
-    fn disk_parent(&self, node: NodeId) -> Option<NodeId> {
-        if let Origin::Child((parent, _)) = self.draft.nodes[node].origin { Some(parent) } else { None }
-    }
-
-    /// A node is always loaded after the directory that it is in on the disk.
     pub(super) fn layout(&mut self) -> Result<Layout> {
-        let (draft, count) = (self.draft, self.draft.nodes.len());
-        let (mut is_attached, mut is_still, mut depth_on_disk) =
-            (vec![false; count], vec![false; count], vec![0; count]);
-        self.attached.iter().for_each(|&node| is_attached[node] = true);
-        for node in 0..count {
-            let parent = self.disk_parent(node);
-            is_still[node] =
-                draft.nodes[node].is_live && draft.is_in_place(node) && parent.is_none_or(|parent| is_still[parent]);
-            depth_on_disk[node] = parent.map_or(0, |parent| depth_on_disk[parent] + 1);
-        }
-        let is_kept = |node: &Node| !node.is_live && node.origin != Origin::New;
-        let mut is_importable = vec![false; count];
-        for node in (0..count).filter(|&node| is_attached[node] && is_kept(&draft.nodes[node])) {
-            is_importable[node] = !draft.is_dir(node) || self.holds_only_what_stays(node)?;
-        }
-        for node in (0..count).rev() {
-            if let Some(dir) = self.disk_parent(node).filter(|_| draft.is_in_place(node) && !is_importable[node]) {
-                is_importable[dir] = false;
+        let (draft, mut layout, mut staying_behind) = (self.draft, Layout::default(), Vec::new());
+        for row in draft.nodes() {
+            let (id, node) = row?;
+            let parent = node.disk_place().map(|&(dir, _)| dir);
+            if node.is_live {
+                layout.live.insert(id);
+                if !node.is_in_place() {
+                    layout.leaving.insert(id);
+                } else if parent.is_none_or(|parent| layout.still.has(parent)) {
+                    layout.still.insert(id);
+                }
+            } else if self.attached.all.has(id) && node.origin != Origin::New {
+                if !node.is_dir() || self.holds_only_what_stays(id, &node)? {
+                    layout.importable.insert(id);
+                } else {
+                    staying_behind.push(node);
+                }
             }
         }
-        Ok(Layout { is_attached, is_still, is_importable, depth_on_disk })
+        // A directory cannot come back whole if one within it cannot.
+        while let Some(node) = staying_behind.pop() {
+            if let Some(&(dir, _)) =
+                node.disk_place().filter(|&&(dir, _)| node.is_in_place() && layout.importable.remove(dir))
+            {
+                staying_behind.push(draft.node(dir)?);
+            }
+        }
+        Ok(layout)
     }
 
     /// Whether all that a kept directory holds stays in it. So does what a program has made there since, as a shell
     /// does whose directory was taken away.
-    fn holds_only_what_stays(&mut self, dir: NodeId) -> Result<bool> {
-        let (node, path) = (&self.draft.nodes[dir], self.draft.disk_path(dir));
-        for name in self.disk.names(&path)? {
-            let stays = match node.children.get(&name) {
-                Some(child) => child.is_some_and(|child| self.draft.is_in_place(child)),
-                None => (self.disk.facts(&path.join(path_of(&name)), Hashing::Skip)?.zip(node.kept_since))
+    fn holds_only_what_stays(&mut self, dir: NodeId, node: &Node) -> Result<bool> {
+        let (draft, path) = (self.draft, self.draft.disk_path(dir)?);
+        for row in self.disk.names(&draft.scratch, &path)?.scan(&()) {
+            let place = (dir, row?.0);
+            let stays = match draft.known_child(&place)? {
+                Some(child) => child.map_or(Ok(false), |child| draft.node(child).map(|child| child.is_in_place()))?,
+                None => (self.disk.facts(&path.join(path_of(&place.1)), Hashing::Skip)?.zip(node.kept_since))
                     .is_some_and(|(found, since)| found.identity.born > since),
             };
             if !stays {
@@ -72,97 +85,103 @@ impl Applier<'_, '_> {
         Ok(true)
     }
 
-    /// Whether the node needs no move of its own, since it stays in a directory that stays or moves whole.
-    fn comes_along(&self, layout: &Layout, node: NodeId) -> bool {
-        self.draft.is_in_place(node)
-            && self.disk_parent(node).is_none_or(|dir| self.draft.nodes[dir].is_live || layout.is_importable[dir])
-    }
-
     /// Without root, gives the owner all permissions on each directory that the work passes through or moves.
     pub(super) fn open_directories(&mut self, layout: &Layout) -> Result<()> {
-        let draft = self.draft;
-        let is_busy = |node: NodeId| {
-            (layout.is_attached[node] || draft.nodes[node].is_live) && !self.comes_along(layout, node)
-                || self.is_touched[draft.nodes[node].object]
-        };
-        let mut is_used: Vec<bool> = (0..draft.nodes.len()).map(is_busy).collect();
-        for &node in self.attached.iter().rev() {
-            draft.nodes[node].place.iter().for_each(|place| is_used[place.0] |= is_used[node]);
+        let (draft, mut used) = (self.draft, Flags::default());
+        for row in draft.nodes() {
+            let (id, node) = row?;
+            let moves = (self.attached.all.has(id) || node.is_live) && !layout.comes_along(&node);
+            if !moves && !self.touched.has(node.object) {
+                continue;
+            }
+            let mut pending = vec![(id, node)];
+            while let Some((id, node)) = pending.pop() {
+                if node.is_dir() && !used.insert(id) {
+                    continue;
+                }
+                let in_draft = node.place.as_ref().filter(|_| self.attached.all.has(id));
+                for &(dir, _) in node.disk_place().into_iter().chain(in_draft).filter(|&&(dir, _)| !used.has(dir)) {
+                    pending.push((dir, draft.node(dir)?));
+                }
+            }
         }
-        for node in (0..draft.nodes.len()).rev() {
-            self.disk_parent(node).inspect(|&parent| is_used[parent] |= is_used[node]);
-        }
-        for node in (0..draft.nodes.len()).filter(|&node| is_used[node]) {
-            let object = draft.nodes[node].object;
-            if let Some((_, found)) = &draft.objects[object].on_disk
-                && found.kind == FileType::Dir
+        for dir in used.iter() {
+            let object = draft.node(dir)?.object;
+            if let Some((_, found)) = draft.object(object)?.on_disk
                 && found.uid == self.user
                 && found.mode & 0o700 != 0o700
             {
-                self.is_touched[object] = true;
-                self.op(Op::Chmod { path: draft.disk_path(node), mode: found.mode | 0o700 })?;
+                self.touched.insert(object);
+                self.op(Op::Chmod { path: draft.disk_path(dir)?, mode: found.mode | 0o700 })?;
             }
         }
         Ok(())
     }
 
     pub(super) fn names(&mut self, layout: &Layout) -> Result<()> {
-        let draft = self.draft;
-        let mut leaving: Vec<NodeId> =
-            (0..draft.nodes.len()).filter(|&node| draft.nodes[node].is_live && !draft.is_in_place(node)).collect();
-        leaving.sort_by_key(|&node| std::cmp::Reverse(layout.depth_on_disk[node]));
-        let vacated: HashSet<&Origin> = leaving.iter().map(|&node| &draft.nodes[node].origin).collect();
-        let (mut sources, mut replacing) = (HashMap::<NodeId, PathBuf>::default(), HashSet::default());
+        let (draft, attached, mut waiting, mut replacing) =
+            (self.draft, self.attached, Flags::default(), Flags::default());
         let xid = self.disk.transaction().map(|txn| txn.xid().get()).unwrap_or_default();
-        for node in leaving {
-            let (Origin::Child((dir, name)), from) = (&draft.nodes[node].origin, draft.disk_path(node)) else {
-                continue;
-            };
-            match draft.nodes[node].place.clone().filter(|_| layout.is_attached[node]) {
-                Some(to)
-                    if layout.is_still[*dir]
-                        && layout.is_still[to.0]
-                        && !vacated.contains(&Origin::Child(to.clone())) =>
-                {
-                    self.op(Op::Rename { from, to: draft.path(node), flag: RenameFlag::NoReplace })?;
+        let waiting_room = |node: NodeId| PathBuf::from(format!("/waiting-{xid}-{node}"));
+        for id in layout.leaving.iter().rev() {
+            let node = draft.node(id)?;
+            let Some(origin) = node.disk_place() else { continue };
+            match node.place.as_ref().filter(|_| attached.all.has(id)) {
+                Some(to) if layout.still.has(origin.0) && layout.still.has(to.0) && self.is_free(to)? => {
+                    self.op(Op::Rename {
+                        from: draft.disk_path(id)?,
+                        to: draft.path(id)?,
+                        flag: RenameFlag::NoReplace,
+                    })?;
                 }
                 Some(_) => {
-                    let to = sources.entry(node).or_insert(format!("/waiting-{xid}-{node}").into()).clone();
-                    self.op(Op::Rename { from, to, flag: RenameFlag::NoReplace })?;
+                    waiting.insert(id);
+                    self.op(Op::Rename {
+                        from: draft.disk_path(id)?,
+                        to: waiting_room(id),
+                        flag: RenameFlag::NoReplace,
+                    })?;
                 }
                 // It goes with its directory.
-                None if !layout.is_attached[*dir] => {}
-                None => match draft.nodes[*dir].children.get(name).copied().flatten() {
-                    Some(next)
-                        if layout.is_importable[next]
-                            && !draft.is_dir(next)
-                            && !draft.is_dir(node)
-                            && draft.nodes[next].object != draft.nodes[node].object =>
-                    {
-                        replacing.insert(next);
-                    }
-                    _ => self.op(Op::RemoveTree { path: from })?,
+                None if !attached.all.has(origin.0) => {}
+                None => match self.file_that_replaces(layout, &node, origin)? {
+                    Some(next) => _ = replacing.insert(next),
+                    None => self.op(Op::RemoveTree { path: draft.disk_path(id)? })?,
                 },
             }
         }
-        for node in self.attached.clone() {
-            if let Some(from) = sources.remove(&node) {
-                self.op(Op::Rename { from, to: draft.path(node), flag: RenameFlag::NoReplace })?;
-            } else if draft.nodes[node].is_live || self.comes_along(layout, node) {
-            } else if layout.is_importable[node] {
-                let flag = if replacing.contains(&node) { RenameFlag::Replace } else { RenameFlag::NoReplace };
-                self.edit(Edit::Import { from: draft.disk_path(node), to: draft.path(node), flag })?;
+        for &id in &attached.order {
+            if waiting.has(id) {
+                self.op(Op::Rename { from: waiting_room(id), to: draft.path(id)?, flag: RenameFlag::NoReplace })?;
+            } else if layout.live.has(id) || layout.comes_along(&draft.node(id)?) {
+            } else if layout.importable.has(id) {
+                let flag = if replacing.has(id) { RenameFlag::Replace } else { RenameFlag::NoReplace };
+                self.edit(Edit::Import { from: draft.disk_path(id)?, to: draft.path(id)?, flag })?;
             } else {
-                self.make(node)?;
+                self.make(id)?;
             }
         }
         self.send()
     }
 
+    /// Whether the disk has nothing at a place in a directory that does not move.
+    fn is_free(&self, place: &Place) -> Result<bool> {
+        Ok(self.disk.glance(&self.draft.path_of_place(place)?, Hashing::Skip)?.is_none())
+    }
+
+    /// The kept file that can take the name of the file `node` in one rename.
+    fn file_that_replaces(&self, layout: &Layout, node: &Node, origin: &Place) -> Result<Option<NodeId>> {
+        let Some(id) = self.draft.known_child(origin)?.flatten().filter(|&id| layout.importable.has(id)) else {
+            return Ok(None);
+        };
+        let next = self.draft.node(id)?;
+        Ok((!next.is_dir() && !node.is_dir() && next.object != node.object).then_some(id))
+    }
+
     /// Makes an object that is nowhere to be had. Its bytes and attributes come later.
     fn make(&mut self, node: NodeId) -> Result<()> {
-        let (path, facts) = (self.draft.path(node), self.draft.facts(node));
-        self.is_touched[self.draft.nodes[node].object] = true;
+        let (path, facts) = (self.draft.path(node)?, self.draft.facts(node)?);
+        self.touched.insert(self.draft.node(node)?.object);
         self.op(match facts.kind {
             FileType::Dir => Op::Mkdir { path, mode: Some(0o700), parents: false },
             FileType::Symlink => Op::Symlink { path, target: path_of(&facts.target).into() },

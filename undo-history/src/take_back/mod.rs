@@ -4,302 +4,193 @@
 //! all that was moved or removed is attached where it was, from the top down. A conflict is noted and then overridden,
 //! so the draft is always what a forced undo would give. Nothing is lost by that: whatever the draft displaces goes
 //! into the entry of the undo.
+//!
+//! Some files mean something only together with others. Before anything moves, `journals` and `repositories` take
+//! out of the step what would break a database or a git repository.
 
+mod check;
+mod journals;
 mod objects;
+mod put_back;
+mod repositories;
+mod select;
 
 use std::path::PathBuf;
-use std::rc::Rc;
+use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
-use undo_fs::archive::{Facts, Hashing, Inspector, Item, Object, Spot};
+use undo_fs::archive::{Hashing, Inspector, Item, Spot, Table, When};
 use undo_fs::external::Identity;
-use undo_fs::{FileType, Timestamp};
 
-use crate::draft::{Draft, NodeId, Origin, ROOT, have_same_content, path_of};
-use crate::ledger::Items;
-use crate::pool::{Loaded, Pool};
-use crate::{Conflict, Error, Problem, Result};
-use objects::restore_attributes;
+use crate::conflicts::Conflicts;
+use crate::draft::{Draft, NodeId, ROOT};
+use crate::flags::Flags;
+use crate::git::Restored;
+use crate::ledger::Ledger;
+use crate::loaded::Loaded;
+use crate::pool::Pool;
+use crate::tag::Items;
+use crate::{Problem, Result, State};
+pub(crate) use select::changes_any;
+
+/// In [`Step::nodes`]: the item has not been looked for; it has, and nothing is there.
+const UNKNOWN: u32 = u32::MAX;
+const ABSENT: u32 = u32::MAX - 1;
 
 /// A draft, and what the steps of one undo share.
-pub(crate) struct Workbench<'a, 'd> {
+pub(crate) struct Workbench<'d> {
     pub(crate) draft: Draft,
     pub(crate) disk: Inspector<'d>,
-    pub(crate) pool: Pool<'a>,
-    pub(crate) conflicts: Vec<Conflict>,
+    pub(crate) pool: Pool,
+    pub(crate) conflicts: Conflicts,
+    /// What must be kept for good before the draft is applied.
+    pub(crate) rescues: Table<Vec<u8>, Rescue>,
+    /// The refs, reflogs and indexes that the steps have put back.
+    pub(crate) restored_in_git: Vec<Restored>,
     /// What earlier steps have removed from the draft. An older entry may want it back.
-    removed: HashMap<Identity, Vec<NodeId>>,
+    removed: Table<(Identity, NodeId), ()>,
 }
+
+/// The name that something is rescued under, and why. Its key is its path on the disk.
+pub(crate) type Rescue = (Vec<u8>, String);
 
 /// The work on one entry.
-pub(crate) struct Step<'w, 'a, 'd> {
-    bench: &'w mut Workbench<'a, 'd>,
-    entry: Rc<Loaded>,
-    time: Timestamp,
+pub(crate) struct Step<'w, 'd> {
+    bench: &'w mut Workbench<'d>,
+    entry: Arc<Loaded>,
+    /// The tree as the entry left it, as far as the later entries tell.
+    left: State,
     /// Items that an earlier undo has taken back, and which are therefore where they were before.
     undone: Items,
-    /// The node of each item that has been looked for.
-    nodes: HashMap<usize, Option<NodeId>>,
+    /// The items that this step is to take back.
+    selected: Flags,
+    /// Those, with the directories that they turn out to need, and what stays on purpose.
+    taken: Flags,
+    /// The selected items that are not as the entry left them.
+    differing: Flags,
+    /// The node of each item.
+    nodes: Vec<u32>,
     /// Objects of the draft that this step has restored, since several names can lead to one.
-    restored: HashSet<usize>,
-    /// The items that this step takes back, with the directories that they turn out to need.
-    taken: Items,
+    restored: Flags,
 }
 
-impl<'a, 'd> Workbench<'a, 'd> {
-    pub(crate) fn new(mut disk: Inspector<'d>, pool: Pool<'a>) -> Result<Self> {
-        let (conflicts, removed) = Default::default();
-        Ok(Workbench { draft: Draft::new(&mut disk)?, disk, pool, conflicts, removed })
+impl<'d> Workbench<'d> {
+    pub(crate) fn new(mut disk: Inspector<'d>, pool: Pool) -> Result<Self> {
+        let scratch = &pool.library.scratch;
+        let (draft, rescues, removed) = (Draft::new(scratch, &mut disk)?, Table::new(scratch), Table::new(scratch));
+        Ok(Workbench {
+            draft,
+            disk,
+            pool,
+            conflicts: Conflicts::default(),
+            rescues,
+            restored_in_git: Vec::new(),
+            removed,
+        })
     }
 
-    pub(crate) fn step<'w>(&'w mut self, id: u64, row: &crate::ledger::Row) -> Result<Step<'w, 'a, 'd>> {
-        let (entry, nodes) = (self.pool.entry(id)?, [(0, Some(ROOT))].into_iter().collect());
-        let (time, undone, restored, taken) = (row.summary.time, row.undone.clone(), HashSet::default(), Items::new());
-        Ok(Step { bench: self, entry, time, undone, nodes, restored, taken })
+    /// Takes back what is in effect of entry `id` at or beneath `paths`. No paths means all.
+    ///
+    /// Returns the items that now count as taken back, unless there was nothing to take back.
+    pub(crate) fn take_back(&mut self, ledger: &Ledger, id: u64, paths: &[PathBuf]) -> Result<Option<Items>> {
+        let (row, library) = (ledger.row(id)?, self.pool.library.clone());
+        let (entry, remaining) = (library.entry(id)?, row.remaining());
+        entry.blame(entry.manifest.verify())?;
+        let (selected, in_effect) = select::select(&entry, &remaining, paths)?;
+        if selected.is_empty() {
+            return Ok(None);
+        }
+        let mut nodes = vec![UNKNOWN; entry.manifest.end() as usize];
+        nodes[0] = ROOT;
+        let (left, undone, taken) =
+            (State::new(&library, ledger, id, When::After), row.undone.clone(), selected.clone());
+        let (differing, restored) = Default::default();
+        let taken = Step { bench: self, entry, left, undone, selected, taken, differing, nodes, restored }.run()?;
+        Ok(Some(if in_effect.iter().all(|item| taken.has(item)) { remaining } else { taken.ranges() }))
     }
 
-    fn remove(&mut self, node: NodeId) {
-        self.removed.entry(self.draft.facts(node).identity).or_default().push(node);
-        self.draft.detach(node);
+    fn remove(&mut self, node: NodeId) -> Result<()> {
+        self.removed.insert(&(self.draft.facts(node)?.identity, node), &())?;
+        self.draft.detach(node)
     }
 
-    fn is_spare(&self, node: NodeId) -> bool {
-        self.draft.nodes[node].place.is_none()
+    pub(crate) fn conflict_at(&mut self, node: NodeId, problem: Problem) -> Result<()> {
+        self.draft.path(node).map(|path| self.conflicts.add(path, problem))
     }
 
-    pub(crate) fn conflict_at(&mut self, node: NodeId, problem: Problem) {
-        self.conflicts.push(Conflict { path: self.draft.path(node), problem });
+    fn rescue(&mut self, path: PathBuf, as_path: PathBuf, why: &str) -> Result<()> {
+        let bytes = |path: PathBuf| path.into_os_string().into_encoded_bytes();
+        Ok(self.rescues.insert(&bytes(path), &(bytes(as_path), why.into()))?)
     }
 }
 
-/// Whether `present` is as the entry sealed it. Of a directory that stays, only what the entry changed counts.
-fn is_as_sealed(present: &Facts, item: &Item, object: &Object) -> bool {
-    let mut expected = object.after.clone();
-    if present.kind == FileType::Dir && item.before.is_some() {
-        expected = present.clone();
-        restore_attributes(&mut expected, &object.after, object.before());
+impl Step<'_, '_> {
+    fn run(mut self) -> Result<Flags> {
+        let repositories = self.guard_repositories()?;
+        self.leave_unfitting_parts()?;
+        self.guard_journals()?;
+        // Paths are those of the state that the entry left, so all are followed before anything moves.
+        self.check_seals()?;
+        let with_directories = self.with_their_directories()?;
+        self.find_strangers()?;
+        self.take_out()?;
+        self.put_all_back(&with_directories)?;
+        self.note_restored_in(&repositories)?;
+        Ok(self.taken)
     }
-    have_same_content(present, &object.after) && present.has_attributes_of(&expected)
-}
 
-impl Step<'_, '_, '_> {
+    /// Runs `visit` on each selected item, by number.
+    fn for_each_selected(&mut self, mut visit: impl FnMut(&mut Self, u32, &Item) -> Result<()>) -> Result<()> {
+        let entry = self.entry.clone();
+        entry.items().try_for_each(|row| match row? {
+            (number, item) if self.selected.has(number) => visit(self, number, &item),
+            _ => Ok(()),
+        })
+    }
+
+    /// Takes an item out of the step, so that it stays in effect.
+    fn leave(&mut self, number: u32, problem: Problem) -> Result<()> {
+        self.selected.remove(number);
+        self.taken.remove(number);
+        self.conflict(number, problem)
+    }
+
+    /// The node of an item that has been looked for.
+    fn node(&self, number: u32) -> Option<NodeId> {
+        Some(self.nodes[number as usize]).filter(|&node| node < ABSENT)
+    }
+
+    fn set_node(&mut self, number: u32, node: Option<NodeId>) {
+        self.nodes[number as usize] = node.unwrap_or(ABSENT);
+    }
+
     /// Where an item should be now.
-    fn spot<'i>(&self, index: usize, item: &'i Item) -> Option<&'i Spot> {
-        if self.undone.contains(&(index as u32)) { item.before.as_ref() } else { item.after.as_ref() }
+    fn spot<'i>(&self, number: u32, item: &'i Item) -> Option<&'i Spot> {
+        item.spot(if self.undone.contains(&number) { When::Before } else { When::After })
     }
 
     /// What is where the item should be now. Directories on the way are looked up first.
-    fn find(&mut self, index: usize) -> Result<Option<NodeId>> {
-        let (entry, mut way) = (self.entry.clone(), vec![index]);
-        let items = &entry.manifest.items;
-        while let Some(&last) = way.last().filter(|last| !self.nodes.contains_key(last) && way.len() <= items.len())
-            && let Some(spot) = self.spot(last, &items[last])
-        {
-            way.push(spot.parent as usize);
+    fn find(&mut self, number: u32) -> Result<Option<NodeId>> {
+        let (mut way, mut next, mut node) = (Vec::new(), Some(number), None);
+        while let Some(number) = next.take().filter(|_| way.len() <= self.nodes.len()) {
+            if *self.nodes.get(number as usize).ok_or_else(|| crate::Error::unreadable(self.entry.id))? != UNKNOWN {
+                node = self.node(number);
+                break;
+            }
+            let item = self.entry.item(number)?;
+            next = self.spot(number, &item).map(|spot| spot.parent);
+            way.push((number, item));
         }
-        let mut node = None;
-        for index in way.into_iter().rev() {
-            let hashing = Hashing::UnlessLike(&entry.manifest.object(&items[index]).after);
-            node = match (self.nodes.get(&index), self.spot(index, &items[index]), node) {
-                (Some(&known), ..) => known,
-                (None, Some(spot), Some(dir)) => {
-                    self.bench.draft.child(&mut self.bench.disk, dir, &spot.name, hashing)?
-                }
-                _ => None,
-            };
-            self.nodes.insert(index, node);
+        for (number, item) in way.into_iter().rev() {
+            let (spot, Workbench { draft, disk, .. }) = (self.spot(number, &item), &mut *self.bench);
+            let child =
+                |(spot, dir): (&Spot, _)| draft.child(disk, dir, &spot.name, Hashing::UnlessLike(&item.object.after));
+            node = spot.zip(node).map_or(Ok(None), child)?;
+            self.set_node(number, node);
         }
         Ok(node)
     }
 
-    fn conflict(&mut self, index: usize, problem: Problem) {
-        let path = |side: fn(&Item) -> &Option<Spot>| self.entry.manifest.path(index, side);
-        let path =
-            path(|item| &item.after).or_else(|| path(|item| &item.before)).filter(|path| *path != PathBuf::new());
-        self.bench.conflicts.push(Conflict { path: path.unwrap_or(".".into()), problem });
-    }
-
-    /// The changed items among `items` that lie at or beneath one of `paths`, on either side. No paths means all.
-    pub(crate) fn select(&self, items: &Items, paths: &[PathBuf]) -> Vec<usize> {
-        let (manifest, chosen) = (&self.entry.manifest, crate::history::items_beneath(&self.entry.manifest, paths));
-        let is_wanted = |&index: &usize| {
-            chosen[index] && items.contains(&(index as u32)) && manifest.is_changed(&manifest.items[index])
-        };
-        (0..manifest.items.len()).filter(is_wanted).collect()
-    }
-
-    /// Makes the draft show the state that the entry left, as far as it says. For a reader of that state.
-    pub(crate) fn show_as_sealed(mut self) -> Result<()> {
-        let entry = self.entry.clone();
-        self.undone.clear();
-        for index in entry.manifest.top_down(|item| &item.after).into_iter().skip(1) {
-            let (item, found) = (&entry.manifest.items[index], self.find(index)?);
-            let (sealed, Some(spot)) = (&entry.manifest.object(item).after, &item.after) else { continue };
-            let Some(dir) = self.find(spot.parent as usize)? else { continue };
-            let draft = &mut self.bench.draft;
-            let node = found.filter(|&node| have_same_content(draft.facts(node), sealed)).unwrap_or_else(|| {
-                let node = draft.make(sealed.clone());
-                draft.object_mut(node).is_lost = true;
-                found.inspect(|&other| draft.detach(other));
-                draft.attach(node, (dir, spot.name.clone()));
-                node
-            });
-            draft.object_mut(node).facts = sealed.clone();
-            self.nodes.insert(index, Some(node));
-        }
-        Ok(())
-    }
-
-    /// Takes back the `selected` items. Returns them, with the directories that they needed.
-    pub(crate) fn run(mut self, selected: &[usize]) -> Result<Items> {
-        let entry = self.entry.clone();
-        let manifest = &entry.manifest;
-        self.taken = selected.iter().map(|&index| index as u32..index as u32 + 1).collect();
-        // Paths are those of the state that the entry left, so all are followed before anything moves.
-        let mut differs = HashSet::default();
-        for &index in selected {
-            let (item, found) = (&manifest.items[index], self.find(index)?);
-            match found {
-                _ if item.after.is_none() => {}
-                None => self.conflict(index, Problem::Missing),
-                Some(node) if is_as_sealed(self.bench.draft.facts(node), item, manifest.object(item)) => {}
-                Some(_) => _ = (self.conflict(index, Problem::Changed), differs.insert(index)),
-            }
-        }
-        let with_directories = self.with_their_directories(selected)?;
-        let claimed: HashSet<NodeId> = selected.iter().filter_map(|index| self.nodes[index]).collect();
-        for &index in selected.iter().filter(|&&index| manifest.items[index].before.is_none()) {
-            if let Some(dir) =
-                self.nodes[&index].filter(|&node| self.bench.draft.is_dir(node) && !differs.contains(&index))
-            {
-                self.find_strangers(dir, manifest.object(&manifest.items[index]), &claimed)?;
-            }
-        }
-        let was_there: HashSet<u32> =
-            manifest.items.iter().filter(|it| it.before.is_some()).map(|it| it.object).collect();
-        for &index in selected {
-            let (item, Some(node)) = (&manifest.items[index], self.nodes[&index]) else { continue };
-            // A file that came in and was changed leaves as it came: an older entry, or another name, may need it so.
-            if !was_there.contains(&item.object) && !differs.contains(&index) && !self.bench.draft.is_dir(node) {
-                self.restore_state(node, index, &entry, manifest.object(item));
-            }
-            if item.before.is_none() || self.bench.draft.facts(node).kind != manifest.object(item).after.kind {
-                self.bench.remove(node);
-                // A file that an editor has saved anew stands for the one that the entry knew.
-                let sealed = manifest.object(item).after.identity;
-                if !differs.contains(&index) && sealed != self.bench.draft.facts(node).identity {
-                    self.bench.removed.entry(sealed).or_default().push(node);
-                }
-                self.nodes.insert(index, None);
-            } else if item.before != item.after {
-                self.bench.draft.detach(node);
-            }
-        }
-        let mut order = manifest.top_down(|item| &item.before);
-        order.retain(|index| with_directories.contains(index));
-        let needed: Vec<usize> = order.iter().copied().filter(|&it| !self.taken.contains(&(it as u32))).collect();
-        order.into_iter().try_for_each(|index| self.put_back(index))?;
-        // A directory that was made for something that cannot be restored is not needed after all.
-        for dir in needed.into_iter().rev().filter_map(|index| self.nodes[&index]) {
-            let node = &self.bench.draft.nodes[dir];
-            if node.origin == Origin::New && node.children.values().all(Option::is_none) {
-                self.bench.draft.detach(dir);
-            }
-        }
-        Ok(self.taken)
-    }
-
-    /// The selected items, and the directories that they were in. Each is looked for now.
-    fn with_their_directories(&mut self, selected: &[usize]) -> Result<HashSet<usize>> {
-        let (mut all, mut pending) = (HashSet::default(), selected.to_vec());
-        while let Some(index) = pending.pop() {
-            if all.insert(index) {
-                self.find(index)?;
-                pending.extend(self.entry.manifest.items[index].before.as_ref().map(|spot| spot.parent as usize));
-            }
-        }
-        Ok(all)
-    }
-
-    /// Notes what has come into a directory that is to go.
-    fn find_strangers(&mut self, dir: NodeId, object: &Object, claimed: &HashSet<NodeId>) -> Result<()> {
-        let Workbench { draft, disk, .. } = &mut *self.bench;
-        let mut strangers = draft.children(disk, dir, Hashing::Skip)?;
-        strangers.retain(|node| !claimed.contains(node));
-        // What a rollback brought back whole has no seals, so only a later mtime gives a file away.
-        let mut pending = if object.is_unlisted { std::mem::take(&mut strangers) } else { Vec::new() };
-        while let Some(node) = pending.pop() {
-            if draft.is_dir(node) {
-                pending.extend(
-                    draft.children(disk, node, Hashing::Skip)?.into_iter().filter(|node| !claimed.contains(node)),
-                );
-            } else if draft.facts(node).mtime > self.time {
-                strangers.push(node);
-            }
-        }
-        let problem = if object.is_unlisted { Problem::Changed } else { Problem::New };
-        strangers.into_iter().for_each(|node| self.bench.conflict_at(node, problem));
-        Ok(())
-    }
-
-    /// Gives an item the place and the state that it had. Its directory has been put back already.
-    fn put_back(&mut self, index: usize) -> Result<()> {
-        let entry = self.entry.clone();
-        let (item, is_selected) = (&entry.manifest.items[index], self.taken.contains(&(index as u32)));
-        let (object, mut node) = (entry.manifest.object(item), self.nodes[&index]);
-        if !is_selected && node.is_some_and(|node| self.bench.draft.is_dir(node)) {
-            return Ok(());
-        }
-        if let Some(node) = node.filter(|_| is_selected) {
-            self.restore_state(node, index, &entry, object);
-            if index == 0 || !self.bench.is_spare(node) {
-                return Ok(());
-            }
-        }
-        let place =
-            item.before.as_ref().and_then(|spot| Some((self.nodes[&(spot.parent as usize)]?, spot.name.clone())));
-        let Some(place) = place else {
-            self.conflict(index, Problem::NotRestorable);
-            return Ok(());
-        };
-        let Workbench { draft, disk, .. } = &mut *self.bench;
-        let occupant = draft.child(disk, place.0, &place.1, Hashing::UnlessLike(object.before()))?;
-        node = node.filter(|_| is_selected);
-        if let Some(occupant) = occupant.filter(|_| node.is_none()) {
-            let facts = draft.facts(occupant);
-            // A directory that is there again serves as well as the old one, and keeps what it holds.
-            if facts.identity == object.after.identity
-                || facts.kind == FileType::Dir && object.after.kind == FileType::Dir
-            {
-                if facts.identity == object.after.identity {
-                    self.restore_state(occupant, index, &entry, object);
-                } else if is_selected {
-                    self.bench.conflict_at(occupant, Problem::New);
-                }
-                self.nodes.insert(index, Some(occupant));
-                return Ok(());
-            }
-        }
-        if node.is_some_and(|node| draft.is_dir(node) && draft.ancestry(place.0).any(|above| above == node)) {
-            let path = entry.manifest.path(index, |item| &item.before).unwrap_or_default();
-            return Err(Error::Conflicts(vec![Conflict { path, problem: Problem::NotRestorable }]));
-        }
-        let node = node.map_or_else(|| self.bring_back(index), |node| Ok(Some(node)))?;
-        self.nodes.insert(index, node);
-        let Some(node) = node else {
-            self.conflict(index, Problem::NotRestorable);
-            return Ok(());
-        };
-        if let Some(occupant) = occupant {
-            let path = self.bench.draft.path(place.0).join(path_of(&place.1));
-            let path = path.strip_prefix(".").unwrap_or(&path).into();
-            self.bench.conflicts.push(Conflict { path, problem: Problem::New });
-            self.bench.remove(occupant);
-        }
-        if item.after.is_none() {
-            self.taken.insert(index as u32..index as u32 + 1);
-        }
-        self.bench.draft.attach(node, place);
-        Ok(())
+    fn conflict(&mut self, number: u32, problem: Problem) -> Result<()> {
+        self.entry.shown_path(number).map(|path| self.bench.conflicts.add(path, problem))
     }
 }

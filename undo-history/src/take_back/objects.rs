@@ -1,11 +1,14 @@
 //! The part of a step that deals with objects: finding a removed one again, and giving it its old state.
 
 use undo_fs::FileType;
-use undo_fs::archive::{Facts, Object};
+use undo_fs::archive::{Facts, Item, Object, OldBytes};
+use undo_fs::external::Identity;
 
 use super::Step;
-use crate::draft::{NodeId, Patch, have_same_content};
-use crate::pool::{Found, Loaded};
+use crate::content::{Patch, have_same_content};
+use crate::draft::{NodeId, ObjectId};
+use crate::loaded::Loaded;
+use crate::pool::Found;
 use crate::{Error, Problem, Result};
 
 /// Gives `facts` the attributes of `old`. A directory gets only those in which `old` differs from `sealed`.
@@ -37,91 +40,157 @@ fn is_like(present: &Facts, known: &Facts) -> bool {
     have_same_content(present, known) && present.has_attributes_of(known)
 }
 
-impl Step<'_, '_, '_> {
+/// All that an object held, if the entry has it.
+fn whole_bytes(object: &Object) -> Option<&OldBytes> {
+    object.old_bytes.iter().chain(&object.whole_bytes).find(|bytes| bytes.is_whole)
+}
+
+impl Step<'_, '_> {
     /// A node for an item that is not in the draft: the old object if it can be found, else a new one like it.
-    pub(super) fn bring_back(&mut self, index: usize) -> Result<Option<NodeId>> {
-        let entry = self.entry.clone();
-        let (item, bench) = (&entry.manifest.items[index], &mut *self.bench);
-        let object = entry.manifest.object(item);
-        let old = object.before();
+    pub(super) fn bring_back(&mut self, number: u32, item: &Item) -> Result<Option<NodeId>> {
+        let (entry, object, old) = (self.entry.clone(), &item.object, item.object.before());
         if item.after.is_none() {
-            // The entry's own link comes first. A spare one of the same file may be the last for an older entry.
-            if let Some(Found { node, .. }) = bench.pool.take_own(&mut bench.draft, &mut bench.disk, &entry, index)? {
-                self.restore_kept(node, index, &entry, object);
+            if let Some(node) = self.find_removed(number, item)? {
                 return Ok(Some(node));
-            }
-            let spares = bench.removed.get_mut(&old.identity).map(|spares| std::iter::from_fn(|| spares.pop()));
-            let spare = spares.and_then(|mut spares| spares.find(|&node| bench.draft.nodes[node].place.is_none()));
-            if spare.is_none()
-                && let Some(Found { entry: holder, item, node }) =
-                    bench.pool.take_from_relatives(&mut bench.draft, &mut bench.disk, &entry, index)?
-            {
-                // A redo gives back an object as the undo found it, unless another program had changed it.
-                let found = bench.draft.facts(node);
-                if old.kind == FileType::Dir || is_like(found, &object.after) && found.mtime == object.after.mtime {
-                    self.restore_kept(node, index, &entry, object);
-                } else {
-                    self.restore_kept(node, index, &holder, holder.manifest.object(&holder.manifest.items[item]));
-                }
-                return Ok(Some(node));
-            }
-            if let Some(node) = spare {
-                self.restore_kept(node, index, &entry, object);
-                return Ok(Some(node));
-            } else if item.kept.is_some() && old.kind != FileType::Dir && !bench.pool.may_have_given(entry.id) {
-                let path = entry.manifest.path(index, |item| &item.before).unwrap_or_default();
+            } else if item.kept.is_some() && !item.is_dir() && !self.bench.pool.may_have_given(entry.id) {
+                let path = entry.shown_path(number)?;
                 return Err(Error::damaged(entry.id, format_args!("what it kept of {path:?} is missing")));
             }
         }
-        let whole = object.old_bytes.clone().filter(|bytes| bytes.is_whole);
+        let whole = whole_bytes(object);
         if old.kind == FileType::Other || old.kind == FileType::File && whole.is_none() && old.size > 0 {
             return Ok(None);
         }
-        let node = bench.draft.make(old.clone());
-        bench.draft.object_mut(node).patches.extend(whole.map(|bytes| Patch {
-            entry: entry.id,
-            bytes,
-            size: old.size,
-        }));
+        let draft = &mut self.bench.draft;
+        let node = draft.make(old.clone())?;
+        if let Some(whole) = whole {
+            draft.patch(draft.node(node)?.object, Patch::new(&entry, object, whole)?)?;
+        }
         Ok(Some(node))
     }
 
-    /// [`Step::restore_state`], for an object that has been out of the tree.
-    fn restore_kept(&mut self, node: NodeId, index: usize, entry: &Loaded, object: &Object) {
-        let draft = &mut self.bench.draft;
-        if draft.is_dir(node) {
-            // The purge may have changed its mode, to look into it.
-            let facts = &mut draft.object_mut(node).facts;
-            (facts.mode, facts.uid, facts.gid) = (object.after.mode, object.after.uid, object.after.gid);
-            facts.xattrs.clone_from(&object.after.xattrs);
-        } else if object.before.is_some()
-            && !self.restored.contains(&draft.nodes[node].object)
-            && ![&object.after, object.before()].iter().any(|known| is_like(draft.facts(node), known))
-        {
-            // It has been changed through another of its names.
-            self.conflict(index, Problem::Changed);
+    /// The object of an item that the entry's transaction removed, with its old state.
+    fn find_removed(&mut self, number: u32, item: &Item) -> Result<Option<NodeId>> {
+        let (entry, object, bench) = (self.entry.clone(), &item.object, &mut *self.bench);
+        // The entry's own link comes first. A spare one of the same file may be the last for an older entry.
+        let own = bench.pool.take(&mut bench.draft, &mut bench.disk, &entry, number, object)?;
+        if let Some(node) = own.map_or_else(|| self.spare(object.after.identity), |own| Ok(Some(own.node)))? {
+            return self.restore_kept(node, number, &entry, object).map(|()| Some(node));
         }
-        self.restore_state(node, index, entry, object);
+        let bench = &mut *self.bench;
+        let found = bench.pool.take_from_relatives(&mut bench.draft, &mut bench.disk, &entry, (number, item))?;
+        let Some(Found { entry: holder, object: held, node }) = found else { return Ok(None) };
+        // A redo gives back an object as the undo found it, unless another program had changed it.
+        let found = bench.draft.facts(node)?;
+        if item.is_dir() || is_like(&found, &object.after) && found.mtime == object.after.mtime {
+            self.restore_kept(node, number, &entry, object)?;
+        } else {
+            self.restore_kept(node, number, &holder, &held)?;
+        }
+        Ok(Some(node))
+    }
+
+    /// A link to an object that this or an earlier step has taken out of the draft.
+    fn spare(&self, identity: Identity) -> Result<Option<NodeId>> {
+        for row in self.bench.removed.scan(&identity) {
+            let ((_, node), ()) = row?;
+            if self.bench.draft.node(node)?.place.is_none() {
+                return Ok(Some(node));
+            }
+        }
+        Ok(None)
+    }
+
+    /// [`Step::restore_state`], for an object that has been out of the tree.
+    fn restore_kept(&mut self, node: NodeId, number: u32, entry: &Loaded, object: &Object) -> Result<()> {
+        let (loaded, draft) = (self.bench.draft.node(node)?, &mut self.bench.draft);
+        if loaded.is_dir() {
+            // The purge may have changed its mode, to look into it.
+            draft.change_facts(loaded.object, |facts| {
+                (facts.mode, facts.uid, facts.gid) = (object.after.mode, object.after.uid, object.after.gid);
+                facts.xattrs.clone_from(&object.after.xattrs);
+            })?;
+        } else if object.before.is_some() && !self.restored.has(loaded.object) {
+            let present = draft.facts(node)?;
+            if !is_like(&present, &object.after) && !is_like(&present, object.before()) {
+                // It has been changed through another of its names.
+                self.conflict(number, Problem::Changed)?;
+            }
+        }
+        self.restore_state(node, number, entry, object)
+    }
+
+    /// Whether the saved parts of a large file fit the rest of it, as that is in the draft. Among other bytes they
+    /// would make a file that never was.
+    fn parts_fit(&self, id: ObjectId, object: &Object) -> Result<bool> {
+        let present = self.bench.draft.object(id)?;
+        let is_mixed = object.old_bytes.as_ref().is_some_and(|bytes| bytes.is_mixed);
+        if is_mixed || !have_same_content(&present.facts, &object.after) {
+            return Ok(false);
+        }
+        // A digest has shown the bytes to be the same, or the step of a later entry has checked the ctime.
+        let is_proven = present.is_patched || present.facts.digest.and(object.after.digest).is_some();
+        Ok(is_proven || self.bench.pool.library.explains_ctime(&present.facts, &object.after, self.left.later())?)
+    }
+
+    /// The old bytes that can be laid over an object.
+    fn fitting_bytes<'o>(&self, id: ObjectId, object: &'o Object) -> Result<Option<&'o OldBytes>> {
+        match &object.old_bytes {
+            Some(parts) if !parts.is_whole && self.parts_fit(id, object)? => Ok(Some(parts)),
+            _ => Ok(whole_bytes(object)),
+        }
+    }
+
+    fn rescue_parts(&mut self, number: u32, entry: &Loaded, object: &Object) -> Result<()> {
+        let Some(parts) = object.old_bytes.as_ref().filter(|parts| !parts.data.is_empty() && !parts.path.is_empty())
+        else {
+            return Ok(());
+        };
+        let mut as_path = self.entry.shown_path(number)?.into_os_string();
+        as_path.push(format!(".~@{}.old-blocks", entry.id));
+        self.bench.rescue(entry.within(&parts.path), as_path.into(), "the saved parts of a file that has changed since")
+    }
+
+    /// Takes out of the step each large file whose saved parts no longer fit, so that a later undo can try it again.
+    pub(super) fn leave_unfitting_parts(&mut self) -> Result<()> {
+        self.for_each_selected(|step, number, item| {
+            let object = &item.object;
+            let is_in_parts = item.before == item.after && object.old_bytes.is_some() && whole_bytes(object).is_none();
+            let Some(node) = is_in_parts.then(|| step.find(number)).transpose()?.flatten() else { return Ok(()) };
+            let node = step.bench.draft.node(node)?;
+            if node.kind != FileType::File || step.parts_fit(node.object, object)? {
+                return Ok(());
+            }
+            if !object.old_bytes.as_ref().is_some_and(|bytes| bytes.is_mixed) {
+                step.conflict(number, Problem::Changed)?;
+            }
+            step.rescue_parts(number, &step.entry.clone(), object)?;
+            step.leave(number, Problem::NotRestorable)
+        })
     }
 
     /// Gives an object the bytes and the attributes that it had, if the entry changed them in place.
-    pub(super) fn restore_state(&mut self, node: NodeId, index: usize, entry: &Loaded, object: &Object) {
-        let Some(old) = object.before.as_ref().filter(|_| self.restored.insert(self.bench.draft.nodes[node].object))
-        else {
-            return;
-        };
-        let present = self.bench.draft.object_mut(node);
-        if let Some(bytes) = object.old_bytes.clone() {
-            if bytes.is_whole {
-                (present.patches, present.is_lost) = (Vec::new(), false);
-            } else if bytes.is_mixed || !have_same_content(&present.facts, &object.after) {
-                // Old ranges in a file that has changed since would make one that never was.
-                present.is_lost = true;
-                return self.conflict(index, Problem::NotRestorable);
+    pub(super) fn restore_state(&mut self, node: NodeId, number: u32, entry: &Loaded, object: &Object) -> Result<()> {
+        let Some(old) = &object.before else { return Ok(()) };
+        let id = self.bench.draft.node(node)?.object;
+        if !self.restored.insert(id) {
+            return Ok(());
+        } else if let Some(saved) = &object.old_bytes {
+            let Some(bytes) = self.fitting_bytes(id, object)? else {
+                self.rescue_parts(number, entry, object)?;
+                return self.conflict(number, Problem::NotRestorable);
+            };
+            if bytes.is_whole && !saved.is_whole {
+                // Only its ctime may have shown that it has changed.
+                self.conflict(number, Problem::Changed)?;
             }
-            present.patches.push(Patch { entry: entry.id, bytes, size: old.size });
-            (present.facts.size, present.facts.digest, present.facts.mtime) = (old.size, old.digest, old.mtime);
+            self.bench.draft.patch(id, Patch::new(entry, object, bytes)?)?;
         }
-        restore_attributes(&mut present.facts, old, &object.after);
+        self.bench.draft.change_facts(id, |facts| {
+            if object.old_bytes.is_some() {
+                (facts.size, facts.digest, facts.mtime) = (old.size, old.digest, old.mtime);
+            }
+            restore_attributes(facts, old, &object.after);
+        })
     }
 }

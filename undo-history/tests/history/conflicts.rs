@@ -3,9 +3,9 @@
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 
-use undo_history::{Error, Kind, Problem, Request, Side, Target};
+use undo_history::{Error, Kind, Problem, Side, Target};
 
-use crate::support::{Site, forced, request};
+use crate::support::{Site, exact, forced, request};
 
 #[test]
 fn what_comes_back_has_its_inode_and_no_extra_link() {
@@ -44,7 +44,7 @@ fn each_conflict_is_named_and_force_destroys_nothing() {
         ("mode", Problem::Changed),
         ("removed", Problem::New),
     ];
-    assert_eq!(site.conflicts(&Request::default()), named.map(|(path, problem)| (path.to_owned(), problem)));
+    assert_eq!(site.conflicts(&exact()), named.map(|(path, problem)| (path.to_owned(), problem)));
     site.history.undo(&forced()).unwrap();
     site.assert_holds(&before, "forced");
     site.redo();
@@ -100,7 +100,7 @@ fn a_part_of_a_rollback_is_redone_and_undone_again() {
     let site = Site::new(&["a", "b"]);
     let (before, mut txn) = (site.tree(), site.history.begin("failed").unwrap());
     ["a", "b"].iter().try_for_each(|path| txn.append(path, "!")).and_then(|()| txn.rollback()).unwrap();
-    assert!(matches!(site.history.undo(&Request::default()), Err(Error::NothingToDo(_))));
+    assert!(matches!(site.history.undo(&exact()), Err(Error::NothingToDo(_))));
     site.history.redo(&request(Target::Newest, &["b"])).unwrap();
     assert_eq!([site.read("a"), site.read("b")], ["a", "b!"]);
     site.undo();
@@ -125,7 +125,7 @@ fn undo_since_checks_every_entry_before_it_changes_anything() {
 fn a_dry_run_and_a_transaction_that_comes_to_nothing_leave_no_entry() {
     let site = Site::new(&["a"]);
     let id = site.commit(|txn| txn.unlink("a"));
-    let mut dry = Request::default();
+    let mut dry = exact();
     dry.dry_run = true;
     assert_eq!(site.history.undo(&dry).unwrap().changes.len(), 1);
     site.commit(|txn| txn.create("brief", "secret").and_then(|()| txn.unlink("brief")));

@@ -26,6 +26,8 @@ fn any_file_of_an_entry_may_be_altered_cut_or_removed() {
         [&flip, &|path| fs::write(path, "x").unwrap(), &|path| fs::remove_file(path).unwrap()];
     for (harm, victim) in harms.iter().flat_map(|harm| (0..3).map(move |victim| (harm, victim))) {
         let site = Site::new(&["removed", "written", "other"]);
+        // The old bytes of a smaller file would lie in the manifest.
+        fs::write(site.path("written"), [1; 20_000]).unwrap();
         let id = site.commit(|txn| txn.unlink("removed").and_then(|()| txn.append("written", "!")));
         let later = site.commit(|txn| txn.unlink("other"));
         let (tree, files) = (site.tree(), files_in(&site.archive().join(id.to_string())));
@@ -49,7 +51,7 @@ fn any_file_of_an_entry_may_be_altered_cut_or_removed() {
 fn a_damaged_cache_changes_nothing() {
     let site = Site::new(&[]);
     (0..20).for_each(|number| _ = site.commit(|txn| txn.create(number.to_string(), "")));
-    let (entries, cache) = (site.history.entries(&[]).unwrap(), site.archive().join("summaries.cache"));
+    let (entries, cache) = (site.history.entries(&[]).unwrap(), site.archive().join("catalog.cache"));
     let len = cache.metadata().unwrap().len();
     fs::write(cache, vec![0; len as usize]).unwrap();
     assert_eq!(site.history.entries(&[]).unwrap(), entries);

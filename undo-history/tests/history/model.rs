@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
 use undo_fs::{FileType, Op, RenameFlag, Transaction};
-use undo_history::{Error, Problem, Request, Side, Target};
+use undo_history::{Error, Problem, Side, Target};
 
-use crate::support::{Site, Tree, forced, request};
+use crate::support::{Site, Tree, exact, forced, request};
 
 /// Just past the size up to which a file's old bytes are kept whole.
 const LARGE: u64 = (4 << 20) + 5000;
@@ -135,7 +135,7 @@ impl Walk {
 
     fn redo(&mut self) {
         let (tree, redone) = self.future.pop().unwrap();
-        self.site.history.redo(&Request::default()).unwrap_or_else(|error| panic!("{}: {error}", self.when));
+        self.site.history.redo(&exact()).unwrap_or_else(|error| panic!("{}: {error}", self.when));
         self.site.assert_holds(&tree, &self.when);
         self.past.extend(redone);
     }
@@ -181,17 +181,12 @@ impl Walk {
         let Some(path) = self.plain_file(is_new) else { return };
         fs::write(self.site.path(&path), "an edit from outside").unwrap();
         let edited = self.site.tree();
-        assert_eq!(
-            self.site.conflicts(&Request::default()),
-            [(path.display().to_string(), Problem::Changed)],
-            "{}",
-            self.when
-        );
+        assert_eq!(self.site.conflicts(&exact()), [(path.display().to_string(), Problem::Changed)], "{}", self.when);
         let left = self.site.history.undo(&forced()).unwrap().conflicts;
         if left.iter().all(|conflict| conflict.problem != Problem::NotRestorable) {
             self.site.assert_holds(&before, &self.when);
         }
-        match self.site.history.redo(&Request::default()) {
+        match self.site.history.redo(&exact()) {
             Ok(_) | Err(Error::NothingToDo(_)) => self.site.assert_holds(&edited, &self.when),
             Err(error) => panic!("{}: {error}", self.when),
         }

@@ -15,10 +15,10 @@ fn limit(site: &Site, change: impl FnOnce(&mut Retention)) {
 #[test]
 fn the_oldest_go_first_by_count_size_and_age() {
     let site = Site::new(&[]);
-    (0..6).for_each(|_| _ = site.commit(|txn| txn.put("blob", vec![1; 1 << 20])));
+    (0..6).for_each(|_| _ = site.commit(|txn| txn.put("blob", vec![1; 2 << 20])));
     limit(&site, |limits| limits.entries = 4);
     assert_eq!(site.ids(), [6, 5, 4, 3]);
-    limit(&site, |limits| limits.bytes = 5 << 19);
+    limit(&site, |limits| limits.bytes = 5 << 20);
     assert_eq!(site.ids(), [6, 5]);
     limit(&site, |limits| limits.bytes = 1);
     assert_eq!(site.ids(), [6], "the newest may exceed the size");

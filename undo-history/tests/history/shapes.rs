@@ -8,7 +8,7 @@ use undo_fs::external::{External, Request};
 use undo_fs::{ErrorKind, Op};
 use undo_history::Error;
 
-use crate::support::Site;
+use crate::support::{Site, exact};
 
 #[test]
 fn a_tree_deeper_than_any_path_goes_back_and_forth_on_a_small_stack() {
@@ -83,7 +83,7 @@ fn an_undo_waits_for_an_open_transaction_and_leaves_no_entry_if_it_fails() {
     let (mut open, mut impatient) = (site.store.begin(), site.store.begin());
     open.append("b", "!").unwrap();
     impatient.set_lock_timeout(Duration::ZERO);
-    let refusal = site.history.undo_in(impatient, &undo_history::Request::default());
+    let refusal = site.history.undo_in(impatient, &exact());
     assert!(matches!(refusal, Err(Error::Store(error)) if error.kind() == ErrorKind::LockTimeout));
     drop(open);
     assert_eq!(site.ids(), [id]);

@@ -83,11 +83,11 @@ impl Site {
     }
 
     pub(crate) fn undo(&self) {
-        self.history.undo(&Request::default()).unwrap();
+        self.history.undo(&exact()).unwrap();
     }
 
     pub(crate) fn redo(&self) {
-        self.history.redo(&Request::default()).unwrap();
+        self.history.redo(&exact()).unwrap();
     }
 
     /// The conflicts that stop `request`, which must have changed nothing.
@@ -142,14 +142,21 @@ impl Site {
     }
 }
 
-pub(crate) fn request(target: Target, paths: &[&str]) -> Request {
+/// For the newest entry, with every old mtime.
+pub(crate) fn exact() -> Request {
     let mut request = Request::default();
+    request.keep_mtimes = true;
+    request
+}
+
+pub(crate) fn request(target: Target, paths: &[&str]) -> Request {
+    let mut request = exact();
     (request.target, request.paths) = (target, paths.iter().map(Into::into).collect());
     request
 }
 
 pub(crate) fn forced() -> Request {
-    let mut request = Request::default();
+    let mut request = exact();
     request.force = true;
     request
 }

@@ -16,15 +16,15 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use undo_fs::Xid;
 use undo_fs::external::{External, Failure, Request, Subject};
-use undo_rpc::{ErrorKind, Supervised};
+use undo_rpc::{Compared, ErrorKind, Supervised};
 
 use crate::args::{Global, Leftovers, OnFailure, Outside, Run};
-use crate::changes::changes;
+use crate::changes::Tally;
 use crate::exit::{self, CANNOT_EXECUTE, NOT_FOUND, RUN_FAILED};
-use crate::hints;
 use crate::output::{self, Usage, note};
 use crate::root::{OnDisk, Root, roll_back_quietly};
 use crate::signals::{self, Phase, Program};
+use crate::{hints, paths};
 use companion::Companion;
 use summary::{Aftermath, Ending, Fate, Summary};
 
@@ -94,7 +94,12 @@ fn begin(root: &Root, flags: &Run) -> Result<Supervised> {
     }
     client.cancel_when(|| signals::caught().is_some())?;
     // A threshold of 0 makes any rollback return at once. `finish` then does the undo, and shows its progress.
-    let xid = client.begin_labelled(flags.keeping.label(&flags.command).as_deref(), Some(0), flags.lock_timeout)?;
+    let xid = client.begin_in(
+        flags.keeping.label(&flags.command).as_deref(),
+        paths::cwd().as_deref(),
+        Some(0),
+        flags.lock_timeout,
+    )?;
     let mut txn = Supervised::new(&root.path, xid, client, attendance).context("the command was not run")?;
     flags.max_undo_bytes.map_or(Ok(()), |bytes| txn.limit_undo_bytes(bytes))?;
     signals::try_enter(Phase::Command)?;
@@ -119,7 +124,7 @@ fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
     let entry = label
         .and_then(|label| hints::own_entry(root, 0, |entry| entry.time >= began && label.starts_with(&entry.label)));
     let status = match outcome {
-        Ok(outcome) => {
+        Ok(mut outcome) => {
             // Changes that are kept count as a success, even if their purge or another transaction's undo is stuck.
             let aftermath = match outcome.fate {
                 Fate::RolledBack if !finished.has_undone(xid) => Aftermath::UndoPending,
@@ -172,7 +177,7 @@ fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Summary<'a>> {
     let mut outcome = signals::lend_keyboard(|keyboard| command.as_job(keyboard).run(txn))?;
     let client = txn.0.client();
     signals::enter(Phase::Working);
-    let changes = match changes(client, None) {
+    let changes = match Tally::take(client, Compared::Open, flags.dry_run) {
         // The signal may have cancelled the transaction.
         Err(_) if signals::caught().is_some() => None,
         // Failing here would roll back the command's work for the sake of a summary.
@@ -188,6 +193,15 @@ fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Summary<'a>> {
     }
     let ending = Ending::of(&outcome);
     let fate = wanted_fate(flags, ending);
+    let outside = outcome.outside();
+    let mut epilogue = undo_rpc::Epilogue::default();
+    epilogue.status = Some(ending.exit_status().into());
+    epilogue.outside = outside.changed.iter().map(|change| (&*change.path).into()).collect();
+    match client.epilogue(epilogue) {
+        // A transaction that is cancelled, or has filled the disk, is rolled back all the same.
+        Err(error) if fate == Fate::RolledBack => tracing::debug!(%error, "the entry lacks its epilogue"),
+        noted => noted?,
+    }
     match fate {
         Fate::Held(id) => client.prepare(id)?,
         Fate::Committed => client.commit()?,

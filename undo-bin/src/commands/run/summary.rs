@@ -7,10 +7,10 @@ use std::process::ExitStatus;
 use serde_json::{Value, json};
 use undo_exec::{Outcome, OutsideChange, OutsideChanges, Process};
 use undo_rpc::Bytes;
-use undo_rpc::reply::{Change, ChangeKind};
+use undo_rpc::reply::Change;
 
 use crate::args::Run;
-use crate::changes::{counted, print_changes};
+use crate::changes::{KINDS, Tally, counted, print_changes, verb};
 use crate::exit::{self, RUN_FAILED};
 use crate::output::{count, note, say, shown};
 
@@ -86,7 +86,7 @@ pub(super) enum Aftermath {
 pub(super) struct Summary<'a> {
     pub(super) ending: Ending,
     /// `None` if they could not be listed.
-    pub(super) changes: Option<Vec<Change>>,
+    pub(super) changes: Option<Tally>,
     pub(super) fate: Fate<'a>,
     pub(super) outside: OutsideChanges,
     pub(super) released: Vec<Process>,
@@ -95,18 +95,21 @@ pub(super) struct Summary<'a> {
 impl Summary<'_> {
     /// Whether history, if it is kept, may now have an entry for the run.
     pub(super) fn leaves_entry(&self) -> bool {
-        !matches!(self.fate, Fate::Held(_)) && self.changes.as_ref().is_none_or(|all| !all.is_empty())
+        !matches!(self.fate, Fate::Held(_)) && self.changes.as_ref().is_none_or(|all| all.counts != [0; 4])
     }
 
-    pub(super) fn report(&self, as_json: bool, flags: &Run, aftermath: Aftermath, entry: Option<u64>) {
+    pub(super) fn report(&mut self, as_json: bool, flags: &Run, aftermath: Aftermath, entry: Option<u64>) {
+        let list =
+            self.changes.as_mut().filter(|_| flags.dry_run).map(|all| std::mem::take(&mut all.list).into_items());
+        let mut listed = None;
+        let show =
+            |list| if as_json { Result::from_iter(list).map(|all| listed = Some(all)) } else { print_changes(list) };
+        if let Some(Err(error)) = list.map(|list| list.and_then(show)) {
+            note(format_args!("cannot list the changes: {error:#}"));
+        }
         if as_json {
             // The command's output may not end in a newline, and the JSON needs a line of its own.
-            return say(false, Value::Null, format_args!("\n{}", self.as_json(flags, aftermath, entry)));
-        }
-        if flags.dry_run
-            && let Err(error) = print_changes(self.changes.as_deref().unwrap_or_default())
-        {
-            note(format_args!("cannot list the changes: {error}"));
+            return say(false, Value::Null, format_args!("\n{}", self.as_json(flags, aftermath, entry, listed)));
         }
         let OutsideChanges { changed, refused, .. } = &self.outside;
         name_paths("refused outside the root", refused);
@@ -125,17 +128,8 @@ impl Summary<'_> {
         note(format_args!("{}: {}{changed}{refused}", self.verdict(aftermath), self.counted()));
     }
 
-    fn counts(&self) -> [(&'static str, Option<usize>); 4] {
-        let kinds = [ChangeKind::Added, ChangeKind::Modified, ChangeKind::Renamed, ChangeKind::Removed];
-        let count = |kind| Some(self.changes.as_ref()?.iter().filter(|change| change.change == kind).count());
-        kinds.map(|kind| (crate::changes::verb(kind), count(kind)))
-    }
-
     fn counted(&self) -> String {
-        match self.changes {
-            None => "changes not counted".into(),
-            Some(_) => counted(self.counts().map(|(_, count)| count.unwrap_or(0) as u64)),
-        }
+        self.changes.as_ref().map_or("changes not counted".into(), |all| counted(all.counts))
     }
 
     fn verdict(&self, aftermath: Aftermath) -> String {
@@ -153,7 +147,7 @@ impl Summary<'_> {
         }
     }
 
-    fn as_json(&self, flags: &Run, aftermath: Aftermath, entry: Option<u64>) -> Value {
+    fn as_json(&self, flags: &Run, aftermath: Aftermath, entry: Option<u64>, listed: Option<Vec<Change>>) -> Value {
         let outcome = match self.fate {
             Fate::Committed => "committed",
             Fate::Held(_) => "held",
@@ -161,8 +155,8 @@ impl Summary<'_> {
             Fate::RolledBack => "needs_attention",
         };
         let mut value = json!({ "outcome": outcome, "status": self.ending.exit_status() });
-        for (verb, count) in self.counts() {
-            value[verb] = json!(count);
+        for (index, kind) in KINDS.into_iter().enumerate() {
+            value[verb(kind)] = json!(self.changes.as_ref().map(|all| all.counts[index]));
         }
         if let Some(entry) = entry {
             value["entry"] = json!(entry);
@@ -170,7 +164,7 @@ impl Summary<'_> {
         if let Fate::Held(id) = self.fate {
             value["held"] = json!(id);
         } else if flags.dry_run {
-            value["changes"] = json!(self.changes);
+            value["changes"] = json!(listed);
         }
         for (key, paths) in [("outside", &self.outside.changed), ("refused", &self.outside.refused)] {
             if !paths.is_empty() {

@@ -9,7 +9,7 @@ use flate2::Compression;
 use flate2::write::ZlibEncoder;
 use sha1_smol::Sha1;
 
-use crate::review::pairs::Pair;
+use crate::review::pair::Pair;
 use crate::review::state::Version;
 use crate::screen::{PLAIN, Screen};
 

@@ -17,29 +17,23 @@ use undo_rpc::reply::FileType;
 
 use super::compare::{self, Content};
 use super::lines::{Hunk, LineDiff};
-use super::pairs::{self, Pair};
+use super::pair::Pair;
 use super::state::{NotKept, Version};
 use crate::output::shown_path;
 use crate::screen::{self, HEADING, PLAIN, Screen};
 
 /// Prints the patch. It holds the bytes of binary files only if `with_binaries` is set.
-pub(super) fn print(pairs: Vec<Pair>, with_binaries: bool, screen: &mut Screen) -> Result<()> {
-    let mut steps = Vec::new();
-    for pair in pairs {
-        match pair {
-            Pair::Changed { old, new, .. } if must_be_split(&old, &new) => {
-                steps.extend([Pair::Removed(old), Pair::Added(new)]);
-            }
-            pair => steps.push(pair),
-        }
-    }
-    pairs::sort(&mut steps);
+pub(super) fn print<'a>(
+    mut pairs: impl Iterator<Item = Result<Pair<'a>>>,
+    with_binaries: bool,
+    screen: &mut Screen,
+) -> Result<()> {
     let mut printer = Printer { screen, with_binaries, margin: "" };
-    steps.iter().try_for_each(|pair| printer.pair(pair))
+    pairs.try_for_each(|pair| printer.pair(&pair?))
 }
 
 /// Whether a change has to be written as a removal and an addition.
-fn must_be_split(old: &Version, new: &Version) -> bool {
+pub(super) fn must_be_split(old: &Version, new: &Version) -> bool {
     match new.stat.kind {
         // Only those two headers say that it is a symlink, which git must know to put a directory in its place.
         FileType::Symlink => old.path != new.path || old.stat.target != new.stat.target,

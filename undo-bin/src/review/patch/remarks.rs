@@ -4,7 +4,7 @@ use undo_rpc::reply::{FileType, Stat};
 
 use crate::output::shown_path;
 use crate::review::compare::{self, Aspect, Content};
-use crate::review::pairs::Pair;
+use crate::review::pair::Pair;
 
 /// What the diff of `pair` leaves out. A new mtime goes without saying.
 pub(super) fn about(pair: &Pair, content: &Content) -> Vec<String> {

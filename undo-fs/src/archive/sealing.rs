@@ -1,0 +1,86 @@
+//! Observing a kept transaction that is about to commit or prepare. The observations are forced with its changes.
+
+use rustix::io::Errno;
+use undo_txn::{ResourceManager, Transaction};
+
+use super::expiry::Need;
+use super::framing::Writer;
+use super::observe::{Observation, Observer, Purpose, SEALED, papers};
+use super::tag;
+use crate::error::errno;
+use crate::files::Files;
+use crate::namespace::tree::Tree;
+use crate::{Error, Result};
+
+/// Observations are written to their file when there are so many bytes of them.
+const MAX_IN_MEMORY: u64 = 1 << 20;
+/// The space that is set aside for undo covers the manifest of so many bytes of observations.
+const COVERED_BY_RESERVE: u64 = 128 << 10;
+/// A manifest takes at most so many times the bytes of its observations.
+const GROWTH: u64 = 3;
+
+struct Sealing {
+    observer: Observer,
+    sealed: Writer,
+    is_observed: bool,
+}
+
+impl Sealing {
+    /// Returns whether all is written. After an error it can be called again.
+    fn advance(&mut self, tree: &Tree) -> Result<bool> {
+        let Sealing { observer, sealed, is_observed } = self;
+        if !*is_observed {
+            let is_last = observer.advance_all(tree)?;
+            if !observer.observations.is_empty() {
+                sealed.push(&observer.observations)?;
+                observer.observations.clear();
+            }
+            if is_last {
+                sealed.push(&[] as &[Observation])?;
+                *is_observed = true;
+            } else if sealed.in_memory() < MAX_IN_MEMORY {
+                return Ok(false);
+            }
+        }
+        let papers = papers(tree.files, tree.view.xid(), &mut observer.dirty)?;
+        sealed.spill(tree.files, &papers, &mut observer.dirty)?;
+        if !*is_observed {
+            return Ok(false);
+        }
+        // The manifest is made after the commit, when it is too late to roll back for want of space.
+        let uncovered = sealed.len().saturating_sub(COVERED_BY_RESERVE);
+        if uncovered > 0 && tree.files.disk.space()?.is_some_and(|space| space.free < GROWTH * uncovered) {
+            return errno(Errno::NOSPC);
+        }
+        sealed.write(tree.files, &papers, SEALED, &mut observer.dirty).map(|()| true)
+    }
+}
+
+/// If it fails, the transaction's [`Keep`](super::Keep) says whether that goes on without an entry.
+pub(crate) fn before_deciding(txn: &mut Transaction<Files>) -> Result<()> {
+    // The log is flushed before the shelf is made, so that no crash leaves a shelf which no purge will delete.
+    txn.apply(|_, _| Ok(()))?;
+    let observer = Observer::new(&txn.resource().scratch(), Purpose::Commit);
+    let (mut sealing, mut is_finished) = (Sealing { observer, sealed: Writer::new(), is_observed: false }, false);
+    while !is_finished {
+        is_finished = txn.plan(|plan| {
+            let tree = Tree::new(plan);
+            sealing.advance(&tree).or_else(|error| match error {
+                Error::Engine(_) => Err(error),
+                _ if tree.files.is_out_of_space(&error) && tree.files.archive.give_way(tree.files, Need::Room) => {
+                    Ok(false)
+                }
+                _ if tag::may_commit_without(&tree, &error)? => tag::give_up(plan, &error).map(|()| true),
+                _ => Err(Error::NotKept(Box::new(error))),
+            })
+        })?;
+        let dirty = &mut sealing.observer.dirty;
+        if dirty.is_crowded(&*txn.resource().disk) {
+            txn.resource().sync(dirty.take_written()).inspect_err(|error| txn.fail(error))?;
+        }
+    }
+    txn.apply_unflushed(|_, dirty| {
+        dirty.absorb(sealing.observer.dirty);
+        Ok(())
+    })
+}

@@ -1,0 +1,124 @@
+//! Which entries an undo or a redo takes back.
+
+use std::path::{Path, PathBuf};
+
+use undo_fs::archive::Hashing;
+
+use crate::draft::if_reachable;
+use crate::ledger::{Ledger, Row};
+use crate::loaded::Library;
+use crate::tag::Role;
+use crate::take_back::changes_any;
+use crate::{Error, History, Kind, Request, Result, Target};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Undo,
+    Redo,
+}
+
+impl Direction {
+    /// Whether taking back this entry goes in this direction, for a request that names none.
+    fn fits(self, row: &Row) -> bool {
+        match self {
+            Direction::Undo => row.kind() == Kind::Committed || row.tag.role == Role::RedoAsWork,
+            Direction::Redo => matches!(row.kind(), Kind::Undo | Kind::RolledBack),
+        }
+    }
+}
+
+pub(crate) fn nothing<T>(reason: impl Into<String>) -> Result<T> {
+    Err(Error::NothingToDo(reason.into()))
+}
+
+/// The entry to take back, for a request that names entry `id`.
+fn named(ledger: &Ledger, id: u64, direction: Direction) -> Result<u64> {
+    let row = ledger.row(id)?;
+    let is_forward = matches!(row.kind(), Kind::Committed | Kind::Redo);
+    if is_forward == (direction == Direction::Undo) || row.kind() == Kind::Undo && !row.is_undone() {
+        let verb = if direction == Direction::Undo { "undone" } else { "redone" };
+        return if row.is_undone() { nothing(format!("entry @{id} is already {verb}")) } else { Ok(id) };
+    }
+    let took_it_back = |later: &Row| later.tag.effects.iter().any(|effect| effect.entry == id && effect.is_undone);
+    match ledger.rows().find(|(_, later)| !later.is_undone() && took_it_back(later)) {
+        Some((later, _)) if !row.undone.is_empty() => Ok(later),
+        _ if is_forward && !row.undone.is_empty() => {
+            nothing(format!("the undo of entry @{id} is no longer in history"))
+        }
+        _ if is_forward => nothing(format!("entry @{id} is in effect, so there is nothing to redo")),
+        _ => nothing(format!("the changes of entry @{id} are not in effect; `redo` brings them back")),
+    }
+}
+
+impl History {
+    /// The entries to take back, newest first.
+    pub(crate) fn choose(
+        &self,
+        library: &Library,
+        ledger: &Ledger,
+        direction: Direction,
+        request: &Request,
+    ) -> Result<Vec<u64>> {
+        match request.target {
+            Target::Entry(id) => Ok(vec![named(ledger, id, direction)?]),
+            Target::Since(id) if direction == Direction::Undo => {
+                let first = (ledger.row(id)?.kind() != Kind::RolledBack).then_some(id);
+                match ledger.forgotten.range(id..).next() {
+                    Some((&gap, _)) if !request.force => Err(Error::Gap(gap)),
+                    _ => Ok(ledger.later(id).into_iter().rev().chain(first).collect()),
+                }
+            }
+            Target::Since(_) => Err(undo_fs::Error::Invalid("only an undo can go since an entry").into()),
+            Target::Newest => self.newest(library, ledger, direction, request).map(|id| vec![id]),
+        }
+    }
+
+    /// The newest entry that fits `direction`, and that changed the request's paths or else began in its work tree.
+    fn newest(&self, library: &Library, ledger: &Ledger, direction: Direction, request: &Request) -> Result<u64> {
+        let (paths, root) = (&request.paths, self.store.root());
+        let own =
+            request.cwd.as_deref().filter(|_| paths.is_empty()).map_or(Ok(None), |cwd| self.work_tree(Some(cwd)))?;
+        // The newest that began in no work tree at all, and the newest that began in another.
+        let (mut unowned, mut anothers) = (None, None);
+        for &id in ledger.entries.keys().rev() {
+            let row = ledger.row(id)?;
+            if !direction.fits(row) || row.is_undone() {
+                continue;
+            } else if own.is_none() && (paths.is_empty() || changes_any(&*library.entry(id)?, &row.remaining(), paths)?)
+            {
+                return Ok(id);
+            } else if own.is_some() {
+                match self.work_tree(row.tag.origin.cwd(root).as_deref())? {
+                    tree if tree == own => return Ok(id),
+                    None => unowned = unowned.or(Some(id)),
+                    Some(tree) => anothers = anothers.or(Some((id, tree))),
+                }
+            }
+        }
+        let verb = if direction == Direction::Undo { "undo" } else { "redo" };
+        unowned.map_or_else(
+            || match anothers {
+                Some((id, tree)) => nothing(format!(
+                    "there is nothing to {verb} in this work tree; entry @{id} began in {tree:?}, and `{verb} @{id}` takes that"
+                )),
+                None => nothing(format!("there is nothing to {verb}{}", if paths.is_empty() { "" } else { " at those paths" })),
+            },
+            Ok,
+        )
+    }
+
+    /// The git work tree that a working directory lies in, if its top is the root or beneath. A directory that is
+    /// unknown, or outside the root, counts as the root.
+    fn work_tree(&self, cwd: Option<&Path>) -> Result<Option<PathBuf>> {
+        let (root, disk) = (self.store.root(), self.store.archive().inspector());
+        for dir in cwd.and_then(|cwd| cwd.strip_prefix(root).ok()).unwrap_or(Path::new("")).ancestors() {
+            let found = disk.glance(&dir.join(".git"), Hashing::Skip);
+            let found = found
+                .or_else(|error| if error.kind() == undo_fs::ErrorKind::OutsideRoot { Ok(None) } else { Err(error) });
+            if if_reachable(found)?.is_some() {
+                return Ok(Some(root.join(dir).components().collect()));
+            }
+        }
+        Ok(None)
+    }
+}

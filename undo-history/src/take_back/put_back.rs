@@ -1,0 +1,115 @@
+//! The part of a step that moves names: taking out what is new, and putting back what was there.
+
+use undo_fs::FileType;
+use undo_fs::archive::{Hashing, Item, When};
+
+use super::{Step, Workbench};
+use crate::draft::{Children, NodeId, Origin};
+use crate::flags::Flags;
+use crate::{Conflict, Error, Problem, Result};
+
+impl Step<'_, '_> {
+    /// Detaches all that is new or has moved.
+    pub(super) fn take_out(&mut self) -> Result<()> {
+        self.for_each_selected(|step, number, item| {
+            let Some(node) = step.node(number) else { return Ok(()) };
+            let (found, sealed, differs) =
+                (step.bench.draft.facts(node)?, &item.object.after, step.differing.has(number));
+            // A file that came in and was changed leaves as it came: an older entry, or another name, may need it so.
+            if !item.object.was_there && !differs && found.kind != FileType::Dir {
+                step.restore_state(node, number, &step.entry.clone(), &item.object)?;
+            }
+            if item.object.is_from_outside {
+                step.rescue_if_only_copy(node, number)?;
+            }
+            if item.before.is_none() || found.kind != sealed.kind {
+                step.bench.remove(node)?;
+                // A file that an editor has saved anew stands for the one that the entry knew.
+                if !differs && sealed.identity != found.identity {
+                    step.bench.removed.insert(&(sealed.identity, node), &())?;
+                }
+                step.set_node(number, None);
+            } else if item.before != item.after {
+                step.bench.draft.detach(node)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// What a command has moved into the root has no other place to go back to, and the undo's own entry will expire.
+    fn rescue_if_only_copy(&mut self, node: NodeId, number: u32) -> Result<()> {
+        let found = self.bench.draft.facts(node)?;
+        if found.kind != FileType::Dir && found.nlink > self.entry.manifest.links(found.identity).count() as u64 {
+            return Ok(());
+        }
+        let (path, as_path) = (self.bench.draft.disk_path(node)?, self.entry.shown_path(number)?);
+        self.bench.rescue(path, as_path, "what a command had moved in from outside the root")
+    }
+
+    /// `wanted` are the selected items and their directories.
+    pub(super) fn put_all_back(&mut self, wanted: &Flags) -> Result<()> {
+        let (entry, mut needed) = (self.entry.clone(), Vec::new());
+        for row in entry.top_down(0, When::Before) {
+            let (number, item) = row?;
+            if wanted.has(number) {
+                needed.extend((!self.selected.has(number)).then_some(number));
+                self.put_back(number, &item)?;
+            }
+        }
+        // A directory that was made for something that cannot be restored is not needed after all.
+        for number in needed.into_iter().rev() {
+            let (Some(dir), draft) = (self.node(number), &mut self.bench.draft) else { continue };
+            if draft.node(dir)?.origin == Origin::New && draft.next_child(&mut Children::of(dir))?.is_none() {
+                draft.detach(dir)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives an item the place and the state that it had. Its directory has been put back already.
+    fn put_back(&mut self, number: u32, item: &Item) -> Result<()> {
+        let (entry, object, is_selected) = (self.entry.clone(), &item.object, self.selected.has(number));
+        match self.node(number) {
+            Some(node) if !is_selected && self.bench.draft.node(node)?.is_dir() => return Ok(()),
+            Some(node) if is_selected => {
+                self.restore_state(node, number, &entry, object)?;
+                if number == 0 || self.bench.draft.node(node)?.place.is_some() {
+                    return Ok(());
+                }
+            }
+            _ => {}
+        }
+        let place = item.before.as_ref().and_then(|spot| Some((self.node(spot.parent)?, spot.name.clone())));
+        let Some(place) = place else { return self.conflict(number, Problem::NotRestorable) };
+        let (node, Workbench { draft, disk, .. }) = (self.node(number).filter(|_| is_selected), &mut *self.bench);
+        let occupant = draft.child(disk, place.0, &place.1, Hashing::UnlessLike(object.before()))?;
+        if let Some(occupant) = occupant.filter(|_| node.is_none()) {
+            let facts = draft.facts(occupant)?;
+            // A directory that is there again serves as well as the old one, and keeps what it holds.
+            if facts.identity == object.after.identity || facts.kind == FileType::Dir && item.is_dir() {
+                if facts.identity == object.after.identity {
+                    self.restore_state(occupant, number, &entry, object)?;
+                } else if is_selected {
+                    self.bench.conflict_at(occupant, Problem::New)?;
+                }
+                self.set_node(number, Some(occupant));
+                return Ok(());
+            }
+        }
+        if node.filter(|_| item.is_dir()).map_or(Ok(false), |dir| draft.lies_in(place.0, dir))? {
+            let path = entry.path(number, When::Before)?.unwrap_or_default();
+            return Err(Error::Conflicts(vec![Conflict { path, problem: Problem::NotRestorable }]));
+        }
+        let node = node.map_or_else(|| self.bring_back(number, item), |node| Ok(Some(node)))?;
+        self.set_node(number, node);
+        let Some(node) = node else { return self.conflict(number, Problem::NotRestorable) };
+        if let Some(occupant) = occupant {
+            self.bench.conflict_at(occupant, Problem::New)?;
+            self.bench.remove(occupant)?;
+        }
+        if item.after.is_none() {
+            self.taken.insert(number);
+        }
+        self.bench.draft.attach(node, place)
+    }
+}

@@ -1,0 +1,122 @@
+//! What the methods of history do for one connection.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use undo_history::{Diff, History, State};
+
+use crate::diff::Query;
+use crate::history::to_paths;
+use crate::reply::{Data, Entries, Forgotten, Names, Retention, Stat};
+use crate::{Bytes, Error, ErrorKind, Limits, Result, Side};
+
+/// What has served one read of an entry, to serve the next: what it was asked for with, and history's generation then.
+#[derive(Debug)]
+struct Last<K, V>(Option<((K, u64), V)>);
+
+impl<K: PartialEq, V> Last<K, V> {
+    fn get(&mut self, history: &History, key: K, make: impl FnOnce() -> undo_history::Result<V>) -> Result<&mut V> {
+        let key = (key, history.generation());
+        let value = self.0.take().filter(|(known, _)| *known == key).map_or_else(make, |(_, value)| Ok(value))?;
+        Ok(&mut self.0.insert((key, value)).1)
+    }
+}
+
+/// One connection's view of history.
+#[derive(Debug)]
+pub(crate) struct Browser {
+    pub(crate) history: History,
+    state: Last<(u64, Side), State>,
+    diff: Last<u64, Diff>,
+}
+
+impl Browser {
+    pub(crate) fn new(store: &undo_fs::Store) -> Browser {
+        Browser { history: History::new(store), state: Last(None), diff: Last(None) }
+    }
+
+    pub(crate) fn entries(&self, paths: Vec<Bytes>, limit: Option<usize>) -> Result<Entries> {
+        let entries = self.history.entries(&to_paths(paths))?.into_iter().take(limit.unwrap_or(usize::MAX));
+        Ok(Entries { entries: entries.map(Into::into).collect() })
+    }
+
+    pub(crate) fn forget(&self, ids: Vec<u64>, all: bool) -> Result<Value> {
+        let forgotten = match (ids.is_empty(), all) {
+            (true, true) => self.history.forget_all()?,
+            (false, false) => self.history.forget(&ids).map(|()| ids)?,
+            _ => return Err(Error::new(ErrorKind::Invalid, "expected either `ids` or `\"all\": true`")),
+        };
+        Ok(json!(Forgotten { forgotten }))
+    }
+
+    pub(crate) fn retention(&self, limits: Limits) -> Result<Value> {
+        let mut set = match self.history.retention() {
+            // Setting a limit replaces a file that is damaged.
+            Err(undo_history::Error::Store(error)) if error.is_damage() && limits != Limits::default() => {
+                Default::default()
+            }
+            set => set?,
+        };
+        if limits != Limits::default() {
+            set.days = limits.days.unwrap_or(set.days);
+            set.entries = limits.entries.unwrap_or(set.entries);
+            set.bytes = limits.bytes.unwrap_or(set.bytes);
+            self.history.set_retention(set)?;
+        }
+        let used = self.history.usage()?;
+        Ok(json!(Retention {
+            days: set.days,
+            entries: set.entries,
+            bytes: set.bytes,
+            used_entries: used.entries,
+            used_bytes: used.bytes
+        }))
+    }
+
+    pub(crate) fn diff(&mut self, id: u64, query: &Query) -> Result<Value> {
+        let diff = self.diff.get(&self.history, id, || self.history.diff(id))?;
+        query.answer(|scope, after, limit| diff.page(scope, after, limit))
+    }
+
+    fn look(
+        &mut self,
+        id: u64,
+        side: Option<Side>,
+        read: impl FnOnce(&mut State) -> undo_history::Result<Value>,
+    ) -> Result<Value> {
+        let side = side.unwrap_or_default();
+        let which = if side == Side::Before { undo_history::Side::Before } else { undo_history::Side::After };
+        Ok(read(self.state.get(&self.history, (id, side), || self.history.state(id, which))?)?)
+    }
+
+    pub(crate) fn stat(&mut self, id: u64, side: Option<Side>, path: &Path) -> Result<Value> {
+        self.look(id, side, |state| Ok(json!(Stat::from(undo_fs::Metadata::from(state.stat(path)?)))))
+    }
+
+    pub(crate) fn read(
+        &mut self,
+        id: u64,
+        side: Option<Side>,
+        path: &Path,
+        offset: u64,
+        length: usize,
+    ) -> Result<Value> {
+        self.look(id, side, |state| {
+            state.read_at(path, offset, length).map(|(data, eof)| json!(Data { data: Bytes(data), eof, file: None }))
+        })
+    }
+
+    pub(crate) fn list(
+        &mut self,
+        id: u64,
+        side: Option<Side>,
+        path: &Path,
+        after: Option<Bytes>,
+        limit: usize,
+    ) -> Result<Value> {
+        self.look(id, side, |state| {
+            let (names, more) = state.list_page(path, after.as_ref().map(AsRef::as_ref), limit)?;
+            Ok(json!(Names { names: names.into_iter().map(Bytes).collect(), more }))
+        })
+    }
+}
