@@ -98,6 +98,7 @@ pub(crate) struct Proc {
     status: Kept,
     descriptors: Kept,
     threads: Kept,
+    name: Kept,
     is_stuck: Cell<bool>,
 }
 
@@ -115,6 +116,7 @@ impl Proc {
             status: Kept::new("status", OFlags::RDONLY),
             descriptors: Kept::new("fd", OFlags::PATH),
             threads: Kept::new("task", OFlags::PATH),
+            name: Kept::new("comm", OFlags::RDONLY),
             is_stuck: Cell::new(false),
         })
     }
@@ -141,6 +143,14 @@ impl Proc {
     pub(crate) fn threads_beside(&self, thread: u32) -> Result<u32> {
         // The directory has a link for each of them, besides its own two.
         self.threads.with(&self.dir, thread, |dir| Stat::of(dir)?.links.checked_sub(3).ok_or(Errno::SRCH))
+    }
+
+    /// The kernel's short name for `thread`, with a newline, and padded with zeros.
+    pub(crate) fn name(&self, thread: u32) -> Result<[u8; 16]> {
+        self.name.with(&self.dir, thread, |file| {
+            let mut name = [0; 16];
+            rustix::io::pread(file, &mut name, 0).map(|_| name)
+        })
     }
 
     pub(crate) fn shares_user_namespace(&self, thread: u32) -> bool {

@@ -31,6 +31,7 @@
 mod affinity;
 mod ancestry;
 mod answer;
+mod builds;
 mod call;
 mod caller;
 mod command;

@@ -21,21 +21,26 @@ impl fmt::Display for Process {
     }
 }
 
-struct Facts {
-    process: Process,
+pub(crate) struct Facts {
+    pub(crate) process: Process,
     state: char,
-    parent: u32,
+    pub(crate) parent: u32,
+}
+
+impl Facts {
+    /// `stat` is "PID (NAME) STATE PARENT …", where the name may hold anything.
+    pub(crate) fn parse(pid: u32, stat: &str) -> Option<Facts> {
+        let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
+        let mut fields = rest.split_ascii_whitespace();
+        let (state, parent) = (fields.next()?.chars().next()?, fields.next()?.parse().ok()?);
+        Some(Facts { process: Process { pid, name: name.into() }, state, parent })
+    }
 }
 
 /// `None` if the process has gone, or is hidden.
 fn facts(pid: u32) -> Option<Facts> {
     let text = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // "PID (NAME) STATE PARENT …", where the name may hold anything.
-    let text = String::from_utf8_lossy(&text);
-    let (name, rest) = text.split_once('(')?.1.rsplit_once(')')?;
-    let mut fields = rest.split_ascii_whitespace();
-    let (state, parent) = (fields.next()?.chars().next()?, fields.next()?.parse().ok()?);
-    Some(Facts { process: Process { pid, name: name.into() }, state, parent })
+    Facts::parse(pid, &String::from_utf8_lossy(&text))
 }
 
 impl Process {

@@ -2,19 +2,82 @@
 //!
 //! make, ninja and cargo take an output for up to date if its sources are older. A source that went back to its old
 //! bytes and its old mtime would leave the broken output standing. So a path whose bytes change gets the present time.
+//!
+//! The output of a build keeps its mtime instead, which says what sources it has seen. An undo marks the outputs that
+//! it changes in its own entry, so that a redo knows them too.
 
-use undo_fs::archive::{Facts, Inspector};
-use undo_fs::{FileType, Timestamp};
+use std::sync::Arc;
+
+use undo_fs::archive::{Facts, Inspector, Table, When};
+use undo_fs::external::Identity;
+use undo_fs::{FileType, Timestamp, Transaction};
 
 use crate::Result;
 use crate::content::have_same_content;
 use crate::draft::{Draft, NodeId, ObjectId, ROOT, path_of};
+use crate::ledger::Ledger;
+use crate::loaded::{Library, Loaded};
 
 /// A larger file is no source, and history knows it by its mtime.
 const MAX_SIZE: u64 = 4 << 20;
 
-/// Gives `now` to each file that the draft rewrites, or puts at a path where the disk has other bytes.
-pub(crate) fn refresh(draft: &mut Draft, disk: &mut Inspector, now: Timestamp) -> Result<()> {
+/// The outputs of builds among the files that an undo changes.
+pub(crate) struct Outputs {
+    /// Those of the entries to take back that have any.
+    entries: Vec<Arc<Loaded>>,
+    /// The ones that have been met, as the disk has them.
+    met: Table<Identity, ()>,
+}
+
+impl Outputs {
+    pub(crate) fn of(library: &Library, ledger: &Ledger, taken_back: &[u64]) -> Result<Outputs> {
+        let mut entries = Vec::new();
+        for &id in taken_back {
+            if ledger.row(id)?.summary.has_built {
+                entries.push(library.entry(id)?);
+            }
+        }
+        Ok(Outputs { entries, met: Table::new(&library.scratch) })
+    }
+
+    /// Whether an entry has an output at the path of `node`, or as one of `files`. Neither test is enough alone: a file
+    /// with the same bytes may have replaced the output, and its directory may have moved.
+    fn include(&self, draft: &Draft, node: NodeId, files: [Identity; 2]) -> Result<bool> {
+        for entry in &self.entries {
+            for file in files {
+                if entry.link(file)?.is_some_and(|(_, item)| item.object.is_built) {
+                    return Ok(true);
+                }
+            }
+            let path = draft.disk_path(node)?;
+            for when in [When::Before, When::After] {
+                if let Some(number) = entry.find(when, path.strip_prefix(".").unwrap_or(&path))?
+                    && entry.item(number)?.object.is_built
+                {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Marks those that [`refresh`] has met in the undo's own transaction.
+    pub(crate) fn mark(&self, txn: &mut Transaction) -> Result<()> {
+        Ok(self.met.scan(&()).try_for_each(|row| txn.mark_built(row?.0))?)
+    }
+}
+
+/// Gives `now`, if any, to each file that the draft rewrites, or puts at a path where the disk has other bytes, unless
+/// it is one of the `outputs`.
+pub(crate) fn refresh(
+    draft: &mut Draft,
+    disk: &mut Inspector,
+    outputs: &mut Outputs,
+    now: Option<Timestamp>,
+) -> Result<()> {
+    if now.is_none() && outputs.entries.is_empty() {
+        return Ok(());
+    }
     // The last directory on the disk, and what the draft has at its path.
     let mut last: Option<(NodeId, Option<NodeId>)> = None;
     for id in 0..draft.node_count {
@@ -24,7 +87,7 @@ pub(crate) fn refresh(draft: &mut Draft, disk: &mut Inspector, now: Timestamp) -
         };
         let Some((_, found)) = draft.object(node.object)?.on_disk else { continue };
         if node.place.is_some() {
-            refresh_if_other(draft, node.object, &found, now)?;
+            refresh_if_other(draft, outputs, node.object, (id, &found), now)?;
         }
         if node.is_in_place() {
             continue;
@@ -35,17 +98,28 @@ pub(crate) fn refresh(draft: &mut Draft, disk: &mut Inspector, now: Timestamp) -
         }
         let name = path_of(name);
         if let Some(successor) = last.and_then(|(_, dir)| dir).map_or(Ok(None), |dir| draft.descend(disk, dir, name))? {
-            refresh_if_other(draft, draft.node(successor)?.object, &found, now)?;
+            refresh_if_other(draft, outputs, draft.node(successor)?.object, (id, &found), now)?;
         }
     }
     Ok(())
 }
 
-fn refresh_if_other(draft: &mut Draft, id: ObjectId, found: &Facts, now: Timestamp) -> Result<()> {
+/// Object `id` is to take the place of what is `found` on the disk under `node`.
+fn refresh_if_other(
+    draft: &mut Draft,
+    outputs: &mut Outputs,
+    id: ObjectId,
+    (node, found): (NodeId, &Facts),
+    now: Option<Timestamp>,
+) -> Result<()> {
     let object = draft.object(id)?;
     let is_unwritten = !object.is_patched && object.facts.identity == found.identity;
-    let is_source = object.facts.kind == FileType::File && object.facts.size <= MAX_SIZE;
-    if is_source && !is_unwritten && !have_same_content(&object.facts, found) {
+    if object.facts.kind != FileType::File || is_unwritten || have_same_content(&object.facts, found) {
+        return Ok(());
+    }
+    if outputs.include(draft, node, [found.identity, object.facts.identity])? {
+        outputs.met.insert(&found.identity, &())?;
+    } else if let Some(now) = now.filter(|_| object.facts.size <= MAX_SIZE) {
         draft.change_facts(id, |facts| facts.mtime = now)?;
     }
     Ok(())

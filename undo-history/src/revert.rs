@@ -148,9 +148,8 @@ impl History {
             return Err(Error::Conflicts(conflicts));
         }
         apply::verify(&draft, &disk)?;
-        if !request.keep_mtimes {
-            mtimes::refresh(&mut draft, &mut disk, archive.now().into())?;
-        }
+        let mut outputs = mtimes::Outputs::of(&library, &ledger, &entries)?;
+        mtimes::refresh(&mut draft, &mut disk, &mut outputs, (!request.keep_mtimes).then(|| archive.now().into()))?;
         let attached = Attached::of(&draft)?;
         let (counts, changes) = apply::changes(&draft, &attached, request.limit.unwrap_or(MAX_LISTED))?;
         let is_idle = counts == Counts::default() && rescues.scan(&()).next().is_none();
@@ -168,6 +167,7 @@ impl History {
             let (keep, tag) = (if tag.was_forced { Keep::Required } else { Keep::IfCommitted }, tag.encode()?);
             disk.transaction().into_iter().for_each(|txn| txn.keep(keep, tag.clone()));
             apply::apply(&draft, &attached, &mut disk, lock, archive.user())?;
+            disk.transaction().map_or(Ok(()), |txn| outputs.mark(txn))?;
         }
         let kind = if tag.role == Role::Undo { Kind::Undo } else { Kind::Redo };
         let (cwd, outside) =

@@ -109,6 +109,7 @@ pub(crate) enum Attempt {
     Expose(WireSubject, WireExtent),
     Share(WireIdentity),
     KeepMtimes(bool),
+    Built(WireIdentity),
 }
 
 /// The reply to `save_ahead`.
@@ -159,6 +160,7 @@ impl Attempt {
             external::Request::Expose(subject, extent) => Attempt::Expose(subject.into(), WireExtent::of(extent)?),
             external::Request::Share(file) => Attempt::Share(file.into()),
             external::Request::KeepMtimes(keeps) => Attempt::KeepMtimes(*keeps),
+            external::Request::Built(file) => Attempt::Built(file.into()),
             _ => return unknown(),
         })
     }
@@ -178,6 +180,7 @@ impl Attempt {
             Attempt::Expose(subject, extent) => external::Request::Expose(subject.into(), extent.into()),
             Attempt::Share(file) => external::Request::Share(file.into()),
             Attempt::KeepMtimes(keeps) => external::Request::KeepMtimes(keeps),
+            Attempt::Built(file) => external::Request::Built(file.into()),
         })
     }
 }

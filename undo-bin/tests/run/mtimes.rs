@@ -97,6 +97,30 @@ fn recovery_gives_the_present_time_after_a_kill() {
 }
 
 #[test]
+fn an_output_keeps_its_mtime_with_a_daemon_too() {
+    for site in Site::alone_and_with_a_daemon().map(project).iter().filter(|_| has_make()) {
+        site.bare("echo stale > other/a; touch -d @999 other/a");
+        site.hold("", "echo new > conf; make -s OUT=other");
+        assert_eq!(site.read("other/a"), "good\n");
+        site.roll_back(site.undo(&[]));
+        assert_eq!(site.redated("other/a conf"), "conf");
+    }
+}
+
+#[test]
+fn recovery_leaves_an_output_its_mtime_after_a_kill() {
+    if has_make() {
+        let site = project(Site::new());
+        site.bare("touch -d @999 other/a");
+        let (mut run, _) = site.start("touch out/a; echo new > conf; make -s OUT=other; echo ready; read never");
+        run.kill().and_then(|()| run.wait()).unwrap();
+        let (status, _, err) = site.call(&["recover"]);
+        assert_eq!((status, &*site.read("other/a")), (0, "evil\n"), "{err}");
+        assert_eq!(site.redated("other/a conf"), "conf");
+    }
+}
+
+#[test]
 fn a_file_whose_bytes_stay_keeps_its_mtime() {
     let site = project(Site::new());
     site.bare("head -c 4194305 /dev/zero > large; head -c 4194304 /dev/zero > limit; touch -d @1000 large limit");

@@ -6,6 +6,7 @@
 //! `UNDO_SEEDS` asks for more seeds, and `UNDO_FIRST_SEED` for others. A failure prints the steps that led to it.
 #![allow(clippy::unwrap_used, reason = "tests")]
 
+mod builds;
 mod judge;
 mod project;
 mod scenes;

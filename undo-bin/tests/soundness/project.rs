@@ -85,6 +85,11 @@ impl Project {
         self.step(format!("run: {script}"), UNDO_BIN, &args)
     }
 
+    /// Runs a script under `run`, and holds its transaction as `h`. Returns whether it succeeded.
+    pub(crate) fn hold(&mut self, script: &str) -> bool {
+        self.step(format!("hold: {script}"), UNDO_BIN, &["run", "--hold", "h", "--", "sh", "-ec", script])
+    }
+
     /// Runs a script that history knows nothing of. Returns whether it succeeded.
     pub(crate) fn outside(&mut self, script: &str) -> bool {
         self.step(format!("outside: {script}"), "sh", &["-c", r#"sh -ec "$0" || exit 1"#, script])

@@ -62,6 +62,7 @@ impl Request<'_> {
 
     /// Call it only for a name that has just been seen to be free, and then call [`Request::end_announcement`].
     pub(super) fn announce(&mut self, entry: &Entry, path: &Path, target: Option<&[u8]>) -> Served<()> {
+        self.identify_caller()?;
         let target = target.map(|text| OsStr::from_bytes(text).into());
         let name = Name { path: path.into(), parent: entry.dir.stat.ino };
         match self.ask(external::Request::Announce { name, target }) {
@@ -82,6 +83,7 @@ impl Request<'_> {
             None => external::Request::Retract(name),
         };
         // The store must hear of it even if the caller has been killed meanwhile.
+        made.map_or(Ok(()), |made| self.note_if_built(&made)).map_err(Stop::fatal(path))?;
         self.txn.request(&request).map_err(Stop::fatal(path))?;
         if let Some(made) = made {
             self.saved.insert((made.ino, made.born), Saved::MADE);

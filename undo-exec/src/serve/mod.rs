@@ -8,6 +8,7 @@
 mod alter;
 mod arrive;
 mod bind;
+mod built;
 mod make;
 mod mtimes;
 mod names;
@@ -27,6 +28,7 @@ use undo_fs::external::{self, Failure};
 use undo_fs::{Op, Timestamp};
 
 use crate::affinity::Affinity;
+use crate::builds::Builds;
 use crate::call::{Call, Subject};
 use crate::caller::Caller;
 use crate::credentials::Proc;
@@ -136,6 +138,8 @@ struct Request<'a> {
     notification: &'a Notification,
     /// What an `open` has come to, on a kernel where the caller may not hear of it.
     opened: Option<Answer>,
+    /// Whether the caller is part of a build, once [`Request::identify_caller`] has found that out.
+    is_build: bool,
 }
 
 impl<'a> Server<'a> {
@@ -148,6 +152,8 @@ impl<'a> Server<'a> {
             scope: Scope {
                 exclusions,
                 mtimes,
+                builds: Builds::default(),
+                written: HashSet::default(),
                 outputs: Vec::new(),
                 edge: Edge::new(root.path(), policy.outside, around),
             },
@@ -185,6 +191,7 @@ impl<'a> Server<'a> {
 
     pub(crate) fn heartbeat(&mut self) -> Result<(), Error> {
         self.root.ancestry.get_mut().doubt();
+        self.scope.builds.forget();
         self.repeats.forget_ended(&self.proc);
         self.txn.heartbeat().map_err(Error::Transaction)?;
         self.report_shared_files()
@@ -236,6 +243,7 @@ impl<'a> Server<'a> {
             listener,
             notification,
             opened: None,
+            is_build: false,
         };
         let call = syscall.and_then(|syscall| request.decode(syscall));
         // The arguments are the call's own only if its thread has not gone on meanwhile.

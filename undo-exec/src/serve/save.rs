@@ -33,16 +33,24 @@ impl Request<'_> {
     /// Has `extent` of an object saved. Returns the object as it is then: an overlay has copied it up, which gives it a
     /// new birth time.
     pub(super) fn save(&mut self, subject: &Subject, object: &Stat, extent: Extent) -> Served<Stat> {
+        let is_write = matches!(extent, Extent::Content | Extent::Bytes(_));
+        if is_write {
+            self.note_writer(object)?;
+        }
         let ahead = match &extent {
             Extent::Content => self.save_ahead(subject, object, 0..u64::MAX),
             Extent::Bytes(range) => self.save_ahead(subject, object, range.clone()),
             _ => Ok(()),
         };
-        match (ahead.and_then(|()| self.ask(external::Request::Expose(subject.clone(), extent))), subject) {
+        let saved = match (ahead.and_then(|()| self.ask(external::Request::Expose(subject.clone(), extent))), subject) {
             (Ok(()), Subject::Path(path)) => self.root.find(path, object).ok_or(Stop::Again),
             (Err(Stop::Fail(Errno::NOENT)), Subject::Path(_)) => Err(Stop::Again),
             (saved, _) => saved.map(|()| *object),
+        }?;
+        if is_write && saved.identity() != object.identity() {
+            self.note_writer(&saved)?;
         }
+        Ok(saved)
     }
 
     fn save_ahead(&mut self, subject: &Subject, file: &Stat, range: Range<u64>) -> Served<()> {

@@ -5,10 +5,13 @@
 
 use std::path::PathBuf;
 
+use foldhash::HashSet;
 use rustix::io::Errno;
+use undo_fs::external::Identity;
 
 use super::mtimes::Mtimes;
 use super::{Request, Served};
+use crate::builds::Builds;
 use crate::edge::Edge;
 use crate::exclusions::Exclusions;
 use crate::resolve::Entry;
@@ -20,6 +23,9 @@ pub(super) struct Scope {
     pub(super) outputs: Vec<Stat>,
     pub(super) edge: Edge,
     pub(super) mtimes: Mtimes,
+    pub(super) builds: Builds,
+    /// The older files whose first writer is known.
+    pub(super) written: HashSet<Identity>,
 }
 
 /// Where a name lies. The paths are from the root.

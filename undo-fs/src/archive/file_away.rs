@@ -17,6 +17,7 @@ use super::observe::PAPERS;
 use super::stock::Stock;
 use super::{Manifest, Outcome, Summary, changes, tag};
 use crate::error::unless;
+use crate::external::built;
 use crate::files::Files;
 use crate::format::key::BLOCK;
 use crate::namespace::object::Obj;
@@ -141,17 +142,32 @@ fn make_manifest(
             .map(|()| None);
     };
     let mut stock = Stock::take(scratch, tree, [shelf, papers], outcome)?;
-    let Some(manifest) = assemble(scratch, gathered, outcome == Outcome::Committed, &mut stock)? else {
+    let Some(mut manifest) = assemble(scratch, gathered, outcome == Outcome::Committed, &mut stock)? else {
         return Ok(None);
     };
     if outcome == Outcome::RolledBack && super::expiry::fills_the_disk(tree.files, stock.bytes)? {
         return crate::error::errno(Errno::NOSPC);
     }
     let (counts, epilogue) = (changes::count(&manifest)?, tag::epilogue(tree.view)?);
+    let has_built = note_built(tree, &mut manifest)?;
     let summary = |size: u64| {
         let bytes = stock.bytes + size.next_multiple_of(BLOCK) + 2 * BLOCK;
-        Summary { time, outcome, tag: tag.into(), epilogue, counts, items: manifest.end, bytes }
+        Summary { time, outcome, tag: tag.into(), epilogue, counts, items: manifest.end, bytes, has_built }
     };
     manifest_file::write(tree.files, papers, &manifest, summary, dirty)?;
     Ok(Some(manifest))
+}
+
+/// Copies the log's marks on the outputs of builds to their items. Returns whether any has one.
+fn note_built(tree: &Tree, manifest: &mut Manifest) -> Result<bool> {
+    let mut has_built = false;
+    built::for_each(tree, |file| {
+        for number in manifest.links(file).collect::<Result<Vec<_>>>()? {
+            let mut item = manifest.item(number)?;
+            (item.object.is_built, has_built) = (true, true);
+            manifest.items.insert(&number, &item)?;
+        }
+        Ok(())
+    })?;
+    Ok(has_built)
 }

@@ -61,6 +61,7 @@ pub(super) fn summary(reader: &mut Reader) -> Result<Option<Summary>> {
         counts,
         items,
         bytes,
+        has_built: false,
     }))
 }
 

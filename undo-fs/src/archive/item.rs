@@ -46,6 +46,8 @@ pub struct Summary {
     pub items: u32,
     /// The disk space that the entry takes.
     pub bytes: u64,
+    /// Whether any of its objects [is built](Object::is_built).
+    pub has_built: bool,
 }
 
 /// One of the two states of the tree that a manifest compares.
@@ -123,6 +125,8 @@ pub struct Object {
     pub was_there: bool,
     /// It is older than the transaction, whose command brought it in from outside the root.
     pub is_from_outside: bool,
+    /// It is the output of a build: see [`Request::Built`](crate::external::Request::Built).
+    pub is_built: bool,
 }
 
 /// The overwritten bytes of a file, at their offsets in a file of the entry.
@@ -148,8 +152,9 @@ pub struct OldBytes {
 impl Object {
     /// One that was not changed in place.
     pub(super) fn unchanged(after: Facts) -> Object {
-        let (before, old_bytes, whole_bytes, copy_seal, is_unlisted, was_there, is_from_outside) = Default::default();
-        Object { after, before, old_bytes, whole_bytes, copy_seal, is_unlisted, was_there, is_from_outside }
+        let (before, old_bytes, whole_bytes, copy_seal, is_unlisted, was_there, is_from_outside, is_built) =
+            Default::default();
+        Object { after, before, old_bytes, whole_bytes, copy_seal, is_unlisted, was_there, is_from_outside, is_built }
     }
 
     /// How it was.

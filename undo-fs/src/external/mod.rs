@@ -9,6 +9,7 @@
 //! | open a file that it may write | [`Request::Await`], and then lets it |
 //! | change an object that exists | [`Request::Expose`], and then lets it |
 //! | make something new | [`Request::Announce`], makes it, and sends [`Request::Adopt`] or [`Request::Retract`] |
+//! | make or first write a file, as part of a build | [`Request::Built`], before it adopts or exposes the file |
 //! | first change something that is not undone | [`Request::KeepMtimes`] with `false`, and then lets it |
 //!
 //! A large file need not be saved whole: see [`Extent::Bytes`]. Undo leaves a file that the process has written as it
@@ -32,6 +33,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+pub(crate) mod built;
 pub(crate) mod contents;
 pub(crate) mod direct_readers;
 pub(crate) mod old_copy;
@@ -114,6 +116,9 @@ pub enum Request {
     /// bytes it changes gets the present time. Send `false` before the process changes something that is not undone,
     /// such as the output of a build, which would otherwise look newer than its restored source.
     KeepMtimes(bool),
+    /// A build makes or writes this file. Neither it nor a file that it replaces gets the present time, from a rollback
+    /// or from history, since an old output would then look up to date.
+    Built(Identity),
 }
 
 /// The name under which a supervisor brings an object into the root, before it has that renamed. Whatever undo finds

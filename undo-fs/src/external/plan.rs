@@ -31,6 +31,7 @@ impl Plannable for Request {
             Request::Expose(subject, extent) => planner.expose(&planner.subject(subject)?, extent, cursor),
             Request::Share(file) => planner.share(Id::new(file.ino, file.born)),
             Request::KeepMtimes(keeps) => planner.choose_mtimes(Mtimes::keeping_old(*keeps)),
+            Request::Built(file) => planner.mark_built(*file).map(|()| None),
         }
     }
 
@@ -41,7 +42,11 @@ impl Plannable for Request {
                 cause.at(&name.path)
             }
             Request::Await(Subject::Path(path)) | Request::Expose(Subject::Path(path), _) => cause.at(path),
-            Request::Await(_) | Request::Expose(..) | Request::Share(_) | Request::KeepMtimes(_) => cause,
+            Request::Await(_)
+            | Request::Expose(..)
+            | Request::Share(_)
+            | Request::KeepMtimes(_)
+            | Request::Built(_) => cause,
         }
     }
 }

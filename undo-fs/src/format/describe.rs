@@ -24,6 +24,7 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
         Key::Mtimes(_, Mtimes::Old) => "a rollback gives files their old mtimes".into(),
         Key::Mtimes(_, Mtimes::Present) => "a rollback gives the present time to files whose bytes it changes".into(),
         Key::Stamp(_, time) => format!("undo gives files the mtime {}.{:09}", time.sec, time.nsec),
+        Key::Built(_, file) => format!("{} is the output of a build", Id::new(file.ino, file.born)),
         Key::Tag(_) => "the transaction is kept in history".into(),
         Key::Numbered { number, .. } => format!("its entry in history is @{number}"),
         Key::Epilogue(_) => "the epilogue of its entry in history".into(),

@@ -13,6 +13,7 @@ use undo_txn::Xid;
 
 use crate::Timestamp;
 use crate::disk::Stat;
+use crate::external::Identity;
 use crate::format::attributes::Touched;
 
 /// Contents are logged in blocks of this size.
@@ -194,6 +195,8 @@ pub(crate) enum Key<'a> {
     Mtimes(Xid, Mtimes),
     /// A mark: undo has given files this mtime.
     Stamp(Xid, Timestamp),
+    /// A lock that says that the file is the output of a build.
+    Built(Xid, Identity),
     /// The transaction is to leave an entry in the archive. The image says when, and has its tag.
     Tag(Xid),
     /// The image is the epilogue of that entry.
@@ -235,6 +238,9 @@ impl<'a> Key<'a> {
             Key::Verdict(id, xid, verdict) => own(b'V', id, xid, &[&[verdict as u8]]),
             Key::Mtimes(xid, mtimes) => own(b'D', Id::ROOT, xid, &[&[mtimes as u8]]),
             Key::Stamp(xid, time) => own(b'F', Id::ROOT, xid, &[&time.sec.to_be_bytes(), &time.nsec.to_be_bytes()]),
+            Key::Built(xid, Identity { ino, born }) => {
+                own(b'G', Id::ROOT, xid, &[&ino.to_be_bytes(), &born.sec.to_be_bytes(), &born.nsec.to_be_bytes()])
+            }
             Key::Tag(xid) => own(b'T', Id::ROOT, xid, &[]),
             Key::Epilogue(xid) => own(b'Q', Id::ROOT, xid, &[]),
             Key::Numbered { xid, number, time } => {
@@ -286,6 +292,9 @@ impl<'a> Key<'a> {
             (b'V', [verdict]) => Key::Verdict(id, xid, VERDICTS.into_iter().find(|&known| known as u8 == *verdict)?),
             (b'D', [mtimes]) => Key::Mtimes(xid, Mtimes::ALL.into_iter().find(|&known| known as u8 == *mtimes)?),
             (b'F', _) => Key::Stamp(xid, time(rest)?),
+            (b'G', _) => {
+                number(rest).and_then(|(ino, rest)| Some(Key::Built(xid, Identity { ino, born: time(rest)? })))?
+            }
             (b'T', []) => Key::Tag(xid),
             (b'Q', []) => Key::Epilogue(xid),
             (b'E', _) => {
@@ -358,6 +367,10 @@ pub(crate) fn checks_by(id: Id, xid: Xid) -> Vec<u8> {
 
 pub(crate) fn verdicts_by(id: Id, xid: Xid) -> Vec<u8> {
     [b"V", &id.0[..], &xid.get().to_be_bytes()].concat()
+}
+
+pub(crate) fn built_by(xid: Xid) -> Vec<u8> {
+    [b"G", &Id::ROOT.0[..], &xid.get().to_be_bytes()].concat()
 }
 
 /// What the keys of all [`Key::Numbered`] marks start with.

@@ -7,6 +7,8 @@
 //!   The committed file is redated first, wherever it lies, since afterwards nothing tells it from one that only comes
 //!   back.
 //!
+//! The [output of a build](built) is never redated.
+//!
 //! Each slice of the revert logs one time durably, its *stamp*, before it gives that to any file. So undo knows its own
 //! mtimes from another program's edits, also after a crash.
 
@@ -16,6 +18,7 @@ use undo_txn::Xid;
 
 use super::{MAX_HASHED, Restorer, max_depth};
 use crate::error::unless;
+use crate::external::{Identity, built};
 use crate::format::key::{Id, Key, Role};
 use crate::namespace::locations::Handles;
 use crate::namespace::object::Obj;
@@ -56,6 +59,7 @@ impl Restorer<'_> {
             return Ok(Some(file.stat.mtime));
         } else if dirty.redating.unchanged.contains(&(xid, file.id()))
             || !log.has_role(file.id(), xid, Role::Written)?
+            || self.is_built(file)?
             || self.committed_size(file)? > MAX_HASHED
         {
             return Ok(None);
@@ -100,6 +104,8 @@ impl Restorer<'_> {
         let (tree, xid) = (self.tree, self.tree.view.xid());
         if tree.log.is_stamp(xid, old.stat.mtime)?
             || self.committed_size(old)? > MAX_HASHED
+            || self.is_built(old)?
+            || self.is_built(live)?
             || self.is_changed_by_another(old)?
             || self.edits().is_left(old.id())?
         {
@@ -121,6 +127,10 @@ impl Restorer<'_> {
             tracing::warn!(path = ?old.trail.path(), "another user's file cannot be given the present time");
         }
         Ok(())
+    }
+
+    fn is_built(&self, file: &Obj) -> Result<bool> {
+        built::is_built(self.tree, Identity { ino: file.stat.ino, born: file.stat.born })
     }
 
     /// Whether another unfinished transaction has changed `file`. Its undo would take a new mtime for an edit.
