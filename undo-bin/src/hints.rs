@@ -14,6 +14,11 @@ pub(crate) fn newest(root: &Root) -> u64 {
     recent(root, 1).first().map_or(0, |entry| entry.id)
 }
 
+/// Lets go of the entries that a new one has pushed past the limits, and names them.
+pub(crate) fn name_expiries(root: &Root) {
+    recent(root, 0);
+}
+
 /// A hint is not worth failing a command for, and `log` reports the error.
 fn recent(root: &Root, limit: usize) -> Vec<Entry> {
     let entries = root.client().and_then(|mut client| {

@@ -9,9 +9,12 @@ use undo_fs::{Change, Page};
 use crate::loaded::{Library, Loaded};
 use crate::{Error, History, Result, State};
 
-/// The changes of one entry, also if it was rolled back. It is right while [`History::generation`] stays.
+/// The changes of one entry, also if it was rolled back.
+///
+/// Once [`History::generation`] has changed, call [`Diff::catch_up`] before the next page.
 #[derive(Debug)]
 pub struct Diff {
+    history: History,
     entry: Arc<Loaded>,
     changes: Changes,
     states: Both,
@@ -38,6 +41,12 @@ impl States for Both {
 }
 
 impl Diff {
+    /// Takes in the entries that have come or gone since it was made. The next page still costs only what it holds.
+    pub fn catch_up(&mut self) -> Result<()> {
+        let ledger = self.history.ledger()?;
+        self.states.0.iter_mut().try_for_each(|state| state.follow(&ledger))
+    }
+
     /// The differences at the paths that sort after `after`: see [`Changes::page`].
     pub fn page(&mut self, scope: &Scope, after: Option<&Path>, limit: usize) -> Result<Page<Difference>> {
         self.states.0.iter_mut().for_each(State::look_afresh);
@@ -52,7 +61,7 @@ impl History {
         let (ledger, library) = (self.ledger()?, Library::new(&self.store));
         let entry = ledger.row(id).and_then(|_| library.entry(id))?;
         let states = Both([When::Before, When::After].map(|when| State::new(&library, &ledger, id, when)), None);
-        Ok(Diff { changes: Changes::new(entry.manifest.clone()), entry, states })
+        Ok(Diff { history: self.clone(), changes: Changes::new(entry.manifest.clone()), entry, states })
     }
 
     /// All the changes of entry `id` at once.

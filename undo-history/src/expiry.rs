@@ -101,18 +101,20 @@ impl History {
     }
 
     /// Call it after an undo or a redo, whose entry may now hold what a pinned one needs.
-    pub(crate) fn spare_what_pins_need(&self, lock: &ArchiveLock) -> Result<()> {
-        if self.pins()?.is_empty() {
-            return Ok(());
-        }
-        self.finish_pending();
-        let (archive, chosen) = (self.store.archive(), self.pins()?);
-        let pins = with_what_they_need(&catalog::load(archive)?, &chosen);
+    pub(crate) fn spare_what_pins_need(&self, lock: &ArchiveLock) {
+        let spare = || -> Result<()> {
+            let (archive, chosen) = (self.store.archive(), self.pins()?);
+            if chosen.is_empty() {
+                return Ok(());
+            }
+            self.finish_pending();
+            let pins = with_what_they_need(&catalog::load(archive)?, &chosen);
+            if pins == archive.pins()? { Ok(()) } else { Ok(lock.set_pins(&pins)?) }
+        };
         // The undo has committed, so this is no failure of it. Expiry works out the same again.
-        if let Some(Err(error)) = (pins != archive.pins()?).then(|| lock.set_pins(&pins)) {
+        if let Err(error) = spare() {
             tracing::warn!(%error, "a full disk may cost the entry of this undo, which a pinned entry needs");
         }
-        Ok(())
     }
 
     /// The entries that have gone before their age in the last two weeks, oldest first.
@@ -133,12 +135,12 @@ impl History {
     /// [`History::expire`], for a caller that has loaded the catalog.
     pub(crate) fn expire_among(&self, catalog: &Catalog) -> Result<usize> {
         let archive = self.store.archive();
-        let judge = |catalog: &Catalog| -> Result<(Vec<(u64, Verdict)>, Vec<Candidate>)> {
+        let judge = |catalog: &Catalog| -> Result<(Vec<_>, Vec<Candidate>)> {
             let mut entries =
                 candidates(catalog, &with_what_they_need(catalog, &archive.pins()?.chosen), archive.now().into());
             let excess = self.retention()?.excess(&entries);
-            entries
-                .retain(|it| it.age.is_some_and(|age| age >= FIRST_DAY) && excess.iter().all(|(id, _)| *id != it.id));
+            let going: BTreeSet<u64> = excess.iter().map(|&(id, _)| id).collect();
+            entries.retain(|it| it.age.is_some_and(|age| age >= FIRST_DAY) && !going.contains(&it.id));
             Ok((excess, entries))
         };
         let is_short = |old: &[Candidate]| {
@@ -172,7 +174,7 @@ impl History {
         catalog: &mut Vec<(u64, Option<Summary>)>,
         entries: &[(u64, Verdict)],
     ) -> Result<()> {
-        let ids: Vec<u64> = entries.iter().map(|&(id, _)| id).collect();
+        let ids: BTreeSet<u64> = entries.iter().map(|&(id, _)| id).collect();
         let early = |&(id, verdict): &(u64, Verdict)| {
             if let Verdict::Early(cause) = verdict { Some((id, cause)) } else { None }
         };
@@ -185,7 +187,7 @@ impl History {
             lock.expire_early(&early)?;
         }
         if early.is_empty() || early.len() < ids.len() {
-            lock.delete(&ids)?;
+            lock.delete(&Vec::from_iter(ids.iter().copied()))?;
         }
         // A full disk has room for the note only now.
         noted.or_else(|_| ledger.note_forgotten(lock, &ids))?;

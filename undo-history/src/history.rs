@@ -164,8 +164,8 @@ impl History {
         Ok(entries)
     }
 
-    /// A number that changes whenever history does. A [`State`](crate::State) or a [`Diff`](crate::Diff) is right for as
-    /// long as it stays.
+    /// A number that changes whenever history does. A [`State`](crate::State) or a [`Diff`](crate::Diff) must then catch
+    /// up.
     pub fn generation(&self) -> u64 {
         self.store.archive().generation()
     }

@@ -3,7 +3,7 @@
 //! No entry is ever rewritten. The entry of an undo or a redo says in its tag which items of which entries it took
 //! back or brought back, and the ledger replays those *effects*, oldest first. So it is right after any crash.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use undo_fs::archive::{Archive, ArchiveLock, Cause, Outcome, Summary};
@@ -79,7 +79,7 @@ impl Ledger {
     }
 
     /// Durably notes what must still be known of `ids` once they are deleted.
-    pub(crate) fn note_forgotten(&self, lock: &ArchiveLock, ids: &[u64]) -> Result<()> {
+    pub(crate) fn note_forgotten(&self, lock: &ArchiveLock, ids: &BTreeSet<u64>) -> Result<()> {
         let Some(&oldest) = self.entries.keys().find(|id| !ids.contains(id)) else { return Ok(()) };
         if ids.iter().all(|&id| id < oldest) {
             return Ok(());

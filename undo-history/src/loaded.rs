@@ -6,15 +6,20 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use undo_fs::archive::{Facts, Item, Manifest, Scratch, When};
+use undo_fs::archive::{Facts, Item, Manifest, Object, Outcome, Scratch, When};
 use undo_fs::external::Identity;
 use undo_fs::{Store, Timestamp};
 
-use crate::tag::Tag;
+use crate::tag::{Role, Tag};
 use crate::{Error, Result};
 
 /// File times come from a clock that lags by up to this.
 const CLOCK_LAG: Duration = Duration::from_millis(10);
+
+/// The earliest time that a file can be given from `time` on.
+fn earliest_file_time(time: Timestamp) -> Timestamp {
+    (std::time::UNIX_EPOCH + Duration::new(time.sec.max(0) as u64, time.nsec).saturating_sub(CLOCK_LAG)).into()
+}
 
 /// An entry whose manifest is open. Its methods are the manifest's, and blame damage on the entry.
 #[derive(Debug)]
@@ -24,6 +29,8 @@ pub(crate) struct Loaded {
     pub(crate) time: Timestamp,
     /// What has a later time, and is none of its items, is other work.
     horizon: Timestamp,
+    /// For committed work: what was born before this is older than the transaction.
+    dawn: Option<Timestamp>,
     pub(crate) manifest: Arc<Manifest>,
 }
 
@@ -47,20 +54,19 @@ impl Library {
         let archive = self.store.archive();
         let read = archive.summary(id)?.zip(archive.manifest(&self.scratch, id)?);
         let (summary, manifest) = read.ok_or_else(|| Error::unreadable(id))?;
-        let ended = Duration::new(summary.time.sec.max(0) as u64, summary.time.nsec).saturating_sub(CLOCK_LAG);
-        let (ended, began) =
-            (Timestamp::from(std::time::UNIX_EPOCH + ended), Tag::decode(&summary.tag).and_then(|it| it.origin.began));
-        let horizon = began.map_or(ended, |began| began.min(ended));
-        let loaded = Arc::new(Loaded { id, time: summary.time, horizon, manifest: Arc::new(manifest) });
+        let (tag, ended) = (Tag::decode(&summary.tag).unwrap_or_default(), earliest_file_time(summary.time));
+        let horizon = tag.origin.began.map_or(ended, |began| began.min(ended));
+        let is_committed_work = tag.role == Role::Work && summary.outcome == Outcome::Committed;
+        let dawn = tag.origin.began.filter(|_| is_committed_work).map(earliest_file_time);
+        let loaded = Arc::new(Loaded { id, time: summary.time, horizon, dawn, manifest: Arc::new(manifest) });
         Ok(self.loaded.lock().entry(id).or_insert(loaded).clone())
     }
 
     /// Whether the store itself may have given a large file the ctime that it is `found` with: by the entry that
     /// has `sealed` it, by one of the `later` ones, or by a rollback.
     pub(crate) fn explains_ctime(&self, found: &Facts, sealed: &Facts, later: &[u64]) -> Result<bool> {
-        if sealed.ctime.is_none() || found.ctime == sealed.ctime {
-            return Ok(true);
-        } else if self.store.archive().ctime_after_rollback(found.identity)? == found.ctime {
+        let is_as_sealed = sealed.ctime.is_none() || found.ctime == sealed.ctime;
+        if is_as_sealed || self.store.archive().ctime_after_rollback(found.identity)? == found.ctime {
             return Ok(true);
         }
         for &id in later.iter().rev() {
@@ -84,6 +90,12 @@ impl Loaded {
     /// Whether an object was made or written after the entry's transaction began.
     pub(crate) fn is_newer(&self, facts: &Facts) -> bool {
         facts.mtime.max(facts.identity.born) > self.horizon
+    }
+
+    /// Whether the entry's command brought an older object in from outside the root: by itself, or in a directory that
+    /// it then took it out of.
+    pub(crate) fn has_brought_in(&self, object: &Object) -> bool {
+        object.is_from_outside || !object.was_there && self.dawn.is_some_and(|dawn| object.after.identity.born < dawn)
     }
 
     pub(crate) fn item(&self, number: u32) -> Result<Item> {

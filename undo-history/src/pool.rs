@@ -10,11 +10,15 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use undo_fs::FileType;
 use undo_fs::archive::{Facts, Hashing, Inspector, Item, Kept, Object, Table, When};
+use undo_fs::external::Identity;
 
 use crate::draft::{Draft, NodeId, Origin, path_of};
 use crate::ledger::Ledger;
 use crate::loaded::{Library, Loaded};
 use crate::{Error, Result};
+
+/// A search through more links of one file than this remembers how far it has come.
+pub(crate) const MANY_LINKS: usize = 16;
 
 /// The node of an object that an entry holds, and what that entry says of it.
 pub(crate) struct Found {
@@ -29,6 +33,8 @@ pub(crate) struct Pool {
     relatives: HashMap<u64, Vec<u64>>,
     /// The node of each item that has been looked for in its own entry.
     nodes: Table<(u64, u32), Option<NodeId>>,
+    /// For a file with many links in an entry, the items that have not been tried. The next is last.
+    untried: HashMap<(u64, Identity), Vec<u32>>,
     is_forced: bool,
     /// The files that were written to in their entries, and are taken as they are.
     pub(crate) written: Vec<NodeId>,
@@ -56,6 +62,7 @@ impl Pool {
             library: library.clone(),
             relatives,
             nodes: Table::new(&library.scratch),
+            untried: HashMap::default(),
             is_forced,
             written: Vec::new(),
         }
@@ -82,10 +89,8 @@ impl Pool {
     ) -> Result<Option<Found>> {
         let (wanted, relatives) = (&item.object, self.relatives_of(entry.id)?);
         for relative in &relatives {
-            for link in relative.manifest.links(wanted.after.identity) {
-                if let Some(found) = self.take(draft, disk, relative, relative.blame(link)?, wanted)? {
-                    return Ok(Some(found));
-                }
+            if let Some(found) = self.take_any_link(draft, disk, relative, wanted)? {
+                return Ok(Some(found));
             }
         }
         let Some(path) = entry.path(number, When::Before)? else { return Ok(None) };
@@ -98,6 +103,32 @@ impl Pool {
             }
         }
         Ok(None)
+    }
+
+    fn take_any_link(
+        &mut self,
+        draft: &mut Draft,
+        disk: &mut Inspector,
+        entry: &Arc<Loaded>,
+        wanted: &Object,
+    ) -> Result<Option<Found>> {
+        let (key, mut found) = ((entry.id, wanted.after.identity), None);
+        let (mut links, are_many) = match self.untried.remove(&key) {
+            Some(links) => (links, true),
+            None => {
+                let mut links: Vec<u32> = entry.blame(entry.manifest.links(key.1).collect())?;
+                links.reverse();
+                let are_many = links.len() > MANY_LINKS;
+                (links, are_many)
+            }
+        };
+        while found.is_none()
+            && let Some(link) = links.pop()
+        {
+            found = self.take(draft, disk, entry, link, wanted)?;
+        }
+        self.untried.extend(are_many.then_some((key, links)));
+        Ok(found)
     }
 
     /// Takes the object of a removed item, if `entry` still holds it. It must be as that entry, or `wanted`, knows it.

@@ -110,7 +110,7 @@ impl History {
         let report = self.draft_and_apply(Inspector::locking(&mut txn), &lock, direction, request)?;
         if !request.dry_run {
             txn.commit()?;
-            self.spare_what_pins_need(&lock)?;
+            self.spare_what_pins_need(&lock);
         }
         Ok(report)
     }

@@ -15,10 +15,21 @@ use crate::{Bytes, Error, ErrorKind, Limits, Result, Side};
 struct Last<K, V>(Option<((K, u64), V)>);
 
 impl<K: PartialEq, V> Last<K, V> {
-    fn get(&mut self, history: &History, key: K, make: impl FnOnce() -> undo_history::Result<V>) -> Result<&mut V> {
-        let key = (key, history.generation());
-        let value = self.0.take().filter(|(known, _)| *known == key).map_or_else(make, |(_, value)| Ok(value))?;
-        Ok(&mut self.0.insert((key, value)).1)
+    fn get(
+        &mut self,
+        history: &History,
+        key: K,
+        make: impl FnOnce() -> undo_history::Result<V>,
+        catch_up: fn(&mut V) -> undo_history::Result<()>,
+    ) -> Result<&mut V> {
+        let generation = history.generation();
+        let value = match self.0.take().filter(|((known, _), _)| *known == key) {
+            Some(((_, then), value)) if then == generation => value,
+            // A new one would have to find its place again, for each page while the store is busy.
+            Some((_, mut value)) => catch_up(&mut value).map(|()| value)?,
+            None => make()?,
+        };
+        Ok(&mut self.0.insert(((key, generation), value)).1)
     }
 }
 
@@ -74,7 +85,7 @@ impl Browser {
     }
 
     pub(crate) fn diff(&mut self, id: u64, query: &Query) -> Result<Value> {
-        let diff = self.diff.get(&self.history, id, || self.history.diff(id))?;
+        let diff = self.diff.get(&self.history, id, || self.history.diff(id), Diff::catch_up)?;
         query.answer(|scope, after, limit| diff.page(scope, after, limit))
     }
 
@@ -86,7 +97,7 @@ impl Browser {
     ) -> Result<Value> {
         let side = side.unwrap_or_default();
         let which = if side == Side::Before { undo_history::Side::Before } else { undo_history::Side::After };
-        Ok(read(self.state.get(&self.history, (id, side), || self.history.state(id, which))?)?)
+        Ok(read(self.state.get(&self.history, (id, side), || self.history.state(id, which), State::catch_up)?)?)
     }
 
     pub(crate) fn stat(&mut self, id: u64, side: Option<Side>, path: &Path) -> Result<Value> {

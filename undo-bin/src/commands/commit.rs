@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde_json::json;
 
+use crate::hints;
 use crate::output::say;
 use crate::root::Root;
 use crate::signals::{self, Phase};
@@ -14,5 +15,7 @@ pub(crate) fn commit(root: &Root, id: &str) -> Result<u8> {
         root.note_kept();
         say(root.json, json!({ "committed": id }), format_args!("committed {id:?}"));
     });
-    root.conclude(committed.map_err(Into::into))
+    let status = root.conclude(committed.map_err(Into::into))?;
+    hints::name_expiries(root);
+    Ok(status)
 }

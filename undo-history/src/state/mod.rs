@@ -31,7 +31,9 @@ pub enum Side {
     After,
 }
 
-/// The tree at one point of history. No symlink is followed. It is right while [`History::generation`] stays.
+/// The tree at one point of history. No symlink is followed.
+///
+/// Once [`History::generation`] has changed, call [`State::catch_up`] before the next read.
 #[derive(Debug)]
 pub struct State {
     library: Library,
@@ -109,6 +111,18 @@ impl State {
         let (chain, (bearings, plain_dir, listing, reading)) =
             ([vec![id], ledger.later(id)].concat(), Default::default());
         State { library: library.clone(), chain, when, bearings, plain_dir, listing, reading }
+    }
+
+    /// Takes in the entries that have come or gone since it was made. A listing or a read goes on where it was.
+    pub fn catch_up(&mut self) -> Result<()> {
+        self.follow(&History::new(&self.library.store).ledger()?)
+    }
+
+    pub(crate) fn follow(&mut self, ledger: &Ledger) -> Result<()> {
+        let id = self.chain[0];
+        ledger.row(id)?;
+        self.chain = [vec![id], ledger.later(id)].concat();
+        Ok(())
     }
 
     /// The later entries that have changed the tree, oldest first.

@@ -88,7 +88,8 @@ impl Step<'_, '_> {
         self.for_each_selected(|step, number, item| {
             let is_going = item.is_dir() && item.before.is_none() && !step.differing.has(number);
             let Some(dir) = step.node(number).filter(|_| is_going) else { return Ok(()) };
-            let (bench, is_unlisted, mut dirs) = (&mut *step.bench, item.object.is_unlisted, vec![dir]);
+            let is_unlisted = item.object.is_unlisted || step.entry.has_brought_in(&item.object);
+            let (bench, mut dirs) = (&mut *step.bench, vec![dir]);
             while let Some(dir) = dirs.pop() {
                 let mut children = bench.draft.list(&mut bench.disk, dir)?;
                 while let Some((_, child)) = bench.draft.next_child(&mut children)? {

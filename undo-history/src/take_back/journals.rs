@@ -90,7 +90,11 @@ impl Step<'_, '_> {
     /// Notes each later journal of the file at `spot` as a conflict, and takes it out of the draft.
     fn take_later_journals(&mut self, dir: NodeId, spot: &Spot, item: &Item) -> Result<()> {
         // Where one file has replaced another, the name is looked at once.
-        if item.after.as_ref() != Some(spot) && self.entry.child(spot.parent, When::After, &spot.name)?.is_some() {
+        if item.after.as_ref() != Some(spot)
+            && let Some(successor) = self.entry.child(spot.parent, When::After, &spot.name)?
+            && self.selected.has(successor)
+            && self.entry.item(successor)?.object.after.kind == FileType::File
+        {
             return Ok(());
         }
         let mut has_journal = false;

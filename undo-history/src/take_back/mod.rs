@@ -12,6 +12,7 @@ mod check;
 mod journals;
 mod objects;
 mod put_back;
+mod removed;
 mod repositories;
 mod select;
 
@@ -19,7 +20,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use undo_fs::archive::{Hashing, Inspector, Item, Spot, Table, When};
-use undo_fs::external::Identity;
 
 use crate::conflicts::Conflicts;
 use crate::draft::{Draft, NodeId, ROOT};
@@ -30,6 +30,7 @@ use crate::loaded::Loaded;
 use crate::pool::Pool;
 use crate::tag::Items;
 use crate::{Problem, Result, State};
+use removed::Removed;
 pub(crate) use select::changes_any;
 
 /// In [`Step::nodes`]: the item has not been looked for; it has, and nothing is there.
@@ -46,8 +47,7 @@ pub(crate) struct Workbench<'d> {
     pub(crate) rescues: Table<Vec<u8>, Rescue>,
     /// The refs, reflogs and indexes that the steps have put back.
     pub(crate) restored_in_git: Vec<Restored>,
-    /// What earlier steps have removed from the draft. An older entry may want it back.
-    removed: Table<(Identity, NodeId), ()>,
+    removed: Removed,
 }
 
 /// The name that something is rescued under, and why. Its key is its path on the disk.
@@ -76,7 +76,7 @@ pub(crate) struct Step<'w, 'd> {
 impl<'d> Workbench<'d> {
     pub(crate) fn new(mut disk: Inspector<'d>, pool: Pool) -> Result<Self> {
         let scratch = &pool.library.scratch;
-        let (draft, rescues, removed) = (Draft::new(scratch, &mut disk)?, Table::new(scratch), Table::new(scratch));
+        let (draft, rescues, removed) = (Draft::new(scratch, &mut disk)?, Table::new(scratch), Removed::new(scratch));
         Ok(Workbench {
             draft,
             disk,
@@ -109,7 +109,7 @@ impl<'d> Workbench<'d> {
     }
 
     fn remove(&mut self, node: NodeId) -> Result<()> {
-        self.removed.insert(&(self.draft.facts(node)?.identity, node), &())?;
+        self.removed.add(self.draft.facts(node)?.identity, node)?;
         self.draft.detach(node)
     }
 

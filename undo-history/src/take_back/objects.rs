@@ -2,7 +2,6 @@
 
 use undo_fs::FileType;
 use undo_fs::archive::{Facts, Item, Object, OldBytes};
-use undo_fs::external::Identity;
 
 use super::Step;
 use crate::content::{Patch, have_same_content};
@@ -74,7 +73,8 @@ impl Step<'_, '_> {
         let (entry, object, bench) = (self.entry.clone(), &item.object, &mut *self.bench);
         // The entry's own link comes first. A spare one of the same file may be the last for an older entry.
         let own = bench.pool.take(&mut bench.draft, &mut bench.disk, &entry, number, object)?;
-        if let Some(node) = own.map_or_else(|| self.spare(object.after.identity), |own| Ok(Some(own.node)))? {
+        let spare = || bench.removed.spare(&bench.draft, object.after.identity);
+        if let Some(node) = own.map_or_else(spare, |own| Ok(Some(own.node)))? {
             return self.restore_kept(node, number, &entry, object).map(|()| Some(node));
         }
         let bench = &mut *self.bench;
@@ -88,17 +88,6 @@ impl Step<'_, '_> {
             self.restore_kept(node, number, &holder, &held)?;
         }
         Ok(Some(node))
-    }
-
-    /// A link to an object that this or an earlier step has taken out of the draft.
-    fn spare(&self, identity: Identity) -> Result<Option<NodeId>> {
-        for row in self.bench.removed.scan(&identity) {
-            let ((_, node), ()) = row?;
-            if self.bench.draft.node(node)?.place.is_none() {
-                return Ok(Some(node));
-            }
-        }
-        Ok(None)
     }
 
     /// [`Step::restore_state`], for an object that has been out of the tree.

@@ -19,14 +19,14 @@ impl Step<'_, '_> {
             if !item.object.was_there && !differs && found.kind != FileType::Dir {
                 step.restore_state(node, number, &step.entry.clone(), &item.object)?;
             }
-            if item.object.is_from_outside {
+            if step.entry.has_brought_in(&item.object) && !step.is_rescued_with_its_directory(item)? {
                 step.rescue_if_only_copy(node, number)?;
             }
             if item.before.is_none() || found.kind != sealed.kind {
                 step.bench.remove(node)?;
                 // A file that an editor has saved anew stands for the one that the entry knew.
                 if !differs && sealed.identity != found.identity {
-                    step.bench.removed.insert(&(sealed.identity, node), &())?;
+                    step.bench.removed.add(sealed.identity, node)?;
                 }
                 step.set_node(number, None);
             } else if item.before != item.after {
@@ -34,6 +34,11 @@ impl Step<'_, '_> {
             }
             Ok(())
         })
+    }
+
+    fn is_rescued_with_its_directory(&self, item: &Item) -> Result<bool> {
+        let dir = item.after.as_ref().map(|spot| spot.parent).filter(|&dir| self.selected.has(dir));
+        dir.map_or(Ok(false), |dir| Ok(self.entry.has_brought_in(&self.entry.item(dir)?.object)))
     }
 
     /// What a command has moved into the root has no other place to go back to, and the undo's own entry will expire.

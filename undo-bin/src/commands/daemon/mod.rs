@@ -76,12 +76,15 @@ pub(super) fn listen(store: &Store, socket: &Path) -> Result<Server> {
 /// Looks after the store once a second, until a signal comes or `goes_on` says no.
 pub(super) fn tend(store: &Store, mut goes_on: impl FnMut() -> bool) {
     let (history, mut is_expiry_failing) = (undo_history::History::new(store), false);
+    let mut generation = history.generation();
     while signals::caught().is_none() && goes_on() {
-        let failure = history.expire().err();
+        // A command that has just left an entry lets the older ones expire itself, so that it can name them.
+        let is_quiet = std::mem::replace(&mut generation, history.generation()) == generation;
+        let failure = is_quiet.then(|| history.expire()).and_then(Result::err);
         if let Some(error) = failure.as_ref().filter(|_| !is_expiry_failing) {
             tracing::warn!(%error, "old entries of history cannot be deleted");
         }
-        is_expiry_failing = failure.is_some();
+        is_expiry_failing = failure.is_some() || is_expiry_failing && !is_quiet;
         // A command that is deleting the links would stumble on new ones. They come back when it ends.
         if store.status().transactions.iter().all(|txn| txn.phase != undo_fs::Phase::Active) {
             store.mend_links();
