@@ -3,14 +3,19 @@
 
 mod apply;
 mod bank;
+mod change_set;
 mod commands;
+mod context;
 mod daemon;
+mod expiry;
 mod git_apply;
 mod history;
+mod journals;
 mod mount;
 mod nginx;
 mod patch;
 mod reading;
+mod repositories;
 mod rescued;
 mod review;
 mod support;

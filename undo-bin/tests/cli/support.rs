@@ -91,3 +91,32 @@ pub(crate) fn printed(dir: &Path, args: &str) -> String {
     assert_eq!(code, 0, "{text}");
     text
 }
+
+/// Runs a shell script in the root `app`, which is new and has a store. It can call the functions of `prelude.sh`.
+#[track_caller]
+pub(crate) fn check(script: &str) {
+    check_served(script, false);
+}
+
+/// Like [`check`], with a daemon if it `is_served`.
+#[track_caller]
+pub(crate) fn check_served(script: &str, is_served: bool) {
+    let top = tempfile::tempdir().unwrap();
+    let (root, programs) = (top.path().join("app"), Path::new(env!("CARGO_BIN_EXE_undo-bin")).parent().unwrap());
+    std::fs::create_dir(&root).and_then(|()| std::fs::create_dir(top.path().join("tmp"))).unwrap();
+    drop(undo_fs::Store::open(&root).unwrap());
+    let _daemon = is_served.then(|| Daemon::start(&root, &[]));
+    let output = Command::new("sh")
+        .args(["-exc", &format!("{}\n{script}", include_str!("../prelude.sh"))])
+        .env_clear()
+        .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
+        .envs([("HOME", top.path()), ("TMPDIR", &top.path().join("tmp"))])
+        .current_dir(root)
+        .output()
+        .unwrap();
+    let text = String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned();
+    match text.lines().rev().find_map(|line| line.strip_prefix("needs: ")) {
+        Some(needed) => undo_testing::skip(format_args!("this machine cannot do `{needed}`")),
+        None => assert!(output.status.success(), "{text}"),
+    }
+}

@@ -2,7 +2,9 @@
 #![allow(clippy::unwrap_used)]
 
 mod filesystems;
+mod full_disk;
 mod history;
+mod large_files;
 mod outside;
 mod overlay;
 mod owners;
@@ -12,18 +14,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-const PRELUDE: &str = r#"
-user() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
-same() { [ "$1" = "$2" ] || { echo "expected '$2', and got '$1'"; exit 1; }; }
-refused() {
-    words=$1; shift
-    if said=$("$@" 2>&1); then echo "not refused: $*"; exit 1; fi
-    case $said in *"$words"*) ;; *) echo "refused for another reason: $said"; exit 1; esac
-}
-aborted() { status=0; "$@" || status=$?; same $status 9; }
-needs() { "$@" || { echo "needs: $*"; exit 77; }; }
-await() { for _ in $(seq 2000); do "$@" && return; sleep 0.01; done; exit 1; }
-"#;
+const PRELUDE: &str = include_str!("../prelude.sh");
 
 /// Runs `script` as root in `$TOP`, a new directory, with mounts of its own. Any user can run `undo-bin` there. If a
 /// command that follows `needs` fails, the rest of the script is skipped.

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use undo_fs::Transaction;
-use undo_history::Target;
+use undo_history::{Error, Side, Target};
 
-use crate::support::{Site, request};
+use crate::support::{Site, exact, forced, request};
 
 type Work = fn(&mut Transaction) -> undo_fs::Result<()>;
 
@@ -39,4 +39,27 @@ fn a_file_whose_other_link_has_left_the_tree_does_not_stop_the_undo() {
     std::fs::rename(site.path("file"), outside.path().join("file")).unwrap();
     site.history.undo(&request(Target::Since(first), &[])).unwrap();
     site.assert_holds(&Default::default(), "after the undo");
+}
+
+#[test]
+fn bytes_that_are_written_through_another_link_are_not_taken_for_the_old_ones() {
+    let removals: [Work; 3] =
+        [|txn| txn.unlink("dir/file"), |txn| txn.put("dir/file", "new"), |txn| txn.remove_tree("dir")];
+    for (remove, is_purged) in removals.into_iter().flat_map(|remove| [(remove, false), (remove, true)]) {
+        let site = Site::new(&["dir/file"]);
+        std::fs::hard_link(site.path("dir/file"), site.path("link")).unwrap();
+        let mut txn = site.history.begin("remove").unwrap();
+        remove(&mut txn).and_then(|()| txn.commit()).unwrap();
+        if is_purged {
+            site.store.drain().unwrap();
+        }
+        std::fs::write(site.path("link"), "DIR/FILE").unwrap();
+
+        let refusal = site.history.undo(&exact()).unwrap_err().to_string();
+        assert!(refusal.contains("through another of its names"), "{refusal}");
+        let read = site.history.state(1, Side::Before).unwrap().read_at("dir/file", 0, 99);
+        assert!(matches!(read, Err(Error::NotKept(_))), "{read:?}");
+        assert_eq!(site.history.undo(&forced()).unwrap().conflicts.len(), 1);
+        assert_eq!(site.read("dir/file"), "DIR/FILE");
+    }
 }

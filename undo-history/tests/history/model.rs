@@ -34,7 +34,7 @@ fn random_op(rng: &mut Rng) -> Op {
     }
 }
 
-fn work(txn: &mut Transaction, rng: &mut Rng) {
+pub(crate) fn work(txn: &mut Transaction, rng: &mut Rng) {
     use undo_fs::external::{External, Request};
     // As for a command, an operation that is refused changes nothing.
     (0..rng.usize(1..40)).for_each(|_| _ = txn.request(&Request::Apply(random_op(rng))));

@@ -48,7 +48,11 @@ impl Site {
 
     /// No worker runs and every rollback is deferred, so a test decides when anything is reverted.
     fn open(dir: TempDir) -> Site {
-        let store = Options::default().workers(0).instant_abort_threshold(0).open(&dir).unwrap();
+        Site::open_with(dir, Options::default())
+    }
+
+    pub(crate) fn open_with(dir: TempDir, options: Options) -> Site {
+        let store = options.workers(0).instant_abort_threshold(0).open(&dir).unwrap();
         Site { history: History::new(&store), store, dir }
     }
 
