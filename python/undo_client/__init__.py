@@ -107,6 +107,7 @@ class Entry:
     renamed: int
     removed: int
     bytes: int
+    pinned: bool = False
 
 
 @dataclass(frozen=True)
@@ -476,7 +477,7 @@ class Client:
 
     def history(self, *paths: AnyPath, limit: int | None = None) -> list[Entry]:
         """The entries of history, newest first. With `paths`, those that changed one of them."""
-        names = ("id", "kind", "label", "undone", "added", "modified", "renamed", "removed", "bytes")
+        names = ("id", "kind", "label", "undone", "added", "modified", "renamed", "removed", "bytes", "pinned")
         return [
             Entry(time=datetime.fromtimestamp(it["time"], timezone.utc), **{name: it[name] for name in names})
             for it in self.call("history", paths=[os.fsencode(path) for path in paths], limit=limit)["entries"]
@@ -490,12 +491,13 @@ class Client:
         paths: Iterable[AnyPath] | None = None,
         force: bool = False,
         dry_run: bool = False,
+        keep_mtimes: bool = False,
     ) -> Reverted:
         """Takes back an entry, by default the newest in effect, or all from `since` on. `paths` chooses a part.
 
         Unless `force` is set, a path that has changed since raises `Refused` with its `conflicts`.
         """
-        return self._revert("undo", paths, id=entry, since=since, force=force, dry_run=dry_run)
+        return self._revert("undo", paths, id=entry, since=since, force=force, dry_run=dry_run, keep_mtimes=keep_mtimes)
 
     def redo(
         self,
@@ -504,9 +506,10 @@ class Client:
         paths: Iterable[AnyPath] | None = None,
         force: bool = False,
         dry_run: bool = False,
+        keep_mtimes: bool = False,
     ) -> Reverted:
         """Brings back what an undo or a rollback took away, by default the newest."""
-        return self._revert("redo", paths, id=entry, force=force, dry_run=dry_run)
+        return self._revert("redo", paths, id=entry, force=force, dry_run=dry_run, keep_mtimes=keep_mtimes)
 
     def _revert(self, method: str, paths: Iterable[AnyPath] | None, **params: object) -> Reverted:
         # A string is an iterable of its letters, and to the daemon no paths mean all of them.
@@ -515,6 +518,14 @@ class Client:
             raise ValueError("`paths` is empty; pass None for the whole entry")
         result = self.call(method, paths=[os.fsencode(path) for path in chosen], **params)
         return Reverted(result["entries"], [_change(it) for it in result["changes"]], _conflicts(result))
+
+    def pin(self, *entries: int) -> None:
+        """Keeps entries of history until they are unpinned or forgotten."""
+        self.call("pin", ids=entries)
+
+    def unpin(self, *entries: int) -> None:
+        """Lets entries of history expire again."""
+        self.call("unpin", ids=entries)
 
     def forget(self, *entries: int) -> None:
         """Deletes entries of history, and frees their space."""

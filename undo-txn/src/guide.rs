@@ -69,6 +69,7 @@
 //! |----------------------------------|---------------------------------------------------------------------------|
 //! | one restore takes long           | [`View::defer`], then [`ResourceManager::run_deferred`]                   |
 //! | the disk is full                 | [`ResourceManager::make_room`], then [`ResourceManager::reclaim`]         |
+//! | it is still full                 | [`ResourceManager::make_room_at_a_cost`]                                  |
 //! | a restore fails for now          | none: reads stay right, and the workers try again                         |
 //! | a restore can never succeed      | the user's [`Engine::abandon`], which calls [`ResourceManager::salvage`]  |
 //!
