@@ -22,8 +22,10 @@ use crate::namespace::tree::Tree;
 use crate::write::dirty::Dirty;
 use crate::{Error, Result};
 
-/// So many bursts of records are observed for one sync.
-const READ_AHEAD: usize = 4;
+/// Records are observed ahead of their restore, for one sync, until the observations take so many bytes.
+const READ_AHEAD: usize = 4 << 20;
+/// Locks and blocks need no observation, so it also ends after so many bursts of records.
+const MAX_BURSTS: usize = 32;
 /// Undo must finish. After this many failures in a row it goes on without keeping anything.
 const MAX_FAILURES: u32 = 3;
 const MAX_WANTED: usize = 4096;
@@ -145,18 +147,24 @@ impl Capture {
         take_up(&mut self.observer, key)?;
         if self.is_durable() {
             return Ok(true);
-        } else if was_durable {
-            let wanted = std::mem::take(&mut *wanted.lock());
-            for key in &wanted {
-                take_up(&mut self.observer, decode_key(key)?)?;
+        }
+        let wanted = if was_durable { std::mem::take(&mut *wanted.lock()) } else { Vec::new() };
+        for key in &wanted {
+            take_up(&mut self.observer, decode_key(key)?)?;
+        }
+        self.observer.work(tree)?;
+        // A writer that waits for a key must not pay for others.
+        for _ in 0..if was_durable && wanted.is_empty() { MAX_BURSTS } else { 0 } {
+            if !self.observer.is_idle() || tree.view.is_contended() || self.observer.weight() > READ_AHEAD {
+                break;
             }
-            for _ in 0..if wanted.is_empty() { READ_AHEAD } else { 0 } {
-                if tree.view.is_contended() || self.observer.take_up_next(tree)? {
-                    break;
-                }
+            let is_last = self.observer.take_up_next(tree)?;
+            self.observer.work(tree)?;
+            if is_last {
+                break;
             }
         }
-        self.observer.work(tree).map(|()| false)
+        Ok(false)
     }
 
     /// Passes the error on, unless the rollback can or must go on.

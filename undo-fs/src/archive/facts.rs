@@ -51,6 +51,16 @@ impl Facts {
         (self.mode, self.uid, self.gid, &self.xattrs) == (other.mode, other.uid, other.gid, &other.xattrs)
     }
 
+    pub(super) fn attributes(&self) -> Attributes {
+        let Facts { mode, uid, gid, size, mtime, .. } = *self;
+        Attributes { mode, uid, gid, size, mtime, xattrs: self.xattrs.clone() }
+    }
+
+    /// The same contents, with other attributes.
+    pub(super) fn with(&self, Attributes { mode, uid, gid, size, mtime, xattrs }: Attributes) -> Facts {
+        Facts { mode, uid, gid, size, mtime, xattrs, ctime: None, target: self.target.clone(), ..*self }
+    }
+
     /// The object as a reader of `tree` sees it, whatever its mode.
     pub(super) fn of(tree: &Tree, obj: &Obj, hashing: Hashing) -> Result<Facts> {
         let (reader, stat) = (Committed { tree }, &obj.stat);

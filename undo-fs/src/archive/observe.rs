@@ -16,6 +16,7 @@ use super::{Facts, Hashing, OldBytes, Outcome, inspect};
 use crate::error::unless;
 use crate::external::passing_name;
 use crate::files::Files;
+use crate::format::attributes::Touched;
 use crate::format::image::{Image, ObjectImage, SlotImage, State};
 use crate::format::key::{self, Id, Key, Place, PlaceBuf, Role, decode_key};
 use crate::namespace::object::Obj;
@@ -155,6 +156,11 @@ impl Observer {
             self.keep_written();
         }
         Ok(())
+    }
+
+    /// About how much memory the observations take.
+    pub(super) fn weight(&self) -> usize {
+        self.observations.iter().map(|it| if let Observation::Bytes(_, bytes) = it { bytes.len() } else { 256 }).sum()
     }
 
     /// Whether all that has been taken up is observed.
@@ -349,19 +355,27 @@ impl Observer {
         // A rollback displaces nothing of a file that it leaves as it is.
         let is_left = image.is_some() && is_rollback && (Edits { tree }).is_left(id)?;
         let image = image.as_deref().filter(|_| !is_left).map(ObjectImage::decode).transpose()?;
-        let changed_at = image.as_ref().filter(|image| matches!(image.state, State::Was(..))).map(|image| image.place);
-        let is_written = changed_at.is_some() && obj.stat.kind == FileType::File && has(Role::Written)?;
+        let change = image.as_ref().and_then(|image| match &image.state {
+            State::Was(was, touched) => Some((image.place, was, *touched)),
+            State::Made { .. } => None,
+        });
+        let changed_at = change.map(|(place, ..)| place);
+        let may_be_written = |(_, _, touched): (_, _, Option<Touched>)| {
+            Ok::<_, Error>(touched.is_none_or(Touched::has_contents) || tree.log.has_later_attributes(xid)?)
+        };
+        let is_written =
+            obj.stat.kind == FileType::File && change.map_or(Ok(false), may_be_written)? && has(Role::Written)?;
         if is_rollback {
             Edits { tree }.before_reading(obj)?;
             tree.files.touch(&mut self.dirty, [obj]);
         }
-        let hashing = if self.purpose == Purpose::Diff { Hashing::Skip } else { Hashing::Read };
+        // A rollback that puts back only attributes would take twice as long if it read each file.
+        let has_only_attributes = is_rollback && !is_written && changed_at == Some(obj.trail.place());
+        let hashing = if self.purpose == Purpose::Diff || has_only_attributes { Hashing::Skip } else { Hashing::Read };
         let live = Facts::of(tree, obj, hashing)?;
-        let logged = match changed_at {
+        let logged = match change {
             Some(_) if is_written => Some(Facts::of(&tree.without_own_changes(), obj, hashing)?),
-            Some(_) => {
-                Some(Facts { digest: live.digest, ..Facts::of(&tree.without_own_changes(), obj, Hashing::Skip)? })
-            }
+            Some((_, was, touched)) => Some(live.with(tree.log.undone(xid, id, was, touched, live.attributes())?)),
             None => None,
         };
         let is_removed_whole = obj.is_dir() && tree.log.has_taken_whole(id)?;
@@ -369,7 +383,12 @@ impl Observer {
         let copying =
             logged.as_ref().filter(|_| is_written).map(|logged| Copying::new(tree, obj, [logged, &live], self.purpose));
         let copying = copying.transpose()?;
-        let names = if obj.is_dir() || changed_at.is_some() { logged_names(tree, id, changed_at)? } else { Vec::new() };
+        let names = match changed_at {
+            // Any other name that a file with one link has had is among the slots.
+            Some(place) if !obj.is_dir() && obj.stat.nlink == 1 => vec![place.into()],
+            _ if obj.is_dir() || changed_at.is_some() => logged_names(tree, id, changed_at)?,
+            _ => Vec::new(),
+        };
         // A rollback must not make a waiting writer pay for a whole tree.
         if is_removed_whole && self.purpose == Purpose::Commit {
             self.walk(tree, obj)?;

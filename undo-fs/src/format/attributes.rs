@@ -71,6 +71,11 @@ impl<'a> Touched<'a> {
         }
     }
 
+    /// Whether a change of the contents can be among what it stands for.
+    pub(crate) fn has_contents(self) -> bool {
+        self.bits & Self::SIZE != 0
+    }
+
     pub(crate) fn covers(self, other: Touched) -> bool {
         other.bits & !self.bits == 0 && (other.xattr.is_empty() || other.xattr == self.xattr)
     }

@@ -6,8 +6,9 @@
 
 use std::fmt::Debug;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{Scratch, damaged};
@@ -81,6 +82,13 @@ impl Block {
         Some((&self.bytes[key_start..key_end], &self.bytes[start..end]))
     }
 
+    /// Whether `key` lies between its first row and its last.
+    fn spans(&self, key: &[u8]) -> bool {
+        self.row(0)
+            .zip(self.row(self.rows.len() - 1))
+            .is_some_and(|((first, _), (last, _))| first <= key && key <= last)
+    }
+
     /// The index of the first row whose key is not before `key`.
     fn position(&self, key: &[u8]) -> usize {
         self.rows.partition_point(|&[start, end, ..]| self.bytes[start as usize..end as usize] < *key)
@@ -92,6 +100,8 @@ pub(crate) struct Run {
     source: Arc<dyn Source>,
     /// Tells its blocks from those of other runs in the cache.
     id: u64,
+    /// The block of rows that was sought last. Most lookups go through a table in order.
+    last_leaf: Mutex<Weak<Block>>,
     pub(super) root: Root,
 }
 
@@ -104,7 +114,7 @@ pub(super) struct Position<'a> {
 
 impl Run {
     pub(crate) fn new(scratch: &Scratch, source: Arc<dyn Source>, root: Root) -> Run {
-        Run { source, id: scratch.next_id(), root }
+        Run { source, id: scratch.next_id(), last_leaf: Mutex::default(), root }
     }
 
     pub(super) fn size(&self) -> u64 {
@@ -126,15 +136,23 @@ impl Run {
         })
     }
 
+    /// The block of rows that has the first key from `key` on.
+    fn descend(&self, scratch: &Scratch, key: &[u8]) -> Result<Arc<Block>> {
+        let mut block = self.block(scratch, self.root.top)?;
+        for _ in 0..self.root.height {
+            let (_, extent) = block.row(block.position(key)).ok_or_else(damaged)?;
+            block = self.block(scratch, postcard::from_bytes(extent).map_err(|_| damaged())?)?;
+        }
+        *self.last_leaf.lock() = Arc::downgrade(&block);
+        Ok(block)
+    }
+
     /// The first row whose key is not before `key`.
     pub(super) fn seek<'a>(&'a self, scratch: &'a Scratch, key: &[u8]) -> Result<Position<'a>> {
         let mut position = Position { run: self, scratch, at: None };
         if key <= &self.root.last_key[..] {
-            let mut block = self.block(scratch, self.root.top)?;
-            for _ in 0..self.root.height {
-                let (_, extent) = block.row(block.position(key)).ok_or_else(damaged)?;
-                block = self.block(scratch, postcard::from_bytes(extent).map_err(|_| damaged())?)?;
-            }
+            let near = self.last_leaf.lock().upgrade().filter(|leaf| leaf.spans(key));
+            let block = near.map_or_else(|| self.descend(scratch, key), Ok)?;
             let index = block.position(key);
             block.row(index).ok_or_else(damaged)?;
             position.at = Some((block, index));
