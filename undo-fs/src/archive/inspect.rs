@@ -13,13 +13,16 @@ use crate::namespace::object::Obj;
 use crate::namespace::tree::{Permissions, Tree};
 use crate::namespace::walk::{Guide, Parent, Split, Target, is_home};
 use crate::read::committed::Committed;
-use crate::sorted::{Scratch, Table};
+use crate::sorted::{Cursor, Scratch, Table};
 use crate::write::Parents;
 use crate::write::planner::Planner;
 use crate::{Reader, Result, Transaction};
 
 /// The names in a directory, however many. Some may turn out to hold nothing.
 pub type Names = Table<Vec<u8>, ()>;
+
+/// Such names, and how far a reader has got.
+pub(super) type Listing = (Names, Cursor<Vec<u8>, ()>);
 
 /// Looks at objects by [path](super#paths). It gets past any mode that the store's user could lift.
 #[derive(Debug)]

@@ -11,6 +11,7 @@ use undo_txn::{ChangeCursor, Xid};
 
 use super::complete::{Completion, Progress};
 use super::copy::{Copied, Copying};
+use super::inspect::Listing;
 use super::written::{Reason, Written};
 use super::{Facts, Hashing, OldBytes, Outcome, inspect};
 use crate::error::unless;
@@ -86,7 +87,7 @@ enum Task {
     /// Observe this object, which is likely to be at this place.
     Object(Id, Option<PlaceBuf>),
     /// Observe these names of a directory that has left or entered the tree whole.
-    Walk(Id, Box<(Table<Vec<u8>, ()>, Cursor<Vec<u8>, ()>)>),
+    Walk(Id, Box<Listing>),
     Copy(Id, Box<(Observed, Copying)>),
     Complete(Id, Box<Completion>),
     /// Offer the version of this file that a rollback puts back to [`Written`].

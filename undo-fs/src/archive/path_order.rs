@@ -5,6 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::inspect::Listing;
 use super::manifest::NameKey;
 use super::{Facts, Item, Manifest, Names, When};
 use crate::namespace::object::path_of;
@@ -42,7 +43,7 @@ struct Dir {
     /// Whether it may hold names that have no item and yet differ.
     has_unlisted: bool,
     elsewhere: Option<PathBuf>,
-    listing: Option<Box<(Names, Cursor<Vec<u8>, ()>)>>,
+    listing: Option<Box<Listing>>,
 }
 
 #[derive(Debug)]
