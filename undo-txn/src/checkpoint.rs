@@ -86,6 +86,7 @@ impl Journal {
             (tail_bytes, tail_records, freed_bytes) = (table.tail_bytes, table.tail_records, table.freed_bytes);
         }
         self.wal.flush()?;
+        assert!(manifest.replay_from <= self.wal.durable_end(), "X4: a checkpoint is ahead of the log");
         // A failed checkpoint may yet be the one on disk, so its run's number is never used again.
         *next_run += 1;
         let runs = self.index.write_frozen(*next_run - 1, &live)?;

@@ -68,7 +68,8 @@ impl<R: ResourceManager> Engine<R> {
         let mut table = self.0.journal.table.lock();
         let xid = Xid::new(table.next_xid);
         table.next_xid += 1;
-        table.txns.insert(xid, Txn::default());
+        let earlier = table.txns.insert(xid, Txn::default());
+        assert!(earlier.is_none(), "B4: the number {xid} is used again");
         Transaction::new(self.0.clone(), xid)
     }
 

@@ -63,6 +63,9 @@
 //! 5. **A key changes hands only after its restore is durable** and logged.
 //! 6. **Nothing that undo may need is freed.**
 //! 7. **An error is never success.** A failed revert stays pending, visible, and is retried.
+//!
+//! The index and the transaction table have invariants of their own, X1 to X4 and B1 to B4. They are assertions, which
+//! stay on in release builds.
 #![forbid(unsafe_code)]
 
 pub mod backlog;

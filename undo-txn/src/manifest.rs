@@ -20,6 +20,8 @@ const NAME: &str = "checkpoint";
 const UNFINISHED: &str = "checkpoint.tmp";
 const MAGIC: &[u8; 8] = b"UNDO-CKP";
 const VERSION: u32 = 3;
+/// No store ever counts this far, so a higher number of a transaction or a run is damage, and counting on cannot overflow.
+pub(crate) const NUMBER_LIMIT: u64 = 1 << 62;
 const PHASES: [Phase; 5] = [Phase::Active, Phase::Prepared, Phase::Committed, Phase::Aborted, Phase::Reverted];
 
 #[derive(Debug, PartialEq, Eq)]
@@ -59,9 +61,19 @@ impl Manifest {
         let mut body =
             body.strip_prefix(MAGIC).filter(|_| crc32fast::hash(body).to_le_bytes() == *crc).ok_or_else(damaged)?;
         match body.try_get_u32_le().map_err(|_| damaged())? {
-            version @ 1..=VERSION => decode(&mut body, version).ok().filter(|_| body.is_empty()).ok_or_else(damaged),
+            version @ 1..=VERSION => {
+                let manifest = decode(&mut body, version).ok();
+                manifest.filter(|manifest| body.is_empty() && manifest.has_fresh_numbers()).ok_or_else(damaged)
+            }
             version => Err(Error::Version { file: "the checkpoint".into(), version }),
         }
+    }
+
+    /// X3 and B4: whether the next run and the next transaction get numbers that are not in use.
+    fn has_fresh_numbers(&self) -> bool {
+        self.next_run.max(self.next_xid) < NUMBER_LIMIT
+            && self.runs.iter().all(|run| run.number < self.next_run)
+            && self.txns.iter().all(|(xid, _)| xid.get() < self.next_xid)
     }
 
     /// Replaces the checkpoint, durably and in one step.
@@ -172,4 +184,24 @@ fn decode(input: &mut &[u8], version: u32) -> Decoded<Manifest> {
         kept.chain([Position::from(replay_from).segment()]).for_each(|segment| unerased.add(start_of(segment)));
     }
     Ok(Manifest { replay_from: replay_from.into(), next_xid, next_run, runs, txns, system_actions, unerased })
+}
+
+#[cfg(test)]
+mod tests {
+    use undo_wal::storage::{Backend, Directory};
+
+    use super::*;
+
+    #[test]
+    fn a_checkpoint_that_would_use_a_number_again_is_damaged() {
+        let dir = tempfile::tempdir().unwrap();
+        let storage = Directory::open(&dir, Backend::Sync).unwrap();
+        let mut manifest = Manifest::load(&storage).unwrap();
+        manifest.txns.push((Xid::new(7), Logged::default()));
+        for (next_xid, is_sound) in [(8, true), (7, false), (u64::MAX, false)] {
+            manifest.next_xid = next_xid;
+            manifest.store(&storage).unwrap();
+            assert_eq!(matches!(Manifest::load(&storage), Err(Error::Damaged(_))), !is_sound, "{next_xid}");
+        }
+    }
 }

@@ -5,6 +5,7 @@
 
 use undo_record::{Body, Xid};
 
+use crate::backlog::Task;
 use crate::engine::Core;
 use crate::lease::{OnError, Setback, Setbacks};
 use crate::view::Latch;
@@ -26,8 +27,11 @@ impl<R: ResourceManager> Core<R> {
                 Err(error) => setbacks.push((xid, Setback::Failed(error.to_string()))),
             }
         }
-        let forget = |()| purged.iter().try_for_each(|&xid| self.append_urgently(xid, Body::Forget).map(drop));
-        if let Err(error) = self.resource.sync(dirty).and_then(forget) {
+        let forget = |&xid: &Xid| {
+            self.journal.table.lock().assert_leased(xid, Task::Purge);
+            self.append_urgently(xid, Body::Forget).map(drop)
+        };
+        if let Err(error) = self.resource.sync(dirty).and_then(|()| purged.iter().try_for_each(forget)) {
             setbacks.extend(purged.iter().map(|&xid| (xid, Setback::Failed(error.to_string()))));
         }
         setbacks

@@ -2,6 +2,7 @@
 //!
 //! The index holds nothing of its own: each entry comes from one record, and a transaction keeps the segments with
 //! its records until it is forgotten. Reading those segments in order therefore gives every entry that still counts.
+//! A record that is not yet durable is left out: it is newer than any run, so its entry is still in memory.
 
 use std::collections::BTreeSet;
 

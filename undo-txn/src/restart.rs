@@ -20,7 +20,7 @@ use undo_wal::{Position, Wal};
 use crate::engine::Core;
 use crate::index::Index;
 use crate::journal::Journal;
-use crate::manifest::Manifest;
+use crate::manifest::{Manifest, NUMBER_LIMIT};
 use crate::table::{Table, Txn};
 use crate::{Config, Engine, Error, Phase, Recovery, ResourceManager};
 
@@ -89,6 +89,9 @@ impl RecoveredState {
     ///
     /// Every record from [`Checkpoint::replay_from`] to the end of the log must be given, once and in order.
     pub fn replay(&self, position: Position, record: Record, len: usize) -> Result<(), Error> {
+        if record.xid.get() >= NUMBER_LIMIT {
+            return Err(undo_wal::Error::Damaged(position).into());
+        }
         self.journal.take_in(position, record, len).map(drop)
     }
 

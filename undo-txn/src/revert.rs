@@ -12,6 +12,7 @@ use bytes::Bytes;
 use undo_record::{Body, Lsn, Xid};
 use undo_wal::Backwards;
 
+use crate::backlog::Task;
 use crate::engine::{Core, time_of};
 use crate::journal::Journal;
 use crate::lease::{OnError, Setback, Setbacks};
@@ -97,6 +98,9 @@ impl<R: ResourceManager> Core<R> {
             failures.retain(|failure| advanced.iter().all(|&(xid, _)| xid != failure.xid));
             failures.extend(advanced.iter().map(|&(xid, _)| self.failure(xid, &error)));
         }
+        // B3: a revert can end although a step after its last record failed. Its lease has then ended too, so it must
+        // get no second try. What failed was the undo of a system action, which the next holder of the latch repeats.
+        failures.retain(|failure| self.journal.table.lock().aborted.contains(&failure.xid));
         failures
     }
 
@@ -216,6 +220,7 @@ impl<R: ResourceManager> Core<R> {
             if *work == SliceWork::Disturbed {
                 continue;
             }
+            self.journal.table.lock().assert_leased(xid, Task::Revert);
             let before = self.journal.logged(xid, |logged| logged.applied);
             // The record changes the `Standing` of keys, which must stay the same for as long as a view lasts.
             let latch = self.latch.write();

@@ -9,6 +9,16 @@
 //!
 //! An index entry names only its owner, and means what the owner's phase makes it mean. So one change here commits or
 //! rolls back any number of keys. The table's lock is never held across I/O, so rollback never waits for a disk.
+//!
+//! # Invariants of the table and the backlog
+//!
+//! Each is asserted where it is kept. Recovery publishes each transaction once, so no log can break one.
+//!
+//! - **B1.** A phase moves only along the arrows above. Any but an abort is logged before it is shown.
+//! - **B2.** A transaction waits for its revert exactly while it is aborted, and for its purge exactly while it is
+//!   committed or reverted. So none is in both lists, and none that has work left is in neither.
+//! - **B3.** Only the holder of a lease logs the progress of a revert, or the end of a purge.
+//! - **B4.** No two transactions in the table have had the same number.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -135,6 +145,12 @@ pub(crate) struct Table {
 /// A transaction this large is worth a checkpoint when it goes.
 const LARGE: u64 = 256 << 10;
 
+/// Recovery starts each transaction as active, and takes it straight to the phase that the log gives it.
+fn may_follow(from: Phase, to: Phase) -> bool {
+    use Phase::{Aborted, Active, Committed, Prepared, Reverted};
+    matches!((from, to), (Active, _) | (Prepared, Committed | Aborted) | (Aborted, Reverted))
+}
+
 impl Table {
     pub(crate) fn phase(&self, xid: Xid) -> Option<Phase> {
         self.txns.get(&xid).map(|txn| txn.phase)
@@ -204,6 +220,9 @@ impl Table {
     /// Shows everyone a new phase. This one step releases all of a transaction's locks.
     pub(crate) fn publish(&mut self, xid: Xid, phase: Phase) {
         let Some(txn) = self.txns.get_mut(&xid) else { return };
+        assert!(may_follow(txn.phase, phase), "B1: transaction {xid} goes from {:?} to {phase:?}", txn.phase);
+        let needs_no_record = phase == Phase::Aborted || txn.logged.head.is_none();
+        assert!(needs_no_record || txn.logged.phase == phase, "B1: transaction {xid} has not logged {phase:?}");
         if txn.phase.is_open() && !phase.is_open() {
             txn.horizon = self.next_xid;
             if self.gids.get(&txn.logged.gid) == Some(&xid) {
@@ -225,6 +244,22 @@ impl Table {
             }
             Phase::Committed | Phase::Reverted => self.forget(xid),
         }
+        self.assert_listed(xid);
+    }
+
+    /// B2, for one transaction, which may be forgotten.
+    fn assert_listed(&self, xid: Xid) {
+        let phase = self.phase(xid);
+        let due = (phase == Some(Phase::Aborted), phase.is_some_and(Phase::has_ended));
+        let listed = (self.aborted.contains(&xid), self.unpurged.contains(&xid));
+        assert_eq!(listed, due, "B2: the backlog is wrong about transaction {xid}, which is {phase:?}");
+    }
+
+    /// B2 and B3, before a record of `task` is logged for `xid`.
+    pub(crate) fn assert_leased(&self, xid: Xid, task: Task) {
+        self.assert_listed(xid);
+        let is_leased = self.txns.get(&xid).is_some_and(|txn| txn.activity == Activity::Leased(task));
+        assert!(is_leased && self.waiting_for(task).contains(&xid), "B3: {task:?} of transaction {xid} has no lease");
     }
 
     fn forget(&mut self, xid: Xid) {

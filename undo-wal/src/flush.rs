@@ -139,6 +139,8 @@ impl Wal {
 
     fn lead(&self, mut state: MutexGuard<'_, State>, sync: bool) -> Result<()> {
         let (segment, from, to) = (state.active.clone(), state.buffered, state.end());
+        assert!(state.leading.is_none() && state.written == from, "W3: a write at {from} is out of turn");
+        assert!(state.durable.segment() == segment.number, "W4: a write at {from} follows an unfinished segment");
         let mut bytes = std::mem::take(&mut state.buffer);
         let (len, sealed_end) = (bytes.len(), to.offset() + frame::HEADER as u32);
         if sync && sealed_end > state.zeroed {
@@ -169,9 +171,9 @@ impl Wal {
             state.unwritten = Some(bytes);
             return Err(self.fail(state, cause));
         }
-        state.written = to;
+        let durable = if sync { to } else { state.durable };
+        state.advance(durable, to);
         if sync {
-            state.durable = to;
             state.group.flushed(served, started, Instant::now());
         }
         if let (true, Ok(mut spent)) = (state.buffer.is_empty() && len <= 2 << 20, Arc::try_unwrap(bytes)) {

@@ -49,7 +49,7 @@ impl Options {
         self
     }
 
-    /// A value of [`Wal::end`] that is known to have been flushed. Opening checks the log from there, and reads
+    /// An earlier value of [`Wal::durable_end`]. Opening checks the log from there, and reads
     /// nothing before it. Without one it checks the last two segments.
     #[must_use]
     pub fn durable_to(mut self, position: Position) -> Self {
@@ -79,6 +79,10 @@ impl Options {
         let mut current = Arc::new(Segment::open(&*storage, from.segment(), false)?);
         let mut survey = Survey::of(&current, from.offset())?;
         loop {
+            // W2. No log that this crate wrote ends elsewhere, whatever its checksums say.
+            if !(segment::HEADER..=current.len - frame::HEADER as u32).contains(&survey.end) {
+                return Err(Error::Damaged(current.at(survey.end)));
+            }
             let next = (current.number < last).then(|| Segment::open(&*storage, current.number + 1, false));
             let next = next.transpose()?.map(Arc::new);
             let next_survey = next.as_ref().map(|next| Survey::of(next, segment::HEADER)).transpose()?;

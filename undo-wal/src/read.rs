@@ -16,8 +16,6 @@ const BEHIND: u32 = 16 << 10;
 
 enum Source {
     Memory(Vec<u8>),
-    /// The marker that ends a segment, not yet written.
-    Next,
     Disk(Arc<Segment>),
 }
 
@@ -32,10 +30,10 @@ impl Wal {
         Backwards { wal: self, scanner: None }
     }
 
-    /// The entries from `from` to the present end, in order, each with its position.
+    /// The durable entries from `from` on, in order, each with its position. They stop at the present
+    /// [`Wal::durable_end`], so no crash takes back one of them. Call [`Wal::flush`] first to get all that is appended.
     pub fn entries(&self, from: Position) -> Entries<'_> {
-        let state = self.state.lock();
-        Entries { wal: self, next: from, written: state.written, end: state.end(), scanner: None }
+        Entries { wal: self, next: from, end: self.durable_end(), scanner: None }
     }
 
     fn source(&self, position: Position) -> Result<Source> {
@@ -62,7 +60,6 @@ impl Wal {
         let bytes = bytes.get((position.offset() - start.offset()) as usize..).unwrap_or_default();
         match Frame::decode(bytes, segment.salt, position).map(|frame| frame.kind) {
             Some(Kind::Entry { len, .. }) => Ok(Source::Memory(bytes[frame::HEADER..][..len as usize].to_vec())),
-            Some(Kind::Next) => Ok(Source::Next),
             _ => Err(Error::NoEntry(position)),
         }
     }
@@ -96,7 +93,6 @@ impl Backwards<'_> {
             Some(scanner) => scanner,
             None => match self.wal.source(position)? {
                 Source::Memory(entry) => return Ok(entry),
-                Source::Next => return Err(Error::NoEntry(position)),
                 Source::Disk(segment) => Scanner::with_preceding(segment, offset, if is_near { BEHIND } else { 0 })?,
             },
         };
@@ -113,7 +109,6 @@ pub struct Entries<'a> {
     wal: &'a Wal,
     next: Position,
     /// Bytes before this were final when the iterator was made, so the scanner may read them ahead.
-    written: Position,
     end: Position,
     scanner: Option<Scanner>,
 }
@@ -128,18 +123,11 @@ impl Entries<'_> {
     fn advance(&mut self, may_be_torn: impl Fn(&[u8]) -> bool) -> Result<Option<(Position, Vec<u8>)>> {
         while self.next < self.end {
             let at = self.next;
-            let scanner = match self.scanner.take().filter(|_| at < self.written) {
+            let scanner = match self.scanner.take() {
                 Some(scanner) => scanner,
                 None => match self.wal.source(at)? {
                     Source::Disk(segment) => Scanner::new(segment, at.offset()),
-                    Source::Next => {
-                        self.next = Position::new(at.segment() + 1, segment::HEADER);
-                        continue;
-                    }
-                    Source::Memory(entry) => {
-                        self.next = at.plus(frame::HEADER + entry.len());
-                        return Ok(Some((at, entry)));
-                    }
+                    Source::Memory(_) => unreachable!("W1: the durable entry at {at} is not written"),
                 },
             };
             match self.scanner.insert(scanner).next_accepting(&may_be_torn)? {

@@ -70,6 +70,8 @@ impl State {
     }
 
     fn switch_to(&mut self, next: Segment) {
+        assert!(self.closing.is_none(), "W4: two segments are closing");
+        assert_eq!(next.number, self.active.number + 1, "W4: a segment is out of order");
         self.push(Kind::Next, &[]);
         self.zeroed = segment::HEADER;
         self.closing = Some(Closing {
@@ -156,7 +158,7 @@ impl Wal {
     /// Makes a spare of the first of `lens` that there is room for. Appends and flushes go on meanwhile.
     fn make_spare(&self, mut state: MutexGuard<'_, State>, lens: &[u32]) -> Result<()> {
         state.healthy()?;
-        let number = state.active.number + 1;
+        let number = state.active.number.checked_add(1).ok_or(Error::Damaged(state.active.at(0)))?;
         state.spare = Spare::BeingMade;
         let made = MutexGuard::unlocked(&mut state, || {
             let create = |len| Segment::create(&*self.storage, number, len);
@@ -173,6 +175,7 @@ impl Wal {
 
     /// Leads the flush of a full segment's end. Appends go on meanwhile.
     pub(crate) fn close_segment(&self, mut state: MutexGuard<'_, State>, closing: Closing) -> Result<()> {
+        assert!(state.leading.is_none() && state.written == closing.at, "W3: a write at {} is out of turn", closing.at);
         state.leading = Some(closing.tail.clone());
         let outcome = MutexGuard::unlocked(&mut state, || {
             metrics::counter!("undo_wal_written_bytes_total").increment(closing.tail.len() as u64);
@@ -183,7 +186,8 @@ impl Wal {
             return Err(self.fail(state, cause));
         }
         let start = state.active.at(segment::HEADER);
-        (state.durable, state.written, state.closing) = (start, start, None);
+        state.advance(start, start);
+        state.closing = None;
         self.end_round(state);
         Ok(())
     }

@@ -8,6 +8,15 @@
 //!
 //! All four lie in the active segment, except during a rollover. Then `durable` and `written` are still in the one
 //! before it.
+//!
+//! # Invariants
+//!
+//! Each is asserted where it is kept. Opening refuses a log that would break one.
+//!
+//! - **W1.** The four positions stand in that order, and none ever moves back.
+//! - **W2.** A segment has room for a marker after its last entry.
+//! - **W3.** One thread writes at a time, and it starts where the last one stopped.
+//! - **W4.** Segments follow each other by number, and one is durable to its end before the next is written to.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
@@ -82,8 +91,18 @@ impl State {
         self.poison.clone().map_or(Ok(()), |cause| Err(Error::Poisoned(cause)))
     }
 
+    /// Notes how far a leader has got.
+    pub(crate) fn advance(&mut self, durable: Position, written: Position) {
+        assert!(self.durable <= durable && self.written <= written, "W1: the log moves back, to {durable}, {written}");
+        assert!(durable <= written && written <= self.buffered, "W1: {durable} and {written} are out of order");
+        (self.durable, self.written) = (durable, written);
+    }
+
     pub(crate) fn push(&mut self, kind: Kind, entry: &[u8]) -> Position {
         let at = self.end();
+        let marker = if matches!(kind, Kind::Entry { .. }) { frame::HEADER } else { 0 };
+        let needed = at.offset() as usize + frame::HEADER + entry.len() + marker;
+        assert!(needed <= self.active.len as usize, "W2: the frame at {at} overfills its segment");
         let durable = self.durable.max(self.active.at(segment::HEADER)).offset();
         let header = Frame { kind, durable }.encode(self.active.salt, at);
         self.buffer.extend_from_slice(&header);
@@ -166,9 +185,16 @@ impl Wal {
         Position::new(state.segments.keys().next().copied().unwrap_or(state.active.number), segment::HEADER)
     }
 
-    /// The position just past the newest entry.
+    /// The position just past the newest entry, which may not be durable yet.
     pub fn end(&self) -> Position {
         self.state.lock().end()
+    }
+
+    /// The position just past the newest durable entry. [`Wal::entries`] stops here.
+    ///
+    /// A position up to this one keeps its meaning through any crash. A later one may be given to another entry.
+    pub fn durable_end(&self) -> Position {
+        self.state.lock().durable
     }
 
     /// The disk space that the segments take, in bytes. Those filled before this opening count at the usual size.

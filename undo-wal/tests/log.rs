@@ -34,11 +34,11 @@ fn entries_of_any_size_come_back_on_either_back_end() {
             let entry = vec![rng.u8(..); rng.choice([0, 1, 256, 4032, 4033, 20_000]).unwrap()];
             written.push((wal.append(&entry).unwrap(), entry));
         }
-        assert_eq!(all(&wal), written);
         written.iter().for_each(|(at, entry)| assert_eq!(&wal.read(*at).unwrap(), entry));
         let mut backwards = wal.backwards();
         written.iter().rev().chain(&written).for_each(|(at, entry)| assert_eq!(&backwards.read(*at).unwrap(), entry));
         wal.flush().unwrap();
+        assert_eq!(all(&wal), written);
     }
     assert_eq!(all(&small().open(&dir).unwrap()), written);
 }
@@ -132,4 +132,35 @@ fn segments_grow_from_the_least_size_and_shrink_back() {
         let files = dir.path().read_dir().unwrap().map(|file| file.unwrap().metadata().unwrap().len());
         assert_eq!(files.collect::<Vec<_>>(), [512]);
     }
+}
+
+#[test]
+fn entries_stop_where_the_log_is_durable_so_a_saved_position_outlives_a_crash() {
+    let dir = tempfile::tempdir().unwrap();
+    let wal = small().open(&dir).unwrap();
+    let written = fill(&wal, 3);
+    let only_written = wal.append(b"in the page cache").unwrap();
+    wal.write_out().unwrap();
+    wal.append(b"in the buffer").unwrap();
+    assert_eq!((all(&wal), wal.durable_end()), (written, only_written));
+    let saved = wal.durable_end();
+    drop(wal);
+    overwrite(dir.path(), only_written, 17, b"?");
+
+    let wal = small().open(&dir).unwrap();
+    assert_eq!(wal.entries(saved).count(), 0);
+    let later = fill(&wal, 50);
+    assert_eq!(wal.entries(saved).collect::<Result<Vec<_>, _>>().unwrap(), later);
+    assert_eq!(wal.durable_end(), wal.end());
+}
+
+#[test]
+fn a_durable_position_outside_its_segment_is_damage() {
+    let dir = tempfile::tempdir().unwrap();
+    let written = fill(&small().open(&dir).unwrap(), 3);
+    for offset in [0, 31, 4081, 4096, 5000, u32::MAX] {
+        let opened = small().durable_to(Position::from(1 << 32 | u64::from(offset))).open(&dir);
+        assert!(matches!(opened, Err(Error::Damaged(_))), "{offset}");
+    }
+    assert_eq!(all(&small().open(&dir).unwrap()), written);
 }

@@ -100,7 +100,8 @@ fn append(wal: &Wal, count: u8) -> Written {
 
 #[track_caller]
 fn assert_holds(wal: &Wal, written: &Written) {
-    assert_eq!(&wal.entries(wal.start()).collect::<Result<Written, _>>().unwrap(), written);
+    let durable = &written[..written.partition_point(|(at, _)| *at < wal.durable_end())];
+    assert_eq!(wal.entries(wal.start()).collect::<Result<Written, _>>().unwrap(), durable);
     let mut backwards = wal.backwards();
     written.iter().rev().for_each(|(at, entry)| assert_eq!(&backwards.read(*at).unwrap(), entry));
 }

@@ -3,6 +3,15 @@
 //! New entries go into a map in memory. A checkpoint writes that out as an immutable sorted *run*, and the newest
 //! entry for a key wins. Nothing is ever deleted key by key: an entry is dead once its owner is forgotten, and
 //! goes when its run is merged or dropped. So ending a transaction costs the index nothing.
+//!
+//! # Invariants
+//!
+//! Each is asserted where it is kept. A run or a checkpoint on the disk that would break one is reported as damaged.
+//!
+//! - **X1.** Entries arrive in the order of the log, so the newest layer has a key's newest entry.
+//! - **X2.** The keys of a run ascend strictly.
+//! - **X3.** A new run has a higher number than those in use, so it overwrites none, and no cached block is stale.
+//! - **X4.** A checkpoint refers only to records that are durable.
 
 mod block;
 mod filter;
@@ -68,6 +77,8 @@ struct Layers {
     /// Being written by a checkpoint, or left by one that failed.
     frozen: Vec<Arc<Map>>,
     runs: Vec<Arc<Run>>,
+    /// The record of the entry that was inserted last.
+    newest: Option<Lsn>,
 }
 
 #[derive(Debug)]
@@ -91,7 +102,9 @@ impl Index {
     }
 
     pub(crate) fn insert(&self, key: &[u8], entry: Entry) {
-        self.layers.write().fresh.insert(key.into(), entry);
+        let mut layers = self.layers.write();
+        assert!(layers.newest.replace(entry.lsn) < Some(entry.lsn), "X1: {entry:?} is out of order");
+        layers.fresh.insert(key.into(), entry);
     }
 
     /// The newest entry for `key`, dead or alive.
@@ -148,6 +161,7 @@ impl Index {
             let layers = self.layers.read();
             (layers.frozen.clone(), layers.runs.clone())
         };
+        assert!(runs.iter().all(|run| run.info.number < number), "X3: the number {number} is used again");
         // A dead run can go unread only if it hides nothing, that is, if no older one stays.
         let is_dead = |run: &&Arc<Run>| live.owners.range(run.info.oldest..=run.info.newest).next().is_none();
         runs.drain(..runs.iter().take_while(is_dead).count());

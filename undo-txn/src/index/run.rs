@@ -97,7 +97,7 @@ impl Run {
     pub(super) fn seek<'a>(&'a self, cache: Option<&'a Cache>, key: &[u8]) -> Result<Cursor<'a>> {
         let mut cursor = Cursor { run: self, cache, path: Vec::with_capacity(self.info.height as usize) };
         cursor.descend(self.info.root, key)?;
-        Ok(cursor)
+        cursor.check(None).map(|()| cursor)
     }
 }
 
@@ -115,8 +115,7 @@ impl Cursor<'_> {
             let block = self.run.block(self.cache, extent)?;
             let pair = block.lower_bound(key);
             if pair == block.len() {
-                self.path.clear();
-                break;
+                return if self.path.is_empty() { Ok(()) } else { Err(self.run.damaged(extent.offset)) };
             }
             let [offset, len] = block.value(pair);
             extent = Extent { offset, len };
@@ -130,7 +129,20 @@ impl Cursor<'_> {
         Some((leaf.key(*pair), block::value_to_entry(leaf.value(*pair))?))
     }
 
+    /// Fails unless the cursor is at the end, or at an entry whose key follows `last`. A checksum does not prove that, and
+    /// a pair that is no entry would pass for the end of the run.
+    fn check(&self, last: Option<&[u8]>) -> Result<()> {
+        let is_sound = self.path.is_empty() || self.current().is_some_and(|(key, _)| Some(key) > last);
+        if is_sound { Ok(()) } else { Err(self.run.damaged(self.run.info.root.offset)) }
+    }
+
     pub(super) fn advance(&mut self) -> Result<()> {
+        let last = self.path.last().cloned();
+        self.step()?;
+        self.check(last.as_ref().map(|(leaf, pair)| leaf.key(*pair)))
+    }
+
+    fn step(&mut self) -> Result<()> {
         while let Some((block, pair)) = self.path.last_mut() {
             *pair += 1;
             if *pair < block.len() {

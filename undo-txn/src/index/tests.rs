@@ -65,3 +65,32 @@ fn runs_stay_few_and_entries_are_rewritten_a_few_times() {
     }
     assert!(written <= 5 * 1000 * 8000, "{written}");
 }
+
+#[test]
+fn a_run_that_is_wrong_despite_its_checksums_is_damage() {
+    const PAIR: usize = 1 + 16;
+    // The second key becomes equal to the first, or its record becomes none.
+    for (at, byte) in [(PAIR, b'a'), (PAIR + 9, 0)] {
+        let ((dir, index), owners) = (empty(), BTreeSet::from([Xid::new(1)]));
+        for (key, lsn) in [(b"a", 1), (b"b", 2)] {
+            index.insert(key, Entry { xid: Xid::new(1), lsn: Lsn::new(lsn).unwrap(), lock_only: false });
+        }
+        checkpoint(&index, 1, &owners, 2);
+        let (path, root) = (dir.path().join("0000000001.run"), index.layers.read().runs[0].info.root);
+        let mut bytes = std::fs::read(&path).unwrap();
+        let (body, sum) = bytes[root.offset as usize..][..root.len as usize].split_last_chunk_mut().unwrap();
+        body[at] = byte;
+        *sum = block::checksum(1, root.offset, body);
+        std::fs::write(path, bytes).unwrap();
+        assert!(matches!(index.scan(b"", b"", usize::MAX, Some), Err(crate::Error::Damaged(_))), "{at}");
+    }
+}
+
+#[test]
+#[should_panic(expected = "X1")]
+fn an_older_entry_cannot_follow_a_newer_one() {
+    let (_dir, index) = empty();
+    for lsn in [2, 1] {
+        index.insert(b"key", Entry { xid: Xid::new(1), lsn: Lsn::new(lsn).unwrap(), lock_only: false });
+    }
+}

@@ -34,6 +34,8 @@ impl<'a> Writer<'a> {
     }
 
     pub(super) fn push(&mut self, key: &[u8], entry: Entry) -> io::Result<()> {
+        // A leaf is closed only for a key that follows, so the open one always has the last key.
+        assert!(self.levels.first().is_none_or(|leaf| *leaf.last_key < *key), "X2: a key is out of order");
         let hash = filter::hash(key);
         let line = filter::line_offset(hash, (self.filter.len() / filter::LINE) as u64);
         filter::add(&mut self.filter[line..], hash);
