@@ -62,19 +62,24 @@ impl Library {
         Ok(self.loaded.lock().entry(id).or_insert(loaded).clone())
     }
 
-    /// Whether the store itself may have given a large file the ctime that it is `found` with: by the entry that
-    /// has `sealed` it, by one of the `later` ones, or by a rollback.
+    /// Whether only the store has changed a large file since an entry `sealed` it. The ctime that it is `found` with,
+    /// and each that a transaction has found since, must be from that entry, from a `later` one, or from a rollback.
     pub(crate) fn explains_ctime(&self, found: &Facts, sealed: &Facts, later: &[u64]) -> Result<bool> {
-        let is_as_sealed = sealed.ctime.is_none() || found.ctime == sealed.ctime;
-        if is_as_sealed || self.store.archive().ctime_after_rollback(found.identity)? == found.ctime {
+        if sealed.ctime.is_none() || found.ctime == sealed.ctime {
             return Ok(true);
         }
+        let noted = self.store.archive().ctimes(found.identity)?;
+        let mut open = Vec::from_iter(noted.found.into_iter().map(Some).filter(|&ctime| ctime > sealed.ctime));
+        open.extend((noted.left != found.ctime).then_some(found.ctime));
         for &id in later.iter().rev() {
-            if let Some((_, item)) = self.entry(id)?.link(found.identity)? {
-                return Ok(item.object.after.ctime.is_none_or(|ctime| Some(ctime) == found.ctime));
+            if open.is_empty() {
+                break;
+            } else if let Some((_, item)) = self.entry(id)?.link(found.identity)? {
+                // An entry that has sealed no ctime may have left any.
+                open.retain(|&ctime| item.object.after.ctime.is_some_and(|left| Some(left) != ctime));
             }
         }
-        Ok(false)
+        Ok(open.is_empty())
     }
 }
 

@@ -1,15 +1,20 @@
-//! The ctimes that the store's own rollbacks have left on large files.
+//! The ctimes that the store has found and left on large files.
 //!
 //! Old parts of a large file fit only the very version that their transaction left. A program can write to the file and
 //! keep its size and mtime, but not its ctime. So history takes a ctime for a change, unless the store has caused it.
-//! A commit seals the ctime in its entry. A rollback may leave no entry, so its ctimes are noted here.
+//! A commit seals the ctime in its entry. A rollback may leave no entry, so the ctime that it leaves is noted here.
+//! And since the store's own work wipes out another program's ctime, so is the ctime that such work finds.
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use undo_txn::{Owner, Phase};
 
 use super::framing::{self, Writer};
 use crate::external::Identity;
 use crate::files::Files;
+use crate::format::key::Key;
 use crate::namespace::object::Obj;
+use crate::namespace::tree::Tree;
 use crate::undo::MAX_HASHED;
 use crate::write::dirty::Dirty;
 use crate::{FileType, Result, Timestamp};
@@ -17,49 +22,92 @@ use crate::{FileType, Result, Timestamp};
 const FILE: &[u8] = b"ctimes";
 const MAX_NOTES: usize = 4096;
 
-/// Oldest first.
-type Notes = Vec<(Identity, Timestamp)>;
+/// What the store knows of a large file's ctimes, besides the seals of entries.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NotedCtimes {
+    /// The one that a rollback has last left.
+    pub left: Option<Timestamp>,
+    /// Those that transactions have found, unless a rollback had left them.
+    pub found: Vec<Timestamp>,
+}
 
-/// The notes that are not yet in the archive's file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Note {
+    file: Identity,
+    ctime: Timestamp,
+    is_found: bool,
+}
+
+/// The notes that are not yet in the archive's file, oldest first.
 #[derive(Debug, Default)]
-pub(crate) struct Ctimes(Mutex<Notes>);
+pub(crate) struct Ctimes(Mutex<Vec<Note>>);
 
-fn add(notes: &mut Notes, note: (Identity, Timestamp)) {
-    notes.retain(|(identity, _)| *identity != note.0);
+fn add(notes: &mut Vec<Note>, note: Note) {
+    if !note.is_found {
+        notes.retain(|old| old.file != note.file || old.is_found);
+    } else if notes.iter().any(|old| (old.file, old.ctime) == (note.file, note.ctime)) {
+        return;
+    }
     notes.drain(..notes.len().saturating_sub(MAX_NOTES - 1));
     notes.push(note);
 }
 
-fn saved(files: &Files) -> Result<Notes> {
-    Ok(files.archive.existing().map_or(Ok(None), |dir| framing::read(dir, FILE))?.unwrap_or_default())
+/// The notes in the archive's file, with the `unsaved` ones.
+fn all(files: &Files, unsaved: &[Note]) -> Result<Vec<Note>> {
+    let mut notes = files.archive.existing().map_or(Ok(None), |dir| framing::read(dir, FILE))?.unwrap_or_default();
+    unsaved.iter().for_each(|&note| add(&mut notes, note));
+    Ok(notes)
+}
+
+fn is_large(obj: &Obj, size: u64) -> bool {
+    obj.stat.kind == FileType::File && size > MAX_HASHED
 }
 
 impl Ctimes {
     /// Call it when undo has changed or moved `obj`, which has `size` bytes.
     pub(crate) fn note(&self, obj: &Obj, size: u64) -> Result<()> {
-        if obj.stat.kind == FileType::File && size > MAX_HASHED {
+        if is_large(obj, size) {
             let stat = obj.node.stat()?;
-            add(&mut self.0.lock(), (Identity { ino: stat.ino, born: stat.born }, stat.ctime));
+            let file = Identity { ino: stat.ino, born: stat.born };
+            add(&mut self.0.lock(), Note { file, ctime: stat.ctime, is_found: false });
         }
         Ok(())
     }
 
-    pub(super) fn get(&self, files: &Files, identity: Identity) -> Result<Option<Timestamp>> {
-        let unsaved = self.0.lock();
-        Ok(unsaved.iter().chain(&saved(files)?).find(|note| note.0 == identity).map(|note| note.1))
+    /// Call it when a writer has looked up `obj`. While a transaction is at work on a file, its ctime says nothing.
+    pub(crate) fn note_found(&self, tree: &Tree, obj: &Obj) -> Result<()> {
+        if !is_large(obj, obj.stat.size) || tree.files.archive.existing().is_none() {
+            return Ok(());
+        }
+        let is_at_work = |user: &Owner| {
+            tree.view.transaction(user.xid).is_some_and(|txn| !matches!(txn.phase, Phase::Committed | Phase::Reverted))
+        };
+        let owner = tree.view.owner(&Key::Object(obj.id()).encode())?;
+        if !owner.iter().chain(&tree.log.lockers(obj.id())?).any(is_at_work) {
+            let file = Identity { ino: obj.stat.ino, born: obj.stat.born };
+            add(&mut self.0.lock(), Note { file, ctime: obj.stat.ctime, is_found: true });
+        }
+        Ok(())
     }
 
-    /// Writes the new notes, to be synced with `dirty`. Undo must finish, so a failure only costs a later conflict.
+    pub(super) fn get(&self, files: &Files, file: Identity) -> Result<NotedCtimes> {
+        let mut noted = NotedCtimes::default();
+        for note in all(files, &self.0.lock())?.into_iter().filter(|note| note.file == file) {
+            match note.is_found {
+                true => noted.found.push(note.ctime),
+                false => noted.left = Some(note.ctime),
+            }
+        }
+        Ok(noted)
+    }
+
+    /// Writes the new notes, to be synced with `dirty`. Undo must finish, so after a failure they wait for the next sync.
     pub(crate) fn save(&self, files: &Files, dirty: &mut Dirty) {
         let mut unsaved = self.0.lock();
         let Some(dir) = files.archive.existing().filter(|_| !unsaved.is_empty()) else { return };
-        let mut save = || {
-            let mut notes = saved(files)?;
-            unsaved.drain(..).for_each(|note| add(&mut notes, note));
-            Writer::new().value(&notes)?.write(files, dir, FILE, dirty)
-        };
-        if let Err(error) = save() {
-            tracing::warn!(%error, "history may take a large file that was rolled back for changed");
+        match all(files, &unsaved).and_then(|notes| Writer::new().value(&notes)?.write(files, dir, FILE, dirty)) {
+            Ok(()) => unsaved.clear(),
+            Err(error) => tracing::warn!(%error, "history may take a large file that was rolled back for changed"),
         }
     }
 }

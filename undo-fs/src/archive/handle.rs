@@ -12,6 +12,7 @@ use super::expiry::{self, Cause, Expiry, Pins};
 use super::framing::{self, Writer};
 use super::manifest_file::{InEntry, Opened};
 use super::{Inspector, Manifest, Summary};
+use crate::Result;
 use crate::disk::Space;
 use crate::external::Identity;
 use crate::files::Files;
@@ -19,7 +20,6 @@ use crate::namespace::object::Obj;
 use crate::read::Viewpoint;
 use crate::sorted::Scratch;
 use crate::write::dirty::Dirty;
-use crate::{Result, Timestamp};
 
 /// A store's archive, from [`crate::Store::archive`]. An entry appears when its transaction is purged, so
 /// [`drain`](crate::Store::drain) first to see them all.
@@ -80,8 +80,8 @@ impl<'a> Archive<'a> {
         self.files().scratch()
     }
 
-    /// The ctime that a rollback has last left on a large file, if that is known.
-    pub fn ctime_after_rollback(self, file: Identity) -> Result<Option<Timestamp>> {
+    /// The ctimes that the store has found and left on a large file.
+    pub fn ctimes(self, file: Identity) -> Result<super::NotedCtimes> {
         self.files().archive.ctimes.get(self.files(), file)
     }
 

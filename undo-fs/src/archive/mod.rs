@@ -53,6 +53,7 @@ mod written;
 pub use crate::disk::Space;
 pub use crate::sorted::{Cursor, Key, Scratch, Table};
 pub use changes::{Changes, Difference, Scope, Version};
+pub use ctimes::NotedCtimes;
 pub use edit::Edit;
 pub use expiry::{Cause, Expiry, FIRST_DAY, Pins};
 pub use facts::{Facts, Hashing};

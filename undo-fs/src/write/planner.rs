@@ -66,10 +66,12 @@ impl Guide for Planner<'_> {
             Permissions::Checked => dir.lookup(name),
             Permissions::Lifted => self.tree.lookup(dir, name),
         };
-        match lookup()? {
-            Some(obj) if obj.node.pin_identity()? => lookup(),
-            found => Ok(found),
-        }
+        let found = match lookup()? {
+            Some(obj) if obj.node.pin_identity()? => lookup()?,
+            found => found,
+        };
+        found.iter().try_for_each(|obj| self.tree.files.archive.ctimes.note_found(&self.tree, obj))?;
+        Ok(found)
     }
 
     fn pass(&self, obj: &Obj) -> Result<()> {

@@ -86,3 +86,14 @@ fn a_damaged_copy_is_refused_whole_or_in_parts() {
         site.assert_holds(&tree, "refused");
     }
 }
+
+#[test]
+fn later_work_of_the_store_does_not_hide_such_a_write() {
+    let hidden = OWN_WORK.iter().enumerate().skip(2).filter(|(_, work)| {
+        let site = site();
+        write_unseen(&site);
+        work(&site);
+        site.history.undo(&request(Target::Entry(1), &[])).is_ok()
+    });
+    assert_eq!(Vec::from_iter(hidden.map(|(number, _)| number)), [] as [usize; 0]);
+}
