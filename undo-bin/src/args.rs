@@ -464,6 +464,7 @@ impl Daemon {
     pub(crate) fn options(&self) -> Options {
         Options::default()
             .workers(self.workers.into())
+            .drain_on_close(false)
             .instant_abort_threshold(self.instant_abort_threshold)
             .max_undo_bytes(self.max_undo_bytes)
             .recovery(match self.recovery {

@@ -208,7 +208,8 @@ pub(crate) struct Root {
 }
 
 fn one_shot(global: &Global) -> Options {
-    global.placing(Options::default().workers(0).store_in_state_home())
+    // A command drains where it can report the result, and where a signal can cut that short.
+    global.placing(Options::default().workers(0).drain_on_close(false).store_in_state_home())
 }
 
 impl Root {
@@ -319,8 +320,12 @@ impl Root {
         }
         after.iter().for_each(|after| self.name_expiries(after));
         let pending = after.as_ref().ok().map(|after| after.reverting.iter().map(|txn| txn.xid).collect());
+        let is_undone = after.as_ref().is_ok_and(|after| after.reverting.is_empty() && after.cleaning.is_empty());
         let failure = drained.and(after).err();
-        if let Some(error) = &failure {
+        if let Some(error) = failure.as_ref().filter(|_| is_undone) {
+            note(format_args!("no undo is pending, but the store cannot be cleaned up: {error:#}"));
+            note("fix the cause, and run `undo-bin recover`");
+        } else if let Some(error) = &failure {
             note(format_args!("undo is still pending: {error:#}"));
             note("run `undo-bin recover`; if that fails too, fix the cause, or give up with `undo-bin abandon`");
         }

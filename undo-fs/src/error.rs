@@ -52,6 +52,9 @@ pub enum Error {
         "another transaction had changed it and was rolled back, so the command may have read what was undone; run it again"
     )]
     ReadUndone,
+    /// A file is being read in parts, and the version that the first part came from is gone.
+    #[error("it was changed or replaced while it was being read; read it again, or lock it first")]
+    ChangedWhileRead,
     /// The transaction has removed or overwritten something, and its entry in history cannot be made, for this reason.
     #[error(
         "what it removes cannot be kept in history ({0}), so it is not committed; free some space, or do without history (--no-history)"
@@ -96,7 +99,7 @@ pub enum ErrorKind {
     Busy,
     /// The caller gave up, through [`crate::Transaction::cancel_when`].
     Cancelled,
-    /// The change rests on something that has changed since.
+    /// The change or the read rests on something that has changed since.
     Conflict,
 }
 
@@ -110,7 +113,7 @@ impl Error {
             Error::OutsideRoot(_) => ErrorKind::OutsideRoot,
             Error::ExpectationFailed(_) => ErrorKind::ExpectationFailed,
             Error::Busy => ErrorKind::Busy,
-            Error::ReadUndone => ErrorKind::Conflict,
+            Error::ReadUndone | Error::ChangedWhileRead => ErrorKind::Conflict,
             Error::Engine(Engine::Cancelled) => ErrorKind::Cancelled,
             Error::Engine(Engine::LockTimeout(_)) => ErrorKind::LockTimeout,
             Error::Engine(Engine::Deadlock(_)) => ErrorKind::Deadlock,

@@ -24,6 +24,7 @@ use crate::namespace::tree::Tree;
 use crate::nodes::notice::Observers;
 use crate::origin::Origins;
 use crate::read::listing::Listings;
+use crate::read::versions::Versions;
 use crate::sorted::Scratch;
 use crate::undo::SpaceReserve;
 use crate::undo::{Copies, Restorer};
@@ -54,6 +55,7 @@ pub(crate) struct Files {
     pub(crate) direct_readers: DirectReaders,
     pub(crate) origins: Origins,
     pub(crate) listings: Listings,
+    pub(crate) versions: Versions,
     pub(crate) observers: Arc<Observers>,
     pub(crate) diffs: Diffs,
     table_budget: usize,
@@ -75,6 +77,7 @@ impl Files {
             direct_readers: DirectReaders::default(),
             origins: Origins::default(),
             listings: Listings::default(),
+            versions: Versions::default(),
             observers: Arc::default(),
             diffs: Diffs::default(),
             table_budget: slice.saturating_mul(TABLE_BYTES_PER_RECORD).max(1024),
@@ -157,6 +160,10 @@ impl ResourceManager for Files {
             Some(rescue) => rescue.lock().advance(self, go_on),
             None => self.sync(dirty.take_written()),
         }
+    }
+
+    fn committed(&self, xid: Xid) {
+        self.versions.note_commit(xid);
     }
 
     fn reverted(&self, xid: Xid) {

@@ -17,7 +17,8 @@
 //! ```
 //!
 //! Calls through the store see only committed data and their own changes. Programs that read the directory directly
-//! see uncommitted changes too, and see a large rollback only when it is reverted: [`Store::drain`] waits for that.
+//! see uncommitted changes too, and see a large rollback only when it is reverted: [`Store::drain`] waits for that,
+//! and so does closing the store.
 
 pub mod archive;
 #[doc(hidden)]
@@ -51,7 +52,7 @@ pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xatt
 pub use op::{Op, RenameFlag};
 pub use options::Options;
 pub use origin::Origin;
-pub use read::Reader;
+pub use read::{Part, Reader};
 pub use store::Store;
 pub use transaction::Transaction;
 pub use undo::rescued_from;

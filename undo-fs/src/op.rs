@@ -58,7 +58,8 @@ pub enum Op {
     Rmdir { path: PathBuf },
     /// Removes anything, with all that it holds.
     RemoveTree { path: PathBuf },
-    /// Holds the name, and what is there, against other writers.
+    /// Holds the name, and what is there, against other writers. For a directory that takes in all beneath it, so it first
+    /// waits for the transactions that work there.
     Lock { path: PathBuf },
     /// Locks, and fails unless the file holds `data`, or, for `None`, unless the name is free.
     Expect { path: PathBuf, data: Option<Vec<u8>> },

@@ -26,6 +26,7 @@ const SMALL_SEGMENT: u32 = 256 << 10;
 pub struct Options {
     config: Config,
     workers: usize,
+    drain_on_close: bool,
     recovery: Mode,
     backend: Backend,
     placement: Placement,
@@ -36,6 +37,7 @@ impl Default for Options {
         Options {
             config: Config::default(),
             workers: 2,
+            drain_on_close: true,
             recovery: Mode::Deferred,
             backend: Backend::Auto,
             placement: Placement::InTree,
@@ -47,6 +49,14 @@ impl Options {
     /// How many threads revert and clean up in the background. Default 2.
     pub fn workers(self, workers: usize) -> Self {
         Options { workers, ..self }
+    }
+
+    /// Whether [`Store::close`], and dropping the last handle, first [drain](Store::drain). Default true.
+    ///
+    /// Without it, closing does not wait for undo. Other programs then see rolled-back changes until the next opening
+    /// has reverted them.
+    pub fn drain_on_close(self, drain_on_close: bool) -> Self {
+        Options { drain_on_close, ..self }
     }
 
     /// Whether what a crash caught is undone after opening, which is the default, or before.
@@ -159,7 +169,7 @@ impl Options {
         };
         let files = Files::new(disk, home, reserve, self.config.revert_slice)?;
         let engine = undo_recovery::recover(log, files, config, self.recovery, inspect)?;
-        Store::start(engine, self.workers)
+        Store::start(engine, self.workers, self.drain_on_close)
     }
 }
 

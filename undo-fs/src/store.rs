@@ -12,15 +12,16 @@ use crate::format::key::{Key, Mtimes};
 use crate::nodes::Nodes;
 use crate::nodes::notice::Announcement;
 use crate::read::Viewpoint;
-use crate::{Options, Reader, Result, Transaction};
+use crate::{Error, Options, Reader, Result, Transaction};
 
 /// The most paths that [`Store::rescued`] returns.
 const MAX_RESCUED: usize = 10_000;
 
 /// A directory tree with transactions. Clones share it, and any thread may use it.
 ///
-/// Dropping the last clone stops the workers at once, and the next opening resumes their work. Call
-/// [`Store::drain`] first if other programs are to read the directory.
+/// It stays open while a clone or a [`Transaction`] of it lives. Dropping the last of them [drains](Store::drain), so that
+/// other programs find the committed state, and can only log a failure. [`Store::close`] reports it.
+/// [`Options::drain_on_close`] leaves the undo to the next opening.
 #[derive(Clone, Debug)]
 pub struct Store(Arc<Shared>);
 
@@ -28,6 +29,8 @@ pub struct Store(Arc<Shared>);
 struct Shared {
     engine: Engine<Files>,
     pool: Option<Pool<Files>>,
+    drain_on_close: bool,
+    is_closed: bool,
 }
 
 impl Shared {
@@ -43,22 +46,35 @@ impl Shared {
         }
         self.engine.shrink()
     }
+
+    /// Takes each step even if an earlier one has failed. Returns the first error, and logs the others.
+    fn close(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.is_closed, true) {
+            return Ok(());
+        }
+        let drained = if self.drain_on_close { self.engine.drain() } else { Ok(()) };
+        self.pool = None;
+        let shrunk = self.shrink();
+        let flushed = self.engine.flush().and_then(|()| crate::home::owner::hand_over(&self.engine));
+        self.mend_links();
+        if let Some(outside) = &self.engine.resource().home.outside {
+            crate::home::sweep_beside(outside.path());
+        }
+        let mut errors = [drained, flushed, shrunk].into_iter().filter_map(Result::err);
+        let first = errors.next();
+        errors.for_each(|error| warn_of_unclean_close(&error));
+        first.map_or(Ok(()), Err)
+    }
+}
+
+fn warn_of_unclean_close(error: &Error) {
+    tracing::warn!(%error, "the store was not closed cleanly; the next opening does what is left");
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.pool = None;
-        if let Err(error) = self.shrink() {
-            tracing::warn!(%error, "the store takes more space than an idle one needs");
-        }
-        if let Err(error) = self.engine.flush() {
-            tracing::warn!(%error, "the store was not closed cleanly; the next opening recovers it");
-        } else if let Err(error) = crate::home::owner::hand_over(&self.engine) {
-            tracing::warn!(%error, "the store stays root's, and the directory's owner cannot open it");
-        }
-        self.mend_links();
-        if let Some(outside) = &self.engine.resource().home.outside {
-            crate::home::sweep_beside(outside.path());
+        if let Err(error) = self.close() {
+            warn_of_unclean_close(&error);
         }
     }
 }
@@ -69,14 +85,29 @@ impl Store {
         Options::default().open(root)
     }
 
-    pub(crate) fn start(engine: Engine<Files>, workers: usize) -> Result<Store> {
+    pub(crate) fn start(engine: Engine<Files>, workers: usize, drain_on_close: bool) -> Result<Store> {
         // Recovery may have left undo pending, and the program has yet to open its own files.
         engine.resource().disk.hold_descriptors();
-        let store = Store(Arc::new(Shared { pool: Some(Pool::start(&engine, workers)?), engine }));
+        let pool = Some(Pool::start(&engine, workers)?);
+        let store = Store(Arc::new(Shared { engine, pool, drain_on_close, is_closed: false }));
         store.0.engine.resource().home.note_root(store.root());
         store.mend_links();
         store.replenish();
         Ok(store)
+    }
+
+    /// Does what dropping the store does, and reports a failure. The next opening does whatever is left.
+    ///
+    /// While another clone or a transaction lives, it drains and flushes likewise, and the store stays open for them.
+    pub fn close(self) -> Result<()> {
+        match Arc::try_unwrap(self.0) {
+            Ok(mut last) => last.close(),
+            Err(shared) => {
+                let store = Store(shared);
+                let drained = if store.0.drain_on_close { store.drain() } else { Ok(()) };
+                drained.and(store.0.engine.flush())
+            }
+        }
     }
 
     /// Sets aside what undo may need, unless it needs it now, and frees what readers have left.
@@ -113,7 +144,7 @@ impl Store {
     /// Starts a transaction.
     pub fn begin(&self) -> Transaction {
         self.replenish();
-        Transaction::new(self.0.engine.begin())
+        Transaction::new(self.0.engine.begin(), self.clone())
     }
 
     /// Reads the committed state.
@@ -178,7 +209,8 @@ impl Store {
 
     /// Returns when every transaction that has ended is durably reverted and cleaned up, with or without workers.
     ///
-    /// Fails with [`crate::ErrorKind::RevertFailed`], after finishing the rest, if one cannot be.
+    /// Fails with [`crate::ErrorKind::RevertFailed`], after finishing the rest, if one cannot be. It fails with another
+    /// kind if all are finished, and their old bytes cannot be erased from the log or a due checkpoint cannot be taken.
     pub fn drain(&self) -> Result<()> {
         let drained = self.0.engine.drain();
         self.mend_links();

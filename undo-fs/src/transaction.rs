@@ -22,7 +22,7 @@ use crate::read::Viewpoint;
 use crate::write::dirty::Dirty;
 use crate::write::planner::{Cursor, Planner};
 use crate::write::{Driver, Parents, Plannable};
-use crate::{Op, Reader, RenameFlag, Result, Timestamp};
+use crate::{Op, Reader, RenameFlag, Result, Store, Timestamp};
 
 /// A set of changes that happen wholly or not at all. Dropping it rolls it back.
 ///
@@ -48,6 +48,8 @@ pub struct Transaction {
     has_begun: bool,
     /// A choice of mtimes that waits for the first change, so that a transaction which makes none costs nothing.
     unlogged_mtimes: Option<Mtimes>,
+    /// The last field, so that the store closes only after the rollback that dropping `inner` makes.
+    _store: Store,
 }
 
 /// Whether a transaction is to leave an entry in the archive.
@@ -60,7 +62,7 @@ enum Archiving {
 }
 
 impl Transaction {
-    pub(crate) fn new(inner: undo_txn::Transaction<Files>) -> Self {
+    pub(crate) fn new(inner: undo_txn::Transaction<Files>, store: Store) -> Self {
         let (failed_syncs, (unflushed, parents, exposed, copier, undone)) =
             (inner.resource().syncer.failures(), Default::default());
         Transaction {
@@ -76,6 +78,7 @@ impl Transaction {
             archiving: Archiving::No,
             has_begun: false,
             unlogged_mtimes: None,
+            _store: store,
         }
     }
 
@@ -366,6 +369,7 @@ impl Transaction {
     pub fn rollback_to(&mut self, name: &str) -> Result<()> {
         self.parents.clear();
         self.forget_diff();
+        self.inner.resource().versions.note_rewind(self.xid());
         self.inner.rollback_to(name)
     }
 

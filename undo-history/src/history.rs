@@ -126,8 +126,12 @@ impl History {
 
     /// An entry appears when its transaction is purged. One that is stuck keeps no other from being listed.
     pub(crate) fn finish_pending(&self) {
-        if let Err(error) = self.store.drain() {
-            tracing::warn!(%error, "history lacks the entry of a transaction that is not finished");
+        match self.store.drain() {
+            Ok(()) => {}
+            Err(error) if error.kind() == undo_fs::ErrorKind::RevertFailed => {
+                tracing::warn!(%error, "history lacks the entry of a transaction that is not finished");
+            }
+            Err(error) => tracing::warn!(%error, "history is complete, but the log cannot be cleaned up"),
         }
     }
 

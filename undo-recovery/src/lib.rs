@@ -96,7 +96,10 @@ pub fn recover<R: ResourceManager>(
     inspect(&engine)?;
     report.analysed(&engine, loaded.records_replayed, losers);
     if mode == Mode::Blocking {
-        engine.drain()?;
+        engine.finish_pending()?;
+        // A disk that is too full for these two must not keep the store shut. A failure is logged, and stays due.
+        engine.backlog().erase();
+        engine.backlog().checkpoint_if_due();
         report.undone();
     }
     // Any read first undoes the system actions that the crash interrupted. If this one cannot, the next call tries.

@@ -357,12 +357,25 @@ impl Client {
 
     /// Up to 16 MiB of a file, from `offset`.
     pub fn read(&mut self, path: impl AsRef<Path>, offset: u64, gid: Option<&str>) -> Result<Data> {
+        self.read_part_of(path, offset, gid, None)
+    }
+
+    /// Like [`Client::read`]. Given the [`Data::file`] of an earlier part, it fails with [`ErrorKind::Conflict`] unless
+    /// the file is still that version.
+    pub fn read_part_of(
+        &mut self,
+        path: impl AsRef<Path>,
+        offset: u64,
+        gid: Option<&str>,
+        file: Option<&str>,
+    ) -> Result<Data> {
         self.call(Request::Read {
             entry: None,
             side: None,
             path: path.as_ref().into(),
             offset: Some(offset),
             length: None,
+            file: file.map(Into::into),
             gid: gid.map(Into::into),
         })
     }

@@ -269,7 +269,7 @@ impl Client {
     /// [`Client::read`], on one side of an entry.
     pub fn read_in(&mut self, id: u64, side: Side, path: impl AsRef<Path>, offset: u64) -> Result<Data> {
         let (path, entry, side) = (path.as_ref().into(), Some(id), Some(side));
-        self.call(Request::Read { path, offset: Some(offset), length: None, gid: None, entry, side })
+        self.call(Request::Read { path, offset: Some(offset), length: None, file: None, gid: None, entry, side })
     }
 
     /// [`Client::list`], on one side of an entry.

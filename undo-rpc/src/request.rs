@@ -69,6 +69,8 @@ pub(crate) enum Request {
         side: Option<Side>,
         offset: Option<u64>,
         length: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        file: Option<String>,
         gid: Option<String>,
     },
     List {

@@ -316,6 +316,9 @@ impl Session {
             | Request::List { entry: None, side: Some(_), .. } => {
                 return Err(Error::new(ErrorKind::Invalid, "`side` needs `entry`"));
             }
+            Request::Read { entry: Some(_), file: Some(_), .. } => {
+                return Err(Error::new(ErrorKind::Invalid, "expected `file` or `entry`, not both"));
+            }
             Request::History { paths, limit } => json!(self.browser.entries(paths, limit)?),
             Request::Diff { entry: Some(id), after, limit, detail, paths, .. } => {
                 self.browser.diff(id, &Query { detail, paths, after, limit: page(limit) })?
@@ -328,13 +331,10 @@ impl Session {
                 self.browser.list(id, side, &PathBuf::from(path), after, page(limit))?
             }
             Request::Stat { path, gid, .. } => json!(Stat::from(self.reader(&gid).stat(PathBuf::from(path))?)),
-            Request::Read { path, offset, length, gid, .. } => {
-                let length = read_length(length);
-                let (data, eof, file) =
-                    self.reader(&gid).read_part(PathBuf::from(path), offset.unwrap_or(0), length)?;
-                let is_whole = eof && offset.unwrap_or(0) == 0;
-                let file = (!is_whole).then(|| format!("{}-{}.{:09}", file.ino, file.born.sec, file.born.nsec));
-                json!(Data { data: Bytes(data), eof, file })
+            Request::Read { path, offset, length, file, gid, .. } => {
+                let (path, offset, length) = (PathBuf::from(path), offset.unwrap_or(0), read_length(length));
+                let part = self.reader(&gid).read_part_of(path, offset, length, file.as_deref())?;
+                json!(Data { data: Bytes(part.data), eof: part.is_last, file: part.version })
             }
             Request::List { path, after, limit, gid, .. } => {
                 let after = after.map(|name| PathBuf::from(name).into_os_string());

@@ -67,3 +67,20 @@ fn a_daemon_of_an_earlier_version_is_named() {
     }
     assert_eq!(client.commit().unwrap_err().message, "something else");
 }
+
+#[test]
+fn a_paged_read_has_one_version_or_a_conflict_that_fails_no_transaction() {
+    let root = tempfile::tempdir().unwrap();
+    let (store, socket) = (Store::open(&root).unwrap(), root.path().join(".undo/socket"));
+    let _server = Server::start(&store, &socket).unwrap();
+    std::fs::write(root.path().join("f"), "old").unwrap();
+    let (mut client, mut writer) = (Client::connect(&socket).unwrap(), store.begin());
+    client.begin().unwrap();
+    let file = client.read("f", 1, None).unwrap().file;
+    writer.write_at("f", "new", 0).unwrap();
+    assert_eq!(client.read_part_of("f", 2, None, file.as_deref()).unwrap().data.0, b"d");
+    writer.commit().unwrap();
+    assert_eq!(client.read_part_of("f", 2, None, file.as_deref()).unwrap_err().kind, ErrorKind::Conflict);
+    assert_ne!(client.read("f", 2, None).unwrap().file, file);
+    client.commit().unwrap();
+}

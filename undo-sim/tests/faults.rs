@@ -226,3 +226,34 @@ fn abandoning_finishes_the_rest_and_does_not_rescue_a_stash_of_empty_bins() -> O
     assert!(matches!(&store.rescued()?[..], [note] if note.to_string_lossy().ends_with(".old-metadata")));
     Ok(())
 }
+
+#[test]
+fn a_drain_or_a_close_that_succeeds_has_left_no_checkpoint_or_erasure_due() -> Outcome {
+    // An overwrite leaves old bytes to erase. A change of mode leaves only a checkpoint to take.
+    for (overwrites, closes) in [(false, false), (true, false), (false, true), (true, true)] {
+        let mut failures_after_the_revert = 0;
+        for after in 0.. {
+            let (machine, store) = small_tree()?;
+            drop(store);
+            let mut config = undo_txn::Config::default();
+            (config.instant_abort_threshold, config.checkpoint_bytes) = (0, 1);
+            let open_log = || Ok(std::sync::Arc::new(machine.clone()) as _);
+            let store =
+                Options::default().config(config).workers(0).open_on(std::sync::Arc::new(machine.clone()), open_log)?;
+            let (old, mut txn) = (machine.snapshot(), store.begin());
+            if overwrites { txn.write_at("edited", "new", 0) } else { txn.chmod("edited", 0o600) }?;
+            txn.rollback()?;
+            machine.fail(Some(Fault { after, times: u64::MAX, is_full: false }));
+            let outcome = if closes { store.close() } else { store.drain() };
+            if machine.counts().faults == 0 {
+                outcome?;
+                break;
+            }
+            let error = outcome.expect_err("a call has failed, and so has each one after it");
+            failures_after_the_revert += u32::from(error.kind() != ErrorKind::RevertFailed);
+            recovers_to(&machine.image().restart(Crash::Kill, 0), &old)?;
+        }
+        assert!(failures_after_the_revert > 0);
+    }
+    Ok(())
+}

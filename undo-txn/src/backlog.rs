@@ -41,7 +41,7 @@ use undo_record::Xid;
 use crate::engine::Core;
 pub use crate::lease::Lease;
 use crate::table::{Activity, Table, Txn};
-use crate::{Engine, ResourceManager};
+use crate::{Engine, Error, ResourceManager};
 
 /// What remains to be done for a transaction that has committed or rolled back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -156,11 +156,17 @@ impl<'a, R: ResourceManager> Backlog<'a, R> {
 
     /// Takes a checkpoint if one is still due. A failure is logged, and shows in [`Backlog::pending_checkpoint`].
     pub fn checkpoint_if_due(&self) {
+        if let Err(error) = self.try_checkpoint_if_due() {
+            tracing::error!(%error, "checkpoint failed");
+        }
+    }
+
+    pub(crate) fn try_checkpoint_if_due(&self) -> Result<(), Error> {
         let journal = &self.0.journal;
         let result = journal.checkpoint(|| self.0.checkpoint_is_due(&journal.table.lock()));
-        let error = result.inspect_err(|error| tracing::error!(%error, "checkpoint failed")).err();
         let mut table = journal.table.lock();
-        table.checkpoint_failures = error.map(|_| Failures::after(table.checkpoint_failures));
+        table.checkpoint_failures = result.is_err().then(|| Failures::after(table.checkpoint_failures));
+        result
     }
 
     /// How many transactions have begun. While it grows, background work competes with someone.

@@ -166,6 +166,9 @@ impl<R: ResourceManager> Core<R> {
         // the end of a revert sends them to the live data, so it waits for the reads in progress.
         let has_keys = || self.journal.logged(xid, |logged| logged.head.is_some());
         let latch = (phase.has_ended() && has_keys()).then(|| self.ahead_of_workers(|| self.latch.write()));
+        if phase == Phase::Committed && latch.is_some() {
+            self.resource.committed(xid);
+        }
         let mut table = self.journal.table.lock();
         if let Some(txn) = table.txns.get_mut(&xid) {
             (txn.activity, txn.failure) = (Activity::Idle, None);

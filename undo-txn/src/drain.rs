@@ -24,11 +24,19 @@ const BATCH: usize = 64;
 const RECENT: Duration = Duration::from_secs(30);
 
 impl<R: ResourceManager> Engine<R> {
-    /// Returns when every transaction that has ended so far is durably reverted and purged. The caller does the work
-    /// itself where no worker is doing it. It then [erases](Engine::erase_finished) their images, and logs any failure at that.
+    /// Does [`Engine::finish_pending`]. It then [erases](Engine::erase_finished) the images of those transactions, takes a
+    /// checkpoint if one is due, and fails if either does.
+    pub fn drain(&self) -> Result<(), R::Error> {
+        self.finish_pending()?;
+        let erased = self.0.with_room(|| Ok(self.backlog().try_erase()?));
+        erased.and(self.0.with_room(|| Ok(self.backlog().try_checkpoint_if_due()?)))
+    }
+
+    /// Returns when every transaction that has ended so far is durably reverted and purged, and no system action is left
+    /// in force. The caller does the work itself where no worker is doing it.
     ///
     /// Fails with [`Error::RevertFailed`], after finishing all the rest, if one cannot be.
-    pub fn drain(&self) -> Result<(), R::Error> {
+    pub fn finish_pending(&self) -> Result<(), R::Error> {
         let core = &self.0;
         let first_unborn = Xid::new(core.journal.table.lock().next_xid);
         core.work_off(|xid| xid < first_unborn, OnError::Fail)?;
@@ -40,9 +48,7 @@ impl<R: ResourceManager> Engine<R> {
         if let Some(horizon) = horizon {
             core.work_off(|xid| xid.get() < horizon, OnError::Fail)?;
         }
-        self.backlog().erase();
-        self.backlog().checkpoint_if_due();
-        Ok(())
+        core.undo_leftover_actions()
     }
 
     /// Gives up on what cannot be restored or purged of transaction `xid`. All else of it is finished as usual,
@@ -60,11 +66,18 @@ impl<R: ResourceManager> Core<R> {
     /// Reverts one aborted transaction, and purges it unless that must wait for others.
     pub(crate) fn finish(&self, xid: Xid) -> Result<()> {
         self.work_off(|other| other == xid, OnError::Fail)?;
+        self.undo_leftover_actions().map_err(|error| Error::RevertFailed { xid, cause: error.to_string() })?;
         // The space is not worth failing a rollback for: a later checkpoint frees it, or reports why not.
         if self.journal.table.lock().freed_bytes > 0 {
             self.backlog().checkpoint_if_due();
         }
         Ok(())
+    }
+
+    /// A system action whose undo has failed belongs to no task, so an empty backlog does not show that it is gone.
+    fn undo_leftover_actions(&self) -> Result<(), R::Error> {
+        let has_none = self.journal.table.lock().system_actions.is_empty();
+        if has_none { Ok(()) } else { self.exclusively(Xid::NONE, |_| Ok(())) }
     }
 
     /// Does one slice of each task if the backlog is too long. This bounds the transaction table when the workers are

@@ -116,10 +116,10 @@ impl<R: ResourceManager> Engine<R> {
 
     /// Readies the engine for a quick next opening, and [erases](Engine::erase_finished) what it can. It stays usable.
     pub fn flush(&self) -> Result<(), R::Error> {
-        self.backlog().erase();
-        let journal = &self.0.journal;
+        let (erased, journal) = (self.backlog().try_erase(), &self.0.journal);
         journal.wal.flush().map_err(Error::from)?;
-        Ok(journal.checkpoint(|| journal.table.lock().tail_bytes > self.0.config.checkpoint_bytes / 16)?)
+        journal.checkpoint(|| journal.table.lock().tail_bytes > self.0.config.checkpoint_bytes / 16)?;
+        Ok(erased?)
     }
 }
 

@@ -151,14 +151,19 @@ impl<R: ResourceManager> Backlog<'_, R> {
 
     /// Like [`Engine::erase_finished`], but a failure is logged, and makes the erasure due again later.
     pub fn erase(&self) {
-        let journal = &self.0.journal;
-        journal.table.lock().unerased.due_at = None;
-        if let Err(error) = journal.erase() {
+        if let Err(error) = self.try_erase() {
             tracing::warn!(%error, "old bytes of finished transactions are still in the log");
         }
+    }
+
+    pub(crate) fn try_erase(&self) -> Result<()> {
+        let journal = &self.0.journal;
+        journal.table.lock().unerased.due_at = None;
+        let erased = journal.erase();
         journal.table.lock().unerased.schedule();
         if self.erasure_due_at().is_some() {
             self.wake();
         }
+        erased
     }
 }

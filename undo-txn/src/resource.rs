@@ -65,6 +65,12 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
         let _ = xid;
     }
 
+    /// Called when the commit of a transaction that has keys becomes visible, before any view can see it. Every reader and
+    /// writer waits meanwhile, so it must be short, and must not call the engine.
+    fn committed(&self, xid: Xid) {
+        let _ = xid;
+    }
+
     /// Whether something outside the engine may still be changing the keys of aborted transaction `xid`. The engine asks
     /// every few milliseconds, and begins the undo at the first no.
     fn is_in_use(&self, xid: Xid) -> Result<bool, Self::Error> {

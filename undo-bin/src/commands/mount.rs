@@ -32,7 +32,7 @@ pub(crate) fn mount(global: &Global, dir: &Path, held: Option<&str>, allow_other
     };
     // Unlike a daemon, it also unmounts when its terminal closes.
     daemon::prepare_process(Program::Other)?;
-    let access = root::reach(&root, &global.placing(Options::default().store_in_state_home()))?;
+    let access = root::reach(&root, &global.placing(Options::default().drain_on_close(false).store_in_state_home()))?;
     signals::enter(Phase::Serving);
     if let Access::Opened(store) = access {
         let mount = Mounter(store.clone()).at(dir, held, allow_other)?;

@@ -28,7 +28,7 @@ pub(crate) trait State {
 
 /// What a read gives.
 pub(crate) enum Part {
-    /// At least one byte, unless the file ends here. `file` tells it from another file at the same path.
+    /// At least one byte, unless the file ends here. `file` tells it from any other version at the same path.
     Bytes { data: Vec<u8>, is_last: bool, file: Option<String> },
     /// The state knows that the file was there, but not what these bytes were.
     NotKept,
@@ -94,7 +94,7 @@ impl<'a> Version<'a> {
                 Part::Bytes { data, is_last, file } => {
                     ensure!(
                         *first.get_or_insert_with(|| file.clone()) == file,
-                        "it was replaced while it was being read"
+                        "it was changed or replaced while it was being read"
                     );
                     offset = (!is_last).then_some(at + data.len() as u64);
                     Ok(data)

@@ -35,16 +35,20 @@ fn cat_and_ls_show_the_committed_state_or_a_held_one() {
 }
 
 #[test]
-fn cat_fails_rather_than_join_two_files() {
-    let dir = holding("yes a | head -c 33M > f", "yes b | head -c 33M > new; mv new f");
-    let _daemon = Daemon::start(dir.path(), &[]);
-    // It waits for this pipe, with the last part still to read.
-    let mut cat = undo_bin(dir.path(), &["cat", "f"]).spawn().unwrap();
-    cat.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-    printed(dir.path(), "commit h");
-    let output = cat.wait_with_output().unwrap();
-    assert!(output.status.code() == Some(1) && !output.stdout.contains(&b'b'));
-    assert_eq!(String::from_utf8_lossy(&output.stderr), "undo-bin: f: it was replaced while it was being read\n");
+fn cat_fails_rather_than_join_two_versions() {
+    let in_place = "printf b | dd of=f bs=1M seek=32 conv=notrunc status=none";
+    for change in ["yes b | head -c 33M > new; mv new f", in_place] {
+        let dir = holding("yes a | head -c 33M > f", change);
+        let _daemon = Daemon::start(dir.path(), &[]);
+        // It waits for this pipe, with the last part still to read.
+        let mut cat = undo_bin(dir.path(), &["cat", "f"]).spawn().unwrap();
+        cat.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        printed(dir.path(), "commit h");
+        let output = cat.wait_with_output().unwrap();
+        assert!(output.status.code() == Some(1) && !output.stdout.contains(&b'b'), "{change}");
+        let message = "undo-bin: f: it was changed or replaced while it was being read\n";
+        assert_eq!(String::from_utf8_lossy(&output.stderr), message);
+    }
 }
 
 #[test]

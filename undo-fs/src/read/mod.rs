@@ -1,16 +1,18 @@
 //! The reads that a store, a transaction and a prepared transaction share.
 //!
-//! [`committed`] answers `stat` and `read`, and [`listing`] lists a directory.
+//! [`committed`] answers `stat` and `read`, and [`listing`] lists a directory. [`versions`] keeps a read in parts whole.
 
 pub(crate) mod committed;
 pub(crate) mod continuations;
 pub(crate) mod listing;
+pub(crate) mod versions;
 
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
 use undo_txn::{Engine, View};
 
 use crate::archive::{Difference, Scope};
@@ -18,7 +20,7 @@ use crate::external::Identity;
 use crate::files::Files;
 use crate::namespace::tree::Tree;
 use crate::namespace::walk::resolve;
-use crate::{Change, Metadata, Page, Result};
+use crate::{Change, Error, Metadata, Page, Result};
 use committed::Committed;
 
 /// Reads the tree: the committed state, and the changes of the transaction that it came from, if any.
@@ -72,7 +74,7 @@ impl<'a> Reader<'a> {
         self.read_part(path, offset, len).map(|(data, is_last, _)| (data, is_last))
     }
 
-    /// Like [`Reader::read_at`], and says which file it has read. A commit may replace that between two parts.
+    /// Like [`Reader::read_at`], and says which file it has read. [`Reader::read_part_of`] also notices writes to it.
     pub fn read_part(self, path: impl AsRef<Path>, offset: u64, len: usize) -> Result<(Vec<u8>, bool, Identity)> {
         self.look_at(path.as_ref(), |tree, path| {
             let target = resolve(&tree, path)?;
@@ -82,11 +84,38 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Streams a file. A commit may fall between two of its reads, unless the transaction has locked the file.
+    /// Like [`Reader::read_at`], for one of several parts. Give each part but the first the [`Part::version`] of the one
+    /// before it.
+    ///
+    /// Fails with [`crate::ErrorKind::Conflict`] if the file has been written to, replaced or removed since. Changes
+    /// that this reader does not see do not count. Another program's write is noticed by the size and the mtime.
+    pub fn read_part_of(self, path: impl AsRef<Path>, offset: u64, len: usize, version: Option<&str>) -> Result<Part> {
+        self.look_at(path.as_ref(), |tree, path| {
+            let is_gone = |error: &Error| {
+                [Errno::NOENT, Errno::NOTDIR, Errno::ISDIR, Errno::LOOP].into_iter().any(|errno| error.is(errno))
+            };
+            let file = match resolve(&tree, path).and_then(|target| target.regular_file().cloned()) {
+                Err(error) if version.is_some() && is_gone(&error) => return Err(Error::ChangedWhileRead),
+                file => file?,
+            };
+            let (data, is_last) = tree.read_file(&file, offset, len)?;
+            let is_whole = offset == 0 && is_last && version.is_none();
+            let found = (!is_whole).then(|| tree.version(&file)).transpose()?;
+            if version.is_some() && version != found.as_deref() {
+                return Err(Error::ChangedWhileRead);
+            }
+            Ok(Part { data, is_last, version: found })
+        })
+    }
+
+    /// Streams one version of a file: the one that is there at the first read.
+    ///
+    /// If that is gone before its end is read, a read fails. The [`io::Error`] then holds an [`Error`] of the kind
+    /// [`crate::ErrorKind::Conflict`]. A transaction that has locked the file meets none, nor does a file up to 1 MiB.
     pub fn open(self, path: impl Into<PathBuf>) -> Result<impl io::Read + 'a> {
         let path = path.into();
         self.read_at(&path, 0, 0)?;
-        Ok(io::BufReader::with_capacity(1 << 20, Stream { reader: self, path, offset: 0 }))
+        Ok(io::BufReader::with_capacity(1 << 20, Stream { reader: self, path, offset: Some(0), version: None }))
     }
 
     /// A directory's names, in byte order. The root is `"."`.
@@ -117,17 +146,33 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// Some bytes of a file, from [`Reader::read_part_of`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Part {
+    /// The bytes.
+    pub data: Vec<u8>,
+    /// Whether they reach the end of the file.
+    pub is_last: bool,
+    /// An opaque name of the version that they come from. A whole file needs none, and has none.
+    pub version: Option<String>,
+}
+
 struct Stream<'a> {
     reader: Reader<'a>,
     path: PathBuf,
-    offset: u64,
+    /// `None` once the last part is read. What happens to the file then is no conflict.
+    offset: Option<u64>,
+    version: Option<String>,
 }
 
 impl io::Read for Stream<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (data, _) = self.reader.read_at(&self.path, self.offset, buffer.len())?;
+        let Some(offset) = self.offset else { return Ok(0) };
+        let Part { data, is_last, version } =
+            self.reader.read_part_of(&self.path, offset, buffer.len(), self.version.as_deref())?;
         buffer[..data.len()].copy_from_slice(&data);
-        self.offset += data.len() as u64;
+        (self.offset, self.version) = ((!is_last).then_some(offset + data.len() as u64), version);
         Ok(data.len())
     }
 }

@@ -63,6 +63,9 @@ impl Planner<'_> {
         if is_written && !is_fresh || takes_over {
             self.lock_intention(obj.id(), Role::Written, obj.trail.place())?;
         }
+        if is_written {
+            self.files().versions.note_write(obj.id(), self.plan.xid());
+        }
         if !is_fresh {
             self.save_attributes(obj, first, Touched::by(extents, &obj.stat))?;
         }

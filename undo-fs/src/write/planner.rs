@@ -121,7 +121,7 @@ impl<'a> Planner<'a> {
             Op::Unlink { .. } => self.unlink(target()?),
             Op::Rmdir { .. } => self.rmdir(target()?),
             Op::RemoveTree { .. } => self.remove_tree(&target()?),
-            Op::Lock { .. } => self.lock(&target()?).map(|()| None),
+            Op::Lock { path } => self.lock(&self.resolve_to_lock(path)?).map(|()| None),
             Op::Expect { data, .. } => self.expect(&target()?, data.as_deref()).map(|()| None),
         }
     }
@@ -134,6 +134,14 @@ impl<'a> Planner<'a> {
         }
         let split = Split::new(path)?;
         split.finish(self, self.find_parent(split)?)
+    }
+
+    /// Takes no intention lock on the root if `path` is the root: two that wait to lock it would then wait for each other.
+    fn resolve_to_lock(&self, path: &Path) -> Result<Target> {
+        match Split::new(path) {
+            Ok(split) if split.name.is_empty() => split.finish(self, Parent::Found(self.top()?)),
+            _ => self.resolve(path),
+        }
     }
 
     /// [`Split::find_parent`], unless it is known.
@@ -229,6 +237,10 @@ impl<'a> Planner<'a> {
     pub(crate) fn lock(&self, target: &Target) -> Result<()> {
         if let Some(obj) = &target.found {
             self.access(Key::Object(obj.id()))?;
+            // The wait comes before the lock. Otherwise the next step of a writer beneath would be a deadlock.
+            if obj.is_dir() {
+                self.outwait_users(obj)?;
+            }
             self.plan.lock(&Key::Object(obj.id()).encode())?;
         }
         self.plan.lock(&Key::Slot(target.place()).encode())

@@ -10,7 +10,14 @@ use crate::support::{Fixture, assert_same, through};
 #[test]
 fn conflicting_changes_wait_and_others_do_not() {
     type Change = fn(&mut Transaction) -> Result<()>;
-    let cases: [(Change, Change, bool); 9] = [
+    let cases: [(Change, Change, bool); 16] = [
+        (|txn| txn.append("d/a", "x"), |txn| txn.lock("d"), true),
+        (|txn| txn.mkdir_all("d/x/y"), |txn| txn.lock("d/"), true),
+        (|txn| txn.unlink("d/a"), |txn| txn.lock("."), true),
+        (|txn| txn.lock("d"), |txn| txn.append("d/a", "x"), true),
+        (|txn| txn.lock("."), |txn| txn.append("d/a", "x"), true),
+        (|txn| txn.lock("."), |txn| txn.lock("."), true),
+        (|txn| txn.mkdir("e"), |txn| txn.lock("d"), false),
         (|txn| txn.append("d/a", "x"), |txn| txn.chmod("d/a", 0o600), true),
         (|txn| txn.lock("d/a"), |txn| txn.put("d/a", ""), true),
         (|txn| txn.lock("d/new"), |txn| txn.create("d/new", ""), true),
@@ -76,4 +83,28 @@ fn a_reader_can_be_sent_to_other_threads() {
     let readers = [fixture.store.reader(), txn.reader()];
     let read = std::thread::scope(|scope| readers.map(|it| scope.spawn(move || it.read("f").unwrap()).join().unwrap()));
     assert_eq!(read, [&b"f"[..], b"new"]);
+}
+
+#[test]
+fn those_that_wait_to_lock_a_directory_hold_up_neither_its_writer_nor_each_other() {
+    for dir in ["d", "."] {
+        let fixture = Fixture::new(&["d/a", "d/b"]);
+        let (store, mut writer) = (&fixture.store, fixture.store.begin());
+        writer.put("d/a", "new").unwrap();
+        let read_locked = || {
+            let mut txn = store.begin();
+            txn.set_lock_timeout(Duration::MAX);
+            txn.lock(dir).unwrap();
+            ["d/a", "d/b"].map(|path| txn.read(path).unwrap())
+        };
+        std::thread::scope(|scope| {
+            let lockers = [scope.spawn(read_locked), scope.spawn(read_locked)];
+            let waiting = || store.status().transactions.iter().filter(|txn| txn.waits_for.is_some()).count();
+            while waiting() < 2 && !lockers.iter().any(|locker| locker.is_finished()) {
+                std::thread::yield_now();
+            }
+            writer.put("d/b", "new").and_then(|()| writer.commit()).unwrap();
+            assert_eq!(lockers.map(|locker| locker.join().unwrap()), [[b"new"; 2]; 2]);
+        });
+    }
 }

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "tests")]
 
 mod bounds;
+mod closing;
 mod concurrency;
 mod damage;
 mod descriptors;
@@ -18,3 +19,4 @@ mod seals;
 mod shapes;
 mod support;
 mod twin;
+mod versions;

@@ -93,7 +93,11 @@ pub(crate) fn assert_same(want: &Tree, got: &Tree, when: &str) {
 
 /// No worker runs and every rollback is deferred, so a test decides when anything is reverted.
 pub(crate) fn options() -> Options {
-    Options::default().workers(0).instant_abort_threshold(0).lock_timeout(std::time::Duration::ZERO)
+    Options::default()
+        .workers(0)
+        .drain_on_close(false)
+        .instant_abort_threshold(0)
+        .lock_timeout(std::time::Duration::ZERO)
 }
 
 pub(crate) struct Fixture {

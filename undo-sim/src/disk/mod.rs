@@ -253,9 +253,9 @@ impl Machine {
         state.call(call).map(|()| state)
     }
 
-    /// Opens the store, with no workers.
+    /// Opens the store, with no workers. Dropping it leaves its undo pending.
     pub fn open(&self, options: &Options) -> undo_fs::Result<Store> {
-        options.clone().workers(0).open_on(Arc::new(self.clone()), || Ok(Arc::new(self.clone())))
+        options.clone().workers(0).drain_on_close(false).open_on(Arc::new(self.clone()), || Ok(Arc::new(self.clone())))
     }
 
     /// The disks as they are now.
