@@ -5,12 +5,14 @@ import json
 import os
 import pickle
 import signal
+import socket
 import socketserver
 import subprocess
 import sys
 import tempfile
 import threading
 import unittest
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -155,6 +157,100 @@ class ClientTest(unittest.TestCase):
         self.assertEqual(self.client.read("a"), b"bbbb")
         swaps = 99
         self.assertRaisesRegex(Refused, "replaced", self.client.read, "a")
+
+    def test_a_read_never_joins_two_versions_of_one_file(self) -> None:
+        other, call = self.enterContext(Client.for_root(self.root)), self.client.call
+        other.put("f", "aaaa")
+        writes = ["bbbb"]
+
+        def in_halves(method: str, **params: object) -> dict[str, Any]:
+            part = call(method, length=2, **params)
+            if writes:
+                other.apply({"op": "write", "path": "f", "offset": 0, "data": writes.pop()})
+            return part
+
+        self.enterContext(mock.patch.object(self.client, "call", in_halves))
+        self.assertEqual(self.client.read("f"), b"bbbb")
+        writes.extend(["cccc", "dddd"] * 9)
+        with self.assertRaises(Refused) as caught:
+            self.client.read("f")
+        self.assertEqual(caught.exception.kind, "conflict")
+
+    def test_a_source_may_read_through_the_client_but_not_disturb_its_upload(self) -> None:
+        class Calling(io.BytesIO):
+            def __init__(self, call: Callable[[], object]) -> None:
+                super().__init__(b"outer")
+                self.call = call
+
+            def read(self, size: int | None = -1) -> bytes:
+                if self.tell() == 2:
+                    self.call()
+                return super().read(2)
+
+        def swallow(call: Callable[[], object]) -> Callable[[], object]:
+            return lambda: self.assertRaisesRegex(RuntimeError, "another client", call)
+
+        client = self.client
+        nested: list[Callable[[], object]] = [
+            lambda: client.put("inner", io.BytesIO(b"inner")),
+            lambda: client.apply({"op": "mkdir", "path": "d"}, {"op": "put", "path": "d/f", "data": io.BytesIO()}),
+            lambda: client.call("upload", data=b"inner"),
+            client.rollback,
+        ]
+        for call in nested:
+            self.assertRaisesRegex(RuntimeError, "another client", client.put, "f", Calling(call))
+            self.assertEqual(list(client.names()), [])
+        for call in (*map(swallow, nested), lambda: client.stat(".")):
+            client.put("f", Calling(call))
+            self.assertEqual((list(client.names()), client.read("f")), ([b"f"], b"outer"))
+
+    def test_a_source_that_has_nothing_yet_is_not_at_its_end(self) -> None:
+        for op in ("put", "expect"):
+            source, sink = os.pipe()
+            self.addCleanup(os.close, sink)
+            os.set_blocking(source, False)
+            os.write(sink, b"a part")
+            with open(source, "rb", buffering=0) as data:
+                self.assertRaises(BlockingIOError, self.client.apply, {"op": op, "path": "f", "data": data})
+        self.assertEqual(list(self.client.names()), [])
+
+    def test_a_forked_process_can_neither_use_nor_hold_the_connection(self) -> None:
+        script = """if True:
+            import os, unittest, undo_client
+            client, other = (undo_client.Client(".undo/socket") for _ in range(2))
+            client.call("begin")
+            client.put("f", "uncommitted")
+            if not (child := os.fork()):
+                for call in (lambda: client.read("f"), lambda: client.put("g", ""), client.rollback):
+                    unittest.TestCase().assertRaisesRegex(RuntimeError, "fork", call)
+                client.close()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+            assert list(client.names()) == [b"f"]
+
+            until_exit, alive = os.pipe()
+            if not os.fork():
+                os.close(alive)
+                os.read(until_exit, 1)
+                os._exit(0)
+            client.close()
+            other.put("f", "the lock is free")
+        """
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        subprocess.run([sys.executable, "-Bc", script], cwd=self.root, env=environment, check=True)
+        self.assertEqual(self.client.read("f"), b"the lock is free")
+
+    def test_a_timeout_leaves_the_outcome_of_a_decision_unknown(self) -> None:
+        path = str(self.root.parent / "silent")
+        listener = self.enterContext(socket.socket(socket.AF_UNIX))
+        listener.bind(path)
+        listener.listen(16)
+        self.addCleanup(socket.setdefaulttimeout, socket.getdefaulttimeout())
+        socket.setdefaulttimeout(0.01)
+        for method in ("commit", "prepare", "commit_prepared", "rollback_prepared", "undo", "redo", "apply", "stat"):
+            with Client(path) as client:
+                self.assertRaises(TimeoutError if method == "stat" else OutcomeUnknown, client.call, method)
+                self.assertRaisesRegex(ConnectionError, "closed", client.call, "stat")
 
     def test_paths_may_be_of_any_type(self) -> None:
         name = os.fsdecode(b"\xff")

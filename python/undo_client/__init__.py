@@ -50,6 +50,8 @@ _READ_ATTEMPTS = 3
 _METHOD_NOT_FOUND = -32601
 _PATH_FIELDS = ("path", "from", "to", "target")
 _DECISIONS = ("commit", "prepare", "commit_prepared", "rollback_prepared", "undo", "redo")
+# Each of these would add to an upload that is under way, discard its parts, or change the transaction that it is for.
+_NOT_WITHIN_UPLOAD = ("upload", "apply_upload", "begin", "commit", "prepare", "rollback", "rollback_to")
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,7 @@ class VersionMismatch(Refused):
 
 
 class OutcomeUnknown(ConnectionError):
-    """The connection broke during a decision, which may have been made. Connect again, and look."""
+    """The connection broke or timed out during a decision, which may have been made. Connect again, and look."""
 
 
 def _encode(value: object) -> dict[str, str]:
@@ -154,6 +156,14 @@ def _decode(value: str | dict[str, str]) -> bytes:
     return value.encode() if isinstance(value, str) else base64.b64decode(value["base64"])
 
 
+def _read_part(source: IO[bytes]) -> bytes:
+    """The next bytes of an operation's data, which are none only at its end."""
+    part: bytes | str | None = source.read(_PART)
+    if part is None:
+        raise BlockingIOError("the `read` of an operation's data gave None; it must wait for bytes, or give b''")
+    return part.encode() if isinstance(part, str) else part
+
+
 def _dump(fields: Mapping[str, object]) -> str:
     """JSON for an operation or for parameters. It leaves out what is `None`."""
     plain = {key: value for key, value in fields.items() if value is not None}
@@ -165,7 +175,7 @@ def _dump(fields: Mapping[str, object]) -> str:
     if isinstance(data, os.PathLike):
         raise TypeError("`data` is a path; pass the file's bytes, or the open file")
     if hasattr(data, "read"):
-        plain["data"] = data.read()
+        plain["data"] = b"".join(iter(lambda: _read_part(data), b""))
     if isinstance(mode := plain.get("mode"), int):
         # An `st_mode` has the file's type too.
         plain["mode"] = f"{stat.S_IMODE(mode) if 0 <= mode < 1 << 16 else mode:04o}"
@@ -190,7 +200,7 @@ def _stream_of(op: Mapping[str, object]) -> IO[bytes] | None:
 
 
 class Client:
-    """One connection, for one thread at a time. Closing it rolls back its open transaction.
+    """One connection, for one process and one thread at a time. Closing it rolls back its open transaction.
 
     Paths are relative to the root. A read shows the committed state and this connection's own changes. With `gid` it
     shows those of that prepared transaction, and with `entry` the state before or after that entry of history.
@@ -200,6 +210,8 @@ class Client:
         """Connects to the socket at `path`."""
         self._path = os.fsencode(path if os.path.isabs(path) else os.path.join(os.getcwdb(), os.fsencode(path)))
         self._is_in_transaction = False
+        self._is_reading_source = False
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         # Why an upload has failed the transaction. The daemon knows only that it was broken off.
         self._upload_failure: str | None = None
@@ -213,7 +225,8 @@ class Client:
                     connection.connect(f"/proc/self/fd/{handle}")
                 finally:
                     os.close(handle)
-            self._stream = connection.makefile("rwb")
+            # The stream keeps the socket open.
+            self._socket, self._stream = connection, connection.makefile("rwb")
 
     @classmethod
     def for_root(cls, root: AnyPath) -> Client:
@@ -226,10 +239,14 @@ class Client:
             raise ConnectionRefusedError(f"no daemon serves {os.fsdecode(root)!r}; {remedy}") from error
 
     def close(self) -> None:
-        """Closes the connection."""
+        """Closes the connection. In a forked process it closes only that one's copy."""
         self._is_in_transaction = False
+        if os.getpid() == self._pid:
+            # A forked process has a copy of the socket, which would keep the transaction open.
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
         # What is left to send is part of a call that has failed.
-        with suppress(ConnectionError):
+        with suppress(OSError):
             self._stream.close()
 
     def __enter__(self) -> Client:
@@ -244,6 +261,8 @@ class Client:
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
+        if os.getpid() != self._pid:
+            raise RuntimeError(f"this client belongs to process {self._pid}; after a fork, connect again")
         if not self._lock.acquire(blocking=False):
             raise RuntimeError("another thread is using this client; give each thread its own")
         try:
@@ -251,8 +270,13 @@ class Client:
         finally:
             self._lock.release()
 
+    def _refuse_within_upload(self, method: str) -> None:
+        if self._is_reading_source and method in _NOT_WITHIN_UPLOAD:
+            raise RuntimeError(f"the `read` of this client's upload cannot call {method} on it; use another client")
+
     def _call(self, method: str, params: str) -> dict[str, Any]:
         with self._alone():
+            self._refuse_within_upload(method)
             answer = self._exchange(method, params)
         if self._upload_failure and answer.get("error", {}).get("data", {}).get("kind") == "transaction_failed":
             answer["error"]["message"] = f"the transaction has failed and must be rolled back: {self._upload_failure}"
@@ -283,13 +307,14 @@ class Client:
             line = self._stream.readline()
             if not line.endswith(b"\n"):
                 raise ConnectionError(f"the daemon hung up during {method}")
+            answer: dict[str, Any] = json.loads(line)
         except BaseException as error:
             # After a Ctrl-C, say, the next call would get this one's answer.
             self.close()
-            if decides and isinstance(error, ConnectionError):
-                raise OutcomeUnknown(f"the daemon hung up during {method}, which may have taken effect") from error
+            # A timeout comes as an `OSError` from the socket, or as whatever a signal's handler raises.
+            if decides and isinstance(error, Exception):
+                raise OutcomeUnknown(f"{method} got no answer, and may have taken effect: {error!r}") from error
             raise
-        answer: dict[str, Any] = json.loads(line)
         return answer
 
     def _refusal(self, error: dict[str, Any]) -> Refused:
@@ -410,9 +435,17 @@ class Client:
                     raise
 
     def _upload(self, stream: IO[bytes]) -> None:
+        def next_part() -> bytes:
+            self._is_reading_source = True
+            try:
+                return _read_part(stream)
+            finally:
+                self._is_reading_source = False
+
+        self._refuse_within_upload("upload")
         try:
             self.call("upload", data=b"")
-            while part := stream.read(_PART):
+            while part := next_part():
                 self.call("upload", data=part)
         except BaseException as error:
             if self._is_in_transaction and not isinstance(error, Refused):
@@ -429,7 +462,7 @@ class Client:
     def read(
         self, path: AnyPath, *, gid: str | None = None, entry: int | None = None, side: Side | None = None
     ) -> bytes:
-        """A whole file. Past 16 MiB it takes several calls, and starts again if the file is replaced meanwhile."""
+        """A whole file. Past 16 MiB it takes several calls, and starts again if the file changes meanwhile."""
         for _ in range(_READ_ATTEMPTS):
             data, files = bytearray(), set[object]()
             while len(files) < 2:
@@ -438,7 +471,9 @@ class Client:
                 files.add(part.get("file"))
                 if part["eof"] and len(files) == 1:
                     return bytes(data)
-        message = f"{os.fsdecode(path)!r} keeps being replaced while it is read; lock it in a transaction first"
+        message = (
+            f"{os.fsdecode(path)!r} keeps being replaced or written to while it is read; lock it in a transaction first"
+        )
         raise Refused({"message": message, "data": {"kind": "conflict"}})
 
     def stat(
