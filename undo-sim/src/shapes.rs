@@ -21,6 +21,8 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 const APPLY_CALLS: u64 = 45;
 const UNDO_CALLS: u64 = 40;
 const DIFF_CALLS: u64 = 20;
+/// For a diff to find out whether a command has changed a sparse file that it could write.
+const COMPARE_CALLS: u64 = 1400;
 /// For each operation, and each component of each path that is read.
 const READ_CALLS: u64 = 40;
 
@@ -115,7 +117,8 @@ fn undo(world: &mut World, machine: &mut Machine, (before, ops): Shape) -> Outco
     txn.commit().and_then(|()| store.drain())?;
     let (old, size, mut txn) = (machine.snapshot(), ops.len() as u64 + 20, store.begin());
     machine.within(APPLY_CALLS * size, || ops.iter().try_for_each(|op| txn.request(op)))?;
-    machine.within(DIFF_CALLS * size, || txn.reader().diff(None, usize::MAX))?;
+    let exposed = ops.iter().filter(|op| matches!(op, Request::Expose(..))).count() as u64;
+    machine.within(DIFF_CALLS * size + COMPARE_CALLS * exposed, || txn.reader().diff(None, usize::MAX))?;
     world.report.operations += size;
     txn.rollback()?;
     for _ in 0..world.rng.u8(..3) {

@@ -6,6 +6,7 @@
 //! kept as it is, and only the logged blocks are added to it. The bytes of a tiny file get no file of their own, and
 //! go into the manifest.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use twox_hash::XxHash3_128;
@@ -158,15 +159,21 @@ impl Copying {
         Ok(copy)
     }
 
-    /// Whether a block of zeros is a hole, for a reader of `tree`.
-    fn is_hole(&self, tree: &Tree, block: u64) -> Result<bool> {
+    /// Whether a block of zeros is a hole, for a reader of `tree`. Blocks are asked for in order, so `hole_end` can
+    /// remember how far the last hole on the disk goes.
+    fn is_hole(&self, tree: &Tree, block: u64, hole_end: &Cell<u64>) -> Result<bool> {
         let id = self.file.id();
         if let Some(image) = tree.log.before_image(Key::Block(id, block))? {
             return Ok(BlockImage::decode(&image)?.0.is_none());
         }
         match tree.log.spans(id, block..block + 1, 1, |owner| tree.log.is_anothers_change(owner))?.pop() {
             Some(span) => Ok(span.copied_by.is_none()),
-            None => Ok(self.file.node.is_hole(block..block + BLOCK)?),
+            None => {
+                if block >= hole_end.get() {
+                    hole_end.set(self.file.node.next_data(block)?.unwrap_or(u64::MAX));
+                }
+                Ok(block + BLOCK <= hole_end.get())
+            }
         }
     }
 
@@ -191,13 +198,14 @@ impl Copying {
             tree.with_permissions_lifted(&[&self.file], read).map(|(bytes, _)| bytes)
         };
         let (displaced, other) = (read(versions[0])?, read(versions[1])?);
+        let hole_end = Cell::new(0);
         // What is found is noted only once all of it is written, so that the step can be tried again.
         let (mut data, mut holes, mut differs, mut others) =
             (Vec::new(), Vec::new(), false, other.chunks(BLOCK as usize));
         for (block, bytes) in (start..).step_by(BLOCK as usize).zip(displaced.chunks(BLOCK as usize)) {
             let (other, range) = (others.next().unwrap_or_default(), block..block + bytes.len() as u64);
             let is_hole = |tree, bytes: &[u8]| {
-                Ok::<_, crate::Error>(bytes.iter().all(|&byte| byte == 0) && self.is_hole(tree, block)?)
+                Ok::<_, crate::Error>(bytes.iter().all(|&byte| byte == 0) && self.is_hole(tree, block, &hole_end)?)
             };
             let (is_hole, was_hole) = (is_hole(versions[0], bytes)?, other.is_empty() || is_hole(versions[1], other)?);
             let is_same = is_hole == was_hole && (is_hole || bytes == other);
