@@ -7,7 +7,7 @@ use std::cell::RefCell;
 
 use foldhash::HashSet;
 use rustix::io::Errno;
-use undo_txn::{View, Xid};
+use undo_txn::{Phase, View, Xid};
 
 use crate::RenameFlag;
 use crate::Result;
@@ -87,6 +87,11 @@ impl<'a> Tree<'a> {
         permissions: Permissions,
         dirty: &mut Dirty,
     ) -> Result<()> {
+        assert!(![Id::ROOT, self.files.home.dir.id()].contains(&obj.id()), "neither the root nor the store is stashed");
+        assert!(
+            self.view.transaction(xid).is_some_and(|txn| txn.phase != Phase::Committed),
+            "a commit closes its shelf"
+        );
         self.files.touch_slot(dirty, dir, &obj.trail.name);
         let bin = self.files.bin_for(xid, obj.id(), dirty)?;
         // A directory that changes its parent must be writable, though one that is removed need not be.

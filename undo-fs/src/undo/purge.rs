@@ -106,6 +106,11 @@ pub(crate) fn open_up(dir: &Obj) -> Result<()> {
     Ok(())
 }
 
+/// Whether `dir` holds only files that the store has written for history.
+fn is_in_papers(dir: &Obj) -> bool {
+    dir.trail.ancestry().any(|step| *step.name == *PAPERS.as_bytes())
+}
+
 /// A mount, or something that this user may not delete.
 pub(crate) fn is_undeletable(error: &Error) -> bool {
     [Errno::XDEV, Errno::BUSY, Errno::PERM, Errno::ACCESS].into_iter().any(|errno| error.is(errno))
@@ -113,7 +118,9 @@ pub(crate) fn is_undeletable(error: &Error) -> bool {
 
 impl<'a> Purge<'a> {
     fn new(tree: &'a Tree<'a>, shelf: Bin, dirty: &'a mut Dirty, go_on: &'a dyn Fn() -> bool) -> Purge<'a> {
-        let is_undone = tree.view.transaction(tree.view.xid()).is_none_or(|txn| txn.phase != Phase::Committed);
+        let phase = tree.view.transaction(tree.view.xid()).map_or(Phase::Reverted, |txn| txn.phase);
+        assert!(matches!(phase, Phase::Committed | Phase::Reverted), "undo may yet need a shelf that is {phase:?}");
+        let is_undone = phase == Phase::Reverted;
         Purge {
             tree,
             shelf,
@@ -200,6 +207,11 @@ impl<'a> Purge<'a> {
     }
 
     fn entry(&mut self, dir: &Obj, name: &[u8], rule: Rule, depth: usize) -> Result<bool> {
+        assert!(
+            dir.trail.ancestry().any(|step| step.id == self.tree.files.stash.top.id()),
+            "a purge stays in the stash"
+        );
+        assert!(rule != Rule::All || !self.is_undone || is_in_papers(dir), "a rollback looks at all that it deletes");
         let needs_no_look = rule == Rule::All || rule == Rule::Stashed && !self.is_undone;
         if needs_no_look && unless(Errno::ISDIR, unless(Errno::NOENT, dir.node.unlink(name)))?.is_some() {
             return Ok(true);

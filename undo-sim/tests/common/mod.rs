@@ -61,3 +61,19 @@ pub(crate) fn recovers_to(machine: &Machine, wanted: &Snapshot) -> Outcome {
 pub(crate) fn survives_as(machine: &Machine, wanted: &Snapshot) -> Outcome {
     restarts(&[machine.image()]).try_for_each(|machine| recovers_to(&machine, wanted))
 }
+
+/// The contents of the rescued files, also of those in rescued directories.
+pub(crate) fn rescued_texts(machine: &Machine, store: &Store) -> Outcome<Vec<Vec<u8>>> {
+    let (mut paths, mut texts) =
+        (Vec::from_iter(store.rescued()?.iter().map(|path| path.display().to_string())), Vec::new());
+    while let Some(path) = paths.pop() {
+        let (node, stat) = machine.node(&path).and_then(|node| node.stat().map(|stat| (node, stat)))?;
+        paths.extend(machine.list(&path).iter().map(|name| format!("{path}/{name}")));
+        if stat.kind == undo_fs::FileType::File {
+            let mut text = vec![0; stat.size as usize];
+            node.read_at(&mut text, 0)?;
+            texts.push(text);
+        }
+    }
+    Ok(texts)
+}
