@@ -27,7 +27,7 @@ use crate::read::listing::Listings;
 use crate::read::versions::Versions;
 use crate::sorted::Scratch;
 use crate::undo::SpaceReserve;
-use crate::undo::{Copies, Restorer};
+use crate::undo::{Copies, Restorer, Seen};
 use crate::write::dirty::{Dirty, Syncer};
 use crate::{Error, RenameFlag, Result};
 
@@ -48,6 +48,7 @@ pub(crate) struct Files {
     /// For a file with several links, the key at which the search for a spare one goes on.
     pub(crate) spare_cursors: Mutex<Lru<(Xid, Id), Vec<u8>>>,
     pub(crate) copies: Copies,
+    pub(crate) seen: Seen,
     pub(crate) archive: archive::directory::Directory,
     pub(crate) captures: Captures,
     /// Held while a purge decides by its count of links that a file keeps one.
@@ -71,6 +72,7 @@ impl Files {
             locations: Locations::default(),
             spare_cursors: Mutex::new(lru(4096)),
             copies: Copies::default(),
+            seen: Seen::default(),
             archive: archive::directory::Directory::open(&home, &*disk)?,
             captures: Captures::default(),
             unlinking: Mutex::default(),
@@ -198,7 +200,11 @@ impl ResourceManager for Files {
         if view.transaction(view.xid()).is_some_and(|txn| txn.phase == undo_txn::Phase::Committed) {
             self.observers.await_announcement(view.xid());
         }
-        archive::file_away::purge(&Tree::new(view), dirty, go_on)
+        let is_finished = archive::file_away::purge(&Tree::new(view), dirty, go_on)?;
+        if is_finished {
+            self.seen.forget(view.xid());
+        }
+        Ok(is_finished)
     }
 
     fn undo_system_action(&self, view: &View<Self>, image: &[u8]) -> Result<()> {

@@ -120,7 +120,7 @@ pub(crate) fn run(world: &mut World, machine: Machine) -> Result<(), Failure> {
 }
 
 fn live(world: &mut World, machine: Machine, allowed: &[Allowed], depth: usize) -> Result<(), Failure> {
-    machine.capture(CRASH.get(depth).copied().unwrap_or(0.0));
+    machine.capture(world.crash_chance(CRASH.get(depth).copied().unwrap_or(0.0)));
     let store = machine.open(&Options::default().config(world.config.clone()));
     let store = store.map_err(|error| world.failure(&machine, format!("no open: {error}")))?;
     let (history, (now, earlier)) = (History::new(&store), Default::default());

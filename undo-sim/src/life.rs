@@ -40,7 +40,7 @@ pub(crate) struct Life<'a> {
 
 /// Runs a life on `machine`, whose store must hold one of `candidates`.
 pub(crate) fn live(world: &mut World, machine: Machine, candidates: &[Promised], depth: usize) -> Result<(), Failure> {
-    let first = if world.is_long { 0.05 } else { 1.0 };
+    let first = world.crash_chance(if world.is_long { 0.05 } else { 1.0 });
     machine.capture(depth.checked_sub(1).map_or(first, |again| CRASH_AGAIN.get(again).copied().unwrap_or(0.0)));
     let mode = if world.chance(0.1) { RecoveryMode::Blocking } else { RecoveryMode::Deferred };
     machine.note(|| format!("open, {mode:?}"));
@@ -221,7 +221,7 @@ impl Life<'_> {
         candidates.extend(self.earlier.take());
         self.world.follow_crashes(&self.machine, &candidates, self.depth)?;
         // Once an action has returned, what came before it is no longer good enough.
-        if self.world.chance(if self.depth == 0 { 0.5 } else { 0.02 }) {
+        if self.world.chance(if self.depth == 0 { self.world.crash_chance(0.5) } else { 0.02 }) {
             self.world.crash(&self.machine.image(), &candidates[..after], self.depth)?;
         }
         Ok(())

@@ -12,7 +12,7 @@ use undo_fs::{Op, Options, Phase, STORE_DIR, Store, Transaction};
 use crate::actions::describe;
 use crate::disk::Birth;
 use crate::life::{CRASH_AGAIN, MAX_DRAIN_CALLS};
-use crate::outsider::{Clock, Outsider, UNCOMMITTED, WINDOW};
+use crate::outsider::{Clock, Evidence, Outsider, UNCOMMITTED, WINDOW};
 use crate::seed::World;
 use crate::workload::{Mix, one_of};
 use crate::{Crash, Failure, Machine};
@@ -45,16 +45,30 @@ struct Writers {
     prepared: BTreeMap<String, BTreeSet<Birth>>,
     /// By transactions that have ended unsealed.
     unsealed: BTreeSet<Birth>,
+    /// Whether the outsider edits a file of an open transaction at once.
+    is_prompt: bool,
 }
 
 impl Clock for Writers {
-    fn before_edit(&mut self, file: Birth) -> bool {
+    fn before_edit(&mut self, file: Birth) -> Evidence {
+        let is_only_in_open = !self.unsealed.contains(&file) && !self.prepared.values().any(|it| it.contains(&file));
+        let mut writers = self.open.iter_mut().filter(|open| open.written.contains(&file));
+        if let (Some(open), None) = (writers.next(), writers.next())
+            && self.is_prompt
+            && is_only_in_open
+            && open.filled.contains(&file)
+        {
+            open.has_stopped = true;
+            self.machine.wait(Duration::from_millis(1));
+            return Evidence::Seen;
+        }
         let mut is_late = self.unsealed.contains(&file);
         for open in self.open.iter_mut().filter(|open| open.written.contains(&file)) {
             (open.has_stopped, is_late) = (true, true);
         }
         self.machine.wait(if is_late { WINDOW } else { Duration::from_millis(1) });
-        !is_late && self.prepared.values().any(|filled| filled.contains(&file))
+        let is_sealed = !is_late && self.prepared.values().any(|filled| filled.contains(&file));
+        if is_sealed { Evidence::Seal } else { Evidence::Time }
     }
 }
 
@@ -83,14 +97,15 @@ fn filled_with(mut op: Op, byte: u8) -> Op {
 
 fn live(world: &mut World, machine: Machine, mut outsider: Outsider, depth: usize) -> Result<(), Failure> {
     let (open, prepared, unsealed) = Default::default();
-    let mut writers = Writers { machine: machine.clone(), open, prepared, unsealed };
+    let mut writers = Writers { machine: machine.clone(), open, prepared, unsealed, is_prompt: world.is_brief() };
     // What a crash has cut short is known only by the clock.
     if depth > 0 && world.chance(0.5) {
         machine.wait(2 * WINDOW);
         (0..world.rng.u8(..4)).for_each(|_| outsider.act(&machine, &mut world.rng, &mut writers));
     }
     machine.wait(Duration::from_millis(1));
-    machine.capture(depth.checked_sub(1).map_or(0.1, |again| CRASH_AGAIN.get(again).copied().unwrap_or(0.0)));
+    let first = world.crash_chance(0.1);
+    machine.capture(depth.checked_sub(1).map_or(first, |again| CRASH_AGAIN.get(again).copied().unwrap_or(0.0)));
     let opened = machine.open(&Options::default().config(world.config.clone()));
     let store = opened.map_err(|error| world.failure(&machine, format!("no open: {error}")))?;
     world.report.recoveries += u64::from(depth > 0);
@@ -113,10 +128,11 @@ impl Life<'_> {
     fn step(&mut self, action: impl FnOnce(&mut Self) -> Result<(), String>) -> Result<(), Failure> {
         action(self).map_err(|cause| self.world.failure(&self.machine, cause))?;
         let mut images = self.machine.captured();
-        images.extend(self.world.chance(if self.depth == 0 { 0.5 } else { 0.02 }).then(|| self.machine.image()));
+        let chance = if self.depth == 0 { self.world.crash_chance(0.5) } else { 0.02 };
+        images.extend(self.world.chance(chance).then(|| self.machine.image()));
         images.iter().try_for_each(|image| {
             let machine = self.world.restart(image);
-            live(self.world, machine, self.outsider.clone(), self.depth + 1)
+            live(self.world, machine, self.outsider.after_a_crash(), self.depth + 1)
         })
     }
 

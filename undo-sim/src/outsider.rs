@@ -1,7 +1,8 @@
 //! Another program, which changes the tree directly, and the list of its work.
 //!
 //! Each piece of its work must end in the tree or be rescued. There is one exception: an edit to a file within three
-//! seconds of the last sign of life of an unsealed transaction that wrote it. The outsider waits that time out.
+//! seconds of the last sign of life of an unsealed transaction that wrote it, if a crash follows or another
+//! transaction has taken the file over. The outsider waits that time out, or gives the edit up at a crash.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -42,13 +43,24 @@ pub(crate) struct Outsider {
     /// The shelves of transactions that have committed. A file there is as good as unlinked.
     pub(crate) purgeable: Vec<String>,
     count: u64,
+    /// The tokens that have only [`Evidence::Seen`].
+    prompt: BTreeSet<u64>,
 }
 
 /// What the outsider must know of the transactions to keep out of the clock's window.
 pub(crate) trait Clock {
-    /// Lets enough time pass before an edit of `file`. Returns whether it is sealed, so that undo notices even an
-    /// edit that keeps the mtime.
-    fn before_edit(&mut self, file: Birth) -> bool;
+    /// Lets enough time pass before an edit of `file`.
+    fn before_edit(&mut self, file: Birth) -> Evidence;
+}
+
+/// How undo can recognise an edit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Evidence {
+    Time,
+    /// It shows even an edit that keeps the mtime.
+    Seal,
+    /// By what the store saw after its own last write, which a crash loses.
+    Seen,
 }
 
 fn token(number: u64) -> Vec<u8> {
@@ -68,6 +80,13 @@ impl Outsider {
             }
         }
         machine.sync_everything()
+    }
+
+    /// The same, less the work that a crash may lose.
+    pub(crate) fn after_a_crash(&self) -> Outsider {
+        let mut rest = self.clone();
+        rest.work.retain(|work| !matches!(work, Work::Token(number, _) if self.prompt.contains(number)));
+        rest
     }
 
     /// Each token has a place of its own near the start, unless it is appended.
@@ -126,8 +145,10 @@ impl Outsider {
             4..=6 => {
                 let (path, birth, object) = rng.choice(of_kind(FileType::File)).ok_or(io::ErrorKind::NotFound)?;
                 machine.note(|| format!("  it edits {path}"));
-                let may_hide = clock.before_edit(*birth) && !path.starts_with(STORE_DIR);
+                let evidence = clock.before_edit(*birth);
+                let may_hide = evidence == Evidence::Seal && !path.starts_with(STORE_DIR);
                 self.sign(machine, path, *birth, rng.bool())?;
+                self.prompt.extend((evidence == Evidence::Seen).then_some(self.count));
                 if may_hide && rng.bool() { machine.node(path)?.set_mtime(object.mtime) } else { Ok(()) }
             }
             7 if self.lasting.contains(birth) && path != "." => {

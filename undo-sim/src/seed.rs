@@ -13,6 +13,9 @@ use crate::model::{Layer, Promised};
 use crate::workload::{Mix, one_of};
 use crate::{kept, life, meddled, shapes, watched};
 
+/// Seeds from this one on are brief: they crash a twentieth as often, and so try many more workloads in the same time.
+pub const FIRST_BRIEF_SEED: u64 = 1 << 32;
+
 /// What a seed has exercised. The same seed always gives the same report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -110,12 +113,21 @@ impl World {
         txn
     }
 
+    pub(crate) fn is_brief(&self) -> bool {
+        self.seed >= FIRST_BRIEF_SEED
+    }
+
+    /// The chance of a crash at some point of a first life, from that for a seed which is not brief.
+    pub(crate) fn crash_chance(&self, chance: f32) -> f32 {
+        if self.is_brief() { chance / 20.0 } else { chance }
+    }
+
     pub(crate) fn chance(&mut self, chance: f32) -> bool {
         self.rng.f32() < chance
     }
 }
 
-/// Runs the workload of `seed`, with a few hundred crashes.
+/// Runs the workload of `seed`, with a few hundred crashes unless it is [brief](FIRST_BRIEF_SEED).
 ///
 /// An even seed is checked against an exact model; one in eight of them walks through history. An odd one has another
 /// program at work in the tree, but for one in eight of them, which has a large, awkward shape and a bound on its

@@ -1,6 +1,6 @@
 //! A short run of the simulator.
 
-use undo_sim::{Failure, run_seed};
+use undo_sim::{FIRST_BRIEF_SEED, Failure, run_seed};
 
 #[test]
 fn random_workloads_keep_every_promise() -> Result<(), Failure> {
@@ -12,6 +12,15 @@ fn random_workloads_keep_every_promise() -> Result<(), Failure> {
     assert!(total(|report| report.with_history) > 100);
     assert!(total(|report| report.commits) > 50);
     assert!(total(|report| report.faults) > 20);
+    Ok(())
+}
+
+#[test]
+fn brief_seeds_try_many_workloads_with_few_crashes() -> Result<(), Failure> {
+    let reports = (FIRST_BRIEF_SEED..).take(160).map(run_seed).collect::<Result<Vec<_>, _>>()?;
+    let total = |count: fn(&undo_sim::Report) -> u64| reports.iter().map(count).sum::<u64>();
+    assert!((500..4000).contains(&total(|report| report.recoveries)));
+    assert!(total(|report| report.commits) > 100);
     Ok(())
 }
 

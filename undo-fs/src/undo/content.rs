@@ -45,11 +45,13 @@ impl Restorer<'_> {
     pub(super) fn restore_object(&self, id: Id, image: ObjectImage, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         let is_to_savepoint = undo.cause() == Cause::Savepoint;
         let State::Was(was, touched) = &image.state else {
-            // The purge of an aborted transaction rescues what others have put in its directories.
-            let is_left = is_to_savepoint && image.state == (State::Made { is_dir: true });
-            let dir = if is_left { self.tree.locate_along(id, &[image.place])? } else { None };
-            let Some(dir) = dir else { return Ok(()) };
-            self.rescue_entries(&dir, dirty)?;
+            // The purge of an aborted transaction rescues what others have put in its files and directories.
+            let made = if is_to_savepoint { self.tree.locate_along(id, &[image.place])? } else { None };
+            let Some(made) = made else { return Ok(()) };
+            if !made.is_dir() {
+                return self.edits().keep_edit_now(&made);
+            }
+            self.rescue_entries(&made, dirty)?;
             return self
                 .tree
                 .view
@@ -71,21 +73,29 @@ impl Restorer<'_> {
             }
             _ => self.tree.log.undone(undo.xid, id, was, *touched, present.clone())?,
         };
-        if !is_to_savepoint {
+        if is_to_savepoint {
+            self.edits().keep_edit_now(&obj)?;
+        } else {
             self.edits().keep_edit(&obj, dirty)?;
             target.mtime = self.new_mtime(&obj, target.mtime, dirty)?.unwrap_or(target.mtime);
             self.edits().keep_attributes(&obj, &present, &target, dirty)?;
             self.edits().note_restored_mtime(&obj, target.mtime)?;
         }
-        self.tree.files.touch(dirty, [&obj]);
+        let restored = self.set_attributes(&obj, &present, &target, dirty);
+        self.tree.note_undone(&obj);
+        restored
+    }
+
+    fn set_attributes(&self, obj: &Obj, present: &Attributes, target: &Attributes, dirty: &mut Dirty) -> Result<()> {
+        self.tree.files.touch(dirty, [obj]);
         if obj.stat.kind == FileType::File && present.size != target.size {
-            let file = self.open_to_write(&obj)?;
+            let file = self.open_to_write(obj)?;
             self.tree.files.touch_written(dirty, &file);
             file.node.set_len(target.size)?;
-            return self.tree.put_back(&obj, obj.node.stat()?, &target, false);
+            return self.tree.put_back(obj, obj.node.stat()?, target, false);
         }
         // Reading the xattrs may have lifted the mode for a moment, and has put it back.
-        self.tree.put_back(&obj, obj.stat, &target, target.xattrs == present.xattrs)
+        self.tree.put_back(obj, obj.stat, target, target.xattrs == present.xattrs)
     }
 
     /// A rollback to a savepoint has taken back all that the transaction put in `dir`, so the rest is not its own.
@@ -114,8 +124,9 @@ impl Restorer<'_> {
             None => self.tree.locate_along(id, own.as_ref().map(|own| own.place).as_slice())?,
         };
         let Some(obj) = obj.filter(|obj| obj.stat.nlink > 0) else { return self.salvage(undo, dirty) };
-        if undo.cause() == Cause::Abort {
-            self.edits().keep_edit(&obj, dirty)?;
+        match undo.cause() {
+            Cause::Abort => self.edits().keep_edit(&obj, dirty)?,
+            Cause::Savepoint => self.edits().keep_edit_now(&obj)?,
         }
         let file = if last.is_some() { obj } else { self.open_to_write(&obj)? };
         // Writing changes the mtime, and clears setuid bits and capabilities.
@@ -161,7 +172,10 @@ impl Restorer<'_> {
             Old::Copied => OldCopy::open(self.tree.files, undo.xid, id)
                 .and_then(|copy| copy.restore(&file.node, range.start..range.end.min(size_limit))),
         };
-        self.tree.put_back(&file, file.node.stat()?, &present, false)?;
+        let put_back =
+            file.node.stat().map_err(Error::from).and_then(|stat| self.tree.put_back(&file, stat, &present, false));
+        self.tree.note_undone(&file);
+        put_back?;
         dirty.last_written = Some(file);
         written
     }

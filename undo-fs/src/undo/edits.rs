@@ -1,7 +1,8 @@
 //! Telling whether another program has changed an object since its transaction stopped.
 //!
-//! A prepared transaction has sealed what it changed, so any difference from the seal is another program's. For the
-//! rest there is only the clock: a change well after the transaction's last sign of life is not its own.
+//! A prepared transaction has sealed what it changed, so any difference from the seal is another program's. So is any
+//! difference from what the store has [seen](super::seen) after its own writes. For the rest there is only the clock: a
+//! change well after the transaction's last sign of life is not its own.
 //!
 //! Undo itself moves ctimes and rewrites contents. So it asks before it first touches a file, keeps any edit, and marks
 //! that version of the file as checked. It leaves the mtime as it finds it, or sets one that it has logged, so any
@@ -83,6 +84,23 @@ impl Edits<'_> {
         )
     }
 
+    /// What the transaction has done to a file that is not as the store last saw it. A later transaction's writes to a
+    /// file that it has taken over are no edit, and an empty new file has nothing to lose.
+    fn seen_edit(&self, obj: &Obj) -> Result<Option<Work>> {
+        let work = if self.tree.is_unlike_seen(obj)? { self.work_on(obj)? } else { None };
+        Ok(work.filter(|&work| work != Work::HandedOver && (work != Work::Made || obj.stat.size > 0)))
+    }
+
+    /// Call it before a rollback to a savepoint changes or drops a file. Such a rollback cannot be deferred, so it
+    /// makes the copy of another program's edit itself.
+    pub(super) fn keep_edit_now(&self, obj: &Obj) -> Result<()> {
+        if self.seen_edit(obj)?.is_some() {
+            self.rescue_copy_now(obj)?;
+            self.tree.note_rescued(obj);
+        }
+        Ok(())
+    }
+
     /// Call it before undo moves, links or changes `obj`. If the transaction wrote it in place and another program has
     /// edited it since, this defers the restore until a copy is kept.
     pub(super) fn keep_edit(&self, obj: &Obj, dirty: &mut Dirty) -> Result<()> {
@@ -92,6 +110,11 @@ impl Edits<'_> {
             Verdict::CopyFirst => !self.tree.files.captures.is_kept(self.tree)?,
             Verdict::Restore => false,
         };
+        if matches!(self.seen_edit(obj)?, Some(Work::Written(_))) {
+            self.rescue_copy(obj, dirty)?;
+            self.tree.note_rescued(obj);
+            return self.mark_checked(obj);
+        }
         let own = self.own()?;
         let work = if self.is_prompt(&own) && !is_in_doubt { None } else { self.work_on(obj)? };
         let Some(work) = work.filter(|&work| work != Work::Made) else { return Ok(()) };
@@ -114,6 +137,9 @@ impl Edits<'_> {
     /// Whether another program has edited a file that the transaction made or wrote, and no copy of that is kept.
     /// If not, undo may touch it.
     pub(super) fn is_edited(&self, obj: &Obj) -> Result<bool> {
+        if self.seen_edit(obj)?.is_some() {
+            return Ok(true);
+        }
         let own = self.own()?;
         let work = if self.is_prompt(&own) { None } else { self.work_on(obj)? };
         let Some(work) = work else { return Ok(false) };
@@ -140,7 +166,7 @@ impl Edits<'_> {
     /// Whether a file that the transaction made, and undo has stashed, has been written to through an open descriptor.
     pub(super) fn is_edited_in_stash(&self, obj: &Obj) -> Result<bool> {
         let may_be = obj.stat.kind == FileType::File && obj.stat.size > 0 && !self.is_prompt(&self.own()?);
-        Ok(may_be && self.is_written_since(obj)?)
+        Ok(self.seen_edit(obj)?.is_some() || may_be && self.is_written_since(obj)?)
     }
 
     /// Whether a file that the transaction made is edited, if it has come to the stash within a directory. Another program

@@ -10,8 +10,9 @@
 //!
 //! One thing may come out unlike its image: [`redate`] can give a file whose bytes change the present time.
 //!
-//! Undo never destroys what another program has done. [`edits`] notices its edits, [`copy`] and [`rescue`] keep them,
-//! [`in_use`] leaves alone a file that it is still working on, and [`purge`] deletes only what is the transaction's own.
+//! Undo never destroys what another program has done. [`seen`] and [`edits`] notice its edits, [`copy`] and [`rescue`]
+//! keep them, [`in_use`] leaves alone a file that it is still working on, and [`purge`] deletes only what is the
+//! transaction's own.
 
 mod content;
 mod copy;
@@ -22,6 +23,7 @@ mod purge;
 mod redate;
 mod rescue;
 mod reserve;
+mod seen;
 mod slot;
 
 use undo_txn::{Cause, Undo};
@@ -39,6 +41,7 @@ pub(crate) use purge::{is_undeletable, max_depth, open_up, purge, purge_around};
 pub(crate) use redate::Redating;
 pub use rescue::rescued_from;
 pub(crate) use reserve::{BALLAST, SpaceReserve};
+pub(crate) use seen::Seen;
 
 /// Restores the keys of the transaction whose view `tree` has.
 #[derive(Clone, Copy)]

@@ -126,6 +126,7 @@ impl Restorer<'_> {
         if unless(Errno::PERM, old.node.set_mtime(stamp))?.is_none() {
             tracing::warn!(path = ?old.trail.path(), "another user's file cannot be given the present time");
         }
+        tree.note_undone(old);
         Ok(())
     }
 

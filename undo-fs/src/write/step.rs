@@ -159,11 +159,13 @@ impl Step<'_> {
             Step::Place(NewFile { dir, file, replaced: None, .. }) => {
                 files.touch_written(dirty, &file);
                 files.touch_slot(dirty, &dir, &file.trail.name);
+                tree.watch_write(&file, || ())?;
                 dir.node.link(&file.trail.name, &*file.node)?;
             }
             Step::Place(NewFile { dir, file, replaced: Some(old), .. }) => {
                 files.touch_written(dirty, &file);
                 files.touch_slot(dirty, &dir, &file.trail.name);
+                tree.watch_write(&file, || ())?;
                 // History keeps a shelf whole, and a command's descriptors are known by their paths on one.
                 let needs_shelf = tree.view.owner(&Key::Tag(xid).encode())?.is_some() || tree.log.has_command()?;
                 let (bin, name) = match (!needs_shelf).then(|| files.stash.claim_single(xid)).flatten() {
@@ -235,21 +237,23 @@ impl Step<'_> {
                 match change {
                     Change::Mode(mode) => obj.node.chmod(mode),
                     Change::Owner(uid, gid) => obj.node.chown(uid, gid),
-                    Change::Mtime(mtime) => obj.node.set_mtime(mtime),
+                    Change::Mtime(mtime) => tree.watch_write(&obj, || obj.node.set_mtime(mtime))?,
                     Change::Xattr(name, value) => obj.node.set_xattr(name, value),
                 }?;
             }
             Step::Write(file, data, offset) => {
                 files.touch_written(dirty, &file);
-                file.node.write_at(data, offset).map_err(|error| Failed::Halfway(error.into()))?;
+                tree.watch_write(&file, || file.node.write_at(data, offset))?
+                    .map_err(|error| Failed::Halfway(error.into()))?;
             }
             Step::PunchHole(file, range) => {
                 files.touch_written(dirty, &file);
-                file.node.punch_hole(range).map_err(|error| Failed::Halfway(error.into()))?;
+                tree.watch_write(&file, || file.node.punch_hole(range))?
+                    .map_err(|error| Failed::Halfway(error.into()))?;
             }
             Step::SetLen(file, length) => {
                 files.touch_written(dirty, &file);
-                file.node.set_len(length)?;
+                tree.watch_write(&file, || file.node.set_len(length))??;
             }
             Step::Copy(..) => {}
             Step::Allow { obj, name: Some(name), .. } => files.touch_slot(dirty, &obj, &name),
