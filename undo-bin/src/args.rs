@@ -23,7 +23,7 @@ pub(crate) struct Cli {
 
 #[derive(Debug, Args)]
 pub(crate) struct Global {
-    /// The directory to work in [default: the nearest one upward that has a store, else the current one]
+    /// The directory to work in [default: the nearest one upward that has a store, else the top of the git work tree, else the current one]
     #[arg(long, global = true, value_name = "DIR", env = "UNDO_ROOT")]
     pub(crate) root: Option<PathBuf>,
     /// Where to put the store, if the root has none yet [default: under $XDG_STATE_HOME/undo if it can go there; else, and for the daemon, the root's .undo]

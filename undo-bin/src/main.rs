@@ -16,6 +16,7 @@ mod root;
 mod screen;
 mod signals;
 mod spool;
+mod work_tree;
 
 use std::io;
 use std::process::ExitCode;

@@ -9,6 +9,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -19,25 +20,40 @@ use undo_rpc::reply::Status;
 use undo_rpc::{Bytes, Client, Peer};
 
 use crate::args::Global;
-use crate::exit;
 use crate::output::{self, note, shown};
 use crate::signals::{self, Phase};
+use crate::{exit, work_tree};
 
 /// How long a command inside a run waits for that to serve reads.
 const SERVED_WITHIN: Duration = Duration::from_secs(10);
 
-/// The root that `--root` names, else the nearest directory upward that has a store, else the current one.
+/// The root that `--root` names, else the nearest directory upward that has a store, else the top of the git work tree,
+/// else the current directory.
 pub(crate) fn locate(global: &Global) -> Result<PathBuf> {
-    let nearest = || {
-        std::env::current_dir()
-            .map(|here| undo_fs::root_of_store_around(&here).or_else(|| undo_fs::find_root(&here)).unwrap_or(here))
+    locate_or(global, work_tree::top_around)
+}
+
+/// `new_root` chooses among the current directory and those above it, if none of them has a store.
+fn locate_or(global: &Global, new_root: fn(&Path) -> Option<&Path>) -> Result<PathBuf> {
+    let nearest = |here: PathBuf| {
+        let existing = undo_fs::root_of_store_around(&here).or_else(|| undo_fs::find_root(&here));
+        existing.unwrap_or_else(|| new_root(&here).unwrap_or(&here).into())
     };
-    global.root.clone().map_or_else(nearest, Ok).context("cannot find the current directory")
+    let root = global.root.clone().map_or_else(|| std::env::current_dir().map(nearest), Ok);
+    root.context("cannot find the current directory")
 }
 
 /// The root that [`locate`] gives, if this user may reach its store.
 pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
-    let root = locate(global)?;
+    locate(global).and_then(reachable)
+}
+
+/// As [`choose`], for a server. It must not offer its clients a whole work tree that nobody has made a root.
+pub(crate) fn choose_to_serve(global: &Global) -> Result<PathBuf> {
+    locate_or(global, |_| None).and_then(reachable)
+}
+
+fn reachable(root: PathBuf) -> Result<PathBuf> {
     // A root that cannot be examined is reported when it is opened.
     let is_mount = |dir: &Path| undo_mount::is_mounted(dir).unwrap_or(false);
     ensure!(
@@ -205,6 +221,19 @@ pub(crate) struct Root {
     rescued_before: HashSet<Vec<u8>>,
     /// The entries that had expired early when the command began, and those that it has named since.
     known_expiries: Mutex<HashSet<u64>>,
+    /// Whether the store was made for a command that has yet to change anything.
+    is_on_trial: AtomicBool,
+}
+
+impl Drop for Root {
+    fn drop(&mut self) {
+        if *self.is_on_trial.get_mut() {
+            self.store = None;
+            if let Err(error) = undo_fs::remove_unused_store(&self.path) {
+                note(format_args!("the new store holds nothing, and cannot be removed: {error}"));
+            }
+        }
+    }
 }
 
 fn one_shot(global: &Global) -> Options {
@@ -244,9 +273,24 @@ impl Root {
         Root::new(path, global, store, None)
     }
 
+    /// Like [`Root::open`]. A store that this makes is removed again, unless `--store` has asked for it, it comes to hold
+    /// something, or [`Root::keep_store`] is called.
+    pub(crate) fn open_on_trial(global: &Global) -> Result<Root> {
+        // Opening reports whatever keeps this from finding out.
+        let is_new = undo_fs::has_store(&choose(global)?).is_ok_and(|has_store| !has_store);
+        let root = Root::open(global)?;
+        root.is_on_trial.store(is_new && global.store.is_none() && root.store.is_some(), Ordering::Relaxed);
+        Ok(root)
+    }
+
+    /// Says that the command has changed the tree, which therefore stays a root.
+    pub(crate) fn keep_store(&self) {
+        self.is_on_trial.store(false, Ordering::Relaxed);
+    }
+
     fn new(path: PathBuf, global: &Global, store: Option<Store>, visit: Option<Arc<Visit>>) -> Result<Root> {
-        let (rescued_before, known_expiries) = Default::default();
-        let mut root = Root { path, json: global.json, store, visit, rescued_before, known_expiries };
+        let (rescued_before, known_expiries, is_on_trial) = Default::default();
+        let mut root = Root { path, json: global.json, store, visit, rescued_before, known_expiries, is_on_trial };
         let status = root.client()?.status()?;
         root.rescued_before = status.rescued.into_iter().map(|path| path.0).collect();
         root.known_expiries = Mutex::new(status.expired.iter().map(|expiry| expiry.id).collect());

@@ -35,6 +35,11 @@ pub enum Error {
     /// The path does not stay beneath the root, for this reason.
     #[error("{0}")]
     OutsideRoot(&'static str),
+    /// The path leads into the tree or the store of this other root.
+    #[error(
+        "that belongs to the root {0:?}, which has a store of its own; work in that root, or run `undo-bin detach` there"
+    )]
+    AnotherRoot(PathBuf),
     /// An `expect` found this instead.
     #[error("not as expected: {0}")]
     ExpectationFailed(&'static str),
@@ -110,7 +115,7 @@ impl Error {
         match self {
             Error::At { cause, .. } => cause.kind(),
             Error::Invalid(_) | Error::Engine(Engine::NotPending(_)) => ErrorKind::Invalid,
-            Error::OutsideRoot(_) => ErrorKind::OutsideRoot,
+            Error::OutsideRoot(_) | Error::AnotherRoot(_) => ErrorKind::OutsideRoot,
             Error::ExpectationFailed(_) => ErrorKind::ExpectationFailed,
             Error::Busy => ErrorKind::Busy,
             Error::ReadUndone | Error::ChangedWhileRead => ErrorKind::Conflict,

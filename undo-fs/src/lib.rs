@@ -46,7 +46,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use format::describe::describe;
 pub use home::{
     Detached, Emptied, READ_SOCKET, STORE_DIR, STORE_XATTR, StoreInfo, detach, explain_denial, find_root, has_store,
-    root_of_store_around, store_dir,
+    remove_unused_store, root_of_store_around, store_dir,
 };
 pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};
 pub use op::{Op, RenameFlag};

@@ -13,12 +13,15 @@ use undo_wal::storage::{Backend, Storage};
 use crate::disk::{Disk, Linux};
 use crate::files::Files;
 use crate::format::image::holds_file_bytes;
-use crate::home::{Home, Marker, Placement, Watch, explain_denial, find_root, is_unfinished, owner};
+use crate::home::{Home, Marker, Placement, Reach, Watch, explain_denial, find_root, is_unfinished, owner};
 use crate::undo::SpaceReserve;
 use crate::{Error, Result, Store};
 
 /// The log of an idle store outside its tree. A user has one for every directory that they have worked in.
 const SMALL_SEGMENT: u32 = 256 << 10;
+
+/// A store that is still missing after this many searches is not just being removed by other processes.
+const MAX_SEARCHES: usize = 64;
 
 /// How to open a [`Store`].
 #[derive(Clone, Debug)]
@@ -71,7 +74,8 @@ impl Options {
 
     /// Puts a new store in `dir`, and not in the root's `.undo`. A root that has a store keeps it where it is.
     ///
-    /// `dir` must be missing or empty, on the root's mount, and beneath no root. The root must take an xattr.
+    /// `dir` must be missing or empty, on the root's mount, in its encryption policy and quota project, and beneath no
+    /// root. The root must take an xattr.
     pub fn store_in(self, dir: impl Into<PathBuf>) -> Self {
         Options { placement: Placement::At(dir.into()), ..self }
     }
@@ -125,17 +129,29 @@ impl Options {
 
     fn open_real(&self, root: &Path) -> Result<Store> {
         let disk = Arc::new(Linux::open(root, self.backend)?);
-        let mut home = Home::find(&disk, &self.placement)?;
-        owner::admit(&home, disk.uid())?;
-        let log = Arc::new(Watch::open(disk.path(), &home, self.backend).map_err(busy_if_locked)?);
+        let (mut home, log) = self.find_and_lock(&disk)?;
         if matches!(home.check(&*log)?, Marker::Foreign | Marker::Vacant) {
             home.probe(&*log)?;
         }
         if disk.uid() == 0 {
             owner::take_over(&home, &*disk, &log)?;
         }
+        home.reach = Reach::of(disk.path(), &home.path(disk.path()))?;
         home.watch = Some(log.clone());
         self.recover(disk, home, log)
+    }
+
+    /// Until its log is locked, another process may detach or remove the store. The search then starts again.
+    fn find_and_lock(&self, disk: &Linux) -> Result<(Home, Arc<Watch>)> {
+        let attempt = || {
+            let home = Home::find(disk, &self.placement)?;
+            owner::admit(&home, disk.uid())?;
+            let log = Watch::open(disk.path(), &home, self.backend).map_err(busy_if_locked)?;
+            Ok((home, Arc::new(log)))
+        };
+        let has_left = |error: &Error| error.is(Errno::NOENT) || matches!(error, Error::Missing(_));
+        let mut attempts = std::iter::repeat_with(attempt).take(MAX_SEARCHES - 1);
+        attempts.find(|outcome| !outcome.as_ref().is_err_and(has_left)).unwrap_or_else(attempt)
     }
 
     /// For tests: opens a store on any disk. `open_log` must also lock the store.
@@ -189,13 +205,13 @@ fn update_marker(engine: &Engine<Files>, marker: Marker) -> Result<()> {
     take().or_else(|error| if files.make_room(&error) { take() } else { Err(error) })
 }
 
-/// Durably makes `root` if it is missing, unless it would lie within another root. Counts the directories made.
+/// Durably makes `root` if it is missing. Refuses a new root within another. Counts the directories made.
 fn make_root(root: &Path) -> Result<usize> {
     let missing = root.ancestors().take_while(|dir| !dir.exists()).count();
     let existing = root.ancestors().nth(missing).unwrap_or(root).canonicalize()?;
-    if let Some(outer) = if missing > 0 { Some(&*existing) } else { existing.parent() }.and_then(find_root) {
+    if let Some(outer) = find_root(&existing).filter(|nearest| missing > 0 || *nearest != existing) {
         return Err(Error::Refused(format!(
-            "it lies within the root {outer:?}, and roots cannot nest; if that one is a mistake, and idle, run `undo-bin detach` there"
+            "it lies within the root {outer:?}, and no root is made within another; if that one is a mistake, and idle, run `undo-bin detach` there"
         )));
     }
     if missing > 0 {

@@ -55,6 +55,8 @@ fn main() -> anyhow::Result<()> {
     // SAFETY: no other thread has been started.
     unsafe {
         std::env::set_var("XDG_STATE_HOME", state.path());
+        // The benchmarks' roots lie in the target directory, and must not be taken for parts of this work tree.
+        std::env::set_var("GIT_CEILING_DIRECTORIES", shell::target_dir());
     }
     match task {
         Task::Demo(args) => demo::run(&args),

@@ -23,7 +23,7 @@ use crate::signals::{self, Phase, Program};
 const POLL: Duration = Duration::from_millis(200);
 
 pub(crate) fn mount(global: &Global, dir: &Path, held: Option<&str>, allow_other: bool) -> Result<u8> {
-    let root = if held.is_some() { root::with_store(global) } else { root::choose(global) }?;
+    let root = if held.is_some() { root::with_store(global) } else { root::choose_to_serve(global) }?;
     let root = root.canonicalize().with_context(|| format!("{root:?}"))?;
     let announce = || {
         let state = held.map_or("the committed state".into(), |id| format!("what is held as {id:?}"));

@@ -4,10 +4,12 @@
 mod filesystems;
 mod full_disk;
 mod history;
+mod inode_flags;
 mod large_files;
 mod outside;
 mod overlay;
 mod owners;
+mod realms;
 mod watched;
 
 use std::fs;

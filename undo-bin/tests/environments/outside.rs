@@ -12,7 +12,7 @@ fn a_users_store_is_found_under_sudo_and_stays_that_users() {
     check(
         r#"mkdir -p home/app/sub home/roots; echo old > home/app/f; chown -R 65534 home; chown 0 home/roots
         cd home/app; unset XDG_STATE_HOME; export HOME=$TOP/home
-        undo-bin --root ../roots run -- true; test ! -e ../.local
+        undo-bin --root ../roots retention; test ! -e ../.local
         user undo-bin run --hold h -- sh -c 'rm f; chmod -R a-w .; chmod u+w .'; test -L .undo/log; rm -r .undo
         (cd sub; HOME=$TOP refused "belongs to user 65534" undo-bin run -- true); test ! -e .undo -a ! -e sub/.undo
         HOME=/ user undo-bin rollback h; same "$(cat f)" old; same "$(find ../.local .undo -user 0)" """#,
@@ -66,7 +66,7 @@ fn a_snapshot_of_the_filesystem_has_its_own_store() {
 fn undo_finishes_on_a_full_disk() {
     check(&format!(
         r#"{ON_AN_IMAGE}
-        head -c 3M /dev/urandom > big; sums=$(cksum big f); undo-bin run -- true; test -L .undo/log
+        head -c 3M /dev/urandom > big; sums=$(cksum big f); undo-bin retention; test -L .undo/log
         fill() {{ cat /dev/zero >> ../filler || :; sync -f .; cat /dev/zero >> ../filler || :; }}
         undo-bin run --hold h -- sh -c ': > big; rm f'; rm -r .undo; fill
         undo-bin rollback h; same "$(cksum big f)" "$sums"

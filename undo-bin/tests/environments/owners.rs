@@ -86,8 +86,8 @@ fn a_denial_names_what_is_in_the_way() {
         r#"mkdir ../roots; mkdir -m 700 ../closed; mkdir ../closed/inner
         refused "may not make a store in" user undo-bin --root ../roots run -- true
         refused "may not enter" user undo-bin --root ../closed/inner status
-        undo-bin --root ../roots run -- true; refused "belongs to user 0" user undo-bin --root ../roots status
-        user undo-bin run -- true; chown 0 .undo/log
+        undo-bin --root ../roots retention; refused "belongs to user 0" user undo-bin --root ../roots status
+        user undo-bin retention; chown 0 .undo/log
         for command in status dump; do refused 'log", which belongs to user 0' user undo-bin $command; done"#,
     );
 }
@@ -95,7 +95,7 @@ fn a_denial_names_what_is_in_the_way() {
 #[test]
 fn history_stays_with_whoever_made_it() {
     check(
-        r#"undo-bin run -- true; user mkdir -p .undo/history; mkdir -p -m 700 .undo/history.root
+        r#"undo-bin retention; user mkdir -p .undo/history; mkdir -p -m 700 .undo/history.root
         undo-bin run -- true; same "$(stat -c %u .undo .undo/history .undo/history.root | xargs)" "65534 65534 0""#,
     );
 }

@@ -9,6 +9,7 @@ mod mtimes;
 mod outcomes;
 mod placement;
 mod recipes;
+mod roots;
 mod secrets;
 mod signals;
 mod site;

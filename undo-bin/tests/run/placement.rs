@@ -19,7 +19,7 @@ unset UNDO_ROOT
 "#;
 
 #[track_caller]
-fn check(site: &Site, script: &str) {
+pub(crate) fn check(site: &Site, script: &str) {
     if let Some(missing) = ["git", "rsync", "python3"].iter().find(|program| !undo_testing::has_program(program)) {
         return undo_testing::skip(format_args!("it needs {missing}"));
     }
@@ -32,16 +32,16 @@ fn check(site: &Site, script: &str) {
 fn a_command_puts_a_new_store_outside_where_it_can() {
     check(
         &Site::new(),
-        r#"undo run -- true; linked; same "$(dirname "$(store)")" "$XDG_STATE_HOME/undo"
+        r#"undo retention; linked; same "$(dirname "$(store)")" "$XDG_STATE_HOME/undo"
         same "$(stat -c %a "$(store)")" 700; undo status | grep -F "$(store)"
         in_tree() { test -f .undo/format; test ! -L .undo/format; }
         mkdir ../a ../b ../c ../d ../e ../home
-        cd ../a; XDG_STATE_HOME=$PWD/state undo run -- true; in_tree; test ! -e state
-        undo run -- true; in_tree; undo --store ../elsewhere run -- true; test ! -e ../elsewhere
-        cd ../b; XDG_STATE_HOME=/dev/shm/none undo run -- true; in_tree; test ! -e /dev/shm/none
-        cd ../c; XDG_STATE_HOME=$PWD/../a/state undo run -- true; in_tree
-        cd ../d; undo --store .undo run -- true; in_tree
-        cd ../e; XDG_STATE_HOME=relative HOME=$PWD/../home undo run -- true; ls ../home/.local/state/undo/*/format"#,
+        cd ../a; XDG_STATE_HOME=$PWD/state undo retention; in_tree; test ! -e state
+        undo retention; in_tree; undo --store ../elsewhere retention; test ! -e ../elsewhere
+        cd ../b; XDG_STATE_HOME=/dev/shm/none undo retention; in_tree; test ! -e /dev/shm/none
+        cd ../c; XDG_STATE_HOME=$PWD/../a/state undo retention; in_tree
+        cd ../d; undo --store .undo retention; in_tree
+        cd ../e; XDG_STATE_HOME=relative HOME=$PWD/../home undo retention; ls ../home/.local/state/undo/*/format"#,
     );
 }
 
@@ -65,7 +65,7 @@ fn a_store_goes_where_it_is_told_if_it_can_work_there() {
 #[test]
 fn tools_may_do_what_they_like_to_the_links() {
     let mut served = Site::new();
-    served.sh("true");
+    served.bare(r#""$UNDO_BIN" retention"#);
     served.serve(served.stoppable());
     for site in [Site::new(), served] {
         // Outside a run, a daemon may put a link back between two steps of a tool.
@@ -77,7 +77,7 @@ fn tools_may_do_what_they_like_to_the_links() {
                 }}"#
             )
         });
-        let script = r#"git init -q; git add -A; git commit -qm a; undo run -- true; before=$(store); mkdir ../empty
+        let script = r#"git init -q; git add -A; git commit -qm a; undo retention; before=$(store); mkdir ../empty
             for tool in 'git clean -xfdq' 'git -c user.name=a -c user.email=a@b stash -aq' 'chmod -R a-w,go-rx .undo' \
                 'rm -r .undo; echo mine > .undo' 'mv .undo ../away' 'rm .undo/log; mkdir .undo/log' \
                 'ln -sfn /dev/null .undo/stash' 'tar --xattrs -cf ../tar .undo; rm -r .undo; tar -xf ../tar'; do
@@ -103,7 +103,7 @@ mine"
 fn a_run_cannot_harm_the_store_or_its_xattr() {
     check(
         &Site::new(),
-        r#"undo run -- true; store=$(store); named=$(xattr 'print(os.getxattr(".", "user.undo.store"))')
+        r#"undo retention; store=$(store); named=$(xattr 'print(os.getxattr(".", "user.undo.store"))')
         for harm in "rm $store/format" "touch .undo/log/x" "chmod 0 $store" "echo > .undo/format" "ln $store/tree x"; do
             refused "not permitted" undo run -- sh -c "$harm"
         done
@@ -130,11 +130,11 @@ fn a_removed_file_that_is_still_open_is_undone() {
 fn the_store_is_found_again_with_only_one_clue_left() {
     check(
         &Site::new(),
-        r#"mkdir sub; undo run -- true; before=$(store)
+        r#"mkdir sub; undo retention; before=$(store)
         strip() { xattr 'os.removexattr(".", "user.undo.store")'; }
         elsewhere() { XDG_STATE_HOME=$PWD/../../other HOME=/ "$@"; }
         hold() { undo run --hold h -- rm conf; }
-        hold; rm -r .undo; refused "cannot nest" undo --root sub run -- true
+        hold; rm -r .undo; refused "within the root" undo --root sub run -- true
         (cd sub; elsewhere undo rollback h); cat conf; linked
         hold; strip; (cd sub; elsewhere undo rollback h); cat conf
         hold; strip; rm -r .undo; undo rollback h; cat conf; linked; same "$(store)" "$before"
@@ -143,7 +143,7 @@ fn the_store_is_found_again_with_only_one_clue_left() {
         hold; rm -r .undo; mkdir ../above; mv ../state ../moved ../above
         cd "$(realpath .)"; elsewhere undo rollback h; cat conf; linked
         refused "a store of its own" sh -c 'rm -r .undo; mkdir ../../outer; cd ../../outer; undo() { "$UNDO_BIN" "$@"; }
-            undo run -- true; mv ../above/moved .; echo "[{\"op\": \"unlink\", \"path\": \"moved/conf\"}]" | undo apply -'"#,
+            undo retention; mv ../above/moved .; echo "[{\"op\": \"unlink\", \"path\": \"moved/conf\"}]" | undo apply -'"#,
     );
 }
 
@@ -151,19 +151,19 @@ fn the_store_is_found_again_with_only_one_clue_left() {
 fn a_copy_gets_a_store_of_its_own_unless_work_was_unfinished() {
     check(
         &Site::new(),
-        r#"undo run -- true; cp -a . ../with; cp -r . ../without; cp -a . ../inside; cp -a . ../early
+        r#"undo retention; cp -a . ../with; cp -r . ../without; cp -a . ../inside; cp -a . ../early
         for copy in ../with ../without; do
             aborted undo --root $copy run -- sh -c "rm $copy/conf; exit 9"; cat $copy/conf
             test "$(store $copy)" != "$(store)"
         done
-        undo --root ../inside --store ../inside/.undo run -- true; test ! -L ../inside/.undo/log
+        undo --root ../inside --store ../inside/.undo retention; test ! -L ../inside/.undo/log
         same "$(xattr 'print(os.listxattr("../inside"))' | grep undo)" ""
         aborted undo run -- sh -c 'cp -a ../with nested && rm nested/conf && exit 9'; test ! -e nested
 
         undo run --hold h -- rm conf; cp -a . ../held; cp -r . ../bare; cp -a . ../unlinked; rm -r ../unlinked/.undo
-        undo --root ../early run -- true
+        undo --root ../early retention
         for copy in ../held ../bare ../unlinked; do refused "copy of a tree with unfinished" undo --root $copy status; done
-        undo --root ../held detach | grep -F "no longer names the store $(store)"; undo --root ../held run -- true
+        undo --root ../held detach | grep -F "no longer names the store $(store)"; undo --root ../held retention
         undo rollback h; cat conf; refused "copy of a tree with unfinished" undo --root ../bare status
         undo run -- cp -a . ../later; undo --root ../later status
         undo run -- sh -c 'rm conf; cp -a . ../crashed; kill -9 $(cut -d " " -f 4 /proc/$PPID/stat); sleep 60' || :
@@ -175,7 +175,7 @@ fn a_copy_gets_a_store_of_its_own_unless_work_was_unfinished() {
 fn an_xattr_that_names_another_trees_store_is_not_believed() {
     check(
         &Site::new(),
-        r#"mkdir ../other; undo --root ../other run --hold h -- touch ../other/new; undo run -- true; rm -r "$(store)" .undo
+        r#"mkdir ../other; undo --root ../other run --hold h -- touch ../other/new; undo retention; rm -r "$(store)" .undo
         xattr "n = 'user.undo.store'; os.setxattr('.', n, os.getxattr('.', n).split()[0] + b' $(store ../other)')"
         refused "undo-bin detach" undo rollback h; undo detach; undo run -- true; undo --root ../other commit h"#,
     );
@@ -183,13 +183,13 @@ fn an_xattr_that_names_another_trees_store_is_not_believed() {
 
 #[test]
 fn a_root_whose_store_was_deleted_gets_a_new_one() {
-    check(&Site::new(), r#"undo run -- true; rm -r ../state; undo run -- true 2>&1 | grep "has been deleted"; linked"#);
+    check(&Site::new(), r#"undo retention; rm -r ../state; undo run -- true 2>&1 | grep "has been deleted"; linked"#);
 }
 
 #[test]
 fn a_daemon_serves_a_store_outside_at_the_documented_paths() {
     let mut site = Site::new();
-    site.sh("true");
+    site.bare(r#""$UNDO_BIN" retention"#);
     site.serve(site.undo(&[]));
     let connect = || undo_rpc::Client::connect(site.root.join(".undo/socket"));
     crate::site::wait_until(|| connect().is_ok());
@@ -228,7 +228,7 @@ fn detach_sets_a_damaged_store_aside_wherever_it_lies() {
             aside=$(undo detach | sed 's/.* as //'); same "$(cat "$aside"/stash/*/*)" precious
             same "$(ls -A | xargs)" "log mapped"; refused "has no store" undo status
         done
-        undo --store .undo run -- true; XDG_STATE_HOME=/dev/shm undo detach --json | grep -F /root/.undo.detached-1"#,
+        undo --store .undo retention; XDG_STATE_HOME=/dev/shm undo detach --json | grep -F /root/.undo.detached-1"#,
     );
 }
 
@@ -237,7 +237,7 @@ fn an_idle_store_is_small_whatever_it_has_been_through() {
     check(
         &Site::new(),
         r#"small() { test "$(du -sk --exclude='history*' "$(store)" | cut -f 1)" -lt 1024; }
-        head -c 9M /dev/urandom > big; sum=$(cksum big); undo run -- true; small
+        head -c 9M /dev/urandom > big; sum=$(cksum big); undo retention; small
         undo run --hold h -- sh -c 'echo x 1<> big; mkdir d; cd d; seq 3000 | xargs touch'
         test "$(cat .undo/log/ballast* | wc -c)" -ge $((6 << 20))
         undo rollback h; same "$(cksum big)" "$sum"; small
@@ -250,18 +250,18 @@ fn an_idle_store_is_small_whatever_it_has_been_through() {
 fn of_an_orphaned_store_only_history_expires() {
     check(
         &Site::new(),
-        r#"export UNDO_HISTORY=off; undo run -- true
+        r#"export UNDO_HISTORY=off; undo retention
         for name in idle recent held rescued alive; do
-            mkdir ../$name; echo x > ../$name/f; undo --root ../$name run -- true; eval "$name=$(store ../$name)"
+            mkdir ../$name; echo x > ../$name/f; undo --root ../$name retention; eval "$name=$(store ../$name)"
             old=$(store ../$name)/history/1; mkdir -p $old/$(printf 'd/%.0s' $(seq 300)); : > $old/d/f; chmod 0 $old/d
             touch -d '15 days ago' $old
         done
         touch $idle/history/last-number; mkdir $recent/history/2 $rescued/rescued/1; : > $rescued/rescued/1/f
         (cd ../held; undo run --hold h -- rm f); mv ../held ../moved; rm -r ../idle ../recent ../rescued
-        undo run -- true; test -e $idle/history/1
+        undo retention; test -e $idle/history/1
 
         touch -d '2 days ago' ../state/undo/swept
-        for _ in $(seq 100); do [ -z "$(find ../state/undo/swept -mtime +0)" ] || undo run -- true; done
+        for _ in $(seq 100); do [ -z "$(find ../state/undo/swept -mtime +0)" ] || undo retention; done
         test ! -e $idle; same "$(ls $recent/history)" 2; same "$(ls $held/history $rescued/history | grep -v :)" ""
         test -e $rescued/rescued/1/f -a -e $alive/history/1; same "$(ls ../state/undo/trash)" ""
         undo --root ../moved rollback h; cat ../moved/f; chmod 700 $alive/history/1/d"#,

@@ -3,6 +3,7 @@
 //! It is not part of the stable interface. Each method fails as the call that it is named after does.
 
 mod command_lock;
+mod inode;
 mod linux;
 mod mounts;
 mod object;
@@ -19,6 +20,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use command_lock::CommandLock;
+pub(crate) use inode::Realm;
+pub use inode::{Flags, Project};
 pub use linux::Linux;
 pub(crate) use object::{MountId, stat_path};
 pub use raw::has_writer;
@@ -112,6 +115,16 @@ pub trait Node: Any + Debug + Send + Sync {
     /// The disk space that it takes.
     fn allocated(&self) -> io::Result<u64> {
         Ok(self.stat()?.size)
+    }
+
+    /// Those of a handle that is not open are as of its lookup.
+    fn flags(&self) -> io::Result<Flags> {
+        Ok(Flags::default())
+    }
+
+    /// Of a regular file or a directory. `None` if it cannot be opened to ask.
+    fn project(&self) -> io::Result<Option<Project>> {
+        Ok(None)
     }
 
     /// Its descriptor, if it is on a real filesystem.

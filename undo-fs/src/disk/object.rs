@@ -19,7 +19,7 @@ use rustix::path::DecInt;
 use rustix::process::{Gid, Uid};
 
 use super::overlay::{Overlay, Parent};
-use super::{Handle, Node, Stat};
+use super::{Flags, Handle, Node, Project, Stat};
 use crate::{FileType, RenameFlag, STORE_XATTR, Timestamp};
 
 const MAX_KNOWN_DURABLE: usize = 4096;
@@ -53,6 +53,8 @@ pub(super) struct Object {
     pub(super) mount: Arc<Mount>,
     /// Set by a lookup.
     is_dir: bool,
+    /// Set by a lookup.
+    flags: Option<Flags>,
     /// The root's [`STORE_XATTR`] is not listed, so no image holds it and no undo changes it.
     is_root: bool,
     /// Set by a lookup on an overlay, for anything but a directory.
@@ -108,7 +110,15 @@ impl Object {
 
     fn new(fd: OwnedFd, is_open: bool, mount: &Arc<Mount>) -> Object {
         OPEN_HANDLES.fetch_add(1, Ordering::Relaxed);
-        Object { file: fd.into(), is_open, mount: mount.clone(), is_dir: false, is_root: false, parent: None }
+        Object {
+            file: fd.into(),
+            is_open,
+            mount: mount.clone(),
+            is_dir: false,
+            flags: None,
+            is_root: false,
+            parent: None,
+        }
     }
 
     /// A directory that cannot be read is taken to tell case apart.
@@ -181,6 +191,23 @@ impl Node for Object {
         Ok(statx(&self.file)?.stx_blocks * 512)
     }
 
+    fn flags(&self) -> io::Result<Flags> {
+        self.flags.map_or_else(|| statx(&self.file).map(|stat| Flags::of(&stat)), Ok)
+    }
+
+    fn project(&self) -> io::Result<Option<Project>> {
+        if self.is_open {
+            return Project::of(self.file.as_fd()).map(Some);
+        }
+        // Without `O_NONBLOCK`, another program's lease on the file would hold up the latch.
+        match self.reopen(OFlags::RDONLY | OFlags::NONBLOCK) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::WouldBlock) => {
+                Ok(None)
+            }
+            file => Project::of(file?.as_fd()).map(Some),
+        }
+    }
+
     fn descriptor(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
         Some(self.file.as_fd())
     }
@@ -196,7 +223,9 @@ impl Node for Object {
         if stat.stx_mnt_id != self.mount.place.0 || place(&stat) != self.mount.place && self.mount.overlay.is_none() {
             return Err(Errno::XDEV.into());
         }
-        let (mut found, stat) = (Object::new(fd, false, &self.mount), convert(&stat));
+        let mut found = Object::new(fd, false, &self.mount);
+        found.flags = Some(Flags::of(&stat));
+        let stat = convert(&stat);
         found.is_dir = stat.kind == FileType::Dir;
         if self.mount.overlay.is_some() && !found.is_dir {
             found.parent = Some(Parent::new(&self.stat()?));

@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::errno::Errno;
 use nix::libc::{self, c_int};
+use rustix::ioctl::{Opcode, opcode};
 
 /// The same on every architecture that Rust supports Linux on, and missing from `libc` for most.
 const F_SETSIG: c_int = 10;
@@ -78,4 +79,37 @@ pub(super) fn chmod(file: BorrowedFd, mode: u32) -> Result<(), Errno> {
     // SAFETY: the descriptor is open, and the path is a C string that the kernel only reads.
     let result = unsafe { libc::syscall(FCHMODAT2, file.as_raw_fd(), c"".as_ptr(), mode, libc::AT_EMPTY_PATH) };
     Errno::result(result).map(drop)
+}
+
+/// `fsx_xflags` and `fsx_projid` of `FS_IOC_FSGETXATTR`. `None` if the filesystem has no such attributes.
+pub(super) fn xflags_and_project(file: BorrowedFd) -> io::Result<Option<(u32, u32)>> {
+    /// `struct fsxattr`: the flags, two fields on extents, the project, and three more words.
+    type Attributes = [u32; 7];
+    const FS_IOC_FSGETXATTR: Opcode = opcode::read::<Attributes>(b'X', 31);
+    let mut attributes = Attributes::default();
+    // SAFETY: the descriptor is open, and the kernel writes within `attributes`, whose size is part of the request.
+    match Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_FSGETXATTR as _, &raw mut attributes) }) {
+        Ok(_) => Ok(Some((attributes[0], attributes[3]))),
+        Err(Errno::EOPNOTSUPP | Errno::ENOTTY | Errno::EINVAL | Errno::ENOSYS) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// The fscrypt policy of an encrypted file, as bytes to compare. It is empty if the filesystem does not tell it.
+pub(super) fn encryption_policy(file: BorrowedFd) -> io::Result<Vec<u8>> {
+    /// `struct fscrypt_get_policy_ex_arg`, with room for a later version's policy.
+    #[repr(C)]
+    struct Query {
+        size: u64,
+        policy: [u8; 128],
+    }
+    const FS_IOC_GET_ENCRYPTION_POLICY_EX: Opcode = opcode::read_write::<[u8; 9]>(b'f', 22);
+    let mut query = Query { size: 128, policy: [0; 128] };
+    // SAFETY: the descriptor is open, and the kernel writes at most `query.size` bytes of policy after that field.
+    match Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), FS_IOC_GET_ENCRYPTION_POLICY_EX as _, &raw mut query) })
+    {
+        Ok(_) => Ok(query.policy.into_iter().take(query.size as usize).collect()),
+        Err(Errno::EOPNOTSUPP | Errno::ENOTTY) => Ok(Vec::new()),
+        Err(errno) => Err(errno.into()),
+    }
 }

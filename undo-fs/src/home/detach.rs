@@ -76,9 +76,14 @@ fn lock(store: &Path) -> Result<Option<Directory>> {
     }
 }
 
-/// Durably renames `store` to `beside` with the first free suffix.
 fn set_aside(store: &Path, beside: &Path) -> Result<PathBuf> {
-    let (_lock, mut number) = (lock(store)?, 0u64);
+    let _lock = lock(store)?;
+    rename_aside(store, beside)
+}
+
+/// Durably renames `store`, whose log must be locked, to `beside` with the first free suffix.
+pub(super) fn rename_aside(store: &Path, beside: &Path) -> Result<PathBuf> {
+    let mut number = 0u64;
     loop {
         number += 1;
         let mut aside = beside.to_owned();

@@ -45,7 +45,7 @@ impl Outside {
         let is_own = fs::fstat(&store).map_err(io::Error::from)?.st_ino == dir.stat.ino
             && Pointer::in_store(&store)?.is_some_and(|tree| tree.identity == identity);
         if !is_own {
-            return Err(Error::Refused(format!("{path:?} was replaced while it was being opened")));
+            return Err(Error::Missing(path.display().to_string()));
         }
         Ok(Outside {
             pointer: Pointer { identity, path },

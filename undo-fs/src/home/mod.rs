@@ -8,12 +8,15 @@ mod detach;
 mod idle;
 mod inventory;
 mod links;
+mod neighbours;
 pub(crate) mod owner;
 mod placement;
 mod pointer;
 mod probe;
+mod reach;
 mod site;
 mod sweep;
+mod unused;
 mod watch;
 
 use std::path::{Path, PathBuf};
@@ -33,11 +36,13 @@ pub use access::explain_denial;
 pub use detach::{Detached, detach};
 pub use inventory::{Emptied, StoreInfo};
 use links::Outside;
+pub(crate) use neighbours::must_not_be_anothers;
 pub(crate) use placement::Placement;
 pub use pointer::STORE_XATTR;
-pub(crate) use site::is_root;
+pub(crate) use reach::Reach;
 pub use site::{find_root, has_store, root_of_store_around, store_dir};
 pub(crate) use sweep::sweep_beside;
+pub use unused::remove_unused_store;
 pub(crate) use watch::Watch;
 
 /// The name in the root of the store's own directory, or of the folder of links to it: see [`store_dir`].
@@ -52,6 +57,8 @@ const RESCUED: &str = "rescued";
 const HISTORY: &str = "history";
 /// The entries that root has made, which stay root's whoever comes to own the tree.
 const ROOTS_HISTORY: &str = "history.root";
+/// What unlabelled rollbacks have displaced.
+pub(crate) const DISCARDED: &str = "discarded";
 /// What a daemon has there while it runs, and leaves behind if it is killed.
 const DAEMONS: [&str; 2] = ["daemon", "socket"];
 /// The socket in the store's directory on which a process that has the store open, and is no daemon, may serve reads.
@@ -125,22 +132,34 @@ pub(crate) struct Home {
     pub(crate) watch: Option<Arc<Watch>>,
     /// `None` if the store is in the tree.
     pub(crate) outside: Option<Outside>,
+    pub(crate) reach: Reach,
 }
 
 impl Home {
     /// The store in the tree, whose directory is made if need be.
     pub(crate) fn open(disk: &dyn Disk) -> Result<Home> {
         let root = top_of(disk)?;
-        let Obj { node, stat, .. } = root.own_dir(STORE_DIR.as_bytes())?;
-        Ok(Home { root, dir: Obj::top(node, stat, Id::of(&stat), STORE_DIR.as_bytes()), watch: None, outside: None })
+        root.own_dir(STORE_DIR.as_bytes()).map(|dir| Home::in_tree(root, dir))
+    }
+
+    fn in_tree(root: Obj, Obj { node, stat, .. }: Obj) -> Home {
+        let dir = Obj::top(node, stat, Id::of(&stat), STORE_DIR.as_bytes());
+        Home { root, dir, watch: None, outside: None, reach: Reach::default() }
     }
 
     /// The root's store wherever it lies. A new one goes where `placement` says.
     pub(crate) fn find(disk: &Linux, placement: &Placement) -> Result<Home> {
-        let Some(path) = placement.settle(disk)? else { return Home::open(disk) };
-        let (root, dir) = (top_of(disk)?, open_outside(disk, &path)?);
+        let (outside, root) = (placement.settle(disk)?, top_of(disk)?);
+        let Some(path) = outside else {
+            return match root.lookup(STORE_DIR.as_bytes())? {
+                Some(dir) if dir.is_dir() => Ok(Home::in_tree(root, dir)),
+                Some(_) => Err(Error::Io(Errno::NOTDIR.into()).at(STORE_DIR)),
+                None => Err(Error::Missing(STORE_DIR.into())),
+            };
+        };
+        let dir = open_outside(disk, &path)?;
         let outside = Outside::open(disk.path(), &root, path, &dir)?;
-        Ok(Home { root, dir, watch: None, outside: Some(outside) })
+        Ok(Home { root, dir, watch: None, outside: Some(outside), reach: Reach::default() })
     }
 
     /// The store's directory, for a root that is at `root`.

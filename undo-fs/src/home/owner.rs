@@ -19,8 +19,8 @@ use undo_wal::storage::Storage;
 use super::idle::is_idle;
 use super::watch::Watch;
 use super::{
-    CLAIMING, DAEMONS, GITIGNORE, HISTORY, Home, LOG, MARKER, Marker, RESCUED, ROOTS_HISTORY, STASH, STORE_DIR,
-    is_segment,
+    CLAIMING, DAEMONS, DISCARDED, GITIGNORE, HISTORY, Home, LOG, MARKER, Marker, RESCUED, ROOTS_HISTORY, STASH,
+    STORE_DIR, is_segment,
 };
 use crate::disk::Disk;
 use crate::error::unless;
@@ -29,7 +29,7 @@ use crate::namespace::object::Obj;
 use crate::{Error, Result};
 
 /// An empty directory, which says that root has handed the store over before, and may take it back.
-const SHARED: &str = "shared";
+pub(super) const SHARED: &str = "shared";
 /// How long closing goes on with clean-up, so that a daemon which stops just after a commit leaves the store idle.
 const PATIENCE: Duration = Duration::from_millis(300);
 
@@ -88,8 +88,20 @@ pub(crate) fn hand_over(engine: &Engine<Files>) -> Result<()> {
     home.must_exist()?;
     // The user can rename any directory of root's to `.undo`, and must not be given what it held.
     let log = home.dir.own_dir(LOG.as_bytes())?;
-    let known =
-        [MARKER, GITIGNORE, LOG, STASH, RESCUED, HISTORY, ROOTS_HISTORY, SHARED, CLAIMING, DAEMONS[0], DAEMONS[1]];
+    let known = [
+        MARKER,
+        GITIGNORE,
+        LOG,
+        STASH,
+        RESCUED,
+        HISTORY,
+        ROOTS_HISTORY,
+        DISCARDED,
+        SHARED,
+        CLAIMING,
+        DAEMONS[0],
+        DAEMONS[1],
+    ];
     let is_known = |name: &[u8]| Ok(known.iter().chain([&super::READ_SOCKET]).any(|known| known.as_bytes() == name));
     if !home.dir.all_names(is_known)? || !watch.list()?.iter().all(|name| super::is_logs_own(name)) {
         return Err(Error::Refused(format!("{STORE_DIR} holds files that are not the store's")));

@@ -10,8 +10,8 @@ use rustix::io::Errno;
 
 use super::pointer::{Pointer, TREE};
 use super::site::{RootDir, Site, find_root, is_absent, open_dir};
-use super::{LOG, NEW, STORE_DIR, idle, links, probe, unfinished_copy};
-use crate::disk::{Disk, Linux};
+use super::{LOG, NEW, STORE_DIR, idle, links, probe, reach, unfinished_copy};
+use crate::disk::{Disk, Linux, Realm};
 use crate::error::unless;
 use crate::{Error, Result};
 
@@ -81,10 +81,14 @@ fn unreachable(store: &Path) -> Error {
     ))
 }
 
+fn nearest_existing(path: &Path) -> &Path {
+    path.ancestors().find(|dir| dir.exists()).unwrap_or(path)
+}
+
 /// `path`, absolute and free of symlinks. Its last names need not exist.
 fn resolved(path: &Path) -> io::Result<PathBuf> {
     let path = std::path::absolute(path)?;
-    let existing = path.ancestors().find(|dir| dir.exists()).unwrap_or(&path);
+    let existing = nearest_existing(&path);
     let missing = path.components().skip(existing.components().count());
     if missing.clone().any(|name| name == std::path::Component::ParentDir) {
         return Err(Errno::NOENT.into());
@@ -108,6 +112,8 @@ fn check_place(root: &RootDir, store: &Path) -> Result<()> {
         "a store must be on its root's mount, since files move there by rename".into()
     } else if let Some(other) = find_root(store) {
         format!("a store cannot lie beneath the root {other:?}, whose transactions could change it")
+    } else if let Some(reason) = reach::mismatch(&Realm::at(&root.path)?, &Realm::at(nearest_existing(store))?) {
+        reason.into()
     } else {
         return Ok(());
     };
@@ -115,13 +121,19 @@ fn check_place(root: &RootDir, store: &Path) -> Result<()> {
 }
 
 /// Makes `.undo` if need be, and waits for a lock on it. `None` if it is not a directory of the user's.
-fn lock_folder(root: &RootDir, user: u32) -> Result<Option<File>> {
+///
+/// Fails with `ENOENT` if it is removed meanwhile, along with an unused store.
+pub(super) fn lock_folder(root: &RootDir, user: u32) -> Result<Option<File>> {
     unless(Errno::EXIST, DirBuilder::new().mode(0o700).create(root.folder()))?;
-    if !root.folder().symlink_metadata().is_ok_and(|folder| folder.is_dir() && folder.uid() == user) {
+    let found = root.folder().symlink_metadata()?;
+    if !found.is_dir() || found.uid() != user {
         return Ok(None);
     }
     let folder = open_dir(&root.folder())?;
     rustix::io::retry_on_intr(|| rustix::fs::flock(&folder, FlockOperation::LockExclusive)).map_err(io::Error::from)?;
+    if root.folder().symlink_metadata()?.ino() != folder.metadata()?.ino() {
+        return Err(Error::Io(Errno::NOENT.into()));
+    }
     Ok(Some(folder))
 }
 

@@ -7,12 +7,10 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::OFlags;
 
-use super::pointer::{Pointer, STORE_XATTR};
+use super::pointer::Pointer;
 use super::{LOG, MARKER, RESCUED, STASH, STORE_DIR};
-use crate::FileType;
 use crate::disk::{MountId, stat_path};
 use crate::format::key::Id;
-use crate::namespace::object::Obj;
 
 /// The directory that holds the store of `root`. That is `root/.undo`, unless the root has a store outside it.
 pub fn store_dir(root: &Path) -> io::Result<PathBuf> {
@@ -63,14 +61,6 @@ pub fn root_of_store_around(dir: &Path) -> Option<PathBuf> {
         let root = Pointer::in_store(open_dir(store).ok()?).ok()??.path;
         store_dir(&root).is_ok_and(|named| named == store).then_some(root)
     })
-}
-
-/// Whether `dir` has a store. What keeps this from finding out stops the caller's next call too.
-pub(crate) fn is_root(dir: &Obj) -> bool {
-    let marker = dir.node.lookup(STORE_DIR.as_bytes()).and_then(|(home, _)| home.lookup(MARKER.as_bytes()));
-    let pointer = || Pointer::decode(&dir.node.xattr(STORE_XATTR.as_bytes()).ok()?);
-    marker.is_ok_and(|(_, marker)| marker.kind != FileType::Symlink)
-        || pointer().is_some_and(|pointer| pointer.identity == Id::of(&dir.stat).to_string())
 }
 
 pub(super) fn is_absent(error: &io::Error) -> bool {

@@ -84,16 +84,21 @@ fn is_needed(name: &str) -> bool {
 }
 
 impl Watch {
-    /// Opens and locks the log of the store `home`, whose root is at `root`.
+    /// Opens and locks the log of the store `home`, whose root is at `root`. Fails with `ENOENT` if the store has left
+    /// its place meanwhile.
     pub(crate) fn open(root: &Path, home: &Home, backend: Backend) -> io::Result<Watch> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let root = fs::open(root, flags, Mode::empty())?;
         let home_path = home.path(Path::new(""));
         let (home_ino, home) = (home.dir.stat.ino, fs::openat(&root, &home_path, flags, Mode::empty())?);
         if stamp(&home, "")?.stx_ino != home_ino {
-            return Err(io::Error::other(format!("{} was replaced while it was being opened", home_path.display())));
+            return Err(Errno::NOENT.into());
         }
         let log = Directory::open(format!("/proc/self/fd/{}/{LOG}", home.as_raw_fd()), backend)?;
+        // The store may have been detached or removed during the wait for its lock.
+        if stamp(&root, &home_path)?.stx_ino != home_ino || stamp(&log, "")?.stx_nlink == 0 {
+            return Err(Errno::NOENT.into());
+        }
         Ok(Watch { log, root, home_path, home, home_ino, expected: Mutex::default() })
     }
 

@@ -49,6 +49,7 @@ impl Planner<'_> {
         let first = own.map(|own| self.plan.image(&own)).transpose()?;
         let first = first.as_deref().map(ObjectImage::decode).transpose()?.map(|first| first.state);
         let is_made = matches!(first, Some(State::Made { .. }));
+        self.must_be_alterable(obj, extents)?;
         if !is_made && !is_dated && self.loses_a_bit(obj) {
             return errno(Errno::PERM);
         }

@@ -12,6 +12,7 @@ pub(crate) mod dirty;
 pub(crate) mod names;
 mod parents;
 pub(crate) mod planner;
+mod refusals;
 mod seal;
 pub(crate) mod step;
 

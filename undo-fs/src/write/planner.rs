@@ -6,11 +6,12 @@
 use std::cell::{Cell, RefCell};
 use std::path::Path;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use undo_txn::{Owner, Plan};
 
 use super::parents::Parents;
 use super::step::{Change, Step};
+use crate::disk::Flags;
 use crate::external::direct_readers::Undone;
 use crate::external::old_copy::Copier;
 use crate::files::Files;
@@ -41,6 +42,8 @@ pub(crate) struct Planner<'a> {
     /// Keys that this batch is going to change, and the prefixes of the directories whose entries it will.
     pub(crate) pending: RefCell<HashSet<Vec<u8>>>,
     pub(crate) parents: RefCell<Parents>,
+    /// The append-only and immutable directories that this batch's paths have led to.
+    pub(super) protected_dirs: RefCell<HashMap<Id, Flags>>,
     /// For a transaction that reads the directory directly.
     pub(crate) undone: Option<&'a Undone>,
     /// What has been copied for another process's writes.
@@ -76,11 +79,7 @@ impl Guide for Planner<'_> {
 
     fn pass(&self, obj: &Obj) -> Result<()> {
         self.depend_on(Key::Object(obj.id()))?;
-        if obj.is_dir() && obj.id() != Id::ROOT && crate::home::is_root(obj) {
-            return Err(Error::OutsideRoot(
-                "a directory on the way is a root with a store of its own; `undo-bin detach` there sets that store aside",
-            ));
-        }
+        self.must_be_in_reach(obj)?;
         // Once blocked nothing can be logged, but the keys further down can be restored in the same go.
         if self.plan.is_blocked() { Ok(()) } else { self.lock_intention(obj.id(), Role::Traversed, obj.trail.place()) }
     }
@@ -93,6 +92,7 @@ impl<'a> Planner<'a> {
             tree: Tree::new(plan),
             pending: RefCell::default(),
             parents: RefCell::default(),
+            protected_dirs: RefCell::default(),
             undone: None,
             copier: None,
             reaches_archive: Cell::new(false),
@@ -147,12 +147,17 @@ impl<'a> Planner<'a> {
     /// [`Split::find_parent`], unless it is known.
     pub(crate) fn find_parent(&self, split: Split) -> Result<Parent> {
         if let Some(dir) = self.parents.borrow().get(split.parent) {
+            self.note_flags(dir)?;
             return Ok(Parent::Found(dir.clone()));
         }
         let nearest = self.parents.borrow().nearest(split.parent)?;
         let parent = split.find_parent(self, nearest)?;
-        if let Parent::Found(dir) = &parent {
-            self.parents.borrow_mut().insert(split.parent, dir);
+        match &parent {
+            Parent::Found(dir) => {
+                self.note_flags(dir)?;
+                self.parents.borrow_mut().insert(split.parent, dir);
+            }
+            Parent::Missing(target) => self.note_flags(&target.dir)?,
         }
         Ok(parent)
     }
@@ -205,6 +210,7 @@ impl<'a> Planner<'a> {
         moves_to: Option<Place>,
         receives: Option<&Obj>,
     ) -> Result<()> {
+        self.must_be_refillable(place, occupant, moves_to.is_some(), receives)?;
         let key = Key::Slot(place).encode();
         if let Some(undone) = self.undone {
             self.plan.access(&key)?;

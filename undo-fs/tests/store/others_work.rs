@@ -94,11 +94,11 @@ fn edits_between_a_crash_and_its_recovery_are_kept() {
 }
 
 #[test]
-fn a_root_has_one_owner_and_roots_do_not_nest() {
+fn a_root_has_one_owner_and_none_is_made_within_it() {
     let fixture = Fixture::new(&["sub/"]);
     assert_eq!(options().open(&fixture.dir).unwrap_err().kind(), ErrorKind::Busy);
     for inner in ["sub", "sub/not/yet"] {
-        assert!(options().open(fixture.path(inner)).unwrap_err().to_string().contains("roots cannot nest"));
+        assert!(options().open(fixture.path(inner)).unwrap_err().to_string().contains("within the root"));
     }
     assert_eq!(fs::read_dir(fixture.path("sub")).unwrap().count(), 0);
 }
@@ -126,6 +126,10 @@ fn a_root_does_not_reach_into_a_store_that_was_there_first() {
     for path in ["inner/f", "inner/.undo/format"] {
         assert_eq!(outer.begin().put(path, "").unwrap_err().kind(), ErrorKind::OutsideRoot);
     }
+    let inner = options().open(dir.path().join("inner")).unwrap();
+    let mut txn = inner.begin();
+    txn.put("f", "new").and_then(|()| txn.commit()).unwrap();
+    assert_eq!(outer.read("inner/f").unwrap(), b"new");
 }
 
 #[test]

@@ -54,7 +54,7 @@ pub(super) fn measure(bench: &Bench, scratch: &Path) -> Result<Table> {
         ("true, in 500,000 files (no sync)", &large, "true", "at most 4"),
     ];
     for (name, root, script, target) in cases {
-        cmd!(&bench.program, "run", "--", "true").current_dir(root).text()?;
+        cmd!(&bench.program, "retention").current_dir(root).text()?;
         let [mut bare, mut wrapped] = <[Samples; 2]>::default();
         let turns = [false, true].repeat(bench.trials * if script == "true" { 20 } else { 1 });
         for (number, is_wrapped) in turns.into_iter().enumerate() {

@@ -27,7 +27,7 @@ use crate::signals::{self, Phase, Program};
 const PERIOD: Duration = Duration::from_secs(1);
 
 pub(crate) fn serve(global: &Global, flags: &Daemon) -> Result<u8> {
-    let root = &root::choose(global)?;
+    let root = &root::choose_to_serve(global)?;
     prepare_process(Program::Daemon)?;
     let metrics = prometheus::install(flags.metrics)?;
     // Until here a signal ends the process at once, which is as safe as any crash.

@@ -75,7 +75,7 @@ pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
     }
     let work = || {
         signals::catch(Program::Run, global.json)?;
-        let root = Root::open(global)?;
+        let root = Root::open_on_trial(global)?;
         let txn = begin(&root, flags)?;
         Ok(companion::accompany(&root, txn.xid(), |companion| conclude(&root, Open(txn, companion), flags)))
     };
@@ -113,6 +113,9 @@ fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
     let was_stopped =
         outcome.as_ref().is_err_and(|error| matches!(error.downcast_ref(), Some(undo_exec::Error::Transaction(_))));
     let outcome = outcome.map_err(|error| failure(&error, root.json));
+    if outcome.as_ref().is_ok_and(|summary| summary.fate == Fate::Committed && summary.leaves_entry()) {
+        root.keep_store();
+    }
     let xid = txn.xid().get();
     drop(txn);
     let finished = root.finish();
