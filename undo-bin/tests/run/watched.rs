@@ -197,6 +197,28 @@ fn old_ranges_never_go_among_another_programs_writes() {
 }
 
 #[test]
+fn busy_neighbours_neither_stop_a_restore_nor_hide_a_writer() {
+    if !saves_in_parts() {
+        return;
+    }
+    let capacity = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
+    for (site, is_shared) in sites().into_iter().zip([false, true]) {
+        let (run, _) = site.start(&perl(r#"syswrite F, "ours"; close F; print "written\n"; <STDIN>; exit 9"#));
+        let signal = |signal| rustix::process::kill_process(rustix::process::Pid::from_child(&run), signal).unwrap();
+        // A supervisor that is stopped reads no events.
+        signal(rustix::process::Signal::STOP);
+        for name in ["conf", "log"].iter().cycle().take(2 * capacity.trim().parse::<usize>().unwrap()) {
+            site.open_to_write(name);
+        }
+        if is_shared {
+            site.open_to_write("big").write_all_at(b"theirs", 1 << 20).unwrap();
+        }
+        signal(rustix::process::Signal::CONT);
+        assert_eq!((finish(run), site.big() == old()), if is_shared { (125, false) } else { (9, true) });
+    }
+}
+
+#[test]
 fn the_commands_own_opens_and_earlier_writers_are_not_taken_for_sharing() {
     let reopen = r#"syswrite F, 1; for (1..300) { open G, "+<", "big" or die; syswrite G, 2; close G } exit 9"#;
     for site in sites() {

@@ -2,6 +2,9 @@
 //!
 //! inotify reports each last close of a file that was opened for writing, and not whose it was. The supervisor makes
 //! all of the command's opens, so any close beyond those is another program's. That program may not have written.
+//!
+//! The kernel merges like events that come in a row, and drops those that overflow a queue. Either makes a count too
+//! low. So each close is counted in two [`Queue`]s that fail in different ways, and the higher count stands.
 
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -14,12 +17,28 @@ use undo_fs::external::Identity;
 use crate::credentials::{Proc, link_to};
 use crate::stat::{Object, Stat};
 
+#[derive(Clone, Copy, Debug)]
+enum Queue {
+    /// It watches only the files, so their neighbours cannot fill it. Their opens keep most closes apart.
+    Files,
+    /// It watches their directories too, whose own event for each close keeps all of them apart.
+    WithDirectories,
+}
+
+const QUEUES: [Queue; 2] = [Queue::Files, Queue::WithDirectories];
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Count {
+    seen: u64,
+    has_overflowed: bool,
+}
+
 #[derive(Debug, Default)]
 struct Tally {
     /// The command's.
     opens: u64,
-    /// Anyone's.
-    closes: u64,
+    /// Anyone's, by each queue.
+    closes: [Count; 2],
     /// Descriptors that the command may still have: each number, and the thread that got it last.
     held: HashMap<i32, u32>,
     stage: Stage,
@@ -43,25 +62,41 @@ impl Tally {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Closes {
+struct Watches {
     inotify: Option<OwnedFd>,
-    by_watch: HashMap<i32, Identity>,
+    files: HashMap<i32, Identity>,
+}
+
+impl Watches {
+    fn add(&mut self, object: &Object, events: WatchFlags) -> Result<i32> {
+        let inotify = match &mut self.inotify {
+            Some(inotify) => inotify,
+            none => none.insert(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?),
+        };
+        inotify::add_watch(&*inotify, link_to(&object.fd), events)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Closes {
+    /// By queue.
+    watches: [Watches; 2],
     tallies: HashMap<Identity, Tally>,
 }
 
 impl Closes {
     /// Starts to count, unless it has. That fails past the user's limits for inotify.
     pub(crate) fn watch(&mut self, file: &Object, dir: Option<&Object>) -> Result<()> {
-        let inotify = match &mut self.inotify {
-            Some(inotify) => inotify,
-            none => none.insert(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?),
-        };
-        let watch = |object: &Object| inotify::add_watch(&*inotify, link_to(&object.fd), WatchFlags::CLOSE_WRITE);
-        // The kernel merges like events that come in a row. The directory's own event for each close keeps them apart.
-        if let Some(dir) = dir {
-            let _mostly_needless = watch(dir);
+        for queue in QUEUES {
+            let watches = &mut self.watches[queue as usize];
+            let watch = match (queue, dir) {
+                (Queue::WithDirectories, Some(dir)) if watches.add(dir, WatchFlags::CLOSE_WRITE).is_ok() => {
+                    watches.add(file, WatchFlags::CLOSE_WRITE)
+                }
+                _ => watches.add(file, WatchFlags::CLOSE_WRITE | WatchFlags::OPEN),
+            }?;
+            watches.files.insert(watch, file.stat.identity());
         }
-        self.by_watch.insert(watch(file)?, file.stat.identity());
         self.tallies.entry(file.stat.identity()).or_default();
         Ok(())
     }
@@ -80,7 +115,10 @@ impl Closes {
         if self.tallies.get(&file).is_some_and(|tally| tally.stage == Stage::Unwritten) {
             self.read_events()?;
             self.tallies.entry(file).and_modify(|tally| {
-                (tally.closes, tally.stage) = (tally.closes.min(tally.own_closes(proc, file)), Stage::Written);
+                let own = tally.own_closes(proc, file);
+                let seen = |count: Count| if count.has_overflowed { own } else { count.seen.min(own) };
+                tally.closes = tally.closes.map(|count| Count { seen: seen(count), has_overflowed: false });
+                tally.stage = Stage::Written;
             });
         }
         Ok(())
@@ -91,7 +129,9 @@ impl Closes {
         self.read_events()?;
         let mut shared = Vec::new();
         for (&file, tally) in self.tallies.iter_mut().filter(|(_, tally)| tally.stage == Stage::Written) {
-            if tally.closes > 0 && tally.closes > tally.own_closes(proc, file) {
+            let is_unknown = tally.closes.iter().all(|count| count.has_overflowed);
+            let closes = tally.closes.iter().map(|count| count.seen).max().unwrap_or(0);
+            if is_unknown || closes > 0 && closes > tally.own_closes(proc, file) {
                 tally.stage = Stage::Reported;
                 shared.push(file);
             }
@@ -100,20 +140,22 @@ impl Closes {
     }
 
     fn read_events(&mut self) -> Result<()> {
-        let Some(inotify) = &self.inotify else { return Ok(()) };
+        QUEUES.into_iter().try_for_each(|queue| self.read_queue(queue as usize))
+    }
+
+    fn read_queue(&mut self, queue: usize) -> Result<()> {
+        let Watches { inotify: Some(inotify), files } = &self.watches[queue] else { return Ok(()) };
         let mut buffer = [MaybeUninit::uninit(); 8192];
         let mut events = inotify::Reader::new(inotify, &mut buffer);
         loop {
             match events.next() {
-                // Anybody's closes may have been lost.
                 Ok(event) if event.events().contains(ReadFlags::QUEUE_OVERFLOW) => {
-                    self.tallies.values_mut().for_each(|tally| tally.closes = u64::MAX);
+                    self.tallies.values_mut().for_each(|tally| tally.closes[queue].has_overflowed = true);
                 }
                 Ok(event) => {
-                    let file =
-                        self.by_watch.get(&event.wd()).filter(|_| event.events().contains(ReadFlags::CLOSE_WRITE));
+                    let file = files.get(&event.wd()).filter(|_| event.events().contains(ReadFlags::CLOSE_WRITE));
                     if let Some(tally) = file.and_then(|file| self.tallies.get_mut(file)) {
-                        tally.closes = tally.closes.saturating_add(1);
+                        tally.closes[queue].seen += 1;
                     }
                 }
                 Err(Errno::AGAIN) => return Ok(()),
