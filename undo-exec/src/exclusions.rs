@@ -9,30 +9,19 @@ use std::io;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
-
 use crate::moves::{self, rebased};
+use crate::patterns::Patterns;
 
 const FILE: &str = ".undoignore";
 
 #[derive(Debug)]
 pub(crate) struct Exclusions {
-    patterns: Gitignore,
+    patterns: Patterns,
     /// The path that each moved object has now, and the one that it had at first. A path that an object has left stays
     /// here if a pattern may match it.
     moved: BTreeMap<PathBuf, PathBuf>,
     /// A directory that no pattern matches, nor any above it. Calls come in runs in one directory.
     last_included: PathBuf,
-}
-
-/// To git, a pattern with `.` or `..` in its path matches nothing. Here that would undo what was meant to be left alone.
-fn add(builder: &mut GitignoreBuilder, line: &str) -> Result<(), String> {
-    let (sign, pattern) = line.split_at(usize::from(line.starts_with('!')));
-    let pattern = pattern.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(pattern);
-    if pattern == "/" || pattern.split('/').any(|name| matches!(name, "." | "..")) {
-        return Err(format!("the pattern {line:?} can match nothing beneath the root"));
-    }
-    builder.add_line(None, &format!("{sign}{pattern}")).map(drop).map_err(|error| error.to_string())
 }
 
 impl Exclusions {
@@ -43,17 +32,15 @@ impl Exclusions {
             text => text.map_err(|error| io::Error::new(error.kind(), format!("{FILE}: {error}")))?,
         };
         let invalid = |problem: String| io::Error::new(io::ErrorKind::InvalidInput, problem);
-        let mut builder = GitignoreBuilder::new(".");
+        let mut patterns = Patterns::default();
         let lines = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text).split(|&byte| byte == b'\n');
-        for (line, number) in lines.zip(1..).filter(|(line, _)| !line.starts_with(b"#")) {
-            let line = str::from_utf8(line.strip_suffix(b"\r").unwrap_or(line)).map_err(|_| "it is not UTF-8".into());
-            line.and_then(|line| add(&mut builder, line))
-                .map_err(|problem| invalid(format!("{FILE}, line {number}: {problem}")))?;
+        for (line, number) in lines.zip(1..) {
+            let added = patterns.add(line.strip_suffix(b"\r").unwrap_or(line));
+            added.map_err(|problem| invalid(format!("{FILE}, line {number}: {problem}")))?;
         }
         for line in extra {
-            add(&mut builder, line).map_err(invalid)?;
+            patterns.add(line.as_bytes()).map_err(invalid)?;
         }
-        let patterns = builder.build().map_err(|error| invalid(error.to_string()))?;
         Ok(Exclusions { patterns, moved: BTreeMap::new(), last_included: PathBuf::new() })
     }
 
@@ -82,11 +69,11 @@ impl Exclusions {
             return false;
         };
         let mut unknown = parent.ancestors().take_while(|dir| !self.last_included.starts_with(dir));
-        if unknown.any(|dir| self.patterns.matched(dir, true).is_ignore()) {
+        if unknown.any(|dir| self.patterns.exclude(dir, true)) {
             return true;
         }
         self.last_included = parent.into();
-        self.patterns.matched(path, is_dir).is_ignore()
+        self.patterns.exclude(path, is_dir)
     }
 
     fn first_path(&self, path: &Path) -> PathBuf {
@@ -138,6 +125,16 @@ mod tests {
         );
         assert!(it.cover("log".as_ref(), true));
         assert!(!exclusions(&["*"]).cover(".".as_ref(), true));
+    }
+
+    #[test]
+    fn braces_and_unfinished_patterns_mean_what_they_do_in_git() {
+        let mut it = exclusions(&["{arch}", "*.{a,b}", "x{y", "[", "z\\", "$v"]);
+        let files = ["{arch}", "arch", "f.a", "f.{a,b}", "x{y", "z", "$v", "v"];
+        assert_eq!(
+            files.map(|path| it.cover(path.as_ref(), false)),
+            [true, false, false, true, true, false, true, false]
+        );
     }
 
     #[test]

@@ -45,6 +45,7 @@ mod in_flight;
 mod moves;
 mod notice;
 mod outcome;
+mod patterns;
 mod policy;
 mod processes;
 mod repeats;

@@ -1,18 +1,19 @@
 //! Which paths to show: those beneath the paths that were asked for, less those that a pattern excludes.
 
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use ignore::gitignore::{Gitignore, GitignoreBuilder};
+use gix_ignore::Search;
+use gix_ignore::glob::pattern::Case;
 
 use super::state::Version;
-use crate::output::Usage;
 use crate::paths;
 
 pub(super) struct Selection {
     /// Never empty: without a choice it holds the root.
     wanted: Vec<PathBuf>,
-    excluded: Gitignore,
+    excluded: Option<Search>,
 }
 
 impl Selection {
@@ -22,12 +23,8 @@ impl Selection {
         if wanted.is_empty() {
             wanted.push(PathBuf::new());
         }
-        let usage = |error: ignore::Error| Usage(format!("--exclude: {error}"));
-        let mut builder = GitignoreBuilder::new(".");
-        for pattern in patterns {
-            builder.add_line(None, pattern).map_err(usage)?;
-        }
-        Ok(Selection { wanted, excluded: builder.build().map_err(usage)? })
+        let excluded = (!patterns.is_empty()).then(|| Search::from_overrides(patterns, Default::default()));
+        Ok(Selection { wanted, excluded })
     }
 
     /// The paths that were asked for. None means all.
@@ -37,7 +34,7 @@ impl Selection {
     }
 
     pub(super) fn is_everything(&self) -> bool {
-        self.excluded.is_empty() && self.wanted.iter().any(|wanted| wanted == "")
+        self.excluded.is_none() && self.wanted.iter().any(|wanted| wanted == "")
     }
 
     pub(super) fn includes(&self, object: &Version) -> bool {
@@ -53,7 +50,14 @@ impl Selection {
     fn excludes(&self, object: &Version) -> bool {
         let paths = object.path.ancestors().take_while(|path| *path != "");
         let is_dir = std::iter::once(object.is_dir()).chain(std::iter::repeat(true));
-        !self.excluded.is_empty()
-            && paths.zip(is_dir).any(|(path, is_dir)| self.excluded.matched(path, is_dir).is_ignore())
+        let Some(excluded) = &self.excluded else { return false };
+        paths.zip(is_dir).any(|(path, is_dir)| {
+            let found = excluded.pattern_matching_relative_path(
+                path.as_os_str().as_bytes().into(),
+                Some(is_dir),
+                Case::Sensitive,
+            );
+            found.is_some_and(|found| !found.pattern.is_negative())
+        })
     }
 }

@@ -76,13 +76,24 @@ fn an_excluded_file_stays_so_when_it_is_linked() {
 #[test]
 fn a_bad_pattern_is_named_before_the_command_runs() {
     let site = Site::new();
-    let (status, out, err) = site.sh_with("--exclude a{b", "echo ran");
-    assert!(status == 125 && out.is_empty() && err.contains("a{b"), "{err}");
-    for line in ["[z-a]", r"caf\351", "../data", "a/./b", "./"] {
+    let (status, out, err) = site.sh_with("--exclude a/../b", "echo ran");
+    assert!(status == 125 && out.is_empty() && err.contains("a/../b"), "{err}");
+    for line in ["../data", "a/./b", "./"] {
         site.bare(&format!(r"printf '# caf\351\n{line}\n' > .undoignore"));
         let (status, out, err) = site.sh("echo ran");
         assert!(status == 125 && out.is_empty() && err.contains(".undoignore, line 2"), "{line}: {err}");
     }
+}
+
+#[test]
+fn braces_and_odd_bytes_are_literal_as_in_git() {
+    let site = Site::new();
+    site.bare(r"printf '{conf}\n{log,mapped}\na{b\ncaf\351\n' > .undoignore");
+    let script = r"for f in conf log '{conf}' 'a{b' $(printf 'caf\351'); do echo new > $f; done";
+    assert_eq!(site.sh_with("--hold h", script).0, 0);
+    assert_eq!(site.call(&["diff", "h", "--exclude", "{conf,x}", "--exclude", "l?g"]).1, "modified conf\n");
+    assert_eq!(site.call(&["rollback", "h"]).0, 0);
+    assert_eq!(site.bare(r"cat conf log '{conf}' 'a{b' $(printf 'caf\351') | xargs"), "old old new new new\n");
 }
 
 #[test]

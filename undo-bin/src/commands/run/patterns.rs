@@ -21,5 +21,5 @@ pub(super) fn from_root(root: &Path, given: &str) -> String {
 }
 
 fn escaped(name: &str) -> String {
-    name.chars().flat_map(|c| r"\*?[]{}".contains(c).then_some('\\').into_iter().chain([c])).collect()
+    name.chars().flat_map(|c| r"\*?[]".contains(c).then_some('\\').into_iter().chain([c])).collect()
 }
