@@ -330,7 +330,7 @@ pub(crate) struct Run {
     /// Run the command, list its changes, and undo them
     #[arg(long, conflicts_with = "hold")]
     pub(crate) dry_run: bool,
-    /// What becomes of a failed command's changes; `hold` needs --hold
+    /// What becomes of the changes if the command fails, or a signal stops the run; `hold` needs --hold
     #[arg(long, default_value = "rollback", conflicts_with = "dry_run", requires_if("hold", "hold"))]
     pub(crate) on_failure: OnFailure,
     /// Let changes to what matches this line of a .gitignore pass through, as .undoignore does; may be repeated
@@ -342,9 +342,10 @@ pub(crate) struct Run {
     /// The same as --leftovers kill
     #[arg(long, conflicts_with = "leftovers")]
     pub(crate) kill_leftovers: bool,
-    /// What becomes of changes outside the root
-    #[arg(long, default_value = "allow")]
-    pub(crate) outside: Outside,
+    /// What becomes of changes outside the root [default: allow; a dry run refuses all but those to devices, caches
+    /// and its own temporary files]
+    #[arg(long)]
+    pub(crate) outside: Option<Outside>,
     /// How long a change waits for another transaction, before it fails with EBUSY [default: 10]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     pub(crate) lock_timeout: Option<Duration>,

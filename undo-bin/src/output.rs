@@ -125,6 +125,11 @@ pub(crate) fn report(error: &anyhow::Error, as_json: bool) -> u8 {
     if let Some(refusal) = refusal.filter(|it| matches!(it.kind, ErrorKind::UnknownGid | ErrorKind::DuplicateGid)) {
         message = message.replace(&refusal.message, &refusal.message.replacen("prepared", "held", 1));
     }
+    if let Some(limit) = rustix::process::getrlimit(rustix::process::Resource::Fsize).current
+        && message.contains(&io::Error::from(rustix::io::Errno::FBIG).to_string())
+    {
+        message += &format!("; the file size limit (`ulimit -f`) is {limit} bytes");
+    }
     note(&message);
     if as_json {
         let data = refusal.map_or(json!({ "kind": if error.is::<Usage>() { "invalid" } else { "io" } }), |refusal| {

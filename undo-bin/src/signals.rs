@@ -10,7 +10,7 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::json;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 use signal_hook::low_level;
@@ -41,6 +41,8 @@ const POLL: Duration = Duration::from_millis(10);
 static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 static KEYBOARD: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 static IS_KEYBOARD_LENT: AtomicBool = AtomicBool::new(false);
+static KEEPS_CHANGES: AtomicBool = AtomicBool::new(false);
+static STATUS_WHEN_KEPT: AtomicU8 = AtomicU8::new(exit::DONE);
 static PHASE: Mutex<Phase> = Mutex::new(Phase::Idle);
 
 /// What an exit at this moment would leave behind.
@@ -72,6 +74,17 @@ pub(crate) enum Program {
 
 pub(crate) fn enter(phase: Phase) {
     *PHASE.lock() = phase;
+}
+
+/// Enters [`Phase::Kept`], in which an early exit has this `status`.
+pub(crate) fn enter_kept(status: u8) {
+    STATUS_WHEN_KEPT.store(status, Ordering::SeqCst);
+    enter(Phase::Kept);
+}
+
+/// Says that the changes are to be kept after a signal too. An exit would roll them back, so it takes a second signal.
+pub(crate) fn keep_changes() {
+    KEEPS_CHANGES.store(true, Ordering::SeqCst);
 }
 
 /// Enters a phase that must not begin after a signal.
@@ -126,7 +139,15 @@ pub(crate) fn check() -> io::Result<()> {
 
 /// Catches the signals, and starts the watchdog. A signal unparks the calling thread.
 pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
-    let wanted = if program == Program::Daemon { vec![SIGINT, SIGTERM] } else { not_ignored()? };
+    // With a handler, a write past the file size limit fails with EFBIG, and does not end the process.
+    for signal in not_ignored(&[SIGXFSZ])? {
+        signal_hook::flag::register(signal, Arc::default())?;
+    }
+    let wanted = if program == Program::Daemon {
+        vec![SIGINT, SIGTERM]
+    } else {
+        not_ignored(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM])?
+    };
     for &signal in &wanted {
         let flag =
             if program == Program::Run && matches!(signal, SIGINT | SIGQUIT) { KEYBOARD.clone() } else { flag() };
@@ -135,7 +156,7 @@ pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
     let (mut signals, main) = (SignalsInfo::<WithRawSiginfo>::new(wanted)?, thread::current());
     let watch = move || {
         let mut has_asked = false;
-        for info in signals.forever() {
+        while let Some(info) = signals.forever().next() {
             // A code above 0 says that the kernel has sent it, as for a key, and no process.
             let (signal, is_typed) = (info.si_signo, info.si_code > 0);
             if is_typed && is_commands_business() {
@@ -149,7 +170,13 @@ pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
             if !has_asked {
                 await_deadline(signal);
             }
-            if asks {
+            let is_undecided = matches!(*PHASE.lock(), Phase::Command | Phase::Working | Phase::Deciding);
+            if KEEPS_CHANGES.load(Ordering::SeqCst) && is_undecided && !has_asked {
+                has_asked = true;
+                // A signal that came before this message is no answer to it: `timeout`, for one, sends two at once.
+                signals.pending().for_each(drop);
+                interject("keeping the changes; another signal leaves them to `undo-bin recover`, which may undo them");
+            } else if asks && !KEEPS_CHANGES.load(Ordering::SeqCst) {
                 has_asked = true;
                 interject("still rolling back; Ctrl-C again leaves the rest to `undo-bin recover`");
             } else if signal != SIGHUP {
@@ -161,9 +188,9 @@ pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
     thread::Builder::new().name("undo-signals".into()).spawn(watch).map(drop)
 }
 
-/// The signals to catch. One that is ignored, as under `nohup`, is left ignored, so that `run`'s command inherits that.
+/// Those of `signals` to catch. One that is ignored, as under `nohup`, is left ignored, so that `run`'s command inherits that.
 /// If it had a handler, `exec` would reset it to the default action.
-fn not_ignored() -> io::Result<Vec<i32>> {
+fn not_ignored(signals: &[i32]) -> io::Result<Vec<i32>> {
     let status = match std::fs::read("/proc/self/status") {
         // Without `/proc` the store cannot open, and reports that more clearly.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
@@ -172,10 +199,7 @@ fn not_ignored() -> io::Result<Vec<i32>> {
     let ignored = String::from_utf8_lossy(&status)
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    Ok([SIGHUP, SIGINT, SIGQUIT, SIGTERM]
-        .into_iter()
-        .filter(|signal| ignored.unwrap_or(0) & 1 << (signal - 1) == 0)
-        .collect())
+    Ok(signals.iter().copied().filter(|signal| ignored.unwrap_or(0) & 1 << (signal - 1) == 0).collect())
 }
 
 fn await_deadline(signal: i32) {
@@ -210,7 +234,9 @@ fn leave(program: Program, as_json: bool, signal: i32) -> ! {
     let (status, kind, text) = match *phase {
         Phase::Idle => die_of(signal),
         Phase::Serving => (exit::DONE, None, "unfinished work resumes at the next start"),
-        Phase::Kept => (exit::DONE, None, "the changes are kept, and the next command cleans up"),
+        Phase::Kept => {
+            (STATUS_WHEN_KEPT.load(Ordering::SeqCst), None, "the changes are kept, and the next command cleans up")
+        }
         Phase::Deciding => (
             failure(exit::OUTCOME_UNKNOWN),
             Some("outcome_unknown"),

@@ -7,6 +7,7 @@ use undo_fs::RenameFlag;
 
 use crate::caller::Caller;
 use crate::filter::CHANGING_FLAGS;
+use crate::ioctls;
 use crate::table::Syscall;
 use crate::watched::Access;
 
@@ -85,6 +86,9 @@ pub(crate) enum Call {
     Rename(At, At, Option<RenameFlag>),
     Unlink(At),
     Rmdir(At),
+    RemoveSubvolume(At),
+    /// It changes an object that it names by a handle or a number, which does not say where the object is.
+    ByHandle,
     Alter(Subject, Change),
     /// It may lead to the bytes of a watched file.
     Access(Access),
@@ -102,9 +106,10 @@ impl Call {
         let paths = match self {
             Call::Open(Open { at, .. }) | Call::UnknownOpen(Open { at, .. }, _) => vec![at],
             Call::Make(at, _) | Call::Bind(_, at) | Call::Unlink(at) | Call::Rmdir(at) => vec![at],
+            Call::RemoveSubvolume(at) => vec![at],
             Call::Link(Subject::Path { at: from, .. }, to) | Call::Rename(from, to, _) => vec![from, to],
             Call::Link(_, at) | Call::Alter(Subject::Path { at, .. }, _) => vec![at],
-            Call::Alter(..) | Call::Access(_) | Call::Confine | Call::Idle | Call::Harmless => vec![],
+            Call::Alter(..) | Call::Access(_) | Call::ByHandle | Call::Confine | Call::Idle | Call::Harmless => vec![],
         };
         paths.into_iter().filter_map(|at| at.path.rsplit(|&byte| byte == b'/').find(|name| !name.is_empty())).collect()
     }
@@ -142,7 +147,7 @@ impl Call {
             Creat => open(caller, CWD, a, (libc::O_CREAT | libc::O_WRONLY | libc::O_TRUNC) as u64, b, 0),
             Openat => open(caller, a, b, c, d, 0),
             Openat2 => open_how(caller, a, b, c, d),
-            OpenByHandleAt => Err(Errno::PERM),
+            OpenByHandleAt | FanotifyInit => Ok(Call::ByHandle),
             Mkdir => Ok(Call::Make(at(CWD, a)?, New::Dir { mode: b as u32 })),
             Mkdirat => Ok(Call::Make(at(a, b)?, New::Dir { mode: c as u32 })),
             Mknod => Ok(Call::Make(at(CWD, a)?, New::Node { mode: b as u32, device: c as u32 })),
@@ -199,7 +204,7 @@ impl Call {
             Fremovexattr => alter_open(a, remove_xattr(b)?),
             Removexattrat => alter_either(a, b, c, remove_xattr(d)?),
             Ioctl if let Some(access) = Access::decode(syscall, [a, b, c, d, e, f]) => Ok(Call::Access(access)),
-            Ioctl => alter_open(a, Change::Irreversible),
+            Ioctl => ioctls::decode(caller, a as i32, b as u32, c),
             FileSetattr => alter_either(a, b, e, Change::Irreversible),
             LandlockRestrictSelf => Ok(Call::Confine),
             Write | Pwrite64 | Writev | Pwritev | Pwritev2 | Sendfile | Splice | CopyFileRange | Ftruncate

@@ -92,6 +92,13 @@ impl Command {
         self
     }
 
+    /// Whether changes in the temporary directory are refused too, except to what the command has made there. It has no
+    /// effect with [`Outside::Allow`].
+    pub fn protect_temporary_files(mut self, protects: bool) -> Command {
+        self.policy.protects_temporary_files = protects;
+        self
+    }
+
     /// Adds a line, in the syntax of `.gitignore`, to those of the root's `.undoignore`. Changes to what they match
     /// pass through, and are not undone.
     pub fn exclude(mut self, pattern: impl Into<String>) -> Command {

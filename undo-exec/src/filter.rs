@@ -58,6 +58,8 @@ pub(crate) fn program() -> Vec<sock_filter> {
             Syscall::Openat => if_changing(2, stop),
             // A handle does not say where its file is.
             Syscall::OpenByHandleAt => if_changing(2, fail(libc::EPERM)),
+            // Each event would bring a descriptor that is open for writing.
+            Syscall::FanotifyInit => if_changing(1, fail(libc::EPERM)),
             Syscall::Ioctl => [
                 vec![load_argument(1)],
                 stop_if_any(&table::IOCTLS),

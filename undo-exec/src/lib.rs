@@ -42,6 +42,8 @@ mod error;
 mod exclusions;
 mod filter;
 mod in_flight;
+mod ioctls;
+mod mounts;
 mod moves;
 mod notice;
 mod outcome;

@@ -22,6 +22,9 @@ pub enum Notice {
     Unreadable(Process),
     /// A call has failed with `EBUSY`, for this reason. It is given once.
     LockTimeout(String),
+    /// A change to this file, from the root, has failed with `EFBIG`, since a limit on the size of files keeps the store
+    /// from saving or restoring it.
+    TooLarge(PathBuf),
     /// A call waits while a large part of a file is saved. It is given every few milliseconds.
     #[non_exhaustive]
     Saving {
@@ -42,6 +45,9 @@ impl fmt::Display for Notice {
                 write!(f, "the command has ended; waiting for what it left running: {}", Process::list(processes))
             }
             Notice::Unreadable(process) => write!(f, "{process} can change no file, since its memory cannot be read"),
+            Notice::TooLarge(path) => {
+                write!(f, "{path:?} is not changed, since its undo would pass the file size limit")
+            }
             Notice::Saving { path, done, total } => write!(f, "saving {path:?}: {done} of {total} bytes"),
             Notice::LockTimeout(cause) => write!(f, "{cause}; the call fails with EBUSY, and the run counts as failed"),
         }

@@ -25,8 +25,8 @@ pub enum Outside {
     /// None.
     #[default]
     Allow,
-    /// Those to the git repository whose work tree the root is, or lies in.
-    RefuseRepository,
+    /// All, except to devices, in caches, and in `$TMPDIR`, else `/tmp`.
+    AllowCaches,
     /// All, except to devices and in `$TMPDIR`, else `/tmp`.
     Refuse,
 }
@@ -35,6 +35,7 @@ pub enum Outside {
 pub(crate) struct Policy {
     pub(crate) leftovers: Leftovers,
     pub(crate) outside: Outside,
+    pub(crate) protects_temporary_files: bool,
     pub(crate) excluded: Vec<String>,
     pub(crate) keeps_mtimes: bool,
     pub(crate) stop: Arc<AtomicUsize>,

@@ -13,6 +13,7 @@ use undo_fs::STORE_DIR;
 
 use crate::ancestry::{Ancestry, Climbed};
 use crate::credentials::{Proc, link_to};
+use crate::mounts::Mounts;
 use crate::stat::{Object, Stat};
 use crate::sys;
 
@@ -100,6 +101,7 @@ impl OutsideStore {
 pub(crate) struct Root {
     pub(crate) dir: Object,
     pub(crate) ancestry: RefCell<Ancestry>,
+    mounts: RefCell<Mounts>,
     path: Vec<u8>,
     store: Option<OutsideStore>,
 }
@@ -113,7 +115,7 @@ impl Root {
         let store = Some(undo_fs::store_dir(path)?).filter(|store| *store != path.join(STORE_DIR));
         let store = store.as_deref().map(open).transpose()?.map(|(path, dir)| OutsideStore { dir, path });
         let ((path, dir), ancestry) = (open(path)?, Ancestry::new(store.as_ref().map(|store| store.dir.stat)));
-        Ok(Root { path, dir, ancestry: RefCell::new(ancestry), store })
+        Ok(Root { path, dir, ancestry: RefCell::new(ancestry), mounts: RefCell::new(Mounts::new()), store })
     }
 
     /// Where the root was when the run began.
@@ -159,7 +161,15 @@ impl Root {
         Ok(locks)
     }
 
+    /// Whether `object` ends with a nested sandbox. Its path may be that of something real, also beneath the root.
+    pub(crate) fn is_private(&self, proc: &Proc, object: &Object) -> Result<bool> {
+        Ok(object.stat.device != self.dir.stat.device && self.mounts.borrow_mut().is_private(proc, object)?)
+    }
+
     pub(crate) fn place_of(&self, proc: &Proc, object: &Object) -> Result<Place> {
+        if self.is_private(proc, object)? {
+            return Ok(Place::Outside);
+        }
         let (own, stat) = (&self.dir.stat, &object.stat);
         let has_many_endings = |path: &[u8]| {
             stat.mount != own.mount

@@ -18,7 +18,7 @@ pub(crate) const NEWEST: u32 = 469;
 pub(crate) const IO_URING: [u32; 3] = [425, 426, 427];
 
 /// The `ioctl` requests that change what undo does not restore, and need no descriptor that is open for writing.
-pub(crate) const IOCTLS: [u32; 13] = [
+pub(crate) const IOCTLS: [u32; 16] = [
     0x4008_6602, // FS_IOC_SETFLAGS
     0x401c_5820, // FS_IOC_FSSETXATTR
     0x4008_7602, // FS_IOC_SETVERSION
@@ -29,10 +29,19 @@ pub(crate) const IOCTLS: [u32; 13] = [
     0x5000_9417, // BTRFS_IOC_SNAP_CREATE_V2
     0x5000_940e, // BTRFS_IOC_SUBVOL_CREATE
     0x5000_9418, // BTRFS_IOC_SUBVOL_CREATE_V2
-    0x5000_940f, // BTRFS_IOC_SNAP_DESTROY
-    0x5000_943f, // BTRFS_IOC_SNAP_DESTROY_V2
     0x4008_941a, // BTRFS_IOC_SUBVOL_SETFLAGS
+    0xc0c8_9425, // BTRFS_IOC_SET_RECEIVED_SUBVOL
+    BTRFS_IOC_SNAP_DESTROY,
+    BTRFS_IOC_SNAP_DESTROY_V2,
+    XFS_IOC_OPEN_BY_HANDLE,
+    XFS_IOC_ATTRMULTI_BY_HANDLE,
 ];
+
+// These change another object than that of their descriptor.
+pub(crate) const BTRFS_IOC_SNAP_DESTROY: u32 = 0x5000_940f;
+pub(crate) const BTRFS_IOC_SNAP_DESTROY_V2: u32 = 0x5000_943f;
+pub(crate) const XFS_IOC_OPEN_BY_HANDLE: u32 = 0xc038_586b;
+pub(crate) const XFS_IOC_ATTRMULTI_BY_HANDLE: u32 = 0x4048_587b;
 
 /// The types and numbers of the `ioctl` requests that change a file's bytes even through a descriptor that appends.
 pub(crate) const PUNCHING_IOCTLS: [u32; 7] = [
@@ -94,6 +103,7 @@ calls! {
     Creat 85,
     Openat2 437 437,
     OpenByHandleAt 304 265,
+    FanotifyInit 300 262,
     Truncate 76 45,
     Mkdir 83,
     Mkdirat 258 34,

@@ -33,7 +33,8 @@ impl WriteBehind {
         Ok(())
     }
 
-    /// Waits for the sync that is under way. A command that `is_stopped` is not committed, and needs none.
+    /// Waits for the sync that is under way. Once the command `is_stopped` it waits no longer: a rollback needs no
+    /// sync, and a commit makes its own.
     pub(crate) fn finish_unless(&mut self, is_stopped: impl Fn() -> bool) -> io::Result<()> {
         while self.syncing.as_ref().is_some_and(|syncing| !syncing.is_finished()) {
             if is_stopped() {

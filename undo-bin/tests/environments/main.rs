@@ -3,6 +3,7 @@
 
 mod filesystems;
 mod full_disk;
+mod handles;
 mod history;
 mod inode_flags;
 mod large_files;
@@ -10,6 +11,7 @@ mod outside;
 mod overlay;
 mod owners;
 mod realms;
+mod sandboxes;
 mod watched;
 
 use std::fs;

@@ -37,7 +37,8 @@ fn the_summary_names_what_changed_outside_and_nothing_else() {
         "echo > /dev/null; echo > $TMPDIR/t; echo > ~/.cache/c; : >> ~/rc; touch ~/brief; rm ~/brief; rm -f ~/no";
     assert_eq!(site.sh_at_home("", quiet).2, "undo-bin: committed: no changes\n");
     assert_eq!(site.named("outside", "", "echo new > ~/rc; mkdir ~/d; rm conf"), ["home/d", "home/rc"]);
-    let (_, _, err) = site.sh_at_home("--dry-run", "for i in $(seq 11); do echo > ~/$i; done; echo > ~/\"0\x1b\"");
+    let (_, _, err) =
+        site.sh_at_home("--dry-run --outside allow", "for i in $(seq 11); do echo > ~/$i; done; echo > ~/\"0\x1b\"");
     assert!(err.contains("/home/0\\u{1b}\"\n") && err.contains(": 2 more, which --json lists\n"), "{err}");
     assert!(err.ends_with("no changes; 12 paths outside the root changed\n"), "{err}");
 }
@@ -95,6 +96,64 @@ fn refusing_fails_every_kind_of_change_but_to_devices_and_temporary_files() {
 }
 
 #[test]
+fn a_dry_run_changes_only_devices_caches_and_its_own_temporary_files() {
+    let site = Site::with_surroundings();
+    site.bare("mkdir ../tmp/d; echo old | tee ../tmp/f ../home/.cache/c");
+    let listing = || site.bare("cd ..; find home/rc tmp/d tmp/f -printf '%p %m %s %n %T@\\n'; ls home tmp");
+    let before = listing();
+    for script in [
+        "echo new > ~/rc",
+        "mkdir ~/new",
+        "echo new >> $TMPDIR/f",
+        "rm $TMPDIR/f",
+        "rmdir $TMPDIR/d",
+        "mv $TMPDIR/f $TMPDIR/g",
+        "mv $TMPDIR/f conf",
+        "chmod 600 /dev/stdin < $TMPDIR/f",
+        "t=$(mktemp); mv $t $TMPDIR/f || ! rm $t",
+    ] {
+        for flags in ["--dry-run", "--dry-run --outside refuse"] {
+            let (status, _, err) = site.sh_at_home(flags, script);
+            assert!(status != 0 && err.contains("refused outside the root: "), "{script}: {err}");
+            assert_eq!(err.contains("`--outside allow`"), flags == "--dry-run", "{err}");
+            assert_eq!(listing(), before, "{script}");
+        }
+    }
+    for alias in ["alias", "$TMPDIR/alias", "~/.cache/alias"] {
+        assert_ne!(site.sh_at_home("--dry-run", &format!("ln $TMPDIR/f {alias}")).0, 0, "{alias}");
+    }
+    let allowed = "set -e; echo > /dev/null; echo new > ~/.cache/c; d=$(mktemp -d); cd $d; chmod 755 .
+        echo 1 > a; echo 2 >> a; chmod 600 /dev/stdin < a; sed -i s/1/3/ a; cp -p a b; ln b c; mv a b; echo > b
+        mkdir e; mv e f; ln -s b l; mv c $UNDO_ROOT; cd; rm -r $d";
+    let (status, _, err) = site.sh_at_home("--dry-run", allowed);
+    assert!(status == 0 && !err.contains("outside"), "{err}");
+    assert_eq!((listing(), site.read("../home/.cache/c")), (before, "new\n".into()));
+    assert_eq!(site.sh_at_home("--dry-run --outside allow", "rm ~/rc $TMPDIR/f").0, 0);
+    site.assert_unchanged();
+}
+
+#[test]
+fn the_root_cannot_be_removed_and_its_contents_come_back() {
+    for script in [
+        r#"rm -rf "$PWD""#,
+        "cd ..; rm -rf root",
+        "cd ..; find root -delete",
+        r#"rm -rf "${PWD%/*}""#,
+        "rm -rf * .undo; cd ..; mkdir new; mv -T new root",
+    ] {
+        for site in Site::alone_and_with_a_daemon() {
+            for flags in ["--dry-run --outside allow", "", "--on-failure commit"] {
+                let (status, _, err) = site.sh_with(flags, &format!("rm -rf ../new; {script}"));
+                // A daemon's store lies in the root, which is then never empty.
+                assert!(status == 1 && (err.contains("busy") || site.daemon.is_some()), "{script}: {err}");
+            }
+            assert_eq!((site.bare("ls").as_str(), site.call(&["undo"]).0), ("", 0), "{script}");
+            site.assert_unchanged();
+        }
+    }
+}
+
+#[test]
 fn a_dry_run_leaves_the_repository_around_the_root_as_it_is() {
     if !undo_testing::has_program("git") {
         return undo_testing::skip("it needs git");
@@ -116,7 +175,7 @@ fn a_dry_run_leaves_the_repository_around_the_root_as_it_is() {
         }
         assert_eq!(site.sh_with("--dry-run", "git status && git log").0, 0);
         // The work tree lies in the temporary directory, and is named all the same.
-        let summary = site.sh_with("--json --dry-run", "echo 2 > ../top").1;
+        let summary = site.sh_with("--json --dry-run --outside allow", "echo 2 > ../top").1;
         assert_eq!(serde_json::from_str::<Value>(&summary).unwrap()["outside"].as_array().unwrap().len(), 1);
     }
 }

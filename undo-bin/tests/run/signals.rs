@@ -1,5 +1,6 @@
 //! SIGTERM in each phase. What a process waits for here never comes, so its exit shows that the signal was answered.
 
+use std::io::Write;
 use std::process::{Child, Stdio};
 
 use rustix::process::{Pid, Signal};
@@ -7,7 +8,7 @@ use undo_fs::Xid;
 use undo_fs::external::CommandLock;
 use undo_rpc::Client;
 
-use crate::site::{Site, outcome, wait_until};
+use crate::site::{Site, outcome, read_until, wait_until};
 
 fn signal(child: &Child, signal: Signal) {
     rustix::process::kill_process(Pid::from_child(child), signal).unwrap();
@@ -86,4 +87,67 @@ fn a_daemon_that_does_not_answer_is_not_waited_for() {
     assert_eq!(stopped.0, 125);
     site.assert_stopped(stopped);
     site.assert_unchanged();
+}
+
+#[test]
+fn on_failure_decides_after_a_signal() {
+    for stop in [Signal::HUP, Signal::TERM, Signal::INT, Signal::QUIT] {
+        for (flags, outcome_wanted) in [("--on-failure commit", "committed"), ("--hold h --on-failure hold", "held")] {
+            for site in Site::alone_and_with_a_daemon() {
+                let script = "trap 'rm log; exit' HUP TERM INT QUIT; rm conf; echo go; while :; do sleep 0.01; done";
+                // In a session of its own, the run takes no signal for a key.
+                let mut run = site.command("setsid");
+                run.args(["env", "--default-signal", crate::site::UNDO_BIN, "run", "--json"]).args(flags.split(' '));
+                let mut run = run.args(["sh", "-c", script]).stdout(Stdio::piped()).spawn().unwrap();
+                read_until(run.stdout.as_mut().unwrap(), "go\n");
+                signal(&run, stop);
+                let (status, out, _) = outcome(run.wait_with_output().unwrap());
+                assert!(status == 128 + stop.as_raw() && out.contains(outcome_wanted), "{status}: {out}");
+                assert_eq!(site.call(&["recover"]).0, 0);
+                assert_eq!(site.bare("ls"), "mapped\n");
+            }
+        }
+    }
+}
+
+#[test]
+fn work_that_is_to_be_kept_outlasts_the_deadline_and_a_wait_for_a_lock() {
+    let [_, site] = Site::alone_and_with_a_daemon();
+    let mut holder = Client::find(&site.root).unwrap().unwrap();
+    holder.begin().and_then(|_| holder.apply([undo_rpc::Op::Lock { path: "conf".into() }])).unwrap();
+    let mut run = site.run_with("--on-failure commit --lock-timeout 600", "rm log; read line; echo new > conf");
+    let mut run = run.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    run.stdin.take().unwrap().write_all(b"\n").unwrap();
+    wait_until(|| holder.status().unwrap().active.iter().any(|txn| txn.waits_for.is_some()));
+    signal(&run, Signal::TERM);
+    read_until(run.stderr.as_mut().unwrap(), "keeping the changes");
+    holder.rollback(true).unwrap();
+    assert_eq!(run.wait_with_output().unwrap().status.code(), Some(143));
+    assert_eq!(site.bare("ls | xargs; cat conf"), "conf mapped\nold\n");
+}
+
+#[test]
+fn a_file_size_limit_is_named_and_costs_nothing() {
+    let mut site = Site::new();
+    site.bare("head -c 30M /dev/urandom > big");
+    site.settle();
+    let limited = |limit: &str, script: &str| {
+        outcome(site.command("prlimit").args([limit, "sh", "-c", script]).output().unwrap())
+    };
+    for script in [
+        "$UNDO_BIN run -- sh -c 'rm conf; echo small > big'",
+        "$UNDO_BIN run -- truncate -s -1 big",
+        r#"echo '{"op": "truncate", "path": "big", "length": 31457279}' | $UNDO_BIN apply -"#,
+    ] {
+        let (status, _, err) = limited("--fsize=20000000", script);
+        assert!(matches!(status, 1 | 2) && err.contains("file size limit"), "{script}: {status}: {err}");
+        site.assert_unchanged();
+    }
+    // The log itself cannot grow.
+    let (status, _, err) = limited("--fsize=1", "$UNDO_BIN run -- rm conf");
+    assert!(status == 125 && err.contains("file size limit"), "{status}: {err}");
+    assert_eq!(site.call(&["recover"]).0, 0);
+    site.assert_unchanged();
+    // The command keeps the signal's default action.
+    assert_eq!(limited("--fsize=20000000", "$UNDO_BIN run -- truncate -s 21M new").0, 128 + libc::SIGXFSZ);
 }

@@ -19,6 +19,8 @@ use rustix::io::{Errno, Result};
 
 use crate::Outside;
 use crate::caller::Caller;
+use crate::mounts::{self, leads_to};
+use crate::policy::Policy;
 use crate::resolve::Entry;
 use crate::stat::{Object, Stat};
 use exits::Exits;
@@ -145,23 +147,31 @@ impl Crossings {
 
 pub(crate) struct Edge {
     policy: Outside,
+    protects_temporary_files: bool,
     zones: Zones,
     exits: Exits,
     pub(crate) made: Made,
     pub(crate) crossings: Crossings,
 }
 
+/// The supervisor's path to `object`, if it has one, and else the caller's. `None` if it is too long to tell.
 fn path_of(caller: &Caller, object: &Object) -> Result<Option<PathBuf>> {
-    match caller.proc.path_of(&object.fd) {
-        Err(Errno::NAMETOOLONG) => Ok(None),
-        path => Ok(Some(OsStr::from_bytes(&path?).into())),
+    let path = match caller.proc.path_of(&object.fd) {
+        Err(Errno::NAMETOOLONG) => return Ok(None),
+        path => PathBuf::from(OsStr::from_bytes(&path?)),
+    };
+    // In another mount namespace, the same path can lead elsewhere.
+    if path.is_relative() || leads_to(&path, &object.stat) {
+        return Ok(Some(path));
     }
+    Ok(mounts::own_path(caller.proc, caller.thread, &object.stat, &path)?.or(Some(path)))
 }
 
 impl Edge {
-    pub(crate) fn new(root: &Path, policy: Outside, surroundings: Surroundings) -> Edge {
+    pub(crate) fn new(root: &Path, policy: &Policy, surroundings: Surroundings) -> Edge {
         Edge {
-            policy,
+            policy: policy.outside,
+            protects_temporary_files: policy.protects_temporary_files,
             zones: Zones::new(root, surroundings),
             exits: Exits::default(),
             made: Made::default(),
@@ -179,7 +189,7 @@ impl Edge {
         let mut path = own_path.clone().unwrap_or_else(|| "…".into());
         path.extend(name.map(OsStr::from_bytes));
         let (zone, mut through) = (self.zones.of(&path), self.zones.first_beneath_root(&caller.symlinks.borrow()));
-        if self.refuses(zone) {
+        if self.refuses(zone, &path, || self.made.is_own_or_free(caller, object, name))? {
             self.crossings.refused.entry(path).or_insert(through);
             return Err(Errno::ROFS);
         }
@@ -189,9 +199,7 @@ impl Edge {
         }
         let is_worth_naming = if is_quiet { through.is_some() } else { zone != Zone::StoreLinks };
         if is_worth_naming {
-            // In another mount namespace, the same path can lead elsewhere.
-            let leads_there =
-                |path| Stat::at(rustix::fs::CWD, path).is_ok_and(|it| it.is_some_and(|it| it.is(&object.stat)));
+            let leads_there = |path: PathBuf| leads_to(&path, &object.stat);
             let watched = self.crossings.watched.entry(path).or_insert_with_key(|path| Watched {
                 before: if zone != Zone::Kernel && own_path.is_some_and(leads_there) {
                     Stamp::of(path)
@@ -206,27 +214,32 @@ impl Edge {
         Ok(())
     }
 
-    fn refuses(&self, zone: Zone) -> bool {
-        match self.policy {
-            Outside::Allow => false,
-            Outside::RefuseRepository => zone == Zone::Repository,
-            Outside::Refuse => !matches!(zone, Zone::Device | Zone::StoreLinks | Zone::Temporary { .. }),
-        }
+    /// `is_own` says whether a change at `path` leaves all that is older than the command as it is.
+    fn refuses(&self, zone: Zone, path: &Path, is_own: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        let allows_caches = self.policy == Outside::AllowCaches;
+        Ok(match zone {
+            _ if self.policy == Outside::Allow => false,
+            Zone::Device | Zone::StoreLinks => false,
+            Zone::Temporary { .. } if allows_caches && self.zones.is_cache(path) => false,
+            Zone::Temporary { .. } => self.protects_temporary_files && !is_own()?,
+            Zone::Cache => !allows_caches,
+            Zone::Kernel | Zone::Repository | Zone::WorkTree | Zone::Other => true,
+        })
     }
 
     /// Whether `object` may get a name in the root. The command could then change it through that name.
     pub(crate) fn may_enter(&self, caller: &Caller, object: &Object) -> Result<bool> {
-        let zone = self.zone_of(caller, object)?;
-        Ok(zone != Zone::StoreLinks && !self.refuses(zone))
+        let is_link_to_store = path_of(caller, object)?.is_some_and(|path| self.zones.of(&path) == Zone::StoreLinks);
+        Ok(!is_link_to_store && !self.protects(caller, object)?)
     }
 
     /// Whether changes to `object`, which lies outside the root, are refused.
     pub(crate) fn protects(&self, caller: &Caller, object: &Object) -> Result<bool> {
-        Ok(self.policy != Outside::Allow && self.refuses(self.zone_of(caller, object)?))
-    }
-
-    fn zone_of(&self, caller: &Caller, object: &Object) -> Result<Zone> {
-        Ok(path_of(caller, object)?.map_or(Zone::Other, |path| self.zones.of(&path)))
+        if self.policy == Outside::Allow {
+            return Ok(false);
+        }
+        let Some(path) = path_of(caller, object)? else { return Ok(true) };
+        self.refuses(self.zones.of(&path), &path, || self.made.is_own_or_free(caller, object, None))
     }
 
     /// The command is making a symlink at `path` in the root.

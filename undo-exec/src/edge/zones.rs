@@ -130,13 +130,21 @@ impl Zones {
             Zone::WorkTree
         } else if path.starts_with("/sys") || path.starts_with("/proc/sys") {
             Zone::Kernel
+        } else if path.starts_with("/dev/shm") {
+            Zone::Temporary { is_in_work_tree: false }
         } else if path.starts_with("/dev") || path.starts_with("/proc") {
             Zone::Device
-        } else if map.caches.iter().any(lies_in) || path.iter().any(|name| name == "__pycache__") {
+        } else if self.is_cache(path) {
             Zone::Cache
         } else {
             Zone::Other
         }
+    }
+
+    /// A cache may lie in another zone, such as the temporary directory.
+    pub(super) fn is_cache(&self, path: &Path) -> bool {
+        let caches = &self.map.get_or_init(|| self.draw_map()).caches;
+        caches.iter().any(|cache| path.starts_with(cache)) || path.iter().any(|name| name == "__pycache__")
     }
 
     /// The first of `symlinks` that lies beneath the root, from there. One whose path is too long to tell may do so.

@@ -60,9 +60,13 @@ impl Request<'_> {
         let Site::Covered(path) = site else {
             // `rm -f` of what is not there changes nothing, and must not be refused.
             if let Ok(Some(victim)) = self.occupant(&entry) {
+                // No undo could bring the root back. A directory above it is never empty, so the kernel keeps those.
+                if is_rmdir && victim.is(&self.root.dir.stat) {
+                    return Err(Errno::BUSY.into());
+                }
                 self.leave_root(&entry, &site, Some(&victim))?;
                 if !is_rmdir && !victim.is_dir() && victim.links == 1 {
-                    self.scope.edge.made.forget(&victim);
+                    self.scope.edge.made.forget(&entry, &victim);
                 }
                 self.root.ancestry.borrow_mut().removed(&victim);
             }
@@ -79,6 +83,17 @@ impl Request<'_> {
         self.apply(if is_rmdir { Op::Rmdir { path } } else { Op::Unlink { path: as_given(path, &entry) } })?;
         self.root.ancestry.borrow_mut().removed(&victim);
         Ok(DONE)
+    }
+
+    /// btrfs removes a subvolume with all that it holds.
+    pub(super) fn remove_subvolume(&mut self, at: &At) -> Served {
+        let entry = Walk::new(self.caller, at).entry()?;
+        let victim = self.occupant(&entry)?.ok_or(Errno::NOENT)?;
+        match self.site_of(&entry, true)? {
+            Site::Covered(_) => Err(Errno::OPNOTSUPP.into()),
+            _ if self.root.lies_in(&victim) => Err(Errno::BUSY.into()),
+            site => self.leave_root(&entry, &site, Some(&victim)).and_then(|()| self.let_continue(&[&entry.name])),
+        }
     }
 
     pub(super) fn rename(&mut self, from: &At, to: &At, flag: Option<RenameFlag>) -> Served {
@@ -116,8 +131,13 @@ impl Request<'_> {
             (Site::Outside, Site::Covered(path)) => {
                 return self.move_in(&from, &to, path, flag.ok_or(Errno::INVAL)?, changes);
             }
+            // `mv` tries that first, also for a move into a directory. It changes nothing, and must not be refused.
+            _ if flag == Some(RenameFlag::NoReplace) && replaced.is_some() => return Err(Errno::EXIST.into()),
             // Recovery looks for the store where it was.
             _ if [moved].iter().chain(&swapped).any(|dir| self.root.lies_in(dir)) => return Err(Errno::BUSY.into()),
+            _ if replaced.is_some_and(|it| it.is(&self.root.dir.stat)) => {
+                return Err(Errno::BUSY.into());
+            }
             (from_site, to_site) => {
                 self.leave_root(&from, &from_site, Some(&moved))?;
                 self.leave_root(&to, &to_site, replaced.as_ref())?;
@@ -183,7 +203,9 @@ impl Request<'_> {
             (place, site @ (Site::Outside | Site::Excluded(_))) if !is_covered || is_unnamed => {
                 self.leave_root(&entry, &site, None)?;
                 // It could be changed through its new name.
-                if place == Place::Outside && !is_unnamed && self.scope.edge.protects(self.caller, &object)? {
+                let is_lasting =
+                    place == Place::Outside && !is_unnamed && !self.root.is_private(self.caller.proc, &object)?;
+                if is_lasting && self.scope.edge.protects(self.caller, &object)? {
                     return Err(Errno::XDEV.into());
                 }
                 if is_unnamed && site == Site::Outside {

@@ -45,8 +45,16 @@ impl Request<'_> {
         let saved = match (ahead.and_then(|()| self.ask(external::Request::Expose(subject.clone(), extent))), subject) {
             (Ok(()), Subject::Path(path)) => self.root.find(path, object).ok_or(Stop::Again),
             (Err(Stop::Fail(Errno::NOENT)), Subject::Path(_)) => Err(Stop::Again),
+            (Err(Stop::Fail(Errno::FBIG)), Subject::Path(path)) => {
+                if self.scope.too_large.insert(object.identity()) {
+                    self.audience.tell(Notice::TooLarge(path.clone()));
+                }
+                Err(Errno::FBIG.into())
+            }
             (saved, _) => saved.map(|()| *object),
         }?;
+        // The wait for a lock may have outlasted the caller, whose `O_TRUNC` would then only empty the file.
+        self.listener.confirm(self.notification)?;
         if is_write && saved.identity() != object.identity() {
             self.note_writer(&saved)?;
         }

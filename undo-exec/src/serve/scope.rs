@@ -26,6 +26,8 @@ pub(super) struct Scope {
     pub(super) builds: Builds,
     /// The older files whose first writer is known.
     pub(super) written: HashSet<Identity>,
+    /// The files that [`crate::Notice::TooLarge`] has named.
+    pub(super) too_large: HashSet<Identity>,
 }
 
 /// Where a name lies. The paths are from the root.
@@ -74,6 +76,9 @@ impl Request<'_> {
 
     /// Refuses or notes a change to `object`, which lies outside the root, or to its entry `name`.
     fn admit_outside(&mut self, object: &Object, name: Option<&[u8]>) -> Served<()> {
+        if self.root.is_private(self.caller.proc, object)? {
+            return Ok(());
+        }
         self.scope.edge.admit(self.caller, object, name)?;
         self.before_outside_change()
     }

@@ -53,6 +53,10 @@ impl Planner<'_> {
         if !is_made && !is_dated && self.loses_a_bit(obj) {
             return errno(Errno::PERM);
         }
+        // Undo could not write the old bytes back.
+        if is_written && !is_made && exceeds_file_size_limit(obj) {
+            return errno(Errno::FBIG);
+        }
         if is_dated {
             // An aborted writer's undo knows another program's edit by the mtime. One that is set at will, and perhaps
             // put back later, would hide such an edit, so that undo comes first.
@@ -139,4 +143,8 @@ impl Planner<'_> {
         }
         Ok(!writers.is_empty())
     }
+}
+
+fn exceeds_file_size_limit(file: &Obj) -> bool {
+    rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|limit| file.stat.size > limit)
 }

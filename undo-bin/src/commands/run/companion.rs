@@ -93,12 +93,13 @@ impl Companion {
                 return;
             }
             Notice::Leftovers(_) => {
-                "end them to go on, or press Ctrl-C to roll back; `--leftovers kill` and `--leftovers release` do not wait"
+                "end them to go on, or press Ctrl-C to stop the run; `--leftovers kill` and `--leftovers release` do not wait"
             }
             Notice::Unreadable(_) => {
                 "start that program outside the run, or give undo-bin CAP_SYS_PTRACE (for a container, `--cap-add \
                  SYS_PTRACE`); apt also works with `-o APT::Sandbox::User=root`"
             }
+            Notice::TooLarge(_) => "raise the limit (`ulimit -f`) of undo-bin, or of its daemon, or exclude the file",
             _ => return note(notice),
         };
         note(notice);

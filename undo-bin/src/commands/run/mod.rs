@@ -92,7 +92,12 @@ fn begin(root: &Root, flags: &Run) -> Result<Supervised> {
         let is_taken = client.status()?.prepared.iter().any(|held| held.gid.as_ref() == Some(id));
         ensure!(!is_taken, "the command was not run, because a transaction is already held as {id:?}");
     }
-    client.cancel_when(|| signals::caught().is_some())?;
+    if keeps_failures(flags) {
+        signals::keep_changes();
+    } else {
+        // Cancelling a request can cost the whole transaction.
+        client.cancel_when(|| signals::caught().is_some())?;
+    }
     // A threshold of 0 makes any rollback return at once. `finish` then does the undo, and shows its progress.
     let xid = client.begin_in(
         flags.keeping.label(&flags.command).as_deref(),
@@ -152,14 +157,18 @@ fn command(root: &Path, flags: &Run) -> Result<undo_exec::Command> {
         _ => undo_exec::Leftovers::Kill,
     };
     let outside = match flags.outside {
-        Outside::Refuse => undo_exec::Outside::Refuse,
-        Outside::Allow if flags.dry_run => undo_exec::Outside::RefuseRepository,
-        Outside::Allow => undo_exec::Outside::Allow,
+        Some(Outside::Refuse) => undo_exec::Outside::Refuse,
+        None if flags.dry_run => undo_exec::Outside::AllowCaches,
+        Some(Outside::Allow) | None => undo_exec::Outside::Allow,
     };
     let command = undo_exec::Command::new(program).args(args).leftovers(leftovers).outside(outside);
-    let command = command.keep_mtimes(flags.mtimes.keep_mtimes);
+    let command = command.protect_temporary_files(flags.dry_run).keep_mtimes(flags.mtimes.keep_mtimes);
     let excluded = flags.exclude.iter().map(|given| patterns::from_root(root, given));
     Ok(excluded.fold(command, undo_exec::Command::exclude).stop_on(signals::flag()))
+}
+
+fn keeps_failures(flags: &Run) -> bool {
+    flags.on_failure != OnFailure::Rollback
 }
 
 /// What the flags ask for, now that the command has come to this `ending`.
@@ -168,7 +177,7 @@ fn wanted_fate(flags: &Run, ending: Ending) -> Fate<'_> {
     match (ending, flags.on_failure) {
         _ if flags.dry_run => Fate::RolledBack,
         (Ending::Succeeded, _) => held.unwrap_or(Fate::Committed),
-        (Ending::Stopped { .. }, _) | (_, OnFailure::Rollback) => Fate::RolledBack,
+        (_, OnFailure::Rollback) => Fate::RolledBack,
         (_, OnFailure::Hold) => held.unwrap_or(Fate::RolledBack),
         (_, OnFailure::Commit) => Fate::Committed,
     }
@@ -191,7 +200,9 @@ fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Summary<'a>> {
         changes => Some(changes?),
     };
     let wants_to_keep = wanted_fate(flags, Ending::of(&outcome)) != Fate::RolledBack;
-    if !wants_to_keep || signals::try_enter(Phase::Deciding).is_err() {
+    if keeps_failures(flags) {
+        signals::enter(Phase::Deciding);
+    } else if !wants_to_keep || signals::try_enter(Phase::Deciding).is_err() {
         outcome.stopped_by = outcome.stopped_by.or(signals::caught());
     }
     let ending = Ending::of(&outcome);
@@ -218,7 +229,7 @@ fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Summary<'a>> {
         }
     }
     if fate != Fate::RolledBack {
-        signals::enter(Phase::Kept);
+        signals::enter_kept(ending.exit_status());
     }
     // The changes are decided, so this is no failure of the run.
     let released = outcome.release_leftovers().unwrap_or_else(|error| {

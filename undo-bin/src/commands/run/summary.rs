@@ -113,6 +113,9 @@ impl Summary<'_> {
         }
         let OutsideChanges { changed, refused, .. } = &self.outside;
         name_paths("refused outside the root", refused);
+        if flags.dry_run && flags.outside.is_none() && !refused.is_empty() {
+            note("a dry run could not undo such changes; `--outside allow` lets them through");
+        }
         name_paths("changed outside the root, beyond undo", changed);
         if !self.released.is_empty() {
             note(format_args!("left running, outside any transaction: {}", Process::list(&self.released)));
