@@ -14,6 +14,8 @@ use crate::watched::Access;
 const XATTR_NAME_SIZE: usize = 256;
 const XATTR_SIZE_MAX: u64 = 65536;
 const PAGE: u64 = 4096;
+/// `LANDLOCK_RULE_PATH_BENEATH`.
+const RULE_FOR_PATHS: u32 = 1;
 /// All the flags of `open`, up to `O_TMPFILE`, and all of `openat2`'s, up to `RESOLVE_CACHED`.
 const KNOWN_FLAGS: u64 = 0o3777_7703;
 const KNOWN_RESTRICTIONS: u64 = 0x3f;
@@ -74,6 +76,24 @@ pub(crate) enum Change {
     Irreversible,
 }
 
+/// A call that bears on Landlock rules.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Confine {
+    /// It makes a ruleset with these attributes.
+    Create(Vec<u8>),
+    Allow {
+        ruleset: i32,
+        beneath: i32,
+        rights: u64,
+    },
+    Restrict {
+        ruleset: i32,
+        flags: u32,
+    },
+    /// It sets `RLIMIT_LOCKS`.
+    LimitLocks,
+}
+
 #[derive(Debug, PartialEq)]
 pub(crate) enum Call {
     Open(Open),
@@ -92,8 +112,7 @@ pub(crate) enum Call {
     Alter(Subject, Change),
     /// It may lead to the bytes of a watched file.
     Access(Access),
-    /// The caller takes on Landlock rules.
-    Confine,
+    Confine(Confine),
     /// It succeeds, and does nothing at all.
     Idle,
     /// It changes nothing that undo must restore.
@@ -109,7 +128,9 @@ impl Call {
             Call::RemoveSubvolume(at) => vec![at],
             Call::Link(Subject::Path { at: from, .. }, to) | Call::Rename(from, to, _) => vec![from, to],
             Call::Link(_, at) | Call::Alter(Subject::Path { at, .. }, _) => vec![at],
-            Call::Alter(..) | Call::Access(_) | Call::ByHandle | Call::Confine | Call::Idle | Call::Harmless => vec![],
+            Call::Alter(..) | Call::Access(_) | Call::ByHandle | Call::Confine(_) | Call::Idle | Call::Harmless => {
+                vec![]
+            }
         };
         paths.into_iter().filter_map(|at| at.path.rsplit(|&byte| byte == b'/').find(|name| !name.is_empty())).collect()
     }
@@ -206,7 +227,24 @@ impl Call {
             Ioctl if let Some(access) = Access::decode(syscall, [a, b, c, d, e, f]) => Ok(Call::Access(access)),
             Ioctl => ioctls::decode(caller, a as i32, b as u32, c),
             FileSetattr => alter_either(a, b, e, Change::Irreversible),
-            LandlockRestrictSelf => Ok(Call::Confine),
+            // A ruleset or a rule that cannot be read is left to the kernel, and then allows nothing here.
+            LandlockCreateRuleset
+                if c as u32 == 0
+                    && b <= PAGE
+                    && let Ok(attributes) = caller.bytes(a, b as usize) =>
+            {
+                Ok(Call::Confine(Confine::Create(attributes)))
+            }
+            LandlockAddRule
+                if [b as u32, d as u32] == [RULE_FOR_PATHS, 0]
+                    && let Ok(rule) = path_rule(caller, a, c) =>
+            {
+                Ok(Call::Confine(rule))
+            }
+            LandlockCreateRuleset | LandlockAddRule => Ok(Call::Harmless),
+            LandlockRestrictSelf => Ok(Call::Confine(Confine::Restrict { ruleset: a as i32, flags: b as u32 })),
+            Prlimit64 if c == 0 => Ok(Call::Harmless),
+            Setrlimit | Prlimit64 => Ok(Call::Confine(Confine::LimitLocks)),
             Write | Pwrite64 | Writev | Pwritev | Pwritev2 | Sendfile | Splice | CopyFileRange | Ftruncate
             | Fallocate | Mmap | Fcntl | Dup | Dup2 | Dup3 | Sendmsg | Sendmmsg | IoSubmit | PidfdGetfd => {
                 Ok(Access::decode(syscall, [a, b, c, d, e, f]).map_or(Call::Harmless, Call::Access))
@@ -282,6 +320,12 @@ fn bind(caller: &Caller, socket: i32, address: u64, len: i32) -> Result<Call> {
         None | Some([]) => Call::Harmless,
         Some(path) => Call::Bind(socket, At { dir: AT_FDCWD, path: path.into() }),
     })
+}
+
+/// A `struct landlock_path_beneath_attr` is packed into 12 bytes, so its descriptor is the upper half of the last 8.
+fn path_rule(caller: &Caller, ruleset: u64, address: u64) -> Result<Confine> {
+    let ([rights], [last]) = (caller.words(address)?, caller.words(address.wrapping_add(4))?);
+    Ok(Confine::Allow { ruleset: ruleset as i32, beneath: (last >> 32) as i32, rights })
 }
 
 fn rename_flag(flags: u32) -> Result<Option<RenameFlag>> {

@@ -2,6 +2,7 @@
 
 use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_USER_NOTIF};
+use rustix::process::Resource;
 
 use crate::sys::HANDOVER;
 use crate::table::{self, Syscall};
@@ -87,6 +88,9 @@ pub(crate) fn program() -> Vec<sock_filter> {
                 ]
                 .concat()
             }
+            // The limit on locks bears a mark: see `landlock`.
+            Syscall::Setrlimit => [if_argument(0, BPF_JEQ, Resource::Locks as u32, &[stop]), vec![allow]].concat(),
+            Syscall::Prlimit64 => [if_argument(1, BPF_JEQ, Resource::Locks as u32, &[stop]), vec![allow]].concat(),
             Syscall::Sendmsg => [if_argument(2, BPF_JEQ, HANDOVER.bits(), &[allow]), vec![stop]].concat(),
             _ => vec![stop],
         };

@@ -141,6 +141,10 @@ calls! {
     Fremovexattr 199 16,
     Removexattrat 466 466,
     FileSetattr 469 469,
+    LandlockCreateRuleset 444 444,
+    LandlockAddRule 445 445,
+    Setrlimit 160 164,
+    Prlimit64 302 261,
     LandlockRestrictSelf 446 446,
 }
 

@@ -102,6 +102,7 @@ pub(crate) fn unwrapped(error: impl Into<io::Error>) -> Error {
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(crate) enum Attempt {
     Op(Box<Fields>),
+    Discard(Box<Fields>, WireIdentity),
     Announce { path: Bytes, parent: u64, target: Option<Bytes> },
     Adopt { path: Bytes, parent: u64, made: WireIdentity, is_dir: bool },
     Retract { path: Bytes, parent: u64 },
@@ -149,6 +150,7 @@ impl Attempt {
         let bytes = |path: &PathBuf| Bytes::from(&**path);
         Ok(match request {
             external::Request::Apply(op) => Attempt::Op(Box::new(Fields::of(op.clone())?)),
+            external::Request::Discard(op, file) => Attempt::Discard(Box::new(Fields::of(op.clone())?), file.into()),
             external::Request::Announce { name, target } => {
                 Attempt::Announce { path: bytes(&name.path), parent: name.parent, target: target.as_ref().map(bytes) }
             }
@@ -169,6 +171,7 @@ impl Attempt {
         let name = |path: Bytes, parent| Name { path: path.into(), parent };
         Ok(match self {
             Attempt::Op(fields) => external::Request::Apply(fields.into_op()?),
+            Attempt::Discard(fields, file) => external::Request::Discard(fields.into_op()?, file.into()),
             Attempt::Announce { path, parent, target } => {
                 external::Request::Announce { name: name(path, parent), target: target.map(Into::into) }
             }

@@ -5,6 +5,7 @@ mod deep;
 mod edge;
 mod exclusions;
 mod kernels;
+mod links;
 mod mtimes;
 mod outcomes;
 mod placement;

@@ -85,6 +85,9 @@ impl Request<'_> {
 
     pub(super) fn alter(&mut self, subject: &Subject, change: &Change) -> Served {
         let object = self.find(subject)?;
+        if matches!(change, Change::Length(_)) && object.stat.kind == FileType::RegularFile {
+            self.judge_truncation(&object)?;
+        }
         let extent = match *change {
             Change::Irreversible => return self.refuse_inside(&object),
             Change::Length(_) if object.stat.is_dir() => return Err(Errno::ISDIR.into()),

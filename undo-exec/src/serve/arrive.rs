@@ -23,7 +23,7 @@ pub(super) fn open_entry(dir: &Object, name: &[u8]) -> Result<Object> {
     Object::new(fs::openat(&dir.fd, name, HANDLE | OFlags::NOFOLLOW, Mode::empty())?)
 }
 
-fn entry_in(dir: &Object, name: Vec<u8>) -> Result<Entry> {
+pub(super) fn entry_in(dir: &Object, name: Vec<u8>) -> Result<Entry> {
     Ok(Entry { dir: Object::new(rustix::io::fcntl_dupfd_cloexec(&dir.fd, 0)?)?, name, must_be_dir: false })
 }
 
@@ -35,6 +35,7 @@ impl Request<'_> {
         let link =
             |via: &Entry| fs::linkat(CWD, link_to(&object.fd), &via.dir.fd, &via.name[..], AtFlags::SYMLINK_FOLLOW);
         let unlink = |via: &Entry| fs::unlinkat(&via.dir.fd, &via.name[..], AtFlags::empty());
+        self.judge_link(object, to)?;
         self.before_changing(&[&to.name])?;
         let is_new = self.scope.edge.made.includes(&object.stat);
         self.arrive(Arrival { object, is_new, to, path, flag: RenameFlag::NoReplace }, link, unlink).map(|()| DONE)
@@ -55,6 +56,9 @@ impl Request<'_> {
             _ if flag == RenameFlag::Exchange => return Err(Errno::XDEV.into()),
             Some(_) if flag == RenameFlag::NoReplace => return Err(Errno::EXIST.into()),
             _ if !is_dir && (from.must_be_dir || to.must_be_dir) => return Err(Errno::NOTDIR.into()),
+            _ => self.judge_rename((from, object.stat), (to, replaced), false)?,
+        }
+        match replaced {
             Some(replaced) if replaced.is(&object.stat) => return Ok(DONE),
             _ if self.root.lies_in(&object.stat) => return Err(Errno::BUSY.into()),
             _ => self.may_change(to, replaced.as_ref())?,

@@ -17,11 +17,12 @@ use crate::stat::Stat;
 
 impl Request<'_> {
     pub(super) fn make(&mut self, at: &At, new: &New) -> Served {
-        match *new {
+        let kind = match *new {
             New::Symlink { ref target } if target.is_empty() => return Err(Errno::NOENT.into()),
-            New::Node { mode, .. } => node_kind(mode).map(drop)?,
-            _ => {}
-        }
+            New::Symlink { .. } => FileType::Symlink,
+            New::Node { mode, .. } => node_kind(mode)?,
+            New::Dir { .. } => FileType::Directory,
+        };
         let entry = Walk::new(self.caller, at).entry()?;
         let is_dir = matches!(new, New::Dir { .. });
         self.must_be_free(&entry, is_dir)?;
@@ -31,7 +32,6 @@ impl Request<'_> {
             match *new {
                 New::Dir { mode } => this.create(&entry, path, mode, None, |mode| fs::mkdirat(dir, name, mode)),
                 New::Node { mode, device } => {
-                    let kind = node_kind(mode)?;
                     this.create(&entry, path, mode, None, |mode| fs::mknodat(dir, name, kind, mode, device.into()))
                 }
                 New::Symlink { ref target } => {
@@ -42,7 +42,7 @@ impl Request<'_> {
             Ok(DONE)
         };
         match (path, new) {
-            (Some(_), _) => make(self),
+            (Some(_), _) => self.judge_making(&entry, kind).map_err(Stop::Fail).and_then(|()| make(self)),
             (None, New::Symlink { .. }) => self.pass(&entry.dir, &[name], make),
             (None, _) => self.pass(&entry.dir, &[], make),
         }

@@ -9,6 +9,7 @@ mod alter;
 mod arrive;
 mod bind;
 mod built;
+mod confined;
 mod make;
 mod mtimes;
 mod names;
@@ -32,9 +33,11 @@ use crate::builds::Builds;
 use crate::call::{Call, Subject};
 use crate::caller::Caller;
 use crate::credentials::Proc;
+use crate::disposal::Disposal;
 use crate::edge::{Crossings, Edge, Surroundings};
 use crate::exclusions::Exclusions;
 use crate::in_flight::{InFlight, Watch};
+use crate::landlock::Landlock;
 use crate::notice::Audience;
 use crate::policy::Policy;
 use crate::repeats::{Answer, Repeats};
@@ -110,8 +113,6 @@ pub(crate) struct Server<'a> {
     watchlist: Watchlist,
     affinity: Affinity,
     in_flight: InFlight,
-    /// Whether some process has taken on Landlock rules, which would not bind the supervisor.
-    is_confined: bool,
     scope: Scope,
     repeats: Repeats,
     audience: Audience,
@@ -130,7 +131,6 @@ struct Request<'a> {
     audience: &'a Audience,
     affinity: &'a mut Affinity,
     in_flight: &'a mut InFlight,
-    is_confined: &'a mut bool,
     scope: &'a mut Scope,
     watch: Watch<'a>,
     caller: &'a Caller<'a>,
@@ -155,6 +155,9 @@ impl<'a> Server<'a> {
                 builds: Builds::default(),
                 written: HashSet::default(),
                 too_large: HashSet::default(),
+                landlock: Landlock::new(),
+                untruncatable: HashSet::default(),
+                disposal: Disposal::default(),
                 outputs: Vec::new(),
                 edge: Edge::new(root.path(), policy, around),
             },
@@ -165,7 +168,6 @@ impl<'a> Server<'a> {
             watchlist: Watchlist::default(),
             affinity: Affinity::default(),
             in_flight: InFlight::default(),
-            is_confined: false,
             repeats: Repeats::default(),
             audience: policy.audience.clone(),
             unreadable: HashSet::default(),
@@ -193,6 +195,7 @@ impl<'a> Server<'a> {
     pub(crate) fn heartbeat(&mut self) -> Result<(), Error> {
         self.root.ancestry.get_mut().doubt();
         self.scope.builds.forget();
+        self.scope.disposal.let_go();
         self.repeats.forget_ended(&self.proc);
         self.txn.heartbeat().map_err(Error::Transaction)?;
         self.report_shared_files()
@@ -223,10 +226,11 @@ impl<'a> Server<'a> {
         self.in_flight.note_call(notification.thread);
         // Most writes are to what is saved already, and there can be millions.
         let access = syscall.ok().and_then(|syscall| Access::decode(syscall, notification.args));
-        if access.is_some_and(|access| self.watchlist.allows(&access)) {
+        let may_be_forbidden = syscall == Ok(Syscall::Ftruncate) && !self.scope.untruncatable.is_empty();
+        if !may_be_forbidden && access.is_some_and(|access| self.watchlist.allows(&access)) {
             return listener.reply(notification, Reply::Continue).map(|_| Turn::Answered).map_err(Error::supervisor);
         }
-        let Server { txn, proc, root, saved, watchlist, audience, affinity, in_flight, is_confined, scope, .. } = self;
+        let Server { txn, proc, root, saved, watchlist, audience, affinity, in_flight, scope, .. } = self;
         let caller = &Caller::new(proc, notification.thread);
         let (txn, watch) = (&mut **txn, Watch { proc, waiting });
         let mut request = Request {
@@ -237,7 +241,6 @@ impl<'a> Server<'a> {
             audience,
             affinity,
             in_flight,
-            is_confined,
             scope,
             watch,
             caller,
@@ -250,6 +253,9 @@ impl<'a> Server<'a> {
         // The arguments are the call's own only if its thread has not gone on meanwhile.
         let call = request.confirm_if_interruptible().and(call);
         let served = call.as_ref().map_err(|&errno| Stop::Fail(errno)).and_then(|call| {
+            if may_be_forbidden {
+                request.judge_ftruncate(notification.args[0] as i32)?;
+            }
             let repeated = self.repeats.take(caller.thread, call).and_then(|answer| request.repeat(answer));
             let mut tries = std::iter::repeat_with(|| request.answer(call)).take(MAX_TRIES);
             repeated.or_else(|| tries.find(|served| !matches!(served, Err(Stop::Again)))).unwrap_or(Err(Stop::Again))
@@ -322,10 +328,7 @@ impl Request<'_> {
             Call::ByHandle => Err(Errno::PERM.into()),
             Call::Alter(subject, change) => self.alter(subject, change),
             Call::Access(access) => self.access(access),
-            Call::Confine => {
-                *self.is_confined = true;
-                Ok(Reply::Continue)
-            }
+            Call::Confine(call) => self.confine(call),
             Call::Idle => Ok(DONE),
             Call::Harmless => Ok(Reply::Continue),
         };

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use rustix::fs::{self, Access, AtFlags, CWD, FileType, RenameFlags};
 use rustix::io::{Errno, Result};
-use undo_fs::{Op, RenameFlag};
+use undo_fs::{Op, RenameFlag, external};
 
 use super::arrive::open_entry;
 use super::scope::Site;
@@ -75,12 +75,14 @@ impl Request<'_> {
         self.before_changing(&[&entry.name])?;
         let victim = self.occupant(&entry)?.ok_or(Errno::NOENT)?;
         if is_rmdir || !entry.must_be_dir {
+            self.judge_removal(&entry, is_rmdir)?;
             self.may_change(&entry, Some(&victim))?;
         }
         if is_mount_point(&entry, &victim) && is_rmdir == victim.is_dir() {
             return Err(Errno::BUSY.into());
         }
-        self.apply(if is_rmdir { Op::Rmdir { path } } else { Op::Unlink { path: as_given(path, &entry) } })?;
+        let op = if is_rmdir { Op::Rmdir { path } } else { Op::Unlink { path: as_given(path, &entry) } };
+        self.displace(op, &entry, Some(&victim))?;
         self.root.ancestry.borrow_mut().removed(&victim);
         Ok(DONE)
     }
@@ -154,6 +156,10 @@ impl Request<'_> {
         let is_misshapen = from_path != to_path && (to_path.starts_with(&from_path) || from_path.starts_with(&to_path))
             || from.must_be_dir && !moved.is_dir()
             || to.must_be_dir && !swapped.unwrap_or(moved).is_dir();
+        let fails_at_lookup = flag == if replaced.is_some() { RenameFlag::NoReplace } else { RenameFlag::Exchange };
+        if !fails_at_lookup && !is_misshapen {
+            self.judge_rename((&from, moved), (&to, replaced), swapped.is_some())?;
+        }
         if !changes_nothing && !is_misshapen {
             self.may_change(&from, Some(&moved))?;
             self.may_change(&to, replaced.as_ref())?;
@@ -171,7 +177,11 @@ impl Request<'_> {
         }
         unlogged.map_or(Ok(()), |entry| self.sync(&open_entry(&entry.dir, &entry.name)?))?;
         self.before_changing(changes)?;
-        self.apply(Op::Rename { from: as_given(from_path.clone(), &from), to: as_given(to_path.clone(), &to), flag })?;
+        let op = Op::Rename { from: as_given(from_path.clone(), &from), to: as_given(to_path.clone(), &to), flag };
+        self.displace(op, &to, replaced.as_ref().filter(|_| swapped.is_none() && !changes_nothing))?;
+        if !changes_nothing {
+            self.scope.disposal.note_rename(&from, &to, swapped.is_some());
+        }
         let moves = [(&*from_path, &*to_path), (&*to_path, &*from_path)];
         let moves = &moves[..if swapped.is_some() { 2 } else { 1 }];
         self.scope.exclusions.note_moves(moves);
@@ -219,19 +229,42 @@ impl Request<'_> {
             }
             // An `O_TMPFILE` has no past to keep, and its descriptor shows no path even once it has one.
             (_, Site::Covered(to) | Site::Excluded(to)) if is_unnamed || is_made => {
+                self.judge_link(&object, &entry)?;
                 return self.create(&entry, Some(&to), 0, None, |_| link()).map(|()| DONE);
             }
             (Place::Outside, Site::Covered(to)) => return self.link_in(&object, &entry, to),
             _ => return Err(Errno::XDEV.into()),
         };
         self.may_link(&object)?;
+        self.judge_link(&object, &entry)?;
         self.may_change(&entry, None)?;
         if !is_covered {
             self.sync(&object)?;
         }
         self.apply(Op::Link { from: from.clone(), to: to.clone() })?;
         self.scope.exclusions.note_link(&from, &to);
+        // The other links of an excluded file may go unseen, so undo could need this one to find the file.
+        if is_covered && !is_made {
+            self.scope.disposal.note_link(&entry, &object.stat);
+        }
         Ok(DONE)
+    }
+
+    /// Applies `op`, which takes `entry` from `victim`. What the command itself has made goes for good.
+    fn displace(&mut self, op: Op, entry: &Entry, victim: Option<&Stat>) -> Served<()> {
+        let Some(victim) = victim.filter(|victim| !victim.is_dir()) else { return self.apply(op) };
+        let is_disposable = if self.saved(victim).is_made {
+            self.scope.disposal.hold_if_young(victim, || open_entry(&entry.dir, &entry.name))?
+        } else {
+            self.scope.disposal.is_further_link(entry, victim)
+        };
+        self.ask(if is_disposable {
+            external::Request::Discard(op, victim.identity())
+        } else {
+            external::Request::Apply(op)
+        })?;
+        self.scope.disposal.note_removal(entry);
+        Ok(())
     }
 
     fn may_access(&self, dir: &Object, name: &[u8], access: Access) -> Result<()> {

@@ -62,6 +62,9 @@ impl Request<'_> {
             return Ok(Reply::Continue);
         }
         let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
+        if object.stat.kind == FileType::RegularFile {
+            self.judge_open(object, flags)?;
+        }
         if object.stat.kind == FileType::RegularFile
             && writes
             && !flags.contains(OFlags::TRUNC)
@@ -148,10 +151,12 @@ impl Request<'_> {
     /// `path` is `None` if the change passes through.
     fn create_file(&mut self, entry: &Entry, path: Option<&Path>, open: &Open) -> Served {
         let (dir, name, flags) = (&entry.dir.fd, &entry.name[..], open.flags | OFlags::EXCL | OFlags::CLOEXEC);
+        self.judge_making(entry, FileType::RegularFile)?;
         let file = match self.create(entry, path, open.mode, None, |mode| fs::openat(dir, name, flags, mode)) {
             Err(Stop::Fail(Errno::EXIST)) => return Err(Stop::Again),
             created => created?,
         };
+        self.judge_open_of_new(entry, open.flags)?;
         let handed = self.hand_over(file, None, open.flags.contains(OFlags::CLOEXEC));
         // The kernel would have found that out before it made the file.
         if let Err(Stop::Fail(Errno::MFILE)) = handed {

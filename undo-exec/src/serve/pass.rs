@@ -49,7 +49,7 @@ impl Request<'_> {
     /// Whether the call would have the same effect if the supervisor made it.
     pub(super) fn can_stand_in(&self, object: &Object) -> Served<bool> {
         let is_on_roots_device = object.stat.device == self.root.dir.stat.device;
-        Ok(!*self.is_confined
+        Ok(!self.scope.landlock.is_in_use()
             && self.caller.proc.shares_user_namespace(self.caller.thread)
             && (is_on_roots_device || !PERSONAL.contains(&fs::fstatfs(&object.fd)?.f_type)))
     }

@@ -12,8 +12,10 @@ use undo_fs::external::Identity;
 use super::mtimes::Mtimes;
 use super::{Request, Served};
 use crate::builds::Builds;
+use crate::disposal::Disposal;
 use crate::edge::Edge;
 use crate::exclusions::Exclusions;
+use crate::landlock::Landlock;
 use crate::resolve::Entry;
 use crate::root::Place;
 use crate::stat::{Object, Stat};
@@ -28,6 +30,10 @@ pub(super) struct Scope {
     pub(super) written: HashSet<Identity>,
     /// The files that [`crate::Notice::TooLarge`] has named.
     pub(super) too_large: HashSet<Identity>,
+    pub(super) landlock: Landlock,
+    /// The files that have been opened for a caller whose Landlock rules forbid truncating them.
+    pub(super) untruncatable: HashSet<Identity>,
+    pub(super) disposal: Disposal,
 }
 
 /// Where a name lies. The paths are from the root.

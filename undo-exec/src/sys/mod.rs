@@ -9,7 +9,9 @@ mod spawn;
 
 pub(crate) use channel::{HANDOVER, Message};
 pub(crate) use listener::{Listener, Notification, Reply};
-pub(crate) use raw::{limit_of, read_memory, set_fs_ids, stop_self, while_mapped, with_own_directory};
+pub(crate) use raw::{
+    create_ruleset, limit_of, read_memory, set_fs_ids, share_lock_at, stop_self, while_mapped, with_own_directory,
+};
 pub(crate) use spawn::{Keeper, Spawned, further_outputs, open_files, spawn};
 
 /// The result of a C call that returns -1 and sets `errno`.

@@ -1,6 +1,6 @@
 //! Calls that `rustix` does not have, or has only as `unsafe`.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use rustix::io::{Errno, Result};
 use rustix::process::Resource;
@@ -64,4 +64,21 @@ pub(crate) fn stop_self(signal: i32) -> Result<()> {
         check(libc::sigaction(signal, std::ptr::null(), &mut action))?;
         check(libc::raise(if action.sa_sigaction == libc::SIG_DFL { signal } else { libc::SIGSTOP })).map(drop)
     }
+}
+
+/// Makes a Landlock ruleset from the bytes of a `struct landlock_ruleset_attr`.
+pub(crate) fn create_ruleset(attributes: &[u8]) -> Result<OwnedFd> {
+    // SAFETY: the kernel only reads within `attributes`.
+    let fd =
+        check(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, attributes.as_ptr(), attributes.len(), 0) })?;
+    // SAFETY: the call has just made this descriptor, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
+
+/// Takes a shared lock on one byte. It belongs to the open file, and not to a process.
+pub(crate) fn share_lock_at(file: &OwnedFd, offset: i64) -> Result<()> {
+    let lock =
+        libc::flock { l_type: libc::F_RDLCK as _, l_whence: libc::SEEK_SET as _, l_start: offset, l_len: 1, l_pid: 0 };
+    // SAFETY: the request takes a `flock`, and only reads it.
+    check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &lock) }).map(drop)
 }

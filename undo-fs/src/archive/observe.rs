@@ -385,8 +385,8 @@ impl Observer {
             logged.as_ref().filter(|_| is_written).map(|logged| Copying::new(tree, obj, [logged, &live], self.purpose));
         let copying = copying.transpose()?;
         let names = match changed_at {
-            // Any other name that a file with one link has had is among the slots.
-            Some(place) if !obj.is_dir() && obj.stat.nlink == 1 => vec![place.into()],
+            // Any other name that a file with one link has had is among the slots, unless a command has linked it.
+            Some(place) if !obj.is_dir() && obj.stat.nlink == 1 && !has(Role::Moved)? => vec![place.into()],
             _ if obj.is_dir() || changed_at.is_some() => logged_names(tree, id, changed_at)?,
             _ => Vec::new(),
         };

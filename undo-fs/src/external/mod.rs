@@ -6,6 +6,7 @@
 //! | the process is about to | the supervisor sends |
 //! |---|---|
 //! | rename, link or remove | [`Request::Apply`], and the store makes the change for it |
+//! | remove or replace a file or link that it has made | [`Request::Discard`], which keeps link counts true |
 //! | open a file that it may write | [`Request::Await`], and then lets it |
 //! | change an object that exists | [`Request::Expose`], and then lets it |
 //! | make something new | [`Request::Announce`], makes it, and sends [`Request::Adopt`] or [`Request::Retract`] |
@@ -36,6 +37,7 @@
 pub(crate) mod built;
 pub(crate) mod contents;
 pub(crate) mod direct_readers;
+mod discard;
 pub(crate) mod old_copy;
 mod plan;
 pub(crate) mod unflushed;
@@ -86,6 +88,11 @@ pub trait External: Send {
 pub enum Request {
     /// Apply this operation.
     Apply(Op),
+    /// Like [`Request::Apply`], for an unlink or a rename that takes a name from this file. The process has made the
+    /// file, or has given it that link, so the link is deleted and not stashed, if undo can do without it.
+    ///
+    /// Hold a new file open until the clock has passed its birth time. The next one could otherwise get its identity.
+    Discard(Op, Identity),
     /// The caller has just seen that a name is free, and is about to make something empty there.
     Announce {
         /// The name.

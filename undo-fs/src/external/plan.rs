@@ -20,6 +20,9 @@ impl Plannable for Request {
     fn plan<'o>(&'o self, planner: &Planner, cursor: &mut Cursor) -> Planned<'o> {
         match self {
             Request::Apply(op) => planner.plan(op, cursor),
+            Request::Discard(op, file) => {
+                planner.plan(op, cursor)?.map(|step| planner.discarding(step, Id::new(file.ino, file.born))).transpose()
+            }
             Request::Announce { name, target } => {
                 planner.announce(Split::new(&name.path)?, name.parent, target.as_deref().map(bytes_of))
             }
@@ -37,7 +40,7 @@ impl Plannable for Request {
 
     fn blame(&self, index: usize, cause: Error) -> Error {
         match self {
-            Request::Apply(op) => op.blame(index, cause),
+            Request::Apply(op) | Request::Discard(op, _) => op.blame(index, cause),
             Request::Announce { name, .. } | Request::Adopt { name, .. } | Request::Retract(name) => {
                 cause.at(&name.path)
             }

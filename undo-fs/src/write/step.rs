@@ -57,6 +57,17 @@ pub(crate) enum Step<'a> {
         obj: Obj,
         needs_flush: bool,
     },
+    /// A removal that keeps nothing.
+    Delete {
+        dir: Obj,
+        obj: Obj,
+        needs_flush: bool,
+    },
+    /// A rename of a file that keeps nothing of the one that it replaces.
+    Overwrite {
+        from: Target,
+        to: Target,
+    },
     Alter(Obj, Change<'a>),
     Write(Obj, &'a [u8], u64),
     SetLen(Obj, u64),
@@ -113,9 +124,10 @@ impl io::Write for Appender<'_> {
 impl Step<'_> {
     pub(crate) fn needs_flush(&self) -> bool {
         match *self {
-            Step::Allow { needs_flush, .. } | Step::Link { needs_flush, .. } | Step::Remove { needs_flush, .. } => {
-                needs_flush
-            }
+            Step::Allow { needs_flush, .. }
+            | Step::Link { needs_flush, .. }
+            | Step::Remove { needs_flush, .. }
+            | Step::Delete { needs_flush, .. } => needs_flush,
             Step::Adopt(..) => false,
             _ => true,
         }
@@ -232,6 +244,15 @@ impl Step<'_> {
                 .map_err(Failed::Halfway)?;
             }
             Step::Remove { dir, obj, .. } => tree.stash(xid, &dir, &obj, Permissions::Checked, dirty)?,
+            Step::Delete { dir, obj, .. } => {
+                files.touch_slot(dirty, &dir, &obj.trail.name);
+                dir.node.unlink(&obj.trail.name)?;
+            }
+            Step::Overwrite { from, to } => {
+                files.touch_slot(dirty, &from.dir, &from.name);
+                files.touch_slot(dirty, &to.dir, &to.name);
+                from.dir.node.rename(&from.name, &*to.dir.node, &to.name, RenameFlag::Replace)?;
+            }
             Step::Alter(obj, change) => {
                 files.touch(dirty, [&obj]);
                 match change {
