@@ -14,9 +14,6 @@ use crate::shell::{self, Run, cmd};
 
 const VERSION: &str = "0.2.2";
 
-/// The starts of the names of the tests that docs/run.md lists: each looks at `st_nlink` after a removal.
-const DOCUMENTED: [&str; 3] = ["link::remove_link::", "rename::to_multiply_linked::", "unlink::open_file_not_freed"];
-
 /// By the test's name: its verdict, and what it said.
 type Results = BTreeMap<String, (String, String)>;
 
@@ -48,16 +45,11 @@ pub(crate) fn run() -> Result<()> {
     let passed = |results: &Results| results.values().filter(|result| result.0 == "ok").count();
     println!("{} tests: {} pass natively, and {} under run", seen.len(), passed(&expected), passed(&seen));
     println!("the run and its exact rollback took {seconds:.1} s");
-    let mut undocumented = 0;
-    for (name, (verdict, message)) in seen.iter().filter(|(name, result)| expected[*name].0 != result.0) {
-        if DOCUMENTED.iter().any(|start| name.starts_with(start)) {
-            println!("{name}: {verdict}, as documented");
-        } else {
-            println!("{name}: {verdict}, which is not documented: {message}");
-            undocumented += 1;
-        }
+    let differing: Vec<_> = seen.iter().filter(|(name, result)| expected[*name].0 != result.0).collect();
+    for (name, (verdict, message)) in &differing {
+        println!("{name}: {verdict}: {message}");
     }
-    ensure!(undocumented == 0, "{undocumented} differences are not documented");
+    ensure!(differing.is_empty(), "{} tests end differently under run", differing.len());
     Ok(())
 }
 
