@@ -86,8 +86,21 @@ pub(crate) fn leads_to(path: &Path, object: &Stat) -> bool {
     Stat::at(fs::CWD, path).is_ok_and(|found| found.is_some_and(|found| found.is(object)))
 }
 
+/// The supervisor's path to `object`, if it has one, and else that of `thread`. `None` if it is too long to tell.
+pub(crate) fn path_of(proc: &Proc, thread: u32, object: &Object) -> Result<Option<PathBuf>> {
+    let path = match proc.path_of(&object.fd) {
+        Err(Errno::NAMETOOLONG) => return Ok(None),
+        path => PathBuf::from(OsString::from_vec(path?)),
+    };
+    // In another mount namespace, the same path can lead elsewhere.
+    if path.is_relative() || leads_to(&path, &object.stat) {
+        return Ok(Some(path));
+    }
+    Ok(own_path(proc, thread, &object.stat, &path)?.or(Some(path)))
+}
+
 /// The supervisor's path to `object`, which `thread` has reached as `path` through a mount of its own.
-pub(crate) fn own_path(proc: &Proc, thread: u32, object: &Stat, path: &Path) -> Result<Option<PathBuf>> {
+fn own_path(proc: &Proc, thread: u32, object: &Stat, path: &Path) -> Result<Option<PathBuf>> {
     let theirs = Mount::all(proc, &thread.to_string())?;
     let Some(theirs) = theirs.iter().find(|mount| mount.id == object.mount) else { return Ok(None) };
     // A `chroot` shifts the mount point that the thread is shown, so each ending of the path is tried.

@@ -13,7 +13,7 @@ use undo_fs::STORE_DIR;
 
 use crate::ancestry::{Ancestry, Climbed};
 use crate::credentials::{Proc, link_to};
-use crate::mounts::Mounts;
+use crate::mounts::{self, Mounts};
 use crate::stat::{Object, Stat};
 use crate::sys;
 
@@ -135,12 +135,28 @@ impl Root {
     }
 
     /// The place of the entry `name` of `dir`.
-    pub(crate) fn place_in(&self, proc: &Proc, dir: &Object, name: &[u8]) -> Result<Place> {
-        Ok(match self.place_of(proc, dir)? {
+    fn place_in(&self, proc: &Proc, dir: &Object, name: &[u8]) -> Result<Place> {
+        Ok(self.entry_of(self.place_of(proc, dir)?, name))
+    }
+
+    /// The place of the entry `name` of a directory that lies at `dir`.
+    pub(crate) fn entry_of(&self, dir: Place, name: &[u8]) -> Place {
+        match dir {
             Place::Inside(dir) if dir.as_os_str() == "." => self.beneath(name),
             Place::Inside(dir) => Place::Inside(dir.join(OsStr::from_bytes(name))),
             place => place,
-        })
+        }
+    }
+
+    /// The place of an object that `thread` has reached. Its sandbox may show a part of the root under any path.
+    pub(crate) fn place_for(&self, proc: &Proc, thread: u32, object: &Object) -> Result<Place> {
+        let (place, own) = (self.place_of(proc, object)?, &self.dir.stat);
+        let is_in_another_mount = object.stat.device == own.device && object.stat.mount != own.mount;
+        if place != Place::Outside || !is_in_another_mount {
+            return Ok(place);
+        }
+        let path = mounts::path_of(proc, thread, object)?;
+        Ok(path.and_then(|path| Some(self.beneath(strip(path.as_os_str().as_bytes(), &self.path)?))).unwrap_or(place))
     }
 
     /// Those of `descriptors` that are for the store's directory and its entries. One of them bears its lock.
@@ -166,7 +182,7 @@ impl Root {
         Ok(object.stat.device != self.dir.stat.device && self.mounts.borrow_mut().is_private(proc, object)?)
     }
 
-    pub(crate) fn place_of(&self, proc: &Proc, object: &Object) -> Result<Place> {
+    fn place_of(&self, proc: &Proc, object: &Object) -> Result<Place> {
         if self.is_private(proc, object)? {
             return Ok(Place::Outside);
         }

@@ -39,3 +39,13 @@ fn a_bind_mount_counts_as_the_place_that_it_shows() {
         exits 0 sandbox "" "mount --bind ../real ../tmp; echo new > ../tmp/f"; has "$said" "beyond undo: $TOP/real/f""#,
     );
 }
+
+#[test]
+fn a_part_of_the_root_is_undone_wherever_a_sandbox_shows_it() {
+    check(
+        r#"echo old | tee d/g top
+        exits 0 sandbox --dry-run "mount --bind top ../real/f; echo new > ../real/f
+            mount --bind d ../new; cd ../new; echo new > f; mkdir e; mv g e; echo new > e/h"
+        has "$said" "rolled back: 2 added, 2 modified, 1 renamed"; same "$(ls d | xargs) $(cat top d/f d/g | xargs)" "f g old old old""#,
+    );
+}

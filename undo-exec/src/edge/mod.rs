@@ -154,17 +154,8 @@ pub(crate) struct Edge {
     pub(crate) crossings: Crossings,
 }
 
-/// The supervisor's path to `object`, if it has one, and else the caller's. `None` if it is too long to tell.
 fn path_of(caller: &Caller, object: &Object) -> Result<Option<PathBuf>> {
-    let path = match caller.proc.path_of(&object.fd) {
-        Err(Errno::NAMETOOLONG) => return Ok(None),
-        path => PathBuf::from(OsStr::from_bytes(&path?)),
-    };
-    // In another mount namespace, the same path can lead elsewhere.
-    if path.is_relative() || leads_to(&path, &object.stat) {
-        return Ok(Some(path));
-    }
-    Ok(mounts::own_path(caller.proc, caller.thread, &object.stat, &path)?.or(Some(path)))
+    mounts::path_of(caller.proc, caller.thread, object)
 }
 
 impl Edge {

@@ -46,7 +46,7 @@ pub(super) enum Site {
 
 impl Request<'_> {
     pub(super) fn place_of(&self, object: &Object) -> Served<Place> {
-        Ok(self.root.place_of(self.caller.proc, object)?)
+        Ok(self.root.place_for(self.caller.proc, self.caller.thread, object)?)
     }
 
     /// The place of an object that is about to be changed, with [`Place::Outside`] for all that passes through.
@@ -68,7 +68,7 @@ impl Request<'_> {
     pub(super) fn site_of(&mut self, entry: &Entry, is_dir: bool) -> Served<Site> {
         // A rollback removes a new directory, so nothing in there can be left alone.
         let is_in_new_dir = self.saved(&entry.dir.stat).is_made;
-        match self.root.place_in(self.caller.proc, &entry.dir, &entry.name)? {
+        match self.root.entry_of(self.place_of(&entry.dir)?, &entry.name) {
             Place::Outside => Ok(Site::Outside),
             Place::Inside(_) if entry.dir.stat.links == 0 => Err(Errno::NOENT.into()),
             Place::Inside(path) if !is_in_new_dir && self.scope.exclusions.cover(&path, is_dir) => {
