@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use rustix::io::Result;
 use rustix::time::{ClockId, clock_gettime};
 use undo_fs::external::Identity;
@@ -23,6 +23,8 @@ pub(crate) struct Disposal {
     held: Vec<Object>,
     /// The further links that the command has given to older files, by their directories' inode numbers and their names.
     links: HashMap<(u64, Vec<u8>), Identity>,
+    /// The files that live on after one of their links has been deleted.
+    survivors: HashSet<Identity>,
 }
 
 fn name_of(entry: &Entry) -> (u64, Vec<u8>) {
@@ -73,6 +75,16 @@ impl Disposal {
 
     pub(crate) fn note_removal(&mut self, entry: &Entry) {
         self.links.remove(&name_of(entry));
+    }
+
+    /// Call it when a link to `file` has gone for good.
+    pub(crate) fn note_deletion(&mut self, file: &Stat) {
+        self.survivors.extend((file.links > 1).then(|| file.identity()));
+    }
+
+    /// Whether a descriptor of `file` may have been opened by a link that has gone for good.
+    pub(crate) fn has_lost_a_link(&self, file: &Stat) -> bool {
+        self.survivors.contains(&file.identity())
     }
 
     pub(crate) fn note_rename(&mut self, from: &Entry, to: &Entry, swaps: bool) {

@@ -48,6 +48,23 @@ fn an_older_file_outlives_the_links_that_it_was_changed_through() {
 }
 
 #[test]
+fn a_change_through_the_descriptor_of_a_deleted_link_is_undone() {
+    let changes = ["syswrite F, q(X)", "truncate F, 1", "chmod 0600, \\*F"];
+    for (link, removal) in [("a", "unlink $a"), ("build/a", "unlink $a"), ("a", "rename q(log), $a")] {
+        for change in changes {
+            let site = Site::new();
+            site.bare("mkdir build; echo build/ > .undoignore");
+            let state = || site.bare("ls . build; cat conf log; stat -c '%a %h' conf");
+            let steps =
+                ["link q(conf), $a", "open F, q(+<), $a", removal, change].map(|step| format!("{step} or die $!"));
+            let (old, script) = (state(), format!("perl -e '$a = q({link}); {}; exit 7'", steps.join("; ")));
+            let (status, _, err) = site.sh(&script);
+            assert_eq!((status, state()), (7, old), "{script}: {err}");
+        }
+    }
+}
+
+#[test]
 fn temporary_files_take_no_space_and_never_share_an_identity() {
     let site = Site::new();
     let churn =

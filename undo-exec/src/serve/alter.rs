@@ -6,6 +6,7 @@ use rustix::fs::{self, Access, AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid, X
 use rustix::io::Errno;
 use undo_fs::external::{self, Extent};
 
+use super::saved::Saved;
 use super::{DONE, Request, Served, Stop};
 use crate::call::{Change, Subject};
 use crate::credentials::link_to;
@@ -13,46 +14,9 @@ use crate::root::Place;
 use crate::stat::{Object, Stat};
 use crate::sys::Reply;
 
-/// How much of an object undo can already restore.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Saved {
-    pub(super) is_made: bool,
-    content: bool,
-    time: bool,
-    mode: bool,
-    user: bool,
-    group: bool,
-}
-
-impl Saved {
-    pub(super) const MADE: Saved =
-        Saved { is_made: true, content: true, time: true, mode: true, user: true, group: true };
-
-    pub(super) fn has_content(self) -> bool {
-        self.content
-    }
-
-    /// Xattrs have none: the store is asked each time.
-    fn flag(&mut self, extent: &Extent) -> Option<&mut bool> {
-        match extent {
-            Extent::Content => Some(&mut self.content),
-            Extent::Time => Some(&mut self.time),
-            Extent::Mode => Some(&mut self.mode),
-            Extent::User => Some(&mut self.user),
-            Extent::Group => Some(&mut self.group),
-            _ => None,
-        }
-    }
-
-    fn covers(mut self, extent: &Extent) -> bool {
-        self.is_made || self.content && *extent == Extent::Time || self.flag(extent).is_some_and(|flag| *flag)
-    }
-}
-
 impl Request<'_> {
     pub(super) fn saved(&self, stat: &Stat) -> Saved {
-        let saved = self.saved.get(&(stat.ino, stat.born)).filter(|_| stat.device == self.root.dir.stat.device);
-        saved.copied().unwrap_or_default()
+        if stat.device == self.root.dir.stat.device { self.saved.get(stat) } else { Saved::default() }
     }
 
     /// Readies `object` for a change. Returns false if it is none of the transaction's business.
@@ -77,7 +41,7 @@ impl Request<'_> {
         if extent == Extent::Content {
             self.watchlist.forget(saved.identity());
         }
-        if let Some(flag) = self.saved.entry((saved.ino, saved.born)).or_default().flag(&extent) {
+        if let Some(flag) = self.saved.get_mut(&saved).flag(&extent) {
             *flag = true;
         }
         Ok(())

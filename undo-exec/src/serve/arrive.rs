@@ -111,7 +111,7 @@ impl Request<'_> {
             self.txn.request(&external::Request::Apply(Op::Rename { from: via_path.clone(), to: path, flag }));
         let Err(failure) = renamed else { return Ok(()) };
         if is_new {
-            self.saved.remove(&(object.stat.ino, object.stat.born));
+            self.saved.remove(&object.stat);
         }
         self.root.ancestry.borrow_mut().removed(&object.stat);
         leave(&via).map_err(Stop::fatal(&via_path))?;

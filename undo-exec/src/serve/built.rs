@@ -26,10 +26,10 @@ impl Request<'_> {
 
     /// Call it before some of the bytes of the older `file` are exposed.
     pub(super) fn note_writer(&mut self, file: &Stat) -> Served<()> {
-        if !self.scope.written.contains(&file.identity()) {
+        if !self.saved.get(file).has_writer {
             self.identify_caller()?;
             self.note_if_built(file)?;
-            self.scope.written.insert(file.identity());
+            self.saved.get_mut(file).has_writer = true;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::{Errno, Result};
 use undo_fs::external::{self, Identity, Name};
 
-use super::alter::Saved;
+use super::saved::Saved;
 use super::{DONE, Request, Served, Stop};
 use crate::call::{At, New};
 use crate::credentials::link_to;
@@ -86,7 +86,7 @@ impl Request<'_> {
         made.map_or(Ok(()), |made| self.note_if_built(&made)).map_err(Stop::fatal(path))?;
         self.txn.request(&request).map_err(Stop::fatal(path))?;
         if let Some(made) = made {
-            self.saved.insert((made.ino, made.born), Saved::MADE);
+            *self.saved.get_mut(&made) = Saved::MADE;
             self.root.ancestry.borrow_mut().arrived(&entry.dir.stat, &entry.name, &made);
         }
         Ok(())

@@ -16,6 +16,7 @@ mod names;
 mod open;
 mod pass;
 mod save;
+mod saved;
 mod scope;
 mod write;
 
@@ -23,10 +24,10 @@ use std::io;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use rustix::io::Errno;
+use undo_fs::Op;
 use undo_fs::external::{self, Failure};
-use undo_fs::{Op, Timestamp};
 
 use crate::affinity::Affinity;
 use crate::builds::Builds;
@@ -48,8 +49,8 @@ use crate::sys::{Listener, Notification, Reply};
 use crate::table::Syscall;
 use crate::watched::{Access, Watchlist};
 use crate::{Error, Notice, Process, Transaction};
-use alter::Saved;
 use mtimes::Mtimes;
+use saved::SavedObjects;
 use scope::Scope;
 
 /// How often a call starts again because other transactions keep changing what its path leads to.
@@ -108,8 +109,7 @@ pub(crate) struct Server<'a> {
     txn: &'a mut dyn Transaction,
     proc: Proc,
     root: Root,
-    /// By inode number and birth time, since the layers of an overlay may repeat a number.
-    saved: HashMap<(u64, Timestamp), Saved>,
+    saved: SavedObjects,
     watchlist: Watchlist,
     affinity: Affinity,
     in_flight: InFlight,
@@ -126,7 +126,7 @@ pub(crate) struct Server<'a> {
 struct Request<'a> {
     txn: &'a mut dyn Transaction,
     root: &'a Root,
-    saved: &'a mut HashMap<(u64, Timestamp), Saved>,
+    saved: &'a mut SavedObjects,
     watchlist: &'a mut Watchlist,
     audience: &'a Audience,
     affinity: &'a mut Affinity,
@@ -153,7 +153,6 @@ impl<'a> Server<'a> {
                 exclusions,
                 mtimes,
                 builds: Builds::default(),
-                written: HashSet::default(),
                 too_large: HashSet::default(),
                 landlock: Landlock::new(),
                 untruncatable: HashSet::default(),
@@ -164,7 +163,7 @@ impl<'a> Server<'a> {
             txn,
             proc,
             root,
-            saved: HashMap::default(),
+            saved: SavedObjects::default(),
             watchlist: Watchlist::default(),
             affinity: Affinity::default(),
             in_flight: InFlight::default(),

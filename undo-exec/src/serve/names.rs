@@ -264,6 +264,9 @@ impl Request<'_> {
             external::Request::Apply(op)
         })?;
         self.scope.disposal.note_removal(entry);
+        if is_disposable {
+            self.scope.disposal.note_deletion(victim);
+        }
         Ok(())
     }
 

@@ -26,8 +26,6 @@ pub(super) struct Scope {
     pub(super) edge: Edge,
     pub(super) mtimes: Mtimes,
     pub(super) builds: Builds,
-    /// The older files whose first writer is known.
-    pub(super) written: HashSet<Identity>,
     /// The files that [`crate::Notice::TooLarge`] has named.
     pub(super) too_large: HashSet<Identity>,
     pub(super) landlock: Landlock,
@@ -54,8 +52,13 @@ impl Request<'_> {
         if self.scope.outputs.iter().any(|output| output.is(&object.stat) && output.born == object.stat.born) {
             return Ok(Place::Outside);
         }
+        let has_lost_a_link = self.scope.disposal.has_lost_a_link(&object.stat);
         match self.place_of(object)? {
             Place::Outside => self.admit_outside(object, None)?,
+            // The kernel still gives the path of a deleted link, which says nothing of where the file is.
+            Place::Inside(path) if has_lost_a_link && !self.root.holds(&path, &object.stat) => {
+                return Ok(Place::Removed);
+            }
             Place::Inside(path) if self.scope.exclusions.cover(&path, object.stat.is_dir()) => {
                 self.before_excluded_change()?
             }

@@ -1,0 +1,72 @@
+//! What the store has saved of each object that the command has made or altered.
+
+use std::collections::BTreeMap;
+
+use undo_fs::external::Extent;
+
+use crate::stat::Stat;
+
+/// How much of an object undo can already restore.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Saved {
+    pub(super) is_made: bool,
+    /// Whether it is known which process was the first to write the older file.
+    pub(super) has_writer: bool,
+    content: bool,
+    time: bool,
+    mode: bool,
+    user: bool,
+    group: bool,
+}
+
+impl Saved {
+    pub(super) const MADE: Saved =
+        Saved { is_made: true, has_writer: false, content: true, time: true, mode: true, user: true, group: true };
+
+    pub(super) fn has_content(self) -> bool {
+        self.content
+    }
+
+    /// Xattrs have none: the store is asked each time.
+    pub(super) fn flag(&mut self, extent: &Extent) -> Option<&mut bool> {
+        match extent {
+            Extent::Content => Some(&mut self.content),
+            Extent::Time => Some(&mut self.time),
+            Extent::Mode => Some(&mut self.mode),
+            Extent::User => Some(&mut self.user),
+            Extent::Group => Some(&mut self.group),
+            _ => None,
+        }
+    }
+
+    pub(super) fn covers(mut self, extent: &Extent) -> bool {
+        self.is_made || self.content && *extent == Extent::Time || self.flag(extent).is_some_and(|flag| *flag)
+    }
+}
+
+/// There can be millions. A hash table would take over twice the memory each time that it grows.
+#[derive(Debug, Default)]
+pub(super) struct SavedObjects(BTreeMap<(u64, i64), Saved>);
+
+/// The birth time is part of it, since the layers of an overlay may repeat an inode number.
+fn key(object: &Stat) -> (u64, i64) {
+    (object.ino, object.born.sec.wrapping_mul(1_000_000_000).wrapping_add(object.born.nsec.into()))
+}
+
+impl SavedObjects {
+    pub(super) fn get(&self, object: &Stat) -> Saved {
+        self.0.get(&key(object)).copied().unwrap_or_default()
+    }
+
+    pub(super) fn get_mut(&mut self, object: &Stat) -> &mut Saved {
+        self.0.entry(key(object)).or_default()
+    }
+
+    pub(super) fn remove(&mut self, object: &Stat) {
+        self.0.remove(&key(object));
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+}
