@@ -139,10 +139,7 @@ impl ResourceManager for Files {
     fn restore(&self, view: &View<Self>, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         dirty.sync_in_batches();
         if dirty.is_crowded(&*self.disk) {
-            return match undo.cause() {
-                Cause::Abort => Err(view.defer()),
-                Cause::Savepoint => self.sync(dirty.take_written()).and_then(|()| self.restore(view, undo, dirty)),
-            };
+            return Err(view.defer());
         }
         let mut tree = Tree::new(view);
         if undo.cause() == Cause::Abort {

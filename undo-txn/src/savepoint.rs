@@ -70,21 +70,26 @@ impl<R: ResourceManager> Transaction<R> {
         let mut next = head;
         while next > to {
             self.flush()?;
-            core.exclusively(xid, |view| {
+            let is_deferred = core.exclusively(xid, |view| {
                 for _ in 0..BURST {
                     let Some(lsn) = next.filter(|_| next > to) else { break };
                     next = match core.journal.read_link(xid, lsn)? {
                         (Body::Rewound { to, .. }, _) => to,
                         (Body::Change(change), prev) if !change.bare => {
                             let undo = Undo { xid, key: change.key, image: change.image, unattended: None };
-                            view.with_room(|| core.resource.restore(view, &undo, &mut self.dirty))?;
-                            prev
+                            match view.with_room(|| core.resource.restore(view, &undo, &mut self.dirty)) {
+                                Err(_) if view.has_deferred.get() => return Ok(true),
+                                restored => restored.map(|()| prev)?,
+                            }
                         }
                         (_, prev) => prev,
                     };
                 }
-                Ok(())
+                Ok(false)
             })?;
+            if is_deferred {
+                core.with_room(|| core.resource.run_deferred(&mut self.dirty, &|| true))?;
+            }
         }
         if head != to {
             self.chain.get_mut().head = Some(core.append_urgently(xid, Body::Rewound { prev: head, to })?);

@@ -232,7 +232,7 @@ impl<R: ResourceManager> View<'_, R> {
     }
 
     /// The error with which `restore` puts off slow work to [`ResourceManager::run_deferred`]. Note the work in the `Dirty`
-    /// first. It must not be used when the cause is [`crate::Cause::Savepoint`].
+    /// first.
     pub fn defer(&self) -> R::Error {
         self.has_deferred.set(true);
         Error::Again.into()

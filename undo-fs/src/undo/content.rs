@@ -49,7 +49,7 @@ impl Restorer<'_> {
             let made = if is_to_savepoint { self.tree.locate_along(id, &[image.place])? } else { None };
             let Some(made) = made else { return Ok(()) };
             if !made.is_dir() {
-                return self.edits().keep_edit_now(&made);
+                return self.edits().keep_seen_edit(&made, dirty);
             }
             self.rescue_entries(&made, dirty)?;
             return self
@@ -74,7 +74,7 @@ impl Restorer<'_> {
             _ => self.tree.log.undone(undo.xid, id, was, *touched, present.clone())?,
         };
         if is_to_savepoint {
-            self.edits().keep_edit_now(&obj)?;
+            self.edits().keep_seen_edit(&obj, dirty)?;
         } else {
             self.edits().keep_edit(&obj, dirty)?;
             target.mtime = self.new_mtime(&obj, target.mtime, dirty)?.unwrap_or(target.mtime);
@@ -126,7 +126,7 @@ impl Restorer<'_> {
         let Some(obj) = obj.filter(|obj| obj.stat.nlink > 0) else { return self.salvage(undo, dirty) };
         match undo.cause() {
             Cause::Abort => self.edits().keep_edit(&obj, dirty)?,
-            Cause::Savepoint => self.edits().keep_edit_now(&obj)?,
+            Cause::Savepoint => self.edits().keep_seen_edit(&obj, dirty)?,
         }
         let file = if last.is_some() { obj } else { self.open_to_write(&obj)? };
         // Writing changes the mtime, and clears setuid bits and capabilities.

@@ -75,39 +75,22 @@ impl Default for Copies {
 impl Edits<'_> {
     /// Returns once this version of the file is kept. Until then it defers.
     pub(super) fn rescue_copy(&self, obj: &Obj, dirty: &mut Dirty) -> Result<()> {
-        self.defer_to(self.rescue_part(obj, Part::Contents, || self.contents(obj))?, dirty)
-    }
-
-    /// Keeps this version of the file, with the latch held.
-    pub(super) fn rescue_copy_now(&self, obj: &Obj) -> Result<()> {
-        while let Some(rescue) = self.rescue_part(obj, Part::Contents, || self.contents(obj))? {
-            rescue.lock().advance(self.tree.files, &|| true)?;
-        }
-        Ok(())
+        let source = || Ok(Source::File(self.tree.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))?));
+        self.rescue_part(obj, Part::Contents, source, dirty)
     }
 
     /// Returns once a note of these attributes is kept. Until then it defers.
     pub(super) fn rescue_attributes(&self, obj: &Obj, attributes: &Attributes, dirty: &mut Dirty) -> Result<()> {
-        self.defer_to(self.rescue_part(obj, Part::Attributes, || Ok(Source::Text(format!("{attributes}\n"))))?, dirty)
+        self.rescue_part(obj, Part::Attributes, || Ok(Source::Text(format!("{attributes}\n"))), dirty)
     }
 
-    fn contents(&self, obj: &Obj) -> Result<Source> {
-        Ok(Source::File(self.tree.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))?))
-    }
-
-    fn defer_to(&self, unfinished: Option<SharedRescue>, dirty: &mut Dirty) -> Result<()> {
-        let Some(rescue) = unfinished else { return Ok(()) };
-        dirty.rescue = Some(rescue);
-        Err(self.tree.view.defer())
-    }
-
-    /// Returns the rescue that must be advanced, unless this version is kept.
     fn rescue_part(
         &self,
         obj: &Obj,
         part: Part,
         source: impl FnOnce() -> Result<Source>,
-    ) -> Result<Option<SharedRescue>> {
+        dirty: &mut Dirty,
+    ) -> Result<()> {
         let (xid, id, version) = (self.tree.view.xid(), obj.id(), (obj.stat.size, obj.stat.mtime));
         let new = || Arc::new(Mutex::new(Rescue { xid, id, version, copying: None, copies: 0, bytes: 0 }));
         let shared = self.tree.files.copies.0.lock().get_or_insert((xid, id, part), new).clone();
@@ -115,16 +98,17 @@ impl Edits<'_> {
         if let Some(mut rescue) = shared.try_lock().filter(|rescue| rescue.copying.is_none()) {
             let path = self.tree.log.logged_path(id)?;
             if rescue.copies > 0 && rescue.version == version {
-                return Ok(None);
+                return Ok(());
             } else if rescue.copies >= MAX_COPIES || rescue.copies >= 2 && rescue.bytes + obj.stat.size > MAX_COPIED {
                 tracing::warn!(?path, "another program keeps writing to it, and no further copy is kept");
-                return Ok(None);
+                return Ok(());
             }
             let suffix: &[u8] = if part == Part::Contents { b"" } else { b".later-metadata" };
             let name = [&super::rescue::flatten(&path), suffix].concat();
             (rescue.version, rescue.copying) = (version, Some(Copying { source: source()?, name, target: None }));
         }
-        Ok(Some(shared))
+        dirty.rescue = Some(shared);
+        Err(self.tree.view.defer())
     }
 }
 

@@ -91,11 +91,11 @@ impl Edits<'_> {
         Ok(work.filter(|&work| work != Work::HandedOver && (work != Work::Made || obj.stat.size > 0)))
     }
 
-    /// Call it before a rollback to a savepoint changes or drops a file. Such a rollback cannot be deferred, so it
-    /// makes the copy of another program's edit itself.
-    pub(super) fn keep_edit_now(&self, obj: &Obj) -> Result<()> {
+    /// Call it before a rollback to a savepoint changes or drops a file. The transaction is still at work, so the clock
+    /// says nothing. If the file is not as the store saw it, this defers the restore until a copy is kept.
+    pub(super) fn keep_seen_edit(&self, obj: &Obj, dirty: &mut Dirty) -> Result<()> {
         if self.seen_edit(obj)?.is_some() {
-            self.rescue_copy_now(obj)?;
+            self.rescue_copy(obj, dirty)?;
             self.tree.note_rescued(obj);
         }
         Ok(())
