@@ -19,7 +19,7 @@ fn random_workloads_keep_every_promise() -> Result<(), Failure> {
 fn brief_seeds_try_many_workloads_with_few_crashes() -> Result<(), Failure> {
     let reports = (FIRST_BRIEF_SEED..).take(160).map(run_seed).collect::<Result<Vec<_>, _>>()?;
     let total = |count: fn(&undo_sim::Report) -> u64| reports.iter().map(count).sum::<u64>();
-    assert!((500..4000).contains(&total(|report| report.recoveries)));
+    assert!((1000..8000).contains(&total(|report| report.recoveries)));
     assert!(total(|report| report.commits) > 100);
     Ok(())
 }

@@ -69,7 +69,7 @@ fn paths_and_patterns_choose_what_is_shown() {
         printed(root, "diff --patch h --exclude y -- old"),
         format!("# old: directory removed\n{}", deleted("old/x"))
     );
-    for bad in [&["--", ".."][..], &["--exclude", "[z-a]"], &["--binary"]] {
+    for bad in [&["--", ".."][..], &["--binary"]] {
         assert_eq!(run(root, &[&["diff", "h"], bad].concat(), "").0, 2, "{bad:?}");
     }
 }

@@ -11,6 +11,8 @@ use crate::site::{Site, UNDO_BIN, read_until, wait_until};
 
 /// Longer than the three seconds in which a run decides what a Ctrl-C was meant for.
 const PAST_THE_GRACE: Duration = Duration::from_secs(4);
+/// Each read times out, since a shell puts off a trap whose signal comes just before a read.
+const READ_KEY_BY_KEY: &str = "stty -icanon min 0 time 1; echo ready; until read line; do :; done";
 
 /// A program in a session of its own, at a new terminal.
 pub(crate) struct Terminal {
@@ -65,8 +67,8 @@ impl Site {
 #[test]
 fn a_program_that_reads_key_by_key_handles_its_own_ctrl_c() {
     for site in Site::alone_and_with_a_daemon() {
-        let script = "stty -icanon; trap 'echo handled' INT; echo new > conf; echo ready; until read line; do :; done";
-        let mut terminal = site.run_at_terminal(script);
+        let script = format!("trap 'echo handled' INT; echo new > conf; {READ_KEY_BY_KEY}");
+        let mut terminal = site.run_at_terminal(&script);
         terminal.enter("\x03", "handled");
         std::thread::sleep(PAST_THE_GRACE);
         terminal.enter("\n", "undo-bin: committed: 1 modified");
@@ -86,7 +88,7 @@ fn a_script_that_ignores_ctrl_c_is_killed_and_undone() {
 #[test]
 fn a_command_that_ends_on_ctrl_c_is_undone_and_not_blamed() {
     let site = Site::new();
-    let mut terminal = site.run_at_terminal("stty -icanon; trap 'exit 0' INT; rm conf; echo ready; read line");
+    let mut terminal = site.run_at_terminal(&format!("trap 'exit 0' INT; rm conf; {READ_KEY_BY_KEY}"));
     assert!(!terminal.enter("\x03", "stopped by SIGINT, rolled back").contains("failed"));
     assert_eq!(terminal.status(), 130);
     site.assert_unchanged();
@@ -101,7 +103,8 @@ fn a_command_that_stops_itself_or_is_stopped_stops_the_job() {
         shell.enter(&format!("\"$UNDO_BIN\" run sh -c '{script}'\n"), "ready");
         shell.enter(keys, "Stopped");
         shell.enter("", "outer> ");
-        shell.enter("fg\n", "> conf'");
+        // A read that is yet to be stopped can take one key.
+        shell.enter(" fg\n", "> conf'");
         shell.enter(&format!("{stop}\n"), "undo-bin: committed: 1 modified");
         shell.enter("", "outer> ");
         assert_eq!(site.read("conf"), format!("{stop}\n"));
