@@ -1,7 +1,6 @@
 //! What the store has saved of each object that the command has made or altered.
 
-use std::collections::BTreeMap;
-
+use foldhash::HashMap;
 use undo_fs::external::Extent;
 
 use crate::stat::Stat;
@@ -44,13 +43,15 @@ impl Saved {
     }
 }
 
-/// There can be millions. A hash table would take over twice the memory each time that it grows.
+/// There can be millions, so the key has no padding. A hash table is one allocation, which goes back to the system
+/// before the commit needs its own memory.
 #[derive(Debug, Default)]
-pub(super) struct SavedObjects(BTreeMap<(u64, i64), Saved>);
+pub(super) struct SavedObjects(HashMap<[[u8; 8]; 2], Saved>);
 
 /// The birth time is part of it, since the layers of an overlay may repeat an inode number.
-fn key(object: &Stat) -> (u64, i64) {
-    (object.ino, object.born.sec.wrapping_mul(1_000_000_000).wrapping_add(object.born.nsec.into()))
+fn key(object: &Stat) -> [[u8; 8]; 2] {
+    let born = object.born.sec.wrapping_mul(1_000_000_000).wrapping_add(object.born.nsec.into());
+    [object.ino.to_ne_bytes(), born.to_ne_bytes()]
 }
 
 impl SavedObjects {
