@@ -94,11 +94,12 @@ impl Edits<'_> {
     /// Call it before a rollback to a savepoint changes or drops a file. The transaction is still at work, so the clock
     /// says nothing. If the file is not as the store saw it, this defers the restore until a copy is kept.
     pub(super) fn keep_seen_edit(&self, obj: &Obj, dirty: &mut Dirty) -> Result<()> {
-        if self.seen_edit(obj)?.is_some() {
-            self.rescue_copy(obj, dirty)?;
-            self.tree.note_rescued(obj);
-        }
-        Ok(())
+        if self.seen_edit(obj)?.is_some() { self.rescue_seen_edit(obj, dirty) } else { Ok(()) }
+    }
+
+    /// Once the copy is kept, this version of the file no longer counts as an edit.
+    fn rescue_seen_edit(&self, obj: &Obj, dirty: &mut Dirty) -> Result<()> {
+        self.rescue_copy(obj, dirty).map(|()| self.tree.note_rescued(obj))
     }
 
     /// Call it before undo moves, links or changes `obj`. If the transaction wrote it in place and another program has
@@ -111,8 +112,7 @@ impl Edits<'_> {
             Verdict::Restore => false,
         };
         if matches!(self.seen_edit(obj)?, Some(Work::Written(_))) {
-            self.rescue_copy(obj, dirty)?;
-            self.tree.note_rescued(obj);
+            self.rescue_seen_edit(obj, dirty)?;
             return self.mark_checked(obj);
         }
         let own = self.own()?;
