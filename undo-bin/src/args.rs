@@ -182,8 +182,12 @@ pub(crate) enum Command {
 #[derive(Debug, Subcommand)]
 pub(crate) enum Rescued {
     /// List the rescued files, each with the path that it came from; this is the default
-    List,
-    /// Copy a rescued file or directory back into the tree, as a transaction that `undo` can take back
+    List {
+        /// Also list what rollbacks have displaced, if history does not have it; it is kept for a day at most
+        #[arg(long)]
+        discarded: bool,
+    },
+    /// Copy a rescued or discarded file or directory back into the tree, as a transaction that `undo` can take back
     Restore {
         /// Its name as `rescued` lists it, such as 12/etc%app.conf
         name: PathBuf,

@@ -175,6 +175,15 @@ impl Visit {
     }
 }
 
+/// Begins a command's transaction. Without a `label`, the user has asked that nothing of it be kept.
+pub(crate) fn begin(client: &mut Client, label: Option<&str>, lock_timeout: Option<Duration>) -> Result<u64> {
+    // A threshold of 0 makes any rollback return at once. `finish` then does the undo, and shows its progress.
+    Ok(match label {
+        Some(_) => client.begin_in(label, crate::paths::cwd().as_deref(), Some(0), lock_timeout),
+        None => client.begin_keeping_nothing(Some(0), lock_timeout),
+    }?)
+}
+
 /// Rolls back the open transaction, and leaves any failure for the drain that follows to report.
 ///
 /// Closing the connection would roll back too, but a drain on another connection could then start before the rollback

@@ -98,6 +98,11 @@ pub(crate) struct Object {
 }
 
 impl Object {
+    /// The directory that it was found in, if it was found by a name.
+    pub(crate) fn dir(&self) -> Option<&Object> {
+        self.found_at.as_ref().map(|entry| &entry.dir)
+    }
+
     pub(crate) fn new(fd: OwnedFd) -> Result<Object> {
         Ok(Object { stat: Stat::of(&fd)?, fd, found_at: None })
     }

@@ -27,7 +27,7 @@ use crate::read::listing::Listings;
 use crate::read::versions::Versions;
 use crate::sorted::Scratch;
 use crate::undo::SpaceReserve;
-use crate::undo::{Copies, Restorer, Seen};
+use crate::undo::{Copies, Discards, Keepers, Restorer, Seen};
 use crate::write::dirty::{Dirty, Syncer};
 use crate::{Error, RenameFlag, Result};
 
@@ -51,8 +51,8 @@ pub(crate) struct Files {
     pub(crate) seen: Seen,
     pub(crate) archive: archive::directory::Directory,
     pub(crate) captures: Captures,
-    /// Held while a purge decides by its count of links that a file keeps one.
-    pub(crate) unlinking: Mutex<()>,
+    pub(crate) discards: Discards,
+    pub(crate) keepers: Keepers,
     pub(crate) direct_readers: DirectReaders,
     pub(crate) origins: Origins,
     pub(crate) listings: Listings,
@@ -75,7 +75,8 @@ impl Files {
             seen: Seen::default(),
             archive: archive::directory::Directory::open(&home, &*disk)?,
             captures: Captures::default(),
-            unlinking: Mutex::default(),
+            discards: Discards::default(),
+            keepers: Keepers::default(),
             direct_readers: DirectReaders::default(),
             origins: Origins::default(),
             listings: Listings::default(),
@@ -154,6 +155,8 @@ impl ResourceManager for Files {
     fn run_deferred(&self, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<()> {
         if let Some(capture) = dirty.capture.take() {
             return capture.lock().save(self);
+        } else if let Some(keeper) = dirty.keeper.take() {
+            return keeper.sync(self);
         }
         match dirty.rescue.take() {
             Some(rescue) => rescue.lock().advance(self, go_on),
@@ -183,6 +186,7 @@ impl ResourceManager for Files {
         }
         let tree = Tree::new(view);
         self.captures.give_up(&tree, &"the disk is full, and the undo needs their space")?;
+        self.discards.run_short(undo.xid);
         Restorer { tree: &tree }.reclaim(undo, dirty)
     }
 
@@ -197,8 +201,11 @@ impl ResourceManager for Files {
         if view.transaction(view.xid()).is_some_and(|txn| txn.phase == undo_txn::Phase::Committed) {
             self.observers.await_announcement(view.xid());
         }
-        let is_finished = archive::file_away::purge(&Tree::new(view), dirty, go_on)?;
+        let tree = Tree::new(view);
+        let is_finished = archive::file_away::purge(&tree, dirty, go_on)?;
         if is_finished {
+            self.discards.close(&tree, dirty, go_on)?;
+            self.keepers.forget(view.xid());
             self.seen.forget(view.xid());
         }
         Ok(is_finished)
@@ -222,11 +229,13 @@ impl ResourceManager for Files {
             self.handles.set_budget(self.disk.handle_budget());
             return has_closed;
         }
-        self.is_out_of_space(error) && self.reserve.release()
+        self.is_out_of_space(error) && self.discards.give_way(self) | self.reserve.release()
     }
 
     fn make_room_at_a_cost(&self) -> bool {
-        self.archive.give_way(self, Need::Room) || self.archive.give_way(self, Need::LastResort)
+        self.archive.give_way(self, Need::Room)
+            || self.discards.run_shorter()
+            || self.archive.give_way(self, Need::LastResort)
     }
 
     fn now(&self) -> SystemTime {

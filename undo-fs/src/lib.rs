@@ -45,8 +45,8 @@ mod write;
 pub use error::{Error, ErrorKind, Result};
 pub use format::describe::describe;
 pub use home::{
-    Detached, Emptied, READ_SOCKET, STORE_DIR, STORE_XATTR, StoreInfo, detach, explain_denial, find_root, has_store,
-    remove_unused_store, root_of_store_around, store_dir,
+    Detached, Emptied, READ_SOCKET, STORE_DIR, STORE_XATTR, StoreInfo, detach, discarded_dir, explain_denial,
+    find_root, has_store, remove_unused_store, root_of_store_around, store_dir,
 };
 pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};
 pub use op::{Op, RenameFlag};

@@ -40,6 +40,19 @@ impl Shared {
         }
     }
 
+    fn drain(&self) -> Result<()> {
+        self.engine.drain().and_then(|()| self.expire_discarded())
+    }
+
+    fn expire_discarded(&self) -> Result<()> {
+        let files = self.engine.resource();
+        files.discards.expire(files, &|xid| self.is_purged(xid))
+    }
+
+    fn is_purged(&self, xid: Xid) -> bool {
+        self.engine.status().transactions.iter().all(|txn| txn.xid != xid)
+    }
+
     fn shrink(&self) -> Result<()> {
         if self.engine.status().transactions.is_empty() {
             self.engine.resource().reserve.trim()?;
@@ -52,7 +65,7 @@ impl Shared {
         if std::mem::replace(&mut self.is_closed, true) {
             return Ok(());
         }
-        let drained = if self.drain_on_close { self.engine.drain() } else { Ok(()) };
+        let drained = if self.drain_on_close { self.drain() } else { Ok(()) };
         self.pool = None;
         let shrunk = self.shrink();
         let flushed = self.engine.flush().and_then(|()| crate::home::owner::hand_over(&self.engine));
@@ -212,7 +225,7 @@ impl Store {
     /// Fails with [`crate::ErrorKind::RevertFailed`], after finishing the rest, if one cannot be. It fails with another
     /// kind if all are finished, and their old bytes cannot be erased from the log or a due checkpoint cannot be taken.
     pub fn drain(&self) -> Result<()> {
-        let drained = self.0.engine.drain();
+        let drained = self.0.drain();
         self.mend_links();
         drained
     }
@@ -254,10 +267,23 @@ impl Store {
         self.0.engine.resource().rescued(MAX_RESCUED)
     }
 
+    /// Deletes what rollbacks displaced over a day ago: see [`crate::discarded_dir`]. [`Store::drain`], closing and
+    /// the clean-up after a transaction do so too.
+    pub fn expire_discarded(&self) -> Result<()> {
+        self.0.expire_discarded()
+    }
+
+    /// Durably deletes all that the rollbacks of finished transactions have displaced.
+    pub fn forget_discarded(&self) -> Result<()> {
+        let files = self.0.engine.resource();
+        files.discards.forget(files, &|xid| self.0.is_purged(xid))
+    }
+
     /// Frees the space that is set aside for undo, for a caller that cannot start on a full disk without some.
     /// Returns whether there was any. The store sets it aside again when it can.
     pub fn make_room(&self) -> bool {
-        self.0.engine.resource().reserve.release()
+        let files = self.0.engine.resource();
+        files.discards.give_way(files) | files.reserve.release()
     }
 
     /// For tests: runs the `pick`th of the jobs that are due, for as long as `go_on` says. False if there is none.

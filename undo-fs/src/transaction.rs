@@ -13,9 +13,9 @@ use crate::external::contents::SaveAhead;
 use crate::external::direct_readers::Undone;
 use crate::external::old_copy::{Copier, Pace};
 use crate::external::unflushed::Unflushed;
-use crate::external::{Extent, External, Failure, Request, Subject};
+use crate::external::{Extent, External, Failure, Identity, Request, Subject};
 use crate::files::Files;
-use crate::format::key::{Key, Mtimes};
+use crate::format::key::{Id, Key, Mtimes};
 use crate::nodes::notice::Announcement;
 use crate::origin::{Origin, Registration};
 use crate::read::Viewpoint;
@@ -58,6 +58,8 @@ enum Archiving {
     No,
     /// That is logged with its first change, so one that makes none costs nothing.
     Wanted(Keep, Vec<u8>),
+    /// Nor is a rollback to keep its work. That too is logged with its first change.
+    NotEvenDiscards,
     Logged,
 }
 
@@ -147,6 +149,9 @@ impl Transaction {
         if let Archiving::Wanted(keep, tag) = &self.archiving {
             self.inner.plan(|plan| archive::tag::log(plan, *keep, tag))?;
             self.archiving = Archiving::Logged;
+        } else if let Archiving::NotEvenDiscards = self.archiving {
+            self.inner.plan(|plan| plan.lock(&Key::Unkept(plan.xid()).encode()))?;
+            self.archiving = Archiving::No;
         }
         if let Some(mtimes) = self.unlogged_mtimes {
             self.inner.plan(|plan| plan.lock(&Key::Mtimes(plan.xid(), mtimes).encode()))?;
@@ -183,12 +188,18 @@ impl Transaction {
         self.archiving = Archiving::Wanted(keep, tag);
     }
 
+    /// Has a rollback delete what it knows to be the transaction's own work, and not keep it among the
+    /// [discarded files](crate::discarded_dir). Call it before the first change.
+    pub fn keep_nothing(&mut self) {
+        self.archiving = Archiving::NotEvenDiscards;
+    }
+
     /// Adds what is known only at the end to the entry of a transaction that is [kept](Transaction::keep), in place of
     /// any earlier epilogue. Call it after the last change.
     pub fn set_epilogue(&mut self, epilogue: &[u8]) -> Result<()> {
         match self.archiving {
             Archiving::Logged => self.inner.plan(|plan| archive::tag::log_epilogue(plan, epilogue)),
-            Archiving::No | Archiving::Wanted(..) => Ok(()),
+            Archiving::No | Archiving::NotEvenDiscards | Archiving::Wanted(..) => Ok(()),
         }
     }
 
@@ -453,9 +464,26 @@ impl External for Transaction {
     }
 
     fn request(&mut self, request: &Request) -> Result<(), Failure> {
-        if let (Request::KeepMtimes(keeps), false) = (request, self.has_begun) {
-            self.unlogged_mtimes = Some(Mtimes::keeping_old(*keeps));
-            return Ok(());
+        let (files, id) = (self.inner.resource(), |file: &Identity| Id::new(file.ino, file.born));
+        match request {
+            Request::KeepMtimes(keeps) if !self.has_begun => {
+                self.unlogged_mtimes = Some(Mtimes::keeping_old(*keeps));
+                return Ok(());
+            }
+            // These log nothing, so a transaction that has failed takes them too.
+            Request::Vouch(all, time) => {
+                all.iter().for_each(|file| files.seen.vouch(self.xid(), id(file), *time));
+                return Ok(());
+            }
+            Request::Resume(file, mtime) => {
+                files.seen.resume(self.xid(), id(file), *mtime, files.disk.now().into());
+                return Ok(());
+            }
+            Request::Contest(file) => {
+                files.seen.contest(self.xid(), id(file));
+                return Ok(());
+            }
+            _ => {}
         }
         self.has_partial_files |= matches!(request, Request::Expose(_, Extent::Bytes(_)));
         self.serve(Pace::Wait, request).map(drop)

@@ -202,9 +202,10 @@ impl History {
         self.forget_some(|all| must_exist(ids, &all).map(|()| ids.into())).map(drop)
     }
 
-    /// Deletes every entry. Returns their numbers.
+    /// Deletes every entry, and all that rollbacks have [discarded](undo_fs::discarded_dir). Returns the entries' numbers.
     pub fn forget_all(&self) -> Result<Vec<u64>> {
-        self.forget_some(Ok)
+        let ids = self.forget_some(Ok)?;
+        Ok(self.store.forget_discarded().map(|()| ids)?)
     }
 
     fn forget_some(&self, choose: impl FnOnce(Vec<u64>) -> Result<Vec<u64>>) -> Result<Vec<u64>> {

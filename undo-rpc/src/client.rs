@@ -96,6 +96,10 @@ fn exchange<T: DeserializeOwned>(
     }
 }
 
+fn millis(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
 impl Client {
     /// Connects to a daemon's socket.
     pub fn connect(socket: impl AsRef<Path>) -> io::Result<Client> {
@@ -258,13 +262,27 @@ impl Client {
         instant_abort_threshold: Option<u64>,
         lock_timeout: Option<Duration>,
     ) -> Result<u64> {
+        let (label, cwd) = (label.map(Into::into), cwd.filter(|_| label.is_some()).map(Into::into));
+        let lock_timeout_ms = lock_timeout.map(millis);
+        self.start(Request::Begin { label, cwd, instant_abort_threshold, lock_timeout_ms, keep_nothing: None })
+    }
+
+    /// Like [`Client::begin_with`], for a transaction that [keeps nothing](undo_fs::Transaction::keep_nothing).
+    pub fn begin_keeping_nothing(
+        &mut self,
+        instant_abort_threshold: Option<u64>,
+        lock_timeout: Option<Duration>,
+    ) -> Result<u64> {
+        let (lock_timeout_ms, keep_nothing) = (lock_timeout.map(millis), Some(true));
+        self.start(Request::Begin { label: None, cwd: None, instant_abort_threshold, lock_timeout_ms, keep_nothing })
+    }
+
+    fn start(&mut self, begin: Request) -> Result<u64> {
         #[derive(Deserialize)]
         struct Begun {
             xid: u64,
         }
-        let lock_timeout_ms = lock_timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX));
-        let (label, cwd) = (label.map(Into::into), cwd.filter(|_| label.is_some()).map(Into::into));
-        self.call(Request::Begin { label, cwd, instant_abort_threshold, lock_timeout_ms }).map(|begun: Begun| begun.xid)
+        self.call(begin).map(|begun: Begun| begun.xid)
     }
 
     /// Applies operations. Outside a transaction they are one by themselves.

@@ -109,6 +109,9 @@ pub(crate) enum Attempt {
     Await(WireSubject),
     Expose(WireSubject, WireExtent),
     Share(WireIdentity),
+    Contest(WireIdentity),
+    Vouch(Vec<WireIdentity>, Time),
+    Resume(WireIdentity, Time),
     KeepMtimes(bool),
     Built(WireIdentity),
 }
@@ -161,6 +164,11 @@ impl Attempt {
             external::Request::Await(subject) => Attempt::Await(subject.into()),
             external::Request::Expose(subject, extent) => Attempt::Expose(subject.into(), WireExtent::of(extent)?),
             external::Request::Share(file) => Attempt::Share(file.into()),
+            external::Request::Contest(file) => Attempt::Contest(file.into()),
+            external::Request::Vouch(files, time) => {
+                Attempt::Vouch(files.iter().map(Into::into).collect(), (*time).into())
+            }
+            external::Request::Resume(file, mtime) => Attempt::Resume(file.into(), (*mtime).into()),
             external::Request::KeepMtimes(keeps) => Attempt::KeepMtimes(*keeps),
             external::Request::Built(file) => Attempt::Built(file.into()),
             _ => return unknown(),
@@ -182,6 +190,13 @@ impl Attempt {
             Attempt::Await(subject) => external::Request::Await(subject.into()),
             Attempt::Expose(subject, extent) => external::Request::Expose(subject.into(), extent.into()),
             Attempt::Share(file) => external::Request::Share(file.into()),
+            Attempt::Contest(file) => external::Request::Contest(file.into()),
+            Attempt::Vouch(files, Time { sec, nsec }) => {
+                external::Request::Vouch(files.into_iter().map(Into::into).collect(), Timestamp { sec, nsec })
+            }
+            Attempt::Resume(file, Time { sec, nsec }) => {
+                external::Request::Resume(file.into(), Timestamp { sec, nsec })
+            }
             Attempt::KeepMtimes(keeps) => external::Request::KeepMtimes(keeps),
             Attempt::Built(file) => external::Request::Built(file.into()),
         })

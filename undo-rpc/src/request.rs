@@ -23,6 +23,8 @@ pub(crate) enum Request {
         cwd: Option<Bytes>,
         instant_abort_threshold: Option<u64>,
         lock_timeout_ms: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        keep_nothing: Option<bool>,
     },
     Apply {
         #[serde(serialize_with = "serialize_ops", skip_deserializing)]

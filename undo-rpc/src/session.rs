@@ -16,7 +16,7 @@ use crate::browser::Browser;
 use crate::cancel::Cancel;
 use crate::connections::{Connections, has_hung_up};
 use crate::diff::Query;
-use crate::external::{Saved, unwrapped};
+use crate::external::{Attempt, Saved, unwrapped};
 use crate::history::{Limits, to_cwd};
 use crate::mount::{MountRequest, Mounts};
 use crate::peer::Peer;
@@ -201,6 +201,10 @@ impl Session {
                 health?;
                 txn.ok_or_else(no_transaction)?.commit()?;
             }
+            // These decide what a rollback keeps, so a failed transaction needs them most.
+            request @ Request::Attempt { what: Attempt::Contest(_) | Attempt::Vouch(..) } => {
+                return self.dispatch_while_healthy(request);
+            }
             request => return health.and_then(|()| self.dispatch_while_healthy(request)),
         }
         Ok(json!({}))
@@ -211,13 +215,19 @@ impl Session {
             Request::Begin { .. } if self.txn.is_some() => {
                 return Err(Error::new(ErrorKind::Invalid, "a transaction is already open"));
             }
-            Request::Begin { instant_abort_threshold, lock_timeout_ms, label, cwd } => {
+            Request::Begin { label: Some(_), keep_nothing: Some(true), .. } => {
+                return Err(Error::new(ErrorKind::Invalid, "`keep_nothing` cannot go with a `label`"));
+            }
+            Request::Begin { instant_abort_threshold, lock_timeout_ms, label, cwd, keep_nothing } => {
                 let cwd = to_cwd(cwd)?;
                 let txn = label.map_or_else(
                     || Ok(self.store.begin()),
                     |label| self.browser.history.begin_in(&label, cwd.as_deref()),
                 )?;
                 let txn = self.txn.insert(self.own(txn));
+                if keep_nothing == Some(true) {
+                    txn.keep_nothing();
+                }
                 instant_abort_threshold.inspect(|&bytes| txn.set_instant_abort_threshold(bytes));
                 lock_timeout_ms.inspect(|&millis| txn.set_lock_timeout(Duration::from_millis(millis)));
                 return Ok(json!({ "xid": txn.xid().get() }));

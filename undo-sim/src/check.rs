@@ -77,11 +77,9 @@ pub fn check_disk(machine: &Machine, wanted: &Snapshot) -> Result<(), String> {
     check_drained(machine, wanted, false)
 }
 
-/// Undo knows a later edit only by a file's times, and keeps a copy when in doubt. The store can raise that doubt
-/// itself: other transactions' undo and clean-up move a ctime, and undo that is cut short leaves a new mtime. So if
-/// `is_late`, when seconds may have passed since a transaction stopped, copies may be rescued. So may a new file
-/// that undo was emptying on a full disk, if a power cut has kept only its new mtime, and one that its owner
-/// cannot read, if a crash came while its mode was lifted. Nothing else may be.
+/// After a crash, undo names a file whose mtime is well past its transaction's last record, and an undo that was cut
+/// short can leave such an mtime. So if `is_late`, copies may be rescued. So may a new file that undo was emptying on a
+/// full disk, and one whose mode was lifted when the crash came. Nothing else may be.
 pub(crate) fn check_drained(machine: &Machine, wanted: &Snapshot, is_late: bool) -> Result<(), String> {
     check_tree(machine, wanted)?;
     let within = |dir: String| machine.list(&dir).into_iter().map(move |name| format!("{dir}/{name}"));

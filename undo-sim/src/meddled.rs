@@ -12,7 +12,7 @@ use undo_fs::{Op, Options, Phase, STORE_DIR, Store, Transaction};
 use crate::actions::describe;
 use crate::disk::Birth;
 use crate::life::{CRASH_AGAIN, MAX_DRAIN_CALLS};
-use crate::outsider::{Clock, Evidence, Outsider, UNCOMMITTED, WINDOW};
+use crate::outsider::{Neighbours, Outsider, UNCOMMITTED};
 use crate::seed::World;
 use crate::workload::{Mix, one_of};
 use crate::{Crash, Failure, Machine};
@@ -25,7 +25,9 @@ struct Open {
     filled: BTreeSet<Birth>,
     /// It has done nothing but what may be committed.
     is_harmless: bool,
-    /// It may only be rolled back: it has failed, or must give no further sign of life.
+    /// It may write in place, since the outsider has edited none of its files.
+    may_write: bool,
+    /// It has failed, and may only be rolled back.
     has_stopped: bool,
 }
 
@@ -43,32 +45,14 @@ struct Writers {
     machine: Machine,
     open: Vec<Open>,
     prepared: BTreeMap<String, BTreeSet<Birth>>,
-    /// By transactions that have ended unsealed.
-    unsealed: BTreeSet<Birth>,
-    /// Whether the outsider edits a file of an open transaction at once.
-    is_prompt: bool,
 }
 
-impl Clock for Writers {
-    fn before_edit(&mut self, file: Birth) -> Evidence {
-        let is_only_in_open = !self.unsealed.contains(&file) && !self.prepared.values().any(|it| it.contains(&file));
-        let mut writers = self.open.iter_mut().filter(|open| open.written.contains(&file));
-        if let (Some(open), None) = (writers.next(), writers.next())
-            && self.is_prompt
-            && is_only_in_open
-            && open.filled.contains(&file)
-        {
-            open.has_stopped = true;
-            self.machine.wait(Duration::from_millis(1));
-            return Evidence::Seen;
-        }
-        let mut is_late = self.unsealed.contains(&file);
-        for open in self.open.iter_mut().filter(|open| open.written.contains(&file)) {
-            (open.has_stopped, is_late) = (true, true);
-        }
-        self.machine.wait(if is_late { WINDOW } else { Duration::from_millis(1) });
-        let is_sealed = !is_late && self.prepared.values().any(|filled| filled.contains(&file));
-        if is_sealed { Evidence::Seal } else { Evidence::Time }
+impl Neighbours for Writers {
+    fn before_edit(&mut self, file: Birth) -> bool {
+        self.open.iter_mut().filter(|open| open.written.contains(&file)).for_each(|open| open.may_write = false);
+        // The edit gets an mtime of its own.
+        self.machine.wait(Duration::from_millis(1));
+        self.prepared.values().any(|filled| filled.contains(&file))
     }
 }
 
@@ -96,11 +80,10 @@ fn filled_with(mut op: Op, byte: u8) -> Op {
 }
 
 fn live(world: &mut World, machine: Machine, mut outsider: Outsider, depth: usize) -> Result<(), Failure> {
-    let (open, prepared, unsealed) = Default::default();
-    let mut writers = Writers { machine: machine.clone(), open, prepared, unsealed, is_prompt: world.is_brief() };
-    // What a crash has cut short is known only by the clock.
+    let (open, prepared) = Default::default();
+    let mut writers = Writers { machine: machine.clone(), open, prepared };
     if depth > 0 && world.chance(0.5) {
-        machine.wait(2 * WINDOW);
+        machine.wait(Duration::from_millis(one_of(&mut world.rng, &[1, 1, 6000])));
         (0..world.rng.u8(..4)).for_each(|_| outsider.act(&machine, &mut world.rng, &mut writers));
     }
     machine.wait(Duration::from_millis(1));
@@ -112,9 +95,6 @@ fn live(world: &mut World, machine: Machine, mut outsider: Outsider, depth: usiz
     world.report.beside_an_outsider += u64::from(depth > 0);
     world.report.nested += u64::from(depth > 1);
     let actions = if depth == 0 { 70 } else { one_of(&mut world.rng, &[0, 0, 0, 3, 8]) };
-    if depth > 0 && actions > 0 {
-        machine.wait(WINDOW);
-    }
     let mut life = Life { world, machine, store, outsider, writers, depth };
     let outcome = life.step(|_| Ok(())).and_then(|()| (0..actions).try_for_each(|_| life.step(Life::act)));
     let outcome = outcome.and_then(|()| life.step(Life::finish));
@@ -132,7 +112,7 @@ impl Life<'_> {
         images.extend(self.world.chance(chance).then(|| self.machine.image()));
         images.iter().try_for_each(|image| {
             let machine = self.world.restart(image);
-            live(self.world, machine, self.outsider.after_a_crash(), self.depth + 1)
+            live(self.world, machine, self.outsider.clone(), self.depth + 1)
         })
     }
 
@@ -160,6 +140,7 @@ impl Life<'_> {
                     written: BTreeSet::new(),
                     filled: BTreeSet::new(),
                     is_harmless,
+                    may_write: true,
                     has_stopped: false,
                 });
             }
@@ -170,7 +151,7 @@ impl Life<'_> {
     }
 
     fn apply(&mut self, index: usize) {
-        let (Open { txn, written, filled, is_harmless, has_stopped }, world) =
+        let (Open { txn, written, filled, is_harmless, may_write, has_stopped }, world) =
             (&mut self.writers.open[index], &mut *self.world);
         let op = match (*is_harmless, self.machine.snapshot()) {
             (true, tree) if world.chance(0.3) => {
@@ -182,6 +163,9 @@ impl Life<'_> {
             (true, tree) => filled_with(Mix::harmless().guess(&mut world.rng, tree, world.uid), 1),
             (false, tree) => filled_with(world.mix.guess(&mut world.rng, tree, world.uid), UNCOMMITTED),
         };
+        if !*may_write && matches!(op, Op::Write { .. } | Op::Truncate { .. }) {
+            return;
+        }
         self.machine.note(|| format!("{} applies {}", txn.xid(), describe(std::slice::from_ref(&op))));
         // A refused operation is taken back by itself, so that the transaction can go on.
         let applied = txn.savepoint("step").and_then(|()| txn.apply(std::slice::from_ref(&op)));
@@ -200,7 +184,7 @@ impl Life<'_> {
     }
 
     fn end(&mut self, index: usize) -> Result<(), String> {
-        let Open { mut txn, written, filled, is_harmless, has_stopped } = self.writers.open.remove(index);
+        let Open { mut txn, filled, is_harmless, has_stopped, .. } = self.writers.open.remove(index);
         let how = if has_stopped { 0 } else { self.world.rng.u8(..4) };
         self.machine.note(|| format!("{} ends by {how}; is harmless: {is_harmless}", txn.xid()));
         let ended = match how {
@@ -218,7 +202,6 @@ impl Life<'_> {
             }
             _ => txn.rollback().map(drop),
         };
-        self.writers.unsealed.extend(written);
         ended.map_err(|error| format!("a transaction could not end: {error}"))
     }
 
@@ -232,11 +215,7 @@ impl Life<'_> {
 
     fn drain(&mut self) -> Result<(), String> {
         self.machine.note(|| "drain".into());
-        self.machine
-            .within(MAX_DRAIN_CALLS, || self.store.drain())
-            .map_err(|error| format!("drain failed: {error}"))?;
-        self.writers.unsealed.clear();
-        Ok(())
+        self.machine.within(MAX_DRAIN_CALLS, || self.store.drain()).map_err(|error| format!("drain failed: {error}"))
     }
 
     fn finish(&mut self) -> Result<(), String> {
@@ -249,7 +228,7 @@ impl Life<'_> {
         let reported = self.store.rescued().map_err(|error| error.to_string())?;
         let machine = self.machine.image().restart(Crash::LOSE_ALL, 0);
         match (self.store.status().transactions.first(), machine.list(&format!("{STORE_DIR}/stash")).first()) {
-            (None, None) => self.outsider.check(&machine, &reported),
+            (None, None) => self.outsider.check(&machine, &reported, self.depth > 0),
             left => Err(format!("drain has left {left:?}")),
         }
     }

@@ -1,12 +1,11 @@
 //! Another program, which changes the tree directly, and the list of its work.
 //!
-//! Each piece of its work must end in the tree or be rescued. There is one exception: an edit to a file within three
-//! seconds of the last sign of life of an unsealed transaction that wrote it, if a crash follows or another
-//! transaction has taken the file over. The outsider waits that time out, or gives the edit up at a crash.
+//! Each piece of its work must end in the tree, in history, among the rescued files, or among the discarded ones that
+//! have their day. Until there has been a crash, each edit must be in the tree or rescued.
 
 use std::collections::BTreeSet;
 use std::io;
-use std::time::Duration;
+use std::path::PathBuf;
 
 use fastrand::Rng;
 use undo_fs::disk::Disk;
@@ -17,8 +16,6 @@ use crate::disk::Birth;
 use crate::object::join;
 use crate::workload::one_of;
 
-/// Just past the time within which a change counts as a transaction's own.
-pub(crate) const WINDOW: Duration = Duration::from_millis(3010);
 /// Every byte that a transaction writes and does not commit.
 pub(crate) const UNCOMMITTED: u8 = 0xEE;
 const TOKEN: u64 = 8;
@@ -36,35 +33,30 @@ pub(crate) struct Outsider {
     work: Vec<Work>,
     /// What no transaction has made, so that an attribute set on it stays.
     lasting: BTreeSet<Birth>,
-    /// The names from which it has taken a transaction's object.
-    vacated: BTreeSet<(Birth, Vec<u8>)>,
     /// Whether it moves, links and removes. Undo may then not find all that is its own.
     pub(crate) moves: bool,
     /// The shelves of transactions that have committed. A file there is as good as unlinked.
     pub(crate) purgeable: Vec<String>,
     count: u64,
-    /// The tokens that have only [`Evidence::Seen`].
-    prompt: BTreeSet<u64>,
 }
 
-/// What the outsider must know of the transactions to keep out of the clock's window.
-pub(crate) trait Clock {
-    /// Lets enough time pass before an edit of `file`.
-    fn before_edit(&mut self, file: Birth) -> Evidence;
-}
-
-/// How undo can recognise an edit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Evidence {
-    Time,
-    /// It shows even an edit that keeps the mtime.
-    Seal,
-    /// By what the store saw after its own last write, which a crash loses.
-    Seen,
+/// What the outsider must know of the transactions.
+pub(crate) trait Neighbours {
+    /// Keeps transactions from writing over an edit of `file` themselves. Returns whether a seal covers its contents,
+    /// which shows even an edit that keeps the mtime.
+    fn before_edit(&mut self, file: Birth) -> bool;
 }
 
 fn token(number: u64) -> Vec<u8> {
     format!("<<{number:04}>>").into_bytes()
+}
+
+/// The directories of history, and those of the discarded files that no lack of space takes early.
+pub(crate) fn kept_unnamed(machine: &Machine) -> Vec<String> {
+    let suffix = if machine.uid() == 0 { ".root" } else { "" };
+    let discarded = format!("{STORE_DIR}/discarded{suffix}");
+    let lasting = machine.list(&discarded).into_iter().filter(|name| !name.ends_with(".own"));
+    lasting.map(|name| format!("{discarded}/{name}")).chain([format!("{STORE_DIR}/history{suffix}")]).collect()
 }
 
 fn split(path: &str) -> (&str, &[u8]) {
@@ -82,13 +74,6 @@ impl Outsider {
         machine.sync_everything()
     }
 
-    /// The same, less the work that a crash may lose.
-    pub(crate) fn after_a_crash(&self) -> Outsider {
-        let mut rest = self.clone();
-        rest.work.retain(|work| !matches!(work, Work::Token(number, _) if self.prompt.contains(number)));
-        rest
-    }
-
     /// Each token has a place of its own near the start, unless it is appended.
     fn sign(&mut self, machine: &Machine, path: &str, birth: Birth, appends: bool) -> io::Result<()> {
         let file = machine.node(path)?;
@@ -100,13 +85,13 @@ impl Outsider {
     }
 
     /// Does one thing, durably. What the kernel refuses is left undone.
-    pub(crate) fn act(&mut self, machine: &Machine, rng: &mut Rng, clock: &mut dyn Clock) {
-        let acted = machine.uncaptured(|| self.try_act(machine, rng, clock).and(machine.sync_everything()));
+    pub(crate) fn act(&mut self, machine: &Machine, rng: &mut Rng, others: &mut dyn Neighbours) {
+        let acted = machine.uncaptured(|| self.try_act(machine, rng, others).and(machine.sync_everything()));
         machine.note(|| format!("  the outsider: {acted:?}"));
         machine.take_written();
     }
 
-    fn try_act(&mut self, machine: &Machine, rng: &mut Rng, clock: &mut dyn Clock) -> io::Result<()> {
+    fn try_act(&mut self, machine: &Machine, rng: &mut Rng, others: &mut dyn Neighbours) -> io::Result<()> {
         let mut objects = machine.objects(".");
         let in_tree = objects.len();
         // It can still have a descriptor of what is in the stash.
@@ -122,10 +107,6 @@ impl Outsider {
         let (new, parent) = (join(dir, name), machine.node(dir)?);
         let kind = rng.u8(..if self.moves { 12 } else { 8 });
         machine.note(|| format!("the outsider does {kind} with {path} and {new}"));
-        if matches!(kind, 8 | 9 | 11) && !self.lasting.contains(birth) && path != "." {
-            let (from, old_name) = split(path);
-            self.vacated.insert((machine.node(from)?.stat()?.born, old_name.into()));
-        }
         match kind {
             0..=3 => {
                 let is_dir = kind == 0;
@@ -136,19 +117,14 @@ impl Outsider {
                 }?;
                 let birth = machine.node(&new)?.stat()?.born;
                 self.lasting.insert(birth);
-                // After a crash, an empty object cannot be told from the one that a transaction had announced there.
-                if kind > 1 || !self.vacated.contains(&(parent.stat()?.born, name.into())) {
-                    self.work.push(Work::Object(birth));
-                }
+                self.work.push(Work::Object(birth));
                 if kind > 1 { self.sign(machine, &new, birth, false) } else { Ok(()) }
             }
             4..=6 => {
                 let (path, birth, object) = rng.choice(of_kind(FileType::File)).ok_or(io::ErrorKind::NotFound)?;
                 machine.note(|| format!("  it edits {path}"));
-                let evidence = clock.before_edit(*birth);
-                let may_hide = evidence == Evidence::Seal && !path.starts_with(STORE_DIR);
+                let may_hide = others.before_edit(*birth) && !path.starts_with(STORE_DIR);
                 self.sign(machine, path, *birth, rng.bool())?;
-                self.prompt.extend((evidence == Evidence::Seen).then_some(self.count));
                 if may_hide && rng.bool() { machine.node(path)?.set_mtime(object.mtime) } else { Ok(()) }
             }
             7 if self.lasting.contains(birth) && path != "." => {
@@ -179,13 +155,17 @@ impl Outsider {
     }
 
     /// Checks the disk once all undo is finished. `reported` is what the store says that it has rescued.
-    pub(crate) fn check(&self, machine: &Machine, reported: &[std::path::PathBuf]) -> Result<(), String> {
+    pub(crate) fn check(&self, machine: &Machine, reported: &[PathBuf], has_crashed: bool) -> Result<(), String> {
         let mut objects = machine.objects(".");
         let is_uncommitted = |bytes: Vec<u8>| bytes.contains(&UNCOMMITTED);
         if let Some((path, ..)) = objects.iter().find(|(.., it)| !self.moves && is_uncommitted(it.content.bytes())) {
             return Err(format!("{path} holds bytes that were never committed"));
         }
         objects.extend(reported.iter().flat_map(|path| machine.objects(&path.to_string_lossy())));
+        // A file that it has moved to a name of a transaction's can pass for that one's further link.
+        if has_crashed || self.moves {
+            objects.extend(kept_unnamed(machine).iter().flat_map(|path| machine.objects(path)));
+        }
         let contents: Vec<_> = objects.iter().map(|(.., object)| object.content.bytes()).collect();
         let find = |birth| objects.iter().find(|(_, born, _)| *born == birth).map(|(.., object)| object);
         let is_kept = |work: &&Work| match **work {

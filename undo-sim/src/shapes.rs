@@ -23,6 +23,8 @@ const UNDO_CALLS: u64 = 40;
 const DIFF_CALLS: u64 = 20;
 /// For a diff to find out whether a command has changed a sparse file that it could write.
 const COMPARE_CALLS: u64 = 1400;
+/// For undo to keep the bytes of such a file.
+const KEEP_CALLS: u64 = 80;
 /// For each operation, and each component of each path that is read.
 const READ_CALLS: u64 = 40;
 
@@ -121,9 +123,10 @@ fn undo(world: &mut World, machine: &mut Machine, (before, ops): Shape) -> Outco
     machine.within(DIFF_CALLS * size + COMPARE_CALLS * exposed, || txn.reader().diff(None, usize::MAX))?;
     world.report.operations += size;
     txn.rollback()?;
+    let undo_calls = UNDO_CALLS * size + KEEP_CALLS * exposed;
     for _ in 0..world.rng.u8(..3) {
         let left = std::cell::Cell::new(world.rng.u64(..2 * size));
-        machine.within(UNDO_CALLS * size, || {
+        machine.within(undo_calls, || {
             while left.get() > 0 && store.work(0, &|| left.replace(left.get().saturating_sub(1)) > 0) {}
         });
         *machine = world.restart(&machine.image());
@@ -133,7 +136,7 @@ fn undo(world: &mut World, machine: &mut Machine, (before, ops): Shape) -> Outco
     if world.rng.bool() {
         read_all(machine, &store, &old, size)?;
     }
-    machine.within(UNDO_CALLS * size, || store.drain())?;
+    machine.within(undo_calls, || store.drain())?;
     world.report.calls += machine.counts().calls;
     Ok(check_drained(machine, &old, world.dawdles)?)
 }

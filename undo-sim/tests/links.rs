@@ -5,7 +5,7 @@
 
 mod common;
 
-use common::{Outcome, options};
+use common::{Outcome, discarded_for_a_day, options};
 use undo_fs::disk::Disk;
 use undo_fs::{RenameFlag, Store, Transaction, Xid};
 use undo_history::History;
@@ -131,7 +131,12 @@ fn run(case: &Case) -> Outcome<bool> {
     if !is_displaced && !rescued.is_empty() {
         return Err(format!("rescued needlessly: {rescued:?}").into());
     } else if is_displaced
-        && !rescued.iter().map(String::as_str).chain(NAMES).any(|path| holds_the_file(&machine, path))
+        && !rescued
+            .iter()
+            .chain(&discarded_for_a_day(&machine))
+            .map(String::as_str)
+            .chain(NAMES)
+            .any(|path| holds_the_file(&machine, path))
     {
         return Err("the file is lost".into());
     }

@@ -127,7 +127,8 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
     }
 
     /// Frees space by giving up something that a user would rather keep. It is called when a revert is still out of
-    /// space after [`ResourceManager::reclaim`], and again for as long as it returns true and the revert fails.
+    /// space after [`ResourceManager::reclaim`], and the two take turns for as long as it returns true and the revert
+    /// fails.
     fn make_room_at_a_cost(&self) -> bool {
         false
     }

@@ -53,20 +53,20 @@ impl<R: ResourceManager> Core<R> {
     pub(crate) fn revert_slice(&self, xids: &[Xid], go_on: &dyn Fn() -> bool, on_error: OnError) -> Setbacks {
         let budget = self.config.revert_slice.max(1);
         let mut slice = Slice { budget, go_on, on_error, dirty: R::Dirty::default(), postponed: Setbacks::new() };
-        let (out_of_space, mut failures): (Vec<_>, Vec<_>) =
+        let (mut out_of_space, mut failures): (Vec<_>, Vec<_>) =
             self.try_slice(xids, &mut slice).into_iter().partition(|failure| failure.is_out_of_space);
-        let mut reclaimed = Vec::new();
-        for Failure { xid, .. } in out_of_space {
-            match self.reclaim(xid) {
-                Ok(()) => reclaimed.push(xid),
-                Err(error) => failures.push(self.failure(xid, &error)),
+        while !out_of_space.is_empty() {
+            let mut reclaimed = Vec::new();
+            for Failure { xid, .. } in std::mem::take(&mut out_of_space) {
+                match self.reclaim(xid) {
+                    Ok(()) => reclaimed.push(xid),
+                    Err(error) => failures.push(self.failure(xid, &error)),
+                }
             }
-        }
-        while !reclaimed.is_empty() {
             slice.budget = budget;
-            let mut again = self.try_slice(&std::mem::take(&mut reclaimed), &mut slice);
+            let mut again = self.try_slice(&reclaimed, &mut slice);
             if again.iter().any(|failure| failure.is_out_of_space) && self.resource.make_room_at_a_cost() {
-                reclaimed.extend(again.extract_if(.., |failure| failure.is_out_of_space).map(|failure| failure.xid));
+                out_of_space.extend(again.extract_if(.., |failure| failure.is_out_of_space));
             }
             failures.extend(again);
         }

@@ -231,6 +231,14 @@ impl<R: ResourceManager> View<'_, R> {
         Ok(self.core.journal.wal.flush().map_err(Error::from)?)
     }
 
+    /// Has [`ResourceManager::purge`] run when this view's transaction has ended, for a restore that leaves something to
+    /// tidy. Unlike [`crate::Plan::needs_clean_up`] it is not logged, so a crash may lose it.
+    pub fn needs_clean_up_after_undo(&self) {
+        if let Some(txn) = self.core.journal.table.lock().txns.get_mut(&self.xid) {
+            txn.logged.needs_purge = true;
+        }
+    }
+
     /// The error with which `restore` puts off slow work to [`ResourceManager::run_deferred`]. Note the work in the `Dirty`
     /// first.
     pub fn defer(&self) -> R::Error {

@@ -43,8 +43,7 @@ pub(crate) fn apply(global: &Global, path: &Path, hold: Option<&str>, keeping: &
         let mut client = root.client()?;
         client.cancel_when(|| signals::caught().is_some())?;
         signals::try_enter(Phase::Working)?;
-        // A threshold of 0 makes any rollback return at once. `finish` then does the undo, and shows its progress.
-        client.begin_in(label.as_deref(), crate::paths::cwd().as_deref(), Some(0), None)?;
+        crate::root::begin(&mut client, label.as_deref(), None)?;
         let open_source = |source: &Path| {
             may_read(source)?;
             // Opening a FIFO would wait for its writer, and no signal would stop that.

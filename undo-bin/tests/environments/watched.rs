@@ -96,7 +96,7 @@ fn where_no_lease_can_be_had_a_copy_is_kept() {
     check(
         r#"mkdir app; cd app; echo old > f; chmod 666 f; chown 65534 .
         status=0; user undo-bin run --no-history -- sh -c 'echo new >> f; exit 9' || status=$?
-        same "$status $(cat f) $(tail -1 .undo/rescued/*/f)" "125 old new"
+        same "$status $(cat f) $(find $TOP -path '*/discarded/*' -name f | xargs tail -n 1)" "9 old new"
         aborted user undo-bin run -- sh -c 'echo newer >> f; exit 9'
         same "$(cat f)" old"#,
     );

@@ -19,6 +19,11 @@ impl Request<'_> {
         if stat.device == self.root.dir.stat.device { self.saved.get(stat) } else { Saved::default() }
     }
 
+    fn is_written(&self, file: &Stat) -> bool {
+        let saved = self.saved(file);
+        saved.has_content() || saved.has_writer
+    }
+
     /// Readies `object` for a change. Returns false if it is none of the transaction's business.
     pub(super) fn expose(&mut self, object: &Object, extent: Extent) -> Served<bool> {
         if self.saved(&object.stat).covers(&extent) {
@@ -52,6 +57,9 @@ impl Request<'_> {
         if matches!(change, Change::Length(_)) && object.stat.kind == FileType::RegularFile {
             self.judge_truncation(&object)?;
         }
+        if matches!(change, Change::Length(_) | Change::Times { .. }) {
+            self.resume(&object)?;
+        }
         let extent = match *change {
             Change::Irreversible => return self.refuse_inside(&object),
             Change::Length(_) if object.stat.is_dir() => return Err(Errno::ISDIR.into()),
@@ -60,7 +68,7 @@ impl Request<'_> {
                 self.await_turn(&object, true)?;
                 let file = self.caller.act(|| open_to_write(&object))?;
                 let identity = self.watch_file(&object)?;
-                self.watchlist.closes.note_open(identity);
+                self.attend(&file, object.dir(), 1)?;
                 self.save_range(identity, length as u64..u64::MAX)?;
                 self.confirm_if_interruptible()?;
                 return Ok(self.caller.act(|| fs::ftruncate(&file, length as u64)).map(|()| DONE)?);
@@ -85,15 +93,21 @@ impl Request<'_> {
             Change::SetXattr { ref name, .. } | Change::RemoveXattr { ref name } => Extent::Xattr(name.clone()),
         };
         let is_ours = self.expose(&object, extent)?;
-        if is_ours && matches!(change, Change::Length(_)) {
-            self.watchlist.closes.note_open(object.stat.identity());
+        let is_left_to_kernel = matches!(subject, Subject::File(_) | Subject::Descriptor(_)) && self.caller.is_alone;
+        let is_file = is_ours && object.stat.kind == FileType::RegularFile;
+        match change {
+            Change::Length(_) if is_file => self.attend(&object.fd, object.dir(), (!is_left_to_kernel).into())?,
+            Change::Times { .. } if is_file && self.is_written(&object.stat) => {
+                self.attend(&object.fd, object.dir(), 0)?
+            }
+            _ => {}
         }
         let make = |this: &mut Self| match *subject {
             Subject::File(fd) if this.caller.is_mere_handle(fd)? => Err(Errno::BADF.into()),
             _ => Ok(this.caller.act(|| apply(&object, change)).map(|()| DONE)?),
         };
         match subject {
-            Subject::File(_) | Subject::Descriptor(_) if self.caller.is_alone => Ok(Reply::Continue),
+            _ if is_left_to_kernel => Ok(Reply::Continue),
             _ if is_ours => self.confirm_if_interruptible().map_err(Stop::Fail).and_then(|()| make(self)),
             _ => self.pass(&object, &[], make),
         }

@@ -106,6 +106,9 @@ impl Request<'_> {
         let is_same = || Stat::at(&via.dir.fd, &via.name[..]).is_ok_and(|it| it.is_some_and(|it| it.is(&object.stat)));
         self.end_announcement(&via, &via_path, (entered.is_ok() && is_new && is_same()).then_some(object.stat))?;
         entered?;
+        if self.saved(&object.stat).is_made {
+            self.attend_arrival(&via.dir, &via.name, &object.stat);
+        }
         // The caller may have gone meanwhile, and the passing name must not stay.
         let renamed =
             self.txn.request(&external::Request::Apply(Op::Rename { from: via_path.clone(), to: path, flag }));
@@ -153,6 +156,7 @@ impl Request<'_> {
                 let name = external::Name { path: path.clone(), parent: entry.dir.stat.ino };
                 self.txn.request(&external::Request::Announce { name, target: None }).map_err(Stop::fatal(&path))?;
                 self.end_announcement(&entry, &path, Some(made))?;
+                self.attend_arrival(&entry.dir, &entry.name, &made);
                 to_visit.extend(made.is_dir().then_some(within));
             }
         }

@@ -18,6 +18,7 @@ mod pass;
 mod save;
 mod saved;
 mod scope;
+mod testify;
 mod write;
 
 use std::io;
@@ -197,15 +198,7 @@ impl<'a> Server<'a> {
         self.scope.disposal.let_go();
         self.repeats.forget_ended(&self.proc);
         self.txn.heartbeat().map_err(Error::Transaction)?;
-        self.report_shared_files()
-    }
-
-    /// Tells the store which of the files that are saved in parts another program has had open for writing.
-    fn report_shared_files(&mut self) -> Result<(), Error> {
-        for file in self.watchlist.closes.newly_shared(&self.proc).map_err(Error::supervisor)? {
-            self.txn.request(&external::Request::Share(file)).map_err(|cause| Error::Transaction(cause.into()))?;
-        }
-        Ok(())
+        self.report_writers()
     }
 
     /// How many objects the command has made or altered.

@@ -230,7 +230,11 @@ impl Request<'_> {
             // An `O_TMPFILE` has no past to keep, and its descriptor shows no path even once it has one.
             (_, Site::Covered(to) | Site::Excluded(to)) if is_unnamed || is_made => {
                 self.judge_link(&object, &entry)?;
-                return self.create(&entry, Some(&to), 0, None, |_| link()).map(|()| DONE);
+                self.create(&entry, Some(&to), 0, None, |_| link())?;
+                if object.stat.kind == FileType::RegularFile {
+                    self.attend(&object.fd, Some(&entry.dir), is_unnamed.into())?;
+                }
+                return Ok(DONE);
             }
             (Place::Outside, Site::Covered(to)) => return self.link_in(&object, &entry, to),
             _ => return Err(Errno::XDEV.into()),

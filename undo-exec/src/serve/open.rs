@@ -64,6 +64,9 @@ impl Request<'_> {
         let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
         if object.stat.kind == FileType::RegularFile {
             self.judge_open(object, flags)?;
+            if writes || flags.contains(OFlags::TRUNC) {
+                self.resume(object)?;
+            }
         }
         if object.stat.kind == FileType::RegularFile
             && writes
@@ -118,7 +121,7 @@ impl Request<'_> {
         let Some(Ok(file)) = writes.then(|| self.open_again(object, flags - OFlags::TRUNC)) else {
             return self.reopen(object, flags);
         };
-        self.watchlist.closes.note_open(object.stat.identity());
+        self.attend(&file, object.dir(), 1)?;
         // A huge file is likely to be sparse.
         let length = object.stat.size - CUT_AT_ONCE.max(object.stat.size / 32);
         self.caller.act(|| fs::ftruncate(&file, length))?;
@@ -127,11 +130,13 @@ impl Request<'_> {
 
     fn reopen(&mut self, object: &Object, flags: OFlags) -> Served {
         let opened = self.open_again(object, flags);
+        let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
         if matches!(opened, Ok(_) | Err(Errno::AGAIN))
-            && flags.intersects(OFlags::WRONLY | OFlags::RDWR)
+            && object.stat.kind == FileType::RegularFile
+            && (writes || flags.contains(OFlags::TRUNC))
             && self.saved(&object.stat).has_content()
         {
-            self.watchlist.closes.note_open(object.stat.identity());
+            self.attend(&object.fd, object.dir(), writes.into())?;
         }
         match opened {
             // The supervisor cannot wait for a lease's holder or a FIFO's reader, since it may have to serve them first.
@@ -156,6 +161,9 @@ impl Request<'_> {
             Err(Stop::Fail(Errno::EXIST)) => return Err(Stop::Again),
             created => created?,
         };
+        if path.is_some() {
+            self.attend(&file, Some(&entry.dir), flags.intersects(OFlags::WRONLY | OFlags::RDWR).into())?;
+        }
         self.judge_open_of_new(entry, open.flags)?;
         let handed = self.hand_over(file, None, open.flags.contains(OFlags::CLOEXEC));
         // The kernel would have found that out before it made the file.

@@ -35,6 +35,7 @@ impl Request<'_> {
     pub(super) fn save(&mut self, subject: &Subject, object: &Stat, extent: Extent) -> Served<Stat> {
         let is_write = matches!(extent, Extent::Content | Extent::Bytes(_));
         if is_write {
+            self.report_earlier_writers(object.identity())?;
             self.note_writer(object)?;
         }
         let ahead = match &extent {

@@ -1,7 +1,7 @@
 //! What the store has saved of each object that the command has made or altered.
 
 use foldhash::HashMap;
-use undo_fs::external::Extent;
+use undo_fs::external::{Extent, Identity};
 
 use crate::stat::Stat;
 
@@ -11,6 +11,8 @@ pub(super) struct Saved {
     pub(super) is_made: bool,
     /// Whether it is known which process was the first to write the older file.
     pub(super) has_writer: bool,
+    /// Whether the store expects no further write.
+    pub(super) is_vouched: bool,
     content: bool,
     time: bool,
     mode: bool,
@@ -19,8 +21,16 @@ pub(super) struct Saved {
 }
 
 impl Saved {
-    pub(super) const MADE: Saved =
-        Saved { is_made: true, has_writer: false, content: true, time: true, mode: true, user: true, group: true };
+    pub(super) const MADE: Saved = Saved {
+        is_made: true,
+        has_writer: false,
+        is_vouched: false,
+        content: true,
+        time: true,
+        mode: true,
+        user: true,
+        group: true,
+    };
 
     pub(super) fn has_content(self) -> bool {
         self.content
@@ -49,22 +59,26 @@ impl Saved {
 pub(super) struct SavedObjects(HashMap<[[u8; 8]; 2], Saved>);
 
 /// The birth time is part of it, since the layers of an overlay may repeat an inode number.
-fn key(object: &Stat) -> [[u8; 8]; 2] {
+fn key(object: Identity) -> [[u8; 8]; 2] {
     let born = object.born.sec.wrapping_mul(1_000_000_000).wrapping_add(object.born.nsec.into());
     [object.ino.to_ne_bytes(), born.to_ne_bytes()]
 }
 
 impl SavedObjects {
     pub(super) fn get(&self, object: &Stat) -> Saved {
-        self.0.get(&key(object)).copied().unwrap_or_default()
+        self.0.get(&key(object.identity())).copied().unwrap_or_default()
     }
 
     pub(super) fn get_mut(&mut self, object: &Stat) -> &mut Saved {
-        self.0.entry(key(object)).or_default()
+        self.0.entry(key(object.identity())).or_default()
+    }
+
+    pub(super) fn note_vouched(&mut self, file: Identity) {
+        self.0.entry(key(file)).or_default().is_vouched = true;
     }
 
     pub(super) fn remove(&mut self, object: &Stat) {
-        self.0.remove(&key(object));
+        self.0.remove(&key(object.identity()));
     }
 
     pub(super) fn len(&self) -> usize {

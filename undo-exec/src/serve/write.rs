@@ -72,14 +72,14 @@ impl Request<'_> {
     pub(super) fn watch_file(&mut self, object: &Object) -> Served<Identity> {
         let file = Object::new(rustix::io::fcntl_dupfd_cloexec(&object.fd, 0)?)?;
         let identity = file.stat.identity();
-        self.watchlist.add(file, object.found_at.as_ref().map(|entry| &entry.dir));
+        self.watchlist.add(file, object.dir());
         Ok(identity)
     }
 
     /// `file` is `object`, open for writing with `flags`.
     pub(super) fn hand_over_watched(&mut self, object: &Object, file: OwnedFd, number: i32, flags: OFlags) -> Served {
         let identity = self.watch_file(object)?;
-        self.watchlist.closes.note_open(identity);
+        self.attend(&file, object.dir(), 1)?;
         self.watchlist.note_given(number, identity, flags.contains(OFlags::APPEND));
         let reply = self.hand_over(file, Some(number), flags.contains(OFlags::CLOEXEC))?;
         self.watchlist.closes.note_held(identity, self.caller.thread, number);

@@ -11,6 +11,7 @@
 
 mod access;
 mod closes;
+mod witness;
 
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
@@ -24,6 +25,7 @@ use crate::credentials::link_to;
 use crate::stat::Object;
 pub(crate) use access::{Access, Data, RWF_NOAPPEND};
 use closes::Closes;
+use witness::Witness;
 
 /// They are far above most programs' own, and within what `select` and the usual limit allow.
 pub(crate) const NUMBERS: Range<i32> = 960..1024;
@@ -87,6 +89,7 @@ pub(crate) struct Watchlist {
     /// What the store has saved ahead for calls that are put off.
     pub(crate) ahead: HashMap<Identity, RangeSet<u64>>,
     pub(crate) closes: Closes,
+    pub(crate) witness: Witness,
 }
 
 impl Watchlist {

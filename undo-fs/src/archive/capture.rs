@@ -73,6 +73,16 @@ impl Captures {
         wanted.push(key.into());
     }
 
+    /// Whether a writer has waited for a key since this was last asked.
+    pub(crate) fn take_wanted(&self) -> bool {
+        !std::mem::take(&mut *self.wanted.lock()).is_empty()
+    }
+
+    /// Whether a rollback of the transaction is under way, and history keeps what it displaces.
+    pub(crate) fn is_keeping(&self, xid: Xid) -> bool {
+        self.by_xid.lock().get(&xid).is_some_and(Option::is_some)
+    }
+
     /// Call it when the transaction is reverted.
     pub(crate) fn forget(&self, xid: Xid) {
         self.by_xid.lock().remove(&xid);

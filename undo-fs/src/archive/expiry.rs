@@ -106,6 +106,9 @@ pub(super) fn fills_the_disk(files: &Files, bytes: u64) -> Result<bool> {
 impl Directory {
     /// Deletes the oldest entries, for a caller that has met a full disk. Returns whether any could go.
     pub(crate) fn give_way(&self, files: &Files, need: Need) -> bool {
+        if files.discards.give_way(files) {
+            return true;
+        }
         let (Some(dir), Some(_alone)) = (self.existing(), self.in_use.try_lock()) else { return false };
         let delete = || -> Result<bool> {
             let (pins, day_ago) = (pins(dir)?.unwrap_or_default(), Timestamp::from(files.disk.now() - FIRST_DAY));

@@ -367,7 +367,8 @@ impl Observer {
         let is_written =
             obj.stat.kind == FileType::File && change.map_or(Ok(false), may_be_written)? && has(Role::Written)?;
         if is_rollback {
-            Edits { tree }.before_reading(obj)?;
+            // The entry gets the bytes that the file has now, so undo must notice any later change.
+            if is_written { Edits { tree }.remember(obj).map(drop) } else { Edits { tree }.before_touching(obj) }?;
             tree.files.touch(&mut self.dirty, [obj]);
         }
         // A rollback that puts back only attributes would take twice as long if it read each file.

@@ -76,7 +76,9 @@ impl Planner<'_> {
             self.access(Key::Object(obj.id()))?;
             self.access_contents(obj, 0..u64::MAX)?;
         }
-        if self.save_metadata(obj, &[Extent::Content])? {
+        let is_fresh = self.save_metadata(obj, &[Extent::Content])?;
+        self.tree.lend(obj);
+        if is_fresh {
             return Ok(Some(Step::Allow { obj: obj.clone(), name: None, needs_flush: false }));
         }
         let (file, id, xid) = (Obj { node: self.reader(obj)?, ..obj.clone() }, obj.id(), self.plan.xid());

@@ -11,6 +11,7 @@
 //! | change an object that exists | [`Request::Expose`], and then lets it |
 //! | make something new | [`Request::Announce`], makes it, and sends [`Request::Adopt`] or [`Request::Retract`] |
 //! | make or first write a file, as part of a build | [`Request::Built`], before it adopts or exposes the file |
+//! | end, or has closed many files | [`Request::Vouch`] for those that no other program has written |
 //! | first change something that is not undone | [`Request::KeepMtimes`] with `false`, and then lets it |
 //!
 //! A large file need not be saved whole: see [`Extent::Bytes`]. Undo leaves a file that the process has written as it
@@ -119,6 +120,13 @@ pub enum Request {
     /// Another program may have written to this file since some of its [`Extent::Bytes`] were exposed. Old bytes would
     /// not fit in with that program's, so undo is to leave the file as it is.
     Share(Identity),
+    /// Another program has had this file open for writing. If it is made or exposed already, undo rescues a copy.
+    Contest(Identity),
+    /// Up to this time no other program has written to these files, but for those that were [contested](Request::Contest),
+    /// and the process has closed them. Without this, a rollback keeps their bytes for a day whatever space that takes.
+    Vouch(Vec<Identity>, Timestamp),
+    /// The process is about to write or date a file again that was [vouched for](Request::Vouch), and has this mtime now.
+    Resume(Identity, Timestamp),
     /// Whether a rollback gives all files their old mtimes, as it does by default. If not, a file of up to 4 MiB whose
     /// bytes it changes gets the present time. Send `false` before the process changes something that is not undone,
     /// such as the output of a build, which would otherwise look newer than its restored source.

@@ -33,6 +33,7 @@ impl Plannable for Request {
             Request::Await(subject) => planner.await_file(&planner.subject(subject)?).map(|()| None),
             Request::Expose(subject, extent) => planner.expose(&planner.subject(subject)?, extent, cursor),
             Request::Share(file) => planner.share(Id::new(file.ino, file.born)),
+            Request::Contest(_) | Request::Vouch(..) | Request::Resume(..) => Ok(None),
             Request::KeepMtimes(keeps) => planner.choose_mtimes(Mtimes::keeping_old(*keeps)),
             Request::Built(file) => planner.mark_built(*file).map(|()| None),
         }
@@ -48,6 +49,9 @@ impl Plannable for Request {
             Request::Await(_)
             | Request::Expose(..)
             | Request::Share(_)
+            | Request::Contest(_)
+            | Request::Vouch(..)
+            | Request::Resume(..)
             | Request::KeepMtimes(_)
             | Request::Built(_) => cause,
         }
@@ -94,6 +98,9 @@ impl Planner<'_> {
         }
         self.log_made_at(place, id, is_dir)?;
         self.withdraw_announcement(place)?;
+        if !is_dir {
+            self.tree.note_made_by_command(id);
+        }
         Ok(Some(Step::Adopt(dir, split.name.into())))
     }
 
@@ -139,6 +146,9 @@ impl Planner<'_> {
             _ => extent,
         };
         let is_fresh = self.save_metadata(obj, std::slice::from_ref(extent))?;
+        if *extent == Extent::Time {
+            self.tree.lend_mtime(obj);
+        }
         Ok(Some(Step::Allow { obj: obj.clone(), name: None, needs_flush: !is_fresh }))
     }
 }

@@ -11,7 +11,7 @@ use undo_txn::Transaction;
 
 use crate::files::Files;
 
-/// After a power cut, at most so many names are rescued needlessly.
+/// After a power cut, at most so many names are taken for another program's.
 const LIMIT: u32 = 64;
 /// From so many a thread syncs the log, and mostly has done so before the limit stops the transaction.
 const EARLY: u32 = 24;

@@ -14,9 +14,8 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
     Some(match key {
         Key::Intention { id, role, place, .. } => format!("{id} is {role:?} at {place}"),
         Key::Arrival { id, place, .. } => format!("{id} arrives at {place}"),
-        Key::Link { id, .. } => format!("{id} gets a further link"),
         Key::Sought { id, by, .. } => format!("{id} holds something that transaction {by} has used"),
-        Key::Checked(id, ..) => format!("{id} has been checked for a later edit"),
+        Key::Obsolete(..) => "a note that only an earlier format needed".into(),
         Key::Command(_) => "a command makes or writes files in the transaction".into(),
         Key::HasAttributes(_) => "some object has a later image of its attributes".into(),
         Key::WatchedName(_, place) => format!("{} is written under the name {place}", Id::decode(image).ok()?),
@@ -28,7 +27,7 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
         Key::Tag(_) => "the transaction is kept in history".into(),
         Key::Numbered { number, .. } => format!("its entry in history is @{number}"),
         Key::Epilogue(_) => "the epilogue of its entry in history".into(),
-        Key::Unkept(_) => "the transaction cannot be kept in history".into(),
+        Key::Unkept(_) => "no copy of the transaction's work is kept".into(),
         Key::Attributes { id, .. } => format!("{id} later had {}", Attributes::decode(image).ok()?),
         Key::Origin(_) => {
             crate::Origin::decode(image).map(|it| format!("begun by process {}, {:?}", it.pid, it.command))?

@@ -10,6 +10,7 @@ use crate::{Result, Timestamp};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SlotImage<'a> {
     pub(crate) occupant: Option<Id>,
+    /// If the slot is free and is about to get a further link, this is the name that the link is made from.
     pub(crate) moves_to: Option<Place<'a>>,
     /// An object that exists already, which this step can leave here and no newer record takes away. Only a rollback
     /// to a savepoint needs it.
@@ -47,6 +48,16 @@ pub(crate) struct SpanImage {
     pub(crate) is_copied: bool,
 }
 
+/// Whose bytes a file holds that a transaction has made or written. Of two findings, the later one here prevails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Finding {
+    /// No other program has written to it since.
+    Own,
+    /// There is no evidence either way.
+    Unknown,
+    Edited,
+}
+
 /// The state that a prepared transaction left an object in.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Seal {
@@ -54,6 +65,8 @@ pub(crate) struct Seal {
     pub(crate) ctime: Timestamp,
     /// Of the contents, if the transaction wrote them and they are small.
     pub(crate) hash: Option<u128>,
+    /// As of the sealing. Formats 1 and 2 do not say.
+    pub(crate) finding: Finding,
 }
 
 /// Takes back a system action: a lifted mode, or the side effects of undo's own write.
@@ -174,10 +187,18 @@ impl Image<'_> for Seal {
         self.attributes.put(out);
         self.ctime.put(out);
         self.hash.iter().for_each(|&hash| out.put_u128_le(hash));
+        out.put_u8(self.finding as u8);
     }
 
     fn take(input: &mut &[u8]) -> Option<Self> {
-        Some(Seal { attributes: Image::take(input)?, ctime: Image::take(input)?, hash: input.try_get_u128_le().ok() })
+        let (attributes, ctime, hash) = (Image::take(input)?, Image::take(input)?, input.try_get_u128_le().ok());
+        let finding = input.try_get_u8().map_or(Finding::Unknown as usize, usize::from);
+        Some(Seal {
+            attributes,
+            ctime,
+            hash,
+            finding: *[Finding::Own, Finding::Unknown, Finding::Edited].get(finding)?,
+        })
     }
 }
 

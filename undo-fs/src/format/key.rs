@@ -124,6 +124,7 @@ const ROLES: [Role; 12] = [
 ];
 /// It sorts just before [`Role::Moved`], so that one scan finds all of an object's moves.
 const ARRIVAL: u8 = b'l';
+/// Format 2 counted a file's links under this.
 const LINK: u8 = b'n';
 const SOUGHT: u8 = b's';
 
@@ -133,12 +134,12 @@ const SOUGHT: u8 = b's';
 pub(crate) enum Verdict {
     Restore = b'r',
     /// There is no telling whether it is in use.
-    CopyFirst = b'c',
+    Unsure = b'c',
     /// It is in use.
     Leave = b'l',
 }
 
-const VERDICTS: [Verdict; 3] = [Verdict::Restore, Verdict::CopyFirst, Verdict::Leave];
+const VERDICTS: [Verdict; 3] = [Verdict::Restore, Verdict::Unsure, Verdict::Leave];
 
 /// Which mtime a rollback gives a small file whose bytes it changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,8 +172,6 @@ pub(crate) enum Key<'a> {
     Intention { id: Id, xid: Xid, role: Role, place: Place<'a> },
     /// An intention lock that says that the object is moved or linked to here. A transaction's latest sorts first.
     Arrival { id: Id, xid: Xid, sequence: u64, place: Place<'a> },
-    /// An intention lock that counts one further link to the file. Its arrival says where.
-    Link { id: Id, xid: Xid, sequence: u64 },
     /// An intention lock that says that the directory has come to hold something which the undo of transaction `by` may look for.
     Sought { id: Id, xid: Xid, by: Xid },
     /// The old values of attributes that the object's first image does not stand for.
@@ -183,8 +182,6 @@ pub(crate) enum Key<'a> {
     Origin(Xid),
     /// The state that a prepared transaction left the object in.
     Seal(Id, Xid),
-    /// A mark: undo has looked for another program's edit in the file's version with this mtime, and kept any.
-    Checked(Id, Xid, Timestamp),
     /// A lock that says that another process has made or written something in the transaction.
     Command(Xid),
     /// The name of a file that another process writes in the transaction. The image is its identity.
@@ -203,8 +200,10 @@ pub(crate) enum Key<'a> {
     Epilogue(Xid),
     /// A mark: the number and the time of that entry.
     Numbered { xid: Xid, number: u64, time: Timestamp },
-    /// A mark: that entry has been given up.
+    /// A lock or a mark: none of the transaction's own work is to be kept, in an entry or among the discards.
     Unkept(Xid),
+    /// A lock or a mark of format 1 or 2 that means nothing now, with its bytes.
+    Obsolete(Xid, &'a [u8]),
 }
 
 impl<'a> Key<'a> {
@@ -226,13 +225,11 @@ impl<'a> Key<'a> {
             Key::Arrival { id, xid, sequence, place } => {
                 own(b'N', id, xid, &[&[ARRIVAL], &(!sequence).to_be_bytes(), &place.dir.0, place.name])
             }
-            Key::Link { id, xid, sequence } => own(b'N', id, xid, &[&[LINK], &sequence.to_be_bytes()]),
             Key::Sought { id, xid, by } => own(b'N', id, xid, &[&[SOUGHT], &by.get().to_be_bytes()]),
             Key::Attributes { id, xid, touched } => own(b'A', id, xid, &[&[touched.bits], touched.xattr]),
             Key::HasAttributes(xid) => own(b'L', Id::ROOT, xid, &[]),
             Key::Origin(xid) => own(b'P', Id::ROOT, xid, &[]),
             Key::Seal(id, xid) => own(b'Z', id, xid, &[]),
-            Key::Checked(id, xid, mtime) => own(b'C', id, xid, &[&mtime.sec.to_be_bytes(), &mtime.nsec.to_be_bytes()]),
             Key::Command(xid) => own(b'M', Id::ROOT, xid, &[]),
             Key::WatchedName(xid, place) => own(b'W', place.dir, xid, &[place.name]),
             Key::Verdict(id, xid, verdict) => own(b'V', id, xid, &[&[verdict as u8]]),
@@ -247,6 +244,7 @@ impl<'a> Key<'a> {
                 own(b'E', Id::ROOT, xid, &[&number.to_be_bytes(), &time.sec.to_be_bytes(), &time.nsec.to_be_bytes()])
             }
             Key::Unkept(xid) => own(b'U', Id::ROOT, xid, &[]),
+            Key::Obsolete(_, bytes) => bytes.into(),
         }
     }
 
@@ -274,7 +272,7 @@ impl<'a> Key<'a> {
                 let (sequence, rest) = number(rest)?;
                 Key::Arrival { id, xid, sequence: !sequence, place: place(rest)? }
             }
-            (b'N', [LINK, rest @ ..]) => Key::Link { id, xid, sequence: last_number(rest)? },
+            (b'N', [LINK, ..]) | (b'C', _) => Key::Obsolete(xid, bytes),
             (b'N', [SOUGHT, rest @ ..]) => Key::Sought { id, xid, by: Xid::new(last_number(rest)?) },
             (b'N', [role, rest @ ..]) => Key::Intention {
                 id,
@@ -286,7 +284,6 @@ impl<'a> Key<'a> {
             (b'L', []) => Key::HasAttributes(xid),
             (b'P', []) if id == Id::ROOT => Key::Origin(xid),
             (b'Z', []) => Key::Seal(id, xid),
-            (b'C', _) => Key::Checked(id, xid, time(rest)?),
             (b'M', []) => Key::Command(xid),
             (b'W', name) => Key::WatchedName(xid, Place { dir: id, name }),
             (b'V', [verdict]) => Key::Verdict(id, xid, VERDICTS.into_iter().find(|&known| known as u8 == *verdict)?),
@@ -349,20 +346,12 @@ pub(crate) fn arrivals_by(id: Id, xid: Xid) -> Vec<u8> {
     [intentions_from(id, xid), vec![ARRIVAL]].concat()
 }
 
-pub(crate) fn links_by(id: Id, xid: Xid) -> Vec<u8> {
-    [intentions_from(id, xid), vec![LINK]].concat()
-}
-
 pub(crate) fn seekers_by(id: Id, xid: Xid) -> Vec<u8> {
     [intentions_from(id, xid), vec![SOUGHT]].concat()
 }
 
 pub(crate) fn attributes_by(id: Id, xid: Xid) -> Vec<u8> {
     [b"A", &id.0[..], &xid.get().to_be_bytes()].concat()
-}
-
-pub(crate) fn checks_by(id: Id, xid: Xid) -> Vec<u8> {
-    [b"C", &id.0[..], &xid.get().to_be_bytes()].concat()
 }
 
 pub(crate) fn verdicts_by(id: Id, xid: Xid) -> Vec<u8> {

@@ -9,8 +9,8 @@ use super::pointer::{Pointer, TREE};
 use super::site::{RootDir, is_absent, open_dir, state_dir, store_dir};
 use super::sweep::{TRASH, discard, empty, holds_no_files, try_lock};
 use super::{
-    CLAIMING, DAEMONS, DISCARDED, GITIGNORE, HISTORY, LOG, MARKER, NEW, READ_SOCKET, RESCUED, ROOTS_HISTORY, STASH,
-    idle,
+    CLAIMING, DAEMONS, DISCARDED, GITIGNORE, HISTORY, LOG, MARKER, NEW, READ_SOCKET, RESCUED, ROOTS_DISCARDED,
+    ROOTS_HISTORY, STASH, idle,
 };
 use crate::disk::{Disk, Linux};
 use crate::error::unless;
@@ -120,7 +120,7 @@ fn forget(StoreInfo { dir, is_attached, .. }: &StoreInfo) -> Result<Emptied> {
         emptied.entries.extend(names.iter().filter_map(|name| str::from_utf8(name).ok()?.parse::<u64>().ok()));
     }
     emptied.entries.sort_unstable();
-    delete(&store, &[HISTORY, ROOTS_HISTORY, DISCARDED])?;
+    delete(&store, &[HISTORY, ROOTS_HISTORY, DISCARDED, ROOTS_DISCARDED])?;
     // A root that has only moved may open what is left. The marker promises a log, so it is gone first.
     delete(&store, &[MARKER])?;
     super::sync(&disk, &store)?;

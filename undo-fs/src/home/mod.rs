@@ -40,7 +40,7 @@ pub(crate) use neighbours::must_not_be_anothers;
 pub(crate) use placement::Placement;
 pub use pointer::STORE_XATTR;
 pub(crate) use reach::Reach;
-pub use site::{find_root, has_store, root_of_store_around, store_dir};
+pub use site::{discarded_dir, find_root, has_store, root_of_store_around, store_dir};
 pub(crate) use sweep::sweep_beside;
 pub use unused::remove_unused_store;
 pub(crate) use watch::Watch;
@@ -57,8 +57,9 @@ const RESCUED: &str = "rescued";
 const HISTORY: &str = "history";
 /// The entries that root has made, which stay root's whoever comes to own the tree.
 const ROOTS_HISTORY: &str = "history.root";
-/// What unlabelled rollbacks have displaced.
-pub(crate) const DISCARDED: &str = "discarded";
+/// What rollbacks have displaced, and history does not have. Root has its own, as of history.
+const DISCARDED: &str = "discarded";
+const ROOTS_DISCARDED: &str = "discarded.root";
 /// What a daemon has there while it runs, and leaves behind if it is killed.
 const DAEMONS: [&str; 2] = ["daemon", "socket"];
 /// The socket in the store's directory on which a process that has the store open, and is no daemon, may serve reads.
@@ -289,4 +290,8 @@ fn sync(disk: &dyn Disk, obj: &Obj) -> std::io::Result<()> {
 /// The name of the directory that holds the entries of `user`.
 pub(crate) fn history_of(user: u32) -> &'static str {
     if user == 0 { ROOTS_HISTORY } else { HISTORY }
+}
+
+pub(crate) fn discarded_of(user: u32) -> &'static str {
+    if user == 0 { ROOTS_DISCARDED } else { DISCARDED }
 }

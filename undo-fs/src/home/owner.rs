@@ -19,8 +19,8 @@ use undo_wal::storage::Storage;
 use super::idle::is_idle;
 use super::watch::Watch;
 use super::{
-    CLAIMING, DAEMONS, DISCARDED, GITIGNORE, HISTORY, Home, LOG, MARKER, Marker, RESCUED, ROOTS_HISTORY, STASH,
-    STORE_DIR, is_segment,
+    CLAIMING, DAEMONS, DISCARDED, GITIGNORE, HISTORY, Home, LOG, MARKER, Marker, RESCUED, ROOTS_DISCARDED,
+    ROOTS_HISTORY, STASH, STORE_DIR, is_segment,
 };
 use crate::disk::Disk;
 use crate::error::unless;
@@ -97,6 +97,7 @@ pub(crate) fn hand_over(engine: &Engine<Files>) -> Result<()> {
         HISTORY,
         ROOTS_HISTORY,
         DISCARDED,
+        ROOTS_DISCARDED,
         SHARED,
         CLAIMING,
         DAEMONS[0],

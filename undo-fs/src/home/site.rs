@@ -21,6 +21,13 @@ pub fn store_dir(root: &Path) -> io::Result<PathBuf> {
     }
 }
 
+/// The directory in which the store of `root` keeps what this user's rollbacks have displaced. It may not exist.
+///
+/// It has a directory for each transaction, whose files [`crate::rescued_from`] tells the paths of.
+pub fn discarded_dir(root: &Path) -> io::Result<PathBuf> {
+    Ok(store_dir(root)?.join(super::discarded_of(rustix::process::geteuid().as_raw())))
+}
+
 /// Whether `root` has a store, or is a copy of a tree that has one.
 pub fn has_store(root: &Path) -> io::Result<bool> {
     match RootDir::at(root).and_then(|dir| dir.site(None)) {

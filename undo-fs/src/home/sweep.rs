@@ -13,7 +13,10 @@ use rustix::io::Errno;
 
 use super::pointer::{Pointer, TREE};
 use super::site::{RootDir, is_absent, open_dir, state_dir};
-use super::{CLAIMING, DAEMONS, DISCARDED, GITIGNORE, HISTORY, LOG, MARKER, NEW, RESCUED, ROOTS_HISTORY, STASH, idle};
+use super::{
+    CLAIMING, DAEMONS, DISCARDED, GITIGNORE, HISTORY, LOG, MARKER, NEW, RESCUED, ROOTS_DISCARDED, ROOTS_HISTORY, STASH,
+    idle,
+};
 use crate::disk::{Disk, Linux};
 use crate::error::unless;
 use crate::format::key::Id;
@@ -87,8 +90,9 @@ fn expire(top: &Obj, name: &[u8], path: &Path, trash: &Obj, user: u32) -> Result
     let lock = is_orphan.then(|| unless(Errno::NOENT, try_lock(&path.join(LOG)))).transpose()?;
     let Some(_lock) = lock.flatten().flatten() else { return Ok(()) };
 
-    let (oldest, mut has_history) = (Timestamp::from(SystemTime::now() - KEPT_FOR), false);
-    for name in [HISTORY, ROOTS_HISTORY, DISCARDED] {
+    let mut has_history = false;
+    for (name, life) in [(HISTORY, KEPT_FOR), (ROOTS_HISTORY, KEPT_FOR), (DISCARDED, DAY), (ROOTS_DISCARDED, DAY)] {
+        let oldest = Timestamp::from(SystemTime::now() - life);
         let Some(history) = store.lookup(name.as_bytes())? else { continue };
         // An entry's name is its number. The files beside the entries mean nothing without them.
         for name in history.names()?.iter().filter(|name| name.first().is_some_and(u8::is_ascii_digit)) {
@@ -100,7 +104,8 @@ fn expire(top: &Obj, name: &[u8], path: &Path, trash: &Obj, user: u32) -> Result
     }
     let holds_nothing = |name: &[u8]| match str::from_utf8(name).unwrap_or_default() {
         STASH | RESCUED => holds_no_files(&store, name),
-        MARKER | TREE | GITIGNORE | LOG | HISTORY | ROOTS_HISTORY | DISCARDED | CLAIMING | NEW => Ok(true),
+        MARKER | TREE | GITIGNORE | LOG | CLAIMING | NEW => Ok(true),
+        HISTORY | ROOTS_HISTORY | DISCARDED | ROOTS_DISCARDED => Ok(true),
         name => Ok(DAEMONS.contains(&name) || name == super::READ_SOCKET),
     };
     if !has_history && store.all_names(holds_nothing)? && idle::is_idle(&store.own_dir(LOG.as_bytes())?)? {

@@ -14,7 +14,8 @@ use super::pointer::{Pointer, TREE};
 use super::site::{RootDir, Site};
 use super::sweep::try_lock;
 use super::{
-    DISCARDED, GITIGNORE, HISTORY, LOG, MARKER, RESCUED, ROOTS_HISTORY, STASH, idle, is_logs_own, links, owner,
+    DISCARDED, GITIGNORE, HISTORY, LOG, MARKER, RESCUED, ROOTS_DISCARDED, ROOTS_HISTORY, STASH, idle, is_logs_own,
+    links, owner,
 };
 use crate::disk::{Disk, Linux};
 use crate::error::unless;
@@ -24,7 +25,7 @@ use crate::{Backend, Result};
 /// The files that every store has.
 const FILES: [&str; 3] = [MARKER, GITIGNORE, TREE];
 /// The directories that are empty in an unused store.
-const FOLDERS: [&str; 6] = [STASH, RESCUED, HISTORY, ROOTS_HISTORY, DISCARDED, owner::SHARED];
+const FOLDERS: [&str; 7] = [STASH, RESCUED, HISTORY, ROOTS_HISTORY, DISCARDED, ROOTS_DISCARDED, owner::SHARED];
 
 /// Deletes the store of `root`, with its links and the root's xattr, if it is closed and holds nothing: no unfinished or
 /// held work, no history or limits on it, and no rescued file. Returns whether it did.

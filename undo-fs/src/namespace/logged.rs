@@ -125,7 +125,7 @@ impl Logged<'_> {
                 Some(
                     Key::Intention { xid, .. }
                     | Key::Arrival { xid, .. }
-                    | Key::Link { xid, .. }
+                    | Key::Obsolete(xid, _)
                     | Key::Sought { xid, .. },
                 ) => {
                     from = key::intentions_from(id, Xid::new(xid.get() + 1));
@@ -145,16 +145,20 @@ impl Logged<'_> {
 
     /// A path that this view's transaction knew an object by. It reads only the index, so it is for messages and
     /// names, and may mix the places of different times.
-    pub(crate) fn logged_path(&self, mut id: Id) -> Result<PathBuf> {
+    pub(crate) fn logged_path(&self, id: Id) -> Result<PathBuf> {
+        self.logged_path_within(id, MAX_LOGGED_PATH)
+    }
+
+    /// [`Logged::logged_path`], or the end of it from the name that takes it past `limit` bytes.
+    pub(crate) fn logged_path_within(&self, mut id: Id, limit: usize) -> Result<PathBuf> {
         let (mut names, mut len) = (Vec::new(), 0);
-        while id != Id::ROOT && len < MAX_LOGGED_PATH {
-            let place = match (
-                self.first_location(&key::intentions_from(id, self.view.xid()))?,
-                self.logged_image(Key::Object(id))?,
-            ) {
-                (Some(place), _) => place,
-                (None, Some(image)) => ObjectImage::decode(&image)?.place.into(),
-                (None, None) => Place { dir: Id::ROOT, name: format!("inode-{id}").as_bytes() }.into(),
+        while id != Id::ROOT && len < limit {
+            let place = match self.first_location(&key::intentions_from(id, self.view.xid()))? {
+                Some(place) => place,
+                None => match self.logged_image(Key::Object(id))? {
+                    Some(image) => ObjectImage::decode(&image)?.place.into(),
+                    None => Place { dir: Id::ROOT, name: format!("inode-{id}").as_bytes() }.into(),
+                },
             };
             (id, len) = (place.dir, len + place.name.len() + 1);
             names.push(place.name);

@@ -10,10 +10,9 @@ use crate::Result;
 use crate::disk::Stat;
 use crate::format::attributes::{Attributes, Touched};
 use crate::format::image::{Image, SystemActionImage};
-use crate::format::key::Key;
 use crate::namespace::object::Obj;
 use crate::namespace::tree::Tree;
-use crate::undo::GRACE;
+use crate::undo::WELL_PAST;
 
 impl Tree<'_> {
     /// Runs `call`. If it is denied, gives the owner all permissions on those of `objs` that the process owns, for
@@ -54,7 +53,7 @@ impl Tree<'_> {
         match rest {
             Some((old, time)) => {
                 let mut target = self.attributes(&Obj { stat, ..obj.clone() })?;
-                let is_edited = time.is_some_and(|time| stat.mtime.sec > time.sec + GRACE.as_secs() as i64);
+                let is_edited = time.is_some_and(|time| stat.mtime.sec > time.sec + WELL_PAST.as_secs() as i64);
                 target.take_from(&old, Touched::by_rewrite(!is_edited));
                 self.put_back(&obj, stat, &target, false)?;
             }
@@ -78,8 +77,6 @@ impl Tree<'_> {
                 // Only its owner may set a file's mtime, though others may write to it.
                 Err(error) if error.is(Errno::PERM) && ![0, stat.uid].contains(&self.files.disk.uid()) => {
                     tracing::warn!(path = ?obj.trail.path(), "the mtime of another user's file cannot be restored");
-                    // Undo's own new mtime must not pass for another program's edit.
-                    self.view.mark(&Key::Checked(obj.id(), self.view.xid(), stat.mtime).encode())?;
                 }
                 set => set?,
             }

@@ -8,12 +8,15 @@ use std::ops::Range;
 use undo_txn::{Cause, Undo};
 
 use super::Restorer;
+use super::discards::Life;
 use crate::external::old_copy::OldCopy;
-use crate::format::attributes::Attributes;
-use crate::format::image::{BlockImage, Image, ObjectImage, SpanImage, State, SystemActionImage};
+use crate::format::attributes::{Attributes, Touched};
+use crate::format::image::{BlockImage, Finding, Image, ObjectImage, SpanImage, State, SystemActionImage};
 use crate::format::key::decode_key;
-use crate::format::key::{BLOCK, Id, Key, Role};
+use crate::format::key::{BLOCK, Id, Key, Place, Role};
 use crate::namespace::object::Obj;
+use crate::namespace::stash::Bin;
+use crate::namespace::tree::Permissions;
 use crate::write::dirty::Dirty;
 use crate::{Error, FileType, Result, Xattrs};
 
@@ -29,12 +32,16 @@ pub(super) enum Old<'a> {
 
 /// The range and the old contents of a block or a span.
 pub(super) fn old_range(undo: &Undo) -> Result<Option<(Range<u64>, Old<'_>)>> {
-    Ok(match decode_key(&undo.key)? {
+    range_of(decode_key(&undo.key)?, &undo.image)
+}
+
+pub(super) fn range_of<'a>(key: Key, image: &'a [u8]) -> Result<Option<(Range<u64>, Old<'a>)>> {
+    Ok(match key {
         Key::Block(_, offset) => {
-            Some((offset..offset + BLOCK, BlockImage::decode(&undo.image)?.0.map_or(Old::Hole, Old::Logged)))
+            Some((offset..offset + BLOCK, BlockImage::decode(image)?.0.map_or(Old::Hole, Old::Logged)))
         }
         Key::Span(_, end) => {
-            let SpanImage { start, is_copied } = Image::decode(&undo.image)?;
+            let SpanImage { start, is_copied } = Image::decode(image)?;
             Some((start..end, if is_copied { Old::Copied } else { Old::Hole }))
         }
         _ => None,
@@ -49,7 +56,7 @@ impl Restorer<'_> {
             let made = if is_to_savepoint { self.tree.locate_along(id, &[image.place])? } else { None };
             let Some(made) = made else { return Ok(()) };
             if !made.is_dir() {
-                return self.edits().keep_seen_edit(&made, dirty);
+                return self.discard_made(id, image.place, dirty);
             }
             self.rescue_entries(&made, dirty)?;
             return self
@@ -73,17 +80,34 @@ impl Restorer<'_> {
             }
             _ => self.tree.log.undone(undo.xid, id, was, *touched, present.clone())?,
         };
-        if is_to_savepoint {
-            self.edits().keep_seen_edit(&obj, dirty)?;
-        } else {
-            self.edits().keep_edit(&obj, dirty)?;
+        let may_be_written =
+            touched.is_none_or(Touched::has_contents) || self.tree.log.has_later_attributes(undo.xid)?;
+        if obj.stat.kind == FileType::File && may_be_written && self.tree.log.has_role(id, undo.xid, Role::Written)? {
+            self.keep_bytes(&obj, target.size..u64::MAX, dirty)?;
+        }
+        if !is_to_savepoint {
             target.mtime = self.new_mtime(&obj, target.mtime, dirty)?.unwrap_or(target.mtime);
             self.edits().keep_attributes(&obj, &present, &target, dirty)?;
-            self.edits().note_restored_mtime(&obj, target.mtime)?;
         }
         let restored = self.set_attributes(&obj, &present, &target, dirty);
-        self.tree.note_undone(&obj);
-        restored
+        restored.and(self.tree.note_undone(&obj))
+    }
+
+    /// Call it when a rollback to a savepoint takes back the making of something at `place`. If it stayed in the stash,
+    /// the purge of a commit would delete it.
+    fn discard_made(&self, id: Id, place: Place, dirty: &mut Dirty) -> Result<()> {
+        let (tree, files) = (self.tree, self.tree.files);
+        // What a command makes is logged after its name, so it still has that.
+        if let Some((dir, made)) = tree.held_at(id, place)? {
+            tree.stash(tree.view.xid(), &dir, &made, Permissions::Lifted, dirty)?;
+        }
+        let Some((bin, made)) = files.stash.fetch(tree.view.xid(), id, Bin::find)? else { return Ok(()) };
+        let life = match self.edits().examine_made(&made)? {
+            Finding::Edited if self.rescue_edit(&made, dirty)? => return Ok(()),
+            finding => Life::of(finding),
+        };
+        files.touch(dirty, [&bin]);
+        files.discards.take(tree, [&bin, &made], life, dirty).map(drop)
     }
 
     fn set_attributes(&self, obj: &Obj, present: &Attributes, target: &Attributes, dirty: &mut Dirty) -> Result<()> {
@@ -124,10 +148,7 @@ impl Restorer<'_> {
             None => self.tree.locate_along(id, own.as_ref().map(|own| own.place).as_slice())?,
         };
         let Some(obj) = obj.filter(|obj| obj.stat.nlink > 0) else { return self.salvage(undo, dirty) };
-        match undo.cause() {
-            Cause::Abort => self.edits().keep_edit(&obj, dirty)?,
-            Cause::Savepoint => self.edits().keep_seen_edit(&obj, dirty)?,
-        }
+        self.keep_bytes(&obj, range.clone(), dirty)?;
         let file = if last.is_some() { obj } else { self.open_to_write(&obj)? };
         // Writing changes the mtime, and clears setuid bits and capabilities.
         let mut present = self.tree.attributes(&file)?;
@@ -174,8 +195,7 @@ impl Restorer<'_> {
         };
         let put_back =
             file.node.stat().map_err(Error::from).and_then(|stat| self.tree.put_back(&file, stat, &present, false));
-        self.tree.note_undone(&file);
-        put_back?;
+        put_back.and(self.tree.note_undone(&file))?;
         dirty.last_written = Some(file);
         written
     }
@@ -213,10 +233,12 @@ impl Restorer<'_> {
             return Ok(());
         };
         let edits = self.edits();
-        if edits.is_named_after_one_in_use(obj.trail.place())?
-            || edits.is_new_and_in_use(&obj)?
-            || edits.is_edited(&obj)?
-        {
+        if edits.is_named_after_one_in_use(obj.trail.place())? || edits.is_new_and_in_use(&obj)? {
+            return Ok(());
+        }
+        let finding = if is_made { edits.examine_made(&obj)? } else { edits.examine(&obj)? };
+        let must_give_up = || self.tree.files.discards.must_forgo(self.tree, 0);
+        if finding == Finding::Edited || finding == Finding::Unknown && !must_give_up()? {
             return Ok(());
         }
         match key {
@@ -224,6 +246,9 @@ impl Restorer<'_> {
             // A link that the transaction did not make is another program's, and keeps the contents.
             _ if is_made && obj.stat.nlink > 1 + self.own_links(id)? => Ok(()),
             _ if is_made => {
+                if finding == Finding::Unknown {
+                    self.forgo(&obj)?;
+                }
                 let file = self.open_to_write(&obj)?;
                 self.tree.files.touch_written(dirty, &file);
                 Ok(file.node.set_len(0)?)

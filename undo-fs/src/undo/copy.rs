@@ -73,15 +73,15 @@ impl Default for Copies {
 }
 
 impl Edits<'_> {
-    /// Returns once this version of the file is kept. Until then it defers.
-    pub(super) fn rescue_copy(&self, obj: &Obj, dirty: &mut Dirty) -> Result<()> {
+    /// Returns true once this version of the file is kept, and false if there are too many copies. Until then it defers.
+    pub(super) fn rescue_copy(&self, obj: &Obj, dirty: &mut Dirty) -> Result<bool> {
         let source = || Ok(Source::File(self.tree.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))?));
         self.rescue_part(obj, Part::Contents, source, dirty)
     }
 
     /// Returns once a note of these attributes is kept. Until then it defers.
     pub(super) fn rescue_attributes(&self, obj: &Obj, attributes: &Attributes, dirty: &mut Dirty) -> Result<()> {
-        self.rescue_part(obj, Part::Attributes, || Ok(Source::Text(format!("{attributes}\n"))), dirty)
+        self.rescue_part(obj, Part::Attributes, || Ok(Source::Text(format!("{attributes}\n"))), dirty).map(drop)
     }
 
     fn rescue_part(
@@ -90,7 +90,7 @@ impl Edits<'_> {
         part: Part,
         source: impl FnOnce() -> Result<Source>,
         dirty: &mut Dirty,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (xid, id, version) = (self.tree.view.xid(), obj.id(), (obj.stat.size, obj.stat.mtime));
         let new = || Arc::new(Mutex::new(Rescue { xid, id, version, copying: None, copies: 0, bytes: 0 }));
         let shared = self.tree.files.copies.0.lock().get_or_insert((xid, id, part), new).clone();
@@ -98,10 +98,13 @@ impl Edits<'_> {
         if let Some(mut rescue) = shared.try_lock().filter(|rescue| rescue.copying.is_none()) {
             let path = self.tree.log.logged_path(id)?;
             if rescue.copies > 0 && rescue.version == version {
-                return Ok(());
+                return Ok(true);
             } else if rescue.copies >= MAX_COPIES || rescue.copies >= 2 && rescue.bytes + obj.stat.size > MAX_COPIED {
-                tracing::warn!(?path, "another program keeps writing to it, and no further copy is kept");
-                return Ok(());
+                tracing::warn!(
+                    ?path,
+                    "another program keeps writing to it, so further copies are among the discarded files"
+                );
+                return Ok(false);
             }
             let suffix: &[u8] = if part == Part::Contents { b"" } else { b".later-metadata" };
             let name = [&super::rescue::flatten(&path), suffix].concat();

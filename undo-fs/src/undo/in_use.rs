@@ -13,7 +13,7 @@
 //! their keys are treated alike, in whatever order they come.
 
 use rustix::io::Errno;
-use undo_txn::{ChangeCursor, Transaction, Undo};
+use undo_txn::{ChangeCursor, Phase, Transaction, Undo};
 
 use super::{Edits, Restorer};
 use crate::error::unless;
@@ -116,12 +116,19 @@ impl Edits<'_> {
             Some(file) => match tree.has_writer(&file)? {
                 Some(true) => Verdict::Leave,
                 Some(false) => Verdict::Restore,
-                None => Verdict::CopyFirst,
+                None => Verdict::Unsure,
             },
         };
         // If a crash lost the mark, undo's own writes would pass for another program's.
         let mark = Key::Verdict(id, xid, verdict).encode();
         if is_partial { tree.view.mark_durably(&mark) } else { tree.view.mark(&mark) }.map(|()| verdict)
+    }
+
+    /// A rollback to a savepoint restores a file whoever uses it, since the command itself may.
+    pub(super) fn verdict_if_aborted(&self, id: Id) -> Result<Verdict> {
+        let is_aborted =
+            self.tree.view.transaction(self.tree.view.xid()).is_some_and(|txn| txn.phase == Phase::Aborted);
+        if is_aborted { self.verdict(id) } else { Ok(Verdict::Restore) }
     }
 
     /// Whether undo leaves a file's contents and attributes as they are.

@@ -10,15 +10,18 @@
 //!
 //! One thing may come out unlike its image: [`redate`] can give a file whose bytes change the present time.
 //!
-//! Undo never destroys what another program has done. [`seen`] and [`edits`] notice its edits, [`copy`] and [`rescue`]
-//! keep them, [`in_use`] leaves alone a file that it is still working on, and [`purge`] deletes only what is the
-//! transaction's own.
+//! A rollback keeps all that it displaces: in history if the transaction is labelled, and otherwise among the
+//! [`discards`]. [`overwritten`] copies bytes there, and [`purge`] moves files there. What [`edits`] shows to be another
+//! program's is named, and kept for good by [`rescue`] and [`copy`]. [`in_use`] leaves alone a file that another program
+//! is still working on.
 
 mod content;
 mod copy;
+mod discards;
 mod edits;
 mod in_use;
-mod last_link;
+mod links;
+mod overwritten;
 mod purge;
 mod redate;
 mod rescue;
@@ -35,8 +38,10 @@ use crate::format::key::decode_key;
 use crate::namespace::tree::Tree;
 use crate::write::dirty::Dirty;
 pub(crate) use copy::{Copies, SharedRescue};
-pub(crate) use edits::{CLOCK_LAG, Edits, GRACE, MAX_HASHED};
+pub(crate) use discards::Discards;
+pub(crate) use edits::{CLOCK_LAG, Edits, MAX_HASHED, WELL_PAST};
 pub(crate) use in_use::note_writers;
+pub(crate) use overwritten::{Keeper, Keepers};
 pub(crate) use purge::{is_undeletable, max_depth, open_up, purge, purge_around};
 pub(crate) use redate::Redating;
 pub use rescue::rescued_from;
@@ -58,7 +63,7 @@ impl Restorer<'_> {
         let key = decode_key(&undo.key)?;
         if undo.cause() == Cause::Abort {
             if self.leave_if_in_use(key, undo, dirty).map_err(|error| error.at(self.path_for(key, undo)))? {
-                // What is left was never committed either.
+                // A command that has read the key has seen uncommitted data, even though undo leaves it.
                 self.tree.files.direct_readers.note_undone(undo.xid, key);
                 return Ok(());
             }

@@ -1,8 +1,12 @@
-//! The purge: deleting an ended transaction's stash.
+//! The purge: clearing an ended transaction's stash.
 //!
-//! Nowhere else does the store destroy a file with contents, so this is where other programs' work is told apart, by
-//! identity. What a committed transaction removed is deleted. After a revert all of that is back in the tree, so
-//! only what the transaction made is deleted, and further links to files that keep one. Anything else is rescued.
+//! | the stash holds | after a commit it is | after a revert it is |
+//! |---|---|---|
+//! | what the transaction removed or replaced | deleted | back in the tree |
+//! | a file that the transaction made | deleted | [discarded](super::discards), or rescued if it was edited |
+//! | a further link to an older file | deleted | deleted if the file is at a logged name, and else kept |
+//! | anything else | rescued | rescued |
+//!
 //! A directory goes only by `rmdir`, so an entry that arrives at the last moment is met too.
 
 use std::path::PathBuf;
@@ -12,17 +16,19 @@ use rustix::io::Errno;
 use undo_txn::Phase;
 
 use super::Edits;
-use super::last_link::LastLinks;
+use super::discards::Life;
+use super::links::is_at_a_logged_name;
 use crate::archive::file_away::KeptPaths;
 use crate::archive::observe::PAPERS;
 use crate::error::unless;
 use crate::files::Files;
+use crate::format::image::Finding;
 use crate::format::key::{Id, Role};
 use crate::namespace::object::{Obj, path_of};
 use crate::namespace::stash::Bin;
 use crate::namespace::tree::Tree;
 use crate::write::dirty::Dirty;
-use crate::{Error, RenameFlag, Result};
+use crate::{Error, FileType, RenameFlag, Result};
 
 /// A directory that lies deeper than this is moved to the top first, which bounds both the stack and the descriptors.
 const MAX_DEPTH: usize = 32;
@@ -39,6 +45,14 @@ enum Rule {
     All,
 }
 
+/// What becomes of an object in the stash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fate {
+    Delete,
+    Discard(Life),
+    Rescue,
+}
+
 struct Purge<'a> {
     tree: &'a Tree<'a>,
     shelf: Bin,
@@ -46,7 +60,8 @@ struct Purge<'a> {
     max_depth: usize,
     /// Whether the shelf may hold something that has not been looked at.
     has_hoisted: bool,
-    last_links: LastLinks,
+    /// The file that was last found at a logged name. Its links lie side by side.
+    has_a_name: Option<Id>,
     dirty: &'a mut Dirty,
     go_on: &'a dyn Fn() -> bool,
 }
@@ -127,7 +142,7 @@ impl<'a> Purge<'a> {
             is_undone,
             max_depth: max_depth(tree.files),
             has_hoisted: true,
-            last_links: LastLinks::default(),
+            has_a_name: None,
             dirty,
             go_on,
         }
@@ -167,12 +182,12 @@ impl<'a> Purge<'a> {
             let (path, _) = row?;
             let found = if path.starts_with(PAPERS.as_bytes()) { None } else { self.shelf.0.lookup_path(&path)? };
             let Some(file) = found.filter(|file| !file.is_dir()) else { continue };
-            if self.is_own(&file)? {
+            if self.finding(&file)?.is_some_and(|finding| finding != Finding::Edited) {
                 continue;
             }
             // A file that the transaction has only linked keeps a name elsewhere.
             let met = links.entry(file.id()).and_modify(|met| *met += 1).or_insert(1);
-            if *met >= file.stat.nlink || log.has_made(file.id())? || !self.last_links.may_delete(self.tree, &file)? {
+            if *met >= file.stat.nlink || log.has_made(file.id())? || self.fate_of_link(&file)? == Fate::Rescue {
                 let dir = files.rescue_dir(self.tree.view.xid(), self.dirty)?;
                 files.rescue_link(&dir, &file, &log.logged_path(file.id())?)?;
             }
@@ -219,14 +234,9 @@ impl<'a> Purge<'a> {
         let Some(obj) = dir.lookup(name)? else { return Ok(true) };
         match rule {
             Rule::All => self.directory(dir, &obj, Rule::All, depth),
-            Rule::OnlyMade
-                if self.is_own(&obj)? && !(self.is_undone && Edits { tree: self.tree }.is_edited_unseen(&obj)?) =>
-            {
-                self.delete(dir, &obj, Rule::OnlyMade, depth)
-            }
             Rule::OnlyMade => {
-                let path = self.tree.log.logged_path(dir.id())?.join(path_of(name));
-                self.rescue(dir, &obj, path, "another program's file")
+                let fate = self.fate_of_made(&obj)?.unwrap_or(Fate::Rescue);
+                self.carry_out(fate, dir, &obj, depth)
             }
             Rule::Stashed if depth == 1 && name == PAPERS.as_bytes() => self.directory(dir, &obj, Rule::All, depth),
             Rule::Stashed if obj.is_dir() && self.tree.files.stash.is_bin(&obj) => {
@@ -251,28 +261,69 @@ impl<'a> Purge<'a> {
             // A directory that was empty when it was stashed can gain entries from a program that is still in it.
             let was_empty = (has(Role::Emptied)? || tree.log.has_made(id)?) && !tree.log.has_taken_whole(id)?;
             return self.directory(bin, obj, if was_empty { Rule::OnlyMade } else { Rule::All }, depth);
-        } else if self.is_own(obj)? {
-            return self.delete(bin, obj, Rule::OnlyMade, depth);
         }
-        // Two purges must not each take the other's link for the one that stays.
-        let _alone = tree.files.unlinking.lock();
-        if !obj.is_dir() && self.last_links.may_delete(tree, obj)? {
-            return self.delete(bin, obj, Rule::OnlyMade, depth);
-        }
-        self.rescue(bin, obj, tree.log.logged_path(id)?, "another program's file")
+        let fate = self.fate_of_made(obj)?.map_or_else(|| self.fate_of_link(obj), Ok)?;
+        self.carry_out(fate, bin, obj, depth)
     }
 
-    /// Whether the transaction has made `obj`, and no other program has edited it in the stash.
-    fn is_own(&self, obj: &Obj) -> Result<bool> {
-        Ok(self.tree.log.has_made(obj.id())?
-            && !(self.is_undone && Edits { tree: self.tree }.is_edited_in_stash(obj)?))
+    /// `None` if the transaction has not made `obj`.
+    fn finding(&self, obj: &Obj) -> Result<Option<Finding>> {
+        let examine = || if self.is_undone { Edits { tree: self.tree }.examine_made(obj) } else { Ok(Finding::Own) };
+        self.tree.log.has_made(obj.id())?.then(examine).transpose()
     }
 
-    fn delete(&mut self, dir: &Obj, obj: &Obj, rule: Rule, depth: usize) -> Result<bool> {
-        if obj.is_dir() {
-            return self.directory(dir, obj, rule, depth);
+    /// `None` if the transaction has not made `obj`.
+    fn fate_of_made(&self, obj: &Obj) -> Result<Option<Fate>> {
+        let holds_anything = matches!(obj.stat.kind, FileType::File | FileType::Symlink);
+        let is_still_written = self.is_undone && self.is_still_written(obj)?;
+        Ok(self.finding(obj)?.map(|finding| match finding {
+            Finding::Edited => Fate::Rescue,
+            _ if !self.is_undone || !holds_anything => Fate::Delete,
+            _ if is_still_written => Fate::Discard(Life::Day),
+            finding => Fate::Discard(Life::of(finding)),
+        }))
+    }
+
+    /// Whether another program has a command's file open for writing. Only a close would have shown its edit.
+    fn is_still_written(&self, obj: &Obj) -> Result<bool> {
+        if obj.stat.kind != FileType::File || !self.tree.log.has_command()? {
+            return Ok(false);
         }
-        unless(Errno::NOENT, dir.node.unlink(&obj.trail.name)).map(|_| true)
+        let file = unless(Errno::ACCESS, obj.node.open(false))?;
+        Ok(file.map_or(Ok(None), |file| file.has_writer())? == Some(true))
+    }
+
+    /// For an older object that a revert has stashed. It is a further link that the transaction made, unless another
+    /// program has put it at a name which undo emptied.
+    fn fate_of_link(&mut self, obj: &Obj) -> Result<Fate> {
+        let (tree, id, xid) = (self.tree, obj.id(), self.tree.view.xid());
+        if obj.is_dir() || !tree.log.has_role(id, xid, Role::Moved)? {
+            return Ok(Fate::Rescue);
+        } else if obj.node.stat()?.nlink > 1 && (self.has_a_name == Some(id) || is_at_a_logged_name(tree, id)?) {
+            self.has_a_name = Some(id);
+            return Ok(Fate::Delete);
+        }
+        // A later transaction that has moved the file may have removed it on purpose.
+        let mut later = tree.log.lockers(id)?.into_iter().filter(|locker| locker.xid != xid);
+        let is_moved =
+            later.try_fold(false, |is, it| Ok::<_, Error>(is || tree.log.has_role(id, it.xid, Role::Moved)?))?;
+        Ok(if is_moved { Fate::Discard(Life::Day) } else { Fate::Rescue })
+    }
+
+    fn carry_out(&mut self, fate: Fate, dir: &Obj, obj: &Obj, depth: usize) -> Result<bool> {
+        let (tree, log) = (self.tree, &self.tree.log);
+        match fate {
+            Fate::Rescue => {
+                let path = match tree.files.stash.is_bin(dir) {
+                    true => log.logged_path(obj.id())?,
+                    false => log.logged_path(dir.id())?.join(path_of(&obj.trail.name)),
+                };
+                self.rescue(dir, obj, path, "another program's file")
+            }
+            Fate::Discard(life) if tree.files.discards.take(tree, [dir, obj], life, self.dirty)? => Ok(true),
+            _ if obj.is_dir() => self.directory(dir, obj, Rule::OnlyMade, depth),
+            _ => unless(Errno::NOENT, dir.node.unlink(&obj.trail.name)).map(|_| true),
+        }
     }
 
     fn rescue(&mut self, from: &Obj, obj: &Obj, path: PathBuf, why: &str) -> Result<bool> {

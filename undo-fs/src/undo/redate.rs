@@ -116,7 +116,7 @@ impl Restorer<'_> {
             return Ok(());
         }
         tree.files.captures.before_restoring(tree, Key::Object(old.id()), dirty)?;
-        self.edits().keep_edit(old, dirty)?;
+        self.edits().before_touching(old)?;
         if dirty.is_crowded(&*tree.files.disk) {
             return Err(tree.view.defer());
         }
@@ -126,8 +126,7 @@ impl Restorer<'_> {
         if unless(Errno::PERM, old.node.set_mtime(stamp))?.is_none() {
             tracing::warn!(path = ?old.trail.path(), "another user's file cannot be given the present time");
         }
-        tree.note_undone(old);
-        Ok(())
+        tree.note_undone(old)
     }
 
     fn is_built(&self, file: &Obj) -> Result<bool> {

@@ -39,13 +39,13 @@ fn variant_at(name: &[u8]) -> Option<usize> {
     name.windows(2).rposition(|pair| pair == b".~").filter(|&at| is_identity(&name[at + 2..]))
 }
 
-/// The path that an entry of `.undo/rescued/XID/` came from, as far as its name tells.
+/// The path that a rescued or discarded file came from, as far as its name tells.
 ///
-/// `None` if the path was cut short or had a `%` next to a `/` or another `%`, or if the entry is a report, or old bytes
-/// that undo could not put back.
+/// `None` if the path was cut short or had a `%` next to a `/` or another `%`, or if the entry is a report, parts of
+/// a file, or old bytes that undo could not put back.
 pub fn rescued_from(name: &std::ffi::OsStr) -> Option<PathBuf> {
-    const UNRESTORED: [&[u8]; 5] =
-        [b".later-metadata", b".old-content", b".old-blocks", b".old-metadata", b".unrestored"];
+    const UNRESTORED: [&[u8]; 6] =
+        [super::discards::PARTS, b".later-metadata", b".old-content", b".old-blocks", b".old-metadata", b".unrestored"];
     let name = name.as_encoded_bytes();
     let stem = &name[..variant_at(name).unwrap_or(name.len())];
     let is_whole = stem != b"stash" && !UNRESTORED.iter().any(|suffix| stem.ends_with(suffix));
@@ -65,6 +65,17 @@ fn variants(name: &[u8], id: Id) -> impl Iterator<Item = Vec<u8>> {
     let suffixes = [String::new(), format!(".~{id}")].into_iter().chain((2u64..).map(move |n| format!(".~{id}.{n}")));
     // A name that ends like a variant would lose that end in `rescued_from`.
     suffixes.skip(usize::from(variant_at(name).is_some())).map(move |suffix| [name, suffix.as_bytes()].concat())
+}
+
+/// Has `fill`, which must not replace anything, fill the first free variant of `name`. Returns that variant.
+pub(super) fn fill_free_name(name: &[u8], id: Id, mut fill: impl FnMut(&[u8]) -> Result<()>) -> Result<Vec<u8>> {
+    let mut variants = variants(name, id);
+    loop {
+        let name = variants.next().unwrap_or_default();
+        if unless(Errno::EXIST, fill(&name))?.is_some() {
+            return Ok(name);
+        }
+    }
 }
 
 fn report(dir: &Obj, name: &[u8], why: &str) {
@@ -98,22 +109,16 @@ impl Files {
         Ok(dir)
     }
 
-    /// Has `fill`, which must not replace anything, fill the first free variant of `name` in `dir`.
+    /// [`fill_free_name`], for a name in `dir`, which it reports.
     pub(super) fn keep(
         &self,
         dir: &Obj,
         name: &[u8],
         id: Id,
         why: &str,
-        mut fill: impl FnMut(&[u8]) -> Result<()>,
+        fill: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        for name in variants(name, id) {
-            if unless(Errno::EXIST, fill(&name))?.is_some() {
-                report(dir, &name, why);
-                break;
-            }
-        }
-        Ok(())
+        fill_free_name(name, id, fill).map(|name| report(dir, &name, why))
     }
 
     /// Makes durable whatever has been rescued for `xid`, also by a process that was killed.

@@ -6,11 +6,12 @@
 //! order. Whatever no slot fetches, and the transaction did not make, the purge rescues.
 
 use rustix::io::Errno;
-use undo_txn::{Cause, Standing, Undo};
+use undo_txn::{Cause, ResourceManager, Standing, Undo};
 
 use super::Restorer;
+use super::discards::Life;
 use crate::error::unless;
-use crate::format::image::{Image, SlotImage};
+use crate::format::image::{Finding, Image, SlotImage};
 use crate::format::key::{self, Id, Key, Place, Role};
 use crate::namespace::locations::{Handles, Location};
 use crate::namespace::object::Obj;
@@ -64,7 +65,7 @@ impl Restorer<'_> {
                 self.tree.files.captures.before_restoring(self.tree, Key::Slot(from.slot(&obj.trail.name)), dirty)?;
             }
             let moved = source.iter().map(|(Source::Move(_, obj) | Source::Link(obj))| obj);
-            moved.chain(occupant.iter().map(|(obj, _)| obj)).try_for_each(|obj| self.edits().keep_edit(obj, dirty))?;
+            moved.chain(occupant.iter().map(|(obj, _)| obj)).try_for_each(|obj| self.edits().before_touching(obj))?;
             if let Some((live, _)) = &occupant {
                 self.redate_replaced(&dir, live, dirty)?;
             }
@@ -89,15 +90,7 @@ impl Restorer<'_> {
             (Some((occupant, Origin::Made | Origin::Moved)), _) => {
                 self.tree.stash(undo.xid, &dir, occupant, Permissions::Lifted, dirty)?
             }
-            (Some((occupant, Origin::Announced)), _) => {
-                self.tree.with_permissions_lifted(&[&dir], || {
-                    Ok(if occupant.is_dir() { dir.node.remove_dir(place.name) } else { dir.node.unlink(place.name) }?)
-                })?;
-                // The transaction may announce this name again, and nothing would then say whose the first object was.
-                if undo.cause() == Cause::Savepoint {
-                    self.tree.files.sync_now([&dir])?;
-                }
-            }
+            (Some((occupant, Origin::Announced)), _) => self.discard_announced(&dir, occupant, undo, dirty)?,
             // What the transaction has done within it may be yet to undo. That can be found in the stash, also after a
             // crash, and the purge then rescues the directory.
             (Some((occupant, Origin::Foreign)), _)
@@ -118,6 +111,26 @@ impl Restorer<'_> {
             None if is_lost => self.salvage(undo, dirty),
             None => Ok(()),
         }
+    }
+
+    /// Another program may have made `obj` just after the announcement. It is empty, so on a full disk it is deleted.
+    fn discard_announced(&self, dir: &Obj, obj: &Obj, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
+        let (tree, name, mut moved) = (self.tree, &obj.trail.name, Dirty::default());
+        tree.with_permissions_lifted(&[dir, obj][..1 + usize::from(obj.is_dir())], || {
+            match tree.files.discards.take(tree, [dir, obj], Life::Day, &mut moved) {
+                Err(error) if tree.files.is_out_of_space(&error) => {
+                    Ok(if obj.is_dir() { dir.node.remove_dir(name) } else { dir.node.unlink(name) }?)
+                }
+                taken => taken.map(drop),
+            }
+        })?;
+        if undo.cause() == Cause::Abort {
+            dirty.absorb(moved);
+            return Ok(());
+        }
+        // The transaction may announce this name again, and nothing would then say whose the first object was.
+        tree.files.touch(&mut moved, [dir]);
+        tree.files.sync(moved)
     }
 
     /// A `put` whose exchange failed has left its new file in the stash, under the name of `old`. If the transaction
@@ -232,10 +245,15 @@ impl Restorer<'_> {
     fn origin(&self, obj: &Obj, image: SlotImage, undo: &Undo) -> Result<Origin> {
         let is_to_savepoint = undo.cause() == Cause::Savepoint;
         if self.tree.log.has_made(obj.id())? {
-            return Ok(if !is_to_savepoint && self.edits().is_edited(obj)? { Origin::Foreign } else { Origin::Made });
+            let is_edited = !is_to_savepoint && self.edits().examine_made(obj)? == Finding::Edited;
+            return Ok(if is_edited { Origin::Foreign } else { Origin::Made });
         }
         let is_moved = if is_to_savepoint {
-            image.receives == Some(obj.id())
+            // If another program has taken the name that a link was made from, that link may be the file's last.
+            let source = image.moves_to.filter(|_| image.occupant.is_none());
+            let has_source =
+                || source.map_or(Ok(true), |from| self.tree.held_at(obj.id(), from).map(|it| it.is_some()));
+            image.receives == Some(obj.id()) && has_source()?
         } else {
             self.tree.log.has_role(obj.id(), undo.xid, Role::Moved)?
         };

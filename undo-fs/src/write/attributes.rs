@@ -12,7 +12,6 @@ use crate::format::image::{Image, ObjectImage, State};
 use crate::format::key::{Id, Key, Role};
 use crate::namespace::object::Obj;
 use crate::namespace::walk::{Guide, Target};
-use crate::undo::Edits;
 use crate::{FileType, Result, STORE_XATTR, Xattrs};
 
 impl Planner<'_> {
@@ -62,10 +61,9 @@ impl Planner<'_> {
             // put back later, would hide such an edit, so that undo comes first.
             self.access_contents(obj, 0..u64::MAX)?;
         }
-        let takes_over = is_written && self.take_over(obj)?;
         let is_fresh = is_made && own.is_some_and(|own| self.plan.is_since_savepoint(&own));
         // The intention lock comes first: a crash must not leave an image of the size without it.
-        if is_written && !is_fresh || takes_over {
+        if is_written && !is_fresh {
             self.lock_intention(obj.id(), Role::Written, obj.trail.place())?;
         }
         if is_written {
@@ -127,21 +125,6 @@ impl Planner<'_> {
             );
         }
         Ok(writers)
-    }
-
-    /// Call it before writing to a file. Returns whether an aborted transaction has written to it.
-    ///
-    /// That one's undo knows another program's edit by the mtime. So an edit that is there now is kept first, and this
-    /// transaction's time of work is remembered until that undo is over.
-    fn take_over(&self, obj: &Obj) -> Result<bool> {
-        let writers = self.aborted_writers(obj)?;
-        for &xid in &writers {
-            if (Edits { tree: &self.tree }).is_edited_since_handover(xid, obj)? {
-                self.access_contents(obj, 0..u64::MAX)?;
-            }
-            self.plan.defer_purge_until(xid)?;
-        }
-        Ok(!writers.is_empty())
     }
 }
 

@@ -22,7 +22,7 @@ use crate::disk::{Disk, Handle};
 use crate::format::key::Id;
 use crate::namespace::logged::Profile;
 use crate::namespace::object::Obj;
-use crate::undo::{Redating, SharedRescue};
+use crate::undo::{Keeper, Redating, SharedRescue};
 use crate::{FileType, Result};
 
 /// From this many objects, in all the syncs under way, a `syncfs` is cheaper if it has little else to write.
@@ -49,6 +49,8 @@ pub(crate) struct Dirty {
     pub(crate) last_written: Option<Obj>,
     /// The copy that a deferred restore waits for.
     pub(crate) rescue: Option<SharedRescue>,
+    /// The copies of overwritten bytes that a deferred restore waits for.
+    pub(crate) keeper: Option<Arc<Keeper>>,
     /// The observations that a deferred restore waits for.
     pub(crate) capture: Option<SharedCapture>,
     /// Objects that undo has failed to find since the last sync.
@@ -71,6 +73,11 @@ impl Dirty {
     /// Makes the sync fail if more than `failures` have. Call it for changes that began before they were noted.
     pub(crate) fn began_at(&mut self, failures: u64) {
         self.failures = Some(self.failures.map_or(failures, |own| own.min(failures)));
+    }
+
+    /// Whether a sync has failed since its first change, so that its own would.
+    pub(crate) fn may_be_lost(&self, syncer: &Syncer) -> bool {
+        self.failures.is_some_and(|failures| failures != syncer.failures())
     }
 
     /// Promises a call of [`Dirty::is_crowded`] after each few changes, none of which goes on after that call.

@@ -37,7 +37,7 @@ impl Planner<'_> {
         let (id, xid) = (obj.id(), self.plan.xid());
         for by in self.seekers(obj)? {
             self.plan.defer_purge_until(by)?;
-            // Whoever moves one of these directories moves `obj` with it. The purge counts a file's links, and one may
+            // Whoever moves one of these directories moves `obj` with it. The purge looks for a file's other links, and one may
             // stay where it is, or come back at a savepoint.
             let left = (!obj.is_dir() && obj.stat.nlink > 1).then(|| obj.trail.ancestry().skip(1));
             let entered = to.map(|to| to.dir.trail.ancestry());
@@ -147,9 +147,7 @@ impl Planner<'_> {
         self.uproot(obj, Some(&to))?;
         let needs_flush = !self.is_scratch(&to.dir, obj)?;
         self.plan.lock(&Key::Slot(from.place()).encode())?;
-        self.save_slot(to.place(), None, None, Some(obj))?;
-        // It comes last, so that a plan which is blocked and repeated counts the link once.
-        self.plan.lock(&Key::Link { id: obj.id(), xid: self.plan.xid(), sequence: self.plan.sequence() }.encode())?;
+        self.save_slot(to.place(), None, Some(from.place()), Some(obj))?;
         Ok(Some(Step::Link { dir: to.dir, name: to.name, obj: obj.clone(), needs_flush }))
     }
 

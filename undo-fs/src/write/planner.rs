@@ -210,7 +210,7 @@ impl<'a> Planner<'a> {
         moves_to: Option<Place>,
         receives: Option<&Obj>,
     ) -> Result<()> {
-        self.must_be_refillable(place, occupant, moves_to.is_some(), receives)?;
+        self.must_be_refillable(place, occupant, occupant.and(moves_to).is_some(), receives)?;
         let key = Key::Slot(place).encode();
         if let Some(undone) = self.undone {
             self.plan.access(&key)?;

@@ -5,7 +5,7 @@ use undo_txn::{ChangeCursor, ResourceManager, Transaction};
 use super::planner::Planner;
 use crate::files::Files;
 use crate::format::attributes::Attributes;
-use crate::format::image::{Image, ObjectImage, Seal, State};
+use crate::format::image::{Finding, Image, ObjectImage, Seal, State};
 use crate::format::key::decode_key;
 use crate::format::key::{Id, Key, Role};
 use crate::namespace::object::Obj;
@@ -64,7 +64,9 @@ pub(crate) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
                 if is_written && hash.is_none() {
                     newest_unhashed = newest_unhashed.max(ctime);
                 }
-                plan.annotate(&Key::Seal(obj.id(), plan.xid()).encode(), Seal { attributes, ctime, hash }.encode())
+                let finding = if is_written { tree.note_sealed(&obj) } else { Finding::Unknown };
+                let seal = Seal { attributes, ctime, hash, finding };
+                plan.annotate(&Key::Seal(obj.id(), plan.xid()).encode(), seal.encode())
             })
         })?;
     }
@@ -80,7 +82,7 @@ pub(crate) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
 fn unmatched() -> Seal {
     let never = Timestamp::default();
     let attributes = Attributes { mode: 0, uid: 0, gid: 0, size: u64::MAX, mtime: never, xattrs: Xattrs::new() };
-    Seal { attributes, ctime: never, hash: None }
+    Seal { attributes, ctime: never, hash: None, finding: Finding::Unknown }
 }
 
 /// Syncs each file that the transaction has made or written. It is for files that a command has written, where a sync

@@ -171,13 +171,13 @@ impl Step<'_> {
             Step::Place(NewFile { dir, file, replaced: None, .. }) => {
                 files.touch_written(dirty, &file);
                 files.touch_slot(dirty, &dir, &file.trail.name);
-                tree.watch_write(&file, || ())?;
+                tree.note_made(&file)?;
                 dir.node.link(&file.trail.name, &*file.node)?;
             }
             Step::Place(NewFile { dir, file, replaced: Some(old), .. }) => {
                 files.touch_written(dirty, &file);
                 files.touch_slot(dirty, &dir, &file.trail.name);
-                tree.watch_write(&file, || ())?;
+                tree.note_made(&file)?;
                 // History keeps a shelf whole, and a command's descriptors are known by their paths on one.
                 let needs_shelf = tree.view.owner(&Key::Tag(xid).encode())?.is_some() || tree.log.has_command()?;
                 let (bin, name) = match (!needs_shelf).then(|| files.stash.claim_single(xid)).flatten() {

@@ -76,17 +76,20 @@ fn edits_between_a_crash_and_its_recovery_are_kept() {
     txn.put("put", "ours").and_then(|()| txn.chmod("chmodded", 0o600)).unwrap();
     let Fixture { store, dir } = fixture;
     drop((txn, store));
-    // Just past the time within which a change counts as the transaction's own.
+    // Late enough for the mtime to show an edit.
     std::thread::sleep(Duration::from_millis(3200));
     for name in ["chmodded", "put", "written"] {
         fs::write(dir.path().join(name), format!("edit of {name}")).unwrap();
     }
-    // As `cp -p` leaves it, just before the recovery.
+    // As `cp -p` leaves it. Nothing shows that edit, so it is kept without being named.
     let copied = fs::File::options().write(true).open(dir.path().join("written")).unwrap();
     copied.set_modified(std::time::UNIX_EPOCH).unwrap();
     let fixture = Fixture { store: options().open(&dir).unwrap(), dir };
     fixture.store.drain().unwrap();
-    assert_eq!(fixture.rescued(), ["edit of put", "edit of written"]);
+    assert_eq!(fixture.rescued(), ["edit of put"]);
+    let discarded = fs::read_dir(undo_fs::discarded_dir(fixture.dir.path()).unwrap()).unwrap();
+    let mut copies = discarded.filter_map(|dir| fs::read(dir.unwrap().path().join("written")).ok());
+    assert!(copies.any(|copy| copy == b"edit of written"));
     // Undo has only the mode to restore there, so the edit stays in place.
     let (got, chmodded) = (fixture.on_disk(), want.first_entry().unwrap().into_mut());
     (chmodded.data, chmodded.mtime) = ("edit of chmodded".into(), got.values().next().unwrap().mtime);

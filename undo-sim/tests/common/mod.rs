@@ -77,3 +77,13 @@ pub(crate) fn rescued_texts(machine: &Machine, store: &Store) -> Outcome<Vec<Vec
     }
     Ok(texts)
 }
+
+/// The paths of root's discarded files: those that may go early, or those that have their day.
+pub(crate) fn discarded(machine: &Machine, may_go_early: bool) -> Vec<String> {
+    let within = |dir: String| machine.list(&dir).into_iter().map(move |name| format!("{dir}/{name}"));
+    within(".undo/discarded.root".into()).filter(|dir| dir.ends_with(".own") == may_go_early).flat_map(within).collect()
+}
+
+pub(crate) fn discarded_for_a_day(machine: &Machine) -> Vec<String> {
+    discarded(machine, false)
+}

@@ -133,7 +133,7 @@ impl Load {
                 "the stash is not empty after a drain"
             );
         }
-        // docs/guarantees.md allows two kinds of needless rescue after a power cut: of what a command has just made in a
+        // After a power cut, undo is in doubt about two kinds of file, and rescues them: of what a command has just made in a
         // new directory, and of a file whose undo was under way for a held transaction.
         let was_held = |path: &Path| {
             let xid = path.iter().nth(2).and_then(|xid| xid.to_str()?.parse().ok());
@@ -191,7 +191,7 @@ pub(crate) fn power_cut(args: &PowerCut) -> Result<()> {
 pub(crate) fn soak(args: &Soak) -> Result<()> {
     let (dir, bar) = (tempfile::tempdir()?, shell::progress(args.seconds));
     let mut load = Load::new(&shell::undo_bin()?, dir.path().into(), 1)?;
-    let (started, mut samples) = (Instant::now(), Vec::new());
+    let (started, mut samples, mut most_discarded) = (Instant::now(), Vec::new(), [0f64; 2]);
     while started.elapsed().as_secs() < args.seconds || samples.len() < 3 {
         let (time, mut sample) = (Duration::from_millis(load.rng.u64(1000..5000)), [0.; 3]);
         load.round(time, |daemon| {
@@ -200,18 +200,31 @@ pub(crate) fn soak(args: &Soak) -> Result<()> {
         })?;
         // Ended transactions wait for clean-up up to a bound, and are not a leak.
         cmd!(&load.program, "recover", "--root", dir.path()).text()?;
-        sample[2] =
-            cmd!("du", "-sk", dir.path()).text()?.split('\t').next().unwrap_or_default().parse::<f64>()? / 1024.;
+        let (mut own, mut after_kills) = (0f64, 0.);
+        let discarded = undo_fs::discarded_dir(dir.path())?;
+        for batch in if discarded.exists() { Vec::from_iter(discarded.read_dir()?) } else { Vec::new() } {
+            let batch = batch?.path();
+            *if batch.extension().is_some() { &mut own } else { &mut after_kills } += mebibytes_in(&batch)?;
+        }
+        ensure!(own <= 256., "the discarded files that may go early take {own:.0} MiB");
+        most_discarded = [own.max(most_discarded[0]), after_kills];
+        sample[2] = mebibytes_in(dir.path())? - own - after_kills;
         samples.push(sample);
         bar.set_position(started.elapsed().as_secs());
     }
     drop(bar);
     println!("{} kills, {}", samples.len(), load.summary());
-    for (column, name) in ["memory, MiB", "descriptors", "disk, MiB"].into_iter().enumerate() {
+    let [own, after_kills] = most_discarded;
+    println!("discarded, MiB: at most {own:.0} that may go early, and {after_kills:.0} that kills have left for a day");
+    for (column, name) in ["memory, MiB", "descriptors", "the rest of the disk, MiB"].into_iter().enumerate() {
         let peak = |part: &[[f64; 3]]| part.iter().map(|sample| sample[column]).fold(0., f64::max);
         let (first, last) = (peak(&samples[..samples.len() / 3]), peak(&samples[samples.len() * 2 / 3..]));
         println!("{name}: at most {first:.0} in the first third, and {last:.0} in the last");
         ensure!(last <= first * 1.5, "{name} is not level");
     }
     Ok(())
+}
+
+fn mebibytes_in(dir: &std::path::Path) -> Result<f64> {
+    Ok(cmd!("du", "-sk", dir).text()?.split('\t').next().unwrap_or_default().parse::<f64>()? / 1024.)
 }

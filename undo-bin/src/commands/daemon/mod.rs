@@ -80,7 +80,8 @@ pub(super) fn tend(store: &Store, mut goes_on: impl FnMut() -> bool) {
     while signals::caught().is_none() && goes_on() {
         // A command that has just left an entry lets the older ones expire itself, so that it can name them.
         let is_quiet = std::mem::replace(&mut generation, history.generation()) == generation;
-        let failure = is_quiet.then(|| history.expire()).and_then(Result::err);
+        let failure =
+            is_quiet.then(|| history.expire().and_then(|_| Ok(store.expire_discarded()?))).and_then(Result::err);
         if let Some(error) = failure.as_ref().filter(|_| !is_expiry_failing) {
             tracing::warn!(%error, "old entries of history cannot be deleted");
         }

@@ -1,7 +1,7 @@
 //! `rescued`: listing, restoring and deleting what undo has set aside.
 //!
 //! A rescued file lies in the store, as `rescued/XID/NAME`, and `XID/NAME` is what these commands call it. What comes
-//! out of history has `history` in place of the XID.
+//! out of history has `history` in place of the XID. What a rollback has discarded is called `discarded/XID/NAME`.
 
 mod restore;
 
@@ -18,11 +18,14 @@ use crate::output::{Usage, count, say, shown_path};
 use crate::root::Root;
 
 const DIR: &str = "rescued";
+const DISCARDED: &str = "discarded";
 const HISTORY: &str = "history";
 
 pub(crate) fn rescued(global: &Global, action: Option<Rescued>) -> Result<u8> {
-    match action.unwrap_or(Rescued::List) {
-        Rescued::List => Root::for_reading(global).and_then(|root| root.conclude_reading(list(&root))),
+    match action.unwrap_or(Rescued::List { discarded: false }) {
+        Rescued::List { discarded } => {
+            Root::for_reading(global).and_then(|root| root.conclude_reading(list(&root, discarded)))
+        }
         Rescued::Restore { name, to, force } => {
             Root::existing(global).and_then(|root| root.conclude(restore::restore(&root, &name, to.as_deref(), force)))
         }
@@ -34,19 +37,29 @@ fn top(root: &Root) -> io::Result<PathBuf> {
     Ok(undo_fs::store_dir(&root.path)?.join(DIR))
 }
 
+/// Where the file is that these commands call `name`.
+fn path_of(root: &Root, name: &Path) -> io::Result<PathBuf> {
+    match name.strip_prefix(DISCARDED) {
+        Ok(rest) => Ok(undo_fs::discarded_dir(&root.path)?.join(rest)),
+        Err(_) => Ok(top(root)?.join(name)),
+    }
+}
+
 /// Every name, newest transaction first.
 fn all(top: &Path) -> Result<Vec<PathBuf>> {
     let mut names = Vec::new();
     if top.try_exists()? {
         let newest_first = |entry: &walkdir::DirEntry| {
-            let xid =
-                entry.file_name().to_str().and_then(|name| name.parse::<u64>().ok()).filter(|_| entry.depth() == 1);
+            let xid = Path::new(entry.file_name()).file_stem().and_then(|stem| stem.to_str()?.parse::<u64>().ok());
+            let xid = xid.filter(|_| entry.depth() == 1);
             (std::cmp::Reverse(xid), entry.file_name().to_owned())
         };
         for entry in walkdir::WalkDir::new(top).min_depth(2).max_depth(2).sort_by_key(newest_first) {
             // The walk opens each directory that it lists, and a rescued one may be unreadable.
             match entry {
                 Err(error) if error.depth() == 2 => {}
+                // Discarded files can expire at any time.
+                Err(error) if error.io_error().is_some_and(|it| it.kind() == io::ErrorKind::NotFound) => {}
                 entry => names.push(entry?.path().strip_prefix(top)?.into()),
             }
         }
@@ -66,10 +79,33 @@ fn parse(given: &Path) -> Result<PathBuf, Usage> {
     tail.map(|tail| tail.iter().collect()).ok_or_else(refusal)
 }
 
-fn list(root: &Root) -> Result<()> {
-    let (top, mut out, mut entries) = (top(root)?, io::BufWriter::new(io::stdout().lock()), Vec::new());
-    for name in all(&top)? {
-        let meta = top.join(&name).symlink_metadata().with_context(|| shown_path(&name))?;
+/// The name of one file, rescued or discarded.
+fn parse_file(given: &Path) -> Result<PathBuf, Usage> {
+    let parts: Vec<Component> = given.components().collect();
+    match parts[..] {
+        [top, Component::Normal(_), Component::Normal(_)] if top.as_os_str() == DISCARDED => Ok(parts.iter().collect()),
+        _ => match parse(given)? {
+            name if name.components().count() == 2 => Ok(name),
+            name => Err(Usage(format!("{} is a transaction; name one of its files", shown_path(&name)))),
+        },
+    }
+}
+
+fn list(root: &Root, with_discarded: bool) -> Result<()> {
+    let (mut out, mut entries) = (io::BufWriter::new(io::stdout().lock()), Vec::new());
+    let mut tops = vec![(top(root)?, "")];
+    if with_discarded {
+        tops.push((undo_fs::discarded_dir(&root.path)?, DISCARDED));
+    }
+    let mut files = Vec::new();
+    for (top, prefix) in tops {
+        files.extend(all(&top)?.into_iter().map(|name| (top.join(&name), Path::new(prefix).join(name))));
+    }
+    for (path, name) in files {
+        let meta = match path.symlink_metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            meta => meta.with_context(|| shown_path(&name))?,
+        };
         let origin = origin(&name);
         let kind = match meta.file_type() {
             kind if kind.is_file() => "file",
@@ -98,6 +134,10 @@ fn origin(name: &Path) -> Option<PathBuf> {
 
 /// No `names` means all. Each is checked before any is deleted.
 fn clear(root: &Root, names: &[PathBuf]) -> Result<()> {
+    anyhow::ensure!(
+        !names.iter().any(|name| name.starts_with(DISCARDED)),
+        Usage("discarded files go by themselves after a day; `undo-bin forget --all` deletes them, and history".into())
+    );
     let (top, wanted) = (top(root)?, names.iter().map(|name| parse(name)).collect::<Result<Vec<_>, _>>()?);
     for name in &wanted {
         top.join(name).symlink_metadata().with_context(|| shown_path(name))?;

@@ -24,9 +24,8 @@ use crate::signals::{self, Phase};
 const XATTR_MAX: usize = 1 << 16;
 
 pub(super) fn restore(root: &Root, given: &Path, to: Option<&Path>, force: bool) -> Result<()> {
-    let name = super::parse(given)?;
-    let (source, shown) = (super::top(root)?.join(&name), shown_path(&name));
-    ensure!(name.components().count() == 2, Usage(format!("{shown} is a transaction; name one of its files")));
+    let name = super::parse_file(given)?;
+    let (source, shown) = (super::path_of(root, &name)?, shown_path(&name));
     let meta = source.symlink_metadata().with_context(|| shown.clone())?;
     let destination = match to {
         Some(path) => paths::from_root(&root.path, path)?,
@@ -72,7 +71,7 @@ pub(super) fn restore(root: &Root, given: &Path, to: Option<&Path>, force: bool)
     say(
         root.json,
         json!({ "restored": Bytes::from(&*name), "to": Bytes::from(&*destination) }),
-        format_args!("restored {}; the copy {shown} stays until it is cleared", shown_path(&destination)),
+        format_args!("restored {}; the copy {shown} is still there", shown_path(&destination)),
     );
     Ok(())
 }

@@ -21,10 +21,10 @@ use undo_rpc::{Compared, ErrorKind, Supervised};
 use crate::args::{Global, Leftovers, OnFailure, Outside, Run};
 use crate::changes::Tally;
 use crate::exit::{self, CANNOT_EXECUTE, NOT_FOUND, RUN_FAILED};
+use crate::hints;
 use crate::output::{self, Usage, note};
 use crate::root::{OnDisk, Root, roll_back_quietly};
 use crate::signals::{self, Phase, Program};
-use crate::{hints, paths};
 use companion::Companion;
 use summary::{Aftermath, Ending, Fate, Summary};
 
@@ -98,13 +98,7 @@ fn begin(root: &Root, flags: &Run) -> Result<Supervised> {
         // Cancelling a request can cost the whole transaction.
         client.cancel_when(|| signals::caught().is_some())?;
     }
-    // A threshold of 0 makes any rollback return at once. `finish` then does the undo, and shows its progress.
-    let xid = client.begin_in(
-        flags.keeping.label(&flags.command).as_deref(),
-        paths::cwd().as_deref(),
-        Some(0),
-        flags.lock_timeout,
-    )?;
+    let xid = crate::root::begin(&mut client, flags.keeping.label(&flags.command).as_deref(), flags.lock_timeout)?;
     let mut txn = Supervised::new(&root.path, xid, client, attendance).context("the command was not run")?;
     flags.max_undo_bytes.map_or(Ok(()), |bytes| txn.limit_undo_bytes(bytes))?;
     signals::try_enter(Phase::Command)?;
