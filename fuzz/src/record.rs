@@ -10,7 +10,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         record.encode(&mut again).unwrap();
         assert_eq!(Record::decode(again.into()).unwrap(), record);
         if let Body::Change(change) = record.body {
-            assert!(!undo_fs::describe(&change.key, &change.image).contains('\n'));
+            assert!(!undo_format::describe(&change.key, &change.image).contains('\n'));
         }
     });
 });

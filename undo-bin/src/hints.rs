@@ -43,7 +43,7 @@ pub(crate) fn tell(entry: &Entry) {
         note(format_args!("that work is kept as @{id}; `undo-bin redo` brings it back"));
     }
     let is_in_store = |here: std::path::PathBuf| {
-        undo_fs::root_of_store_around(&here).is_some() || here.iter().any(|name| name == undo_fs::STORE_DIR)
+        undo_home::root_of_store_around(&here).is_some() || here.iter().any(|name| name == undo_home::STORE_DIR)
     };
     if std::env::current_dir().is_ok_and(is_in_store) {
         note(format_args!("the current directory is now in @{id}, and no longer in the tree; `cd` out of it"));

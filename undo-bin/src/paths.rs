@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
-use undo_fs::STORE_DIR;
+use undo_home::STORE_DIR;
 use undo_rpc::Bytes;
 
 use crate::output::Usage;

@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use undo_fs::{ErrorKind, Options, STORE_DIR, Store};
+use undo_fs::{ErrorKind, Options, Store};
+use undo_home::STORE_DIR;
 use undo_rpc::reply::Status;
 use undo_rpc::{Bytes, Client, Peer};
 
@@ -36,7 +37,7 @@ pub(crate) fn locate(global: &Global) -> Result<PathBuf> {
 /// `new_root` chooses among the current directory and those above it, if none of them has a store.
 fn locate_or(global: &Global, new_root: fn(&Path) -> Option<&Path>) -> Result<PathBuf> {
     let nearest = |here: PathBuf| {
-        let existing = undo_fs::root_of_store_around(&here).or_else(|| undo_fs::find_root(&here));
+        let existing = undo_home::root_of_store_around(&here).or_else(|| undo_home::find_root(&here));
         existing.unwrap_or_else(|| new_root(&here).unwrap_or(&here).into())
     };
     let root = global.root.clone().map_or_else(|| std::env::current_dir().map(nearest), Ok);
@@ -68,16 +69,16 @@ fn reachable(root: PathBuf) -> Result<PathBuf> {
 
 /// Explains a failure to reach the store of `root`. If a permission is missing, it names that instead of `error`.
 pub(crate) fn explained(root: &Path, error: impl Into<anyhow::Error>) -> anyhow::Error {
-    match undo_fs::explain_denial(root) {
+    match undo_home::explain_denial(root) {
         Some(cause) => anyhow::Error::new(cause).context(format!("{root:?}")),
-        None => error.into().context(format!("{:?}", undo_fs::store_dir(root).unwrap_or(root.join(STORE_DIR)))),
+        None => error.into().context(format!("{:?}", undo_home::store_dir(root).unwrap_or(root.join(STORE_DIR)))),
     }
 }
 
 /// The root, for a command that must not make a store.
 pub(crate) fn with_store(global: &Global) -> Result<PathBuf> {
     let root = choose(global)?;
-    ensure!(undo_fs::has_store(&root).with_context(|| format!("{root:?}"))?, "{root:?} has no store");
+    ensure!(undo_home::has_store(&root).with_context(|| format!("{root:?}"))?, "{root:?} has no store");
     Ok(root)
 }
 
@@ -238,7 +239,7 @@ impl Drop for Root {
     fn drop(&mut self) {
         if *self.is_on_trial.get_mut() {
             self.store = None;
-            if let Err(error) = undo_fs::remove_unused_store(&self.path) {
+            if let Err(error) = undo_home::remove_unused_store(&self.path) {
                 note(format_args!("the new store holds nothing, and cannot be removed: {error}"));
             }
         }
@@ -286,7 +287,7 @@ impl Root {
     /// something, or [`Root::keep_store`] is called.
     pub(crate) fn open_on_trial(global: &Global) -> Result<Root> {
         // Opening reports whatever keeps this from finding out.
-        let is_new = undo_fs::has_store(&choose(global)?).is_ok_and(|has_store| !has_store);
+        let is_new = undo_home::has_store(&choose(global)?).is_ok_and(|has_store| !has_store);
         let root = Root::open(global)?;
         root.is_on_trial.store(is_new && global.store.is_none() && root.store.is_some(), Ordering::Relaxed);
         Ok(root)

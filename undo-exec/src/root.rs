@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
-use undo_fs::STORE_DIR;
+use undo_home::STORE_DIR;
 
 use crate::ancestry::{Ancestry, Climbed};
 use crate::credentials::{Proc, link_to};
@@ -25,7 +25,7 @@ const MAX_ENDINGS: usize = 32;
 /// Such a process must not wait for that store, since the transaction is waiting for the process.
 pub fn is_supervised(root: &Path) -> bool {
     // The kernel would say that no such name exists. A supervisor refuses every change in there first.
-    undo_fs::store_dir(root).is_ok_and(|store| rustix::fs::rmdir(store.join("is-supervised")) == Err(Errno::PERM))
+    undo_home::store_dir(root).is_ok_and(|store| rustix::fs::rmdir(store.join("is-supervised")) == Err(Errno::PERM))
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -112,7 +112,7 @@ impl Root {
             let dir = rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
             Ok::<_, io::Error>((proc.path_of(&dir)?, Object::new(dir)?))
         };
-        let store = Some(undo_fs::store_dir(path)?).filter(|store| *store != path.join(STORE_DIR));
+        let store = Some(undo_home::store_dir(path)?).filter(|store| *store != path.join(STORE_DIR));
         let store = store.as_deref().map(open).transpose()?.map(|(path, dir)| OutsideStore { dir, path });
         let ((path, dir), ancestry) = (open(path)?, Ancestry::new(store.as_ref().map(|store| store.dir.stat)));
         Ok(Root { path, dir, ancestry: RefCell::new(ancestry), mounts: RefCell::new(Mounts::new()), store })

@@ -21,41 +21,20 @@
 //! and so does closing the store.
 
 pub mod archive;
-#[doc(hidden)]
-#[allow(missing_docs, reason = "most methods are the system call of their name")]
-pub mod disk;
-mod error;
-pub mod external;
-mod files;
-mod format;
-mod home;
-mod metadata;
-mod namespace;
 pub mod nodes;
-mod op;
 mod options;
 mod origin;
-mod read;
-mod sorted;
+mod reader;
 mod store;
 mod transaction;
-mod undo;
-mod write;
 
-pub use error::{Error, ErrorKind, Result};
-pub use format::describe::describe;
-pub use home::{
-    Detached, Emptied, READ_SOCKET, STORE_DIR, STORE_XATTR, StoreInfo, detach, discarded_dir, explain_denial,
-    find_root, has_store, remove_unused_store, root_of_store_around, store_dir,
-};
-pub use metadata::{Change, ChangeKind, FileType, Metadata, Page, Timestamp, Xattrs};
-pub use op::{Op, RenameFlag};
 pub use options::Options;
-pub use origin::Origin;
-pub use read::{Part, Reader};
+pub use reader::Reader;
 pub use store::Store;
 pub use transaction::Transaction;
-pub use undo::rescued_from;
+pub use undo_disk::{Backend, RenameFlag};
+pub use undo_format::origin::Origin;
 pub use undo_recovery::Mode as RecoveryMode;
+pub use undo_state::{Change, ChangeKind, FileType, Metadata, Page, Part, Timestamp, Xattrs};
+pub use undo_tree::{Error, ErrorKind, Op, Result, external};
 pub use undo_txn::{Error as EngineError, Phase, Recovery, Rollback, Status, TransactionStatus, Xid};
-pub use undo_wal::storage::Backend;

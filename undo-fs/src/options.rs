@@ -6,15 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use undo_disk::{Disk, Linux};
+use undo_format::image::holds_file_bytes;
+use undo_home::{Home, Marker, Placement, Reach, Watch, explain_denial, find_root, is_unfinished, owner};
 use undo_recovery::Mode;
+use undo_tree::namespace::files::Files;
+use undo_tree::namespace::reserve::SpaceReserve;
 use undo_txn::{Config, Engine, ResourceManager};
 use undo_wal::storage::{Backend, Storage};
 
-use crate::disk::{Disk, Linux};
-use crate::files::Files;
-use crate::format::image::holds_file_bytes;
-use crate::home::{Home, Marker, Placement, Reach, Watch, explain_denial, find_root, is_unfinished, owner};
-use crate::undo::SpaceReserve;
+use crate::archive::directory::Directory;
 use crate::{Error, Result, Store};
 
 /// The log of an idle store outside its tree. A user has one for every directory that they have worked in.
@@ -123,8 +124,9 @@ impl Options {
                 let _kept = absolute.ancestors().take(made).try_for_each(std::fs::remove_dir);
             })
         };
-        open()
-            .map_err(|error| error.is(Errno::ACCESS).then(|| explain_denial(root)).flatten().unwrap_or(error).at(root))
+        open().map_err(|error| {
+            error.is(Errno::ACCESS).then(|| explain_denial(root)).flatten().map_or(error, Error::from).at(root)
+        })
     }
 
     fn open_real(&self, root: &Path) -> Result<Store> {
@@ -183,7 +185,8 @@ impl Options {
             update_marker(engine, marker)?;
             Ok(engine.resource().home.watch.as_ref().map_or(Ok(()), |watch| watch.arm())?)
         };
-        let files = Files::new(disk, home, reserve, self.config.revert_slice)?;
+        let archive = Box::new(Directory::open(&home, &*disk)?);
+        let files = Files::new(disk, home, archive, reserve, self.config.revert_slice)?;
         let engine = undo_recovery::recover(log, files, config, self.recovery, inspect)?;
         Store::start(engine, self.workers, self.drain_on_close)
     }
@@ -197,10 +200,10 @@ fn busy_if_locked(error: io::Error) -> Error {
 fn update_marker(engine: &Engine<Files>, marker: Marker) -> Result<()> {
     let files @ Files { home, disk, .. } = engine.resource();
     if marker == Marker::Current {
-        return home.finish_marker(&**disk);
+        return Ok(home.finish_marker(&**disk)?);
     }
     let is_unfinished_copy = marker != Marker::Outdated && engine.status().transactions.iter().any(is_unfinished);
-    let take = || home.take_tree(&**disk, is_unfinished_copy);
+    let take = || home.take_tree(&**disk, is_unfinished_copy).map_err(Error::from);
     // An outdated store may have undo to finish on a full disk.
     take().or_else(|error| if files.make_room(&error) { take() } else { Err(error) })
 }

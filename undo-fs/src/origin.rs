@@ -3,44 +3,14 @@
 //! An open transaction has its origin only in memory. A prepared one outlives its process, so it logs it.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use undo_format::key::Key;
+use undo_tree::namespace::files::Files;
 use undo_txn::{Engine, Plan, Xid};
 
-use crate::Result;
-use crate::files::Files;
-use crate::format::key::Key;
-
-/// The process that began a transaction.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Origin {
-    /// Its number. The process of a prepared transaction may have ended since.
-    pub pid: u32,
-    /// Its command line.
-    pub command: String,
-    /// When the transaction began.
-    pub began: SystemTime,
-}
-
-impl Origin {
-    fn encode(&self) -> Vec<u8> {
-        let began = self.began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
-        [&began.to_le_bytes()[..], &self.pid.to_le_bytes(), self.command.as_bytes()].concat()
-    }
-
-    pub(crate) fn decode(image: &[u8]) -> Option<Origin> {
-        let (&began, rest) = image.split_first_chunk()?;
-        let (&pid, command) = rest.split_first_chunk()?;
-        Some(Origin {
-            pid: u32::from_le_bytes(pid),
-            command: String::from_utf8_lossy(command).into(),
-            began: SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(u64::from_le_bytes(began)))?,
-        })
-    }
-}
+use crate::{Origin, Result};
 
 /// The origins of the transactions that have a handle.
 #[derive(Clone, Debug, Default)]
@@ -78,7 +48,7 @@ impl Drop for Registration {
 
 pub(crate) fn find(engine: &Engine<Files>, xid: Xid, is_prepared: bool) -> Result<Option<Origin>> {
     if !is_prepared {
-        return Ok(engine.resource().origins.get(xid));
+        return Ok(engine.resource().part::<Origins>().get(xid));
     }
     engine.read(|view| {
         let Some(owner) = view.owner(&Key::Origin(xid).encode())? else { return Ok(None) };

@@ -2,20 +2,29 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use undo_entry::Outcome;
+use undo_format::key::{Key, Mtimes};
+use undo_tree::namespace::files::Files;
+use undo_tree::read::Viewpoint;
+use undo_tree::read::listing::Listings;
+use undo_tree::read::observers::Observers;
+use undo_tree::undo::Discards;
+use undo_txn::backlog::Task;
 use undo_txn::{Engine, Phase, Rollback, Status, TransactionStatus, Xid};
 use undo_worker::Pool;
 
-use crate::archive::{Archive, Outcome, tag};
-use crate::files::Files;
-use crate::format::key::{Key, Mtimes};
+use crate::archive::undecided::Diffs;
+use crate::archive::{Archive, tag};
 use crate::nodes::Nodes;
 use crate::nodes::notice::Announcement;
-use crate::read::Viewpoint;
 use crate::{Error, Options, Reader, Result, Transaction};
 
 /// The most paths that [`Store::rescued`] returns.
 const MAX_RESCUED: usize = 10_000;
+/// How long closing goes on with clean-up, so that a daemon which stops just after a commit leaves the store idle.
+const PATIENCE: Duration = Duration::from_millis(300);
 
 /// A directory tree with transactions. Clones share it, and any thread may use it.
 ///
@@ -36,7 +45,7 @@ struct Shared {
 impl Shared {
     fn mend_links(&self) {
         if let Some(outside) = &self.engine.resource().home.outside {
-            outside.mend(self.engine.status().transactions.iter().any(crate::home::is_unfinished));
+            outside.mend(self.engine.status().transactions.iter().any(undo_home::is_unfinished));
         }
     }
 
@@ -46,7 +55,7 @@ impl Shared {
 
     fn expire_discarded(&self) -> Result<()> {
         let files = self.engine.resource();
-        files.discards.expire(files, &|xid| self.is_purged(xid))
+        files.part::<Discards>().expire(files, &|xid| self.is_purged(xid))
     }
 
     fn is_purged(&self, xid: Xid) -> bool {
@@ -68,16 +77,29 @@ impl Shared {
         let drained = if self.drain_on_close { self.drain() } else { Ok(()) };
         self.pool = None;
         let shrunk = self.shrink();
-        let flushed = self.engine.flush().and_then(|()| crate::home::owner::hand_over(&self.engine));
+        let flushed = self.engine.flush().and_then(|()| {
+            let files = self.engine.resource();
+            Ok(undo_home::owner::hand_over(&files.home, &*files.disk, || finish_clean_up(&self.engine))?)
+        });
         self.mend_links();
         if let Some(outside) = &self.engine.resource().home.outside {
-            crate::home::sweep_beside(outside.path());
+            undo_home::sweep_beside(outside.path());
         }
         let mut errors = [drained, flushed, shrunk].into_iter().filter_map(Result::err);
         let first = errors.next();
         errors.for_each(|error| warn_of_unclean_close(&error));
         first.map_or(Ok(()), Err)
     }
+}
+
+/// Returns whether nothing is left to finish. It reverts nothing, and gives up on a long clean-up.
+fn finish_clean_up(engine: &Engine<Files>) -> bool {
+    if engine.backlog().pending(Task::Revert).next().is_some() {
+        return false;
+    }
+    let started = Instant::now();
+    undo_worker::purge_while(engine, &|| started.elapsed() < PATIENCE);
+    engine.status().transactions.is_empty() && engine.read(|_| Ok(())).is_ok()
 }
 
 fn warn_of_unclean_close(error: &Error) {
@@ -131,8 +153,8 @@ impl Store {
             files.disk.hold_descriptors();
             files.handles.set_budget(files.disk.handle_budget());
         }
-        files.listings.prune();
-        files.diffs.prune(|| {
+        files.part::<Listings>().prune();
+        files.part::<Diffs>().prune(|| {
             let is_open = |txn: &TransactionStatus| matches!(txn.phase, Phase::Active | Phase::Prepared);
             self.status().transactions.into_iter().filter(is_open).map(|txn| txn.xid).collect()
         });
@@ -206,7 +228,7 @@ impl Store {
         self.0.engine.resource().home.must_exist()?;
         let rollback = self.0.engine.rollback_prepared(gid, wait);
         // Also after an error, which may say only that the revert is pending.
-        self.0.engine.resource().observers.announce_rollback(gid);
+        self.0.engine.resource().part::<Arc<Observers>>().announce_rollback(gid);
         rollback
     }
 
@@ -267,7 +289,7 @@ impl Store {
         self.0.engine.resource().rescued(MAX_RESCUED)
     }
 
-    /// Deletes what rollbacks displaced over a day ago: see [`crate::discarded_dir`]. [`Store::drain`], closing and
+    /// Deletes what rollbacks displaced over a day ago: see [`undo_home::discarded_dir`]. [`Store::drain`], closing and
     /// the clean-up after a transaction do so too.
     pub fn expire_discarded(&self) -> Result<()> {
         self.0.expire_discarded()
@@ -276,14 +298,14 @@ impl Store {
     /// Durably deletes all that the rollbacks of finished transactions have displaced.
     pub fn forget_discarded(&self) -> Result<()> {
         let files = self.0.engine.resource();
-        files.discards.forget(files, &|xid| self.0.is_purged(xid))
+        files.part::<Discards>().forget(files, &|xid| self.0.is_purged(xid))
     }
 
     /// Frees the space that is set aside for undo, for a caller that cannot start on a full disk without some.
     /// Returns whether there was any. The store sets it aside again when it can.
     pub fn make_room(&self) -> bool {
         let files = self.0.engine.resource();
-        files.discards.give_way(files) | files.reserve.release()
+        files.part::<Discards>().give_way(files) | files.reserve.release()
     }
 
     /// For tests: runs the `pick`th of the jobs that are due, for as long as `go_on` says. False if there is none.

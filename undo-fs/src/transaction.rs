@@ -3,26 +3,29 @@
 use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
+use undo_disk::{Id, Identity};
+use undo_format::attributes::Extent;
+use undo_format::key::{Key, Mtimes};
+use undo_tree::external::contents::SaveAhead;
+use undo_tree::external::{External, Failure, Request, Subject};
+use undo_tree::namespace::files::Files;
+use undo_tree::read::Viewpoint;
+use undo_tree::read::versions::Versions;
+use undo_tree::undo::Seen;
+use undo_tree::write::copier::Pace;
+use undo_tree::write::direct_readers::DirectReaders;
+use undo_tree::write::planner::{Cursor, Planner};
+use undo_tree::write::unflushed::Unflushed;
+use undo_tree::write::{Plannable, Writer};
 use undo_txn::{Rollback, Xid};
 
+use crate::archive::undecided::Diffs;
 use crate::archive::{self, ArchiveLock, Edit, Keep};
-use crate::external::contents::SaveAhead;
-use crate::external::direct_readers::Undone;
-use crate::external::old_copy::{Copier, Pace};
-use crate::external::unflushed::Unflushed;
-use crate::external::{Extent, External, Failure, Identity, Request, Subject};
-use crate::files::Files;
-use crate::format::key::{Id, Key, Mtimes};
 use crate::nodes::notice::Announcement;
-use crate::origin::{Origin, Registration};
-use crate::read::Viewpoint;
-use crate::write::dirty::Dirty;
-use crate::write::planner::{Cursor, Planner};
-use crate::write::{Driver, Parents, Plannable};
-use crate::{Op, Reader, RenameFlag, Result, Store, Timestamp};
+use crate::origin::{Origins, Registration};
+use crate::{Op, Origin, Reader, RenameFlag, Result, Store, Timestamp};
 
 /// A set of changes that happen wholly or not at all. Dropping it rolls it back.
 ///
@@ -31,18 +34,10 @@ use crate::{Op, Reader, RenameFlag, Result, Store, Timestamp};
 #[derive(Debug)]
 pub struct Transaction {
     inner: undo_txn::Transaction<Files>,
-    unflushed: Unflushed,
-    parents: Parents,
-    /// What another process may change until the transaction ends.
-    exposed: Dirty,
-    copier: Copier,
+    writer: Writer,
     /// Whether it has let another process write to a file that was saved only in part.
     has_partial_files: bool,
-    /// Present from when another process first works in the transaction.
-    undone: Option<Arc<Undone>>,
     origin: Option<Registration>,
-    /// How many syncs had failed when it began.
-    failed_syncs: u64,
     archiving: Archiving,
     /// Whether it has been asked for any change, and so may have logged something.
     has_begun: bool,
@@ -65,18 +60,11 @@ enum Archiving {
 
 impl Transaction {
     pub(crate) fn new(inner: undo_txn::Transaction<Files>, store: Store) -> Self {
-        let (failed_syncs, (unflushed, parents, exposed, copier, undone)) =
-            (inner.resource().syncer.failures(), Default::default());
         Transaction {
+            writer: Writer::new(&inner),
             inner,
-            unflushed,
-            parents,
-            exposed,
-            copier,
             has_partial_files: false,
-            undone,
             origin: None,
-            failed_syncs,
             archiving: Archiving::No,
             has_begun: false,
             unlogged_mtimes: None,
@@ -113,8 +101,7 @@ impl Transaction {
     pub fn set_origin(&mut self, pid: u32, command: &str) {
         let files = self.inner.resource();
         self.origin = None;
-        self.origin =
-            Some(files.origins.add(self.xid(), Origin { pid, command: command.into(), began: files.disk.now() }));
+        self.origin = Some(files.part::<Origins>().add(self.xid(), Origin::new(pid, command, files.disk.now())));
     }
 
     /// Makes a change fail with [`crate::ErrorKind::Cancelled`] once `is_cancelled` says so. It is asked between the
@@ -137,14 +124,13 @@ impl Transaction {
         self.drive_at(Pace::Wait, ops, source).map(drop)
     }
 
-    /// See [`Driver::run`].
+    /// See [`Writer::run`].
     fn drive_at(
         &mut self,
         pace: Pace,
         ops: &[impl Plannable],
         source: Option<&mut dyn Read>,
     ) -> Result<Option<Cursor>> {
-        let source = source.map(|source| source as &mut dyn Read);
         self.forget_diff();
         if let Archiving::Wanted(keep, tag) = &self.archiving {
             self.inner.plan(|plan| archive::tag::log(plan, *keep, tag))?;
@@ -157,18 +143,16 @@ impl Transaction {
             self.inner.plan(|plan| plan.lock(&Key::Mtimes(plan.xid(), mtimes).encode()))?;
         }
         (self.has_begun, self.unlogged_mtimes) = (true, None);
-        let Transaction { inner: txn, unflushed, parents, exposed, copier, undone, failed_syncs, .. } = self;
-        let (undone, failed_syncs) = (undone.as_deref(), *failed_syncs);
-        Driver { txn, source, unflushed, parents, exposed, copier, undone, failed_syncs }.run(ops, pace)
+        self.writer.run(&mut self.inner, ops, source, pace)
     }
 
     /// A page of the diff that follows a change must not come from before it.
     fn forget_diff(&self) {
-        self.inner.resource().diffs.forget(self.xid());
+        self.inner.resource().part::<Diffs>().forget(self.xid());
     }
 
     fn admit_command(&mut self) {
-        self.undone.get_or_insert_with(|| self.inner.resource().direct_readers.add(self.inner.xid()));
+        self.writer.undone.get_or_insert_with(|| self.inner.resource().part::<DirectReaders>().add(self.inner.xid()));
     }
 
     /// Does something for another process.
@@ -189,7 +173,7 @@ impl Transaction {
     }
 
     /// Has a rollback delete what it knows to be the transaction's own work, and not keep it among the
-    /// [discarded files](crate::discarded_dir). Call it before the first change.
+    /// [discarded files](undo_home::discarded_dir). Call it before the first change.
     pub fn keep_nothing(&mut self) {
         self.archiving = Archiving::NotEvenDiscards;
     }
@@ -205,7 +189,7 @@ impl Transaction {
 
     /// Applies changes that may take things out of entries. The lock must be held until the transaction is decided.
     pub fn edit(&mut self, _: &ArchiveLock, edits: &[Edit]) -> Result<()> {
-        self.parents.clear();
+        self.writer.parents.clear();
         self.drive(edits, None)
     }
 
@@ -213,12 +197,18 @@ impl Transaction {
     pub(crate) fn with_planner<T>(&mut self, plan: impl Fn(&Planner) -> Result<T>) -> Result<T> {
         self.inner.plan(|engines| {
             let planner = Planner::new(engines);
-            planner.parents.replace(std::mem::take(&mut self.parents));
+            planner.parents.replace(std::mem::take(&mut self.writer.parents));
             let value = plan(&planner)?;
-            self.parents = planner.parents.take();
-            self.parents.shrink();
+            self.writer.parents = planner.parents.take();
+            self.writer.parents.shrink();
             Ok(value)
         })
+    }
+
+    /// Marks a file that the transaction changes or displaces as the output of a build, as
+    /// [`Request::Built`] does for another process.
+    pub fn mark_built(&mut self, file: Identity) -> Result<()> {
+        self.with_planner(|planner| planner.mark_built(file))
     }
 
     /// Applies operations in order. [`crate::Error::index`] says which one failed.
@@ -372,15 +362,15 @@ impl Transaction {
 
     /// Marks the present state. A name may be used again, and then means its newest use.
     pub fn savepoint(&mut self, name: &str) -> Result<()> {
-        self.parents.clear();
+        self.writer.parents.clear();
         self.inner.savepoint(name)
     }
 
     /// Undoes the changes since a savepoint, and lets a failed transaction go on. The savepoint and all locks stay.
     pub fn rollback_to(&mut self, name: &str) -> Result<()> {
-        self.parents.clear();
+        self.writer.parents.clear();
         self.forget_diff();
-        self.inner.resource().versions.note_rewind(self.xid());
+        self.inner.resource().part::<Versions>().note_rewind(self.xid());
         self.inner.rollback_to(name)
     }
 
@@ -411,7 +401,7 @@ impl Transaction {
         if let Archiving::Logged = self.archiving {
             archive::sealing::before_deciding(&mut self.inner)?;
         }
-        crate::write::seal(&mut self.inner)?;
+        undo_tree::write::seal(&mut self.inner)?;
         if let Some(origin) = &self.origin {
             self.inner.plan(|plan| origin.log(plan))?;
         }
@@ -421,16 +411,16 @@ impl Transaction {
     /// Has the next sync take in what another program was allowed to change.
     fn sync_exposed(&mut self) -> Result<()> {
         // This waits for a sync of the log that is under way, and may yet fail.
-        self.unflushed = Unflushed::default();
-        self.copier.stop();
+        self.writer.unflushed = Unflushed::default();
+        self.writer.copier.stop();
         if self.has_partial_files {
-            crate::undo::note_writers(&mut self.inner)?;
+            undo_tree::undo::note_writers(&mut self.inner)?;
         }
-        if self.exposed.is_empty() {
+        if self.writer.exposed.is_empty() {
             return Ok(());
         }
         self.inner.apply_unflushed(|_, dirty| {
-            dirty.absorb(std::mem::take(&mut self.exposed));
+            dirty.absorb(std::mem::take(&mut self.writer.exposed));
             Ok(())
         })?;
         if self.inner.resource().disk.syncfs_reports_errors() {
@@ -438,7 +428,7 @@ impl Transaction {
         }
         // The files' own syncs are cheap once their data is written.
         self.inner.force()?;
-        crate::write::sync_each_file(&mut self.inner)
+        undo_tree::write::sync_each_file(&mut self.inner)
     }
 
     /// Undoes the changes. From its return every call through the store sees the committed state.
@@ -454,6 +444,22 @@ impl Transaction {
     }
 }
 
+/// Lets another process change files in the transaction.
+///
+/// ```
+/// use undo_fs::external::{Extent, External, Request, Subject};
+///
+/// # let root = tempfile::tempdir()?;
+/// let file = root.path().join("notes");
+/// std::fs::write(&file, "old")?;
+/// let store = undo_fs::Store::open(&root)?;
+/// let mut txn = store.begin();
+/// txn.request(&Request::Expose(Subject::Path("notes".into()), Extent::Content))?;
+/// std::fs::write(&file, "new")?; // As another process would.
+/// txn.rollback_and_wait()?;
+/// assert_eq!(std::fs::read(&file)?, b"old");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 impl External for Transaction {
     fn root(&self) -> &Path {
         self.root()
@@ -472,15 +478,15 @@ impl External for Transaction {
             }
             // These log nothing, so a transaction that has failed takes them too.
             Request::Vouch(all, time) => {
-                all.iter().for_each(|file| files.seen.vouch(self.xid(), id(file), *time));
+                all.iter().for_each(|file| files.part::<Seen>().vouch(self.xid(), id(file), *time));
                 return Ok(());
             }
             Request::Resume(file, mtime) => {
-                files.seen.resume(self.xid(), id(file), *mtime, files.disk.now().into());
+                files.part::<Seen>().resume(self.xid(), id(file), *mtime, files.disk.now().into());
                 return Ok(());
             }
             Request::Contest(file) => {
-                files.seen.contest(self.xid(), id(file));
+                files.part::<Seen>().contest(self.xid(), id(file));
                 return Ok(());
             }
             _ => {}
@@ -497,19 +503,12 @@ impl External for Transaction {
     fn heartbeat(&mut self) -> std::io::Result<()> {
         self.admit_command();
         // Locks do not keep another program from replacing a directory, so paths are resolved afresh now and then.
-        self.parents.clear();
+        self.writer.parents.clear();
         let mut beat = || {
             self.inner.check()?;
             self.inner.resource().home.must_exist().inspect_err(|error| self.inner.fail(error))?;
             self.inner.heartbeat()
         };
         beat().map_err(std::io::Error::other)
-    }
-}
-
-#[cfg(test)]
-impl Transaction {
-    pub(crate) fn inner(&self) -> &undo_txn::Transaction<Files> {
-        &self.inner
     }
 }

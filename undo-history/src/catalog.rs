@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use undo_fs::archive::{Archive, ArchiveLock, Summary};
+use undo_entry::Summary;
+use undo_fs::archive::{Archive, ArchiveLock};
 
 use crate::Result;
 

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
-use undo_fs::archive::{Facts, Hashing, Inspector, Object, OldBytes};
+use undo_entry::{Facts, Object, OldBytes};
+use undo_fs::archive::{Hashing, Inspector};
 use undo_fs::{ErrorKind, FileType, Timestamp};
 
 use crate::loaded::{Loaded, in_entry};

@@ -1,9 +1,10 @@
 //! What the transaction of an entry did, by path.
 
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use undo_fs::archive::{Changes, Difference, Facts, Names, Scope, States, When};
+use undo_entry::{Changes, Difference, Facts, Names, Scope, States, When};
 use undo_fs::{Change, Page};
 
 use crate::loaded::{Library, Loaded};
@@ -25,17 +26,17 @@ pub struct Diff {
 struct Both([State; 2], Option<Error>);
 
 impl Both {
-    fn read<T>(&mut self, when: When, read: impl FnOnce(&mut State) -> Result<T>) -> undo_fs::Result<T> {
-        read(&mut self.0[when as usize]).map_err(|error| std::io::Error::other(self.1.insert(error).to_string()).into())
+    fn read<T>(&mut self, when: When, read: impl FnOnce(&mut State) -> Result<T>) -> io::Result<T> {
+        read(&mut self.0[when as usize]).map_err(|error| io::Error::other(self.1.insert(error).to_string()))
     }
 }
 
 impl States for Both {
-    fn facts(&mut self, when: When, path: &Path) -> undo_fs::Result<Option<Facts>> {
+    fn facts(&mut self, when: When, path: &Path) -> io::Result<Option<Facts>> {
         self.read(when, |state| state.facts(path))
     }
 
-    fn names(&mut self, when: When, dir: &Path) -> undo_fs::Result<Names> {
+    fn names(&mut self, when: When, dir: &Path) -> io::Result<Names> {
         self.read(when, |state| state.names(dir))
     }
 }

@@ -10,9 +10,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use undo_fs::archive::{Cursor, Facts, Hashing, Inspector, Scratch, Table};
+use undo_entry::Facts;
+use undo_fs::archive::{Hashing, Inspector};
 use undo_fs::external::Identity;
 use undo_fs::{FileType, Timestamp};
+use undo_table::{Cursor, Scratch, Table};
 
 use crate::Result;
 use crate::content::{Content, Patch};

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use undo_fs::archive::{ArchiveLock, Cause, Expiry, FIRST_DAY, Pins, Space, Summary};
+use undo_disk::Space;
+use undo_entry::Summary;
+use undo_fs::archive::{ArchiveLock, Cause, Expiry, FIRST_DAY, Pins};
 use undo_fs::{Phase, Timestamp};
 
 use crate::ledger::Ledger;
@@ -202,7 +204,7 @@ impl History {
         self.forget_some(|all| must_exist(ids, &all).map(|()| ids.into())).map(drop)
     }
 
-    /// Deletes every entry, and all that rollbacks have [discarded](undo_fs::discarded_dir). Returns the entries' numbers.
+    /// Deletes every entry, and all that rollbacks have [discarded](undo_home::discarded_dir). Returns the entries' numbers.
     pub fn forget_all(&self) -> Result<Vec<u64>> {
         let ids = self.forget_some(Ok)?;
         Ok(self.store.forget_discarded().map(|()| ids)?)

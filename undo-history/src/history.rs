@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use undo_fs::archive::{Counts, Keep};
+use undo_entry::Counts;
+use undo_fs::archive::Keep;
 use undo_fs::{Store, Timestamp, Transaction};
 
 use crate::ledger::{Ledger, Row};

@@ -6,7 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
-use undo_fs::archive::{Archive, ArchiveLock, Cause, Outcome, Summary};
+use undo_entry::{Outcome, Summary};
+use undo_fs::archive::{Archive, ArchiveLock, Cause};
 
 use crate::tag::{Effect, Items, Role, Tag, encode};
 use crate::{Error, Kind, Result, catalog};

@@ -62,4 +62,5 @@ pub use retention::Retention;
 pub use revert::{Report, Request, Target};
 pub use state::{Side, State};
 pub use tag::Epilogue;
-pub use undo_fs::archive::{Cause, Counts, Difference, Expiry, Facts, Scope, Version};
+pub use undo_entry::{Counts, Difference, Facts, Scope, Version};
+pub use undo_fs::archive::{Cause, Expiry};

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 
 use foldhash::{HashMap, HashSet};
 use undo_fs::FileType;
-use undo_fs::archive::{Hashing, Inspector, Scratch, Table};
+use undo_fs::archive::{Hashing, Inspector};
 use undo_fs::external::Identity;
+use undo_table::{Scratch, Table};
 
 use crate::Result;
 use crate::draft::{Draft, NodeId, ObjectId, Place, ROOT, if_reachable, path_of};

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use undo_fs::archive::{Facts, Item, Manifest, Object, Outcome, Scratch, When};
+use undo_entry::{Facts, Item, Manifest, Object, Outcome, When};
 use undo_fs::external::Identity;
 use undo_fs::{Store, Timestamp};
+use undo_table::Scratch;
 
 use crate::tag::{Role, Tag};
 use crate::{Error, Result};
@@ -84,11 +85,15 @@ impl Library {
 }
 
 impl Loaded {
-    pub(crate) fn blame<T>(&self, read: undo_fs::Result<T>) -> Result<T> {
-        read.map_err(|error| match error.raw_os_error().map(std::io::Error::from_raw_os_error) {
-            Some(cause) if cause.kind() == std::io::ErrorKind::StaleNetworkFileHandle => Error::UnknownEntry(self.id),
-            _ if error.is_damage() => Error::unreadable(self.id),
-            _ => error.into(),
+    pub(crate) fn blame<T>(&self, read: Result<T, impl Into<undo_fs::Error>>) -> Result<T> {
+        read.map_err(Into::<undo_fs::Error>::into).map_err(|error| {
+            match error.raw_os_error().map(std::io::Error::from_raw_os_error) {
+                Some(cause) if cause.kind() == std::io::ErrorKind::StaleNetworkFileHandle => {
+                    Error::UnknownEntry(self.id)
+                }
+                _ if error.is_damage() => Error::unreadable(self.id),
+                _ => error.into(),
+            }
         })
     }
 

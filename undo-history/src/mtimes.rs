@@ -8,9 +8,11 @@
 
 use std::sync::Arc;
 
-use undo_fs::archive::{Facts, Inspector, Table, When};
+use undo_entry::{Facts, When};
+use undo_fs::archive::Inspector;
 use undo_fs::external::Identity;
 use undo_fs::{FileType, Timestamp, Transaction};
+use undo_table::Table;
 
 use crate::Result;
 use crate::content::have_same_content;

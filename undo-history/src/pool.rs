@@ -8,9 +8,11 @@ use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use undo_entry::{Facts, Item, Kept, Object, When};
 use undo_fs::FileType;
-use undo_fs::archive::{Facts, Hashing, Inspector, Item, Kept, Object, Table, When};
+use undo_fs::archive::{Hashing, Inspector};
 use undo_fs::external::Identity;
+use undo_table::Table;
 
 use crate::draft::{Draft, NodeId, Origin, path_of};
 use crate::ledger::Ledger;
@@ -116,7 +118,7 @@ impl Pool {
         let (mut links, are_many) = match self.untried.remove(&key) {
             Some(links) => (links, true),
             None => {
-                let mut links: Vec<u32> = entry.blame(entry.manifest.links(key.1).collect())?;
+                let mut links: Vec<u32> = entry.blame(entry.manifest.links(key.1).collect::<std::io::Result<_>>())?;
                 links.reverse();
                 let are_many = links.len() > MANY_LINKS;
                 (links, are_many)

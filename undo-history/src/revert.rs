@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use undo_fs::archive::{ArchiveLock, Counts, Inspector, Keep};
+use undo_entry::Counts;
+use undo_fs::archive::{ArchiveLock, Inspector, Keep};
 use undo_fs::{Change, Transaction};
 
 use crate::apply::{self, Attached};

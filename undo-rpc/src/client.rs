@@ -115,7 +115,7 @@ impl Client {
 
     /// Where the daemon of `root` last said that it listens.
     pub fn socket_of(root: impl AsRef<Path>) -> io::Result<PathBuf> {
-        socket::pointer(&undo_fs::store_dir(root.as_ref())?).read_link()
+        socket::pointer(&undo_home::store_dir(root.as_ref())?).read_link()
     }
 
     /// Connects to the daemon of `root`, if one is running.
@@ -141,7 +141,7 @@ impl Client {
         root: impl AsRef<Path>,
         successor: impl Fn() -> io::Result<Client> + Send + Sync + 'static,
     ) -> Option<Client> {
-        let stream = socket::connect(&undo_fs::store_dir(root.as_ref()).ok()?.join(undo_fs::READ_SOCKET)).ok()?;
+        let stream = socket::connect(&undo_home::store_dir(root.as_ref()).ok()?.join(undo_home::READ_SOCKET)).ok()?;
         let successor = Successor(AssertUnwindSafe(Box::new(successor)));
         Some(Client(Link::Reader { stream: BufReader::new(stream), successor }))
     }

@@ -76,7 +76,7 @@ impl Server {
     /// Serves only the methods that change nothing, to [`crate::Client::find_reader`]. It is for a process that has the
     /// store open for one long job. Others can then look on, and do not take it for a daemon.
     pub fn start_read_only(store: &Store) -> io::Result<Server> {
-        let path = store.dir().join(undo_fs::READ_SOCKET);
+        let path = store.dir().join(undo_home::READ_SOCKET);
         let shared =
             Shared { listener: socket::listen(&path)?, connections: Arc::default(), is_read_only: true, mounter: None };
         Server::accepting(store, shared, vec![path])

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use undo_fs::{STORE_DIR, Store};
+use undo_fs::Store;
+use undo_home::STORE_DIR;
 
 const MAX_ADDRESS: usize = 107;
 

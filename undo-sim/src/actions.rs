@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use undo_fs::disk::Disk;
+use undo_disk::Disk;
 use undo_fs::{ErrorKind, FileType, Op, Store, Transaction};
 
 use crate::check::{check_reads_as, check_tree, is_due_denial};

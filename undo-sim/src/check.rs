@@ -4,8 +4,9 @@ use std::fmt::Debug;
 use std::path::Path;
 
 use rustix::io::Errno;
-use undo_fs::disk::Disk;
-use undo_fs::{FileType, Reader, STORE_DIR};
+use undo_disk::Disk;
+use undo_fs::{FileType, Reader};
+use undo_home::STORE_DIR;
 
 use crate::Machine;
 use crate::object::{Object, Snapshot};

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use undo_fs::external::{External, Request as Change};
-use undo_fs::{Options, Phase, STORE_DIR, Store, Transaction};
+use undo_fs::{Options, Phase, Store, Transaction};
 use undo_history::{History, Kind, Request, Retention, Target};
+use undo_home::STORE_DIR;
 
 use crate::check::check_same;
 use crate::life::drain_past_faults;

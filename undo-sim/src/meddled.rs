@@ -7,7 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use undo_fs::{Op, Options, Phase, STORE_DIR, Store, Transaction};
+use undo_fs::{Op, Options, Phase, Store, Transaction};
+use undo_home::STORE_DIR;
 
 use crate::actions::describe;
 use crate::disk::Birth;

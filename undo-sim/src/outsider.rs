@@ -8,8 +8,9 @@ use std::io;
 use std::path::PathBuf;
 
 use fastrand::Rng;
-use undo_fs::disk::Disk;
-use undo_fs::{FileType, RenameFlag, STORE_DIR};
+use undo_disk::Disk;
+use undo_fs::{FileType, RenameFlag};
+use undo_home::STORE_DIR;
 
 use crate::Machine;
 use crate::disk::Birth;

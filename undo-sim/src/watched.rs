@@ -6,8 +6,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use undo_disk::Disk;
 use undo_fs::archive::Keep;
-use undo_fs::disk::Disk;
 use undo_fs::external::{Extent, External, Request, Subject};
 use undo_fs::{Op, Options, Store, Transaction};
 

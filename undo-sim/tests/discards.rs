@@ -57,7 +57,7 @@ fn an_edit_just_before_a_crash_has_its_day_whenever_undo_crashes_too() -> Outcom
         keeps_nothing.then(|| txn.keep_nothing());
         write(&mut txn)?;
         hidden_edit(&machine)?;
-        undo_fs::disk::Disk::sync_everything(&machine)?;
+        undo_disk::Disk::sync_everything(&machine)?;
         for first in restarts(&[machine.image()]).take(1) {
             first.capture(1.0);
             first.open(&options())?.drain()?;
@@ -150,7 +150,7 @@ fn the_bound_takes_the_oldest_own_work_and_spares_what_a_crash_left() -> Outcome
     let (machine, store) = small_tree()?;
     let mut open = store.begin();
     open.create("crashed", "ours")?;
-    undo_fs::disk::Disk::sync_everything(&machine)?;
+    undo_disk::Disk::sync_everything(&machine)?;
     let machine = machine.image().restart(undo_sim::Crash::LOSE_ALL, 0);
     let store = machine.open(&options())?;
     // A rollback counts as 256 KiB, and each of its files as 16 KiB.
@@ -173,7 +173,7 @@ fn copies_after_a_crash_share_their_syncs() -> Outcome {
     names().try_for_each(|name| txn.create(name, "old")).and_then(|()| txn.commit())?;
     let mut txn = store.begin();
     names().try_for_each(|name| txn.write_at(name, "new", 0))?;
-    undo_fs::disk::Disk::sync_everything(&machine)?;
+    undo_disk::Disk::sync_everything(&machine)?;
     let machine = machine.image().restart(undo_sim::Crash::LOSE_ALL, 0);
     let store = machine.open(&undo_fs::Options::default())?;
     let before = machine.counts().flushes;

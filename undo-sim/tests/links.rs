@@ -5,11 +5,12 @@
 
 mod common;
 
-use common::{Outcome, discarded_for_a_day, options};
-use undo_fs::disk::Disk;
+use undo_disk::Disk;
 use undo_fs::{RenameFlag, Store, Transaction, Xid};
 use undo_history::History;
 use undo_sim::Machine;
+
+use common::{Outcome, discarded_for_a_day, options};
 
 const SEEDS: u64 = 2000;
 const TEXT: &[u8] = b"the only copy";

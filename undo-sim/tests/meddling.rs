@@ -4,10 +4,12 @@ mod common;
 
 use std::time::Duration;
 
-use common::{Outcome, options, recovers_to, rescued_texts, restarts, small_tree};
+use undo_fs::RenameFlag;
 use undo_fs::archive::Keep;
-use undo_fs::{RenameFlag, STORE_DIR};
+use undo_home::STORE_DIR;
 use undo_sim::{Crash, Machine};
+
+use common::{Outcome, options, recovers_to, rescued_texts, restarts, small_tree};
 
 fn move_directly(machine: &Machine, [from_dir, from]: [&str; 2], [to_dir, to]: [&str; 2]) -> Outcome {
     let (from_dir, to_dir) = (machine.node(from_dir)?, machine.node(to_dir)?);
@@ -129,4 +131,25 @@ fn a_crash_while_undo_empties_new_files_on_a_full_disk_leaves_the_old_tree() -> 
     store.drain()?;
     assert!(machine.list(&format!("{STORE_DIR}/stash")).is_empty());
     restarts(&machine.captured()).try_for_each(|machine| recovers_to(&machine, &old))
+}
+
+#[test]
+fn an_edit_that_keeps_the_size_and_mtime_of_a_rescued_version_is_rescued_too() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let mut txn = store.begin();
+    txn.write_at("other", "our own bytes", 0)?;
+    machine.wait(Duration::from_millis(1));
+    let file = machine.node("other")?;
+    file.write_at(b"1st", 0)?;
+    txn.savepoint("s")?;
+    txn.chmod("other", 0o600)?;
+    txn.rollback_to("s")?;
+    assert_eq!(rescued_texts(&machine, &store)?, [b"1st own bytes"]);
+    txn.prepare("held")?;
+    let mtime = file.stat()?.mtime;
+    file.write_at(b"2nd", 0).and_then(|()| file.set_mtime(mtime))?;
+    store.rollback_prepared("held", true)?;
+    store.drain()?;
+    assert!(rescued_texts(&machine, &store)?.contains(&b"2nd own bytes".into()));
+    Ok(())
 }

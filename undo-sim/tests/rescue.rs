@@ -4,10 +4,11 @@ mod common;
 
 use std::time::Duration;
 
-use common::{Outcome, options, recovers_to, restarts, small_tree};
-use undo_fs::disk::Disk;
+use undo_disk::Disk;
 use undo_fs::{RenameFlag, Store, Timestamp};
 use undo_sim::{Machine, check_disk};
+
+use common::{Outcome, options, recovers_to, restarts, small_tree};
 
 #[test]
 fn a_file_made_in_a_slot_that_was_logged_slices_earlier_is_still_known_as_ours() -> Outcome {

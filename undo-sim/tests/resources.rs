@@ -130,7 +130,7 @@ fn a_lost_write_fails_the_commit_where_syncfs_would_not_tell() -> Outcome {
             }
         }
         machine.fail(Some(Fault { after: 0, times: 1, is_full: false }));
-        undo_fs::disk::Disk::sync_everything(&machine)?;
+        undo_disk::Disk::sync_everything(&machine)?;
         assert!(txn.commit().is_err());
         drop(store);
         machine.open(&options())?.drain()?;

@@ -11,7 +11,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use undo_fs::disk::{Disk, Handle, Linux, Node, Stat};
+use undo_disk::{Disk, Handle, Linux, Node, Stat};
 use undo_fs::{Backend, Options, RenameFlag, Store, Timestamp};
 use undo_wal::storage::Directory;
 

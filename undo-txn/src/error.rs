@@ -79,3 +79,40 @@ pub enum Error {
     #[error("the step must start again")]
     Again,
 }
+
+impl Error {
+    /// The `errno`, if it comes from a system call.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        match self {
+            Error::Io(cause) => cause.raw_os_error(),
+            Error::Log(cause) => cause.raw_os_error(),
+            _ => None,
+        }
+    }
+
+    /// The kind that it has as an [`io::Error`].
+    pub fn io_kind(&self) -> io::ErrorKind {
+        match self {
+            Error::Log(cause) => cause.io_kind(),
+            Error::Io(cause) => cause.kind(),
+            Error::Record(_) | Error::Damaged(_) => io::ErrorKind::InvalidData,
+            Error::Version { .. } => io::ErrorKind::Unsupported,
+            Error::LockTimeout(_) => io::ErrorKind::TimedOut,
+            Error::Deadlock(_) => io::ErrorKind::Deadlock,
+            // Not `Interrupted`, which `std::io` retries.
+            Error::Cancelled => io::ErrorKind::ConnectionAborted,
+            Error::UnknownGid(_) | Error::UnknownSavepoint(_) | Error::NotPending(_) => io::ErrorKind::NotFound,
+            Error::DuplicateGid(_) => io::ErrorKind::AlreadyExists,
+            Error::Limit { .. } => io::ErrorKind::QuotaExceeded,
+            Error::Failed(_) | Error::Spent => io::ErrorKind::InvalidInput,
+            Error::RevertFailed { .. } | Error::OutcomeUnknown(_) | Error::Again => io::ErrorKind::Other,
+        }
+    }
+}
+
+/// One that comes from a system call becomes that call's error, with its `errno`. Any other keeps its text.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> io::Error {
+        error.raw_os_error().map_or_else(|| io::Error::new(error.io_kind(), error), io::Error::from_raw_os_error)
+    }
+}

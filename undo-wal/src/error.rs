@@ -37,6 +37,32 @@ pub enum Error {
     NoEntry(Position),
 }
 
+impl Error {
+    /// The `errno`, if it comes from a system call.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        if let Error::Io { cause, .. } = self { cause.raw_os_error() } else { None }
+    }
+
+    /// The kind that it has as an [`io::Error`].
+    pub fn io_kind(&self) -> io::ErrorKind {
+        match self {
+            Error::Io { cause, .. } => cause.kind(),
+            Error::Damaged(_) => io::ErrorKind::InvalidData,
+            Error::Missing(_) | Error::NoEntry(_) => io::ErrorKind::NotFound,
+            Error::Version(_) => io::ErrorKind::Unsupported,
+            Error::Poisoned(_) => io::ErrorKind::Other,
+            Error::TooLarge(_) => io::ErrorKind::InvalidInput,
+        }
+    }
+}
+
+/// One that comes from a system call becomes that call's error, with its `errno`. Any other keeps its text.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> io::Error {
+        error.raw_os_error().map_or_else(|| io::Error::new(error.io_kind(), error), io::Error::from_raw_os_error)
+    }
+}
+
 pub(crate) fn during(action: &'static str) -> impl FnOnce(io::Error) -> Error {
     move |cause| Error::Io { action, cause }
 }

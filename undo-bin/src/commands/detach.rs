@@ -1,19 +1,21 @@
 //! `detach`: setting a store aside, without opening it.
 
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Result, bail};
 use serde_json::json;
-use undo_fs::{Detached, ErrorKind};
+
+use undo_home::Detached;
 use undo_rpc::Bytes;
 
 use crate::exit;
 use crate::output::{say, shown};
 
 pub(crate) fn detach(root: &Path, as_json: bool) -> Result<u8> {
-    let detached = match undo_fs::detach(root) {
-        Err(error) if error.kind() == ErrorKind::Busy => {
+    let detached = match undo_home::detach(root) {
+        Err(error) if error.io_kind() == ErrorKind::ResourceBusy => {
             bail!("{error}; stop its daemon, or let the command that has it open finish")
         }
         detached => detached?,

@@ -15,7 +15,7 @@ use crate::output::count;
 use crate::{exit, root};
 
 pub(crate) fn dump(root: &Path, as_json: bool) -> Result<u8> {
-    let dir = undo_fs::store_dir(root)?.join("log");
+    let dir = undo_home::store_dir(root)?.join("log");
     let log = match Directory::read_only(&dir) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
             return Err(root::explained(root, error));
@@ -47,10 +47,10 @@ fn describe(body: &Body) -> (&'static str, String) {
     let time = |nanos: &u64| format!("{}.{:09}", nanos / 1_000_000_000, nanos % 1_000_000_000);
     match body {
         Body::Change(change) => {
-            (if change.bare { "lock" } else { "image" }, undo_fs::describe(&change.key, &change.image))
+            (if change.bare { "lock" } else { "image" }, undo_format::describe(&change.key, &change.image))
         }
-        Body::Release(key) => ("release", undo_fs::describe(key, &[])),
-        Body::Mark(key) => ("mark", undo_fs::describe(key, &[])),
+        Body::Release(key) => ("release", undo_format::describe(key, &[])),
+        Body::Mark(key) => ("mark", undo_format::describe(key, &[])),
         Body::Kept(bytes) => ("kept", format!("{bytes} bytes outside the log")),
         Body::After(other) => ("after", format!("transaction {other}")),
         Body::Prepare(gid) => ("prepare", format!("{:?}", String::from_utf8_lossy(gid))),

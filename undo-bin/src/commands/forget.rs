@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use undo_fs::Store;
 use undo_rpc::Bytes;
 
 use crate::args::Global;
@@ -30,17 +29,17 @@ pub(crate) fn forget(root: &Root, entries: Vec<u64>) -> Result<u8> {
 pub(crate) fn names_a_store(global: &Global) -> Result<bool> {
     let Some(store) = &global.store else { return Ok(false) };
     let has_flag = std::env::args_os().any(|arg| arg == "--store" || arg.as_encoded_bytes().starts_with(b"--store="));
-    let root_has_store = || Ok::<_, anyhow::Error>(undo_fs::has_store(&root::locate(global)?)?);
+    let root_has_store = || Ok::<_, anyhow::Error>(undo_home::has_store(&root::locate(global)?)?);
     Ok(has_flag || store.exists() && !root_has_store()?)
 }
 
 /// `forget --all --store DIR`.
 pub(crate) fn forget_store(global: &Global) -> Result<u8> {
-    let store = Store::describe(global.store.as_ref().context("no store was given")?)?;
+    let store = undo_home::StoreInfo::of(global.store.as_ref().context("no store was given")?)?;
     if store.is_attached {
         return forget(&Root::existing(&Global { root: store.root, store: None, json: global.json })?, Vec::new());
     }
-    let emptied = Store::forget_unattached(&store.dir)?;
+    let emptied = undo_home::StoreInfo::forget_unattached(&store.dir)?;
     for path in &emptied.kept {
         note(format_args!("{} is kept; delete it yourself when you no longer need it", shown_path(path)));
     }

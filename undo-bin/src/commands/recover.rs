@@ -25,7 +25,7 @@ impl Backlog {
 pub(crate) fn recover(global: &Global) -> Result<u8> {
     let chosen = root::choose(global)?;
     // The crash may have come before the store was made, so a missing store is no error.
-    if chosen.is_dir() && !undo_fs::has_store(&chosen)? && undo_fs::find_root(&chosen.canonicalize()?).is_none() {
+    if chosen.is_dir() && !undo_home::has_store(&chosen)? && undo_home::find_root(&chosen.canonicalize()?).is_none() {
         say(
             global.json,
             json!({ "transactions": 0, "records": 0 }),

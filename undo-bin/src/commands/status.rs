@@ -21,7 +21,7 @@ pub(crate) fn status(root: &Root) -> Result<u8> {
     let text = if root.json {
         as_json(&status, &history)
     } else {
-        as_text(root, &undo_fs::store_dir(&root.path)?, &status, &history)
+        as_text(root, &undo_home::store_dir(&root.path)?, &status, &history)
     };
     writeln!(io::stdout(), "{text}")?;
     Ok(exit_status)

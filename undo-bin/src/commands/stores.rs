@@ -8,7 +8,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use humansize::{BINARY, format_size};
 use serde_json::json;
-use undo_fs::Store;
 use undo_rpc::Bytes;
 
 use crate::exit;
@@ -16,7 +15,7 @@ use crate::output::{note, say, shown_path};
 
 pub(crate) fn stores(as_json: bool) -> Result<u8> {
     let (mut values, mut lines, mut status) = (Vec::new(), Vec::new(), exit::DONE);
-    for store in Store::in_state_home()? {
+    for store in undo_home::StoreInfo::in_state_home()? {
         let sized = store
             .map_err(anyhow::Error::from)
             .and_then(|store| Ok((size_of(&store.dir).with_context(|| format!("{:?}", store.dir))?, store)));

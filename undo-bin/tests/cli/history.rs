@@ -100,7 +100,7 @@ fn limits_are_kept_and_shown_and_forget_leaves_no_trace_of_a_secret() {
         assert_eq!(kinds(root).len(), 2);
         assert!(printed(root, "status").contains("history   2 of 2 entries"));
         assert_eq!(run(root, &["undo", "@1"], ""), (1, "undo-bin: there is no entry @1; it may have expired\n".into()));
-        let store = undo_fs::store_dir(root).unwrap();
+        let store = undo_home::store_dir(root).unwrap();
         let is_stored = || std::process::Command::new("grep").args(["-rqD", "skip", "SECRET"]).arg(&store).status();
         assert!(is_stored().unwrap().success());
         printed(root, "forget @2 @3");

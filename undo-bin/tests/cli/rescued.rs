@@ -82,7 +82,7 @@ fn odd_names_and_holes_come_back() {
 fn what_came_out_of_history_is_restored_and_cleared_by_its_name() {
     let dir = holding(":", "touch f");
     let root = dir.path();
-    let rescued = undo_fs::store_dir(root).unwrap().join("rescued/history");
+    let rescued = undo_home::store_dir(root).unwrap().join("rescued/history");
     std::fs::create_dir_all(&rescued).and_then(|()| std::fs::write(rescued.join("late"), "mine")).unwrap();
     assert_eq!(printed(root, "rescued"), "history/late  (4 B)\n");
     printed(root, "rescued restore history/late --to back");
@@ -92,7 +92,7 @@ fn what_came_out_of_history_is_restored_and_cleared_by_its_name() {
 
 #[test]
 fn only_the_name_of_a_whole_object_gives_its_path() {
-    let from = |name: &str| undo_fs::rescued_from(name.as_ref());
+    let from = |name: &str| undo_tree::rescued_from(name.as_ref());
     for (name, path) in
         [("a%b", "a/b"), ("a%%b", "a%b"), ("a%b.~12-345", "a/b"), ("a.~12-345.2", "a"), ("a.~1~", "a.~1~")]
     {

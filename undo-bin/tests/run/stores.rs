@@ -13,7 +13,7 @@ impl Site {
         let (root, mut run) = (self.dir.path().join(name), self.run_with(flags, script));
         let (status, _, err) = outcome(run.current_dir(&root).env("UNDO_ROOT", &root).output().unwrap());
         assert_eq!(status, 0, "{err}");
-        undo_fs::store_dir(&root).unwrap()
+        undo_home::store_dir(&root).unwrap()
     }
 
     /// The exit status, the result and the messages.

@@ -48,7 +48,7 @@ fn search(root: &Path) -> Vec<PathBuf> {
         for entry in root.join(&dir).read_dir().into_iter().flatten().flatten().take(left) {
             left -= 1;
             match (entry.file_type(), entry.file_name()) {
-                (_, name) if name == ".git" || name == undo_fs::STORE_DIR => {}
+                (_, name) if name == ".git" || name == undo_home::STORE_DIR => {}
                 (Ok(kind), name) if kind.is_dir() => dirs.push_back(dir.join(name)),
                 (Ok(kind), name) if kind.is_symlink() => links.push(dir.join(name)),
                 _ => {}

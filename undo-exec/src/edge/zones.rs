@@ -120,7 +120,7 @@ impl Zones {
         let map = self.map.get_or_init(|| self.draw_map());
         let lies_in = |dir: &PathBuf| path.starts_with(dir);
         let work_tree = map.work_tree.as_ref().filter(|dir| lies_in(dir));
-        if lies_in(&self.root.join(undo_fs::STORE_DIR)) {
+        if lies_in(&self.root.join(undo_home::STORE_DIR)) {
             Zone::StoreLinks
         } else if map.repository.iter().any(lies_in) {
             Zone::Repository

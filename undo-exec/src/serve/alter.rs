@@ -86,7 +86,7 @@ impl Request<'_> {
             Change::Mode(_) => Extent::Mode,
             // Programs that copy a directory's xattrs, such as `rsync -X`, must neither fail nor cut the store loose.
             Change::SetXattr { ref name, .. } | Change::RemoveXattr { ref name }
-                if name == undo_fs::STORE_XATTR.as_bytes() && object.stat.is(&self.root.dir.stat) =>
+                if name == undo_disk::STORE_XATTR.as_bytes() && object.stat.is(&self.root.dir.stat) =>
             {
                 return Ok(DONE);
             }

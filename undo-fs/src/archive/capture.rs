@@ -11,15 +11,19 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use undo_txn::{ResourceManager, Xid};
+use undo_entry::Outcome;
+use undo_entry::framing::Writer;
+use undo_entry::observation::batch_name;
+use undo_format::key::{Key, decode_key};
+use undo_tree::namespace::dirty::{Deferred, Dirty};
+use undo_tree::namespace::files::Files;
+use undo_tree::namespace::tree::Tree;
+use undo_tree::write::papers;
+use undo_tree::write::wanted::Wanted;
+use undo_txn::Xid;
 
-use super::framing::Writer;
-use super::observe::{Observer, Purpose, papers};
-use super::{Outcome, tag};
-use crate::files::Files;
-use crate::format::key::{Key, decode_key};
-use crate::namespace::tree::Tree;
-use crate::write::dirty::Dirty;
+use super::observe::{Observer, Purpose};
+use super::tag;
 use crate::{Error, Result};
 
 /// Records are observed ahead of their restore, for one sync, until the observations take so many bytes.
@@ -28,15 +32,6 @@ const READ_AHEAD: usize = 4 << 20;
 const MAX_BURSTS: usize = 32;
 /// Undo must finish. After this many failures in a row it goes on without keeping anything.
 const MAX_FAILURES: u32 = 3;
-const MAX_WANTED: usize = 4096;
-
-pub(super) fn batch_name(number: usize) -> Vec<u8> {
-    format!("displaced.{number}").into_bytes()
-}
-
-pub(super) fn batch_number(name: &[u8]) -> Option<usize> {
-    str::from_utf8(name).ok()?.strip_prefix("displaced.")?.parse().ok()
-}
 
 /// The observing of one rollback.
 pub(crate) struct Capture {
@@ -54,30 +49,22 @@ impl std::fmt::Debug for Capture {
     }
 }
 
-pub(crate) type SharedCapture = Arc<Mutex<Capture>>;
+#[derive(Debug)]
+struct SharedCapture(Mutex<Capture>);
+
+impl Deferred for SharedCapture {
+    fn run(&self, files: &Files, _: &dyn Fn() -> bool) -> Result<()> {
+        self.0.lock().save(files)
+    }
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Captures {
     /// `None` for a transaction that is not kept.
-    by_xid: Mutex<HashMap<Xid, Option<SharedCapture>>>,
-    /// Keys that writers are waiting for. They are observed together, and share a sync.
-    wanted: Mutex<Vec<Vec<u8>>>,
+    by_xid: Mutex<HashMap<Xid, Option<Arc<SharedCapture>>>>,
 }
 
 impl Captures {
-    pub(crate) fn want(&self, key: &[u8]) {
-        let mut wanted = self.wanted.lock();
-        if wanted.len() == MAX_WANTED {
-            wanted.clear();
-        }
-        wanted.push(key.into());
-    }
-
-    /// Whether a writer has waited for a key since this was last asked.
-    pub(crate) fn take_wanted(&self) -> bool {
-        !std::mem::take(&mut *self.wanted.lock()).is_empty()
-    }
-
     /// Whether a rollback of the transaction is under way, and history keeps what it displaces.
     pub(crate) fn is_keeping(&self, xid: Xid) -> bool {
         self.by_xid.lock().get(&xid).is_some_and(Option::is_some)
@@ -88,7 +75,7 @@ impl Captures {
         self.by_xid.lock().remove(&xid);
     }
 
-    fn of(&self, tree: &Tree) -> Result<Option<SharedCapture>> {
+    fn of(&self, tree: &Tree) -> Result<Option<Arc<SharedCapture>>> {
         let (xid, mut all) = (tree.view.xid(), self.by_xid.lock());
         if let Some(known) = all.get(&xid) {
             return Ok(known.clone());
@@ -97,7 +84,13 @@ impl Captures {
         if tag::read(tree.view, Outcome::RolledBack)?.is_some() {
             tag::number(tree.view)?;
             let observer = Observer::new(&tree.files.scratch(), Purpose::Rollback);
-            capture = Some(Arc::new(Mutex::new(Capture { xid, observer, next_batch: 0, failures: 0, fatal: None })));
+            capture = Some(Arc::new(SharedCapture(Mutex::new(Capture {
+                xid,
+                observer,
+                next_batch: 0,
+                failures: 0,
+                fatal: None,
+            }))));
         }
         all.retain(|&other, _| tree.view.transaction(other).is_some());
         all.insert(xid, capture.clone());
@@ -127,17 +120,17 @@ impl Captures {
         };
         let Some(shared) = self.of(tree)? else { return Ok(()) };
         // Whoever has the lock is syncing, and must not be waited for under the latch.
-        if let Some(mut capture) = shared.try_lock() {
+        if let Some(mut capture) = shared.0.try_lock() {
             if let Some(cause) = capture.fatal.take() {
                 return self.give_up(tree, &cause);
             }
-            match capture.observe(tree, key, &self.wanted) {
+            match capture.observe(tree, key) {
                 Ok(true) => return Ok(()),
                 Ok(false) => {}
                 Err(error) => capture.fail(tree.files, error)?,
             }
         }
-        dirty.capture = Some(shared);
+        dirty.deferred = Some(shared);
         Err(tree.view.defer())
     }
 }
@@ -148,7 +141,7 @@ impl Capture {
     }
 
     /// Returns whether `key` may be restored.
-    fn observe(&mut self, tree: &Tree, key: Key, wanted: &Mutex<Vec<Vec<u8>>>) -> Result<bool> {
+    fn observe(&mut self, tree: &Tree, key: Key) -> Result<bool> {
         let take_up = |observer: &mut Observer, key| match observer.has_seen(key)? {
             true => Ok(()),
             false => tree.log.own_image(key)?.map_or(Ok(()), |image| observer.take_up(tree, key, &image)),
@@ -158,7 +151,7 @@ impl Capture {
         if self.is_durable() {
             return Ok(true);
         }
-        let wanted = if was_durable { std::mem::take(&mut *wanted.lock()) } else { Vec::new() };
+        let wanted = if was_durable { tree.files.part::<Wanted>().take() } else { Vec::new() };
         for key in &wanted {
             take_up(&mut self.observer, decode_key(key)?)?;
         }
@@ -192,8 +185,11 @@ impl Capture {
     pub(crate) fn save(&mut self, files: &Files) -> Result<()> {
         let is_batch_ready = self.observer.is_idle() && !self.is_durable() && self.fatal.is_none();
         // A batch must not be durable before the copies that it names.
-        let copies =
-            if is_batch_ready { std::mem::take(&mut self.observer.dirty) } else { self.observer.dirty.take_written() };
+        let copies = if is_batch_ready {
+            std::mem::take(&mut self.observer.dirty).into()
+        } else {
+            self.observer.dirty.take_written()
+        };
         if let Err(error) = files.sync(copies) {
             self.fatal = Some(error.to_string());
         } else if is_batch_ready {
@@ -209,7 +205,7 @@ impl Capture {
             self.next_batch += 1;
         }
         let name = batch_name(self.next_batch);
-        Writer::new().value(&self.observer.observations)?.write(files, &papers, &name, &mut dirty)?;
+        Writer::new().value(&self.observer.observations)?.write(&files.syncer, &papers, &name, &mut dirty)?;
         files.sync(dirty)?;
         (self.observer.observations, self.next_batch, self.failures) = (Vec::new(), self.next_batch + 1, 0);
         Ok(())

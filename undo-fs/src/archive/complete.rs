@@ -6,14 +6,14 @@
 use std::ops::Range;
 
 use rangemap::RangeSet;
-use undo_txn::{Owner, ResourceManager};
+use undo_disk::{BLOCK, Obj};
+use undo_entry::{Facts, OldBytes};
+use undo_format::key;
+use undo_tree::namespace::dirty::Dirty;
+use undo_tree::namespace::tree::Tree;
+use undo_txn::Owner;
 
-use super::{Facts, OldBytes};
 use crate::Result;
-use crate::format::key::{self, BLOCK};
-use crate::namespace::object::Obj;
-use crate::namespace::tree::Tree;
-use crate::write::dirty::Dirty;
 
 /// Without reflinks, the rest is copied if at least one part in so many is saved already.
 const WORTH_COPYING: u64 = 16;

@@ -2,7 +2,7 @@
 //!
 //! One version is on the disk, and the other is the disk with the transaction's before-images laid over it. A small
 //! file is copied whole. Of a large one only the blocks that differ are, so the cost follows what was written.
-//! If a committing transaction has [copied](crate::external::old_copy) a large file's old bytes already, that copy is
+//! If a committing transaction has [copied](undo_tree::read::old_copy) a large file's old bytes already, that copy is
 //! kept as it is, and only the logged blocks are added to it. The bytes of a tiny file get no file of their own, and
 //! go into the manifest.
 
@@ -10,20 +10,20 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use twox_hash::XxHash3_128;
+use undo_disk::{BLOCK, Handle, Obj};
+use undo_entry::observation::PAPERS;
+use undo_entry::{Facts, OldBytes, Outcome};
+use undo_format::image::{BlockImage, Image, MAX_HASHED};
+use undo_format::key::{Key, Role};
+use undo_tree::namespace::dirty::Dirty;
+use undo_tree::namespace::logged::Span;
+use undo_tree::namespace::tree::Tree;
+use undo_tree::read::committed::Committed;
+use undo_tree::read::old_copy::name_of_copy;
+use undo_tree::write::papers;
 
-use super::observe::{PAPERS, Purpose, papers};
-use super::{Facts, OldBytes, Outcome};
+use super::observe::Purpose;
 use crate::Result;
-use crate::disk::Handle;
-use crate::external::old_copy::name_of_copy;
-use crate::format::image::{BlockImage, Image};
-use crate::format::key::{BLOCK, Key, Role};
-use crate::namespace::logged::Span;
-use crate::namespace::object::Obj;
-use crate::namespace::tree::Tree;
-use crate::read::committed::Committed;
-use crate::undo::MAX_HASHED;
-use crate::write::dirty::Dirty;
 
 /// So much is compared in one step.
 const CHUNK: u64 = 256 << 10;

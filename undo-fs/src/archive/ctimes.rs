@@ -7,16 +7,15 @@
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use undo_disk::{Identity, Obj, Unsynced};
+use undo_entry::framing::{self, Writer};
+use undo_format::image::MAX_HASHED;
+use undo_format::key::Key;
+use undo_tree::namespace::files::Files;
+use undo_tree::namespace::tree::Tree;
 use undo_txn::{Owner, Phase};
 
-use super::framing::{self, Writer};
-use crate::external::Identity;
-use crate::files::Files;
-use crate::format::key::Key;
-use crate::namespace::object::Obj;
-use crate::namespace::tree::Tree;
-use crate::undo::MAX_HASHED;
-use crate::write::dirty::Dirty;
+use crate::archive::hook::HasArchive;
 use crate::{FileType, Result, Timestamp};
 
 const FILE: &[u8] = b"ctimes";
@@ -54,7 +53,7 @@ fn add(notes: &mut Vec<Note>, note: Note) {
 
 /// The notes in the archive's file, with the `unsaved` ones.
 fn all(files: &Files, unsaved: &[Note]) -> Result<Vec<Note>> {
-    let mut notes = files.archive.existing().map_or(Ok(None), |dir| framing::read(dir, FILE))?.unwrap_or_default();
+    let mut notes = files.archive().existing().map_or(Ok(None), |dir| framing::read(dir, FILE))?.unwrap_or_default();
     unsaved.iter().for_each(|&note| add(&mut notes, note));
     Ok(notes)
 }
@@ -76,7 +75,7 @@ impl Ctimes {
 
     /// Call it when a writer has looked up `obj`. While a transaction is at work on a file, its ctime says nothing.
     pub(crate) fn note_found(&self, tree: &Tree, obj: &Obj) -> Result<()> {
-        if !is_large(obj, obj.stat.size) || tree.files.archive.existing().is_none() {
+        if !is_large(obj, obj.stat.size) || tree.files.archive().existing().is_none() {
             return Ok(());
         }
         let is_at_work = |user: &Owner| {
@@ -102,10 +101,12 @@ impl Ctimes {
     }
 
     /// Writes the new notes, to be synced with `dirty`. Undo must finish, so after a failure they wait for the next sync.
-    pub(crate) fn save(&self, files: &Files, dirty: &mut Dirty) {
+    pub(crate) fn save(&self, files: &Files, dirty: &mut Unsynced) {
         let mut unsaved = self.0.lock();
-        let Some(dir) = files.archive.existing().filter(|_| !unsaved.is_empty()) else { return };
-        match all(files, &unsaved).and_then(|notes| Writer::new().value(&notes)?.write(files, dir, FILE, dirty)) {
+        let Some(dir) = files.archive().existing().filter(|_| !unsaved.is_empty()) else { return };
+        match all(files, &unsaved)
+            .and_then(|notes| Ok(Writer::new().value(&notes)?.write(&files.syncer, dir, FILE, dirty)?))
+        {
             Ok(()) => unsaved.clear(),
             Err(error) => tracing::warn!(%error, "history may take a large file that was rolled back for changed"),
         }

@@ -1,13 +1,13 @@
 //! Deleting what an entry holds.
 
 use rustix::io::Errno;
+use undo_disk::Obj;
+use undo_tree::error::unless;
+use undo_tree::namespace::files::Files;
+use undo_tree::namespace::stash::Bin;
+use undo_tree::undo::{is_undeletable, max_depth, open_up};
 
-use crate::error::unless;
-use crate::files::Files;
-use crate::namespace::object::Obj;
-use crate::namespace::stash::Bin;
-use crate::undo::{is_undeletable, max_depth, open_up};
-use crate::{RenameFlag, Result, Timestamp};
+use crate::{Error, RenameFlag, Result, Timestamp};
 
 /// Deletes the entry `name` of the archive, with all that it holds, at any depth and whatever its modes. If a part cannot
 /// be deleted, the rest is, before the error is returned.
@@ -39,10 +39,10 @@ impl Deletion<'_> {
         let top = top.cloned().unwrap_or_else(|| Bin(dir.clone()));
         while unless(Errno::NOTEMPTY, parent.node.remove_dir(name))?.is_none() {
             let mut refusal = Ok(());
-            dir.all_names(|name| {
+            dir.all_names::<Error>(|name| {
                 let late = since.map(|since| dir.lookup(name).map(|it| it.filter(|it| it.stat.born > since)));
-                let deleted = late.transpose().and_then(|late| match late.flatten() {
-                    Some(late) => self.files.rescue_from_history(&dir, &late, "another program's file"),
+                let deleted = late.transpose().map_err(Error::from).and_then(|late| match late.flatten() {
+                    Some(late) => Ok(self.files.rescue_from_history(&dir, &late, "another program's file")?),
                     None => self.delete(&dir, name, Some(&top), levels - 1),
                 });
                 match deleted {

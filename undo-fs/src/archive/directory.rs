@@ -5,20 +5,21 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
+use undo_disk::{Disk, Id, Obj};
+use undo_entry::framing::{self, Writer};
+use undo_entry::manifest_file::Opened;
+use undo_format::key;
+use undo_home::Home;
+use undo_tree::error::unless;
+use undo_tree::namespace::dirty::Dirty;
+use undo_tree::namespace::files::Files;
 use undo_txn::View;
 
+use super::capture::Captures;
 use super::ctimes::Ctimes;
 use super::delete::delete_entry;
-use super::framing::{self, Writer};
-use super::manifest_file::Opened;
 use super::tag;
-use crate::disk::Disk;
-use crate::error::unless;
-use crate::files::Files;
-use crate::format::key::{self, Id};
-use crate::home::Home;
-use crate::namespace::object::Obj;
-use crate::write::dirty::Dirty;
+use crate::archive::hook::HasArchive;
 use crate::{Error, RenameFlag, Result};
 
 /// The highest number that a deleted entry had, so that no number is used twice.
@@ -38,7 +39,8 @@ pub(crate) struct Directory {
     pub(super) in_use: Mutex<()>,
     /// See [`Directory::note_change`].
     pub(super) changes: AtomicU64,
-    pub(crate) ctimes: Ctimes,
+    pub(super) ctimes: Ctimes,
+    pub(super) captures: Captures,
 }
 
 fn number_in(name: &[u8]) -> Option<u64> {
@@ -52,7 +54,7 @@ pub(super) fn numbers_in(dir: &Obj) -> Result<Vec<u64>> {
 /// The entries' numbers in order, and the highest of those that are being deleted.
 pub(super) fn listing(dir: &Obj) -> Result<(Vec<u64>, Option<u64>)> {
     let (mut numbers, mut doomed) = (Vec::new(), None);
-    dir.all_names(|name| {
+    dir.all_names::<Error>(|name| {
         numbers.extend(number_in(name));
         doomed = doomed.max(name.strip_suffix(DOOMED.as_bytes()).and_then(number_in));
         Ok(true)
@@ -64,9 +66,9 @@ pub(super) fn listing(dir: &Obj) -> Result<(Vec<u64>, Option<u64>)> {
 impl Directory {
     pub(crate) fn open(home: &Home, disk: &dyn Disk) -> Result<Directory> {
         // Root and the owner of a tree can take turns with one store, and neither may act on the other's entries.
-        let name = crate::home::history_of(disk.uid()).as_bytes();
-        let (dir, last_number, has_remains, in_use, changes, ctimes) = Default::default();
-        let directory = Directory { name, dir, last_number, has_remains, in_use, changes, ctimes };
+        let name = undo_home::history_of(disk.uid()).as_bytes();
+        let (dir, last_number, has_remains, in_use, changes, ctimes, captures) = Default::default();
+        let directory = Directory { name, dir, last_number, has_remains, in_use, changes, ctimes, captures };
         if let Some(dir) = home.dir.lookup(name)?.filter(|dir| dir.is_dir() && dir.stat.uid == disk.uid()) {
             directory.adopt(dir);
         }
@@ -113,7 +115,7 @@ impl Directory {
 /// What cannot be deleted is rescued, so that it holds up no other entry.
 fn delete_named(files: &Files, dir: &Obj, name: &[u8]) -> Result<()> {
     match delete_entry(files, dir, name, Opened::of_entry(dir, name)?.map(|opened| opened.summary.time)) {
-        Err(error) if crate::undo::is_undeletable(&error) => dir.lookup(name)?.map_or(Ok(()), |remains| {
+        Err(error) if undo_tree::undo::is_undeletable(&error) => dir.lookup(name)?.map_or(Ok(()), |remains| {
             files.rescue_from_history(dir, &remains, &format!("what cannot be deleted ({error})"))
         }),
         deleted => deleted,
@@ -125,7 +127,7 @@ pub(super) fn delete(files: &Files, dir: &Obj, numbers: &[u64]) -> Result<()> {
     let newest = numbers_in(dir)?.pop().filter(|newest| numbers.contains(newest));
     let remember = || match newest {
         Some(newest) if framing::read(dir, LAST_NUMBER)? < Some(newest) => {
-            Writer::new().value(&newest)?.replace(files, dir, LAST_NUMBER)
+            Writer::new().value(&newest)?.replace(&files.syncer, dir, LAST_NUMBER)
         }
         _ => Ok(()),
     };
@@ -133,7 +135,7 @@ pub(super) fn delete(files: &Files, dir: &Obj, numbers: &[u64]) -> Result<()> {
     unless(Errno::NOSPC, unless(Errno::DQUOT, remember()))?;
     // A cache has the labels of the entries, which must go with them.
     dir.names()?.iter().filter(|name| name.ends_with(CACHE.as_bytes())).try_for_each(|name| dir.node.unlink(name))?;
-    files.archive.note_change();
+    files.archive().note_change();
     for number in numbers {
         let (name, doomed) = (number.to_string(), format!("{number}{DOOMED}"));
         match dir.node.rename(name.as_bytes(), &*dir.node, doomed.as_bytes(), RenameFlag::NoReplace) {
@@ -144,8 +146,7 @@ pub(super) fn delete(files: &Files, dir: &Obj, numbers: &[u64]) -> Result<()> {
     }
     files.sync_now([dir])?;
     for name in dir.names()?.iter().filter(|name| name.ends_with(DOOMED.as_bytes())) {
-        delete_named(files, dir, name)
-            .map_err(|error| error.at(dir.trail.path().join(crate::namespace::object::path_of(name))))?;
+        delete_named(files, dir, name).map_err(|error| error.at(dir.trail.path().join(undo_disk::path_of(name))))?;
     }
     // Freed blocks can be used again only once their freeing is durable.
     files.sync_now([dir])?;

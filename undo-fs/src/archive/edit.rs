@@ -1,14 +1,13 @@
 //! The changes that take things out of entries. They are logged like any other, so a rollback puts them back there.
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::inspect::in_archive;
-use crate::format::key::Role;
-use crate::namespace::walk::{Parent, Split, Target};
-use crate::write::Plannable;
-use crate::write::planner::{Cursor, Planned, Planner};
-use crate::{Error, Op, RenameFlag, Result};
+use undo_format::key::Role;
+use undo_tree::write::Plannable;
+use undo_tree::write::planner::{Cursor, Planned, Planner};
+
+use crate::{Error, Op, RenameFlag};
 
 /// One change for [`crate::Transaction::edit`]. Its [paths](super#paths) may lie in entries, and have no limit.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,20 +47,5 @@ impl Plannable for Edit {
             Edit::Apply(op) => op.blame(index, cause),
             Edit::Import { to: path, .. } | Edit::PunchHole { path, .. } => cause.at(path),
         }
-    }
-}
-
-impl Planner<'_> {
-    /// Where `path` leads, if it starts at the archive.
-    pub(crate) fn resolve_in_archive(&self, path: &Path) -> Result<Option<Target>> {
-        let Some((rest, archive)) = in_archive(self.tree.files, path)? else { return Ok(None) };
-        let split = Split::new(rest)?;
-        let key = [b"/", split.parent].concat();
-        let known = self.parents.borrow().get(&key).cloned();
-        let parent = known.map_or_else(|| split.find_parent(self, Some(archive)), |dir| Ok(Parent::Found(dir)))?;
-        if let Parent::Found(dir) = &parent {
-            self.parents.borrow_mut().insert(&key, dir);
-        }
-        split.finish(self, parent).map(Some)
     }
 }

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use undo_disk::Obj;
+use undo_entry::framing::{self, Writer};
+use undo_entry::manifest_file::Opened;
+use undo_tree::error::unless;
+use undo_tree::namespace::files::Files;
+use undo_tree::namespace::history::Need;
+use undo_tree::undo::Discards;
 
 use super::directory::{Directory, delete, numbers_in};
-use super::framing::{self, Writer};
-use super::manifest_file::Opened;
-use crate::error::unless;
-use crate::files::Files;
-use crate::namespace::object::Obj;
 use crate::{Result, Timestamp};
 
 /// For so long an entry gives way only to an undo that cannot finish otherwise.
@@ -65,21 +67,12 @@ pub struct Expiry {
     pub cause: Cause,
 }
 
-/// What space is wanted for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Need {
-    /// For work that can fail instead.
-    Room,
-    /// For an undo that has freed its transaction's own output, and still cannot finish.
-    LastResort,
-}
-
 pub(super) fn pins(dir: &Obj) -> Result<Option<Pins>> {
-    framing::read_intact(dir, PINS)
+    Ok(framing::read_intact(dir, PINS)?)
 }
 
 pub(super) fn record(dir: &Obj) -> Result<Option<Vec<Expiry>>> {
-    framing::read(dir, RECORD)
+    Ok(framing::read(dir, RECORD)?)
 }
 
 /// The record comes first, so that no crash hides an expiry, unless the disk has room for it only afterwards.
@@ -88,7 +81,8 @@ pub(super) fn expire_early(files: &Files, dir: &Obj, entries: &[(u64, Cause)]) -
     all.retain(|known| entries.iter().all(|&(number, _)| number != known.number));
     all.extend(entries.iter().map(|&(number, cause)| Expiry { number, time, cause }));
     all.drain(..all.len().saturating_sub(MAX_RECORDED));
-    let write = || unless(Errno::NOSPC, unless(Errno::DQUOT, Writer::new().value(&all)?.replace(files, dir, RECORD)));
+    let write =
+        || unless(Errno::NOSPC, unless(Errno::DQUOT, Writer::new().value(&all)?.replace(&files.syncer, dir, RECORD)));
     let is_recorded = write()?.flatten().is_some();
     delete(files, dir, &entries.iter().map(|&(number, _)| number).collect::<Vec<_>>())?;
     if !is_recorded && write()?.flatten().is_none() {
@@ -99,14 +93,14 @@ pub(super) fn expire_early(files: &Files, dir: &Obj, entries: &[(u64, Cause)]) -
 
 /// Whether an entry of so many `bytes` would leave the disk full, and it has room without.
 pub(super) fn fills_the_disk(files: &Files, bytes: u64) -> Result<bool> {
-    let is_full = |space: crate::disk::Space| space.free < ELBOW_ROOM.min(space.total / 20) && bytes > space.free;
+    let is_full = |space: undo_disk::Space| space.free < ELBOW_ROOM.min(space.total / 20) && bytes > space.free;
     Ok(bytes >= TRIFLE && files.disk.space()?.is_some_and(is_full))
 }
 
 impl Directory {
     /// Deletes the oldest entries, for a caller that has met a full disk. Returns whether any could go.
     pub(crate) fn give_way(&self, files: &Files, need: Need) -> bool {
-        if files.discards.give_way(files) {
+        if files.part::<Discards>().give_way(files) {
             return true;
         }
         let (Some(dir), Some(_alone)) = (self.existing(), self.in_use.try_lock()) else { return false };

@@ -4,53 +4,52 @@
 //! 2. Whatever else is on the shelf is purged as usual, and the observations are deleted.
 //! 3. One rename moves the shelf into the archive.
 
+use std::io;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use undo_txn::{Phase, ResourceManager};
+use undo_disk::{BLOCK, Obj};
+use undo_entry::assemble::assemble;
+use undo_entry::gather::Gathered;
+use undo_entry::manifest_file::{self, MANIFEST, Opened};
+use undo_entry::observation::PAPERS;
+use undo_entry::{Manifest, Outcome, Summary, changes};
+use undo_table::Scratch;
+use undo_tree::error::unless;
+use undo_tree::namespace::built;
+use undo_tree::namespace::dirty::Dirty;
+use undo_tree::namespace::files::Files;
+use undo_tree::namespace::history::Need;
+use undo_tree::namespace::tree::Tree;
+use undo_tree::undo;
+use undo_txn::Phase;
 
-use super::assemble::assemble;
-use super::expiry::Need;
-use super::gather::Gathered;
-use super::manifest_file::{self, MANIFEST, Opened};
-use super::observe::PAPERS;
 use super::stock::Stock;
-use super::{Manifest, Outcome, Summary, changes, tag};
-use crate::error::unless;
-use crate::external::built;
-use crate::files::Files;
-use crate::format::key::BLOCK;
-use crate::namespace::object::Obj;
-use crate::namespace::tree::Tree;
-use crate::sorted::{Scratch, Table};
-use crate::undo;
-use crate::write::dirty::Dirty;
-use crate::{RenameFlag, Result, Timestamp};
+use super::tag;
+use crate::archive::hook::HasArchive;
+use crate::{Error, RenameFlag, Result, Timestamp};
 
-/// Each path on a shelf that stays, and whether all beneath it stays too.
-pub(crate) type KeptPaths = Table<Vec<u8>, bool>;
-
-/// Purges the view's transaction, and leaves an entry if it is kept. Returns whether it finished.
+/// [`History::file_away`](undo_tree::namespace::history::History::file_away).
 ///
 /// On a full disk the entry of a rollback is given up, which frees the transaction's own output. That of a commit may
 /// hold the only copy of what was removed, so its purge fails, and is tried again later.
-pub(crate) fn purge(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
+pub(super) fn try_to_keep(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<Option<bool>> {
     let (files, xid) = (tree.files, tree.view.xid());
-    files.captures.forget(xid);
+    files.archive().captures.forget(xid);
     let is_committed = tree.view.transaction(xid).is_some_and(|txn| txn.phase == Phase::Committed);
     let outcome = if is_committed { Outcome::Committed } else { Outcome::RolledBack };
-    let Some(tag) = tag::read(tree.view, outcome)? else { return undo::purge(tree, dirty, go_on) };
+    let Some(tag) = tag::read(tree.view, outcome)? else { return Ok(None) };
     loop {
         match file_away(tree, &tag, outcome, dirty, go_on) {
             Err(error) if !files.is_out_of_space(&error) => return Err(error),
-            Err(_) if is_committed && (files.reserve.release() || files.archive.give_way(files, Need::Room)) => {
+            Err(_) if is_committed && (files.reserve.release() || files.archive().give_way(files, Need::Room)) => {
                 continue;
             }
             Err(error) if !is_committed || tag::may_commit_without(tree, &error)? => tag::give_up(tree.view, &error)?,
             Ok(Filed::Nothing) => {}
-            filed => return filed.map(|filed| filed == Filed::Wholly),
+            filed => return filed.map(|filed| Some(filed == Filed::Wholly)),
         }
-        return undo::purge(tree, dirty, go_on);
+        return Ok(None);
     }
 }
 
@@ -67,12 +66,12 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
     files.shelve_single(xid, dirty)?;
     let Some(shelf) = files.stash.shelf(xid)?.map(|shelf| shelf.0) else {
         // A killed process may have left the rename to be synced.
-        files.archive.existing().inspect(|archive| files.touch(dirty, [archive]));
+        files.archive().existing().inspect(|archive| files.touch(dirty, [archive]));
         return Ok(Filed::Nothing);
     };
     let Some(papers) = shelf.lookup(PAPERS.as_bytes())? else { return Ok(Filed::Nothing) };
     let ((mut number, time), mut written) = (tag::number(tree.view)?, Dirty::default());
-    let (archive, scratch) = (files.archive.made(files, &mut written)?, files.scratch());
+    let (archive, scratch) = (files.archive().made(files, &mut written)?, files.scratch());
     let manifest = match read_back(files, &scratch, &papers, &mut written)? {
         Some(made_earlier) => Some(made_earlier),
         None => make_manifest(tree, &scratch, [&shelf, &papers], (time, outcome, tag), &mut written)?,
@@ -86,7 +85,7 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
         return Ok(Filed::Partly);
     }
     files.sync_rescued(xid)?;
-    papers.all_names(|name| {
+    papers.all_names::<Error>(|name| {
         if name != MANIFEST && kept.get(&[PAPERS.as_bytes(), b"/", name].concat())?.is_none() {
             unless(Errno::NOENT, papers.node.unlink(name))?;
         }
@@ -103,9 +102,9 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
         )
     };
     while unless(Errno::EXIST, rename(number))?.is_none() {
-        number = files.archive.next_number(tree.view)?;
+        number = files.archive().next_number(tree.view)?;
     }
-    files.archive.note_change();
+    files.archive().note_change();
     files.stash.take_shelf(xid)?;
     files.stash.forget_shelves();
     Ok(Filed::Wholly)
@@ -117,7 +116,7 @@ fn read_back(files: &Files, scratch: &Scratch, papers: &Obj, dirty: &mut Dirty) 
     let file = opened.file().clone();
     let Some(manifest) = opened.manifest(scratch, Arc::new(file.node.clone()))? else { return Ok(None) };
     match manifest.verify() {
-        Err(error) if error.is_damage() => return Ok(None),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => return Ok(None),
         verified => verified?,
     }
     files.touch_written(dirty, &file);
@@ -146,7 +145,7 @@ fn make_manifest(
         return Ok(None);
     };
     if outcome == Outcome::RolledBack && super::expiry::fills_the_disk(tree.files, stock.bytes)? {
-        return crate::error::errno(Errno::NOSPC);
+        return undo_tree::error::errno(Errno::NOSPC);
     }
     let (counts, epilogue) = (changes::count(&manifest)?, tag::epilogue(tree.view)?);
     let has_built = note_built(tree, &mut manifest)?;
@@ -154,7 +153,7 @@ fn make_manifest(
         let bytes = stock.bytes + size.next_multiple_of(BLOCK) + 2 * BLOCK;
         Summary { time, outcome, tag: tag.into(), epilogue, counts, items: manifest.end, bytes, has_built }
     };
-    manifest_file::write(tree.files, papers, &manifest, summary, dirty)?;
+    manifest_file::write(&tree.files.syncer, papers, &manifest, summary, dirty)?;
     Ok(Some(manifest))
 }
 
@@ -162,7 +161,7 @@ fn make_manifest(
 fn note_built(tree: &Tree, manifest: &mut Manifest) -> Result<bool> {
     let mut has_built = false;
     built::for_each(tree, |file| {
-        for number in manifest.links(file).collect::<Result<Vec<_>>>()? {
+        for number in manifest.links(file).collect::<io::Result<Vec<_>>>()? {
             let mut item = manifest.item(number)?;
             (item.object.is_built, has_built) = (true, true);
             manifest.items.insert(&number, &item)?;

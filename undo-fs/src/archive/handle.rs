@@ -5,21 +5,21 @@ use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use parking_lot::MutexGuard;
+use undo_disk::{Identity, Obj, Space};
+use undo_entry::framing::{self, Writer};
+use undo_entry::manifest_file::{InEntry, Opened};
+use undo_entry::{Manifest, Summary};
+use undo_table::Scratch;
+use undo_tree::namespace::dirty::Dirty;
+use undo_tree::namespace::files::Files;
+use undo_tree::read::Viewpoint;
 use undo_txn::Engine;
 
+use super::Inspector;
 use super::directory::{CACHE, delete, listing};
 use super::expiry::{self, Cause, Expiry, Pins};
-use super::framing::{self, Writer};
-use super::manifest_file::{InEntry, Opened};
-use super::{Inspector, Manifest, Summary};
 use crate::Result;
-use crate::disk::Space;
-use crate::external::Identity;
-use crate::files::Files;
-use crate::namespace::object::Obj;
-use crate::read::Viewpoint;
-use crate::sorted::Scratch;
-use crate::write::dirty::Dirty;
+use crate::archive::hook::HasArchive;
 
 /// A store's archive, from [`crate::Store::archive`]. An entry appears when its transaction is purged, so
 /// [`drain`](crate::Store::drain) first to see them all.
@@ -40,7 +40,7 @@ impl<'a> Archive<'a> {
 
     /// The entries' numbers, oldest first.
     pub fn numbers(self) -> Result<Vec<u64>> {
-        let archive = &self.files().archive;
+        let archive = &self.files().archive();
         let (numbers, doomed) = archive.existing().map_or(Ok(Default::default()), listing)?;
         archive.has_remains.store(doomed.is_some(), Ordering::Relaxed);
         Ok(numbers)
@@ -49,21 +49,21 @@ impl<'a> Archive<'a> {
     /// Whether [`Archive::numbers`] has last met what a crash left of a deleted entry. Any [`ArchiveLock::delete`]
     /// frees that.
     pub fn has_remains(self) -> bool {
-        self.files().archive.has_remains.load(Ordering::Relaxed)
+        self.files().archive().has_remains.load(Ordering::Relaxed)
     }
 
     /// A number that changes whenever an entry comes or goes, or a kept transaction ends.
     pub fn generation(self) -> u64 {
-        self.files().archive.changes.load(Ordering::Relaxed)
+        self.files().archive().changes.load(Ordering::Relaxed)
     }
 
     fn read<T>(self, read: impl FnOnce(&Obj) -> Result<Option<T>>) -> Result<Option<T>> {
-        self.files().archive.existing().map_or(Ok(None), read)
+        self.files().archive().existing().map_or(Ok(None), read)
     }
 
     /// `None` if the entry is missing or damaged.
     pub fn summary(self, number: u64) -> Result<Option<Summary>> {
-        Ok(self.read(|dir| Opened::of_entry(dir, number.to_string().as_bytes()))?.map(|opened| opened.summary))
+        Ok(self.read(|dir| Ok(Opened::of_entry(dir, number.to_string().as_bytes())?))?.map(|opened| opened.summary))
     }
 
     /// `None` if the entry is missing, or its head is damaged. The rest is read as it is needed, through `scratch`.
@@ -71,7 +71,7 @@ impl<'a> Archive<'a> {
         self.read(|dir| {
             let source = InEntry { archive: dir.clone(), name: number.to_string().into_bytes() };
             let Some(opened) = Opened::of_entry(dir, &source.name)? else { return Ok(None) };
-            opened.manifest(scratch, Arc::new(source))
+            Ok(opened.manifest(scratch, Arc::new(source))?)
         })
     }
 
@@ -82,7 +82,7 @@ impl<'a> Archive<'a> {
 
     /// The ctimes that the store has found and left on a large file.
     pub fn ctimes(self, file: Identity) -> Result<super::NotedCtimes> {
-        self.files().archive.ctimes.get(self.files(), file)
+        self.files().archive().ctimes.get(self.files(), file)
     }
 
     /// The entries that never expire.
@@ -102,12 +102,12 @@ impl<'a> Archive<'a> {
 
     /// A file that [`ArchiveLock::write_file`] has written, unless there is none. Damage is an error.
     pub fn read_file(self, name: &str) -> Result<Option<Vec<u8>>> {
-        self.read(|dir| framing::read_intact(dir, format!("{name}.file").as_bytes()))
+        self.read(|dir| Ok(framing::read_intact(dir, format!("{name}.file").as_bytes())?))
     }
 
     /// A file that [`ArchiveLock::write_cache`] has written, unless it is missing or damaged.
     pub fn read_cache(self, name: &str) -> Result<Option<Vec<u8>>> {
-        self.read(|dir| framing::read(dir, format!("{name}{CACHE}").as_bytes()))
+        self.read(|dir| Ok(framing::read(dir, format!("{name}{CACHE}").as_bytes())?))
     }
 
     /// The user whose rights the store has.
@@ -127,12 +127,12 @@ impl<'a> Archive<'a> {
 
     /// Waits for the lock.
     pub fn lock(self) -> ArchiveLock<'a> {
-        ArchiveLock { archive: self, _guard: self.files().archive.in_use.lock() }
+        ArchiveLock { archive: self, _guard: self.files().archive().in_use.lock() }
     }
 
     /// The lock, unless someone has it.
     pub fn try_lock(self) -> Option<ArchiveLock<'a>> {
-        self.files().archive.in_use.try_lock().map(|guard| ArchiveLock { archive: self, _guard: guard })
+        self.files().archive().in_use.try_lock().map(|guard| ArchiveLock { archive: self, _guard: guard })
     }
 }
 
@@ -141,13 +141,13 @@ impl ArchiveLock<'_> {
     /// must be finished first.
     pub fn delete(&self, numbers: &[u64]) -> Result<()> {
         let files = self.archive.files();
-        files.archive.existing().map_or(Ok(()), |dir| delete(files, dir, numbers))
+        files.archive().existing().map_or(Ok(()), |dir| delete(files, dir, numbers))
     }
 
     /// Like [`ArchiveLock::delete`], for entries that go before their age. [`Archive::early_expiries`] then has them.
     pub fn expire_early(&self, entries: &[(u64, Cause)]) -> Result<()> {
         let files = self.archive.files();
-        files.archive.existing().map_or(Ok(()), |dir| expiry::expire_early(files, dir, entries))
+        files.archive().existing().map_or(Ok(()), |dir| expiry::expire_early(files, dir, entries))
     }
 
     /// Durably replaces the pins.
@@ -162,15 +162,20 @@ impl ArchiveLock<'_> {
 
     fn replace(&self, name: &[u8], value: &(impl serde::Serialize + ?Sized)) -> Result<()> {
         let (files, mut dirty) = (self.archive.files(), Dirty::default());
-        let dir = files.archive.made(files, &mut dirty)?;
-        undo_txn::ResourceManager::sync(files, dirty)?;
-        Writer::new().value(value)?.replace(files, &dir, name)
+        let dir = files.archive().made(files, &mut dirty)?;
+        files.sync(dirty)?;
+        Ok(Writer::new().value(value)?.replace(&files.syncer, &dir, name)?)
     }
 
     /// Like [`ArchiveLock::write_file`], for a file that may be lost at any time. Deleting an entry deletes it.
     pub fn write_cache(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let files = self.archive.files();
-        let Some(dir) = files.archive.existing() else { return Ok(()) };
-        Writer::new().value(bytes)?.write(files, dir, format!("{name}{CACHE}").as_bytes(), &mut Dirty::default())
+        let Some(dir) = files.archive().existing() else { return Ok(()) };
+        Ok(Writer::new().value(bytes)?.write(
+            &files.syncer,
+            dir,
+            format!("{name}{CACHE}").as_bytes(),
+            &mut Dirty::default(),
+        )?)
     }
 }

@@ -4,25 +4,21 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use rustix::io::Errno;
+use undo_disk::Obj;
+use undo_entry::{Facts, Names};
+use undo_format::key::{self, Key};
+use undo_table::{Scratch, Table};
+use undo_tree::error::unless;
+use undo_tree::namespace::files::Files;
+use undo_tree::namespace::tree::{Permissions, Tree};
+use undo_tree::namespace::walk::{Guide, Parent, Split, Target, in_archive, is_home};
+use undo_tree::read::committed::Committed;
+use undo_tree::write::Parents;
+use undo_tree::write::planner::Planner;
 
-use super::{Facts, Hashing};
-use crate::error::{errno, unless};
-use crate::files::Files;
-use crate::format::key::{self, Key};
-use crate::namespace::object::Obj;
-use crate::namespace::tree::{Permissions, Tree};
-use crate::namespace::walk::{Guide, Parent, Split, Target, is_home};
-use crate::read::committed::Committed;
-use crate::sorted::{Cursor, Scratch, Table};
-use crate::write::Parents;
-use crate::write::planner::Planner;
-use crate::{Reader, Result, Transaction};
-
-/// The names in a directory, however many. Some may turn out to hold nothing.
-pub type Names = Table<Vec<u8>, ()>;
-
-/// Such names, and how far a reader has got.
-pub(super) type Listing = (Names, Cursor<Vec<u8>, ()>);
+use super::Hashing;
+use super::examine::facts_of;
+use crate::{Error, Reader, Result, Transaction};
 
 /// Looks at objects by [path](super#paths). It gets past any mode that the store's user could lift.
 #[derive(Debug)]
@@ -51,12 +47,12 @@ pub(super) fn child(tree: &Tree, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> 
 pub(super) fn candidate_names(tree: &Tree, scratch: &Scratch, dir: &Obj) -> Result<Names> {
     let (mut names, slots) = (Table::new(scratch), key::slots_of(dir.id()));
     let mut add = |name: &[u8]| if is_home(dir, name) { Ok(()) } else { names.insert(&name.into(), &()) };
-    tree.with_permissions_lifted(&[dir], || dir.all_names(|name| add(name).map(|()| true)))?;
+    tree.with_permissions_lifted(&[dir], || dir.all_names::<Error>(|name| Ok(add(name).map(|()| true)?)))?;
     tree.log.find_key(
         &slots,
         &slots,
         |owner| tree.log.is_anothers_change(owner),
-        |key, _| if let Key::Slot(place) = key { add(place.name).map(|()| None::<()>) } else { Ok(None) },
+        |key, _| if let Key::Slot(place) = key { Ok(add(place.name).map(|()| None::<()>)?) } else { Ok(None) },
     )?;
     Ok(names)
 }
@@ -74,15 +70,6 @@ impl Guide for Lifting<'_> {
 
     fn child(&self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
         self.0.with_permissions_lifted(&[dir], || Committed { tree: self.0 }.child(dir, name))
-    }
-}
-
-/// The rest of a path that starts at the archive, and the archive's directory.
-pub(crate) fn in_archive<'p>(files: &Files, path: &'p Path) -> Result<Option<(&'p Path, Obj)>> {
-    match (path.strip_prefix("/"), files.archive.existing()) {
-        (Err(_), _) => Ok(None),
-        (Ok(rest), Some(archive)) => Ok(Some((rest, archive.clone()))),
-        (Ok(_), None) => errno(Errno::NOENT),
     }
 }
 
@@ -142,7 +129,7 @@ impl<'a> Inspector<'a> {
 
     /// What is at `path`, if anything.
     pub fn facts(&mut self, path: &Path, hashing: Hashing) -> Result<Option<Facts>> {
-        let facts = |tree: &Tree, target: Target| target.found.map(|obj| Facts::of(tree, &obj, hashing)).transpose();
+        let facts = |tree: &Tree, target: Target| target.found.map(|obj| facts_of(tree, &obj, hashing)).transpose();
         match &mut self.0 {
             Access::Locking(txn) if path.is_relative() => {
                 let lock = |planner: &Planner| {
@@ -162,7 +149,7 @@ impl<'a> Inspector<'a> {
 
     /// Like [`Inspector::facts`], and takes no lock.
     pub fn glance(&self, path: &Path, hashing: Hashing) -> Result<Option<Facts>> {
-        self.look(path, |tree, target| target.found.map(|obj| Facts::of(tree, &obj, hashing)).transpose())
+        self.look(path, |tree, target| target.found.map(|obj| facts_of(tree, &obj, hashing)).transpose())
     }
 
     /// Keeps the object at `path` for good, under the name `as_path`: it gets a link among the rescued files. For a

@@ -6,32 +6,27 @@
 
 use foldhash::HashSet;
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
-use undo_txn::{ChangeCursor, Xid};
+use undo_disk::{Id, Obj, Place, PlaceBuf};
+use undo_entry::observation::{Observation, Observed};
+use undo_entry::{Listing, Outcome};
+use undo_format::attributes::Touched;
+use undo_format::image::{Image, ObjectImage, SlotImage, State};
+use undo_format::key::{self, Key, Role, decode_key, passing_name};
+use undo_table::{Cursor, Scratch, Table};
+use undo_tree::error::unless;
+use undo_tree::namespace::dirty::Dirty;
+use undo_tree::namespace::tree::Tree;
+use undo_tree::read::committed::Committed;
+use undo_tree::undo::Edits;
+use undo_txn::ChangeCursor;
 
 use super::complete::{Completion, Progress};
 use super::copy::{Copied, Copying};
-use super::inspect::Listing;
+use super::examine::{attributes, facts_of, with_attributes};
 use super::written::{Reason, Written};
-use super::{Facts, Hashing, OldBytes, Outcome, inspect};
-use crate::error::unless;
-use crate::external::passing_name;
-use crate::files::Files;
-use crate::format::attributes::Touched;
-use crate::format::image::{Image, ObjectImage, SlotImage, State};
-use crate::format::key::{self, Id, Key, Place, PlaceBuf, Role, decode_key};
-use crate::namespace::object::Obj;
-use crate::namespace::tree::Tree;
-use crate::read::committed::Committed;
-use crate::sorted::{Cursor, Scratch, Table};
-use crate::undo::Edits;
-use crate::write::dirty::Dirty;
+use super::{Hashing, inspect};
 use crate::{Error, FileType, Result};
 
-/// The directory on a shelf, and so in an entry, that has the observations, the copies and the manifest.
-pub(crate) const PAPERS: &str = "papers";
-/// The observations of a transaction that is to commit, in batches. An empty one ends them.
-pub(super) const SEALED: &[u8] = b"sealed";
 /// So many tasks are done in one hold of the latch, unless someone is waiting for it.
 const BURST: usize = 1024;
 /// A hold also ends when it has read so many bytes for the manifest.
@@ -50,37 +45,6 @@ impl Purpose {
     pub(super) fn outcome(self) -> Outcome {
         if self == Purpose::Rollback { Outcome::RolledBack } else { Outcome::Committed }
     }
-}
-
-/// The order and types of these fields are part of the format.
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Observation {
-    /// A name that the transaction has changed: what the log says that it held, and what it holds.
-    Slot {
-        place: PlaceBuf,
-        logged: Option<Id>,
-        live: Option<Id>,
-    },
-    /// A name of an object. It counts only if the transaction has not changed that name.
-    Name(Id, PlaceBuf),
-    Object(Id, Box<Observed>),
-    /// Contents for the manifest to hold, and their XXH3-128.
-    Bytes(u128, Vec<u8>),
-    /// See [`Object::whole_bytes`](super::Object::whole_bytes).
-    WholeBytes(Id, OldBytes),
-    /// A command has brought this older object in from outside the root.
-    FromOutside(Id),
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Observed {
-    pub(super) live: Facts,
-    /// Present if the transaction has changed the object in place.
-    pub(super) logged: Option<Facts>,
-    /// Of the version that is displaced.
-    pub(super) old_bytes: Option<OldBytes>,
-    /// It is a directory that the transaction did not empty name by name.
-    pub(super) is_whole: bool,
 }
 
 enum Task {
@@ -108,14 +72,6 @@ pub(super) struct Observer {
     pub(super) observations: Vec<Observation>,
     /// The copies, and of a rollback all that is observed: a power cut must not take back what an entry says it holds.
     pub(super) dirty: Dirty,
-}
-
-/// The transaction's [`PAPERS`], made if need be.
-pub(crate) fn papers(files: &Files, xid: Xid, dirty: &mut Dirty) -> Result<Obj> {
-    let shelf = files.stash.make_shelf(xid)?.0;
-    let papers = shelf.own_dir(PAPERS.as_bytes())?;
-    files.touch(dirty, [&files.stash.top, &shelf, &papers]);
-    Ok(papers)
 }
 
 impl Observer {
@@ -224,7 +180,7 @@ impl Observer {
         self.tasks.extend(logged.map(|id| Task::Object(id, moves_to.map(Into::into))));
         self.want_directory(place.dir)?;
         self.observations.push(Observation::Slot { place: place.into(), logged, live: live.map(|obj| obj.id()) });
-        if is_rollback { self.seen.insert(&Key::Slot(place).encode(), &()) } else { Ok(()) }
+        if is_rollback { Ok(self.seen.insert(&Key::Slot(place).encode(), &())?) } else { Ok(()) }
     }
 
     /// Call it for an object that a committing transaction has put at a name.
@@ -340,7 +296,7 @@ impl Observer {
         if obj.is_dir() && self.walked.get(&obj.id())?.is_none() {
             let names = unless(Errno::ACCESS, inspect::candidate_names(tree, &self.scratch, obj))?;
             tree.handles.put(obj);
-            tree.files.locations.set(obj, crate::namespace::locations::Location::At(obj.trail.place().into()));
+            tree.files.locations.set(obj, undo_tree::namespace::locations::Location::At(obj.trail.place().into()));
             self.tasks.extend(names.map(|names| Task::Walk(obj.id(), Box::new((names, Cursor::new(&()))))));
             self.walked.insert(&obj.id(), &())?;
         }
@@ -374,10 +330,12 @@ impl Observer {
         // A rollback that puts back only attributes would take twice as long if it read each file.
         let has_only_attributes = is_rollback && !is_written && changed_at == Some(obj.trail.place());
         let hashing = if self.purpose == Purpose::Diff || has_only_attributes { Hashing::Skip } else { Hashing::Read };
-        let live = Facts::of(tree, obj, hashing)?;
+        let live = facts_of(tree, obj, hashing)?;
         let logged = match change {
-            Some(_) if is_written => Some(Facts::of(&tree.without_own_changes(), obj, hashing)?),
-            Some((_, was, touched)) => Some(live.with(tree.log.undone(xid, id, was, touched, live.attributes())?)),
+            Some(_) if is_written => Some(facts_of(&tree.without_own_changes(), obj, hashing)?),
+            Some((_, was, touched)) => {
+                Some(with_attributes(&live, tree.log.undone(xid, id, was, touched, attributes(&live))?))
+            }
             None => None,
         };
         let is_removed_whole = obj.is_dir() && tree.log.has_taken_whole(id)?;
@@ -407,7 +365,7 @@ impl Observer {
             Some(copying) => self.tasks.push(Task::Copy(id, Box::new((observed, copying)))),
             None => self.observations.push(Observation::Object(id, Box::new(observed))),
         }
-        self.seen.insert(&Key::Object(id).encode(), &())
+        Ok(self.seen.insert(&Key::Object(id).encode(), &())?)
     }
 }
 

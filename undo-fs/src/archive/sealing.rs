@@ -1,15 +1,18 @@
 //! Observing a kept transaction that is about to commit or prepare. The observations are forced with its changes.
 
 use rustix::io::Errno;
-use undo_txn::{ResourceManager, Transaction};
+use undo_entry::framing::Writer;
+use undo_entry::observation::{Observation, SEALED};
+use undo_tree::error::errno;
+use undo_tree::namespace::files::Files;
+use undo_tree::namespace::history::Need;
+use undo_tree::namespace::tree::Tree;
+use undo_tree::write::papers;
+use undo_txn::Transaction;
 
-use super::expiry::Need;
-use super::framing::Writer;
-use super::observe::{Observation, Observer, Purpose, SEALED, papers};
+use super::observe::{Observer, Purpose};
 use super::tag;
-use crate::error::errno;
-use crate::files::Files;
-use crate::namespace::tree::Tree;
+use crate::archive::hook::HasArchive;
 use crate::{Error, Result};
 
 /// Observations are written to their file when there are so many bytes of them.
@@ -43,7 +46,7 @@ impl Sealing {
             }
         }
         let papers = papers(tree.files, tree.view.xid(), &mut observer.dirty)?;
-        sealed.spill(tree.files, &papers, &mut observer.dirty)?;
+        sealed.spill(&tree.files.syncer, &papers, &mut observer.dirty)?;
         if !*is_observed {
             return Ok(false);
         }
@@ -52,7 +55,7 @@ impl Sealing {
         if uncovered > 0 && tree.files.disk.space()?.is_some_and(|space| space.free < GROWTH * uncovered) {
             return errno(Errno::NOSPC);
         }
-        sealed.write(tree.files, &papers, SEALED, &mut observer.dirty).map(|()| true)
+        Ok(sealed.write(&tree.files.syncer, &papers, SEALED, &mut observer.dirty).map(|()| true)?)
     }
 }
 
@@ -67,7 +70,7 @@ pub(crate) fn before_deciding(txn: &mut Transaction<Files>) -> Result<()> {
             let tree = Tree::new(plan);
             sealing.advance(&tree).or_else(|error| match error {
                 Error::Engine(_) => Err(error),
-                _ if tree.files.is_out_of_space(&error) && tree.files.archive.give_way(tree.files, Need::Room) => {
+                _ if tree.files.is_out_of_space(&error) && tree.files.archive().give_way(tree.files, Need::Room) => {
                     Ok(false)
                 }
                 _ if tag::may_commit_without(&tree, &error)? => tag::give_up(plan, &error).map(|()| true),

@@ -1,20 +1,21 @@
 //! Taking stock of an ended transaction's shelf: where each object is, what it takes, and that each copy can be checked.
 
+use std::io;
 use std::ops::Range;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
+use undo_disk::{BLOCK, Id, Obj};
+use undo_entry::assemble::Shelf;
+use undo_entry::{Object, OldBytes, Outcome};
+use undo_format::image::MAX_HASHED;
+use undo_table::{Scratch, Table};
+use undo_tree::error::unless;
+use undo_tree::namespace::tree::Tree;
 
-use super::assemble::Shelf;
-use super::{Object, OldBytes, Outcome};
-use crate::error::unless;
-use crate::format::key::{BLOCK, Id};
-use crate::namespace::object::Obj;
-use crate::namespace::tree::Tree;
-use crate::sorted::{Scratch, Table};
-use crate::undo::MAX_HASHED;
-use crate::{FileType, Result, Timestamp};
+use crate::archive::hook::HasArchive;
+use crate::{Error, FileType, Result, Timestamp};
 
 /// A copy that shares its blocks cost nothing to make, so no more than this is read for its checksum.
 const MAX_READ_OF_REFLINK: u64 = 16 << 20;
@@ -48,7 +49,7 @@ impl<'a> Stock<'a> {
         outcome: Outcome,
     ) -> Result<Self> {
         let mut stock = Stock { tree, shelf, papers, outcome, links: Table::new(scratch), bytes: 0 };
-        stock.list(shelf, b"").and_then(|()| stock.links.settle()).map(|()| stock)
+        stock.list(shelf, b"").and_then(|()| Ok(stock.links.settle()?)).map(|()| stock)
     }
 
     /// `prefix` is the path of `bin` on the shelf.
@@ -64,9 +65,9 @@ impl<'a> Stock<'a> {
             }
             let allocated = (obj.stat.size > MAX_HASHED).then(|| obj.node.allocated()).transpose()?;
             let stashed = Stashed { size: obj.stat.size, mtime: obj.stat.mtime, allocated };
-            self.links.insert(&(obj.id(), [prefix, name].concat()), &stashed).map(|()| true)
+            Ok(self.links.insert(&(obj.id(), [prefix, name].concat()), &stashed).map(|()| true)?)
         };
-        bin.all_names(list).map(drop)
+        bin.all_names::<Error>(list).map(drop)
     }
 
     fn open(&self, path: &[u8]) -> Result<Option<Obj>> {
@@ -123,12 +124,8 @@ fn digest(file: &Obj, ranges: &[Range<u64>]) -> Result<u128> {
     Ok(hasher.finish_128())
 }
 
-impl Shelf for Stock<'_> {
-    fn links(&self, id: Id) -> Result<Vec<Vec<u8>>> {
-        self.links.scan(&id).map(|row| row.map(|((_, path), _)| path)).collect()
-    }
-
-    fn take_stock(&mut self, id: Id, object: &mut Object, is_kept: bool) -> Result<()> {
+impl Stock<'_> {
+    fn complete(&mut self, id: Id, object: &mut Object, is_kept: bool) -> Result<()> {
         if self.outcome == Outcome::RolledBack {
             // What rolled-back work wrote to a file and then removed is not worth keeping, unless the file has another name.
             if !object.was_there && object.after.nlink < 2 {
@@ -136,11 +133,21 @@ impl Shelf for Stock<'_> {
             }
             // The object was observed before its restore, which has moved its ctime.
             if object.after.size > MAX_HASHED {
-                object.after.ctime = self.tree.files.archive.ctimes.get(self.tree.files, object.after.identity)?.left;
+                object.after.ctime = self.tree.files.archive().ctimes.get(self.tree.files, object.after.identity)?.left;
             }
         }
         object.note_if_whole();
         self.bytes += if is_kept { self.weigh(id, object)? } else { 0 } + self.seal_copy(object)?;
         Ok(())
+    }
+}
+
+impl Shelf for Stock<'_> {
+    fn links(&self, id: Id) -> io::Result<Vec<Vec<u8>>> {
+        self.links.scan(&id).map(|row| row.map(|((_, path), _)| path)).collect()
+    }
+
+    fn take_stock(&mut self, id: Id, object: &mut Object, is_kept: bool) -> io::Result<()> {
+        self.complete(id, object, is_kept).map_err(io::Error::other)
     }
 }

@@ -1,13 +1,14 @@
 //! What the log says of a kept transaction: that it is kept, under which number, and whether that was given up.
 
 use bytes::Bytes;
-use undo_txn::{ChangeCursor, Plan, ResourceManager, View};
+use undo_entry::Outcome;
+use undo_format::image::{Image, SlotImage};
+use undo_format::key::{self, Key, decode_key};
+use undo_tree::namespace::files::Files;
+use undo_tree::namespace::tree::Tree;
+use undo_txn::{ChangeCursor, Plan, View};
 
-use super::Outcome;
-use crate::files::Files;
-use crate::format::image::{Image, SlotImage};
-use crate::format::key::{self, Key, decode_key};
-use crate::namespace::tree::Tree;
+use crate::archive::hook::HasArchive;
 use crate::{Error, Result, Timestamp};
 
 /// When a transaction leaves an entry.
@@ -84,8 +85,8 @@ pub(crate) fn give_up(view: &View<Files>, cause: &dyn std::fmt::Display) -> Resu
 /// entries of a path are numbered in the order of its changes.
 pub(crate) fn assign_number(view: &View<Files>) -> Result<(u64, Timestamp)> {
     let (xid, files) = (view.xid(), view.resource());
-    let (number, time) = (files.archive.next_number(view)?, files.disk.now().into());
-    files.archive.note_change();
+    let (number, time) = (files.archive().next_number(view)?, files.disk.now().into());
+    files.archive().note_change();
     view.mark(&Key::Numbered { xid, number, time }.encode()).map(|()| (number, time))
 }
 

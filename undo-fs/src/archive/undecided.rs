@@ -1,17 +1,19 @@
 //! The changes of a transaction that is open or held: a manifest like an entry's, which is not written down.
 
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use undo_entry::assemble::{NoShelf, assemble};
+use undo_entry::gather::Gathered;
+use undo_entry::{Changes, Difference, Facts, Manifest, Names, Outcome, Scope, States, When};
+use undo_table::Scratch;
+use undo_tree::namespace::locations::{Lru, lru};
 use undo_txn::Xid;
 
-use super::assemble::{NoShelf, assemble};
-use super::gather::Gathered;
 use super::observe::{Observer, Purpose};
-use super::{Changes, Difference, Facts, Hashing, Inspector, Manifest, Names, Outcome, Scope, States, When};
-use crate::namespace::locations::{Lru, lru};
-use crate::sorted::Scratch;
+use super::{Hashing, Inspector};
 use crate::{Page, Reader, Result};
 
 /// Each holds a few MiB and a descriptor.
@@ -45,25 +47,25 @@ impl Diffs {
 struct Both<'a>([Inspector<'a>; 2], &'a Scratch);
 
 impl States for Both<'_> {
-    fn facts(&mut self, when: When, path: &Path) -> Result<Option<Facts>> {
-        self.0[when as usize].glance(path, Hashing::Skip)
+    fn facts(&mut self, when: When, path: &Path) -> io::Result<Option<Facts>> {
+        self.0[when as usize].glance(path, Hashing::Skip).map_err(io::Error::other)
     }
 
-    fn names(&mut self, when: When, dir: &Path) -> Result<Names> {
-        self.0[when as usize].names(self.1, dir)
+    fn names(&mut self, when: When, dir: &Path) -> io::Result<Names> {
+        self.0[when as usize].names(self.1, dir).map_err(io::Error::other)
     }
 }
 
 /// A first page observes the whole transaction.
 pub(crate) fn page(reader: Reader, scope: &Scope, after: Option<&Path>, limit: usize) -> Result<Page<Difference>> {
     let (files, xid) = (reader.files(), reader.look(|tree| Ok(tree.view.xid()))?);
-    let under_way = files.diffs.0.lock().pop(&xid).filter(|_| after.is_some());
+    let under_way = files.part::<Diffs>().0.lock().pop(&xid).filter(|_| after.is_some());
     let start = |scratch: Scratch| observe(reader, xid, &scratch).map(|it| (scratch, Changes::new(Arc::new(it))));
     let (scratch, mut changes) = under_way.map_or_else(|| start(files.scratch()), Ok)?;
     let mut states = Both([Inspector::without_own_changes(reader), Inspector::of_reader(reader)], &scratch);
     let page = changes.page(&mut states, scope, after, limit)?;
     if page.more {
-        files.diffs.0.lock().put(xid, (scratch.clone(), changes));
+        files.part::<Diffs>().0.lock().put(xid, (scratch.clone(), changes));
     }
     Ok(page)
 }

@@ -5,8 +5,9 @@
 
 use std::collections::BTreeMap;
 
+use undo_disk::{Id, PlaceBuf};
+
 use crate::FileType;
-use crate::format::key::{Id, PlaceBuf};
 
 const MAX_SIZE: u64 = 1 << 20;
 const MAX_FILES: usize = 1000;

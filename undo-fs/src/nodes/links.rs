@@ -6,12 +6,12 @@
 
 use foldhash::HashSet;
 use parking_lot::Mutex;
+use undo_disk::{Id, Obj, PlaceBuf};
+use undo_format::image::{Image, SlotImage};
+use undo_format::key::{self, Key};
+use undo_tree::namespace::locations::{Lru, lru};
+use undo_tree::namespace::tree::Tree;
 
-use crate::format::image::{Image, SlotImage};
-use crate::format::key::{self, Id, Key, PlaceBuf};
-use crate::namespace::locations::{Lru, lru};
-use crate::namespace::object::Obj;
-use crate::namespace::tree::Tree;
 use crate::{Result, Timestamp};
 
 /// A count, and what it is true for: the disk's count and ctime, and the transactions that a reader does not see.

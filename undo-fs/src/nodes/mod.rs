@@ -29,17 +29,17 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
+use undo_disk::{Id, Identity, Obj, Trail, into_path};
+use undo_format::attributes::Attributes;
+use undo_format::key::Role;
+use undo_tree::error::{errno, unless};
+use undo_tree::namespace::walk;
+use undo_tree::read::committed::{Committed, MAY_READ};
+use undo_tree::read::observers::Observers;
 use undo_txn::Xid;
 
-use crate::error::{errno, unless};
-use crate::external::Identity;
-use crate::format::attributes::Attributes;
-use crate::format::key::{Id, Role};
-use crate::namespace::object::{Obj, Trail, into_path};
-use crate::namespace::walk;
-use crate::read::committed::{Committed, MAY_READ};
 use crate::{Error, ErrorKind, FileType, Reader, Result, Store, Timestamp, Xattrs};
-pub use notice::{Notice, Observer};
+pub use undo_tree::read::observers::{Notice, Observer};
 
 /// An open reference to an object. It and its clones hold one file descriptor.
 #[derive(Clone, Debug)]
@@ -119,7 +119,11 @@ impl Nodes {
 
     /// Tells `observer` of each change to what this reads, until the observer is dropped.
     pub fn observe(&self, observer: Weak<dyn Observer>) {
-        self.store.reader().files().observers.add(observer, self.prepared.as_ref().map(|(gid, _)| Arc::from(&**gid)));
+        self.store
+            .reader()
+            .files()
+            .part::<Arc<Observers>>()
+            .add(observer, self.prepared.as_ref().map(|(gid, _)| Arc::from(&**gid)));
     }
 
     fn with_reader<T>(&self, read: impl Fn(Reader) -> Result<T>) -> Result<T> {
@@ -212,7 +216,9 @@ impl Nodes {
 
     /// A directory's names, in byte order.
     pub fn list(&self, dir: &Node) -> Result<Vec<OsString>> {
-        self.with_reader(|reader| Ok(crate::read::listing::list(reader, |_| dir.refreshed(), b"", usize::MAX)?.items))
+        self.with_reader(|reader| {
+            Ok(undo_tree::read::listing::list(reader.0, |_| dir.refreshed(), b"", usize::MAX)?.items)
+        })
     }
 
     /// Up to `len` bytes of a regular file, from `offset`. Fewer means that they reach its end.
@@ -236,7 +242,7 @@ impl Nodes {
         &self,
         file: &Node,
         offset: u64,
-        seek: impl Fn(u64, Option<crate::disk::Handle>) -> Result<Option<u64>>,
+        seek: impl Fn(u64, Option<undo_disk::Handle>) -> Result<Option<u64>>,
     ) -> Result<Option<u64>> {
         self.look_at(regular(file)?, |tree, obj| match tree.committed(obj)?.map_or(obj.stat.size, |was| was.size) {
             size if offset >= size => Ok(None),

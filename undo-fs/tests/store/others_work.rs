@@ -87,7 +87,7 @@ fn edits_between_a_crash_and_its_recovery_are_kept() {
     let fixture = Fixture { store: options().open(&dir).unwrap(), dir };
     fixture.store.drain().unwrap();
     assert_eq!(fixture.rescued(), ["edit of put"]);
-    let discarded = fs::read_dir(undo_fs::discarded_dir(fixture.dir.path()).unwrap()).unwrap();
+    let discarded = fs::read_dir(undo_home::discarded_dir(fixture.dir.path()).unwrap()).unwrap();
     let mut copies = discarded.filter_map(|dir| fs::read(dir.unwrap().path().join("written")).ok());
     assert!(copies.any(|copy| copy == b"edit of written"));
     // Undo has only the mode to restore there, so the edit stays in place.

@@ -5,7 +5,8 @@
 
 use std::path::PathBuf;
 
-use undo_fs::archive::{Facts, Hashing};
+use undo_entry::Facts;
+use undo_fs::archive::Hashing;
 use undo_fs::{FileType, Op};
 
 use super::{Applier, Locate};

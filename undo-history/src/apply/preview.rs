@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
-use undo_fs::archive::{Counts, Inspector, Table};
+use undo_entry::Counts;
+use undo_fs::archive::Inspector;
 use undo_fs::{Change, ChangeKind, FileType};
+use undo_table::Table;
 
 use super::Attached;
 use crate::Result;

@@ -9,8 +9,9 @@ mod pointers;
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use undo_entry::When;
 use undo_fs::FileType;
-use undo_fs::archive::{Hashing, When};
+use undo_fs::archive::Hashing;
 
 use crate::content::Content;
 use crate::draft::{NodeId, if_reachable};

@@ -5,7 +5,8 @@
 
 use std::path::{Path, PathBuf};
 
-use undo_fs::archive::{Facts, Hashing, Item, When};
+use undo_entry::{Facts, Item, When};
+use undo_fs::archive::Hashing;
 
 use super::{Lead, Sighting, State, lead};
 use crate::Result;

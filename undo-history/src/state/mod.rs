@@ -9,8 +9,10 @@ mod bytes;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
+use undo_entry::{Facts, Item, Names, When};
 use undo_fs::FileType;
-use undo_fs::archive::{Bearings, Facts, Hashing, Inspector, Item, Names, Table, When};
+use undo_fs::archive::{Bearings, Hashing, Inspector};
+use undo_table::Table;
 
 use crate::draft::path_of;
 use crate::ledger::Ledger;
@@ -251,7 +253,7 @@ impl State {
         let known = self.listing.take().filter(|(listed, _)| listed == path && after.is_some());
         let candidates = known.map_or_else(|| self.names(path), |(_, names)| Ok(names))?;
         let from = after.map(|after| [after, &[0]].concat()).unwrap_or_default();
-        let (mut cursor, mut names) = (undo_fs::archive::Cursor::new(&()).starting_at(&from), Vec::new());
+        let (mut cursor, mut names) = (undo_table::Cursor::new(&()).starting_at(&from), Vec::new());
         while let Some((name, ())) = cursor.next(&candidates)? {
             if self.facts(&path.join(path_of(&name)))?.is_none() {
                 continue;

@@ -1,7 +1,8 @@
 //! The part of a step that compares the draft with what the entry left.
 
+use undo_entry::{Facts, Item};
 use undo_fs::FileType;
-use undo_fs::archive::{Facts, Hashing, Item};
+use undo_fs::archive::Hashing;
 
 use super::Step;
 use super::objects::restore_attributes;

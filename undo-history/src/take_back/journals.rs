@@ -6,8 +6,9 @@
 //! A rollback leaves every file that is named after one in use. An undo may come weeks later, when `main.c` beside
 //! `main` has long been edited, so it goes by the names that databases give their journals.
 
+use undo_entry::{Item, Spot, When};
 use undo_fs::FileType;
-use undo_fs::archive::{Hashing, Item, Spot, When};
+use undo_fs::archive::Hashing;
 
 use super::Step;
 use crate::draft::NodeId;

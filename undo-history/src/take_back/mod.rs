@@ -19,7 +19,9 @@ mod select;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use undo_fs::archive::{Hashing, Inspector, Item, Spot, Table, When};
+use undo_entry::{Item, Spot, When};
+use undo_fs::archive::{Hashing, Inspector};
+use undo_table::Table;
 
 use crate::conflicts::Conflicts;
 use crate::draft::{Draft, NodeId, ROOT};

@@ -1,7 +1,7 @@
 //! The part of a step that deals with objects: finding a removed one again, and giving it its old state.
 
+use undo_entry::{Facts, Item, Object, OldBytes};
 use undo_fs::FileType;
-use undo_fs::archive::{Facts, Item, Object, OldBytes};
 
 use super::Step;
 use crate::content::{Patch, have_same_content};

@@ -1,7 +1,8 @@
 //! The part of a step that moves names: taking out what is new, and putting back what was there.
 
+use undo_entry::{Item, When};
 use undo_fs::FileType;
-use undo_fs::archive::{Hashing, Item, When};
+use undo_fs::archive::Hashing;
 
 use super::{Step, Workbench};
 use crate::draft::{Children, NodeId, Origin};

@@ -1,8 +1,8 @@
 //! What the steps of an undo have taken out of the draft. An older entry may want it back.
 
 use foldhash::HashMap;
-use undo_fs::archive::{Cursor, Scratch, Table};
 use undo_fs::external::Identity;
+use undo_table::{Cursor, Scratch, Table};
 
 use crate::Result;
 use crate::draft::{Draft, NodeId};

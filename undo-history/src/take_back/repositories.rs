@@ -7,8 +7,8 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use undo_entry::{Item, When};
 use undo_fs::FileType;
-use undo_fs::archive::{Item, When};
 
 use super::Step;
 use crate::Result;

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use undo_fs::archive::{Item, When};
+use undo_entry::{Item, When};
 
 use super::journals::companions;
 use crate::Result;

@@ -3,7 +3,7 @@
 use std::io;
 
 use rustix::io::Errno;
-use undo_fs::disk::Stat;
+use undo_disk::Stat;
 use undo_fs::{FileType, RenameFlag};
 
 use super::State;

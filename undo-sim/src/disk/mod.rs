@@ -14,7 +14,8 @@ use std::{fmt, io};
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 use rustix::io::Errno;
-use undo_fs::{Options, STORE_DIR, Store, Timestamp};
+use undo_fs::{Options, Store, Timestamp};
+use undo_home::STORE_DIR;
 
 use crate::object::{Object, Snapshot, join};
 use change::{Change, Data, NodeId, ROOT, Update};

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use parking_lot::MutexGuard;
 use rustix::io::Errno;
-use undo_fs::disk::{Disk, Handle, Node, Stat};
+use undo_disk::{Disk, Handle, Node, Stat};
 use undo_fs::{FileType, RenameFlag, Timestamp};
 
 use super::change::{NodeId, ROOT, Update};

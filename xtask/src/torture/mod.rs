@@ -201,7 +201,7 @@ pub(crate) fn soak(args: &Soak) -> Result<()> {
         // Ended transactions wait for clean-up up to a bound, and are not a leak.
         cmd!(&load.program, "recover", "--root", dir.path()).text()?;
         let (mut own, mut after_kills) = (0f64, 0.);
-        let discarded = undo_fs::discarded_dir(dir.path())?;
+        let discarded = undo_home::discarded_dir(dir.path())?;
         for batch in if discarded.exists() { Vec::from_iter(discarded.read_dir()?) } else { Vec::new() } {
             let batch = batch?.path();
             *if batch.extension().is_some() { &mut own } else { &mut after_kills } += mebibytes_in(&batch)?;

@@ -65,7 +65,7 @@ pub(super) fn prepare_process(program: Program) -> Result<()> {
 }
 
 pub(super) fn default_socket(store: &Store) -> PathBuf {
-    store.root().join(undo_fs::STORE_DIR).join("socket")
+    store.root().join(undo_home::STORE_DIR).join("socket")
 }
 
 pub(super) fn listen(store: &Store, socket: &Path) -> Result<Server> {

@@ -34,13 +34,13 @@ pub(crate) fn rescued(global: &Global, action: Option<Rescued>) -> Result<u8> {
 }
 
 fn top(root: &Root) -> io::Result<PathBuf> {
-    Ok(undo_fs::store_dir(&root.path)?.join(DIR))
+    Ok(undo_home::store_dir(&root.path)?.join(DIR))
 }
 
 /// Where the file is that these commands call `name`.
 fn path_of(root: &Root, name: &Path) -> io::Result<PathBuf> {
     match name.strip_prefix(DISCARDED) {
-        Ok(rest) => Ok(undo_fs::discarded_dir(&root.path)?.join(rest)),
+        Ok(rest) => Ok(undo_home::discarded_dir(&root.path)?.join(rest)),
         Err(_) => Ok(top(root)?.join(name)),
     }
 }
@@ -95,7 +95,7 @@ fn list(root: &Root, with_discarded: bool) -> Result<()> {
     let (mut out, mut entries) = (io::BufWriter::new(io::stdout().lock()), Vec::new());
     let mut tops = vec![(top(root)?, "")];
     if with_discarded {
-        tops.push((undo_fs::discarded_dir(&root.path)?, DISCARDED));
+        tops.push((undo_home::discarded_dir(&root.path)?, DISCARDED));
     }
     let mut files = Vec::new();
     for (top, prefix) in tops {
@@ -129,7 +129,7 @@ fn list(root: &Root, with_discarded: bool) -> Result<()> {
 }
 
 fn origin(name: &Path) -> Option<PathBuf> {
-    undo_fs::rescued_from(name.file_name().filter(|_| !name.starts_with(HISTORY))?)
+    undo_tree::rescued_from(name.file_name().filter(|_| !name.starts_with(HISTORY))?)
 }
 
 /// No `names` means all. Each is checked before any is deleted.

@@ -1,0 +1,143 @@
+//! The reads that a store, a transaction and a prepared transaction share.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+use undo_disk::Identity;
+use undo_entry::{Difference, Scope};
+use undo_tree::namespace::files::Files;
+use undo_tree::namespace::tree::Tree;
+use undo_tree::namespace::walk::resolve;
+use undo_tree::read::Viewpoint;
+use undo_tree::read::committed::Committed;
+
+use crate::{Change, Error, Metadata, Page, Part, Result};
+
+/// Reads the tree: the committed state, and the changes of the transaction that it came from, if any.
+///
+/// Each call sees what is committed when it runs. None waits for a transaction, and none fails one. Any thread
+/// may use it.
+#[derive(Clone, Copy, Debug)]
+pub struct Reader<'a>(pub(crate) Viewpoint<'a>);
+
+impl<'a> Reader<'a> {
+    pub(crate) fn files(self) -> &'a Files {
+        self.0.files()
+    }
+
+    pub(crate) fn look<T>(self, read: impl FnMut(&Tree) -> Result<T>) -> Result<T> {
+        self.0.look(read)
+    }
+
+    fn look_at<T>(self, path: &Path, read: impl Fn(Committed, &Path) -> Result<T>) -> Result<T> {
+        self.look(|tree| read(Committed { tree }, path).map_err(|error| error.at(path)))
+    }
+
+    /// An object's metadata. A symlink is not followed.
+    pub fn stat(self, path: impl AsRef<Path>) -> Result<Metadata> {
+        self.look_at(path.as_ref(), |tree, path| tree.stat(path))
+    }
+
+    /// A whole file.
+    pub fn read(self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        self.read_at(path, 0, usize::MAX).map(|(data, _)| data)
+    }
+
+    /// Up to `len` bytes from `offset`, and whether they reach the end of the file.
+    pub fn read_at(self, path: impl AsRef<Path>, offset: u64, len: usize) -> Result<(Vec<u8>, bool)> {
+        self.read_part(path, offset, len).map(|(data, is_last, _)| (data, is_last))
+    }
+
+    /// Like [`Reader::read_at`], and says which file it has read. [`Reader::read_part_of`] also notices writes to it.
+    pub fn read_part(self, path: impl AsRef<Path>, offset: u64, len: usize) -> Result<(Vec<u8>, bool, Identity)> {
+        self.look_at(path.as_ref(), |tree, path| {
+            let target = resolve(&tree, path)?;
+            let file = target.regular_file()?;
+            let (data, is_last) = tree.read_file(file, offset, len)?;
+            Ok((data, is_last, Identity { ino: file.stat.ino, born: file.stat.born }))
+        })
+    }
+
+    /// Like [`Reader::read_at`], for one of several parts. Give each part but the first the [`Part::version`] of the one
+    /// before it.
+    ///
+    /// Fails with [`crate::ErrorKind::Conflict`] if the file has been written to, replaced or removed since. Changes
+    /// that this reader does not see do not count. Another program's write is noticed by the size and the mtime.
+    pub fn read_part_of(self, path: impl AsRef<Path>, offset: u64, len: usize, version: Option<&str>) -> Result<Part> {
+        self.look_at(path.as_ref(), |tree, path| {
+            let is_gone = |error: &Error| {
+                [Errno::NOENT, Errno::NOTDIR, Errno::ISDIR, Errno::LOOP].into_iter().any(|errno| error.is(errno))
+            };
+            let file = match resolve(&tree, path).and_then(|target| target.regular_file().cloned()) {
+                Err(error) if version.is_some() && is_gone(&error) => return Err(Error::ChangedWhileRead),
+                file => file?,
+            };
+            let (data, is_last) = tree.read_file(&file, offset, len)?;
+            let is_whole = offset == 0 && is_last && version.is_none();
+            let found = (!is_whole).then(|| tree.version(&file)).transpose()?;
+            if version.is_some() && version != found.as_deref() {
+                return Err(Error::ChangedWhileRead);
+            }
+            Ok(Part { data, is_last, version: found })
+        })
+    }
+
+    /// Streams one version of a file: the one that is there at the first read.
+    ///
+    /// If that is gone before its end is read, a read fails. The [`io::Error`] then holds an [`Error`] of the kind
+    /// [`crate::ErrorKind::Conflict`]. A transaction that has locked the file meets none, nor does a file up to 1 MiB.
+    pub fn open(self, path: impl Into<PathBuf>) -> Result<impl io::Read + 'a> {
+        let path = path.into();
+        self.read_at(&path, 0, 0)?;
+        Ok(io::BufReader::with_capacity(1 << 20, Stream { reader: self, path, offset: Some(0), version: None }))
+    }
+
+    /// A directory's names, in byte order. The root is `"."`.
+    pub fn list(self, path: impl AsRef<Path>) -> Result<Vec<std::ffi::OsString>> {
+        self.list_page(path, None, usize::MAX).map(|page| page.items)
+    }
+
+    /// The first `limit` names that sort after `after`.
+    ///
+    /// Paging through a large directory reads it once. So, as with `readdir`, a later page may miss what a program
+    /// that bypasses the store has changed since the first.
+    pub fn list_page(self, path: impl AsRef<Path>, after: Option<&OsStr>, limit: usize) -> Result<Page> {
+        let find = |tree: &Tree| resolve(&Committed { tree }, path.as_ref())?.existing().cloned();
+        undo_tree::read::listing::list(self.0, find, after.unwrap_or_default().as_bytes(), limit)
+            .map_err(|error| error.at(path))
+    }
+
+    /// The first `limit` of the transaction's changes whose paths sort after `after`. The first page reads all
+    /// its records, and the pages that follow cost only what they hold.
+    pub fn diff(self, after: Option<&Path>, limit: usize) -> Result<Page<Change>> {
+        let Page { items, more } = self.differences(&Scope::default(), after, limit)?;
+        Ok(Page { items: items.into_iter().map(|difference| difference.change).collect(), more })
+    }
+
+    /// Like [`Reader::diff`], with the versions that each change compares.
+    pub fn differences(self, scope: &Scope, after: Option<&Path>, limit: usize) -> Result<Page<Difference>> {
+        crate::archive::undecided::page(self, scope, after, limit)
+    }
+}
+
+struct Stream<'a> {
+    reader: Reader<'a>,
+    path: PathBuf,
+    /// `None` once the last part is read. What happens to the file then is no conflict.
+    offset: Option<u64>,
+    version: Option<String>,
+}
+
+impl io::Read for Stream<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Some(offset) = self.offset else { return Ok(0) };
+        let Part { data, is_last, version } =
+            self.reader.read_part_of(&self.path, offset, buffer.len(), self.version.as_deref())?;
+        buffer[..data.len()].copy_from_slice(&data);
+        (self.offset, self.version) = ((!is_last).then_some(offset + data.len() as u64), version);
+        Ok(data.len())
+    }
+}

@@ -1,0 +1,156 @@
+//! Logging what undo needs of a change that another process is about to make.
+
+use rustix::io::Errno;
+use undo_disk::{Id, Obj, bytes_of};
+use undo_format::attributes::Extent;
+use undo_format::key::{self, Key, Mtimes, Role};
+use undo_state::FileType;
+
+use super::contents::Leave;
+use super::{Request, Subject};
+use crate::error::errno;
+use crate::namespace::walk::{Parent, Split};
+use crate::write::Plannable;
+use crate::write::names::free;
+use crate::write::planner::{Cursor, Planned, Planner};
+use crate::write::step::Step;
+use crate::{Error, Result};
+
+impl Plannable for Request {
+    const IS_EXTERNAL: bool = true;
+
+    fn plan<'o>(&'o self, planner: &Planner, cursor: &mut Cursor) -> Planned<'o> {
+        match self {
+            Request::Apply(op) => planner.plan(op, cursor),
+            Request::Discard(op, file) => {
+                planner.plan(op, cursor)?.map(|step| planner.discarding(step, Id::new(file.ino, file.born))).transpose()
+            }
+            Request::Announce { name, target } => {
+                planner.announce(Split::new(&name.path)?, name.parent, target.as_deref().map(bytes_of))
+            }
+            Request::Adopt { name, made, is_dir } => {
+                planner.adopt(Split::new(&name.path)?, name.parent, Id::new(made.ino, made.born), *is_dir)
+            }
+            Request::Retract(name) => planner.retract(Split::new(&name.path)?, name.parent).map(|()| None),
+            Request::Await(subject) => planner.await_file(&planner.subject(subject)?).map(|()| None),
+            Request::Expose(subject, extent) => planner.expose(&planner.subject(subject)?, extent, cursor),
+            Request::Share(file) => planner.share(Id::new(file.ino, file.born)),
+            Request::Contest(_) | Request::Vouch(..) | Request::Resume(..) => Ok(None),
+            Request::KeepMtimes(keeps) => planner.choose_mtimes(Mtimes::keeping_old(*keeps)),
+            Request::Built(file) => planner.mark_built(*file).map(|()| None),
+        }
+    }
+
+    fn blame(&self, index: usize, cause: Error) -> Error {
+        match self {
+            Request::Apply(op) | Request::Discard(op, _) => op.blame(index, cause),
+            Request::Announce { name, .. } | Request::Adopt { name, .. } | Request::Retract(name) => {
+                cause.at(&name.path)
+            }
+            Request::Await(Subject::Path(path)) | Request::Expose(Subject::Path(path), _) => cause.at(path),
+            Request::Await(_)
+            | Request::Expose(..)
+            | Request::Share(_)
+            | Request::Contest(_)
+            | Request::Vouch(..)
+            | Request::Resume(..)
+            | Request::KeepMtimes(_)
+            | Request::Built(_) => cause,
+        }
+    }
+}
+
+impl Planner<'_> {
+    /// The directory of a name that the caller fills itself. It must be the very one that the caller has open.
+    fn callers_directory(&self, split: Split, ino: u64) -> Result<Obj> {
+        // Locks bind only transactions. Another program may have replaced the directory since it was last resolved.
+        if let Parent::Found(dir) = self.find_parent(split)?
+            && dir.stat.ino == ino
+        {
+            return Ok(dir);
+        }
+        self.parents.borrow_mut().clear();
+        match self.find_parent(split)? {
+            Parent::Found(dir) if dir.stat.ino == ino => Ok(dir),
+            _ => errno(Errno::STALE),
+        }
+    }
+
+    fn announce<'o>(&self, split: Split, parent: u64, text: Option<&[u8]>) -> Planned<'o> {
+        let dir = self.callers_directory(split, parent)?;
+        let is_fresh = self.parents.borrow().fresh == Some(dir.id()) || self.is_fresh(dir.id())?;
+        self.parents.borrow_mut().fresh = is_fresh.then(|| dir.id());
+        // No other transaction can enter a fresh directory, so the name is still as the caller has seen it.
+        if !is_fresh || split.name.is_empty() {
+            free(split.finish(self, Parent::Found(dir.clone()))?, true)?;
+        }
+        if !is_fresh {
+            self.plan.lock(&Key::Command(self.plan.xid()).encode())?;
+        }
+        self.log_announcement(dir.slot(split.name), text)?;
+        Ok(Some(Step::Allow { needs_flush: !is_fresh, obj: dir, name: Some(split.name.into()) }))
+    }
+
+    fn adopt<'o>(&self, split: Split, parent: u64, id: Id, is_dir: bool) -> Planned<'o> {
+        let dir = self.callers_directory(split, parent)?;
+        let place = dir.slot(split.name);
+        // Anything else has a past that undo must keep.
+        if self.plan.owner(&self.announcement(place))?.is_none() {
+            return Err(crate::Error::Invalid("it was not announced"));
+        }
+        self.log_made_at(place, id, is_dir)?;
+        self.withdraw_announcement(place)?;
+        if !is_dir {
+            self.tree.note_made_by_command(id);
+        }
+        Ok(Some(Step::Adopt(dir, split.name.into())))
+    }
+
+    fn retract(&self, split: Split, parent: u64) -> Result<()> {
+        self.withdraw_announcement(self.callers_directory(split, parent)?.slot(split.name))
+    }
+
+    /// An object that this transaction has stashed, under the name that it was removed from.
+    fn removed(&self, id: Id) -> Result<Obj> {
+        let place = self.tree.log.first_location(&key::intentions_by(id, self.plan.xid(), Role::Moved))?;
+        let (Some(place), Some(obj)) = (place, self.tree.locate(id)?) else { return errno(Errno::PERM) };
+        Ok(Obj { trail: undo_disk::Trail::of_place(id, place.as_place()), ..obj })
+    }
+
+    pub(super) fn subject(&self, subject: &Subject) -> Result<Obj> {
+        match subject {
+            Subject::Path(path) => self.resolve(path)?.existing().cloned(),
+            Subject::Removed(object) => self.removed(Id::new(object.ino, object.born)),
+        }
+    }
+
+    /// The choice is durable before the process goes on, since the rollback may be that of a recovery.
+    fn choose_mtimes<'o>(&self, mtimes: Mtimes) -> Planned<'o> {
+        for other in Mtimes::ALL.into_iter().filter(|&other| other != mtimes) {
+            self.plan.unlock(&Key::Mtimes(self.plan.xid(), other).encode())?;
+        }
+        self.plan.lock(&Key::Mtimes(self.plan.xid(), mtimes).encode())?;
+        Ok(Some(Step::Allow { obj: self.tree.root()?, name: None, needs_flush: true }))
+    }
+
+    fn await_file(&self, file: &Obj) -> Result<()> {
+        self.access(Key::Object(file.id()))?;
+        self.access_contents(file, 0..u64::MAX)
+    }
+
+    fn expose<'o>(&self, obj: &Obj, extent: &Extent, cursor: &mut Cursor) -> Planned<'o> {
+        let extent = match (extent, obj.stat.kind) {
+            (Extent::Content, FileType::File) => return self.save_contents(obj, 0..u64::MAX, Leave::Whole, cursor),
+            (Extent::Bytes(range), FileType::File) => {
+                return self.save_contents(obj, range.clone(), Leave::Part, cursor);
+            }
+            (Extent::Content | Extent::Bytes(_), _) => &Extent::Time,
+            _ => extent,
+        };
+        let is_fresh = self.save_metadata(obj, std::slice::from_ref(extent))?;
+        if *extent == Extent::Time {
+            self.tree.lend_mtime(obj);
+        }
+        Ok(Some(Step::Allow { obj: obj.clone(), name: None, needs_flush: !is_fresh }))
+    }
+}
