@@ -31,18 +31,99 @@ class ClientTest(unittest.TestCase):
         next(line for line in self.daemon.stderr or () if b" ready " in line)
         self.client = self.enterContext(Client.for_root(self.root))
 
+    def test_each_operation_is_a_method(self) -> None:
+        c = self.client
+        with c.transaction():
+            c.mkdir("a/b", parents=True)
+            c.create("a/f", "hello", mode=0o600)
+            c.write("a/f", "J", 0)
+            c.append("a/f", " world")
+            c.truncate("a/f", 7)
+            c.chmod("a/f", 0o640)
+            c.chown("a/f", gid=os.getegid())
+            c.setxattr("a/f", "user.kept", "1")
+            c.setxattr("a/f", "user.gone", "2")
+            c.removexattr("a/f", "user.gone")
+            c.set_mtime("a/f", ns=1_500_000_000)
+            c.link("a/f", "hard")
+            c.symlink("hard", "soft")
+            c.copy("hard", "copy")
+            c.rename("copy", "moved")
+            c.lock("moved")
+            c.expect("moved", "Jello w")
+            c.expect("copy", None)
+            c.rmdir("a/b")
+            c.unlink("a/f")
+            c.remove_tree("a")
+        self.assertEqual(list(c.names()), ["hard", "moved", "soft"])
+        self.assertEqual(c.read_all("hard", "a/f", "moved"), [b"Jello w", None, b"Jello w"])
+        hard = c.stat("hard")
+        self.assertEqual((hard.mtime_ns, hard.xattrs), (1_500_000_000, {b"user.kept": b"1"}))
+        self.assertEqual((c.stat("moved").mode, c.stat("soft").target), (0o640, b"hard"))
+        self.assertEqual([c.exists(path) for path in ("soft", "a", "hard/x")], [True, False, False])
+
+    def test_an_open_file_is_written_when_its_block_ends_well(self) -> None:
+        for mode, text in [("a", "é"), ("a", "b\n"), ("r+", "ab")]:
+            with self.client.open("f", mode) as file:
+                file.write(text)
+        with self.assertRaises(KeyError), self.client.open("f", "w") as file:
+            file.write("half")
+            raise KeyError
+        with self.assertRaises(FileExistsError), self.client.open("f", "xb") as file:
+            file.write(b"again")
+        with self.client.open("g", "wb") as file, io.TextIOWrapper(file) as closing:
+            closing.write("closed early")
+        with self.client.open("f") as file:
+            self.assertEqual((list(file), self.client.read("g")), (["abb\n"], b"closed early"))
+            self.assertRaises(io.UnsupportedOperation, file.write, "lost")
+
+    def test_a_missing_file_is_a_file_not_found_error_too(self) -> None:
+        with self.assertRaises(FileNotFoundError) as caught:
+            self.client.read("missing")
+        error = pickle.loads(pickle.dumps(caught.exception))
+        self.assertIsInstance(error, Refused)
+        self.assertEqual((error.errno, str(error)), ("ENOENT", str(caught.exception)))
+        self.assertIn("missing", str(error))
+
+    def test_transact_calls_the_loser_of_a_deadlock_again(self) -> None:
+        self.client.apply(*({"op": "put", "path": name, "data": ""} for name in "ab"))
+        both_have_one, attempts = threading.Barrier(2), []
+
+        def append(names: str) -> str:
+            def work() -> str:
+                client.append(names[0], "x")
+                attempts.append(names)
+                if attempts.count(names) == 1:
+                    both_have_one.wait()
+                client.append(names[1], "x")
+                return names
+
+            with Client.for_root(self.root) as client:
+                return client.transact(work)
+
+        with ThreadPoolExecutor() as pool:
+            self.assertEqual(list(pool.map(append, ["ab", "ba"])), ["ab", "ba"])
+        self.assertEqual((self.client.read_all("a", "b"), len(attempts) > 2), ([b"xx", b"xx"], True))
+
+    def test_a_call_gives_up_after_its_timeout(self) -> None:
+        with self.client.transaction(), Client.for_root(self.root, timeout=0.5) as other:
+            self.client.lock("f")
+            with self.assertRaises(socket.timeout), other.transaction():
+                other.put("f", "late")
+        self.assertFalse(self.client.exists("f"))
+
     def test_any_bytes_come_back(self) -> None:
         data = bytes(range(256)) * 70_000
         with self.client.transaction():
             self.client.apply({"op": "put", "path": b"\xff", "data": data})
-        self.assertEqual(list(self.client.names()), [b"\xff"])
+        self.assertEqual(list(self.client.names(b".")), [b"\xff"])
         self.assertTrue(self.client.read(b"\xff") == data)
 
     def test_a_failure_rolls_back(self) -> None:
         with self.assertRaises(Refused) as caught, self.client.transaction():
             self.client.apply({"op": "mkdir", "path": "d"}, {"op": "unlink", "path": "missing"})
         self.assertEqual((caught.exception.kind, caught.exception.errno, caught.exception.index), ("io", "ENOENT", 1))
-        self.assertEqual(list(self.client.names()), [])
+        self.assertEqual(list(self.client.names(b".")), [])
 
     def test_the_single_file_works_without_the_package(self) -> None:
         script = """if True:
@@ -66,7 +147,7 @@ class ClientTest(unittest.TestCase):
         unprivileged = ["setpriv", "--bounding-set=-all"] if os.geteuid() == 0 else []
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         subprocess.run([*unprivileged, sys.executable, "-Bc", script], cwd=self.root, env=environment, check=True)
-        self.assertEqual(list(self.client.names()), [b"f"])
+        self.assertEqual(list(self.client.names(b".")), [b"f"])
 
     def test_a_refusal_can_be_sent_to_another_process(self) -> None:
         with self.assertRaises(Refused) as caught:
@@ -75,7 +156,7 @@ class ClientTest(unittest.TestCase):
         self.assertEqual((str(copy), vars(copy)), (str(caught.exception), vars(caught.exception)))
 
     def test_the_manuals_example_runs(self) -> None:
-        page = (Path(__file__).resolve().parents[2] / "docs/python.md").read_text()
+        page = Path(os.environ.get("UNDO_MANUAL", Path(__file__).resolve().parents[2]), "docs/python.md").read_text()
         exec(page.split("```python")[1].split("```")[0].replace('"site"', repr(str(self.root))), {})
         self.assertEqual([entry.kind for entry in self.client.history()], ["undo", "committed"])
 
@@ -87,7 +168,7 @@ class ClientTest(unittest.TestCase):
         with self.client.transaction():
             self.client.put("c", "")
             self.client.rollback()
-        self.assertEqual((self.client.prepared(), list(self.client.names())), (["a", "b"], []))
+        self.assertEqual((self.client.prepared(), list(self.client.names(b"."))), (["a", "b"], []))
         self.assertEqual((self.client.read("a", gid="a"), *self.client.diff(gid="a")), (b"held", Change(b"a", "added")))
         self.client.commit_prepared("a")
         self.client.rollback_prepared("b", wait=True)
@@ -100,7 +181,7 @@ class ClientTest(unittest.TestCase):
         small = [{"op": "put", "path": str(n), "data": data[: 1 << 20]} for n in range(9)]
         with self.assertRaises(Refused) as caught:
             self.client.apply(*small, {"op": "put", "path": "f", "data": io.BytesIO()}, {"op": "rmdir", "path": "no"})
-        self.assertEqual((caught.exception.index, list(self.client.names())), (10, [b"big"]))
+        self.assertEqual((caught.exception.index, list(self.client.names(b"."))), (10, [b"big"]))
 
     def test_a_stream_that_fails_leaves_nothing_for_the_next(self) -> None:
         class Failing(io.BytesIO):
@@ -120,7 +201,7 @@ class ClientTest(unittest.TestCase):
             with self.assertRaisesRegex(Refused, "already open"), self.client.transaction():
                 pass
             self.client.put("after", "")
-        self.assertEqual(list(self.client.names()), [])
+        self.assertEqual(list(self.client.names(b".")), [])
 
     def test_slips_are_refused_or_understood(self) -> None:
         self.assertRaisesRegex(TypeError, "is a path", self.client.put, "f", Path("source"))
@@ -139,7 +220,7 @@ class ClientTest(unittest.TestCase):
                 return super().read(size) if isinstance(error, RuntimeError) else b""
 
         client.put("f", Interrupted(b"mine"))
-        self.assertEqual((list(client.names()), client.read("f")), ([b"f"], b"mine"))
+        self.assertEqual((list(client.names(b".")), client.read("f")), ([b"f"], b"mine"))
 
     def test_a_read_never_joins_two_files(self) -> None:
         other, call = self.enterContext(Client.for_root(self.root)), self.client.call
@@ -199,10 +280,10 @@ class ClientTest(unittest.TestCase):
         ]
         for call in nested:
             self.assertRaisesRegex(RuntimeError, "another client", client.put, "f", Calling(call))
-            self.assertEqual(list(client.names()), [])
+            self.assertEqual(list(client.names(b".")), [])
         for call in (*map(swallow, nested), lambda: client.stat(".")):
             client.put("f", Calling(call))
-            self.assertEqual((list(client.names()), client.read("f")), ([b"f"], b"outer"))
+            self.assertEqual((list(client.names(b".")), client.read("f")), ([b"f"], b"outer"))
 
     def test_a_source_that_has_nothing_yet_is_not_at_its_end(self) -> None:
         for op in ("put", "expect"):
@@ -212,7 +293,7 @@ class ClientTest(unittest.TestCase):
             os.write(sink, b"a part")
             with open(source, "rb", buffering=0) as data:
                 self.assertRaises(BlockingIOError, self.client.apply, {"op": op, "path": "f", "data": data})
-        self.assertEqual(list(self.client.names()), [])
+        self.assertEqual(list(self.client.names(b".")), [])
 
     def test_a_forked_process_can_neither_use_nor_hold_the_connection(self) -> None:
         script = """if True:
@@ -226,7 +307,7 @@ class ClientTest(unittest.TestCase):
                 client.close()
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0
-            assert list(client.names()) == [b"f"]
+            assert list(client.names(b".")) == [b"f"]
 
             until_exit, alive = os.pipe()
             if not os.fork():
@@ -271,7 +352,7 @@ class ClientTest(unittest.TestCase):
             self.client.put("kept", "")
             with self.assertRaises(Refused), self.client.savepoint():
                 self.client.apply({"op": "mkdir", "path": "undone"}, {"op": "mkdir", "path": "kept"})
-        self.assertEqual(list(self.client.names()), [b"kept"])
+        self.assertEqual(list(self.client.names(b".")), [b"kept"])
 
     def test_history(self) -> None:
         for text in ("one", "two"):

@@ -10,15 +10,18 @@ import base64
 import io
 import json
 import os
+import random
 import socket
 import stat
+import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import IO, Any, Literal, Union
+from typing import IO, Any, Literal, TypeVar, Union, overload
 
 __all__ = [
     "PROTOCOL",
@@ -36,17 +39,19 @@ __all__ = [
     "VersionMismatch",
 ]
 
-PROTOCOL = 2
+PROTOCOL = 3
 """The version of the protocol that this client is written for."""
 
 AnyPath = Union[str, bytes, "os.PathLike[str]", "os.PathLike[bytes]"]
 Side = Literal["before", "after"]
+_T = TypeVar("_T")
 
 _MAX_LINE = 64 << 20
 # More data than this goes in parts, and more operations than this in several requests.
 _PART = 4 << 20
 _MAX_ADDRESS = 107
 _READ_ATTEMPTS = 3
+_TRANSACT_ATTEMPTS = 32
 _METHOD_NOT_FOUND = -32601
 _PATH_FIELDS = ("path", "from", "to", "target")
 _DECISIONS = ("commit", "prepare", "commit_prepared", "rollback_prepared", "undo", "redo")
@@ -140,6 +145,14 @@ class VersionMismatch(Refused):
     """The daemon is of another version, and does not know what was asked of it."""
 
 
+class _Missing(Refused, FileNotFoundError):  # type: ignore[misc]  # `errno` stays the name, as in any `Refused`.
+    pass
+
+
+class _Exists(Refused, FileExistsError):  # type: ignore[misc]
+    pass
+
+
 class OutcomeUnknown(ConnectionError):
     """The connection broke or timed out during a decision, which may have been made. Connect again, and look."""
 
@@ -206,8 +219,9 @@ class Client:
     shows those of that prepared transaction, and with `entry` the state before or after that entry of history.
     """
 
-    def __init__(self, path: AnyPath) -> None:
-        """Connects to the socket at `path`."""
+    def __init__(self, path: AnyPath, *, timeout: float | None = None) -> None:
+        """Connects to the socket at `path`. A call that waits `timeout` seconds for the daemon closes the connection."""
+        self._timeout = timeout
         self._path = os.fsencode(path if os.path.isabs(path) else os.path.join(os.getcwdb(), os.fsencode(path)))
         self._is_in_transaction = False
         self._is_reading_source = False
@@ -216,6 +230,8 @@ class Client:
         # Why an upload has failed the transaction. The daemon knows only that it was broken off.
         self._upload_failure: str | None = None
         with socket.socket(socket.AF_UNIX) as connection:
+            if timeout is not None:
+                connection.settimeout(timeout)
             # As it was given, since the directories above the current one may be shut.
             if len(os.fsencode(path)) <= _MAX_ADDRESS:
                 connection.connect(os.fsencode(path))
@@ -229,10 +245,10 @@ class Client:
             self._socket, self._stream = connection, connection.makefile("rwb")
 
     @classmethod
-    def for_root(cls, root: AnyPath) -> Client:
+    def for_root(cls, root: AnyPath, *, timeout: float | None = None) -> Client:
         """Connects to the daemon of `root`, wherever that listens."""
         try:
-            return cls(os.path.join(os.fsencode(root), b".undo/daemon"))
+            return cls(os.path.join(os.fsencode(root), b".undo/daemon"), timeout=timeout)
         except (FileNotFoundError, ConnectionRefusedError) as error:
             above = [it for it in Path(os.fsdecode(root)).absolute().parents if os.path.lexists(it / ".undo/daemon")]
             remedy = f"it lies within the root {str(above[0])!r}" if above else "run `undo-bin daemon`"
@@ -322,14 +338,14 @@ class Client:
             f"unknown {it} `" in error["message"] for it in ("field", "variant")
         ):
             # The error may have failed this connection's transaction, so another one asks.
-            with suppress(OSError, KeyError), Client(self._path) as other:
+            with suppress(OSError, KeyError), Client(self._path, timeout=self._timeout) as other:
                 protocol = other._exchange("root", "{}")["result"].get("protocol", 1)
                 if protocol < PROTOCOL:
                     versions = (
                         f"the daemon speaks protocol {protocol} and this client {PROTOCOL}; upgrade and restart it"
                     )
                     return VersionMismatch({**error, "message": f"{versions}: {error['message']}"})
-        return Refused(error)
+        return {"ENOENT": _Missing, "EEXIST": _Exists}.get(error["data"].get("errno"), Refused)(error)
 
     @contextmanager
     def transaction(
@@ -360,6 +376,23 @@ class Client:
         # If the block has swallowed the loss of the connection, this says so.
         if self._is_in_transaction or self._stream.closed:
             self.call("commit")
+
+    def transact(self, work: Callable[[], _T], *, label: str | None = None, lock_timeout: float | None = None) -> _T:
+        """Calls `work` in a transaction, and returns its result. After a deadlock or a conflict it calls it again.
+
+        That happens up to 32 times in all, so `work` should have no other effects.
+        """
+        attempts = 1
+        while True:
+            try:
+                with self.transaction(label=label, lock_timeout=lock_timeout):
+                    return work()
+            except Refused as refusal:
+                if refusal.kind not in ("deadlock", "conflict") or attempts == _TRANSACT_ATTEMPTS:
+                    raise
+            # Rivals that start again at the same moment would meet again.
+            time.sleep(random.SystemRandom().uniform(0, min(0.1, 0.00025 * 2**attempts)))
+            attempts += 1
 
     def rollback(self, *, wait: bool = False) -> RolledBack:
         """Rolls the open transaction back. With `wait`, the directory itself is restored on return."""
@@ -459,6 +492,135 @@ class Client:
         """Creates or replaces a file."""
         self.apply({"op": "put", "path": path, "data": data, "mode": mode})
 
+    def create(self, path: AnyPath, data: str | bytes | IO[bytes] = b"", *, mode: int | None = None) -> None:
+        """Makes a file, and fails if the name exists."""
+        self.apply({"op": "create", "path": path, "data": data, "mode": mode})
+
+    def write(self, path: AnyPath, data: str | bytes | IO[bytes], offset: int) -> None:
+        """Writes in place, at `offset`."""
+        self.apply({"op": "write", "path": path, "data": data, "offset": offset})
+
+    def append(self, path: AnyPath, data: str | bytes | IO[bytes]) -> None:
+        """Writes at the end of a file that exists."""
+        self.apply({"op": "write", "path": path, "data": data})
+
+    def truncate(self, path: AnyPath, length: int) -> None:
+        """Sets a file's length."""
+        self.apply({"op": "truncate", "path": path, "length": length})
+
+    def chmod(self, path: AnyPath, mode: int) -> None:
+        """Sets the permission bits."""
+        self.apply({"op": "chmod", "path": path, "mode": mode})
+
+    def chown(self, path: AnyPath, uid: int | None = None, gid: int | None = None) -> None:
+        """Sets the owner, the group, or both."""
+        self.apply({"op": "chown", "path": path, "uid": uid, "gid": gid})
+
+    def set_mtime(self, path: AnyPath, *, ns: int) -> None:
+        """Sets the time of last modification, in nanoseconds since 1970."""
+        self.apply({"op": "set_mtime", "path": path, "mtime": {"sec": ns // 10**9, "nsec": ns % 10**9}})
+
+    def setxattr(self, path: AnyPath, name: str | bytes, data: str | bytes) -> None:
+        """Sets an extended attribute."""
+        self.apply({"op": "setxattr", "path": path, "name": os.fsencode(name), "data": data})
+
+    def removexattr(self, path: AnyPath, name: str | bytes) -> None:
+        """Removes an extended attribute."""
+        self.apply({"op": "removexattr", "path": path, "name": os.fsencode(name)})
+
+    def mkdir(self, path: AnyPath, *, mode: int | None = None, parents: bool = False) -> None:
+        """Makes a directory. With `parents` it works as `mkdir -p` does."""
+        self.apply({"op": "mkdir", "path": path, "mode": mode, "parents": parents})
+
+    def symlink(self, target: AnyPath, path: AnyPath) -> None:
+        """Makes `path` a symlink to `target`. The order is that of `os.symlink`."""
+        self.apply({"op": "symlink", "path": path, "target": target})
+
+    def link(self, source: AnyPath, to: AnyPath) -> None:
+        """Makes a hard link."""
+        self.apply({"op": "link", "from": source, "to": to})
+
+    def rename(self, source: AnyPath, to: AnyPath) -> None:
+        """Renames, replacing what `to` holds."""
+        self.apply({"op": "rename", "from": source, "to": to})
+
+    def unlink(self, path: AnyPath) -> None:
+        """Removes anything but a directory."""
+        self.apply({"op": "unlink", "path": path})
+
+    def rmdir(self, path: AnyPath) -> None:
+        """Removes an empty directory."""
+        self.apply({"op": "rmdir", "path": path})
+
+    def remove_tree(self, path: AnyPath) -> None:
+        """Removes anything, with all that it holds."""
+        self.apply({"op": "remove_tree", "path": path})
+
+    def lock(self, path: AnyPath) -> None:
+        """Holds a name, and what is there, against other writers until the transaction ends."""
+        self.apply({"op": "lock", "path": path})
+
+    def expect(self, path: AnyPath, data: str | bytes | None) -> None:
+        """Locks, and fails unless the file holds `data`, or, for `None`, unless the name is free."""
+        self.apply({"op": "expect", "path": path, **({"absent": True} if data is None else {"data": data})})
+
+    def copy(self, source: AnyPath, to: AnyPath) -> None:
+        """Puts a copy of a regular file at `to`, with its permission bits. The bytes pass through memory."""
+        self.put(to, self.read(source), mode=self.stat(source).mode & 0o777)
+
+    @contextmanager
+    def open(
+        self, path: AnyPath, mode: str = "r", *, encoding: str = "utf-8", newline: str | None = None
+    ) -> Iterator[IO[Any]]:
+        """A file for a `with` block. The mode is `r`, `w`, `x`, `a` or `r+`, with `b` for bytes.
+
+        What the block writes is applied at its end, as one change, and not at all if it raises.
+        """
+        access = mode.replace("b" if "b" in mode else "t", "", 1)
+        if access not in ("r", "w", "x", "a", "r+"):
+            raise ValueError(f"the mode {mode!r} is not one of r, w, x, a and r+, with or without b")
+        # These two read before they write, and nobody may come in between.
+        needs_lock = access in ("a", "r+")
+        with self.transaction() if needs_lock and not self._is_in_transaction else nullcontext():
+            if needs_lock:
+                self.lock(path)
+            if access == "r":
+                raw: IO[bytes] = io.BufferedReader(io.BytesIO(self.read(path)))
+            else:
+                raw = tempfile.TemporaryFile()
+            with raw:
+                if access == "r+":
+                    raw.write(self.read(path))
+                    raw.seek(0)
+                file: IO[Any] = raw if "b" in mode else io.TextIOWrapper(raw, encoding, newline=newline)
+                if access == "r":
+                    yield file
+                    return
+                # The block may close its file, so the bytes are read through a second descriptor.
+                with os.fdopen(os.dup(raw.fileno()), "rb") as written:
+                    with file:
+                        yield file
+                    written.seek(0)
+                    if access == "a" and self.exists(path):
+                        self.append(path, written)
+                    else:
+                        (self.create if access == "x" else self.put)(path, written)
+
+    def exists(self, path: AnyPath, *, gid: str | None = None) -> bool:
+        """Whether anything is at `path`. A symlink counts, wherever it points."""
+        try:
+            self.stat(path, gid=gid)
+        except Refused as refusal:
+            if refusal.errno not in ("ENOENT", "ENOTDIR"):
+                raise
+            return False
+        return True
+
+    def read_all(self, *paths: AnyPath, gid: str | None = None) -> list[bytes | None]:
+        """Several whole files as of one moment, of up to 16 MiB in all. One that does not exist gives `None`."""
+        files = self.call("read_all", paths=[os.fsencode(path) for path in paths], gid=gid)["files"]
+        return [None if file is None else _decode(file) for file in files]
+
     def read(
         self, path: AnyPath, *, gid: str | None = None, entry: int | None = None, side: Side | None = None
     ) -> bytes:
@@ -494,14 +656,25 @@ class Client:
             xattrs={_decode(xattr["name"]): _decode(xattr["data"]) for xattr in it["xattrs"]},
         )
 
+    @overload
+    def names(
+        self, path: str | os.PathLike[str] = ".", *, gid: str | None = None, entry: int | None = None, side: Side | None = None
+    ) -> Iterator[str]: ...
+
+    @overload
+    def names(
+        self, path: bytes | os.PathLike[bytes], *, gid: str | None = None, entry: int | None = None, side: Side | None = None
+    ) -> Iterator[bytes]: ...
+
     def names(
         self, path: AnyPath = ".", *, gid: str | None = None, entry: int | None = None, side: Side | None = None
-    ) -> Iterator[bytes]:
-        """A directory's names, in byte order."""
+    ) -> Iterator[str | bytes]:
+        """A directory's names, in byte order. As in `os.listdir`, they are `bytes` only if `path` is."""
+        as_given: Callable[[bytes], str | bytes] = bytes if isinstance(os.fspath(path), bytes) else os.fsdecode
         page: dict[str, Any] = {"names": [None], "more": True}
         while page["more"]:
             page = self.call("list", path=path, after=page["names"][-1], gid=gid, entry=entry, side=side)
-            yield from map(_decode, page["names"])
+            yield from (as_given(_decode(name)) for name in page["names"])
 
     def diff(self, *, gid: str | None = None, entry: int | None = None) -> Iterator[Change]:
         """The changes of the open transaction, of a prepared one, or of an entry of history, by path."""

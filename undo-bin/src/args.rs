@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::{Args, ColorChoice, Parser, Subcommand, ValueEnum};
 use undo_fs::{Backend, Options, RecoveryMode};
+use undo_rpc::{Side, Which};
 
 const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed with nothing changed; 2 bad usage; 3 undo is still pending, or \
                            something was rescued; 4 the commit's outcome is unknown until recovery.";
@@ -252,6 +253,13 @@ pub(crate) struct WhichState {
     pub(crate) before: Option<u64>,
 }
 
+impl WhichState {
+    pub(crate) fn chosen(&self) -> Which {
+        let held = self.held.clone().map_or(Which::Committed, Which::Held);
+        self.before.map_or(held, |id| Which::Entry(id, Side::Before))
+    }
+}
+
 /// The number in `@N`.
 pub(crate) fn entry(text: &str) -> Result<u64, &'static str> {
     let number = text.strip_prefix('@').and_then(|number| number.parse().ok());
@@ -343,9 +351,6 @@ pub(crate) struct Run {
     /// What becomes of the processes that a successful command leaves running
     #[arg(long, default_value = "wait")]
     pub(crate) leftovers: Leftovers,
-    /// The same as --leftovers kill
-    #[arg(long, conflicts_with = "leftovers")]
-    pub(crate) kill_leftovers: bool,
     /// What becomes of changes outside the root [default: allow; a dry run refuses all but those to devices, caches
     /// and its own temporary files]
     #[arg(long)]

@@ -3,15 +3,14 @@
 use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
+use undo_diff::{names, verb};
 use undo_rpc::reply::{Change, ChangeKind};
 use undo_rpc::{Client, Compared, Detail};
-
-use crate::output::shown;
-use crate::spool::Spool;
+use undo_screen::Spool;
 
 /// The kinds of change, in the order in which they are counted.
-pub(crate) const KINDS: [ChangeKind; 4] =
-    [ChangeKind::Added, ChangeKind::Modified, ChangeKind::Renamed, ChangeKind::Removed];
+const KINDS: [ChangeKind; 4] = [ChangeKind::Added, ChangeKind::Modified, ChangeKind::Renamed, ChangeKind::Removed];
+pub(crate) const VERBS: [&str; 4] = ["added", "modified", "renamed", "removed"];
 
 /// The changes of an open or held transaction.
 #[derive(Default)]
@@ -40,30 +39,15 @@ impl Tally {
 pub(crate) fn print_changes(changes: impl Iterator<Item = Result<Change>>) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     for change in changes {
-        let change = change?;
-        writeln!(out, "{:<9}{}", verb(change.change), names(&change))?;
+        let change = undo_fs::Change::from(change?);
+        writeln!(out, "{:<9}{}", verb(&change.kind), names(&change))?;
     }
     Ok(out.flush()?)
 }
 
-pub(crate) fn verb(kind: ChangeKind) -> &'static str {
-    match kind {
-        ChangeKind::Added => "added",
-        ChangeKind::Removed => "removed",
-        ChangeKind::Modified => "modified",
-        ChangeKind::Renamed => "renamed",
-    }
-}
-
-/// The change's path, or both paths of a rename.
-pub(crate) fn names(change: &Change) -> String {
-    let from = change.from.as_ref().map(|from| format!("{} -> ", shown(&from.0)));
-    from.unwrap_or_default() + &shown(&change.path.0)
-}
-
 /// The numbers of added, modified, renamed and removed paths, in words.
 pub(crate) fn counted(counts: [u64; 4]) -> String {
-    let named = counts.iter().zip(KINDS.map(verb)).filter(|(count, _)| **count > 0);
+    let named = counts.iter().zip(VERBS).filter(|(count, _)| **count > 0);
     let words: Vec<String> = named.map(|(count, verb)| format!("{count} {verb}")).collect();
     if words.is_empty() { "no changes".into() } else { words.join(", ") }
 }

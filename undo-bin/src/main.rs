@@ -11,12 +11,8 @@ mod hints;
 mod mounter;
 mod output;
 mod paths;
-mod review;
 mod root;
-mod screen;
 mod signals;
-mod spool;
-mod work_tree;
 
 use std::io;
 use std::process::ExitCode;

@@ -2,15 +2,13 @@
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use std::str::Utf8Chunk;
 use std::time::Duration;
 
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 use undo_rpc::ErrorKind;
 use undo_rpc::reply::{Cause, Expiry, Transaction};
+use undo_screen::{count, without_controls};
 
 use crate::exit;
 
@@ -18,44 +16,6 @@ use crate::exit;
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct Usage(pub(crate) String);
-
-/// `bytes` as text, if they are printable UTF-8 without a double quote or a backslash.
-pub(crate) fn as_plain_text(bytes: &[u8]) -> Option<&str> {
-    // `str::escape_debug`, unlike that of `char`, leaves the combining marks of many writing systems alone.
-    let is_plain = |text: &&str| text.split('\'').all(|part| part.escape_debug().eq(part.chars()));
-    str::from_utf8(bytes).ok().filter(is_plain)
-}
-
-/// A path as it is, or quoted if it holds anything unusual.
-pub(crate) fn shown(path: &[u8]) -> String {
-    as_plain_text(path).map_or_else(|| format!("{:?}", std::ffi::OsStr::from_bytes(path)), Into::into)
-}
-
-/// As [`shown`], for a path from the root. The root itself is shown as ".".
-pub(crate) fn shown_path(path: &Path) -> String {
-    if path == "" { ".".into() } else { shown(path.as_os_str().as_bytes()) }
-}
-
-/// A file's bytes for a terminal. What is not UTF-8 is escaped, as are control characters but for newline and tab.
-pub(crate) fn terminal_safe(bytes: &[u8]) -> String {
-    let escape =
-        |chunk: Utf8Chunk| without_controls(chunk.valid(), &['\n', '\t']) + &chunk.invalid().escape_ascii().to_string();
-    bytes.utf8_chunks().map(escape).collect()
-}
-
-/// `text` with each control character escaped, except those in `kept`.
-pub(crate) fn without_controls(text: &str, kept: &[char]) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() && !kept.contains(&c) { shown.extend(c.escape_default()) } else { shown.push(c) }
-    }
-    shown
-}
-
-/// Such as "1 record" or "2 records".
-pub(crate) fn count(number: u64, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
 
 /// How much history there is, of how much there may be.
 pub(crate) fn history_in_words(history: &undo_rpc::reply::Retention) -> String {
@@ -111,6 +71,17 @@ pub(crate) fn interject(text: &str) {
 pub(crate) fn say(as_json: bool, value: Value, text: impl Display) {
     if let Err(error) = writeln!(io::stdout(), "{}", if as_json { &value as &dyn Display } else { &text }) {
         note(format_args!("{}, but standard output failed: {error}", text.to_string().trim_start()));
+    }
+}
+
+/// Takes out the error that `undo-diff` has passed on, so that [`report`] knows its kind.
+pub(crate) fn cause_of(error: undo_diff::Error) -> anyhow::Error {
+    match error {
+        undo_diff::Error::State(cause, _) => {
+            cause.downcast::<undo_rpc::Error>().map_or_else(anyhow::Error::from_boxed, |cause| (*cause).into())
+        }
+        undo_diff::Error::Io(cause) => cause.into(),
+        error => error.into(),
     }
 }
 

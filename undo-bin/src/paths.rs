@@ -16,7 +16,7 @@ use crate::output::Usage;
 pub(crate) fn elsewhere(dir: Option<&Bytes>) -> Option<String> {
     let (dir, here) = (PathBuf::from(dir?.clone()), cwd());
     let shown = here.and_then(|here| dir.strip_prefix(here).ok()).unwrap_or(&dir);
-    (shown != "").then(|| crate::output::shown_path(shown))
+    (shown != "").then(|| undo_screen::shown_path(shown))
 }
 
 /// The current directory, for history. There is none if it has been removed.
@@ -49,20 +49,12 @@ fn resolve(root: &Path, start: &Path, given: &Path) -> Result<PathBuf, Usage> {
             other => absolute.push(other),
         }
     }
-    match beneath(root, &absolute) {
+    match undo_diff::beneath(root, &absolute) {
         None => Err(Usage(format!("{given:?} is outside the root {root:?}"))),
         // This is also where a shell finds itself when a held transaction has removed its directory.
         Some(path) if path.starts_with(STORE_DIR) => Err(Usage(format!("{absolute:?} is in the store, not the tree"))),
         Some(path) => Ok(path.into()),
     }
-}
-
-/// What follows `root` in the path `absolute`, which may reach the root through symlinks.
-pub(crate) fn beneath<'a>(root: &Path, absolute: &'a Path) -> Option<&'a Path> {
-    absolute.strip_prefix(root).ok().or_else(|| {
-        let aliases = absolute.ancestors().filter(|dir| dir.canonicalize().is_ok_and(|real| real == root));
-        absolute.strip_prefix(aliases.last()?).ok()
-    })
 }
 
 #[cfg(test)]

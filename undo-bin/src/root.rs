@@ -19,11 +19,12 @@ use undo_fs::{ErrorKind, Options, Store};
 use undo_home::STORE_DIR;
 use undo_rpc::reply::Status;
 use undo_rpc::{Bytes, Client, Peer};
+use undo_screen::shown;
 
 use crate::args::Global;
-use crate::output::{self, note, shown};
+use crate::exit;
+use crate::output::{self, note};
 use crate::signals::{self, Phase};
-use crate::{exit, work_tree};
 
 /// How long a command inside a run waits for that to serve reads.
 const SERVED_WITHIN: Duration = Duration::from_secs(10);
@@ -31,7 +32,7 @@ const SERVED_WITHIN: Duration = Duration::from_secs(10);
 /// The root that `--root` names, else the nearest directory upward that has a store, else the top of the git work tree,
 /// else the current directory.
 pub(crate) fn locate(global: &Global) -> Result<PathBuf> {
-    locate_or(global, work_tree::top_around)
+    locate_or(global, undo_home::work_tree_around)
 }
 
 /// `new_root` chooses among the current directory and those above it, if none of them has a store.
@@ -136,15 +137,7 @@ fn open_unless(root: &Path, options: &Options, mut is_served: impl FnMut() -> Re
     let mut is_busy = false;
     while !is_served()? {
         if is_busy && !std::mem::replace(&mut has_waited, true) {
-            note(format_args!("waiting for another process to finish with {root:?}"));
-            if let Some(run) = running_command(root).and_then(|run| run.server()) {
-                note(format_args!(
-                    "it is {}; let it end, or start a daemon to run commands side by side",
-                    name_of(&run)
-                ));
-            } else if let Some(socket) = Client::socket_of(root).ok().filter(|socket| !socket.exists()) {
-                note(format_args!("if that is a daemon, restart it: its socket {socket:?} has been removed"));
-            }
+            name_the_holder(root);
         }
         match options.open(root) {
             Err(error) if error.kind() == ErrorKind::Busy => is_busy = true,
@@ -152,6 +145,23 @@ fn open_unless(root: &Path, options: &Options, mut is_served: impl FnMut() -> Re
         }
     }
     Ok(None)
+}
+
+/// Says which process this one waits for, and what to do about it.
+fn name_the_holder(root: &Path) {
+    note(format_args!("waiting for another process to finish with {root:?}"));
+    if let Some(run) = running_command(root).and_then(|run| run.server()) {
+        return note(format_args!(
+            "it is {}; let it end, or start a daemon to run commands side by side",
+            name_of(&run)
+        ));
+    } else if let Some(holder) = undo_home::holder(root) {
+        note(format_args!("it is {}", name_of(&Peer::with_pid(holder))));
+    }
+    match Client::socket_of(root).ok().filter(|socket| !socket.exists()) {
+        Some(socket) => note(format_args!("if that is a daemon, restart it: its socket {socket:?} has been removed")),
+        None => note("a program that embeds the library answers if it calls `undo_rpc::Server::start_read_only`"),
+    }
 }
 
 /// Reading a store that a `run` has open. The run may end at any time, and this process then takes its turn.

@@ -1,4 +1,6 @@
-//! The manual's `console` examples print what it says that they do. `UNDO_BIN` names another build to try.
+//! The manual's `console` examples print what it says that they do.
+//!
+//! `UNDO_BIN` names another build to try, and `UNDO_MANUAL` another checkout to take the manual from.
 #![allow(clippy::unwrap_used, reason = "tests")]
 
 use std::path::{Path, PathBuf};
@@ -37,7 +39,7 @@ fn try_page(page: &Path) -> usize {
 
 #[test]
 fn the_examples_print_what_the_manual_says() {
-    let top = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let top = std::env::var_os("UNDO_MANUAL").map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."), PathBuf::from);
     let pages = top.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
     assert!(try_page(&top.join("README.md")) > 0);
     assert!(pages.map(|page| try_page(&page)).sum::<usize>() > 0);

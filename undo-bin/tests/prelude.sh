@@ -7,7 +7,12 @@ refused() {
     case $said in *"$words"*) ;; *) echo "refused for another reason: $said"; exit 1; esac
 }
 aborted() { status=0; "$@" || status=$?; same $status 9; }
-needs() { "$@" || { echo "needs: $*"; exit 77; }; }
+# Skips the test if this machine cannot do something. In CI a program that is not installed is a failure.
+needs() {
+    "$@" && return
+    [ $? != 127 ] || [ -z "${UNDO_TESTS_NEED_PROGRAMS-}" ] || { echo "not installed: $*"; exit 1; }
+    echo "needs: $*"; exit 77
+}
 await() { for _ in $(seq 2000); do "$@" && return; sleep 0.01; done; exit 1; }
 has() { case $1 in *"$2"*) ;; *) echo "expected '$2' in '$1'"; exit 1; esac; }
 exits() { wanted=$1; shift; status=0; said=$("$@" 2>&1) || status=$?; same "$status: $said" "$wanted: $said"; }

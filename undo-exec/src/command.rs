@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use parking_lot::Mutex;
-use undo_fs::external::CommandLock;
+use undo_fs::external::{CommandLock, External};
 
 use crate::edge::Surroundings;
 use crate::notice::Audience;
@@ -16,7 +16,7 @@ use crate::policy::Policy;
 use crate::serve::Server;
 use crate::supervise::{End, supervise};
 use crate::write_behind::WriteBehind;
-use crate::{Error, Leftovers, Notice, Outcome, Outside, Transaction, filter, sys};
+use crate::{Error, Leftovers, Notice, Outcome, Outside, filter, sys};
 
 /// A program to run in a transaction. Its settings and their defaults are those of [`std::process::Command`].
 #[derive(Debug)]
@@ -72,11 +72,6 @@ impl Command {
     pub fn stderr(mut self, to: impl Into<Stdio>) -> Command {
         self.inner.stderr(to);
         self
-    }
-
-    /// Whether to kill the processes that a successful command leaves running. The default is to wait for them.
-    pub fn kill_leftovers(self, kills: bool) -> Command {
-        self.leftovers(if kills { Leftovers::Kill } else { Leftovers::Wait })
     }
 
     /// What becomes of the processes that a successful command leaves running. Only [`Command::run`] can release them;
@@ -149,14 +144,14 @@ impl Command {
     /// command leaves are killed. If this process dies they are all killed, and the transaction ends after that.
     ///
     /// A call that waits too long for a lock fails with `EBUSY`. The command goes on, and this returns an error at its end.
-    pub fn status(self, txn: &mut dyn Transaction) -> Result<ExitStatus, Error> {
+    pub fn status(self, txn: &mut dyn External) -> Result<ExitStatus, Error> {
         let outcome = self.run(txn)?;
         let status = outcome.verdict();
         outcome.lock_timeout.map_or(Ok(status), |cause| Err(Error::Transaction(io::Error::other(cause))))
     }
 
     /// Like [`Command::status`], but tells more, and can leave processes to be released.
-    pub fn run(self, txn: &mut dyn Transaction) -> Result<Outcome, Error> {
+    pub fn run(self, txn: &mut dyn External) -> Result<Outcome, Error> {
         let Command { inner, policy } = self;
         txn.heartbeat().map_err(Error::Transaction)?;
         // The keeper holds it too. It is dropped last, when no process is left and before the caller can roll back.

@@ -43,3 +43,18 @@ impl Error {
         Error::Supervisor(cause.into())
     }
 }
+
+/// One that comes from a system call becomes that call's error, with its `errno`. Any other keeps its text.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> io::Error {
+        let (errno, kind) = match &error {
+            Error::Exec { cause, .. }
+            | Error::Unprotected(cause)
+            | Error::Exclusions(cause)
+            | Error::Transaction(cause)
+            | Error::Supervisor(cause) => (cause.raw_os_error(), cause.kind()),
+            Error::Nested | Error::OtherListener => (None, io::ErrorKind::ResourceBusy),
+        };
+        errno.map_or_else(|| io::Error::new(kind, error), io::Error::from_raw_os_error)
+    }
+}

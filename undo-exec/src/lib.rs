@@ -72,8 +72,3 @@ pub use outcome::Outcome;
 pub use policy::{Leftovers, Outside};
 pub use processes::{Process, is_stopped};
 pub use root::is_supervised;
-
-/// What a [`Command`] runs in: an [`undo_fs::Transaction`], or a daemon's through `undo_rpc::Supervised`.
-pub trait Transaction: undo_fs::external::External {}
-
-impl<T: undo_fs::external::External> Transaction for T {}

@@ -14,6 +14,7 @@ use undo_tree::namespace::walk::resolve;
 use undo_tree::read::Viewpoint;
 use undo_tree::read::committed::Committed;
 
+use crate::transaction::Race;
 use crate::{Change, Error, Metadata, Page, Part, Result};
 
 /// Reads the tree: the committed state, and the changes of the transaction that it came from, if any.
@@ -21,15 +22,24 @@ use crate::{Change, Error, Metadata, Page, Part, Result};
 /// Each call sees what is committed when it runs. None waits for a transaction, and none fails one. Any thread
 /// may use it.
 #[derive(Clone, Copy, Debug)]
-pub struct Reader<'a>(pub(crate) Viewpoint<'a>);
+pub struct Reader<'a>(pub(crate) Viewpoint<'a>, Option<&'a Race>);
 
 impl<'a> Reader<'a> {
+    pub(crate) fn new(viewpoint: Viewpoint<'a>) -> Self {
+        Reader(viewpoint, None)
+    }
+
+    /// Tells `race` of a read that fails.
+    pub(crate) fn noting(self, race: &'a Race) -> Self {
+        Reader(self.0, Some(race))
+    }
+
     pub(crate) fn files(self) -> &'a Files {
         self.0.files()
     }
 
     pub(crate) fn look<T>(self, read: impl FnMut(&Tree) -> Result<T>) -> Result<T> {
-        self.0.look(read)
+        self.0.look(read).inspect_err(|error| self.1.into_iter().for_each(|race| race.note(error)))
     }
 
     fn look_at<T>(self, path: &Path, read: impl Fn(Committed, &Path) -> Result<T>) -> Result<T> {
@@ -44,6 +54,50 @@ impl<'a> Reader<'a> {
     /// A whole file.
     pub fn read(self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
         self.read_at(path, 0, usize::MAX).map(|(data, _)| data)
+    }
+
+    /// A whole file, which must be UTF-8.
+    pub fn read_to_string(self, path: impl AsRef<Path>) -> Result<String> {
+        let not_text = |_| Error::Io(io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8")).at(&path);
+        String::from_utf8(self.read(&path)?).map_err(not_text)
+    }
+
+    /// Several whole files as of one moment, so that each commit shows in all of them or in none. A file that does not
+    /// exist gives `None`. Other readers go on meanwhile, and writers wait.
+    pub fn read_all(self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Vec<Option<Vec<u8>>>> {
+        self.read_all_within(paths, u64::MAX)
+    }
+
+    /// Like [`Reader::read_all`]. It fails with [`crate::ErrorKind::Limit`] before it reads more than `limit` bytes.
+    pub fn read_all_within(
+        self,
+        paths: impl IntoIterator<Item = impl AsRef<Path>>,
+        limit: u64,
+    ) -> Result<Vec<Option<Vec<u8>>>> {
+        let paths = Vec::from_iter(paths);
+        // A commit waits for the reads in progress, so one look sees one state.
+        self.look(|tree| {
+            let (tree, mut left) = (Committed { tree }, limit);
+            let mut read = |path: &Path| -> Result<Vec<u8>> {
+                let target = resolve(&tree, path)?;
+                let (data, is_last) =
+                    tree.read_file(target.regular_file()?, 0, left.try_into().unwrap_or(usize::MAX))?;
+                left -= data.len() as u64;
+                if is_last {
+                    Ok(data)
+                } else {
+                    Err(undo_txn::Error::Limit { what: "the size of the files, in bytes,", limit }.into())
+                }
+            };
+            paths.iter().map(|path| unless_absent(read(path.as_ref())).map_err(|error| error.at(path))).collect()
+        })
+    }
+
+    /// Whether anything is at `path`. A symlink counts, wherever it points.
+    pub fn exists(self, path: impl AsRef<Path>) -> Result<bool> {
+        self.look_at(path.as_ref(), |tree, path| {
+            Ok(unless_absent(resolve(&tree, path))?.is_some_and(|it| it.found.is_some()))
+        })
     }
 
     /// Up to `len` bytes from `offset`, and whether they reach the end of the file.
@@ -120,6 +174,29 @@ impl<'a> Reader<'a> {
     /// Like [`Reader::diff`], with the versions that each change compares.
     pub fn differences(self, scope: &Scope, after: Option<&Path>, limit: usize) -> Result<Page<Difference>> {
         crate::archive::undecided::page(self, scope, after, limit)
+    }
+}
+
+fn unless_absent<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if undo_state::ReadError::is_absent(&error) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+impl undo_state::State for Reader<'_> {
+    type Error = Error;
+
+    fn metadata(&self, object: &Path) -> Result<Metadata> {
+        self.stat(object)
+    }
+
+    fn names(&self, dir: &Path, after: Option<&OsStr>, limit: usize) -> Result<Page> {
+        self.list_page(dir, after, limit)
+    }
+
+    fn part(&self, file: &Path, offset: u64, len: usize, version: Option<&str>) -> Result<Part> {
+        self.read_part_of(file, offset, len, version)
     }
 }
 

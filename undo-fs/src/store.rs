@@ -184,7 +184,7 @@ impl Store {
 
     /// Reads the committed state.
     pub fn reader(&self) -> Reader<'_> {
-        Reader(Viewpoint::Committed(&self.0.engine))
+        Reader::new(Viewpoint::Committed(&self.0.engine))
     }
 
     /// Reads a whole file: see [`Store::reader`].
@@ -192,9 +192,28 @@ impl Store {
         self.reader().read(path)
     }
 
+    /// See [`Reader::read_to_string`].
+    pub fn read_to_string(&self, path: impl AsRef<Path>) -> Result<String> {
+        self.reader().read_to_string(path)
+    }
+
+    /// See [`Reader::read_all`].
+    pub fn read_all(&self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Vec<Option<Vec<u8>>>> {
+        self.reader().read_all(paths)
+    }
+
+    /// See [`Reader::exists`].
+    pub fn exists(&self, path: impl AsRef<Path>) -> Result<bool> {
+        self.reader().exists(path)
+    }
+
+    pub(crate) fn reader_within(&self, xid: Xid) -> Reader<'_> {
+        Reader::new(Viewpoint::Within(&self.0.engine, xid))
+    }
+
     /// Reads the committed state with the changes of the transaction that is prepared as `gid`.
     pub fn prepared_reader<'a>(&'a self, gid: &'a str) -> Reader<'a> {
-        Reader(Viewpoint::Prepared(&self.0.engine, gid))
+        Reader::new(Viewpoint::Prepared(&self.0.engine, gid))
     }
 
     /// Reads the committed state by identity, for a caller that caches it.

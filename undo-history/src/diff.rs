@@ -8,7 +8,8 @@ use undo_entry::{Changes, Difference, Facts, Names, Scope, States, When};
 use undo_fs::{Change, Page};
 
 use crate::loaded::{Library, Loaded};
-use crate::{Error, History, Result, State};
+use crate::state::State;
+use crate::{Error, History, Result};
 
 /// The changes of one entry, also if it was rolled back.
 ///

@@ -1,5 +1,5 @@
-use std::fmt;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 /// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -91,9 +91,34 @@ fn describe(conflicts: &[Conflict]) -> String {
     format!("nothing was changed: {}", named.chain(rest).collect::<Vec<_>>().join(", "))
 }
 
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Error {
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Error {
         Error::Store(error.into())
+    }
+}
+
+/// One that comes from a system call becomes that call's error, with its `errno`. Any other keeps its text.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> io::Error {
+        let kind = match error {
+            Error::Store(cause) => return cause.into(),
+            Error::UnknownEntry(_) | Error::Gap(_) | Error::NothingToDo(_) | Error::NotKept(_) => {
+                io::ErrorKind::NotFound
+            }
+            Error::Damaged { .. } => io::ErrorKind::InvalidData,
+            Error::Conflicts(_) => io::ErrorKind::ResourceBusy,
+        };
+        io::Error::new(kind, error)
+    }
+}
+
+impl undo_state::ReadError for Error {
+    fn errno(&self) -> Option<i32> {
+        if let Error::Store(cause) = self { cause.raw_os_error() } else { None }
+    }
+
+    fn is_not_kept(&self) -> bool {
+        matches!(self, Error::NotKept(_))
     }
 }
 

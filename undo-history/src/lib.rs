@@ -60,7 +60,7 @@ pub use error::{Conflict, Error, Problem, Result};
 pub use history::{Entry, History, Kind, Usage};
 pub use retention::Retention;
 pub use revert::{Report, Request, Target};
-pub use state::{Side, State};
+pub use state::{PastState, Side};
 pub use tag::Epilogue;
 pub use undo_entry::{Counts, Difference, Facts, Scope, Version};
 pub use undo_fs::archive::{Cause, Expiry};

@@ -19,6 +19,7 @@
 mod access;
 mod detach;
 mod error;
+mod holder;
 mod idle;
 mod inventory;
 mod links;
@@ -33,6 +34,7 @@ mod site;
 mod sweep;
 mod unused;
 mod watch;
+mod work_tree;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -47,6 +49,7 @@ use crate::error::unless;
 pub use access::explain_denial;
 pub use detach::{Detached, detach};
 pub use error::{Error, Result};
+pub use holder::holder;
 pub use inventory::{Emptied, StoreInfo};
 use links::Outside;
 #[doc(hidden)]
@@ -61,6 +64,7 @@ pub use sweep::sweep_beside;
 pub use unused::remove_unused_store;
 #[doc(hidden)]
 pub use watch::Watch;
+pub use work_tree::work_tree_around;
 
 /// The name in the root of the store's own directory, or of the folder of links to it: see [`store_dir`].
 pub const STORE_DIR: &str = ".undo";

@@ -30,3 +30,14 @@ pub enum Error {
         cause: io::Error,
     },
 }
+
+/// One that comes from a system call becomes that call's error, with its `errno`. Any other keeps its text.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> io::Error {
+        let (errno, kind) = match &error {
+            Error::NoFuse(cause) | Error::Failed { cause, .. } => (cause.raw_os_error(), cause.kind()),
+            Error::Refused { .. } => (None, io::ErrorKind::InvalidInput),
+        };
+        errno.map_or_else(|| io::Error::new(kind, error), io::Error::from_raw_os_error)
+    }
+}

@@ -11,6 +11,7 @@ use std::time::Instant;
 use foldhash::fast::FixedState;
 use fuser::{Errno, FileType, INodeNo, ReplyDirectory};
 use lru::LruCache;
+use undo_fs::State;
 
 use crate::Shared;
 use crate::serve::{errno, file_type};
@@ -61,7 +62,7 @@ impl Shared {
         }
         let version = self.table.lock().version(dir);
         let node = self.open(dir)?;
-        let names = self.nodes.list(&node);
+        let names = self.nodes.all_names(&node);
         self.must_be_in_tree(dir, &node)?;
         let listing: Listing = names.map_err(errno)?.into_iter().map(|name| (name, OnceLock::new())).collect();
         let mut table = self.table.lock();

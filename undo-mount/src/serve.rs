@@ -15,8 +15,8 @@ use fuser::{
     ReplyXattr, Request,
 };
 use parking_lot::Mutex;
-use undo_fs::Timestamp;
 use undo_fs::nodes::Node;
+use undo_fs::{State, Timestamp};
 
 use crate::Shared;
 use crate::listings::Listing;
@@ -146,7 +146,7 @@ impl Shared {
     }
 
     fn xattrs(&self, number: Number) -> Result<undo_fs::Xattrs, Errno> {
-        self.nodes.xattrs(&self.open(number)?).map_err(errno)
+        Ok(self.nodes.metadata(&self.open(number)?).map_err(errno)?.xattrs)
     }
 }
 
@@ -250,7 +250,8 @@ impl fuser::Filesystem for Server {
     }
 
     fn readlink(&self, _: &Request, number: INodeNo, reply: ReplyData) {
-        let target = self.shared.open(number.0).and_then(|node| self.shared.nodes.target(&node).map_err(errno));
+        let target_of = |node| self.shared.nodes.metadata(&node).map_err(errno)?.target.ok_or(Errno::EINVAL);
+        let target = self.shared.open(number.0).and_then(target_of);
         answer_data(target.map(|target| target.into_os_string().into_encoded_bytes()), reply);
     }
 
@@ -274,7 +275,8 @@ impl fuser::Filesystem for Server {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let read = |file| self.shared.nodes.read(&file, offset, len as usize).map_err(errno);
+        let read =
+            |file| self.shared.nodes.part(&file, offset, len as usize, None).map(|part| part.data).map_err(errno);
         answer_data(self.shared.open(number.0).and_then(read), reply);
     }
 

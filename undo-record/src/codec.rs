@@ -36,6 +36,13 @@ impl From<TryGetError> for Error {
     }
 }
 
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        let is_too_large = matches!(error, Error::KeyTooLong(_) | Error::ImageTooLarge(_));
+        Self::new(if is_too_large { std::io::ErrorKind::InvalidInput } else { std::io::ErrorKind::InvalidData }, error)
+    }
+}
+
 const CHANGE: u8 = 1;
 const REWOUND: u8 = 2;
 const CLOCK: u8 = 3;

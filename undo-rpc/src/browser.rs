@@ -1,13 +1,11 @@
 //! What the methods of history do for one connection.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
-use undo_history::{Diff, History, State};
+use undo_history::{Diff, History, PastState};
 
 use crate::diff::Query;
 use crate::history::to_paths;
-use crate::reply::{Data, Entries, Forgotten, Names, Retention, Stat};
+use crate::reply::{Entries, Forgotten, Retention};
 use crate::{Bytes, Error, ErrorKind, Limits, Result, Side};
 
 /// What has served one read of an entry, to serve the next: what it was asked for with, and history's generation then.
@@ -37,7 +35,7 @@ impl<K: PartialEq, V> Last<K, V> {
 #[derive(Debug)]
 pub(crate) struct Browser {
     pub(crate) history: History,
-    state: Last<(u64, Side), State>,
+    state: Last<(u64, Side), PastState>,
     diff: Last<u64, Diff>,
 }
 
@@ -89,45 +87,8 @@ impl Browser {
         query.answer(|scope, after, limit| diff.page(scope, after, limit))
     }
 
-    fn look(
-        &mut self,
-        id: u64,
-        side: Option<Side>,
-        read: impl FnOnce(&mut State) -> undo_history::Result<Value>,
-    ) -> Result<Value> {
-        let side = side.unwrap_or_default();
+    pub(crate) fn state(&mut self, id: u64, side: Side) -> Result<&PastState> {
         let which = if side == Side::Before { undo_history::Side::Before } else { undo_history::Side::After };
-        Ok(read(self.state.get(&self.history, (id, side), || self.history.state(id, which), State::catch_up)?)?)
-    }
-
-    pub(crate) fn stat(&mut self, id: u64, side: Option<Side>, path: &Path) -> Result<Value> {
-        self.look(id, side, |state| Ok(json!(Stat::from(undo_fs::Metadata::from(state.stat(path)?)))))
-    }
-
-    pub(crate) fn read(
-        &mut self,
-        id: u64,
-        side: Option<Side>,
-        path: &Path,
-        offset: u64,
-        length: usize,
-    ) -> Result<Value> {
-        self.look(id, side, |state| {
-            state.read_at(path, offset, length).map(|(data, eof)| json!(Data { data: Bytes(data), eof, file: None }))
-        })
-    }
-
-    pub(crate) fn list(
-        &mut self,
-        id: u64,
-        side: Option<Side>,
-        path: &Path,
-        after: Option<Bytes>,
-        limit: usize,
-    ) -> Result<Value> {
-        self.look(id, side, |state| {
-            let (names, more) = state.list_page(path, after.as_ref().map(AsRef::as_ref), limit)?;
-            Ok(json!(Names { names: names.into_iter().map(Bytes).collect(), more }))
-        })
+        Ok(self.state.get(&self.history, (id, side), || self.history.state(id, which), PastState::catch_up)?)
     }
 }

@@ -398,6 +398,16 @@ impl Client {
         })
     }
 
+    /// Several whole files as of one moment, of up to 16 MiB in all. One that does not exist gives `None`.
+    pub fn read_all(
+        &mut self,
+        paths: impl IntoIterator<Item = impl AsRef<Path>>,
+        gid: Option<&str>,
+    ) -> Result<Vec<Option<Bytes>>> {
+        let paths = paths.into_iter().map(|path| path.as_ref().into()).collect();
+        Ok(self.call::<crate::reply::Files>(Request::ReadAll { paths, gid: gid.map(Into::into) })?.files)
+    }
+
     /// A page of a directory's names.
     pub fn list(&mut self, path: impl AsRef<Path>, after: Option<Bytes>, gid: Option<&str>) -> Result<Names> {
         self.call(Request::List {

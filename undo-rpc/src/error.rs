@@ -1,4 +1,5 @@
 use std::fmt::Display;
+use std::io;
 
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
@@ -122,9 +123,43 @@ impl From<undo_fs::Error> for Error {
     }
 }
 
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Self {
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
         Error { errno: error.raw_os_error(), ..Error::new(ErrorKind::Io, &error) }
+    }
+}
+
+/// One that has an `errno` becomes that system call's error. Any other keeps its text.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> io::Error {
+        use ErrorKind as Own;
+        let kind = match error.kind {
+            Own::Invalid | Own::OutsideRoot | Own::NoTransaction | Own::TransactionFailed => {
+                io::ErrorKind::InvalidInput
+            }
+            Own::LockTimeout => io::ErrorKind::TimedOut,
+            Own::Deadlock => io::ErrorKind::Deadlock,
+            Own::UnknownGid | Own::UnknownSavepoint | Own::UnknownEntry | Own::NothingToDo | Own::NotKept => {
+                io::ErrorKind::NotFound
+            }
+            Own::DuplicateGid => io::ErrorKind::AlreadyExists,
+            Own::ExpectationFailed | Own::DamagedEntry => io::ErrorKind::InvalidData,
+            Own::Limit => io::ErrorKind::QuotaExceeded,
+            Own::Cancelled => io::ErrorKind::ConnectionAborted,
+            Own::Conflict => io::ErrorKind::ResourceBusy,
+            Own::RevertFailed | Own::OutcomeUnknown | Own::Io => io::ErrorKind::Other,
+        };
+        error.errno.map_or_else(|| io::Error::new(kind, error), io::Error::from_raw_os_error)
+    }
+}
+
+impl undo_state::ReadError for Error {
+    fn errno(&self) -> Option<i32> {
+        self.errno
+    }
+
+    fn is_not_kept(&self) -> bool {
+        self.kind == ErrorKind::NotKept
     }
 }
 

@@ -1,11 +1,11 @@
 //! History over the protocol: its parameters and results, and the client's side of its methods.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use undo_history::{Cause, Kind, Problem, Report, Target};
 
-use crate::reply::{self, Changes, Data, Entries, EntryKind, Forgotten, Names, Retention, Reverted, Stat};
+use crate::reply::{self, Changes, Entries, EntryKind, Forgotten, Retention, Reverted};
 use crate::request::Request;
 use crate::{Bytes, Client, Compared, Detail, Error, ErrorKind, Result};
 
@@ -259,22 +259,5 @@ impl Client {
     /// A page of the changes of an entry.
     pub fn diff_entry(&mut self, id: u64, after: Option<Bytes>) -> Result<Changes> {
         self.diff_page(&Compared::Entry(id), Detail::Plain, &[], after)
-    }
-
-    /// [`Client::stat`], on one side of an entry.
-    pub fn stat_in(&mut self, id: u64, side: Side, path: impl AsRef<Path>) -> Result<Stat> {
-        self.call(Request::Stat { path: path.as_ref().into(), gid: None, entry: Some(id), side: Some(side) })
-    }
-
-    /// [`Client::read`], on one side of an entry.
-    pub fn read_in(&mut self, id: u64, side: Side, path: impl AsRef<Path>, offset: u64) -> Result<Data> {
-        let (path, entry, side) = (path.as_ref().into(), Some(id), Some(side));
-        self.call(Request::Read { path, offset: Some(offset), length: None, file: None, gid: None, entry, side })
-    }
-
-    /// [`Client::list`], on one side of an entry.
-    pub fn list_in(&mut self, id: u64, side: Side, path: impl AsRef<Path>, after: Option<Bytes>) -> Result<Names> {
-        let (path, entry, side) = (path.as_ref().into(), Some(id), Some(side));
-        self.call(Request::List { path, after, limit: Some(usize::MAX), gid: None, entry, side })
     }
 }

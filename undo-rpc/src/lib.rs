@@ -17,7 +17,6 @@
 #![forbid(unsafe_code)]
 
 mod browser;
-mod bytes;
 mod cancel;
 mod client;
 mod connections;
@@ -25,11 +24,13 @@ mod diff;
 mod error;
 mod external;
 mod history;
+mod mode;
 mod mount;
 mod op;
 mod peer;
 mod pipeline;
 mod plan;
+mod remote_state;
 pub mod reply;
 mod request;
 mod rights;
@@ -38,14 +39,16 @@ mod session;
 mod socket;
 mod version;
 
-pub use bytes::{Bytes, Mode};
 pub use client::Client;
 pub use diff::{Compared, Detail};
 pub use error::{Error, ErrorKind, Result};
 pub use external::Supervised;
 pub use history::{Epilogue, Limits, Revert, Side};
+pub use mode::Mode;
 pub use mount::{MountRequest, Mounter};
 pub use peer::Peer;
 pub use plan::Plan;
+pub use remote_state::{RemoteState, Which};
 pub use server::{Server, serve};
 pub use undo_fs::{Op, Options, RenameFlag, Store, Timestamp};
+pub use undo_state::Bytes;

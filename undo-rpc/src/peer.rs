@@ -26,10 +26,15 @@ impl Peer {
             Some(stream) => getsockopt(stream, PeerCredentials).ok()?.pid() as u32,
             None => std::process::id(),
         };
+        (pid != 0).then(|| Peer::with_pid(pid))
+    }
+
+    /// Looks up the command line of a process.
+    pub fn with_pid(pid: u32) -> Peer {
         let mut words = Vec::new();
         let read =
             File::open(format!("/proc/{pid}/cmdline")).and_then(|file| file.take(MAX_COMMAND).read_to_end(&mut words));
-        (pid != 0).then(|| Peer { pid, command: read.map(|_| as_typed(&words)).unwrap_or_default() })
+        Peer { pid, command: read.map(|_| as_typed(&words)).unwrap_or_default() }
     }
 }
 

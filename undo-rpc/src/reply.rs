@@ -26,6 +26,8 @@ replies! {
     }
     /// Of `read`.
     Data { data: Bytes, eof: bool, #[serde(skip_serializing_if = "Option::is_none")] file: Option<String> }
+    /// Of `read_all`.
+    Files { files: Vec<Option<Bytes>> }
     /// Of `list`.
     Names { names: Vec<Bytes>, more: bool }
     Change {
@@ -166,6 +168,43 @@ impl From<undo_fs::Metadata> for Stat {
                 .map(|(name, data)| Xattr { name: Bytes(name), data: Bytes(data) })
                 .collect(),
         }
+    }
+}
+
+impl TryFrom<Stat> for undo_fs::Metadata {
+    type Error = crate::Error;
+
+    fn try_from(stat: Stat) -> crate::Result<Self> {
+        Ok(undo_fs::Metadata {
+            kind: match stat.kind {
+                FileType::File => undo_fs::FileType::File,
+                FileType::Dir => undo_fs::FileType::Dir,
+                FileType::Symlink => undo_fs::FileType::Symlink,
+                FileType::Other => undo_fs::FileType::Other,
+            },
+            mode: stat.mode.0,
+            uid: stat.uid,
+            gid: stat.gid,
+            size: stat.size,
+            ino: stat.ino.parse().map_err(|_| std::io::Error::other("the server's `ino` is not a number"))?,
+            nlink: stat.nlink,
+            mtime: Timestamp { sec: stat.mtime.sec, nsec: stat.mtime.nsec },
+            target: stat.target.map(Into::into),
+            xattrs: stat.xattrs.into_iter().map(|xattr| (xattr.name.0, xattr.data.0)).collect(),
+        })
+    }
+}
+
+/// Leaves out the versions.
+impl From<Change> for undo_fs::Change {
+    fn from(change: Change) -> Self {
+        let kind = match change.change {
+            ChangeKind::Added => undo_fs::ChangeKind::Added,
+            ChangeKind::Removed => undo_fs::ChangeKind::Removed,
+            ChangeKind::Modified => undo_fs::ChangeKind::Modified,
+            ChangeKind::Renamed => undo_fs::ChangeKind::Renamed(change.from.unwrap_or_default().into()),
+        };
+        undo_fs::Change::new(change.path.into(), kind)
     }
 }
 

@@ -75,6 +75,10 @@ pub(crate) enum Request {
         file: Option<String>,
         gid: Option<String>,
     },
+    ReadAll {
+        paths: Vec<Bytes>,
+        gid: Option<String>,
+    },
     List {
         path: Bytes,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -207,7 +211,9 @@ fn class_of(method: &str) -> Class {
     match method {
         _ if mentions_begin(method) => Class::Begin,
         "upload" => Class::Upload,
-        "stat" | "read" | "list" | "diff" | "history" | "status" | "root" | "attempt" | "save_ahead" => Class::Harmless,
+        "stat" | "read" | "read_all" | "list" | "diff" | "history" | "status" | "root" | "attempt" | "save_ahead" => {
+            Class::Harmless
+        }
         _ => Class::Other,
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use undo_fs::external::External;
-use undo_fs::{Op, Phase, Reader, Store, Transaction, Xid};
+use undo_fs::{Op, Phase, Reader, State, Store, Transaction, Xid};
 
 use crate::browser::Browser;
 use crate::cancel::Cancel;
@@ -20,7 +20,7 @@ use crate::external::{Attempt, Saved, unwrapped};
 use crate::history::{Limits, to_cwd};
 use crate::mount::{MountRequest, Mounts};
 use crate::peer::Peer;
-use crate::reply::{Data, Names, Reverted, RolledBack, Root, Stat, Status};
+use crate::reply::{Data, Files, Names, Reverted, RolledBack, Root, Stat, Status};
 use crate::request::{Class, Request};
 use crate::rights::Rights;
 use crate::{Bytes, Error, ErrorKind, Result, version};
@@ -69,6 +69,28 @@ fn no_transaction() -> Error {
 
 fn page(limit: Option<usize>) -> usize {
     limit.unwrap_or(DEFAULT_PAGE).min(MAX_PAGE)
+}
+
+/// Answers `stat`, `read` or `list` from `state`.
+fn look<S: State<Error: Into<Error>>>(state: &S, request: &Request) -> Result<Value> {
+    let path_of = |bytes: &Bytes| PathBuf::from(bytes.clone());
+    let answer = match request {
+        Request::Stat { path, .. } => state.metadata(&path_of(path)).map(|metadata| json!(Stat::from(metadata))),
+        Request::Read { path, offset, length, file, .. } => {
+            let length = length.unwrap_or(MAX_READ).min(MAX_READ) as usize;
+            let part = state.part(&path_of(path), offset.unwrap_or(0), length, file.as_deref());
+            part.map(|part| json!(Data { data: Bytes(part.data), eof: part.is_last, file: part.version }))
+        }
+        Request::List { path, after, limit, .. } => {
+            let after = after.as_ref().map(path_of);
+            state.names(&path_of(path), after.as_deref().map(AsRef::as_ref), page(*limit)).map(|page| {
+                let names = page.items.into_iter().map(|name| Bytes(name.into_encoded_bytes())).collect();
+                json!(Names { names, more: page.more })
+            })
+        }
+        _ => return Err(Error::new(ErrorKind::Invalid, "expected `stat`, `read` or `list`")),
+    };
+    answer.map_err(Into::into)
 }
 
 impl Session {
@@ -313,7 +335,6 @@ impl Session {
     }
 
     fn read(&mut self, request: Request) -> Result<Value> {
-        let read_length = |length: Option<u64>| length.unwrap_or(MAX_READ).min(MAX_READ) as usize;
         Ok(match request {
             Request::Stat { entry: Some(_), gid: Some(_), .. }
             | Request::Read { entry: Some(_), gid: Some(_), .. }
@@ -333,30 +354,27 @@ impl Session {
             Request::Diff { entry: Some(id), after, limit, detail, paths, .. } => {
                 self.browser.diff(id, &Query { detail, paths, after, limit: page(limit) })?
             }
-            Request::Stat { entry: Some(id), side, path, .. } => self.browser.stat(id, side, &PathBuf::from(path))?,
-            Request::Read { entry: Some(id), side, path, offset, length, .. } => {
-                self.browser.read(id, side, &PathBuf::from(path), offset.unwrap_or(0), read_length(length))?
+            Request::Stat { entry: Some(id), side, .. }
+            | Request::Read { entry: Some(id), side, .. }
+            | Request::List { entry: Some(id), side, .. } => {
+                look(self.browser.state(id, side.unwrap_or_default())?, &request)?
             }
-            Request::List { entry: Some(id), side, path, after, limit, .. } => {
-                self.browser.list(id, side, &PathBuf::from(path), after, page(limit))?
-            }
-            Request::Stat { path, gid, .. } => json!(Stat::from(self.reader(&gid).stat(PathBuf::from(path))?)),
-            Request::Read { path, offset, length, file, gid, .. } => {
-                let (path, offset, length) = (PathBuf::from(path), offset.unwrap_or(0), read_length(length));
-                let part = self.reader(&gid).read_part_of(path, offset, length, file.as_deref())?;
-                json!(Data { data: Bytes(part.data), eof: part.is_last, file: part.version })
-            }
-            Request::List { path, after, limit, gid, .. } => {
-                let after = after.map(|name| PathBuf::from(name).into_os_string());
-                let page = self.reader(&gid).list_page(PathBuf::from(path), after.as_deref(), page(limit))?;
-                json!(Names {
-                    names: page.items.into_iter().map(|name| Bytes(name.into_encoded_bytes())).collect(),
-                    more: page.more
-                })
+            Request::Stat { ref gid, .. } | Request::Read { ref gid, .. } | Request::List { ref gid, .. } => {
+                look(&self.reader(gid), &request)?
             }
             Request::Diff { gid, after, limit, detail, paths, .. } if gid.is_some() || self.txn.is_some() => {
                 let query = Query { detail, paths, after, limit: page(limit) };
                 query.answer(|scope, after, limit| self.reader(&gid).differences(scope, after, limit))?
+            }
+            Request::ReadAll { paths, .. } if paths.len() > DEFAULT_PAGE => {
+                return Err(Error::new(
+                    ErrorKind::Limit,
+                    format!("the number of paths is over the limit of {DEFAULT_PAGE}"),
+                ));
+            }
+            Request::ReadAll { paths, gid } => {
+                let files = self.reader(&gid).read_all_within(paths.into_iter().map(PathBuf::from), MAX_READ)?;
+                json!(Files { files: files.into_iter().map(|file| file.map(Bytes)).collect() })
             }
             Request::Status {} => json!(Status::of(&self.store)?),
             Request::Root {} => {

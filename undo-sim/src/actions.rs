@@ -132,7 +132,7 @@ impl Life<'_> {
                 world.report.operations += ops.len() as u64;
             }
             Err(error) => {
-                open.has_failed = true;
+                open.has_failed = open.txn.check().is_err();
                 editor.view = self.promised.tree.with(&open.changes);
                 ops[..error.index().unwrap_or(0)].iter().for_each(|op| _ = editor.apply(op));
                 let is_crowded = self.open.len() + self.promised.prepared.len() > 1;

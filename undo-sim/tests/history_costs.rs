@@ -2,11 +2,12 @@
 
 mod common;
 
-use common::Outcome;
-use undo_fs::{Op, Options, Store};
+use undo_fs::{Op, Options, State, Store};
 use undo_history::{History, Request, Scope, Side, Target};
 use undo_sim::Machine;
 use undo_txn::Config;
+
+use common::Outcome;
 
 /// Its tables spill and its cache is small, so work on them shows as calls.
 fn start() -> Outcome<(Machine, Store, History)> {
@@ -45,7 +46,7 @@ fn a_small_diff_behind_large_entries_costs_what_it_shows() -> Outcome {
             let mut scope = Scope::default();
             scope.expands = true;
             assert_eq!(history.diff(2)?.page(&scope, None, usize::MAX)?.items.len(), 4);
-            assert_eq!(history.state(2, Side::Before)?.read_at("dir/inner", 0, 99)?.0, b"inner");
+            assert_eq!(history.state(2, Side::Before)?.part("dir/inner".as_ref(), 0, 99, None)?.data, b"inner");
             Ok(())
         })
     };
@@ -97,7 +98,7 @@ fn a_diff_that_catches_up_keeps_its_place_and_knows_the_new_entries() -> Outcome
     assert!(late <= early + 20, "{early} calls, and then {late}");
 
     state.catch_up()?;
-    assert_eq!((state.list("dir")?.len(), store.reader().list("dir")?.len()), (0, 1));
+    assert_eq!((state.all_names("dir".as_ref())?.len(), store.reader().list("dir")?.len()), (0, 1));
     history.forget(&[1])?;
     assert!(matches!(diff.catch_up(), Err(undo_history::Error::UnknownEntry(1))));
     Ok(())

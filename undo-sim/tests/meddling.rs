@@ -153,3 +153,24 @@ fn an_edit_that_keeps_the_size_and_mtime_of_a_rescued_version_is_rescued_too() -
     assert!(rescued_texts(&machine, &store)?.contains(&b"2nd own bytes".into()));
     Ok(())
 }
+
+#[test]
+fn a_kept_removal_commits_although_another_program_has_removed_what_was_due_back_in_its_tree() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let mut aborted = store.begin();
+    aborted.set_instant_abort_threshold(0);
+    aborted.apply(&[undo_fs::Op::Rename {
+        from: "dir/inner".into(),
+        to: "other".into(),
+        flag: RenameFlag::Exchange,
+    }])?;
+    aborted.rollback()?;
+    machine.node(".")?.unlink(b"other")?;
+    let mut txn = store.begin();
+    txn.keep(Keep::Always, Vec::new());
+    txn.remove_tree("dir")?;
+    txn.commit()?;
+    store.drain()?;
+    assert_eq!((store.exists("dir")?, store.read("other")?), (false, b"other".into()));
+    Ok(())
+}

@@ -26,10 +26,12 @@ pub fn skip(reason: impl Display) {
     io::stderr().write_all(notice.as_bytes()).expect("standard error cannot be written");
 }
 
-/// Whether `program` is installed.
+/// Whether `program` is installed. With `UNDO_TESTS_NEED_PROGRAMS` set, as in CI, a missing one fails the test.
 pub fn has_program(program: &str) -> bool {
     let search = Command::new("sh").args(["-c", r#"command -v "$0""#, program]).output();
-    search.expect("sh cannot be run").status.success()
+    let is_found = search.expect("sh cannot be run").status.success();
+    assert!(is_found || std::env::var_os("UNDO_TESTS_NEED_PROGRAMS").is_none(), "{program} is not installed");
+    is_found
 }
 
 /// A value for `XDG_STATE_HOME`, on the same mount as other temporary directories. It is deleted when the test ends.

@@ -43,7 +43,7 @@ pub enum Error {
     /// An `expect` found this instead.
     #[error("not as expected: {0}")]
     ExpectationFailed(&'static str),
-    /// Another process, or another [`crate::Store`] of this one, has the root open.
+    /// Another process, or another store of this one, has the root open.
     #[error("the store is in use")]
     Busy,
     /// The store cannot be opened safely, for this reason. Nothing was changed.
@@ -102,7 +102,7 @@ pub enum ErrorKind {
     OutcomeUnknown,
     /// The store is open elsewhere.
     Busy,
-    /// The caller gave up, through [`crate::Transaction::cancel_when`].
+    /// The caller gave up, through `Transaction::cancel_when`.
     Cancelled,
     /// The change or the read rests on something that has changed since.
     Conflict,
@@ -163,6 +163,32 @@ impl Error {
         }
     }
 
+    /// Whether the operation was at fault, and not the disk, the log or another transaction.
+    pub(crate) fn is_refusal(&self) -> bool {
+        const ERRNOS: [Errno; 14] = [
+            Errno::NOENT,
+            Errno::EXIST,
+            Errno::NOTDIR,
+            Errno::ISDIR,
+            Errno::NOTEMPTY,
+            Errno::LOOP,
+            Errno::NAMETOOLONG,
+            Errno::ACCESS,
+            Errno::PERM,
+            Errno::INVAL,
+            Errno::XDEV,
+            Errno::BUSY,
+            Errno::NODATA,
+            Errno::NOTSUP,
+        ];
+        match self {
+            Error::At { cause, .. } => cause.is_refusal(),
+            Error::Invalid(_) | Error::OutsideRoot(_) | Error::AnotherRoot(_) => true,
+            Error::Io(_) => ERRNOS.into_iter().any(|errno| self.is(errno)),
+            _ => false,
+        }
+    }
+
     #[doc(hidden)]
     pub fn is(&self, errno: Errno) -> bool {
         self.raw_os_error() == Some(errno.raw_os_error())
@@ -182,7 +208,12 @@ impl Error {
     }
 }
 
-/// It keeps the kind of the `errno` behind it, and the whole error as its payload.
+impl undo_state::ReadError for Error {
+    fn errno(&self) -> Option<i32> {
+        self.raw_os_error()
+    }
+}
+
 /// An error of this type that has passed through an [`io::Error`] comes back as itself.
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Error {

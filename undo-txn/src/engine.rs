@@ -78,6 +78,11 @@ impl<R: ResourceManager> Engine<R> {
         self.0.read(Xid::NONE, read)
     }
 
+    /// Like [`Transaction::read`], for a caller that has lent the open transaction `xid` to a change which is under way.
+    pub fn read_within<T>(&self, xid: Xid, read: impl FnMut(&View<R>) -> Result<T, R::Error>) -> Result<T, R::Error> {
+        self.0.read(xid, read)
+    }
+
     /// Like [`Engine::read`], but sees the changes of the transaction prepared as `gid`.
     pub fn read_prepared<T>(
         &self,

@@ -1,51 +1,46 @@
-//! Checks that a program written against the release still compiles.
+//! Runs the examples of the last release's manual against today's code. That is the promise to users' programs.
 //!
-//! rustdoc describes each published library as JSON, once for the release and once for the working tree, and
-//! cargo-semver-checks compares the two. Left to itself the tool builds the dependencies again for every crate.
+//! The release's `examples` crate has the manual's Rust blocks as its doctests, and the programs that the manual links to.
+//! It is built in a workspace of its own, whose `undo-*` dependencies are those of the working tree.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::dist::CRATES;
 use crate::shell::{self, Run, cmd, workspace};
 
 /// The commit of the last release.
 const RELEASE: &str = "5101760";
-const TOOL: &str = "cargo-semver-checks";
-/// What the tool itself gives rustdoc. It needs the hidden items in order to know that they were not promised.
-const RUSTDOC_FLAGS: &str =
-    "-Z unstable-options --output-format=json --document-private-items --document-hidden-items --cap-lints=allow";
 
 pub(crate) fn run() -> Result<()> {
-    ensure!(shell::is_installed(TOOL), "{TOOL} is not installed; run `cargo install --locked {TOOL}`");
-    let out = shell::target_dir().join("api");
-    let release = unpack_release(&out)?;
-    let libraries: Vec<&str> =
-        CRATES.into_iter().filter(|name| release.join(name).join("src/lib.rs").exists()).collect();
-    ensure!(!libraries.is_empty(), "commit {RELEASE} has none of the published libraries");
-    let released = describe(&release, &libraries, &out.join(format!("{RELEASE}-target")))?;
-    let current = describe(workspace(), &libraries, &out.join("current-target"))?;
+    let release = unpack_release(&shell::target_dir().join("api"))?;
+    try_rust(&release)?;
 
-    let mut failed = Vec::new();
-    for name in &libraries {
-        println!("== {name}");
-        let file = format!("{}.json", name.replace('-', "_"));
-        // As a minor release, it may add to the API, and may not break it.
-        let status = cmd!(TOOL, "semver-checks", "--release-type", "minor")
-            .arg("--baseline-rustdoc")
-            .arg(released.join(&file))
-            .arg("--current-rustdoc")
-            .arg(current.join(&file))
-            .status()?;
-        if !status.success() {
-            failed.push(*name);
-        }
-    }
-    ensure!(failed.is_empty(), "the check against release {RELEASE} fails for {}", failed.join(", "));
-    println!("{} libraries keep the API of release {RELEASE}", libraries.len());
+    // The tests of today's manual take another one from `UNDO_MANUAL`.
+    let env = [("UNDO_MANUAL", release), ("UNDO_BIN", shell::undo_bin()?)];
+    shell::cargo().args(["test", "--quiet", "--workspace", "--test", "manual"]).envs(env.clone()).run()?;
+    cmd!("python3", "-B", "-m", "unittest", "discover", "tests", "-k", "manual")
+        .current_dir(workspace().join("python"))
+        .env("PYTHONPATH", workspace().join("python"))
+        .envs(env)
+        .run()?;
+    println!("The examples of release {RELEASE} work");
     Ok(())
+}
+
+fn try_rust(release: &Path) -> Result<()> {
+    let today = fs::read_to_string(workspace().join("Cargo.toml"))?;
+    let members = r#"members = ["undo-*", "examples", "xtask"]
+default-members = ["undo-*"]"#;
+    ensure!(today.contains(members), "the workspace's members are not as this task expects");
+    let (manifest, _profiles) = today.split_once("\n[profile").context("the workspace has no profiles")?;
+    let manifest = manifest
+        .replace(members, r#"members = ["examples"]"#)
+        .replace("path = \"", &format!("path = \"{}/", workspace().display()));
+    fs::write(release.join("Cargo.toml"), manifest)?;
+    fs::copy(workspace().join("Cargo.lock"), release.join("Cargo.lock"))?;
+    shell::cargo().current_dir(release).args(["test", "--quiet", "--target-dir", "../target"]).run()
 }
 
 /// Puts the release's source under `out`, and returns where.
@@ -61,18 +56,4 @@ fn unpack_release(out: &Path) -> Result<PathBuf> {
     cmd!("tar", "-xf", &archive, "-C", &source).run()?;
     fs::remove_file(archive)?;
     Ok(source)
-}
-
-/// Has rustdoc describe `libraries` of the workspace at `source`. Returns the directory of the JSON files.
-fn describe(source: &Path, libraries: &[&str], target: &Path) -> Result<PathBuf> {
-    shell::cargo()
-        .current_dir(source)
-        .args(["doc", "--quiet", "--locked", "--no-deps", "--lib", "--all-features", "--target-dir"])
-        .arg(target)
-        .args(libraries.iter().flat_map(|name| ["-p", name]))
-        // JSON output is unstable, and this lets a stable rustdoc give it.
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("RUSTDOCFLAGS", RUSTDOC_FLAGS)
-        .run()?;
-    Ok(target.join("doc"))
 }

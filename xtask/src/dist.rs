@@ -9,13 +9,22 @@ use crate::shell::{self, Run, cmd, workspace};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The crates that are published.
-pub(crate) const CRATES: [&str; 11] = [
+const CRATES: [&str; 20] = [
     "undo-record",
     "undo-wal",
     "undo-txn",
     "undo-worker",
     "undo-recovery",
+    "undo-state",
+    "undo-disk",
+    "undo-table",
+    "undo-home",
+    "undo-format",
+    "undo-entry",
+    "undo-tree",
     "undo-fs",
+    "undo-screen",
+    "undo-diff",
     "undo-history",
     "undo-mount",
     "undo-rpc",

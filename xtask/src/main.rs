@@ -42,7 +42,7 @@ enum Task {
     Postgres,
     /// Check the metrics and the alert rules with promtool and a real Prometheus
     Prometheus,
-    /// Check that the published crates keep the API of the last release (needs cargo-semver-checks)
+    /// Run the examples of the last release's manual against today's code
     Api,
     /// Pack the program and the crates into target/dist, and check that the crates work by themselves
     Dist,

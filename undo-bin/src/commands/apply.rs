@@ -12,10 +12,11 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags};
 use serde_json::json;
 use undo_rpc::Plan;
+use undo_screen::{count, shown};
 
 use crate::args::{Global, Keeping};
 use crate::hints;
-use crate::output::{self, Usage, count, say, shown};
+use crate::output::{self, Usage, say};
 use crate::root::{self, OnDisk, Root, roll_back_quietly};
 use crate::signals::{self, Interruptible, Phase};
 

@@ -6,12 +6,12 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use serde_json::json;
-
 use undo_home::Detached;
 use undo_rpc::Bytes;
+use undo_screen::shown;
 
 use crate::exit;
-use crate::output::{say, shown};
+use crate::output::say;
 
 pub(crate) fn detach(root: &Path, as_json: bool) -> Result<u8> {
     let detached = match undo_home::detach(root) {

@@ -1,50 +1,85 @@
 //! `diff`: what a held transaction or an entry of history changed.
 
 use anyhow::Result;
-use undo_rpc::{Bytes, Client, Compared, Detail, Side};
+use clap::ColorChoice;
+use undo_diff::{Comparison, Difference, Format, Selection};
+use undo_rpc::reply::{Change, Version};
+use undo_rpc::{Client, Compared, Detail, Side, Which};
+use undo_screen::{PLAIN, Pager, Screen};
 
 use crate::args::{self, Review};
-use crate::review::entry::EntryState;
-use crate::review::held::StoreState;
-use crate::review::state::Comparison;
-use crate::review::{self, Changes, Source};
+use crate::output::{cause_of, note};
 use crate::root::Root;
-use crate::screen::Screen;
+use crate::{exit, paths};
 
 pub(crate) fn diff(root: Root, id: &str, flags: &Review) -> Result<u8> {
-    let mut screen = Screen::open(&flags.presentation, root.json)?;
-    let shown = comparison(&root, id).and_then(|(comparison, mut source)| {
-        review::show(&comparison, &mut source, &root.path, flags, root.json, &mut screen)
-    });
+    let pager = if flags.presentation.no_pager || root.json { Ok(None) } else { Pager::choose() };
+    let pager = pager.inspect_err(|error| note(format_args!("cannot use a pager: {error}"))).unwrap_or(None);
+    let colour =
+        (flags.presentation.color != ColorChoice::Auto).then_some(flags.presentation.color == ColorChoice::Always);
+    let screen = pager.as_ref().map_or_else(|| Screen::stdout(colour), |pager| Screen::paged(pager, colour));
+    let shown = show(&root, id, flags, screen);
     // A drain would have to wait for the run.
     let is_beside_a_run = root.is_served_by_a_run() || undo_exec::is_supervised(&root.path);
     let status = if is_beside_a_run { root.conclude_reading(shown) } else { root.conclude(shown) }?;
     drop(root);
-    screen.page(status)
-}
-
-/// A transaction can be held under a name such as `@1`, and is then the one that is meant.
-fn comparison(root: &Root, id: &str) -> Result<(Comparison, Served)> {
-    let mut client = root.client()?;
-    let mut is_held = || anyhow::Ok(client.status()?.prepared.iter().any(|held| held.gid.as_deref() == Some(id)));
-    let (comparison, compared) = match args::entry(id) {
-        Ok(entry) if !is_held()? => {
-            let state = |side| EntryState::new(root, entry, side).map(Box::new);
-            (Comparison { before: state(Side::Before)?, after: state(Side::After)? }, Compared::Entry(entry))
-        }
-        _ => {
-            let state = |held| StoreState::new(root, held).map(Box::new);
-            (Comparison { before: state(None)?, after: state(Some(id))? }, Compared::Held(id.into()))
-        }
-    };
-    Ok((comparison, Served(client, compared)))
-}
-
-/// The changes that the store serves.
-struct Served(Client, Compared);
-
-impl Source for Served {
-    fn changes(&mut self, detail: Detail, paths: Vec<Bytes>) -> Changes<'_> {
-        Box::new(self.0.changes(self.1.clone(), detail, paths).map(|change| Ok(change?)))
+    let Some(mut pager) = pager else { return Ok(status) };
+    // The pager's exit status would hide a failure of ours.
+    if status == exit::DONE {
+        pager.exec().unwrap_or_else(note);
     }
+    Ok(pager.print().map(|()| status)?)
+}
+
+fn show(root: &Root, id: &str, flags: &Review, mut screen: Screen) -> Result<()> {
+    let mut client = root.client()?;
+    // A transaction can be held under a name such as `@1`, and is then the one that is meant.
+    let mut is_held = || anyhow::Ok(client.status()?.prepared.iter().any(|held| held.gid.as_deref() == Some(id)));
+    let (compared, before, after) = match args::entry(id) {
+        Ok(id) if !is_held()? => (Compared::Entry(id), Which::Entry(id, Side::Before), Which::Entry(id, Side::After)),
+        _ => (Compared::Held(id.into()), Which::Committed, Which::Held(id.into())),
+    };
+    let (before, after) = (root.client()?.into_state(before), root.client()?.into_state(after));
+    let wanted = flags.paths.iter().map(|path| paths::from_root(&root.path, path)).collect::<Result<_>>()?;
+    let (comparison, selection) = (Comparison::new(&before, &after), Selection::new(wanted, &flags.exclude));
+    let format = if root.json { Format::Json } else { Format::Text };
+    let mut print = || {
+        if !flags.stat && !flags.patch {
+            return comparison.list(differences(&mut client, &compared, None), &selection, format, &mut screen);
+        }
+        let expanded = Some(&selection);
+        let has_rows = flags.stat
+            && comparison.stat(differences(&mut client, &compared, expanded), &selection, format, &mut screen)?;
+        if flags.patch {
+            if has_rows {
+                screen.line(PLAIN, "")?;
+            }
+            comparison.patch(differences(&mut client, &compared, expanded), &selection, flags.binary, &mut screen)?;
+        }
+        Ok(())
+    };
+    print().map_err(cause_of)
+}
+
+/// The changes, or every object that differs in the selection that is to be `expanded`.
+fn differences(
+    client: &mut Client,
+    of: &Compared,
+    expanded: Option<&Selection>,
+) -> impl Iterator<Item = undo_diff::Result<Difference>> {
+    let detail = if expanded.is_some() { Detail::Expanded } else { Detail::Versions };
+    let paths = expanded.into_iter().flat_map(Selection::paths).map(|path| (&**path).into()).collect();
+    let side = |version: Option<Box<Version>>| {
+        version
+            .map(|it| *it)
+            .map(|Version { path, stat, .. }| stat.try_into().map(|stat| (path.into(), stat)))
+            .transpose()
+    };
+    let difference = move |mut change: Change| {
+        let (before, after) = (side(change.before.take())?, side(change.after.take())?);
+        Ok(Difference { before, after, same_bytes: change.same_bytes, change: change.into() })
+    };
+    client
+        .changes(of.clone(), detail, paths)
+        .map(move |change| change.and_then(difference).map_err(undo_diff::Error::of_state))
 }

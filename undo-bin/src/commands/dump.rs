@@ -9,9 +9,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use undo_record::{Body, Record};
+use undo_screen::count;
 use undo_wal::storage::Directory;
 
-use crate::output::count;
 use crate::{exit, root};
 
 pub(crate) fn dump(root: &Path, as_json: bool) -> Result<u8> {

@@ -3,10 +3,11 @@
 use anyhow::{Context, Result};
 use serde_json::json;
 use undo_rpc::Bytes;
+use undo_screen::shown_path;
 
 use crate::args::Global;
 use crate::exit;
-use crate::output::{note, say, shown_path};
+use crate::output::{note, say};
 use crate::root::{self, Root};
 
 /// No `entries` means all of them.

@@ -6,10 +6,11 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use undo_rpc::reply::{Entry, EntryKind};
+use undo_screen::without_controls;
 
 use crate::args::Global;
 use crate::changes::counted;
-use crate::output::{note, without_controls};
+use crate::output::note;
 use crate::paths;
 use crate::root::Root;
 

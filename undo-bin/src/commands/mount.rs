@@ -10,12 +10,13 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use undo_fs::Options;
 use undo_rpc::{Bytes, Client};
+use undo_screen::shown_path;
 
 use super::daemon;
 use crate::args::Global;
 use crate::exit;
 use crate::mounter::Mounter;
-use crate::output::{say, shown_path};
+use crate::output::say;
 use crate::root::{self, Access};
 use crate::signals::{self, Phase, Program};
 

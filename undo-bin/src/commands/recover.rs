@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use serde_json::json;
+use undo_screen::count;
 
 use crate::args::Global;
 use crate::exit;
-use crate::output::{count, say};
+use crate::output::say;
 use crate::root::{self, Root};
 
 /// The undo that is still to be done.

@@ -6,10 +6,11 @@ use anyhow::Result;
 use serde_json::json;
 use undo_rpc::reply::{Conflict, EntryKind, Problem, Reverted};
 use undo_rpc::{Bytes, Client, ErrorKind};
+use undo_screen::{count, shown, without_controls};
 
 use crate::args::Revert;
 use crate::changes::{counted, print_changes};
-use crate::output::{count, note, say, shown, without_controls};
+use crate::output::{note, say};
 use crate::root::Root;
 use crate::signals::{self, Phase};
 use crate::{exit, hints, paths};

@@ -8,9 +8,10 @@ use anyhow::Result;
 use humansize::{BINARY, format_size};
 use serde_json::json;
 use undo_rpc::reply::{Retention, Status};
+use undo_screen::{count, shown, without_controls};
 
 use crate::exit;
-use crate::output::{count, expiries_in_words, history_in_words, origin_of, shown, without_controls};
+use crate::output::{expiries_in_words, history_in_words, origin_of};
 use crate::root::Root;
 
 pub(crate) fn status(root: &Root) -> Result<u8> {

@@ -9,9 +9,10 @@ use anyhow::{Context, Result};
 use humansize::{BINARY, format_size};
 use serde_json::json;
 use undo_rpc::Bytes;
+use undo_screen::shown_path;
 
 use crate::exit;
-use crate::output::{note, say, shown_path};
+use crate::output::{note, say};
 
 pub(crate) fn stores(as_json: bool) -> Result<u8> {
     let (mut values, mut lines, mut status) = (Vec::new(), Vec::new(), exit::DONE);

@@ -7,6 +7,7 @@ mod change_set;
 mod commands;
 mod context;
 mod daemon;
+mod embedded;
 mod expiry;
 mod git_apply;
 mod history;

@@ -94,7 +94,7 @@ fn spoil(client: &mut Client, number: u64) {
 }
 
 fn view() -> Option<View> {
-    if !Path::new(NGINX).exists() {
+    if !undo_testing::has_program(NGINX) {
         undo_testing::skip("it needs nginx");
         return None;
     }

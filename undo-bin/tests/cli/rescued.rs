@@ -92,7 +92,7 @@ fn what_came_out_of_history_is_restored_and_cleared_by_its_name() {
 
 #[test]
 fn only_the_name_of_a_whole_object_gives_its_path() {
-    let from = |name: &str| undo_tree::rescued_from(name.as_ref());
+    let from = |name: &str| undo_fs::rescued::origin(name.as_ref());
     for (name, path) in
         [("a%b", "a/b"), ("a%%b", "a%b"), ("a%b.~12-345", "a/b"), ("a.~12-345.2", "a"), ("a.~1~", "a.~1~")]
     {

@@ -98,7 +98,7 @@ fn what_a_successful_command_leaves_running_is_awaited_or_killed() {
     let site = Site::new();
     assert_eq!(site.sh("(while kill -0 $$; do :; done 2>/dev/null; echo late > conf) &").0, 0);
     assert_eq!(site.read("conf"), "late\n");
-    let (status, pid, _) = site.call(&["run", "--kill-leftovers", "sh", "-c", "sleep 1000 & echo $!"]);
+    let (status, pid, _) = site.call(&["run", "--leftovers=kill", "sh", "-c", "sleep 1000 & echo $!"]);
     assert_eq!(status, 0);
     assert_gone(pid.trim());
 }
@@ -200,7 +200,6 @@ fn flags_that_contradict_each_other_run_nothing() {
         "--on-failure hold",
         "--on-failure commit --dry-run",
         "--leftovers release --hold h",
-        "--leftovers wait --kill-leftovers",
         "--lock-timeout=-1",
         "--lock-timeout nan",
         "--max-undo-bytes lots",

@@ -28,7 +28,7 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashSet;
 use rustix::io::Errno;
 use undo_fs::Op;
-use undo_fs::external::{self, Failure};
+use undo_fs::external::{self, External, Failure};
 
 use crate::affinity::Affinity;
 use crate::builds::Builds;
@@ -49,7 +49,7 @@ use crate::stat::{Object, Stat};
 use crate::sys::{Listener, Notification, Reply};
 use crate::table::Syscall;
 use crate::watched::{Access, Watchlist};
-use crate::{Error, Notice, Process, Transaction};
+use crate::{Error, Notice, Process};
 use mtimes::Mtimes;
 use saved::SavedObjects;
 use scope::Scope;
@@ -107,7 +107,7 @@ pub(crate) enum Turn {
 const DONE: Reply = Reply::Return(0);
 
 pub(crate) struct Server<'a> {
-    txn: &'a mut dyn Transaction,
+    txn: &'a mut dyn External,
     proc: Proc,
     root: Root,
     saved: SavedObjects,
@@ -125,7 +125,7 @@ pub(crate) struct Server<'a> {
 
 /// One call, and all that serving it takes.
 struct Request<'a> {
-    txn: &'a mut dyn Transaction,
+    txn: &'a mut dyn External,
     root: &'a Root,
     saved: &'a mut SavedObjects,
     watchlist: &'a mut Watchlist,
@@ -144,7 +144,7 @@ struct Request<'a> {
 }
 
 impl<'a> Server<'a> {
-    pub(crate) fn new(txn: &'a mut dyn Transaction, policy: &Policy, around: Surroundings) -> Result<Self, Error> {
+    pub(crate) fn new(txn: &'a mut dyn External, policy: &Policy, around: Surroundings) -> Result<Self, Error> {
         let proc = Proc::new().map_err(Error::Supervisor)?;
         let root = Root::open(&proc, txn.root()).map_err(Error::Supervisor)?;
         let exclusions = Exclusions::load(root.path(), &policy.excluded).map_err(Error::Exclusions)?;

@@ -4,18 +4,14 @@ use std::os::fd::AsFd;
 
 use rustix::fs::{FileType, Mode, OFlags};
 use undo_fs::Timestamp;
-use undo_fs::external::{self, Failure, Identity, has_writer};
+use undo_fs::external::{self, External, Failure, Identity, has_writer};
 
 use super::saved::SavedObjects;
 use super::{Request, Served, Server};
+use crate::Error;
 use crate::stat::{Object, Stat};
-use crate::{Error, Transaction};
 
-fn pass_on(
-    reports: Vec<external::Request>,
-    txn: &mut dyn Transaction,
-    saved: &mut SavedObjects,
-) -> Result<(), Failure> {
+fn pass_on(reports: Vec<external::Request>, txn: &mut dyn External, saved: &mut SavedObjects) -> Result<(), Failure> {
     reports.iter().try_for_each(|report| {
         if let external::Request::Vouch(files, _) = report {
             files.iter().for_each(|&file| saved.note_vouched(file));

@@ -97,7 +97,7 @@ impl<'a> Archive<'a> {
 
     /// Looks at the committed state and into entries, and takes no locks.
     pub fn inspector(self) -> Inspector<'a> {
-        Inspector::of_reader(crate::Reader(Viewpoint::Committed(self.0)))
+        Inspector::of_reader(crate::Reader::new(Viewpoint::Committed(self.0)))
     }
 
     /// A file that [`ArchiveLock::write_file`] has written, unless there is none. Damage is an error.

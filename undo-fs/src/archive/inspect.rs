@@ -39,7 +39,11 @@ enum Access<'a> {
 
 /// What a reader finds under `name`. A mount there counts as nothing.
 pub(super) fn child(tree: &Tree, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
-    let found = tree.with_permissions_lifted(&[dir], || Committed { tree }.child(dir, name));
+    let found = match tree.with_permissions_lifted(&[dir], || Committed { tree }.child(dir, name)) {
+        // Another program has removed what a pending undo would put back here, so the name will stay empty.
+        Err(crate::Error::Missing(_)) => Ok(None),
+        found => found,
+    };
     unless(Errno::XDEV, found).map(Option::flatten)
 }
 

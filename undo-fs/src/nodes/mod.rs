@@ -6,6 +6,8 @@
 //! an [`Observer`] is told otherwise. Changes that other programs make to the directory directly give no notice.
 //!
 //! ```
+//! use undo_fs::State;
+//!
 //! # let root = tempfile::tempdir()?;
 //! # std::fs::write(root.path().join("motd"), "old")?;
 //! let store = undo_fs::Store::open(&root)?;
@@ -15,23 +17,23 @@
 //! let mut txn = store.begin();
 //! txn.put("motd", "new")?;
 //! txn.commit()?;
-//! assert_eq!(nodes.read(&file, 0, 100)?, b"old"); // The name has gone to another file.
+//! assert_eq!(nodes.part(&file, 0, 100, None)?.data, b"old"); // The name has gone to another file.
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod links;
 pub(crate) mod notice;
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use rustix::io::Errno;
-use undo_disk::{Id, Identity, Obj, Trail, into_path};
+use undo_disk::{Id, Identity, Obj, Trail};
 use undo_format::attributes::Attributes;
 use undo_format::key::Role;
+use undo_state::{Metadata, Page, Part, State};
 use undo_tree::error::{errno, unless};
 use undo_tree::namespace::walk;
 use undo_tree::read::committed::{Committed, MAY_READ};
@@ -75,7 +77,7 @@ impl Node {
     }
 }
 
-/// What [`Nodes::stat`] says of an object.
+/// What [`Nodes::stat`] says of an object. Unlike [`Metadata`], it has the committed link count, and no xattrs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stat {
@@ -204,28 +206,6 @@ impl Nodes {
         })
     }
 
-    /// The extended attributes that the process may read.
-    pub fn xattrs(&self, node: &Node) -> Result<Xattrs> {
-        self.look_at(node, |tree, obj| Ok(tree.attributes(obj)?.xattrs))
-    }
-
-    /// Where a symlink points.
-    pub fn target(&self, symlink: &Node) -> Result<PathBuf> {
-        Ok(into_path(symlink.0.node.target()?))
-    }
-
-    /// A directory's names, in byte order.
-    pub fn list(&self, dir: &Node) -> Result<Vec<OsString>> {
-        self.with_reader(|reader| {
-            Ok(undo_tree::read::listing::list(reader.0, |_| dir.refreshed(), b"", usize::MAX)?.items)
-        })
-    }
-
-    /// Up to `len` bytes of a regular file, from `offset`. Fewer means that they reach its end.
-    pub fn read(&self, file: &Node, offset: u64, len: usize) -> Result<Vec<u8>> {
-        self.look_at(regular(file)?, |tree, obj| Ok(tree.read_file(obj, offset, len)?.0))
-    }
-
     /// The first offset from `offset` on that is not in a hole, as `SEEK_DATA` gives it. While a transaction has changed a
     /// file, all of it counts as data.
     pub fn next_data(&self, file: &Node, offset: u64) -> Result<Option<u64>> {
@@ -249,6 +229,25 @@ impl Nodes {
             size if has_other_contents(tree, obj)? => seek(size, None),
             size => seek(size, Some(tree.as_committed(obj, MAY_READ, || Ok(obj.node.open(false)?))?)),
         })
+    }
+}
+
+/// A node stays the same object, so its parts need no version.
+impl State<Node> for Nodes {
+    type Error = Error;
+
+    fn metadata(&self, object: &Node) -> Result<Metadata> {
+        self.look_at(object, |tree, obj| tree.metadata(obj))
+    }
+
+    fn names(&self, dir: &Node, after: Option<&OsStr>, limit: usize) -> Result<Page> {
+        let after = after.unwrap_or_default().as_bytes();
+        self.with_reader(|reader| undo_tree::read::listing::list(reader.0, |_| dir.refreshed(), after, limit))
+    }
+
+    fn part(&self, file: &Node, offset: u64, len: usize, _: Option<&str>) -> Result<Part> {
+        let (data, is_last) = self.look_at(regular(file)?, |tree, obj| tree.read_file(obj, offset, len))?;
+        Ok(Part { data, is_last, version: None })
     }
 }
 

@@ -9,6 +9,7 @@ mod descriptors;
 mod diff;
 mod erasure;
 mod formats;
+mod library;
 mod listing;
 mod model;
 mod mtimes;

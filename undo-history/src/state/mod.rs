@@ -5,6 +5,7 @@
 //! large the entries are. What has changed outside history shows as it is now, unless an entry holds the old version.
 
 mod bytes;
+mod past;
 
 use std::io;
 use std::path::{Component, Path, PathBuf};
@@ -17,7 +18,8 @@ use undo_table::Table;
 use crate::draft::path_of;
 use crate::ledger::Ledger;
 use crate::loaded::{Library, Loaded};
-use crate::{Error, History, Result};
+use crate::{Error, Result};
+pub use past::PastState;
 
 const ENOENT: i32 = 2;
 const ENOTDIR: i32 = 20;
@@ -33,11 +35,9 @@ pub enum Side {
     After,
 }
 
-/// The tree at one point of history. No symlink is followed.
-///
-/// Once [`History::generation`] has changed, call [`State::catch_up`] before the next read.
+/// The tree at one point of history, and what the last read has found out for the next.
 #[derive(Debug)]
-pub struct State {
+pub(crate) struct State {
     library: Library,
     /// The entry, and the later ones that have changed the tree. An index into it is a *stage*.
     chain: Vec<u64>,
@@ -69,15 +69,6 @@ struct Sighting {
     item: Option<(u32, Item, When)>,
     /// Its path once that entry has ended, or else in the present tree, if that is known.
     onward: Option<PathBuf>,
-}
-
-impl History {
-    /// The tree on one side of entry `id`.
-    pub fn state(&self, id: u64, side: Side) -> Result<State> {
-        let ledger = self.ledger()?;
-        let when = ledger.row(id)?.summary.outcome.found_and_made()[usize::from(side == Side::After)];
-        Ok(State::new(&Library::new(&self.store), &ledger, id, when))
-    }
 }
 
 fn refuse<T>(path: &Path, errno: i32) -> Result<T> {
@@ -113,11 +104,6 @@ impl State {
         let (chain, (bearings, plain_dir, listing, reading)) =
             ([vec![id], ledger.later(id)].concat(), Default::default());
         State { library: library.clone(), chain, when, bearings, plain_dir, listing, reading }
-    }
-
-    /// Takes in the entries that have come or gone since it was made. A listing or a read goes on where it was.
-    pub fn catch_up(&mut self) -> Result<()> {
-        self.follow(&History::new(&self.library.store).ledger()?)
     }
 
     pub(crate) fn follow(&mut self, ledger: &Ledger) -> Result<()> {
@@ -202,7 +188,7 @@ impl State {
     }
 
     /// An object's metadata.
-    pub fn stat(&mut self, path: impl AsRef<Path>) -> Result<Facts> {
+    pub(crate) fn stat(&mut self, path: impl AsRef<Path>) -> Result<Facts> {
         self.look_afresh();
         self.facts(path.as_ref())?.map_or_else(|| refuse(path.as_ref(), ENOENT), Ok)
     }
@@ -234,13 +220,8 @@ impl State {
         Ok(names)
     }
 
-    /// A directory's names, in byte order.
-    pub fn list(&mut self, path: impl AsRef<Path>) -> Result<Vec<Vec<u8>>> {
-        self.list_page(path, None, usize::MAX).map(|(names, _)| names)
-    }
-
-    /// The first `limit` of those that sort after `after`, and whether others follow.
-    pub fn list_page(
+    /// The first `limit` of a directory's names that sort after `after`, and whether others follow.
+    pub(crate) fn list_page(
         &mut self,
         path: impl AsRef<Path>,
         after: Option<&[u8]>,
@@ -268,7 +249,7 @@ impl State {
 
     /// Up to `len` bytes from `offset`, and whether they reach the end. Fails with [`Error::NotKept`] if history does
     /// not have them.
-    pub fn read_at(&mut self, path: impl AsRef<Path>, offset: u64, len: usize) -> Result<(Vec<u8>, bool)> {
+    pub(crate) fn read_at(&mut self, path: impl AsRef<Path>, offset: u64, len: usize) -> Result<(Vec<u8>, bool)> {
         let path = path.as_ref();
         self.look_afresh();
         let Some(sighting) = self.sight(path)? else { return refuse(path, ENOENT) };

@@ -30,8 +30,9 @@ use crate::git::Restored;
 use crate::ledger::Ledger;
 use crate::loaded::Loaded;
 use crate::pool::Pool;
+use crate::state::State;
 use crate::tag::Items;
-use crate::{Problem, Result, State};
+use crate::{Problem, Result};
 use removed::Removed;
 pub(crate) use select::changes_any;
 

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 
+use undo_fs::State;
 use undo_history::{Error, Kind, Problem, Side, Target};
 
 use crate::support::{Site, exact, forced, request};
@@ -58,14 +59,20 @@ fn a_large_file_keeps_only_what_differs_and_gets_no_ranges_once_it_has_changed()
     let before = site.tree();
     let id = site.commit(|txn| txn.write_at("large", "new", 5 << 20).and_then(|()| txn.append("small", "!")));
     assert!(site.history.usage().unwrap().bytes < 64 << 10);
-    assert_eq!(site.history.state(id, Side::Before).unwrap().read_at("large", (5 << 20) - 1, 3).unwrap().0, [7; 3]);
+    assert_eq!(
+        site.history.state(id, Side::Before).unwrap().part("large".as_ref(), (5 << 20) - 1, 3, None).unwrap().data,
+        [7; 3]
+    );
     site.undo();
     site.assert_holds(&before, "undone");
     site.redo();
 
     fs::File::options().write(true).open(site.path("large")).unwrap().write_all_at(b"mine", 0).unwrap();
     let edited = fs::read(site.path("large")).unwrap();
-    assert!(matches!(site.history.state(id, Side::Before).unwrap().read_at("large", 0, 1), Err(Error::NotKept(_))));
+    assert!(matches!(
+        site.history.state(id, Side::Before).unwrap().part("large".as_ref(), 0, 1, None),
+        Err(Error::NotKept(_))
+    ));
     let left = site.history.undo(&forced()).unwrap().conflicts;
     assert!(left.iter().any(|conflict| conflict.problem == Problem::NotRestorable));
     assert!(fs::read(site.path("large")).unwrap() == edited && site.read("small") == "small");

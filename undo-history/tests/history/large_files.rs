@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
+use undo_fs::State;
 use undo_history::{Error, Problem, Side, Target};
 
 use crate::support::{Site, exact, request};
@@ -60,8 +61,8 @@ fn a_write_that_keeps_size_and_mtime_is_a_conflict() {
         write_unseen(&site);
         assert_eq!(site.conflicts(&exact()), [("big".into(), Problem::Changed)]);
         // With reflinks the entry has the whole file.
-        let read = site.history.state(1, Side::Before).unwrap().read_at("big", 1 << 20, 1);
-        assert!(matches!(&read, Err(Error::NotKept(_))) || read.unwrap().0 == [1]);
+        let read = site.history.state(1, Side::Before).unwrap().part("big".as_ref(), 1 << 20, 1, None);
+        assert!(matches!(&read, Err(Error::NotKept(_))) || read.unwrap().data == [1]);
     }
 }
 
@@ -81,7 +82,7 @@ fn a_damaged_copy_is_refused_whole_or_in_parts() {
         for request in [exact(), crate::support::forced()] {
             assert!(matches!(site.history.undo(&request), Err(Error::Damaged { id: 1, .. })));
         }
-        let read = site.history.state(id, Side::Before).unwrap().read_at("big", 0, 1);
+        let read = site.history.state(id, Side::Before).unwrap().part("big".as_ref(), 0, 1, None);
         assert!(matches!(read, Err(Error::Damaged { id: 1, .. })), "{read:?}");
         site.assert_holds(&tree, "refused");
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use undo_fs::Transaction;
+use undo_fs::{State, Transaction};
 use undo_history::{Error, Side, Target};
 
 use crate::support::{Site, exact, forced, request};
@@ -57,7 +57,7 @@ fn bytes_that_are_written_through_another_link_are_not_taken_for_the_old_ones() 
 
         let refusal = site.history.undo(&exact()).unwrap_err().to_string();
         assert!(refusal.contains("through another of its names"), "{refusal}");
-        let read = site.history.state(1, Side::Before).unwrap().read_at("dir/file", 0, 99);
+        let read = site.history.state(1, Side::Before).unwrap().part("dir/file".as_ref(), 0, 99, None);
         assert!(matches!(read, Err(Error::NotKept(_))), "{read:?}");
         assert_eq!(site.history.undo(&forced()).unwrap().conflicts.len(), 1);
         assert_eq!(site.read("dir/file"), "DIR/FILE");

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
-use undo_fs::{FileType, Op, RenameFlag, Transaction};
+use undo_fs::{FileType, Op, RenameFlag, State, Transaction};
 use undo_history::{Error, Problem, Side, Target};
 
 use crate::support::{Site, Tree, exact, forced, request};
@@ -57,19 +57,25 @@ impl Walk {
 
     /// Checks the state on one side of an entry, as history shows it.
     fn assert_state(&self, id: u64, side: Side, want: &Tree) {
-        let mut state = self.site.history.state(id, side).unwrap();
+        let state = self.site.history.state(id, side).unwrap();
         let dirs = want.iter().filter(|(_, facts)| facts.mode & 0o170_000 == 0o040_000).map(|(path, _)| &**path);
         for dir in dirs.chain([Path::new("")]) {
-            let names = want
-                .keys()
-                .filter(|path| path.parent() == Some(dir))
-                .map(|path| path.file_name().unwrap().as_encoded_bytes().to_vec());
-            assert_eq!(state.list(dir).unwrap(), names.collect::<Vec<_>>(), "{}: {dir:?} {side:?} @{id}", self.when);
+            let names =
+                want.keys().filter(|path| path.parent() == Some(dir)).map(|path| path.file_name().unwrap().to_owned());
+            assert_eq!(
+                state.all_names(dir).unwrap(),
+                names.collect::<Vec<_>>(),
+                "{}: {dir:?} {side:?} @{id}",
+                self.when
+            );
         }
         for (path, facts) in want {
-            let found = state.stat(path).unwrap();
-            let data =
-                if found.kind == FileType::File { state.read_at(path, 0, usize::MAX).unwrap().0 } else { found.target };
+            let found = state.metadata(path).unwrap();
+            let data = if found.kind == FileType::File {
+                state.part(path, 0, usize::MAX, None).unwrap().data
+            } else {
+                found.target.unwrap_or_default().into_os_string().into_encoded_bytes()
+            };
             assert!(
                 (found.mode, &data) == (facts.mode & 0o7777, &facts.data),
                 "{}: {path:?} {side:?} @{id}",

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use undo_fs::Op;
+use undo_fs::{Op, State};
 use undo_history::{Error, Side};
 
 use crate::support::Site;
@@ -18,10 +18,10 @@ fn bytes(name: &str, size: usize) -> Vec<u8> {
 fn survivors(site: &Site, side: Side, files: &[(String, usize)]) -> Vec<String> {
     site.store.drain().unwrap();
     files.iter().for_each(|(name, _)| fs::write(site.path(name), "later").unwrap());
-    let mut state = site.history.state(1, side).unwrap();
-    let is_kept = |(name, size): &&(String, usize)| match state.read_at(name, 0, usize::MAX) {
+    let state = site.history.state(1, side).unwrap();
+    let is_kept = |(name, size): &&(String, usize)| match state.part(name.as_ref(), 0, usize::MAX, None) {
         Err(Error::NotKept(_)) => false,
-        read => (assert!(read.unwrap().0 == bytes(name, *size), "{name}"), true).1,
+        read => (assert!(read.unwrap().data == bytes(name, *size), "{name}"), true).1,
     };
     files.iter().filter(is_kept).map(|(name, _)| name.clone()).collect()
 }
@@ -64,5 +64,8 @@ fn a_rollback_keeps_the_versions_that_it_has_put_back() {
     txn.put("put", "new").and_then(|()| txn.append("write", "!")).and_then(|()| txn.unlink("removed")).unwrap();
     drop(txn);
     assert_eq!(survivors(&site, Side::Before, &files[..2]), ["put", "write"]);
-    assert_eq!(site.history.state(1, Side::After).unwrap().read_at("write", 0, 99).unwrap().0, b"write!");
+    assert_eq!(
+        site.history.state(1, Side::After).unwrap().part("write".as_ref(), 0, 99, None).unwrap().data,
+        b"write!"
+    );
 }

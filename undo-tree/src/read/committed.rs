@@ -89,8 +89,10 @@ impl Committed<'_> {
     }
 
     pub fn stat(&self, path: &Path) -> Result<Metadata> {
-        let target = resolve(self, path)?;
-        let obj = target.existing()?;
+        self.metadata(resolve(self, path)?.existing()?)
+    }
+
+    pub fn metadata(&self, obj: &Obj) -> Result<Metadata> {
         let Attributes { mode, uid, gid, size, mtime, xattrs } = self.attributes(obj)?;
         let target = (obj.stat.kind == FileType::Symlink).then(|| obj.node.target()).transpose()?.map(into_path);
         let (kind, ino, nlink) = (obj.stat.kind, obj.stat.ino, obj.stat.nlink);

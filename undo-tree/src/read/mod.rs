@@ -9,7 +9,7 @@ pub mod observers;
 pub mod old_copy;
 pub mod versions;
 
-use undo_txn::{Engine, View};
+use undo_txn::{Engine, View, Xid};
 
 use crate::Result;
 use crate::namespace::files::Files;
@@ -20,13 +20,17 @@ use crate::namespace::tree::Tree;
 pub enum Viewpoint<'a> {
     Committed(&'a Engine<Files>),
     Open(undo_txn::Reader<'a, Files>),
+    /// An open transaction, while one of its changes reads its data from the tree.
+    Within(&'a Engine<Files>, Xid),
     Prepared(&'a Engine<Files>, &'a str),
 }
 
 impl<'a> Viewpoint<'a> {
     pub fn files(self) -> &'a Files {
         match self {
-            Viewpoint::Committed(engine) | Viewpoint::Prepared(engine, _) => engine.resource(),
+            Viewpoint::Committed(engine) | Viewpoint::Within(engine, _) | Viewpoint::Prepared(engine, _) => {
+                engine.resource()
+            }
             Viewpoint::Open(txn) => txn.resource(),
         }
     }
@@ -37,6 +41,7 @@ impl<'a> Viewpoint<'a> {
         match self {
             Viewpoint::Committed(engine) => engine.read(read),
             Viewpoint::Open(txn) => txn.read(read),
+            Viewpoint::Within(engine, xid) => engine.read_within(xid, read),
             Viewpoint::Prepared(engine, gid) => engine.read_prepared(gid, read),
         }
     }

@@ -45,7 +45,8 @@ const BATCHES_PER_TURN: usize = 8;
 
 /// An operation of the API, or a request for another process.
 pub trait Plannable {
-    /// Whether an error that has changed nothing leaves the transaction working, as a failed system call would.
+    /// Whether it is done for another process. Any error that has changed nothing then leaves the transaction working,
+    /// as a failed system call would.
     const IS_EXTERNAL: bool;
 
     fn plan<'o>(&'o self, planner: &Planner, cursor: &mut Cursor) -> Planned<'o>;
@@ -107,7 +108,8 @@ impl Writer {
         source: Option<&mut dyn Read>,
         pace: Pace,
     ) -> Result<Option<Cursor>> {
-        Driver { txn, source: source.map(|source| source as &mut dyn Read), kept: self }.run(ops, pace)
+        Driver { txn, source: source.map(|source| source as &mut dyn Read), kept: self, is_untouched: false }
+            .run(ops, pace)
     }
 }
 
@@ -116,6 +118,8 @@ struct Driver<'a> {
     txn: &'a mut Transaction<Files>,
     source: Option<&'a mut dyn Read>,
     kept: &'a mut Writer,
+    /// Set when the call fails before it has changed anything.
+    is_untouched: bool,
 }
 
 struct Batch<'a> {
@@ -133,7 +137,12 @@ impl Driver<'_> {
         while cursor.index < ops.len() {
             let (next, is_copying) = self.run_batch(ops, cursor, pace).map_err(|Fault(index, cause)| {
                 let error = ops[index].blame(index, cause);
-                if !P::IS_EXTERNAL || error.kind() == crate::ErrorKind::Conflict {
+                let goes_on = if P::IS_EXTERNAL {
+                    error.kind() != crate::ErrorKind::Conflict
+                } else {
+                    self.is_untouched && error.is_refusal()
+                };
+                if !goes_on {
                     self.txn.fail(&error);
                 }
                 error
@@ -163,7 +172,9 @@ impl Driver<'_> {
             self.kept.parents = parents;
             self.kept.parents.shrink();
         }
+        let is_first_batch = from == Cursor::default();
         if let Some(refusal) = refusal {
+            self.is_untouched = is_first_batch;
             return Err(refusal);
         } else if steps.is_empty() {
             return Ok((next, false));
@@ -229,6 +240,8 @@ impl Driver<'_> {
                 announcements.iter().try_for_each(|place| planner.withdraw_announcement(place.as_place()))
             })
         };
+        // Later operations of the batch have logged their images, for changes that will now never be made.
+        self.is_untouched = refusal.is_some() && is_first_batch && ops.len() == 1;
         let synced = written.map_or(Ok(()), |written| self.txn.resource().sync(written));
         applied
             .and(refusal.map_or(Ok(()), Err))

@@ -193,7 +193,8 @@ impl Step<'_> {
                     }
                 };
                 // One exchange then puts the new file in its place, and the old one under its name in the stash.
-                bin.node.rename(&name, &*dir.node, &file.trail.name, RenameFlag::Exchange)?;
+                let exchanged = bin.node.rename(&name, &*dir.node, &file.trail.name, RenameFlag::Exchange);
+                exchanged.map_err(|error| Failed::Halfway(error.into()))?;
             }
             Step::MakeDir(dir, name, mode) => {
                 files.touch_slot(dirty, &dir, &name);

@@ -1,25 +1,19 @@
 //! `rescued`: listing, restoring and deleting what undo has set aside.
-//!
-//! A rescued file lies in the store, as `rescued/XID/NAME`, and `XID/NAME` is what these commands call it. What comes
-//! out of history has `history` in place of the XID. What a rollback has discarded is called `discarded/XID/NAME`.
 
 mod restore;
 
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::json;
+use undo_fs::rescued::{self, DIR, DISCARDED, HISTORY, origin, path_of};
 use undo_rpc::Bytes;
+use undo_screen::{count, shown_path};
 
 use crate::args::{Global, Rescued};
-use crate::output::{Usage, count, say, shown_path};
+use crate::output::{Usage, say};
 use crate::root::Root;
-
-const DIR: &str = "rescued";
-const DISCARDED: &str = "discarded";
-const HISTORY: &str = "history";
 
 pub(crate) fn rescued(global: &Global, action: Option<Rescued>) -> Result<u8> {
     match action.unwrap_or(Rescued::List { discarded: false }) {
@@ -31,40 +25,6 @@ pub(crate) fn rescued(global: &Global, action: Option<Rescued>) -> Result<u8> {
         }
         Rescued::Clear { names, .. } => Root::existing(global).and_then(|root| root.conclude(clear(&root, &names))),
     }
-}
-
-fn top(root: &Root) -> io::Result<PathBuf> {
-    Ok(undo_home::store_dir(&root.path)?.join(DIR))
-}
-
-/// Where the file is that these commands call `name`.
-fn path_of(root: &Root, name: &Path) -> io::Result<PathBuf> {
-    match name.strip_prefix(DISCARDED) {
-        Ok(rest) => Ok(undo_home::discarded_dir(&root.path)?.join(rest)),
-        Err(_) => Ok(top(root)?.join(name)),
-    }
-}
-
-/// Every name, newest transaction first.
-fn all(top: &Path) -> Result<Vec<PathBuf>> {
-    let mut names = Vec::new();
-    if top.try_exists()? {
-        let newest_first = |entry: &walkdir::DirEntry| {
-            let xid = Path::new(entry.file_name()).file_stem().and_then(|stem| stem.to_str()?.parse::<u64>().ok());
-            let xid = xid.filter(|_| entry.depth() == 1);
-            (std::cmp::Reverse(xid), entry.file_name().to_owned())
-        };
-        for entry in walkdir::WalkDir::new(top).min_depth(2).max_depth(2).sort_by_key(newest_first) {
-            // The walk opens each directory that it lists, and a rescued one may be unreadable.
-            match entry {
-                Err(error) if error.depth() == 2 => {}
-                // Discarded files can expire at any time.
-                Err(error) if error.io_error().is_some_and(|it| it.kind() == io::ErrorKind::NotFound) => {}
-                entry => names.push(entry?.path().strip_prefix(top)?.into()),
-            }
-        }
-    }
-    Ok(names)
 }
 
 /// `XID/NAME` or `XID`, from that or from any path that ends in `rescued/` and that, as other commands print it.
@@ -93,16 +53,9 @@ fn parse_file(given: &Path) -> Result<PathBuf, Usage> {
 
 fn list(root: &Root, with_discarded: bool) -> Result<()> {
     let (mut out, mut entries) = (io::BufWriter::new(io::stdout().lock()), Vec::new());
-    let mut tops = vec![(top(root)?, "")];
-    if with_discarded {
-        tops.push((undo_home::discarded_dir(&root.path)?, DISCARDED));
-    }
-    let mut files = Vec::new();
-    for (top, prefix) in tops {
-        files.extend(all(&top)?.into_iter().map(|name| (top.join(&name), Path::new(prefix).join(name))));
-    }
-    for (path, name) in files {
-        let meta = match path.symlink_metadata() {
+    let discarded = if with_discarded { rescued::discarded(&root.path)? } else { Vec::new() };
+    for name in rescued::rescued(&root.path)?.into_iter().chain(discarded) {
+        let meta = match path_of(&root.path, &name)?.symlink_metadata() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             meta => meta.with_context(|| shown_path(&name))?,
         };
@@ -128,25 +81,21 @@ fn list(root: &Root, with_discarded: bool) -> Result<()> {
     Ok(out.flush()?)
 }
 
-fn origin(name: &Path) -> Option<PathBuf> {
-    undo_tree::rescued_from(name.file_name().filter(|_| !name.starts_with(HISTORY))?)
-}
-
 /// No `names` means all. Each is checked before any is deleted.
 fn clear(root: &Root, names: &[PathBuf]) -> Result<()> {
     anyhow::ensure!(
         !names.iter().any(|name| name.starts_with(DISCARDED)),
         Usage("discarded files go by themselves after a day; `undo-bin forget --all` deletes them, and history".into())
     );
-    let (top, wanted) = (top(root)?, names.iter().map(|name| parse(name)).collect::<Result<Vec<_>, _>>()?);
+    let wanted = names.iter().map(|name| parse(name)).collect::<Result<Vec<_>, _>>()?;
     for name in &wanted {
-        top.join(name).symlink_metadata().with_context(|| shown_path(name))?;
+        path_of(&root.path, name)?.symlink_metadata().with_context(|| shown_path(name))?;
     }
     let wanted: std::collections::HashSet<&Path> = wanted.iter().map(PathBuf::as_path).collect();
-    let mut doomed = all(&top)?;
+    let mut doomed = rescued::rescued(&root.path)?;
     doomed.retain(|name| names.is_empty() || name.ancestors().any(|name| wanted.contains(name)));
     for name in &doomed {
-        delete(&top.join(name)).with_context(|| format!("cannot delete {}", shown_path(name)))?;
+        rescued::delete(&root.path, name).with_context(|| format!("cannot delete {}", shown_path(name)))?;
     }
     let cleared: Vec<Bytes> = doomed.iter().map(|name| name.as_path().into()).collect();
     say(
@@ -155,34 +104,6 @@ fn clear(root: &Root, names: &[PathBuf]) -> Result<()> {
         format_args!("deleted {}", count(doomed.len() as u64, "rescued file")),
     );
     Ok(())
-}
-
-fn delete(path: &Path) -> Result<()> {
-    if !path.symlink_metadata()?.is_dir() {
-        return Ok(std::fs::remove_file(path)?);
-    }
-    // Undo rescues what it cannot delete, and that includes a directory in which something is mounted.
-    let mut dirs = vec![path.to_owned()];
-    while let Some(dir) = dirs.pop() {
-        let stat = rustix::fs::statx(
-            rustix::fs::CWD,
-            &dir,
-            rustix::fs::AtFlags::SYMLINK_NOFOLLOW,
-            rustix::fs::StatxFlags::MODE,
-        )?;
-        anyhow::ensure!(
-            !stat.stx_attributes.contains(rustix::fs::StatxAttributes::MOUNT_ROOT),
-            "{dir:?} is a mount point"
-        );
-        if stat.stx_mode & 0o700 != 0o700 {
-            std::fs::set_permissions(&dir, std::fs::Permissions::from_mode(u32::from(stat.stx_mode) | 0o700))?;
-        }
-        for entry in dir.read_dir()? {
-            let entry = entry?;
-            dirs.extend(entry.file_type()?.is_dir().then(|| entry.path()));
-        }
-    }
-    Ok(std::fs::remove_dir_all(path)?)
 }
 
 #[cfg(test)]

@@ -14,8 +14,9 @@ use rustix::io::Errno;
 use serde_json::json;
 use undo_rpc::reply::FileType;
 use undo_rpc::{Bytes, Client, Op, Timestamp};
+use undo_screen::shown_path;
 
-use crate::output::{Usage, say, shown_path};
+use crate::output::{Usage, say};
 use crate::paths;
 use crate::root::{Root, roll_back_quietly};
 use crate::signals::{self, Phase};
@@ -25,7 +26,7 @@ const XATTR_MAX: usize = 1 << 16;
 
 pub(super) fn restore(root: &Root, given: &Path, to: Option<&Path>, force: bool) -> Result<()> {
     let name = super::parse_file(given)?;
-    let (source, shown) = (super::path_of(root, &name)?, shown_path(&name));
+    let (source, shown) = (super::path_of(&root.path, &name)?, shown_path(&name));
     let meta = source.symlink_metadata().with_context(|| shown.clone())?;
     let destination = match to {
         Some(path) => paths::from_root(&root.path, path)?,

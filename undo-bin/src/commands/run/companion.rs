@@ -15,8 +15,9 @@ use undo_exec::Notice;
 use undo_fs::Xid;
 use undo_rpc::Server;
 use undo_rpc::reply::Transaction;
+use undo_screen::shown;
 
-use crate::output::{byte_progress_bar, note, origin_of, shown};
+use crate::output::{byte_progress_bar, note, origin_of};
 use crate::root::Root;
 
 /// How long a command runs before reads are served. A shorter one is spared the cost, and others just wait for it.

@@ -146,7 +146,7 @@ fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
 fn command(root: &Path, flags: &Run) -> Result<undo_exec::Command> {
     let (program, args) = flags.command.split_first().context("no command was given")?;
     let leftovers = match flags.leftovers {
-        Leftovers::Wait if !flags.kill_leftovers => undo_exec::Leftovers::Wait,
+        Leftovers::Wait => undo_exec::Leftovers::Wait,
         Leftovers::Release if !flags.dry_run => undo_exec::Leftovers::Release,
         _ => undo_exec::Leftovers::Kill,
     };

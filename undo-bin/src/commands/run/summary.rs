@@ -8,11 +8,12 @@ use serde_json::{Value, json};
 use undo_exec::{Outcome, OutsideChange, OutsideChanges, Process};
 use undo_rpc::Bytes;
 use undo_rpc::reply::Change;
+use undo_screen::{count, shown};
 
 use crate::args::Run;
-use crate::changes::{KINDS, Tally, counted, print_changes, verb};
+use crate::changes::{Tally, VERBS, counted, print_changes};
 use crate::exit::{self, RUN_FAILED};
-use crate::output::{count, note, say, shown};
+use crate::output::{note, say};
 
 /// How many paths outside the root the text names. The JSON has them all.
 const MAX_NAMED: usize = 10;
@@ -102,9 +103,9 @@ impl Summary<'_> {
         let list =
             self.changes.as_mut().filter(|_| flags.dry_run).map(|all| std::mem::take(&mut all.list).into_items());
         let mut listed = None;
-        let show =
+        let mut show =
             |list| if as_json { Result::from_iter(list).map(|all| listed = Some(all)) } else { print_changes(list) };
-        if let Some(Err(error)) = list.map(|list| list.and_then(show)) {
+        if let Some(Err(error)) = list.map(|list| show(list?.map(|change| Ok(change?)))) {
             note(format_args!("cannot list the changes: {error:#}"));
         }
         if as_json {
@@ -158,8 +159,8 @@ impl Summary<'_> {
             Fate::RolledBack => "needs_attention",
         };
         let mut value = json!({ "outcome": outcome, "status": self.ending.exit_status() });
-        for (index, kind) in KINDS.into_iter().enumerate() {
-            value[verb(kind)] = json!(self.changes.as_ref().map(|all| all.counts[index]));
+        for (index, verb) in VERBS.into_iter().enumerate() {
+            value[verb] = json!(self.changes.as_ref().map(|all| all.counts[index]));
         }
         if let Some(entry) = entry {
             value["entry"] = json!(entry);

@@ -5,8 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use undo_fs::{FileType, Reader, Xattrs};
-use undo_history::State;
+use undo_fs::{FileType, State, Xattrs};
 
 struct Object {
     mode: u32,
@@ -88,33 +87,19 @@ fn xattrs(path: &Path) -> Xattrs {
     names[..len].split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(with_value).collect()
 }
 
-/// The tree as a reader of the store sees it.
-pub(super) fn of_reader(reader: Reader) -> String {
+/// The tree in one state of the store.
+pub(super) fn of_state(state: impl State) -> String {
     list(|path| {
-        let meta = reader.stat(path).unwrap();
+        let meta = state.metadata(path).unwrap();
         let content = match meta.kind {
             FileType::Dir => {
-                let names = reader.list(path).unwrap();
+                let names = state.all_names(path).unwrap();
                 Content::Names(names.into_iter().map(|name| name.into_string().unwrap()).collect())
             }
             FileType::Symlink => Content::Target(meta.target.unwrap()),
-            _ => Content::Bytes(reader.read(path).unwrap()),
+            _ => Content::Bytes(state.part(path, 0, meta.size as usize, None).unwrap().data),
         };
         let mtime = nanoseconds(meta.mtime.sec, meta.mtime.nsec);
         Object { mode: meta.mode, ino: meta.ino, mtime, xattrs: meta.xattrs, content }
-    })
-}
-
-/// The tree as history shows it.
-pub(super) fn of_state(mut state: State) -> String {
-    list(|path| {
-        let facts = state.stat(path).unwrap();
-        let content = match facts.kind {
-            FileType::Dir => Content::Names(state.list(path).unwrap().into_iter().map(text).collect()),
-            FileType::Symlink => Content::Target(text(facts.target).into()),
-            _ => Content::Bytes(state.read_at(path, 0, facts.size as usize).unwrap().0),
-        };
-        let mtime = nanoseconds(facts.mtime.sec, facts.mtime.nsec);
-        Object { mode: facts.mode, ino: facts.identity.ino, mtime, xattrs: facts.xattrs, content }
     })
 }

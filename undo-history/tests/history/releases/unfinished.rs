@@ -14,7 +14,7 @@ fn open(format: u32, name: &'static str, phase: Phase) -> Case {
     let case = Case::open(format, name);
     assert_eq!(case.store.status().transactions.iter().map(|txn| txn.phase).collect::<Vec<_>>(), [phase], "{name}");
     let committed = if phase == Phase::Committed { Side::After } else { Side::Before };
-    case.assert_lists(&listing::of_reader(case.store.reader()), WORK, committed);
+    case.assert_lists(&listing::of_state(case.store.reader()), WORK, committed);
     case
 }
 
@@ -45,7 +45,7 @@ fn assert_ends_as(case: &Case, format: u32, kind: Kind) {
 fn held_work_can_be_committed() {
     for format in FORMATS {
         let case = open(format, "held", Phase::Prepared);
-        case.assert_lists(&listing::of_reader(case.store.prepared_reader("work")), WORK, Side::After);
+        case.assert_lists(&listing::of_state(case.store.prepared_reader("work")), WORK, Side::After);
         case.store.commit_prepared("work").unwrap();
         assert_ends_as(&case, format, Kind::Committed);
     }

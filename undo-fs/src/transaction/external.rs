@@ -1,0 +1,106 @@
+//! What a transaction does for another process that changes files in it.
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+
+use undo_disk::{Id, Identity};
+use undo_format::attributes::Extent;
+use undo_format::key::Mtimes;
+use undo_tree::external::contents::SaveAhead;
+use undo_tree::external::{External, Failure, Request, Subject};
+use undo_tree::undo::Seen;
+use undo_tree::write::Plannable;
+use undo_tree::write::copier::Pace;
+use undo_tree::write::direct_readers::DirectReaders;
+use undo_tree::write::planner::Cursor;
+use undo_txn::Xid;
+
+use super::Transaction;
+use crate::Result;
+
+impl Transaction {
+    fn admit_command(&mut self) {
+        self.writer.undone.get_or_insert_with(|| self.inner.resource().part::<DirectReaders>().add(self.inner.xid()));
+    }
+
+    /// Does something for another process.
+    fn serve(&mut self, pace: Pace, request: &impl Plannable) -> Result<Option<Cursor>, Failure> {
+        self.admit_command();
+        let outcome = self.drive_at(pace, std::slice::from_ref(request), None).map_err(Failure::from);
+        if let Err(Failure::TimedOut(_)) = outcome {
+            // Otherwise a command that goes on to a thousand locked files would wait for each.
+            self.set_lock_timeout(Duration::ZERO);
+        }
+        outcome
+    }
+}
+
+/// Lets another process change files in the transaction.
+///
+/// ```
+/// use undo_fs::external::{Extent, External, Request, Subject};
+///
+/// # let root = tempfile::tempdir()?;
+/// let file = root.path().join("notes");
+/// std::fs::write(&file, "old")?;
+/// let store = undo_fs::Store::open(&root)?;
+/// let mut txn = store.begin();
+/// txn.request(&Request::Expose(Subject::Path("notes".into()), Extent::Content))?;
+/// std::fs::write(&file, "new")?; // As another process would.
+/// txn.rollback_and_wait()?;
+/// assert_eq!(std::fs::read(&file)?, b"old");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+impl External for Transaction {
+    fn root(&self) -> &Path {
+        self.root()
+    }
+
+    fn xid(&self) -> Xid {
+        self.xid()
+    }
+
+    fn request(&mut self, request: &Request) -> Result<(), Failure> {
+        let (files, id) = (self.inner.resource(), |file: &Identity| Id::new(file.ino, file.born));
+        match request {
+            Request::KeepMtimes(keeps) if !self.has_begun => {
+                self.unlogged_mtimes = Some(Mtimes::keeping_old(*keeps));
+                return Ok(());
+            }
+            // These log nothing, so a transaction that has failed takes them too.
+            Request::Vouch(all, time) => {
+                all.iter().for_each(|file| files.part::<Seen>().vouch(self.xid(), id(file), *time));
+                return Ok(());
+            }
+            Request::Resume(file, mtime) => {
+                files.part::<Seen>().resume(self.xid(), id(file), *mtime, files.disk.now().into());
+                return Ok(());
+            }
+            Request::Contest(file) => {
+                files.part::<Seen>().contest(self.xid(), id(file));
+                return Ok(());
+            }
+            _ => {}
+        }
+        self.has_partial_files |= matches!(request, Request::Expose(_, Extent::Bytes(_)));
+        self.serve(Pace::Wait, request).map(drop)
+    }
+
+    fn save_ahead(&mut self, file: &Subject, range: Range<u64>) -> Result<u64, Failure> {
+        let stopped_at = self.serve(Pace::Yield, &SaveAhead(file, range.clone()))?;
+        Ok(stopped_at.map_or(range.end, |cursor| cursor.done.max(range.start)))
+    }
+
+    fn heartbeat(&mut self) -> std::io::Result<()> {
+        self.admit_command();
+        // Locks do not keep another program from replacing a directory, so paths are resolved afresh now and then.
+        self.writer.parents.clear();
+        let mut beat = || {
+            self.inner.check()?;
+            self.inner.resource().home.must_exist().inspect_err(|error| self.inner.fail(error))?;
+            self.inner.heartbeat()
+        };
+        beat().map_err(std::io::Error::other)
+    }
+}
