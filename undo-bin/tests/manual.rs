@@ -44,3 +44,34 @@ fn the_examples_print_what_the_manual_says() {
     assert!(try_page(&top.join("README.md")) > 0);
     assert!(pages.map(|page| try_page(&page)).sum::<usize>() > 0);
 }
+
+#[test]
+fn each_link_leads_to_a_file_and_a_heading() {
+    let top = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let inside = |dir: PathBuf| dir.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path());
+    let pages = inside(top.clone()).flat_map(inside).chain(inside(top));
+    let anchor = |heading: &str| {
+        let kept =
+            heading.trim_start_matches(['#', ' ']).replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "");
+        kept.to_lowercase().replace(' ', "-")
+    };
+    let mut links = 0;
+    for page in pages.filter(|path| path.extension().is_some_and(|it| it == "md")) {
+        let text = std::fs::read_to_string(&page).unwrap();
+        for link in
+            text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap()).filter(|it| !it.contains("://"))
+        {
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_heading = |text: String| text.lines().any(|line| line.starts_with('#') && anchor(line) == heading);
+            let is_found = if heading.is_empty() {
+                target.exists()
+            } else {
+                std::fs::read_to_string(target).is_ok_and(has_heading)
+            };
+            assert!(is_found, "{page:?}: {link}");
+            links += 1;
+        }
+    }
+    assert!(links > 0);
+}

@@ -64,6 +64,10 @@ fn pack_program(out: &Path) -> Result<()> {
     fs::create_dir_all(dir.join("completions"))?;
     let shipped = ["README.md", "ARCHITECTURE.md", "CHANGELOG.md", "LICENSE-APACHE", "LICENSE-MIT", "deploy", "docs"];
     cmd!("cp", "-r", &program).args(shipped).arg(&dir).current_dir(workspace()).run()?;
+    // The manual links to these.
+    let notes = CRATES.iter().chain(&["xtask"]).map(|name| Path::new(name).join("NOTES.md"));
+    let notes = notes.filter(|file| workspace().join(file).exists());
+    cmd!("cp", "--parents").args(notes).arg(&dir).current_dir(workspace()).run()?;
     fs::write(dir.join("undo-bin.1"), cmd!(&program, "man").text()?)?;
     for (shell, file) in [("bash", "undo-bin.bash"), ("fish", "undo-bin.fish"), ("zsh", "_undo-bin")] {
         fs::write(dir.join("completions").join(file), cmd!(&program, "completions", shell).text()?)?;

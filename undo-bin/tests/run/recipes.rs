@@ -1,4 +1,4 @@
-//! The recipes that open `docs/run.md`, word for word.
+//! The recipes of `docs/jobs.md`, word for word.
 
 use std::path::Path;
 
@@ -7,8 +7,8 @@ use crate::terminal::Terminal;
 
 /// The shell code under that heading.
 fn recipe(heading: &str) -> String {
-    let page = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/run.md")).unwrap();
-    let section = page.split_once(&format!("### {heading}\n")).unwrap().1;
+    let page = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/jobs.md")).unwrap();
+    let section = page.split_once(&format!("## {heading}\n")).unwrap().1;
     section.split_once("```sh\n").unwrap().1.split_once("```").unwrap().0.into()
 }
 
