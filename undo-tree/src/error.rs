@@ -109,7 +109,7 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// Its kind.
+    /// The kind of this error.
     pub fn kind(&self) -> ErrorKind {
         use undo_txn::Error as Engine;
         match self {
@@ -133,7 +133,7 @@ impl Error {
         }
     }
 
-    /// The `errno` behind it, if there is one.
+    /// The `errno` behind this error, if there is one.
     pub fn raw_os_error(&self) -> Option<i32> {
         match self {
             Error::At { cause, .. } | Error::NotKept(cause) => cause.raw_os_error(),
@@ -149,7 +149,7 @@ impl Error {
         if let Error::At { index, .. } = self { *index } else { None }
     }
 
-    /// The kind that it has as an [`io::Error`].
+    /// The kind that this error has as an [`io::Error`].
     pub fn io_kind(&self) -> io::ErrorKind {
         match self {
             Error::At { cause, .. } | Error::NotKept(cause) => cause.io_kind(),
@@ -194,7 +194,7 @@ impl Error {
         self.raw_os_error() == Some(errno.raw_os_error())
     }
 
-    /// Whether it says that a file of the archive is not as it was written.
+    /// Whether this error says that a file of the archive is not as it was written.
     pub fn is_damage(&self) -> bool {
         match self {
             Error::At { cause, .. } => cause.is_damage(),
@@ -237,7 +237,7 @@ impl From<undo_home::Error> for Error {
     }
 }
 
-/// One that comes from a system call becomes that call's error, with its `errno`. Any other keeps its text.
+/// An error that comes from a system call becomes that call's error, with its `errno`. Any other keeps its text.
 impl From<Error> for io::Error {
     fn from(error: Error) -> io::Error {
         error.raw_os_error().map_or_else(|| io::Error::new(error.io_kind(), error), io::Error::from_raw_os_error)

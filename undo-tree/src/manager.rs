@@ -96,7 +96,8 @@ impl ResourceManager for Files {
     }
 
     fn purge(&self, view: &View<Self>, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<bool> {
-        // A commit that fails is rolled back, and purged, by the very thread that holds its announcement.
+        // Only a committed transaction waits for its announcement. A commit that fails is rolled back and purged by the
+        // very thread that holds the announcement, which would wait for itself.
         if view.transaction(view.xid()).is_some_and(|txn| txn.phase == undo_txn::Phase::Committed) {
             self.part::<Arc<Observers>>().await_announcement(view.xid());
         }

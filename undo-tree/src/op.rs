@@ -7,7 +7,7 @@ use undo_state::Timestamp;
 
 use crate::Error;
 
-/// One operation, for [`crate::Transaction::apply`]. Each succeeds or fails as its system call would.
+/// One operation, for [`crate::Writer::apply`]. Each succeeds or fails as its system call would.
 ///
 /// Paths are relative to the root. A symlink as the last component is never followed. The umask does not apply.
 /// No variant will gain a field: a new option comes as a new variant.
@@ -48,15 +48,15 @@ pub enum Op {
     Rmdir { path: PathBuf },
     /// Removes anything, with all that it holds.
     RemoveTree { path: PathBuf },
-    /// Holds the name, and what is there, against other writers. For a directory that takes in all beneath it, so it first
-    /// waits for the transactions that work there.
+    /// Holds the name, and what is there, against other writers. The lock on a directory covers all beneath it, so it
+    /// first waits for the transactions that work there.
     Lock { path: PathBuf },
     /// Locks, and fails unless the file holds `data`, or, for `None`, unless the name is free.
     Expect { path: PathBuf, data: Option<Vec<u8>> },
 }
 
 impl Op {
-    /// Its path, and the destination if it has one.
+    /// The operation's path, and its destination if it has one.
     pub fn paths(&self) -> (&Path, Option<&Path>) {
         match self {
             Op::Link { from, to } | Op::Rename { from, to, .. } => (from, Some(to)),
@@ -79,7 +79,7 @@ impl Op {
         }
     }
 
-    /// Refuses paths past the stated limits. A command's own calls have none.
+    /// Refuses paths past the stated limits. A command's own calls are not held to those limits.
     pub fn check_paths(&self) -> Result<(), Error> {
         let (path, to) = self.paths();
         [path].into_iter().chain(to).try_for_each(crate::namespace::walk::check_length)

@@ -168,7 +168,7 @@ impl Observer {
             self.object(tree, live)?;
         }
         let is_left = live.as_ref().map_or(Ok(false), |live| tree.is_anothers(live, logged))?
-            || is_rollback && (Edits { tree }).is_name_left(place, logged)?;
+            || is_rollback && (Edits { tree }).decide_to_leave_name(place, logged)?;
         let logged = if is_left { live.as_ref().map(Obj::id) } else { logged };
         match (self.purpose, live.as_ref().filter(|live| Some(live.id()) != logged), logged) {
             (Purpose::Commit, Some(live), _) => self.arrival(tree, live, logged.is_some())?,
@@ -310,7 +310,7 @@ impl Observer {
         }
         let (image, has) = (tree.log.own_image(Key::Object(id))?, |role| tree.log.has_role(id, xid, role));
         // A rollback displaces nothing of a file that it leaves as it is.
-        let is_left = image.is_some() && is_rollback && (Edits { tree }).is_left(id)?;
+        let is_left = image.is_some() && is_rollback && (Edits { tree }).decide_to_leave(id)?;
         let image = image.as_deref().filter(|_| !is_left).map(ObjectImage::decode).transpose()?;
         let change = image.as_ref().and_then(|image| match &image.state {
             State::Was(was, touched) => Some((image.place, was, *touched)),

@@ -18,7 +18,7 @@ use crate::write::planner::{Cursor, Planned, Planner};
 use crate::write::step::Step;
 use crate::{Error, Result};
 
-/// Where the hole ends that follows every file.
+/// The largest block-aligned offset. The hole that follows every file's last byte ends here.
 const END: u64 = i64::MAX as u64 / BLOCK * BLOCK;
 /// The holes within so short a range are logged block by block.
 const SHORT: u64 = 64 << 10;
@@ -105,7 +105,7 @@ impl Planner<'_> {
         Ok((leave != Leave::Nothing).then_some(Step::Allow { obj: file, name: None, needs_flush: true }))
     }
 
-    /// Returns a range that must be copied before it can go on.
+    /// Saves a batch's worth of `rest`. Returns a range that must be copied before saving can go on, if it meets one.
     fn save_batch(&self, file: &Obj, mut rest: Range<u64>, cursor: &mut Cursor) -> Result<Option<Range<u64>>> {
         let (logged, mut copy) = (self.plan.logged_bytes(), None);
         for _ in 0..CHUNK / BLOCK {

@@ -55,7 +55,8 @@ pub trait External: Send {
     fn request(&mut self, request: &Request) -> Result<(), Failure>;
 
     /// Does some of the work that exposing `range` of a file takes, and returns within milliseconds unless it needs a
-    /// lock. Returns the offset up to which that work is done. Ask again from there: meanwhile a thread goes on copying.
+    /// lock. Returns the offset up to which that work is done. Ask again from there: meanwhile a thread goes on
+    /// copying.
     ///
     /// It allows no change. That still takes [`Request::Expose`], which is then quick.
     fn save_ahead(&mut self, file: &Subject, range: Range<u64>) -> Result<u64, Failure> {
@@ -63,8 +64,8 @@ pub trait External: Send {
         Ok(range.end)
     }
 
-    /// Logs that the process may still be writing, so that undo does not take its writes for a stranger's. Call it a
-    /// few times a second, and before the first request. It fails if the transaction has.
+    /// Logs that the process may still be writing, so that undo does not take its writes for another program's. Call it
+    /// a few times a second, and before the first request. It fails if the transaction has failed.
     fn heartbeat(&mut self) -> io::Result<()>;
 
     /// The descriptor whose closing rolls the transaction back, if the store is in another process. Keep it open for
@@ -89,22 +90,22 @@ pub enum Request {
     Announce {
         /// The name.
         name: Name,
-        /// Where it will point, if it is to be a symlink.
+        /// Where the new object will point, if it is to be a symlink.
         target: Option<PathBuf>,
     },
     /// The caller has made what it announced. The process may now change that in any way.
     Adopt {
         /// The name that was announced.
         name: Name,
-        /// What it holds now.
+        /// The object that the name holds now.
         made: Identity,
-        /// Whether that is a directory.
+        /// Whether the object is a directory.
         is_dir: bool,
     },
     /// The caller has not made what it announced.
     Retract(Name),
-    /// Wait until no other transaction has a change to this file that may still be undone. It takes no lock. Undo would
-    /// leave the file as it is if the process had it open for writing.
+    /// Wait until no other transaction has a change to this file that may still be undone. Once the process has the
+    /// file open for writing, undo would leave that change in place. The request takes no lock.
     Await(Subject),
     /// Save this much of an object. The process may then change that much directly, until the transaction ends.
     Expose(Subject, Extent),
@@ -113,10 +114,12 @@ pub enum Request {
     Share(Identity),
     /// Another program has had this file open for writing. If it is made or exposed already, undo rescues a copy.
     Contest(Identity),
-    /// Up to this time no other program has written to these files, but for those that were [contested](Request::Contest),
-    /// and the process has closed them. Without this, a rollback keeps their bytes for a day whatever space that takes.
+    /// Up to this time no other program has written to these files, but for those that were
+    /// [contested](Request::Contest), and the process has closed them. Without this, a rollback keeps their bytes for a
+    /// day whatever space that takes.
     Vouch(Vec<Identity>, Timestamp),
-    /// The process is about to write or date a file again that was [vouched for](Request::Vouch), and has this mtime now.
+    /// The process is about to write or date a file again that was [vouched for](Request::Vouch), and has this mtime
+    /// now.
     Resume(Identity, Timestamp),
     /// Whether a rollback gives all files their old mtimes, as it does by default. If not, a file of up to 4 MiB whose
     /// bytes it changes gets the present time. Send `false` before the process changes something that is not undone,
@@ -130,7 +133,7 @@ pub enum Request {
 /// A name in a directory that the caller has open.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Name {
-    /// Its path from the root.
+    /// The name's path from the root.
     pub path: PathBuf,
     /// The directory's inode number. If the path now leads to another, the request is refused with `ESTALE`.
     pub parent: u64,

@@ -94,7 +94,7 @@ impl Planner<'_> {
     fn adopt<'o>(&self, split: Split, parent: u64, id: Id, is_dir: bool) -> Planned<'o> {
         let dir = self.callers_directory(split, parent)?;
         let place = dir.slot(split.name);
-        // Anything else has a past that undo must keep.
+        // An object that was not announced may be an older one, whose past undo must keep.
         if self.plan.owner(&self.announcement(place))?.is_none() {
             return Err(crate::Error::Invalid("it was not announced"));
         }

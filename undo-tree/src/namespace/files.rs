@@ -22,7 +22,7 @@ const TABLE_BYTES_PER_RECORD: usize = 128;
 /// The engine's resource: a tree and its store.
 #[derive(Debug)]
 pub struct Files {
-    /// The filesystem that both lie on.
+    /// The filesystem that the tree and the store lie on.
     pub disk: Arc<dyn Disk>,
     /// The root's and the store's directories.
     pub home: Home,
@@ -38,7 +38,7 @@ pub struct Files {
     pub locations: Locations,
     #[doc(hidden)]
     pub syncer: Syncer,
-    /// Undo that began before this was interrupted.
+    /// When the store was opened. An undo that began earlier was interrupted.
     pub opened_at: SystemTime,
     table_budget: usize,
     /// See [`Files::part`]. There are more places than kinds of part.
@@ -69,8 +69,8 @@ impl Files {
         })
     }
 
-    /// This store's one `T`, which is made at its first use. A higher layer keeps its state here, so that this one need
-    /// not know its type.
+    /// This store's one `T`, which is made at its first use. A higher layer keeps its state here, so that `Files` need
+    /// not know the state's type.
     pub fn part<T: Any + Default + Send + Sync>(&self) -> &T {
         let found = self.parts.iter().find_map(|part| part.get_or_init(|| Box::<T>::default()).downcast_ref());
         found.expect("every kind of part has a place")

@@ -21,9 +21,10 @@ pub enum Need {
     LastResort,
 }
 
-/// What keeps ended transactions. The defaults keep none, and `()` has them.
+/// What keeps ended transactions. The default methods keep none, and `()` implements the trait with those.
 ///
-/// [`History::file_away`] takes the place of a purge. The other methods let it see a rollback's work before that is undone.
+/// [`History::file_away`] takes the place of a purge. The other methods let it see a rollback's work before that is
+/// undone.
 #[allow(unused_variables, reason = "the defaults do nothing")]
 pub trait History: Any + Debug + Send + Sync {
     /// Turns the shelf of the view's transaction into an entry, and says whether it has finished. After `None` the

@@ -28,7 +28,7 @@ use crate::namespace::tree::Tree;
 enum Source {
     /// What the process remembers, and what the caller suggests.
     Memory,
-    /// Where each transaction last moved it.
+    /// Where each transaction last moved the object.
     LastMoves,
     /// Every place that has been logged.
     AllLocations,
@@ -38,7 +38,7 @@ enum Source {
 struct Quest {
     id: Id,
     sources: std::array::IntoIter<Source, 3>,
-    /// The next to try comes last.
+    /// The locations that are left from the present source. The next to try comes last.
     locations: Vec<Location>,
 }
 
@@ -60,7 +60,8 @@ impl Tree<'_> {
         self.locate_along(id, &[])
     }
 
-    /// Looks early at `trail`: the object's likely place, then its parent's, and so on.
+    /// Like [`Tree::locate`], with hints to try early. `trail` is the object's likely place, then its parent's, and so
+    /// on.
     pub fn locate_along(&self, id: Id, trail: &[Place]) -> Result<Option<Obj>> {
         if let Some(dir) = self.open_directory(id) {
             let stat = dir.node.stat()?;
@@ -81,7 +82,7 @@ impl Tree<'_> {
         if let Some(dir) = self.open_directory(id) {
             return Ok(Some(dir));
         }
-        // Undo goes up a deep tree one level at a time.
+        // Undo goes up a deep tree one level at a time, so a child of the directory is often open.
         if let Some(dir) = self.handles.child_of(id).map_or(Ok(None), |child| child.climb())? {
             self.handles.put(&dir);
             return Ok(Some(dir));
@@ -111,7 +112,8 @@ impl Tree<'_> {
         if let Some(obj) = search.run(id)? {
             return Ok(Some(obj));
         }
-        // A power cut can leave gaps in the numbers of a file's links. A directory has only one.
+        // A power cut can leave gaps in the numbers of a file's stashed links, which only a read of the whole bin gets
+        // past. A directory has one link, so the search above needs no such read for the ancestors.
         for xid in self.stashers(id)? {
             if let Some((_, link)) = self.files.stash.fetch(xid, id, Bin::search)? {
                 return Ok(Some(link));
@@ -129,7 +131,7 @@ impl Tree<'_> {
         Ok(lockers.chain(owner).collect())
     }
 
-    /// The likeliest first.
+    /// The locations that `source` gives for an object, the likeliest first.
     fn logged_locations(&self, id: Id, source: Source) -> Result<Vec<Location>> {
         let mut locations = Vec::new();
         let at = |place: Place| Location::At(place.into());
@@ -148,7 +150,8 @@ impl Tree<'_> {
         if let Some(owner) = self.view.owner(&Key::Object(id).encode())?.filter(|owner| owner.has_image()) {
             notes.push((owner.sequence(), at(ObjectImage::decode(&self.view.image(&owner)?)?.place)));
         }
-        // Undo puts it back in its first place. Otherwise a crash has cost it its latest moves.
+        // The oldest place comes first, since undo puts the object back there. The rest go from newest to oldest, for a
+        // crash that has cost the object its latest moves.
         notes.sort_unstable_by_key(|&(sequence, _)| std::cmp::Reverse(sequence));
         locations.extend(notes.pop().into_iter().chain(notes).map(|(_, location)| location));
         Ok(locations)

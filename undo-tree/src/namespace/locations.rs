@@ -12,13 +12,13 @@ use undo_txn::Xid;
 
 /// About 12 MiB when full.
 const MAX_DIRS: usize = 128 << 10;
-/// A file is wanted a few times in a row, and then not again.
+/// Few files are remembered: a file is wanted a few times in a row, and then not again.
 const MAX_FILES: usize = 4 << 10;
 const MAX_HANDLES: usize = 64;
 
 pub type Lru<K, V> = LruCache<K, V, FixedState>;
 
-/// It takes no memory until it is filled.
+/// A cache of at most `capacity` entries, which allocates only as it fills.
 pub fn lru<K: std::hash::Hash + Eq, V>(capacity: usize) -> Lru<K, V> {
     let mut cache = LruCache::unbounded_with_hasher(FixedState::default());
     cache.resize(NonZeroUsize::new(capacity).unwrap_or(NonZeroUsize::MIN));
@@ -61,7 +61,7 @@ impl Locations {
 pub struct Handles(Mutex<Lru<Id, Obj>>);
 
 impl Handles {
-    /// `budget` is that of the whole store.
+    /// `budget` is the whole store's budget of descriptors, of which the cache takes a part.
     pub fn new(budget: usize) -> Handles {
         let handles = Handles(Mutex::new(lru(1)));
         handles.set_budget(budget);
@@ -88,7 +88,7 @@ impl Handles {
         }
     }
 
-    /// Returns whether it closed any.
+    /// Closes all the handles. Returns whether there were any.
     pub fn clear(&self) -> bool {
         let mut handles = self.0.lock();
         let had_any = !handles.is_empty();

@@ -28,7 +28,7 @@ const MAX_LOGGED_PATH: usize = 4096;
 pub struct Span {
     pub key: Bytes,
     pub range: Range<u64>,
-    /// The transaction whose copy has its old bytes, unless it was a hole.
+    /// The transaction whose copy has the span's old bytes. `None` if the span was a hole.
     pub copied_by: Option<Xid>,
 }
 
@@ -50,7 +50,8 @@ pub struct Logged<'a> {
 }
 
 impl Logged<'_> {
-    /// For the view of an aborted transaction. `known` carries its profile from one restore to the next.
+    /// Loads the profile of the view's transaction, which must be aborted. `known` carries the profile from one restore
+    /// to the next.
     pub fn recall(&mut self, known: &mut Option<Profile>) -> Result<()> {
         let xid = self.view.xid();
         if known.is_none_or(|known| known.xid != xid) {
@@ -116,7 +117,8 @@ impl Logged<'_> {
         Ok(decode_key(&key)?.location().map(Into::into))
     }
 
-    /// The transactions that have an intention lock on an object, oldest first. It skips over the further locks of each.
+    /// The transactions that have an intention lock on an object, oldest first. It skips over the further locks of
+    /// each.
     pub fn lockers(&self, id: Id) -> Result<Vec<Owner>> {
         let (prefix, mut from, mut lockers) = (key::intentions_of(id), Vec::new(), Vec::new());
         loop {
@@ -186,7 +188,7 @@ impl Logged<'_> {
         Ok(self.view.owner(&key.encode())?.filter(|owner| owner.xid == self.view.xid() && owner.has_changed_it()))
     }
 
-    /// The oldest image of such a key.
+    /// The oldest image of `key`, if this view's transaction has changed the key and it is not yet restored.
     pub fn own_image(&self, key: Key) -> Result<Option<Bytes>> {
         self.own_change(key)?.map(|own| self.view.image(&own)).transpose()
     }
@@ -197,7 +199,8 @@ impl Logged<'_> {
         own.map(|own| self.view.image(&own)).transpose()
     }
 
-    /// It stays true once the revert has passed that record: the object may be in a slot that was logged earlier.
+    /// Whether this view's transaction has made the object. The answer stays true once the revert has passed that
+    /// record, since the object may still be in a slot that was logged earlier.
     pub fn has_made(&self, id: Id) -> Result<bool> {
         let Some(image) = self.logged_image(Key::Object(id))? else { return Ok(false) };
         Ok(matches!(ObjectImage::decode(&image)?.state, State::Made { .. }))
@@ -208,7 +211,8 @@ impl Logged<'_> {
         self.own_image(Key::Slot(place))?.map(|image| Ok(SlotImage::decode(&image)?.occupant)).transpose()
     }
 
-    /// Whether transaction `xid` has changed attributes of any object that its first image of it does not stand for.
+    /// Whether transaction `xid` has changed, on any object, an attribute that its first image of that object does not
+    /// cover.
     pub fn has_later_attributes(&self, xid: Xid) -> Result<bool> {
         match self.profile {
             Some(profile) if profile.xid == xid => Ok(profile.has_later_attributes),

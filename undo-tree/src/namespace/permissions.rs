@@ -36,7 +36,8 @@ impl Tree<'_> {
     }
 
     pub fn begin_system_action(&self, obj: &Obj, mode: u32, rest: Option<Attributes>) -> Result<usize> {
-        // An image has a limit. The ancestors of a very deep object are found by their logged locations.
+        // An image's size is limited, so the trail is cut. The further ancestors of a very deep object are found by
+        // their logged locations.
         let trail = obj.trail.ancestry().take(undo_txn::MAX_IMAGE / 1024).map(|trail| trail.place()).collect();
         self.files.handles.put(obj);
         let rest = rest.map(|attributes| (attributes, Some(self.files.disk.now().into())));

@@ -26,13 +26,13 @@ struct Part {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Space {
     Held,
-    /// The next change sets it aside.
+    /// The space is to be set aside before the next change.
     Due,
     Released,
 }
 
 impl SpaceReserve {
-    /// It comes to `size` bytes, of which `idle_size` are always kept.
+    /// A reserve of `size` bytes, of which `idle_size` are always kept.
     pub fn new(storage: Arc<dyn Storage>, size: u64, idle_size: u64) -> SpaceReserve {
         let part = |name, size| {
             let is_held = size > 0 && storage.open(name).and_then(|file| file.size()).is_ok_and(|held| held >= size);
@@ -52,7 +52,7 @@ impl SpaceReserve {
         }
     }
 
-    /// Call it before a change.
+    /// Sets aside the part that an idle store does not keep, if it is due. Call it before a change.
     pub fn complete(&self) {
         self.set_aside(&mut self.parts.lock()[1]);
     }
@@ -74,7 +74,7 @@ impl SpaceReserve {
         }
     }
 
-    /// Returns whether it freed any.
+    /// Frees the reserve, for an undo that has met a full disk. Returns whether any space was freed.
     pub fn release(&self) -> bool {
         let mut parts = self.parts.lock();
         let release =

@@ -23,7 +23,7 @@ const MAX_LOOSE: usize = 256;
 #[derive(Debug)]
 pub struct Stash {
     pub top: Obj,
-    /// How many links go on a shelf itself, since the store was opened.
+    /// How many of a transaction's links go on its shelf itself, counted since the store was opened.
     max_loose: usize,
     loose: Mutex<HashMap<Xid, usize>>,
     /// The shelf, and the subdirectory of one, that were used last.
@@ -34,7 +34,8 @@ pub struct Stash {
 #[derive(Clone, Debug)]
 pub struct Bin(pub Obj);
 
-/// Part of the format. Files that were made together have close numbers, and are likely to be removed together.
+/// The name of an object's bin, which is part of the format. Files that were made together have close inode numbers and
+/// are likely to be removed together, so they share a bin.
 fn bin_name(id: Id) -> String {
     (id.inode() / 1024 % 1024).to_string()
 }
@@ -74,7 +75,8 @@ impl Stash {
     pub fn make_bin(&self, xid: Xid, id: Id) -> Result<(Bin, Bin)> {
         let shelf = self.make_shelf(xid)?;
         let count = *self.loose.lock().entry(xid).and_modify(|count| *count += 1).or_default();
-        // Undo stashes too, and must get by on the one inode that the reserve frees.
+        // If there is no room for a bin, the shelf serves: undo stashes too, and must get by on the one inode that the
+        // reserve frees.
         let make = || unless(Errno::DQUOT, unless(Errno::NOSPC, self.make(&shelf.0, &bin_name(id))));
         let bin = if count < self.max_loose { None } else { make()?.flatten() };
         Ok((shelf.clone(), bin.unwrap_or(shelf)))
@@ -86,12 +88,13 @@ impl Stash {
         (!loose.contains_key(&xid)).then(|| (loose.insert(xid, 0), single_name(xid)).1)
     }
 
-    /// Replacing a file swaps two, so the single may be either. Only another program's race makes it anything else.
+    /// The transaction's single. Replacing a file exchanges the old and the new one, so the single may be either. Only
+    /// a race with another program makes it anything else.
     pub fn single(&self, xid: Xid) -> Result<Option<Obj>> {
         Ok(self.top.lookup(&single_name(xid))?)
     }
 
-    /// Whether there is nothing in it but empty bins.
+    /// Whether `bin` holds nothing but empty bins.
     pub fn is_empty(&self, bin: &Obj) -> Result<bool> {
         bin.all_names::<Error>(|name| match bin.lookup(name)? {
             Some(entry) => Ok(entry.is_dir() && self.is_bin(&entry) && self.is_empty(&entry)?),
@@ -133,7 +136,7 @@ impl Stash {
         dir.trail.ancestry().find(|step| !is_number(step)).is_some_and(|step| step.id == self.top.id())
     }
 
-    /// Call it when a shelf has gone.
+    /// Drops the cached handles of the last shelf and bin. Call it when a shelf is deleted or moved.
     pub fn forget_shelves(&self) {
         *self.last_used.lock() = [None, None];
     }
@@ -186,7 +189,7 @@ impl Bin {
         Ok(links.by_ref().flatten().find(|link| link.as_ref().map_or(true, |link| link.id() == id)).transpose()?)
     }
 
-    /// The object under the newest of `id`'s names, if it is another.
+    /// The object under the newest of `id`'s names, unless that object is `id` itself.
     pub fn find_replacement(&self, id: Id) -> Result<Option<Obj>> {
         let Some(newest) = self.height(id)?.checked_sub(1) else { return Ok(None) };
         Ok(self.0.lookup(&name(id, newest))?.filter(|link| link.id() != id))

@@ -20,9 +20,9 @@ use crate::namespace::logged::Logged;
 /// Whether a directory's mode may keep an entry from being moved out of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Permissions {
-    /// It may, as for any system call.
+    /// The mode applies, as for any system call.
     Checked,
-    /// It may not. Undo must finish.
+    /// The mode is lifted if need be, since undo must finish.
     Lifted,
 }
 
@@ -30,7 +30,7 @@ pub struct Tree<'a> {
     pub view: &'a View<'a, Files>,
     pub files: &'a Files,
     pub log: Logged<'a>,
-    /// The store's own, unless the caller needs trails that are up to date.
+    /// The store's cache of open directories, or an empty one if the caller needs trails that are up to date.
     pub handles: &'a Handles,
     /// Objects that a search has failed to find.
     pub missing: RefCell<HashSet<Id>>,
@@ -75,7 +75,7 @@ impl<'a> Tree<'a> {
         unless(Errno::XDEV, self.lookup(dir, name)).map(Option::flatten)
     }
 
-    /// Of the contents of a file that has at most [`undo_format::image::MAX_HASHED`] bytes.
+    /// The hash of the contents of a file that has at most [`undo_format::image::MAX_HASHED`] bytes.
     pub fn hash(&self, obj: &Obj) -> Result<u128> {
         Ok(Obj { node: self.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))?, ..obj.clone() }.hash()?)
     }

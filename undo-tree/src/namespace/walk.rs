@@ -195,7 +195,7 @@ pub fn child(guide: &impl Guide, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> 
         return Err(IS_HOME);
     }
     match guide.child(dir, name)? {
-        // A directory that ignores case has other names for it.
+        // In a directory that ignores case, the store's directory answers to other names too.
         Some(obj) if obj.id() == guide.files().home.dir.id() => Err(IS_HOME),
         child => Ok(child),
     }

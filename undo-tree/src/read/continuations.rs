@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 const MAX_KEPT: usize = 64;
-/// The newest is kept whatever its size.
+/// The bound on all continuations together. The newest is kept whatever its size.
 const MAX_BYTES: usize = 64 << 20;
 /// A reader that has not come back after this long has probably stopped.
 const LIFETIME: Duration = Duration::from_secs(60);
@@ -18,7 +18,7 @@ struct Kept<K, V> {
     since: Instant,
 }
 
-/// Oldest first. To lose one only costs its reader another pass.
+/// The kept continuations, oldest first. Losing one only costs its reader another pass.
 #[derive(Debug)]
 pub(crate) struct Continuations<K, V>(Mutex<Vec<Kept<K, V>>>);
 
@@ -42,7 +42,7 @@ impl<K: PartialEq, V> Continuations<K, V> {
         }
     }
 
-    /// Drops those that `is_stale` accepts, and those that have waited too long.
+    /// Drops the continuations that `is_stale` accepts, and those that have waited too long.
     pub(crate) fn prune(&self, is_stale: impl Fn(&K, &V) -> bool) {
         self.0.lock().retain(|kept| !is_stale(&kept.key, &kept.value) && kept.since.elapsed() < LIFETIME);
     }

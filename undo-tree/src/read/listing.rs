@@ -52,7 +52,7 @@ struct Snapshot {
 #[derive(Debug, Default)]
 pub struct Listings {
     watched: Mutex<Vec<(Id, Weak<Mutex<Changes>>)>>,
-    /// By directory, and the name that the next page starts after.
+    /// The snapshots for later pages, by directory and by the name that the next page starts after.
     kept: Continuations<(Id, Name), Snapshot>,
 }
 
@@ -132,7 +132,7 @@ pub fn list(reader: Viewpoint, find: impl Fn(&Tree) -> Result<Obj>, after: &[u8]
         let (snapshot, is_read) = match listings.kept.take(&(dir.id(), after.into())) {
             Some(snapshot) => (snapshot, true),
             None => {
-                // A mode is lifted only under the latch, so then all of it is read here.
+                // A mode is lifted only under the latch, so a directory that needs lifting is read whole here.
                 let whole = || Committed { tree }.as_committed(&dir, MAY_READ, || read_names(&dir, usize::MAX));
                 let names = unless(Errno::ACCESS, read_names(&dir, BURST))?.map_or_else(whole, Ok)?;
                 let is_read = names.is_some();
@@ -233,7 +233,8 @@ impl Draft<'_> {
                 }
                 SlotImage::decode(&tree.view.image(&owner)?)?.occupant.is_some()
             }
-            // A mount on the name hides what it holds.
+            // The name has changed since the snapshot, so it is looked up afresh. One with a mount on it counts as
+            // present.
             None if self.snapshot.changes.lock().names.contains(&name) => {
                 unless(Errno::XDEV, tree.lookup(&self.dir, &name))?.is_none_or(|found| found.is_some())
             }

@@ -53,7 +53,8 @@ impl Observers {
         meant.iter().filter_map(|(observer, _)| observer.upgrade()).for_each(|observer| observer.changed(notices));
     }
 
-    /// Makes the purge of `xid` wait for [`Observers::end_announcement`]. Returns false, and does not, if nobody observes.
+    /// Makes the purge of `xid` wait for [`Observers::end_announcement`]. If there is no observer, it does nothing and
+    /// returns false.
     pub fn begin_announcement(&self, xid: Xid) -> bool {
         let is_observed = self.all.lock().iter().any(|(observer, _)| observer.strong_count() > 0);
         self.announcing.lock().extend(is_observed.then_some(xid));

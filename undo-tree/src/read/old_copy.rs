@@ -13,7 +13,7 @@ use crate::namespace::files::Files;
 use crate::namespace::stash::PAPERS;
 use crate::{Error, Result};
 
-/// Its name among the transaction's papers.
+/// The name of a file's copy among the transaction's papers.
 pub fn name_of_copy(id: Id) -> String {
     format!("old.{id}")
 }
@@ -26,7 +26,7 @@ fn cut_short() -> Error {
 }
 
 impl OldCopy {
-    /// `None` if another program has removed it.
+    /// Opens the copy that transaction `xid` has of file `id`. `None` if another program has removed the copy.
     pub fn find(files: &Files, xid: Xid, id: Id) -> Result<Option<OldCopy>> {
         let papers = files.stash.shelf(xid)?.map_or(Ok(None), |shelf| shelf.0.lookup(PAPERS.as_bytes()))?;
         let copy = papers.map_or(Ok(None), |papers| papers.lookup(name_of_copy(id).as_bytes()))?;
@@ -41,7 +41,7 @@ impl OldCopy {
         if self.0.read_at(buffer, offset)? == buffer.len() { Ok(()) } else { Err(cut_short()) }
     }
 
-    /// Whether it has all of `range`, and only zeros there. So it is past the old end of a file that had grown.
+    /// Whether the copy has all of `range`, and only zeros there, as it does past the old end of a file that had grown.
     pub fn is_zero(&self, range: Range<u64>) -> Result<bool> {
         let mut old = vec![0; (range.end - range.start) as usize];
         Ok(self.0.read_at(&mut old, range.start)? == old.len() && old.iter().all(|&byte| byte == 0))
@@ -51,7 +51,7 @@ impl OldCopy {
         if range.is_empty() || self.salvage(file, range.clone())? == range.end { Ok(()) } else { Err(cut_short()) }
     }
 
-    /// Gives `file` what there is of `range`. Returns where that ends.
+    /// Writes to `file` as much of `range` as the copy has. Returns the offset where that part ends.
     pub fn salvage(&self, file: &Handle, range: Range<u64>) -> Result<u64> {
         Ok(file.copy_range(&*self.0, range)?)
     }

@@ -1,9 +1,10 @@
 //! Naming the version of a file's bytes, so that a read in several parts can tell that it has only one.
 //!
 //! A file's times cannot do that alone: the clock is coarse, a transaction can set the mtime, and the ctime also moves
-//! with uncommitted writes and their undo. So the store gives a *serial* to the bytes of each file that is being read in
-//! parts, and another to the bytes that an open transaction has written there. That one's commit puts the second in the
-//! place of the first. All of this happens under the latch. A file that nobody reads in parts costs one lookup in memory.
+//! with uncommitted writes and their undo. So the store gives a *serial* to the bytes of each file that is being read
+//! in parts, and another to the bytes that an open transaction has written there. That one's commit puts the second in
+//! the place of the first. All of this happens under the latch. A file that nobody reads in parts costs one lookup in
+//! memory.
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
@@ -19,7 +20,8 @@ use super::committed::Committed;
 use crate::Result;
 use crate::namespace::locations::{Lru, lru};
 
-/// A file that drops out gets a new serial, unless it has been at rest. That can cause a conflict, and never hides one.
+/// So many files' serials are remembered. A file that drops out gets a new serial, unless it has been at rest. That can
+/// cause a conflict, and never hides one.
 const MAX_FILES: usize = 16 << 10;
 /// No filesystem's clock is so coarse that a write could leave a ctime of this age as it is.
 const AT_REST: Duration = Duration::from_secs(2);
@@ -39,7 +41,7 @@ struct State {
     files: Lru<Id, Serials>,
     /// Each [`Serials::written`], by transaction. The `None` of a range's bound sorts before all of that one's files.
     writers: BTreeSet<(Xid, Option<Id>)>,
-    /// It starts at random, so that another opening of the store does not give the same serials.
+    /// Serials start at a random number, so that another opening of the store does not give the same ones.
     last_serial: u64,
 }
 
@@ -121,7 +123,8 @@ impl Committed<'_> {
                 written = Some((locker.xid, state.new_serial()));
             }
         }
-        // The ctime of a file at rest is a serial that the next process to open the store gives too, so a read can go on there.
+        // A file at rest takes its ctime as its serial. The next process to open the store gives it the same one, so a
+        // read in parts can go on there.
         let long_ago = self.tree.files.disk.now().checked_sub(AT_REST).map(Timestamp::from);
         let is_at_rest = written.is_none() && long_ago.is_some_and(|long_ago| file.stat.ctime < long_ago);
         let ctime = (file.stat.ctime.sec as u64) << 30 | u64::from(file.stat.ctime.nsec);

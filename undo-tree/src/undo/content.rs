@@ -73,7 +73,7 @@ impl Restorer<'_> {
         let present =
             if needs_xattrs { self.tree.attributes(&obj)? } else { Attributes::new(&obj.stat, Xattrs::new()) };
         let mut target = match touched {
-            // Each step has its own image.
+            // A rollback to a savepoint has an image for each step, so only this step's attributes go back.
             Some(touched) if is_to_savepoint => {
                 let mut target = present.clone();
                 target.take_from(was, *touched);
@@ -83,7 +83,9 @@ impl Restorer<'_> {
         };
         let may_be_written =
             touched.is_none_or(Touched::has_contents) || self.tree.log.has_later_attributes(undo.xid)?;
-        if obj.stat.kind == FileType::File && may_be_written && self.tree.log.has_role(id, undo.xid, Role::Written)? {
+        let is_file = obj.stat.kind == FileType::File;
+        let is_written = || self.tree.log.has_role(id, undo.xid, Role::Written);
+        if is_file && may_be_written && is_written()? {
             self.keep_bytes(&obj, target.size..u64::MAX, dirty)?;
         }
         if !is_to_savepoint {
@@ -94,11 +96,11 @@ impl Restorer<'_> {
         restored.and(self.tree.note_undone(&obj))
     }
 
-    /// Call it when a rollback to a savepoint takes back the making of something at `place`. If it stayed in the stash,
-    /// the purge of a commit would delete it.
+    /// Discards or rescues a file whose making at `place` a rollback to a savepoint takes back. If the file stayed in
+    /// the stash, the purge of a commit would delete it.
     fn discard_made(&self, id: Id, place: Place, dirty: &mut Dirty) -> Result<()> {
         let (tree, files) = (self.tree, self.tree.files);
-        // What a command makes is logged after its name, so it still has that.
+        // A command's new file is logged after its slot, so undo gets here while the file still has its name.
         if let Some((dir, made)) = tree.held_at(id, place)? {
             tree.stash(tree.view.xid(), &dir, &made, Permissions::Lifted, dirty)?;
         }
@@ -119,11 +121,12 @@ impl Restorer<'_> {
             file.node.set_len(target.size)?;
             return self.tree.put_back(obj, obj.node.stat()?, target, false);
         }
-        // Reading the xattrs may have lifted the mode for a moment, and has put it back.
+        // `obj.stat` still holds: if reading the xattrs has lifted the mode, it has also put the mode back.
         self.tree.put_back(obj, obj.stat, target, target.xattrs == present.xattrs)
     }
 
-    /// A rollback to a savepoint has taken back all that the transaction put in `dir`, so the rest is not its own.
+    /// Rescues every entry of `dir`. A rollback to a savepoint has taken back all that the transaction put there, so
+    /// what remains is another program's.
     fn rescue_entries(&self, dir: &Obj, dirty: &mut Dirty) -> Result<()> {
         for name in self.tree.with_permissions_lifted(&[dir], || Ok(dir.names()?))? {
             self.tree.lookup_own(dir, &name)?.map_or(Ok(()), |stranger| self.rescue_entry(dir, &stranger, dirty))?;
@@ -151,7 +154,7 @@ impl Restorer<'_> {
         let Some(obj) = obj.filter(|obj| obj.stat.nlink > 0) else { return self.salvage(undo, dirty) };
         self.keep_bytes(&obj, range.clone(), dirty)?;
         let file = if last.is_some() { obj } else { self.open_to_write(&obj)? };
-        // Writing changes the mtime, and clears setuid bits and capabilities.
+        // Writing changes the mtime, and clears setuid bits and capabilities, so these are put back afterwards.
         let mut present = self.tree.attributes(&file)?;
         let size_limit = match own.map(|own| own.state) {
             Some(State::Was(was, touched)) => {
@@ -160,7 +163,8 @@ impl Restorer<'_> {
                 old.size.max(present.size)
             }
             _ if undo.cause() == Cause::Savepoint => u64::MAX,
-            // The metadata has been handed to a later transaction, so no image would put it right after a crash.
+            // The object's own key is already restored, perhaps for a later transaction. No image would then repair the
+            // attributes after a crash, so a system action guards them.
             _ => {
                 // The file is too short if another program has cut it, or had moved it when its size was due back.
                 let kept = present.size.saturating_sub(range.start) as usize;
@@ -169,7 +173,9 @@ impl Restorer<'_> {
                     Old::Logged(old) => old.iter().skip(kept).any(|&byte| byte != 0),
                     Old::Copied => {
                         let beyond = present.size.max(range.start)..range.end;
-                        !beyond.is_empty() && !OldCopy::open(self.tree.files, undo.xid, id)?.is_zero(beyond)?
+                        let reaches_past_the_end = !beyond.is_empty();
+                        let was_zero_there = || OldCopy::open(self.tree.files, undo.xid, id)?.is_zero(beyond);
+                        reaches_past_the_end && !was_zero_there()?
                     }
                 };
                 if is_cut_off {
@@ -219,33 +225,41 @@ impl Restorer<'_> {
     pub fn reclaim(&self, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         let key = decode_key(&undo.key)?;
         let (Key::Object(id) | Key::Span(id, _)) = key else { return Ok(()) };
-        if matches!(old_range(undo)?, Some((_, Old::Copied))) || self.edits().is_left(id)? {
+        let frees_nothing = matches!(old_range(undo)?, Some((_, Old::Copied)));
+        if frees_nothing || self.edits().decide_to_leave(id)? {
             return Ok(());
         }
         let Some(first) = self.tree.log.logged_image(Key::Object(id))? else { return Ok(()) };
         let ObjectImage { place, state } = Image::decode(&first)?;
         let is_made = state == State::Made { is_dir: false };
-        if !is_made
-            && (self.tree.log.own_change(key)?.is_none() || !self.tree.log.has_role(id, undo.xid, Role::Written)?)
-        {
+        let is_yet_to_restore = || self.tree.log.own_change(key).map(|own| own.is_some());
+        let is_written = || self.tree.log.has_role(id, undo.xid, Role::Written);
+        let holds_own_output = is_made || (is_yet_to_restore()? && is_written()?);
+        if !holds_own_output {
             return Ok(());
         }
         let Some(obj) = self.tree.locate_along(id, &[place])?.filter(|obj| obj.stat.kind == FileType::File) else {
             return Ok(());
         };
         let edits = self.edits();
-        if edits.is_named_after_one_in_use(obj.trail.place())? || edits.is_new_and_in_use(&obj)? {
+        if edits.decide_to_leave_as_sibling(obj.trail.place())? || edits.mark_if_new_and_in_use(&obj)? {
             return Ok(());
         }
         let finding = if is_made { edits.examine_made(&obj)? } else { edits.examine(&obj)? };
         let must_give_up = || self.tree.files.part::<Discards>().must_forgo(self.tree, 0);
-        if finding == Finding::Edited || finding == Finding::Unknown && !must_give_up()? {
+        let must_keep_bytes = match finding {
+            Finding::Own => false,
+            Finding::Unknown => !must_give_up()?,
+            Finding::Edited => true,
+        };
+        if must_keep_bytes {
             return Ok(());
         }
+        let has_foreign_link = || self.own_links(id).map(|own| obj.stat.nlink > 1 + own);
         match key {
             Key::Span(..) => self.restore_range(id, undo, dirty),
             // A link that the transaction did not make is another program's, and keeps the contents.
-            _ if is_made && obj.stat.nlink > 1 + self.own_links(id)? => Ok(()),
+            _ if is_made && has_foreign_link()? => Ok(()),
             _ if is_made => {
                 if finding == Finding::Unknown {
                     self.forgo(&obj)?;

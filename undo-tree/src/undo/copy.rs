@@ -20,9 +20,9 @@ use crate::namespace::locations::{Lru, lru};
 const CHUNK: usize = 256 << 10;
 /// So much is copied between two syncs, and before a worker is asked whether to go on.
 const PART: u64 = 8 << 20;
-/// A file that is being written all the while would be copied for ever. So there are this many copies of it at most,
+/// The most copies that are made of one file, since one that is written all the while would be copied for ever.
 const MAX_COPIES: u32 = 16;
-/// and after the second none that takes them past this size in all.
+/// After a file's second copy, no copy is made that would take their total past this size.
 const MAX_COPIED: u64 = 64 << 20;
 
 /// What is being kept of an object.
@@ -62,7 +62,7 @@ pub struct Rescue {
     bytes: u64,
 }
 
-/// The rescues that were wanted last. One that is dropped unfinished starts again.
+/// The most recently used rescues. One that is dropped unfinished starts again.
 #[derive(Debug)]
 pub(crate) struct Copies(Mutex<Lru<(Xid, Id, Part), SharedRescue>>);
 
@@ -75,7 +75,8 @@ impl Default for Copies {
 }
 
 impl Edits<'_> {
-    /// Returns true once this version of the file is kept, and false if there are too many copies. Until then it defers.
+    /// Returns true once this version of the file is kept, and false if there are too many copies. Until then it
+    /// defers.
     pub(super) fn rescue_copy(&self, obj: &Obj, dirty: &mut Dirty) -> Result<bool> {
         let source = || Ok(Source::File(self.tree.with_permissions_lifted(&[obj], || Ok(obj.node.open(false)?))?));
         self.rescue_part(obj, Part::Contents, source, dirty)
@@ -128,7 +129,7 @@ impl Rescue {
     /// Copies one part, and more for as long as `go_on` says.
     fn advance(&mut self, files: &Files, go_on: &dyn Fn() -> bool) -> Result<()> {
         while let Some(copying) = &mut self.copying {
-            // After a failed sync nothing that was written can be relied on.
+            // The target is taken out until its sync succeeds, so after a failure the copy starts again.
             let mut dirty = Dirty::default();
             let (dir, (size, mtime)) = (files.rescue_dir(self.xid, &mut dirty)?, self.version);
             let (copy, offset) = match copying.target.take() {

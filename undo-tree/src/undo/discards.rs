@@ -31,7 +31,7 @@ const FILE_CHARGE: u64 = 16 << 10;
 const DIR_CHARGE: u64 = 256 << 10;
 /// Copies leave so much of the disk free.
 const UNDOS_ROOM: u64 = 4 << 20;
-/// What a directory's name ends in if it may go early.
+/// The suffix of a directory that holds a transaction's own work, and so may be deleted early.
 const OWN: &str = ".own";
 /// What a copy's name ends in if it has only parts of its file.
 pub(super) const PARTS: &[u8] = b".parts";
@@ -41,9 +41,9 @@ pub(super) const NAMED_PATH: usize = 256;
 /// How long something is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Life {
-    /// It is known to be the transaction's own work. It goes after a day, or sooner if its space is wanted.
+    /// For what is known to be the transaction's own work: a day, or less if its space is wanted.
     WhileThereIsRoom,
-    /// It may be another program's work, so it has its day.
+    /// For what may be another program's work: a whole day.
     Day,
 }
 
@@ -65,13 +65,13 @@ fn parse(name: &[u8]) -> Option<(Xid, Life)> {
 
 type Batches = BTreeMap<Vec<u8>, Batch>;
 
-/// One directory.
+/// One directory of the discards.
 #[derive(Clone, Copy, Debug)]
 struct Batch {
     xid: Xid,
     life: Life,
     time: Timestamp,
-    /// What it counts as, once that has been measured.
+    /// The space that the directory is charged with, once it has been measured.
     bytes: Option<u64>,
 }
 
@@ -86,18 +86,18 @@ struct Allowance {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Want {
     None,
-    /// Its own work is not kept.
+    /// The transaction's own work is not kept.
     Some,
-    /// Nor are bytes of unknown origin, while the disk has no room for them.
+    /// Bytes of unknown origin are not kept either, while the disk has no room for them.
     Dire,
-    /// Nor are they if it seems to have, as under a quota.
+    /// Bytes of unknown origin are not kept even if the disk seems to have room, as it does under a quota.
     Utter,
 }
 
 #[derive(Debug, Default)]
 pub struct Discards {
     allowances: Mutex<HashMap<Xid, Allowance>>,
-    /// The directories by name, once they have been listed. It is held while any is deleted.
+    /// The directories by name, once they have been listed. The lock is held while any is deleted.
     batches: Mutex<Option<Batches>>,
 }
 
@@ -105,7 +105,7 @@ fn top(files: &Files) -> Result<Option<Obj>> {
     Ok(files.home.dir.lookup(discarded_of(files.disk.uid()).as_bytes())?)
 }
 
-/// `used` is what the discards take now.
+/// The most space that transactions' own work may take. `used` is what it takes now.
 fn bound(files: &Files, used: u64) -> Result<u64> {
     Ok(files.disk.space()?.map_or(MAX_BYTES, |space| MAX_BYTES.min(space.free.saturating_add(used) / 4)))
 }
@@ -116,8 +116,9 @@ pub(super) fn room_for_copies(files: &Files) -> Result<u64> {
 }
 
 impl Discards {
-    /// Whether the view's transaction may add something more.
-    pub(super) fn has_room(&self, tree: &Tree, life: Life) -> Result<bool> {
+    /// Returns whether the view's transaction may add something with this `life`. The first call for its own work sets
+    /// its allowance, and asks for a purge.
+    pub(super) fn admit_more(&self, tree: &Tree, life: Life) -> Result<bool> {
         let xid = tree.view.xid();
         if life == Life::Day {
             return Ok(true);
@@ -162,7 +163,11 @@ impl Discards {
     /// Whether the undo of the view's transaction must drop so many `bytes` of unknown origin, in order to finish.
     pub(super) fn must_forgo(&self, tree: &Tree, bytes: u64) -> Result<bool> {
         let want = self.allowances.lock().get(&tree.view.xid()).map_or(Want::None, |allowance| allowance.want);
-        Ok(want == Want::Utter || want == Want::Dire && room_for_copies(tree.files)? <= bytes)
+        Ok(match want {
+            Want::None | Want::Some => false,
+            Want::Dire => room_for_copies(tree.files)? <= bytes,
+            Want::Utter => true,
+        })
     }
 
     /// The directory of the view's transaction, made if need be. Notes it as about to change.
@@ -175,15 +180,17 @@ impl Discards {
         Ok(dir)
     }
 
-    /// Moves a file, a symlink or an empty directory out of `from`. Returns false if there is no room for it, which is only so
-    /// for the transaction's own work.
+    /// Moves a file, a symlink or an empty directory from `from` to the discards. Returns false if there is no room,
+    /// which happens only to the transaction's own work.
     pub(super) fn take(&self, tree: &Tree, [from, obj]: [&Obj; 2], life: Life, dirty: &mut Dirty) -> Result<bool> {
         let xid = tree.view.xid();
-        if !self.has_room(tree, life)? {
+        if !self.admit_more(tree, life)? {
             return Ok(false);
         }
         let bytes = if obj.stat.size > FILE_CHARGE { obj.node.allocated()?.max(FILE_CHARGE) } else { FILE_CHARGE };
-        if life != Life::Day && self.allowances.lock().get(&xid).is_some_and(|allowance| allowance.bytes < bytes) {
+        let is_own_work = life != Life::Day;
+        let exceeds_allowance = || self.allowances.lock().get(&xid).is_some_and(|allowance| allowance.bytes < bytes);
+        if is_own_work && exceeds_allowance() {
             return Ok(false);
         }
         let path = match tree.files.stash.is_bin(from) {
@@ -196,13 +203,13 @@ impl Discards {
         });
         self.charge(xid, life, bytes);
         match moved {
-            Err(error) if life != Life::Day && tree.files.is_out_of_space(&error) => Ok(false),
+            Err(error) if is_own_work && tree.files.is_out_of_space(&error) => Ok(false),
             moved => moved.map(|_| true),
         }
     }
 
-    /// Call it when the view's transaction will add nothing more. Its directories' day begins now, and older ones
-    /// make room.
+    /// Starts the day of the view's transaction's directories, and deletes older ones that have expired or exceed the
+    /// bound. Call it when the transaction will add nothing more.
     pub fn close(&self, tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<()> {
         let (files, xid) = (tree.files, tree.view.xid());
         self.allowances.lock().remove(&xid);
@@ -232,7 +239,7 @@ impl Discards {
         delete(&top, batches, doomed, go_on)
     }
 
-    /// Deletes what has had its day. `has_ended` says whether a transaction is purged.
+    /// Deletes the directories that are over a day old. `has_ended` says whether a transaction is purged.
     pub fn expire(&self, files: &Files, has_ended: &dyn Fn(Xid) -> bool) -> Result<()> {
         let Some(top) = top(files)? else { return Ok(()) };
         let mut batches = self.batches.lock();
@@ -270,11 +277,12 @@ fn listed<'a>(batches: &'a mut Option<Batches>, top: &Obj) -> Result<&'a mut Bat
 }
 
 fn past_their_day(batches: &Batches, now: Timestamp, has_ended: &dyn Fn(Xid) -> bool) -> Vec<Vec<u8>> {
-    let is_due = |batch: &Batch| now.sec.saturating_sub(batch.time.sec) > DAY.as_secs() as i64 && has_ended(batch.xid);
+    let is_over_a_day_old = |batch: &Batch| now.sec.saturating_sub(batch.time.sec) > DAY.as_secs() as i64;
+    let is_due = |batch: &Batch| is_over_a_day_old(batch) && has_ended(batch.xid);
     batches.iter().filter(|(_, batch)| is_due(batch)).map(|(name, _)| name.clone()).collect()
 }
 
-/// The oldest of those that may go early, as many as must.
+/// The directories of transactions' own work that must go, oldest first, for the rest to fit the [`bound`].
 fn beyond_the_bound(
     files: &Files,
     top: &Obj,
@@ -282,7 +290,8 @@ fn beyond_the_bound(
     has_ended: &dyn Fn(Xid) -> bool,
 ) -> Result<Vec<Vec<u8>>> {
     let mut own = Vec::new();
-    for (name, batch) in batches.iter_mut().filter(|(_, batch)| batch.life != Life::Day && has_ended(batch.xid)) {
+    let is_own_work = |batch: &Batch| batch.life != Life::Day;
+    for (name, batch) in batches.iter_mut().filter(|(_, batch)| is_own_work(batch) && has_ended(batch.xid)) {
         let bytes = batch.bytes.map_or_else(|| measure(top, name), Ok)?;
         own.push((batch.time, batch.xid, *batch.bytes.insert(bytes), name));
     }
@@ -305,7 +314,8 @@ fn measure(top: &Obj, name: &[u8]) -> Result<u64> {
     Ok(bytes)
 }
 
-/// Returns whether it deleted any. Their space is then free.
+/// Deletes the directories that `is_doomed` accepts, and syncs so that their space is free. Returns whether there were
+/// any.
 fn delete_where(files: &Files, batches: &mut Option<Batches>, is_doomed: &dyn Fn(&Batch) -> bool) -> Result<bool> {
     let Some(top) = top(files)? else { return Ok(false) };
     // Transactions that are still at work may have added directories.
@@ -332,7 +342,7 @@ fn delete(top: &Obj, batches: &mut Batches, names: Vec<Vec<u8>>, go_on: &dyn Fn(
             match emptied.and_then(|is_empty| Ok(is_empty.then(|| top.node.remove_dir(&name)).transpose()?)) {
                 Ok(None) => return Ok(()),
                 Ok(Some(())) => {}
-                // It must hold up neither the others nor the purge.
+                // A directory that cannot be deleted must hold up neither the other directories nor the purge.
                 Err(error) if super::is_undeletable(&error) || error.is(Errno::NOTEMPTY) => {
                     tracing::warn!(%error, path = ?dir.trail.path(), "what a rollback has displaced cannot be deleted");
                 }

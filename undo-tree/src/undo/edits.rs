@@ -62,7 +62,8 @@ impl Edits<'_> {
         if obj.stat.kind == FileType::File && obj.stat.size > 0 { self.examine(obj) } else { Ok(Finding::Own) }
     }
 
-    /// Call it before undo reads, moves or links `obj`. That can change its ctime, so its seal is compared now.
+    /// Compares `obj` with its seal and remembers the finding. Call it before undo reads, moves or links `obj`, which
+    /// can change the ctime.
     pub fn before_touching(&self, obj: &Obj) -> Result<()> {
         if obj.stat.kind != FileType::File || !self.own()?.was_prepared || self.note(obj).is_some_and(Note::is_undos) {
             return Ok(());
@@ -89,8 +90,8 @@ impl Edits<'_> {
         })
     }
 
-    /// Whether an object whose making was announced, and never confirmed, can be from the transaction's time. An older one
-    /// that another program has moved here since has a new ctime, but so may one whose mode undo has lifted.
+    /// Whether an object whose making was announced, and never confirmed, can date from the transaction's time. A late
+    /// ctime shows an older object that another program has moved here since, unless undo may have lifted its mode.
     pub(super) fn is_born_in_time(&self, obj: &Obj) -> Result<bool> {
         let late = Timestamp::from(self.own()?.last_active + WELL_PAST);
         let may_be_lifted = obj.stat.mode & 0o400 == 0 && self.tree.files.disk.uid() != 0;
@@ -144,7 +145,8 @@ impl Edits<'_> {
         }
     }
 
-    /// The mtime says nothing if undo has stamped it, or if a later transaction has taken the file over.
+    /// Whether the mtime of `file` is well past the transaction's last record. It shows no edit if undo has stamped it,
+    /// or if a later transaction has taken the file over.
     fn is_late(&self, own: &TransactionInfo, file: &Obj) -> Result<bool> {
         let (log, now) = (&self.tree.log, self.tree.files.disk.now().into());
         Ok(is_written_after(&file.stat, (own.last_active + WELL_PAST).into(), now)

@@ -2,12 +2,12 @@
 //!
 //! Old bytes that are put back under a running writer corrupt a database. So do old ranges among another program's new
 //! ones. So a file that a command has written counts as *in use* if another program has it open for writing, or if it
-//! was saved only in part and another program has written it since. Undo then changes nothing of it, and rescues what it
-//! had saved. The files that are named after it, such as `db-journal` beside `db`, are left too. A file that a
+//! was saved only in part and another program has written it since. Undo then changes nothing of it, and rescues what
+//! it had saved. The files that are named after it, such as `db-journal` beside `db`, are left too. A file that a
 //! command has made keeps its name if another program has it open for writing, unless its directory is new as well.
 //!
-//! A name that was free before a command used it, such as a lock file's or a journal's, may be another program's by now.
-//! That is in nobody's way, so it stays, and is no change of the transaction's.
+//! A name that was free before a command used it, such as a lock file's or a journal's, may be another program's by
+//! now. That is in nobody's way, so it stays, and is no change of the transaction's.
 //!
 //! The verdict is reached before undo first touches the file or any of those, and is then marked in the index. So all
 //! their keys are treated alike, in whatever order they come.
@@ -42,14 +42,20 @@ impl Tree<'_> {
     pub fn is_anothers(&self, live: &Obj, old: Option<Id>) -> Result<bool> {
         let (xid, place) = (self.view.xid(), live.trail.place());
         let announcement = Key::Intention { id: Id::announced(None), xid, role: Role::Announced, place };
-        Ok(old.is_none()
+        let was_free = old.is_none();
+        let is_made_or_moved =
+            || -> Result<bool> { Ok(self.log.has_made(live.id())? || self.log.has_role(live.id(), xid, Role::Moved)?) };
+        let is_in_own_dir = || self.log.has_made(place.dir);
+        // While the name is announced, `live` may be the command's own object, whose identity a crash kept out of
+        // the log.
+        let is_announced = || self.view.owner(&announcement.encode()).map(|owner| owner.is_some());
+        let is_passing_name = || place.name == passing_name(xid).as_bytes();
+        Ok(was_free
             && self.log.has_command()?
-            && !self.log.has_made(live.id())?
-            && !self.log.has_role(live.id(), xid, Role::Moved)?
-            && !self.log.has_made(place.dir)?
-            // A crash may have come before the command's own was logged.
-            && self.view.owner(&announcement.encode())?.is_none()
-            && place.name != passing_name(xid).as_bytes())
+            && !is_made_or_moved()?
+            && !is_in_own_dir()?
+            && !is_announced()?
+            && !is_passing_name())
     }
 
     /// The files in a directory that the transaction's command has written, and whose names `place` extends.
@@ -71,10 +77,10 @@ impl Tree<'_> {
     }
 }
 
-/// Call it before a transaction is decided. A file that was saved in part, and that is open for writing now, may have
-/// been written meanwhile, and no later look could tell.
+/// Marks as shared each file that was saved in part and is open for writing now: another program may have written it
+/// meanwhile, and no later look could tell. Call it before the transaction is decided.
 pub fn note_writers(txn: &mut Transaction<Files>) -> Result<()> {
-    // That closes the files which the transaction has written itself.
+    // Forcing closes the transaction's own descriptors, which would otherwise count as writers.
     txn.force()?;
     let mut records = ChangeCursor::default();
     while !records.is_finished() {
@@ -83,9 +89,11 @@ pub fn note_writers(txn: &mut Transaction<Files>) -> Result<()> {
             plan.next_changes(&mut records, |key, image| {
                 let Key::WatchedName(xid, place) = decode_key(key)? else { return Ok(()) };
                 let id = Id::decode(&image)?;
-                if planner.tree.log.has_role(id, xid, Role::Partial)?
+                let is_partial = planner.tree.log.has_role(id, xid, Role::Partial)?;
+                let is_open_for_writing = |file: &Obj| planner.tree.has_writer(file).map(|has| has == Some(true));
+                if is_partial
                     && let Some(file) = planner.tree.locate_along(id, &[place])?
-                    && planner.tree.has_writer(&file)? == Some(true)
+                    && is_open_for_writing(&file)?
                 {
                     planner.lock_intention(id, Role::Shared, place)?;
                 }
@@ -97,7 +105,7 @@ pub fn note_writers(txn: &mut Transaction<Files>) -> Result<()> {
 }
 
 impl Edits<'_> {
-    pub(super) fn verdict(&self, id: Id) -> Result<Verdict> {
+    pub(super) fn reach_verdict(&self, id: Id) -> Result<Verdict> {
         let (tree, xid) = (self.tree, self.tree.view.xid());
         let watched = || tree.log.first_location(&key::intentions_by(id, xid, Role::Watched));
         let Some(place) = tree.log.has_command()?.then(watched).transpose()?.flatten() else {
@@ -112,10 +120,12 @@ impl Edits<'_> {
         }
         let has = |role| tree.log.has_role(id, xid, role);
         let is_partial = has(Role::Partial)? || !has(Role::Exposed)?;
+        let is_shared = || has(Role::Shared);
+        let may_mix_with_later_writes = |file: &Obj| -> Result<bool> { Ok(is_partial && self.is_written_since(file)?) };
         let verdict = match tree.locate_along(id, &[place.as_place()])? {
             None => Verdict::Restore,
-            Some(file) if has(Role::Shared)? || is_partial && self.is_written_since(&file)? => Verdict::Leave,
-            Some(_) if self.is_named_after_one_in_use(place.as_place())? => Verdict::Leave,
+            Some(file) if is_shared()? || may_mix_with_later_writes(&file)? => Verdict::Leave,
+            Some(_) if self.decide_to_leave_as_sibling(place.as_place())? => Verdict::Leave,
             Some(file) => match tree.has_writer(&file)? {
                 Some(true) => Verdict::Leave,
                 Some(false) => Verdict::Restore,
@@ -128,22 +138,25 @@ impl Edits<'_> {
     }
 
     /// A rollback to a savepoint restores a file whoever uses it, since the command itself may.
-    pub(super) fn verdict_if_aborted(&self, id: Id) -> Result<Verdict> {
+    pub(super) fn reach_verdict_if_aborted(&self, id: Id) -> Result<Verdict> {
         let is_aborted =
             self.tree.view.transaction(self.tree.view.xid()).is_some_and(|txn| txn.phase == Phase::Aborted);
-        if is_aborted { self.verdict(id) } else { Ok(Verdict::Restore) }
+        if is_aborted { self.reach_verdict(id) } else { Ok(Verdict::Restore) }
     }
 
-    /// Whether undo leaves a file's contents and attributes as they are.
-    pub fn is_left(&self, id: Id) -> Result<bool> {
-        Ok(self.verdict(id)? == Verdict::Leave)
+    /// Returns whether undo leaves a file's contents and attributes as they are. The first call marks the verdict.
+    pub fn decide_to_leave(&self, id: Id) -> Result<bool> {
+        Ok(self.reach_verdict(id)? == Verdict::Leave)
     }
 
-    /// Whether the transaction's command has made this file in an older directory, and another program is using it.
-    pub(super) fn is_new_and_in_use(&self, obj: &Obj) -> Result<bool> {
+    /// Returns whether the transaction's command has made `obj` in an older directory, and another program is using it.
+    /// Such a file is marked, so that the answer stands after that program closes it.
+    pub(super) fn mark_if_new_and_in_use(&self, obj: &Obj) -> Result<bool> {
         let (tree, xid) = (self.tree, self.tree.view.xid());
         let is_new = obj.stat.kind == FileType::File && tree.log.has_made(obj.id())?;
-        if !is_new || tree.log.has_made(obj.trail.place().dir)? || !tree.log.has_command()? {
+        let is_in_own_dir = || tree.log.has_made(obj.trail.place().dir);
+        let may_be_left = is_new && !is_in_own_dir()? && tree.log.has_command()?;
+        if !may_be_left {
             return Ok(false);
         }
         let mark = Key::Verdict(obj.id(), xid, Verdict::Leave).encode();
@@ -156,31 +169,36 @@ impl Edits<'_> {
         if is_in_use { tree.view.mark(&mark).map(|()| true) } else { Ok(false) }
     }
 
-    /// Each name that it recurses to is shorter.
-    pub(super) fn is_named_after_one_in_use(&self, place: Place) -> Result<bool> {
-        self.tree.stems(place)?.into_iter().try_fold(false, |is_left, stem| Ok(is_left || self.is_left(stem)?))
+    /// Returns whether `place` is named after a file that undo leaves, as `db-journal` is after `db`. It reaches the
+    /// verdicts on such files, and that recursion ends because each name is shorter than the last.
+    pub(super) fn decide_to_leave_as_sibling(&self, place: Place) -> Result<bool> {
+        self.tree.stems(place)?.into_iter().try_fold(false, |is_left, stem| Ok(is_left || self.decide_to_leave(stem)?))
     }
 
-    /// Whether undo leaves a name as it is, which held `old`. It never leaves a directory's.
-    pub fn is_name_left(&self, place: Place, old: Option<Id>) -> Result<bool> {
-        let is_sibling = self.is_named_after_one_in_use(place)?;
+    /// Returns whether undo leaves the name `place`, which held `old`, as it is. It may mark verdicts. A name that
+    /// holds or held a directory is never left.
+    pub fn decide_to_leave_name(&self, place: Place, old: Option<Id>) -> Result<bool> {
+        let is_sibling = self.decide_to_leave_as_sibling(place)?;
         if !is_sibling && !self.tree.log.has_command()? {
             return Ok(false);
         }
         let live = self.tree.directory(place.dir)?.map_or(Ok(None), |dir| self.tree.lookup_own(&dir, place.name))?;
-        if !is_sibling && !live.as_ref().map_or(Ok(false), |live| self.is_new_and_in_use(live))? {
+        let is_in_use = is_sibling || live.as_ref().map_or(Ok(false), |live| self.mark_if_new_and_in_use(live))?;
+        if !is_in_use {
             return Ok(false);
         }
         let was = old.map_or(Ok(None), |id| self.tree.locate(id))?;
-        Ok(live.as_ref().map(Obj::id) != old && live.iter().chain(&was).all(|obj| obj.stat.kind != FileType::Dir))
+        let has_changed = live.as_ref().map(Obj::id) != old;
+        let involves_a_dir = live.iter().chain(&was).any(|obj| obj.stat.kind == FileType::Dir);
+        Ok(has_changed && !involves_a_dir)
     }
 }
 
 impl Restorer<'_> {
     fn leave_name_if_in_use(&self, place: Place, undo: &Undo, dirty: &mut Dirty) -> Result<bool> {
         let old = SlotImage::decode(&undo.image)?.occupant;
-        if old.is_none()
-            && self.tree.log.has_command()?
+        let may_be_anothers = old.is_none() && self.tree.log.has_command()?;
+        if may_be_anothers
             && let Some(dir) = self.tree.directory(place.dir)?
             && let Some(live) = self.tree.lookup_own(&dir, place.name)?
             && self.tree.is_anothers(&live, old)?
@@ -189,7 +207,7 @@ impl Restorer<'_> {
             self.tree.files.touch_slot(dirty, &dir, place.name);
             self.tree.files.part::<Arc<Observers>>().note_unrestored(undo.xid);
             return Ok(true);
-        } else if !self.edits().is_name_left(place, old)? {
+        } else if !self.edits().decide_to_leave_name(place, old)? {
             return Ok(false);
         }
         self.tree.files.part::<Arc<Observers>>().note_unrestored(undo.xid);
@@ -204,7 +222,7 @@ impl Restorer<'_> {
     pub(super) fn leave_if_in_use(&self, key: Key, undo: &Undo, dirty: &mut Dirty) -> Result<bool> {
         let id = match key {
             Key::Slot(place) => return self.leave_name_if_in_use(place, undo, dirty),
-            Key::Object(id) | Key::Block(id, _) | Key::Span(id, _) if self.edits().is_left(id)? => id,
+            Key::Object(id) | Key::Block(id, _) | Key::Span(id, _) if self.edits().decide_to_leave(id)? => id,
             _ => return Ok(false),
         };
         self.tree.files.part::<Arc<Observers>>().note_unrestored(undo.xid);

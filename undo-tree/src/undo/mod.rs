@@ -11,9 +11,9 @@
 //! One thing may come out unlike its image: [`redate`] can give a file whose bytes change the present time.
 //!
 //! A rollback keeps all that it displaces: in history if the transaction is labelled, and otherwise among the
-//! [`discards`]. [`overwritten`] copies bytes there, and [`purge`] moves files there. What [`edits`] shows to be another
-//! program's is named, and kept for good by [`rescue`] and [`copy`]. [`in_use`] leaves alone a file that another program
-//! is still working on.
+//! [`discards`]. [`overwritten`] copies bytes there, and [`purge`] moves files there. What [`edits`] shows to be
+//! another program's is named, and kept for good by [`rescue`] and [`copy`]. [`in_use`] leaves alone a file that
+//! another program is still working on.
 
 mod content;
 mod copy;

@@ -22,11 +22,11 @@ use undo_format::key::{Key, Role, Verdict, decode_key};
 use undo_state::FileType;
 use undo_txn::{ChangeCursor, Xid};
 
+use super::Restorer;
 use super::content::range_of;
 use super::discards::{Life, NAMED_PATH, PARTS, room_for_copies};
 use super::rescue::{fill_free_name, flatten};
 use super::seen::Note;
-use super::{Edits, Restorer};
 use crate::Result;
 use crate::namespace::dirty::{Deferred, Dirty};
 use crate::namespace::files::Files;
@@ -40,7 +40,7 @@ const GRAIN: u64 = 64 << 10;
 const STEP: u64 = 4 << 20;
 /// Copying ahead ends after so many bursts of records, which may all be locks.
 const MAX_BURSTS: usize = 16;
-/// So many copies can be added to. It is more than one step makes.
+/// At most so many copies are remembered, and so can be added to. One step makes fewer.
 const MAX_COPIES: usize = 4096;
 /// A copy that has so many separate parts is not added to, which bounds its memory.
 const MAX_PARTS: usize = 1 << 16;
@@ -50,11 +50,11 @@ const MAX_RESTARTS: u32 = 8;
 #[derive(Debug)]
 struct Copy {
     life: Life,
-    /// `None` until it has any bytes.
+    /// The copy's name among the discards. `None` until it has any bytes.
     name: Option<Vec<u8>>,
     is_whole: bool,
     covered: RangeSet<u64>,
-    /// The batch that last added to it.
+    /// The batch that last added to the copy.
     batch: u64,
     restarts: u32,
 }
@@ -126,8 +126,8 @@ fn first_data(file: &Handle, range: Range<u64>) -> Result<Option<Range<u64>>> {
 }
 
 impl Restorer<'_> {
-    /// Call it before undo overwrites `range` of a file that the transaction has written. It defers the restore for as
-    /// long as that must wait for a copy.
+    /// Keeps `range` of a file that the transaction has written, before undo overwrites it. It defers the restore for
+    /// as long as the restore must wait for a copy.
     pub(super) fn keep_bytes(&self, file: &Obj, range: Range<u64>, dirty: &mut Dirty) -> Result<()> {
         let (files, xid) = (self.tree.files, self.tree.view.xid());
         let keeper = files.part::<Keepers>().of(xid);
@@ -139,7 +139,8 @@ impl Restorer<'_> {
             Finding::Own => self.keep_own(file, range, copies)?,
             Finding::Unknown => self.keep_unknown(file, range, copies)?,
             Finding::Edited if self.rescue_edit(file, dirty)? => false,
-            // Another program keeps writing to it, so no copy would last until its sync.
+            // Another program keeps writing to the file, so no copy would still be current after its sync. Undo copies
+            // the range to the discards, and does not wait.
             Finding::Edited => self.copy(file, range, Life::Day, copies).map(|_| false)?,
         };
         if must_wait {
@@ -153,8 +154,10 @@ impl Restorer<'_> {
     fn keep_own(&self, file: &Obj, range: Range<u64>, copies: &mut Copies) -> Result<bool> {
         let (files, life) = (self.tree.files, Life::WhileThereIsRoom);
         let is_in_history = !copies.by_file.contains(&file.id()) && files.history.is_keeping(self.tree.view.xid());
+        let is_long = || range.end - range.start > STEP;
+        let take_waiting_writers = || !files.part::<Wanted>().take().is_empty();
         // A writer that waits for the file must not pay for a long copy.
-        if is_in_history || range.end - range.start > STEP && !files.part::<Wanted>().take().is_empty() {
+        if is_in_history || (is_long() && take_waiting_writers()) {
             return Ok(false);
         }
         match self.copy(file, range, life, copies) {
@@ -165,7 +168,9 @@ impl Restorer<'_> {
 
     /// Returns whether a copy must be made durable first.
     fn keep_unknown(&self, file: &Obj, range: Range<u64>, copies: &mut Copies) -> Result<bool> {
-        let is_safe = |copy: &Copy| copy.batch < copies.durable && copy.covered.gaps(&range).next().is_none();
+        let is_durable = |copy: &Copy| copy.batch < copies.durable;
+        let covers_range = |copy: &Copy| copy.covered.gaps(&range).next().is_none();
+        let is_safe = |copy: &Copy| is_durable(copy) && covers_range(copy);
         let (copy, discards) = (copies.by_file.peek(&file.id()), self.tree.files.part::<Discards>());
         if range.is_empty() || copy.is_some_and(is_safe) {
             return Ok(false);
@@ -190,12 +195,15 @@ impl Restorer<'_> {
         let is_stale = edits.note(file).is_some_and(|note| note.is_stale(&file.stat));
         let is_first_look = !edits.note(file).is_some_and(Note::is_undos);
         let finding = match edits.remember(file)? {
-            Finding::Own if edits.verdict_if_aborted(file.id())? == Verdict::Unsure => Finding::Unknown,
+            Finding::Own if edits.reach_verdict_if_aborted(file.id())? == Verdict::Unsure => Finding::Unknown,
             finding => finding,
         };
         let life = Life::of(finding);
         let old = copies.by_file.peek(&file.id());
-        if is_stale || old.is_some_and(|old| is_first_look || old.life != life || old.covered.len() > MAX_PARTS) {
+        let has_other_life = old.is_some_and(|old| old.life != life);
+        let has_too_many_parts = old.is_some_and(|old| old.covered.len() > MAX_PARTS);
+        let is_unverified = old.is_some() && is_first_look;
+        if is_stale || is_unverified || has_other_life || has_too_many_parts {
             let restarts = old.filter(|_| !is_first_look).map_or(0, |old| old.restarts + u32::from(is_stale));
             copies.by_file.put(file.id(), self.new_copy(file, life, restarts)?);
         }
@@ -204,11 +212,12 @@ impl Restorer<'_> {
 
     fn new_copy(&self, file: &Obj, life: Life, restarts: u32) -> Result<Copy> {
         let is_all_saved = || self.tree.log.has_role(file.id(), self.tree.view.xid(), Role::Exposed);
-        let is_whole = file.stat.size <= GRAIN || file.stat.size <= MAX_HASHED && is_all_saved()?;
+        let (is_small, is_moderate) = (file.stat.size <= GRAIN, file.stat.size <= MAX_HASHED);
+        let is_whole = is_small || (is_moderate && is_all_saved()?);
         Ok(Copy { life, name: None, is_whole, covered: RangeSet::new(), batch: 0, restarts })
     }
 
-    /// See [`Edits::rescue_copy`]. Once the copy is kept for good, that version of the file is no edit any more.
+    /// See [`super::Edits::rescue_copy`]. Once the copy is kept for good, that version of the file is no edit any more.
     pub(super) fn rescue_edit(&self, file: &Obj, dirty: &mut Dirty) -> Result<bool> {
         let is_kept = self.edits().rescue_copy(file, dirty)?;
         if is_kept {
@@ -225,19 +234,20 @@ impl Restorer<'_> {
         Ok(())
     }
 
-    /// Copies up to a [`STEP`] of what is not yet copied of `range`. Returns what that counts as, in bytes.
+    /// Copies up to a [`STEP`] of what is not yet copied of `range`. Returns the bytes that count against the step,
+    /// where a file counts as a block at least.
     fn copy(&self, file: &Obj, range: Range<u64>, life: Life, copies: &mut Copies) -> Result<u64> {
         let (tree, Copies { by_file, dirty, batch, .. }) = (self.tree, copies);
         let copy = by_file.try_get_or_insert_mut(file.id(), || self.new_copy(file, life, 0))?;
         let range = if copy.is_whole { 0..u64::MAX } else { range };
         let gaps: Vec<_> = copy.covered.gaps(&range).collect();
-        if gaps.is_empty() || !tree.files.part::<Discards>().has_room(tree, life)? {
+        if gaps.is_empty() || !tree.files.part::<Discards>().admit_more(tree, life)? {
             return Ok(0);
         }
         // Copies that may go at any time are not synced.
         let dirty = if life == Life::Day { dirty } else { &mut Dirty::default() };
         let source = tree.with_permissions_lifted(&[file], || Ok(file.node.open(false)?))?;
-        // Lifting the mode has moved the ctime.
+        // Opening may have lifted the mode, which moves the ctime. That must not pass for another program's change.
         tree.note_undone(file)?;
         let (mut target, mut copied) = (None, 0);
         copy.batch = *batch;
@@ -311,11 +321,11 @@ impl Restorer<'_> {
     fn displaced_by(&self, key: Key, image: &[u8]) -> Result<Option<(Obj, Range<u64>)>> {
         let (log, xid) = (&self.tree.log, self.tree.view.xid());
         let (Key::Object(id) | Key::Block(id, _) | Key::Span(id, _)) = key else { return Ok(None) };
-        if !log.has_role(id, xid, Role::Written)?
-            || log.own_change(key)?.is_none()
-            || log.has_made(id)?
-            || (Edits { tree: self.tree }).is_left(id)?
-        {
+        let is_written = log.has_role(id, xid, Role::Written)?;
+        let is_yet_to_restore = || log.own_change(key).map(|own| own.is_some());
+        let will_be_overwritten =
+            is_written && is_yet_to_restore()? && !log.has_made(id)? && !self.edits().decide_to_leave(id)?;
+        if !will_be_overwritten {
             return Ok(None);
         }
         let first = log.logged_image(Key::Object(id))?;

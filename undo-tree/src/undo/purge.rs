@@ -33,7 +33,7 @@ use crate::{Error, Result};
 
 /// A directory that lies deeper than this is moved to the top first, which bounds both the stack and the descriptors.
 const MAX_DEPTH: usize = 32;
-/// The directory on a shelf that takes such parts of trees that were removed whole.
+/// The directory on a shelf that takes the too deep parts of trees that were removed whole.
 const DEEP: &[u8] = b"deep";
 
 /// Each path on a shelf that stays, and whether all beneath it stays too.
@@ -42,7 +42,7 @@ pub(crate) type KeptPaths = Table<Vec<u8>, bool>;
 /// What may be deleted of a directory's entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Rule {
-    /// It is a shelf or a bin, so each entry was stashed by itself.
+    /// The directory is a shelf or a bin, so each entry was stashed by itself.
     Stashed,
     /// Only what the transaction made.
     OnlyMade,
@@ -64,7 +64,7 @@ struct Purge<'a> {
     max_depth: usize,
     /// Whether the shelf may hold something that has not been looked at.
     has_hoisted: bool,
-    /// The file that was last found at a logged name. Its links lie side by side.
+    /// The file that was last found at a logged name. A file's links lie side by side, so one search serves them all.
     has_a_name: Option<Id>,
     dirty: &'a mut Dirty,
     go_on: &'a dyn Fn() -> bool,
@@ -112,14 +112,15 @@ pub fn purge_around(
     Ok(true)
 }
 
-/// Each level has two descriptors open. Three levels reach the entries of a directory in a bin.
+/// How deep a purge descends. Each level keeps two descriptors open, and it takes three levels to reach the entries of
+/// a directory in a bin.
 pub fn max_depth(files: &Files) -> usize {
     (files.disk.handle_budget() / 4).clamp(3, MAX_DEPTH)
 }
 
 pub fn open_up(dir: &Obj) -> Result<()> {
     if dir.stat.mode & 0o700 != 0o700 {
-        // If it is not ours to change, it may still be ours to empty.
+        // Another user's directory refuses the chmod, but its mode may still let this user empty it.
         unless(Errno::PERM, dir.node.chmod(dir.stat.mode | 0o700))?;
     }
     Ok(())
@@ -130,7 +131,7 @@ fn is_in_papers(dir: &Obj) -> bool {
     dir.trail.ancestry().any(|step| *step.name == *PAPERS.as_bytes())
 }
 
-/// A mount, or something that this user may not delete.
+/// Whether `error` comes from a mount, or from something that this user may not delete.
 pub fn is_undeletable(error: &Error) -> bool {
     [Errno::XDEV, Errno::BUSY, Errno::PERM, Errno::ACCESS].into_iter().any(|errno| error.is(errno))
 }
@@ -152,23 +153,26 @@ impl<'a> Purge<'a> {
         }
     }
 
-    /// Each of these methods returns whether it finished. `prefix` is the path of `bin` on the shelf.
+    /// Purges `bin` but for the paths in `kept`. `prefix` is the path of `bin` on the shelf. Like the other methods
+    /// that delete, it returns whether it finished.
     fn around(&mut self, bin: &Obj, prefix: &[u8], kept: &KeptPaths) -> Result<bool> {
         self.tree.files.touch(self.dirty, [bin]);
         let depth = 1 + usize::from(!prefix.is_empty());
         bin.all_names::<Error>(|name| {
             let path = [prefix, name].concat();
+            let is_inner_bin = prefix.is_empty() && name.iter().all(u8::is_ascii_digit);
             let is_finished = match kept.get(&path)? {
                 _ if path == PAPERS.as_bytes() => true,
                 Some(true) => true,
-                // Its own entries were stashed one by one, so any that it holds now are another program's.
+                // The directory stays, but its entries were stashed one by one. Any that it holds now and that the
+                // transaction did not make are another program's.
                 Some(false) => match bin.lookup(name)? {
                     Some(dir) if dir.is_dir() => open_up(&dir).and_then(|()| {
                         dir.all_names::<Error>(|name| self.entry(&dir, name, Rule::OnlyMade, depth + 1))
                     })?,
                     _ => true,
                 },
-                None if prefix.is_empty() && name.iter().all(u8::is_ascii_digit) => {
+                None if is_inner_bin => {
                     let Some(inner) = bin.lookup(name)? else { return Ok(true) };
                     let is_finished = self.around(&inner, &[name, b"/"].concat(), kept)?;
                     unless(Errno::NOTEMPTY, bin.node.remove_dir(name))?;
@@ -180,7 +184,8 @@ impl<'a> Purge<'a> {
         })
     }
 
-    /// An entry expires, so another program's files in it are rescued too, by a link.
+    /// Rescues, by a link, the other programs' files among `kept`. They would otherwise be lost when the entry of
+    /// history expires.
     fn rescue_from_entry(&mut self, kept: &KeptPaths) -> Result<()> {
         let (log, files, mut links) = (&self.tree.log, self.tree.files, HashMap::<Id, u64>::default());
         for row in kept.scan(&()) {
@@ -192,7 +197,11 @@ impl<'a> Purge<'a> {
             }
             // A file that the transaction has only linked keeps a name elsewhere.
             let met = links.entry(file.id()).and_modify(|met| *met += 1).or_insert(1);
-            if *met >= file.stat.nlink || log.has_made(file.id())? || self.fate_of_link(&file)? == Fate::Rescue {
+            let has_no_name_elsewhere = *met >= file.stat.nlink;
+            // A file that the transaction has made gets this far only if another program has edited it.
+            let is_edited = || log.has_made(file.id());
+            let mut decide_to_rescue_link = || self.fate_of_link(&file).map(|fate| fate == Fate::Rescue);
+            if has_no_name_elsewhere || is_edited()? || decide_to_rescue_link()? {
                 let dir = files.rescue_dir(self.tree.view.xid(), self.dirty)?;
                 files.rescue_link(&dir, &file, &log.logged_path(file.id())?)?;
             }
@@ -232,21 +241,23 @@ impl<'a> Purge<'a> {
             "a purge stays in the stash"
         );
         assert!(rule != Rule::All || !self.is_undone || is_in_papers(dir), "a rollback looks at all that it deletes");
-        let needs_no_look = rule == Rule::All || rule == Rule::Stashed && !self.is_undone;
-        if needs_no_look && unless(Errno::ISDIR, unless(Errno::NOENT, dir.node.unlink(name)))?.is_some() {
+        let is_removed_by_commit = rule == Rule::Stashed && !self.is_undone;
+        let needs_no_look = rule == Rule::All || is_removed_by_commit;
+        let unlink_unless_dir = || unless(Errno::ISDIR, unless(Errno::NOENT, dir.node.unlink(name)));
+        if needs_no_look && unlink_unless_dir()?.is_some() {
             return Ok(true);
         }
         let Some(obj) = dir.lookup(name)? else { return Ok(true) };
+        let is_papers = depth == 1 && name == PAPERS.as_bytes();
+        let is_bin = || obj.is_dir() && self.tree.files.stash.is_bin(&obj);
         match rule {
             Rule::All => self.directory(dir, &obj, Rule::All, depth),
             Rule::OnlyMade => {
                 let fate = self.fate_of_made(&obj)?.unwrap_or(Fate::Rescue);
                 self.carry_out(fate, dir, &obj, depth)
             }
-            Rule::Stashed if depth == 1 && name == PAPERS.as_bytes() => self.directory(dir, &obj, Rule::All, depth),
-            Rule::Stashed if obj.is_dir() && self.tree.files.stash.is_bin(&obj) => {
-                self.directory(dir, &obj, rule, depth)
-            }
+            Rule::Stashed if is_papers => self.directory(dir, &obj, Rule::All, depth),
+            Rule::Stashed if is_bin() => self.directory(dir, &obj, rule, depth),
             Rule::Stashed => match self.stashed(dir, &obj, depth) {
                 Err(error) if is_undeletable(&error) => self.rescue(
                     dir,
@@ -264,7 +275,8 @@ impl<'a> Purge<'a> {
         if !self.is_undone {
             let has = |role| tree.log.has_role(id, tree.view.xid(), role);
             // A directory that was empty when it was stashed can gain entries from a program that is still in it.
-            let was_empty = (has(Role::Emptied)? || tree.log.has_made(id)?) && !tree.log.has_taken_whole(id)?;
+            let has_been_empty = has(Role::Emptied)? || tree.log.has_made(id)?;
+            let was_empty = has_been_empty && !tree.log.has_taken_whole(id)?;
             return self.directory(bin, obj, if was_empty { Rule::OnlyMade } else { Rule::All }, depth);
         }
         let fate = self.fate_of_made(obj)?.map_or_else(|| self.fate_of_link(obj), Ok)?;
@@ -280,10 +292,11 @@ impl<'a> Purge<'a> {
     /// `None` if the transaction has not made `obj`.
     fn fate_of_made(&self, obj: &Obj) -> Result<Option<Fate>> {
         let holds_anything = matches!(obj.stat.kind, FileType::File | FileType::Symlink);
+        let is_worth_keeping = self.is_undone && holds_anything;
         let is_still_written = self.is_undone && self.is_still_written(obj)?;
         Ok(self.finding(obj)?.map(|finding| match finding {
             Finding::Edited => Fate::Rescue,
-            _ if !self.is_undone || !holds_anything => Fate::Delete,
+            _ if !is_worth_keeping => Fate::Delete,
             _ if is_still_written => Fate::Discard(Life::Day),
             finding => Fate::Discard(Life::of(finding)),
         }))
@@ -291,20 +304,25 @@ impl<'a> Purge<'a> {
 
     /// Whether another program has a command's file open for writing. Only a close would have shown its edit.
     fn is_still_written(&self, obj: &Obj) -> Result<bool> {
-        if obj.stat.kind != FileType::File || !self.tree.log.has_command()? {
+        let may_be_a_commands_file = obj.stat.kind == FileType::File && self.tree.log.has_command()?;
+        if !may_be_a_commands_file {
             return Ok(false);
         }
         let file = unless(Errno::ACCESS, obj.node.open(false))?;
         Ok(file.map_or(Ok(None), |file| file.has_writer())? == Some(true))
     }
 
-    /// For an older object that a revert has stashed. It is a further link that the transaction made, unless another
-    /// program has put it at a name which undo emptied.
+    /// The fate of an older object that a revert has stashed. Such an object is a further link that the transaction
+    /// made, unless another program has put it at a name which undo emptied.
     fn fate_of_link(&mut self, obj: &Obj) -> Result<Fate> {
         let (tree, id, xid) = (self.tree, obj.id(), self.tree.view.xid());
-        if obj.is_dir() || !tree.log.has_role(id, xid, Role::Moved)? {
+        let may_be_own_link = !obj.is_dir() && tree.log.has_role(id, xid, Role::Moved)?;
+        if !may_be_own_link {
             return Ok(Fate::Rescue);
-        } else if obj.node.stat()?.nlink > 1 && (self.has_a_name == Some(id) || is_at_a_logged_name(tree, id)?) {
+        }
+        let has_other_links = obj.node.stat()?.nlink > 1;
+        let is_known_to_have_a_name = self.has_a_name == Some(id);
+        if has_other_links && (is_known_to_have_a_name || is_at_a_logged_name(tree, id)?) {
             self.has_a_name = Some(id);
             return Ok(Fate::Delete);
         }

@@ -1,6 +1,7 @@
 //! Giving the present time to files whose bytes a rollback changes, so that make and its like build them again.
 //!
-//! Only a transaction that is marked with a [`Key::Mtimes`] of `Present` gets this. Its undo *redates* a small file in two cases:
+//! Only a transaction that is marked with a [`Key::Mtimes`] of `Present` gets this. Its undo *redates* a small file in
+//! two cases:
 //!
 //! - The file was rewritten in place, and holds other bytes than it is about to get back.
 //! - Undo is about to take a file away from a name or a path at which the committed state has one with other bytes.
@@ -66,7 +67,7 @@ impl Restorer<'_> {
         Ok(None)
     }
 
-    /// Call it before undo takes `live` out of `dir`. It redates the files that `live` has stood in for.
+    /// Redates the committed files that `live` has stood in for. Call it before undo takes `live` out of `dir`.
     pub(super) fn redate_replaced(&self, dir: &Obj, live: &Obj, dirty: &mut Dirty) -> Result<()> {
         if !self.tree.log.gives_new_mtimes()? || self.tree.files.stash.is_bin(dir) {
             return Ok(());
@@ -100,7 +101,7 @@ impl Restorer<'_> {
             || self.is_built(old)?
             || self.is_built(live)?
             || self.is_changed_by_another(old)?
-            || self.edits().is_left(old.id())?
+            || self.edits().decide_to_leave(old.id())?
         {
             return Ok(());
         }
@@ -140,7 +141,7 @@ impl Restorer<'_> {
         if let Some((_, known)) = dirty.redating.counterpart.filter(|&(id, _)| id == dir.id()) {
             return Ok(known);
         }
-        // The trail of a handle that has been kept may be that of an earlier time.
+        // A cached handle's trail may be out of date, so the directory is opened afresh.
         let (handles, old) = (Handles::new(0), self.tree.without_own_changes());
         let live = Tree::with_handles(self.tree.view, &handles).directory(dir.id())?;
         let mut found = None;

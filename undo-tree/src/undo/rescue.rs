@@ -61,7 +61,8 @@ pub fn rescued_from(name: &std::ffi::OsStr) -> Option<PathBuf> {
     (is_whole && is_path && stem.len() < MAX_NAME).then(|| path_of(&path).into())
 }
 
-/// `name`, then that with the object's identity, and then with a number too. Many paths can share one name.
+/// The names to try in turn, since many paths can flatten to one: `name`, then `name` with the object's identity, and
+/// then with a number too.
 fn variants(name: &[u8], id: Id) -> impl Iterator<Item = Vec<u8>> {
     let suffixes = [String::new(), format!(".~{id}")].into_iter().chain((2u64..).map(move |n| format!(".~{id}.{n}")));
     // A name that ends like a variant would lose that end in `rescued_from`.
@@ -110,7 +111,7 @@ impl Files {
         Ok(dir)
     }
 
-    /// [`fill_free_name`], for a name in `dir`, which it reports.
+    /// Runs [`fill_free_name`] for a name in `dir`, and reports the rescue.
     pub(super) fn keep(
         &self,
         dir: &Obj,
@@ -145,7 +146,7 @@ impl Files {
         Ok(())
     }
 
-    /// Moves `obj` out of `from`, a directory of the archive, for this reason.
+    /// Moves `obj` from `from`, a directory of the archive, to the rescued files. `why` goes in the warning.
     pub fn rescue_from_history(&self, from: &Obj, obj: &Obj, why: &str) -> Result<()> {
         let (mut dirty, name) = (Dirty::default(), &obj.trail.name);
         let dir = self.rescue_dir_named("history", &mut dirty)?;
@@ -155,7 +156,8 @@ impl Files {
         self.sync_now([&dir])
     }
 
-    /// Gives `obj`, or all that it holds, further links among the rescued files, as if from `path`. To repeat it adds none.
+    /// Links `obj`, or every file beneath it, among the rescued files, as if it came from `path`. A repeated call adds
+    /// no links.
     pub fn rescue_by_links(&self, obj: &Obj, path: &Path, why: &str) -> Result<()> {
         let mut dirty = Dirty::default();
         let top = self.rescue_dir_named("history", &mut dirty)?;
@@ -177,9 +179,9 @@ impl Files {
                 }
                 Some(Some(file)) => {
                     self.touch(&mut dirty, [&file]);
-                    let is_free =
-                        |name: &Vec<u8>| to.lookup(name).map_or(true, |it| it.is_none_or(|it| it.id() == file.id()));
-                    let name = variants(&file.trail.name, file.id()).find(is_free).unwrap_or_default();
+                    let is_other_file = |found: Obj| found.id() != file.id();
+                    let is_taken = |name: &[u8]| to.lookup(name).is_ok_and(|found| found.is_some_and(is_other_file));
+                    let name = variants(&file.trail.name, file.id()).find(|name| !is_taken(name)).unwrap_or_default();
                     unless(Errno::EXIST, to.node.link(&name, &*file.node))?;
                 }
                 Some(None) => {}
@@ -212,7 +214,7 @@ impl Files {
 }
 
 impl Restorer<'_> {
-    /// Moves an entry that the transaction cannot show to be its own.
+    /// Moves to the rescued files an entry that the transaction cannot show to be its own.
     pub(super) fn rescue_entry(&self, from: &Obj, obj: &Obj, dirty: &mut Dirty) -> Result<()> {
         let path = self.tree.log.logged_path(from.id())?.join(path_of(&obj.trail.name));
         self.move_out(from, obj, &path, "another program's file", dirty)
@@ -264,8 +266,8 @@ impl Restorer<'_> {
         }
     }
 
-    /// A rescued file, open for writing. One takes all the blocks of an object, and a repeat finds it again, so the
-    /// `suffix` must be no other's.
+    /// Opens for writing the rescued file for `path` and `suffix`, and makes it if need be. All the blocks of an object
+    /// go to one such file, which a repeated restore finds again, so `suffix` must be unique to the object or slot.
     pub(super) fn salvage_file(&self, path: &Path, suffix: &str, why: &str, dirty: &mut Dirty) -> Result<Obj> {
         let dir = self.tree.files.rescue_dir(self.tree.view.xid(), dirty)?;
         let name = [&flatten(path)[..], b".~", suffix.as_bytes()].concat();

@@ -18,13 +18,13 @@ use crate::namespace::tree::Tree;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Expected {
-    /// This size and mtime. It has the ctime too if undo was the last to look at the file.
+    /// This size and mtime, and also this ctime if undo was the last to look at the file.
     Version(u64, Timestamp, Option<Timestamp>),
     /// No write after this time, up to which a command's supervisor has accounted for all.
     NoWriteAfter(Timestamp),
-    /// A command may be writing it.
+    /// A command may be writing the file.
     Anything,
-    /// The store has changed it, and an error has hidden the result.
+    /// The store has changed the file, and an error has hidden the result.
     Lost,
 }
 
@@ -67,7 +67,7 @@ impl Note {
     }
 }
 
-/// An mtime in the future was set on purpose, and says nothing of when.
+/// Whether `stat` shows a write after `time`. An mtime in the future was set on purpose, so it shows none.
 pub(super) fn is_written_after(stat: &Stat, time: Timestamp, now: Timestamp) -> bool {
     stat.ctime > time && stat.mtime > time && stat.mtime <= now
 }
@@ -199,7 +199,8 @@ impl Tree<'_> {
         self.note_change(file, &before, note).map(|()| written)
     }
 
-    /// Call it when undo has changed `file`, also in part. Its `stat` is from before that.
+    /// Notes that undo has changed `file`, even in part, so that the change does not pass for an edit. `file.stat` must
+    /// be from before the change.
     pub(super) fn note_undone(&self, file: &Obj) -> Result<()> {
         let (seen, now) = (self.files.part::<Seen>(), self.files.disk.now().into());
         self.note_change(file, &file.stat, |after| {
@@ -207,7 +208,7 @@ impl Tree<'_> {
         })
     }
 
-    /// `note` takes the file's new state for the view's own transaction.
+    /// Gives the file's new state to `note`, for the view's transaction, and then updates the other writers' notes.
     fn note_change(&self, file: &Obj, before: &Stat, note: impl FnOnce(&Stat)) -> Result<()> {
         let noted = file.node.stat().map_err(Into::into).and_then(|after| {
             note(&after);

@@ -25,22 +25,22 @@ use crate::undo::Discards;
 
 /// Where a slot's rightful occupant can be had.
 enum Source {
-    /// This entry of this directory is out of place.
+    /// A directory, and an entry of it that is out of place and can be moved back.
     Move(Obj, Obj),
-    /// No link of the object is spare.
+    /// No link of the object is spare, so the slot gets a new one.
     Link(Obj),
 }
 
 /// Whose a slot's present occupant is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Origin {
-    /// The transaction made it, and nobody has changed it since.
+    /// The transaction made the occupant, and no other program has edited it.
     Made,
-    /// It is empty, and the transaction stopped between announcing it and logging its identity.
+    /// The occupant is empty, and the transaction stopped between announcing it and logging its identity.
     Announced,
-    /// The transaction has moved or linked it.
+    /// The transaction has moved or linked the occupant.
     Moved,
-    /// It is another program's, or another program has edited it.
+    /// Another program has put the occupant there, or has edited it.
     Foreign,
 }
 
@@ -57,11 +57,9 @@ impl Restorer<'_> {
     pub(super) fn restore_slot(&self, place: Place, image: SlotImage, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         let Some(dir) = self.tree.directory(place.dir)? else {
             // Another program has moved or removed the directory, perhaps with the transaction's file still in it.
-            return if image.occupant.is_none() && self.tree.log.has_made(place.dir)? {
-                Ok(())
-            } else {
-                self.salvage(undo, dirty)
-            };
+            let was_free = image.occupant.is_none();
+            let is_in_own_dir = || self.tree.log.has_made(place.dir);
+            return if was_free && is_in_own_dir()? { Ok(()) } else { self.salvage(undo, dirty) };
         };
         self.tree.files.touch_slot(dirty, &dir, place.name);
         let occupant = self.tree.lookup(&dir, place.name)?;
@@ -72,7 +70,8 @@ impl Restorer<'_> {
         let source = image.occupant.map_or(Ok(None), |id| self.source_of(id, image.moves_to, undo))?;
         let is_lost = image.occupant.is_some() && source.is_none();
         let occupant = occupant.map(|obj| self.origin(&obj, image, undo).map(|origin| (obj, origin))).transpose()?;
-        if undo.cause() == Cause::Abort {
+        let is_abort = undo.cause() == Cause::Abort;
+        if is_abort {
             if let Some(Source::Move(from, obj)) = &source {
                 self.tree.files.history.before_restoring(self.tree, Key::Slot(from.slot(&obj.trail.name)), dirty)?;
             }
@@ -85,29 +84,28 @@ impl Restorer<'_> {
                 self.redate_replaced(from, live, dirty)?;
             }
         }
+        let can_exchange = |new: &Obj, from: &Obj, old: &Obj| {
+            let involves_a_dir = new.is_dir() || old.is_dir();
+            let is_old_stashed = || self.tree.files.stash.is_bin(from);
+            is_abort && !involves_a_dir && is_old_stashed()
+        };
         match (&occupant, &source) {
             (None, _) => {}
-            // Undoing a `put`: a program that reads the directory sees one version or the other.
-            (Some((occupant, Origin::Made)), Some(Source::Move(from, obj)))
-                if undo.cause() == Cause::Abort
-                    && !occupant.is_dir()
-                    && !obj.is_dir()
-                    && self.tree.files.stash.is_bin(from) =>
-            {
+            // One exchange undoes a `put`, so a program that reads the directory never finds the name missing.
+            (Some((occupant, Origin::Made)), Some(Source::Move(from, obj))) if can_exchange(occupant, from, obj) => {
                 return self.shift(from, obj, &dir, place.name, RenameFlag::Exchange, dirty);
             }
-            // With nothing to put back, another program's file is in nobody's way, and a new one is the only version.
+            // The old occupant is lost. Another program's file is then in nobody's way, and stays. A file that the
+            // transaction made is the only version left, so it is rescued.
             (Some((_, Origin::Foreign)), _) if is_lost => {}
             (Some((occupant, Origin::Made)), _) if is_lost => self.rescue_entry(&dir, occupant, dirty)?,
             (Some((occupant, Origin::Made | Origin::Moved)), _) => {
                 self.tree.stash(undo.xid, &dir, occupant, Permissions::Lifted, dirty)?
             }
             (Some((occupant, Origin::Announced)), _) => self.discard_announced(&dir, occupant, undo, dirty)?,
-            // What the transaction has done within it may be yet to undo. That can be found in the stash, also after a
-            // crash, and the purge then rescues the directory.
-            (Some((occupant, Origin::Foreign)), _)
-                if undo.cause() == Cause::Abort && self.has_worked_in(occupant)? =>
-            {
+            // The transaction's changes inside this directory may be yet to undo. Undo can find the directory in the
+            // stash, also after a crash, and the purge then rescues it.
+            (Some((occupant, Origin::Foreign)), _) if is_abort && self.has_worked_in(occupant)? => {
                 self.tree.stash(undo.xid, &dir, occupant, Permissions::Lifted, dirty)?
             }
             (Some((occupant, Origin::Foreign)), _) => {
@@ -115,9 +113,10 @@ impl Restorer<'_> {
                 self.rescue_entry(&dir, occupant, dirty)?;
             }
         }
+        let is_dir_removed = || dir.node.stat().map(|stat| stat.nlink == 0);
         match source.map(|source| self.fill(source, &dir, place.name, dirty)) {
             // Another program has removed the directory while it was open here.
-            Some(Err(error)) if error.is(Errno::NOENT) && dir.node.stat()?.nlink == 0 => self.salvage(undo, dirty),
+            Some(Err(error)) if error.is(Errno::NOENT) && is_dir_removed()? => self.salvage(undo, dirty),
             Some(Ok(false)) => self.salvage(undo, dirty),
             Some(filled) => filled.map(drop),
             None if is_lost => self.salvage(undo, dirty),
@@ -125,7 +124,8 @@ impl Restorer<'_> {
         }
     }
 
-    /// Another program may have made `obj` just after the announcement. It is empty, so on a full disk it is deleted.
+    /// Discards an announced object for a day, since another program may have made it just after the announcement. On a
+    /// full disk the object is deleted: it is empty, so no data is lost.
     fn discard_announced(&self, dir: &Obj, obj: &Obj, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         let (tree, name, mut moved) = (self.tree, &obj.trail.name, Dirty::default());
         tree.with_permissions_lifted(&[dir, obj][..1 + usize::from(obj.is_dir())], || {
@@ -140,7 +140,8 @@ impl Restorer<'_> {
             dirty.absorb(moved);
             return Ok(());
         }
-        // The transaction may announce this name again, and nothing would then say whose the first object was.
+        // After a savepoint's rollback the transaction may announce this name again, and the log would then no longer
+        // account for the first object. So its removal is made durable now.
         tree.files.touch(&mut moved, [dir]);
         tree.files.sync(moved)
     }
@@ -164,7 +165,9 @@ impl Restorer<'_> {
     /// A file that is about to be rescued is part of what a kept rollback displaces, so its entry gets a link too.
     fn link_for_redo(&self, obj: &Obj, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
         let files = self.tree.files;
-        if undo.cause() == Cause::Abort && !obj.is_dir() && files.history.is_kept(self.tree)? {
+        let (is_abort, can_be_linked) = (undo.cause() == Cause::Abort, !obj.is_dir());
+        let leaves_an_entry = || files.history.is_kept(self.tree);
+        if is_abort && can_be_linked && leaves_an_entry()? {
             let bin = files.bin_for(undo.xid, obj.id(), dirty)?;
             // The kernel may refuse a link to another user's file.
             unless(Errno::PERM, bin.add(obj.id(), |name| Ok(bin.0.node.link(name, &*obj.node)?)))?;
@@ -172,7 +175,8 @@ impl Restorer<'_> {
         Ok(())
     }
 
-    /// Returns false if it cannot be done, since another program has moved `dir` into the very object that it is to hold.
+    /// Puts `source` at `name` in `dir`. Returns false if that is impossible, because another program has moved `dir`
+    /// into the very directory that it is to hold.
     fn fill(&self, source: Source, dir: &Obj, name: &[u8], dirty: &mut Dirty) -> Result<bool> {
         match source {
             Source::Link(obj) => {
@@ -203,10 +207,10 @@ impl Restorer<'_> {
         self.tree.files.history.note_undone(obj, obj.stat.size)
     }
 
-    /// `None` if another program has moved or removed the object.
+    /// Where to get the object `id` from. `None` if another program has moved or removed it.
     fn source_of(&self, id: Id, moves_to: Option<Place>, undo: &Undo) -> Result<Option<Source>> {
         let mut found = match moves_to {
-            // Going back to a savepoint retraces each step.
+            // A rollback to a savepoint retraces each step, so the object is where this step moved it.
             Some(place) if undo.cause() == Cause::Savepoint => self.tree.held_at(id, place)?,
             Some(place) => self.spare_at(id, place)?,
             None => None,
@@ -265,7 +269,8 @@ impl Restorer<'_> {
             let source = image.moves_to.filter(|_| image.occupant.is_none());
             let has_source =
                 || source.map_or(Ok(true), |from| self.tree.held_at(obj.id(), from).map(|it| it.is_some()));
-            image.receives == Some(obj.id()) && has_source()?
+            let is_received_here = image.receives == Some(obj.id());
+            is_received_here && has_source()?
         } else {
             self.tree.log.has_role(obj.id(), undo.xid, Role::Moved)?
         };
@@ -284,12 +289,11 @@ impl Restorer<'_> {
         let announcement = |id| Key::Intention { id, xid, role: Role::Announced, place };
         let is_announced = match self.tree.log.logged_image(announcement(Id::announced(None)))? {
             Some(image) => Id::decode(&image)? == expected,
-            // Format 1 has it in the key.
+            // Format 1 has the expected identity in the key, and no image.
             None => self.tree.view.owner(&announcement(expected).encode())?.is_some(),
         };
-        Ok(is_announced
-            && self.edits().is_born_in_time(obj)?
-            && match obj.stat.kind {
+        let is_empty = || -> Result<bool> {
+            Ok(match obj.stat.kind {
                 FileType::File => obj.stat.size == 0,
                 FileType::Dir => {
                     unless(Errno::ACCESS, self.tree.with_permissions_lifted(&[obj], || Ok(obj.is_empty()?)))?
@@ -297,12 +301,14 @@ impl Restorer<'_> {
                 }
                 FileType::Symlink | FileType::Other => true,
             })
+        };
+        Ok(is_announced && self.edits().is_born_in_time(obj)? && is_empty()?)
     }
 
-    /// Directory `inner` is to hold `outer`, and lies within it. So one on the way between them is out of place.
-    /// Returns whether that was an aborted transaction's doing, and is now out of the way.
+    /// Directory `inner` is to hold `outer` but lies within it, so a directory between the two is out of place. Stashes
+    /// that directory if an aborted transaction has put it there, and returns whether it did.
     fn untangle(&self, inner: Id, outer: Id, dirty: &mut Dirty) -> Result<bool> {
-        // The trail of a handle that has been kept may be that of an earlier time.
+        // A cached handle's trail may be out of date, so the directory is opened afresh.
         let handles = Handles::new(0);
         let Some(inner) = Tree::with_handles(self.tree.view, &handles).directory(inner)? else {
             return Ok(false);

@@ -22,7 +22,7 @@ impl Planner<'_> {
             Change::Mode(_) if obj.stat.kind == FileType::Symlink => return errno(Errno::LOOP),
             Change::Owner(_, Some(gid)) if gid != obj.stat.gid && !self.files().disk.may_use_group(obj.stat.gid) => {
                 self.access(Key::Object(obj.id()))?;
-                // Undo could not give it back to its group.
+                // This user is not in the object's present group, so undo could not give the object back to that group.
                 return errno(Errno::PERM);
             }
             Change::Xattr(name, _) if obj.id() == Id::ROOT && name == STORE_XATTR.as_bytes() => {
@@ -53,13 +53,13 @@ impl Planner<'_> {
         if !is_made && !is_dated && self.loses_a_bit(obj) {
             return errno(Errno::PERM);
         }
-        // Undo could not write the old bytes back.
+        // The file is larger than this process may write, so undo could not put the old bytes back.
         if is_written && !is_made && exceeds_file_size_limit(obj) {
             return errno(Errno::FBIG);
         }
         if is_dated {
-            // An aborted writer's undo knows another program's edit by the mtime. One that is set at will, and perhaps
-            // put back later, would hide such an edit, so that undo comes first.
+            // An aborted writer's undo knows another program's edit by the mtime. Setting the mtime would hide such an
+            // edit, so that writer's blocks are restored first.
             self.access_contents(obj, 0..u64::MAX)?;
         }
         let is_fresh = is_made && own.is_some_and(|own| self.plan.is_since_savepoint(&own));
@@ -90,7 +90,7 @@ impl Planner<'_> {
     /// `first` is the transaction's first image of the object, if it has one.
     fn save_attributes(&self, obj: &Obj, first: Option<State>, touched: Touched) -> Result<()> {
         let key = Key::Object(obj.id()).encode();
-        // An image is read only for what it touches.
+        // Undo reads only the attributes that an image touches, so the other xattrs are left out.
         let some_attributes = || {
             if touched.xattr.is_empty() {
                 return Ok(Attributes::new(&obj.stat, Xattrs::new()));

@@ -19,7 +19,7 @@ fn blocks(range: Range<u64>) -> impl Iterator<Item = u64> {
     (range.start / BLOCK * BLOCK..if range.is_empty() { 0 } else { range.end }).step_by(BLOCK as usize)
 }
 
-/// The first error, after all have been tried: an aborted transaction's keys are then restored together.
+/// Tries every claim before it returns the first error, so that an aborted transaction's keys are restored together.
 fn all<T>(claims: impl Iterator<Item = Result<T>>) -> Result<()> {
     claims.map(|claim| claim.map(drop)).reduce(Result::and).unwrap_or(Ok(()))
 }
@@ -99,7 +99,7 @@ impl Planner<'_> {
     /// Has what an aborted transaction changed in `range` restored, without a look at each block.
     pub fn access_contents(&self, obj: &Obj, range: Range<u64>) -> Result<()> {
         const AT_ONCE: usize = 1024;
-        // They are restored in one hold of the latch, and each can have some MiB.
+        // Spans are restored in one hold of the latch, and each can cover some MiB.
         const SPANS_AT_ONCE: usize = 16;
         let Some(first) = blocks(range.clone()).next() else { return Ok(()) };
         if self.aborted_writers(obj)?.is_empty() {
@@ -115,7 +115,8 @@ impl Planner<'_> {
 
     pub fn save_blocks(&self, obj: &Obj, reader: &Handle, range: Range<u64>) -> Result<()> {
         let (mut buffer, is_own) = ([0; BLOCK as usize], |owner: &Owner| owner.xid == self.plan.xid());
-        // Only a transaction with another process has spans. What a block in one holds now may be that process's.
+        // Only a transaction with a command has spans. A block inside a span gets no first image of its own, since it
+        // may already hold the command's bytes.
         let limit = if self.undone.is_some() { usize::MAX } else { 0 };
         let spans = self.tree.log.spans(obj.id(), range.clone(), limit, is_own)?;
         blocks(range).try_for_each(|block| {

@@ -20,7 +20,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pace {
     Wait,
-    /// It has other things to do, and asks again.
+    /// The caller has other things to do, and asks again later.
     Yield,
 }
 
@@ -29,7 +29,7 @@ pub enum Pace {
 pub struct Copier {
     /// What is durably copied.
     copied: HashMap<Id, RangeSet<u64>>,
-    /// At most one for each file.
+    /// The threads that are copying, at most one for each file.
     running: HashMap<Id, JoinHandle<io::Result<Range<u64>>>>,
 }
 
@@ -40,7 +40,7 @@ impl Copier {
     }
 
     /// Copies `range`, of which no part is copied yet, or finishes a copy of the file that is under way. Returns false
-    /// if that is still so.
+    /// while a thread is still copying.
     pub fn copy(&mut self, txn: &mut Transaction<Files>, file: &Obj, range: Range<u64>, pace: Pace) -> Result<bool> {
         let id = file.id();
         if pace == Pace::Yield && self.running.get(&id).is_some_and(|thread| !thread.is_finished()) {
@@ -51,7 +51,7 @@ impl Copier {
             None => {
                 let (copy, disk, from) = (self.make(txn, id)?, txn.resource().disk.clone(), file.node.clone());
                 let work = move || {
-                    // It stops short if another program has cut the file.
+                    // The copy stops short if another program has cut the file.
                     let end = copy.copy_range(&*from, range.clone())? / BLOCK * BLOCK;
                     disk.sync(std::slice::from_ref(&copy)).map(|_| range.start..end)
                 };

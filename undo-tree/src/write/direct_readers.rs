@@ -30,7 +30,7 @@ fn hash(key: Key) -> u64 {
 }
 
 impl DirectReaders {
-    /// Fills a set for transaction `xid`, until it is dropped.
+    /// Returns a set for transaction `xid`. Undo adds each key that it restores, until the set is dropped.
     pub fn add(&self, xid: Xid) -> Arc<Undone> {
         let (undone, mut readers) = (Arc::default(), self.0.lock());
         readers.retain(|(_, undone)| undone.strong_count() > 0);

@@ -45,13 +45,13 @@ const BATCHES_PER_TURN: usize = 8;
 
 /// An operation of the API, or a request for another process.
 pub trait Plannable {
-    /// Whether it is done for another process. Any error that has changed nothing then leaves the transaction working,
-    /// as a failed system call would.
+    /// Whether the work is done for another process. Any error that has changed nothing then leaves the transaction
+    /// working, as a failed system call would.
     const IS_EXTERNAL: bool;
 
     fn plan<'o>(&'o self, planner: &Planner, cursor: &mut Cursor) -> Planned<'o>;
 
-    /// Adds to `cause` what it happened to. `index` is its place in the batch.
+    /// Adds this operation's path to `cause`. `index` is the operation's place in the batch.
     fn blame(&self, index: usize, cause: Error) -> Error;
 }
 
@@ -98,8 +98,8 @@ impl Writer {
         self.run(txn, ops, None, Pace::Wait).map(drop)
     }
 
-    /// Returns how far it has got, unless it has finished. At [`Pace::Wait`] it always does. If the only operation is a
-    /// `put`, it may take its data from `source`.
+    /// Runs `ops`. Returns how far they have got, or `None` once they are finished, as they always are at
+    /// [`Pace::Wait`]. If the only operation is a `put`, it may take its data from `source`.
     #[doc(hidden)]
     pub fn run(
         &mut self,
@@ -183,7 +183,8 @@ impl Driver<'_> {
         for (index, step) in &mut steps {
             step.fill(self.source.take()).map_err(|error| Fault(*index, error))?;
         }
-        // What is adopted has been made already, just after this check of its announcement.
+        // An adoption skips the check that the store exists: its object is made already, and its announcement has just
+        // passed the same check.
         if !matches!(steps[0].1, Step::Adopt(..)) {
             self.txn
                 .resource()
@@ -240,7 +241,8 @@ impl Driver<'_> {
                 announcements.iter().try_for_each(|place| planner.withdraw_announcement(place.as_place()))
             })
         };
-        // Later operations of the batch have logged their images, for changes that will now never be made.
+        // A refusal leaves the transaction untouched only for a lone operation. Later ones would have logged images for
+        // changes that are now never made.
         self.is_untouched = refusal.is_some() && is_first_batch && ops.len() == 1;
         let synced = written.map_or(Ok(()), |written| self.txn.resource().sync(written));
         applied
@@ -267,7 +269,8 @@ fn plan_batch<'a>(planner: &Planner, ops: &'a [impl Plannable], from: Cursor) ->
                 }
                 return Err(again);
             }
-            // A read of the disk may need what the steps so far will do, even to fail in the right way.
+            // The operation may have failed only because the earlier steps have not run yet. So the batch ends here,
+            // and the next one plans the operation again.
             Err(_) if batch.next != from => break,
             Err(error) => {
                 batch.refusal = Some(Fault(index, error));

@@ -37,8 +37,9 @@ impl Planner<'_> {
         let (id, xid) = (obj.id(), self.plan.xid());
         for by in self.seekers(obj)? {
             self.plan.defer_purge_until(by)?;
-            // Whoever moves one of these directories moves `obj` with it. The purge looks for a file's other links, and one may
-            // stay where it is, or come back at a savepoint.
+            // Whoever moves one of these directories moves `obj` with it, and must defer their purge too. For a file
+            // with several links that includes the directories it leaves: the purge looks for its other links, and one
+            // may stay there, or come back at a savepoint.
             let left = (!obj.is_dir() && obj.stat.nlink > 1).then(|| obj.trail.ancestry().skip(1));
             let entered = to.map(|to| to.dir.trail.ancestry());
             let dirs = entered.into_iter().flatten().chain(left.into_iter().flatten());
@@ -103,7 +104,8 @@ impl Planner<'_> {
         Key::Intention { id: Id::announced(None), xid: self.plan.xid(), role: Role::Announced, place }.encode()
     }
 
-    /// For what can be made only in place. Its identity is logged just afterwards, and the announcement then withdrawn.
+    /// Announces an object that can be made only in place. Its identity is logged just after it is made, and the
+    /// announcement is then withdrawn.
     pub fn log_announcement(&self, place: Place, link_target: Option<&[u8]>) -> Result<()> {
         self.save_slot(place, None, None, None)?;
         self.plan.annotate(&self.announcement(place), Id::announced(link_target).encode())

@@ -14,10 +14,10 @@ const WORTH_SHARING: usize = 8;
 #[derive(Debug, Default)]
 pub struct Parents {
     by_path: HashMap<Vec<u8>, Obj>,
-    /// The last whose path has no symlink in it. A command goes through a deep tree a level at a time, so the next
-    /// is likely to be near.
+    /// The last directory whose path has no symlink in it. A command goes through a deep tree a level at a time, so the
+    /// next directory is likely to be near.
     last: Option<(Vec<u8>, Obj)>,
-    /// The last that was found to be made since the last savepoint. To find that out takes a read of the log.
+    /// The last directory that was found to be made since the last savepoint. Keeping it saves a read of the log.
     pub fresh: Option<Id>,
 }
 

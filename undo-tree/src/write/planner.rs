@@ -28,7 +28,7 @@ use crate::{Error, Op, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
     pub index: usize,
-    /// Within the operation. Its meaning is the operation's own.
+    /// The progress within the operation, in a unit of the operation's choosing.
     pub done: u64,
     /// Set by an operation that is not finished.
     pub has_more: bool,
@@ -45,7 +45,7 @@ pub struct Planner<'a> {
     pub parents: RefCell<Parents>,
     /// The append-only and immutable directories that this batch's paths have led to.
     pub(super) protected_dirs: RefCell<HashMap<Id, Flags>>,
-    /// For a transaction that reads the directory directly.
+    /// The keys that undo has restored, if the transaction has a command, which reads the tree directly.
     pub undone: Option<&'a Undone>,
     /// What has been copied for another process's writes.
     pub copier: Option<&'a Copier>,
@@ -81,7 +81,7 @@ impl Guide for Planner<'_> {
     fn pass(&self, obj: &Obj) -> Result<()> {
         self.depend_on(Key::Object(obj.id()))?;
         self.must_be_in_reach(obj)?;
-        // Once blocked nothing can be logged, but the keys further down can be restored in the same go.
+        // A blocked plan can log nothing. It walks on so that the keys further down are restored in the same go.
         if self.plan.is_blocked() { Ok(()) } else { self.lock_intention(obj.id(), Role::Traversed, obj.trail.place()) }
     }
 }
@@ -150,7 +150,8 @@ impl<'a> Planner<'a> {
         split.finish(self, parent).map(Some)
     }
 
-    /// Takes no intention lock on the root if `path` is the root: two that wait to lock it would then wait for each other.
+    /// Like [`Planner::resolve`], but takes no intention lock on the root if `path` is the root. Two transactions that
+    /// want to lock the root would otherwise wait for each other.
     fn resolve_to_lock(&self, path: &Path) -> Result<Target> {
         match Split::new(path) {
             Ok(split) if split.name.is_empty() => split.finish(self, Parent::Found(self.top()?)),
@@ -158,7 +159,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// [`Split::find_parent`], unless it is known.
+    /// [`Split::find_parent`], unless the parent is already among [`Planner::parents`].
     pub fn find_parent(&self, split: Split) -> Result<Parent> {
         if let Some(dir) = self.parents.borrow().get(split.parent) {
             self.note_flags(dir)?;
@@ -201,7 +202,7 @@ impl<'a> Planner<'a> {
 
     pub fn lock_intention(&self, id: Id, role: Role, place: Place) -> Result<()> {
         let key = Key::Intention { id, xid: self.plan.xid(), role, place }.encode();
-        // Of these two the later counts, so one that is taken again is logged again.
+        // Of `Whole` and `Emptied` the later lock counts, so one that is taken again is logged again.
         if matches!(role, Role::Whole | Role::Emptied) && self.plan.access(&key)?.is_some() {
             return self.plan.mark(&key);
         }
@@ -246,7 +247,8 @@ impl<'a> Planner<'a> {
         Ok(own.is_some_and(|own| self.plan.is_since_savepoint(&own)) && self.tree.log.has_made(id)?)
     }
 
-    /// Marks the [output of a build](crate::namespace::built). That needs no flush of its own: the record that allows the write comes after it.
+    /// Marks the [output of a build](crate::namespace::built). The mark needs no flush of its own: the record that
+    /// allows the write comes after it.
     pub fn mark_built(&self, file: Identity) -> Result<()> {
         self.plan.lock(&Key::Built(self.plan.xid(), file).encode()).map(drop)
     }

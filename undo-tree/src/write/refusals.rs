@@ -25,13 +25,14 @@ fn append_only(what: &str) -> Result<()> {
 }
 
 impl Planner<'_> {
-    /// For a directory or symlink that a path goes through, and for an object that is changed in place.
+    /// Refuses an object that belongs to another root, or whose past the store cannot keep. Call it for each directory
+    /// or symlink that a path goes through, and for an object that is changed in place.
     pub(super) fn must_be_in_reach(&self, obj: &Obj) -> Result<()> {
         must_not_be_anothers(self.files().disk.path(), obj)?;
         Ok(self.files().home.reach.must_cover(obj)?)
     }
 
-    /// For a change to `extents` of `obj`.
+    /// Refuses a change to `extents` of `obj` if the object is immutable, append-only or out of reach.
     pub(super) fn must_be_alterable(&self, obj: &Obj, extents: &[Extent]) -> Result<()> {
         // An append-only object can still grow, and be given the present time.
         let kernel_may_allow = matches!(extents, [Extent::Content | Extent::Time]);
@@ -51,8 +52,8 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// For a change to what `place` holds. `occupant` leaves it, for the stash unless it `moves`; and it `receives` an
-    /// object that exists.
+    /// Refuses a change to what `place` holds if undo could not take it back. `occupant` leaves the place, for the
+    /// stash unless it `moves`. `receives` is an existing object that enters the place.
     pub(super) fn must_be_refillable(
         &self,
         place: Place,

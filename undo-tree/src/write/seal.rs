@@ -16,7 +16,7 @@ use crate::namespace::tree::Tree;
 /// The object of a record, if the transaction has changed more of it than its names.
 enum Changed {
     Nothing,
-    /// Another program has moved it out of sight.
+    /// Another program has moved the object to where the store cannot find it.
     Lost(Id),
     Found {
         obj: Obj,
@@ -69,7 +69,7 @@ pub fn seal(txn: &mut Transaction<Files>) -> Result<()> {
             })
         })?;
     }
-    // Until the clock has ticked, an edit could leave the very times that are sealed.
+    // Until the clock has ticked, an edit to an unhashed file could leave the sealed times unchanged and go unseen.
     let disk = &txn.resource().disk;
     if newest_unhashed > (disk.now() - CLOCK_LAG).into() {
         disk.pause(CLOCK_LAG);

@@ -72,12 +72,13 @@ pub enum Step<'a> {
     Write(Obj, &'a [u8], u64),
     SetLen(Obj, u64),
     PunchHole(Obj, std::ops::Range<u64>),
-    /// It changes nothing: this range of the file, which is open for reading, must be copied before planning can go on.
+    /// Changes nothing in the tree. This range of the file, which is open for reading, must be copied before planning
+    /// can go on.
     Copy(Obj, std::ops::Range<u64>),
     /// The caller makes the change itself.
     Allow {
         obj: Obj,
-        /// The name that it is about to fill, if `obj` is a directory.
+        /// The name that the caller is about to fill, if `obj` is a directory.
         name: Option<Vec<u8>>,
         needs_flush: bool,
     },
@@ -87,9 +88,9 @@ pub enum Step<'a> {
 
 /// How a step failed.
 pub enum Failed {
-    /// It has changed nothing.
+    /// The step has changed nothing.
     Cleanly(Error),
-    /// It has left half a change, which only a rollback takes back.
+    /// The step has left half a change, which only a rollback takes back.
     Halfway(Error),
 }
 
@@ -133,12 +134,12 @@ impl Step<'_> {
         }
     }
 
-    /// Whether it counts toward the limit on names whose records are not yet durable.
+    /// Whether the step counts toward the limit on names whose records are not yet durable.
     pub fn may_fill_a_name_unflushed(&self) -> bool {
         matches!(self, Step::Allow { name: Some(_), .. } | Step::Link { needs_flush: false, .. })
     }
 
-    /// The name that it fills with something whose identity is not yet logged.
+    /// The name that the step fills with an object whose identity is not yet logged.
     pub fn announcement(&self) -> Option<PlaceBuf> {
         match self {
             Step::MakeDir(dir, name, _) | Step::MakeSymlink(dir, name, _) => Some(dir.slot(name).into()),
@@ -161,7 +162,7 @@ impl Step<'_> {
         }
     }
 
-    /// Returns the object that it made in place, if any.
+    /// Makes the step's system calls. Returns the object that it made in place, if any.
     pub fn apply(self, tree: &Tree, dirty: &mut Dirty) -> Result<Option<Obj>, Failed> {
         let (files, xid) = (tree.files, tree.view.xid());
         let just_made = |dir: &Obj, name: &[u8]| -> Result<Obj> {
@@ -178,7 +179,8 @@ impl Step<'_> {
                 files.touch_written(dirty, &file);
                 files.touch_slot(dirty, &dir, &file.trail.name);
                 tree.note_made(&file)?;
-                // History keeps a shelf whole, and a command's descriptors are known by their paths on one.
+                // A single will not do with a label or a command: history keeps a shelf whole, and a command's
+                // descriptors are known by their paths on a shelf.
                 let needs_shelf = tree.view.owner(&Key::Tag(xid).encode())?.is_some() || tree.log.has_command()?;
                 let (bin, name) = match (!needs_shelf).then(|| files.stash.claim_single(xid)).flatten() {
                     Some(name) => {
@@ -233,7 +235,7 @@ impl Step<'_> {
                     Ok(())
                 };
                 let Some(old) = to.found.as_ref().filter(|_| !swaps) else { return Ok(rename().map(|()| None)?) };
-                // By way of an exchange, so that the destination is never missing.
+                // Replacing is an exchange and then a move to the stash, so that the destination is never missing.
                 tree.with_permissions_lifted(&[old][..usize::from(old.is_dir())], rename)?;
                 tree.stash(
                     xid,
@@ -283,7 +285,8 @@ impl Step<'_> {
             Step::Adopt(dir, name) => {
                 files.touch_slot(dirty, &dir, &name);
                 if !dirty.is_everything() {
-                    // The command's own fsync would take an error from a descriptor that is opened only later.
+                    // The file is opened now: a descriptor that is opened later misses a write error which the
+                    // command's own fsync has already reported.
                     let made = just_made(&dir, &name)?;
                     let open = (made.stat.kind == FileType::File)
                         .then(|| unless(Errno::ACCESS, made.node.open(false)))

@@ -2,7 +2,8 @@
 //!
 //! In a directory that the transaction has made, undo needs no record to remove a name. So a command need not
 //! wait for a flush of the log for each new file. But without the record undo cannot tell the file from another
-//! program's, and rescues it. A thread therefore syncs the log meanwhile, and the command waits only if it gets far ahead.
+//! program's, and rescues it. A thread therefore syncs the log meanwhile, and the command waits only if it gets far
+//! ahead.
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
@@ -13,13 +14,13 @@ use crate::namespace::files::Files;
 
 /// After a power cut, at most so many names are taken for another program's.
 const LIMIT: u32 = 64;
-/// From so many a thread syncs the log, and mostly has done so before the limit stops the transaction.
+/// From so many names on, a thread syncs the log. It mostly finishes before the limit stops the transaction.
 const EARLY: u32 = 24;
 
 #[derive(Debug, Default)]
 pub struct Unflushed {
     names: u32,
-    /// How many of them the sync that is under way takes in.
+    /// How many of `names` the sync that is under way covers.
     syncing: Option<u32>,
     syncer: Option<Syncer>,
 }

@@ -18,7 +18,7 @@ impl Wanted {
         keys.push(key.into());
     }
 
-    /// Those since it was last asked.
+    /// Removes and returns the keys that were added since the last call.
     pub fn take(&self) -> Vec<Vec<u8>> {
         std::mem::take(&mut self.0.lock())
     }
