@@ -23,12 +23,12 @@ impl Id {
     /// Stands for the top directory, so that it stays the same in a copy of the tree.
     pub const ROOT: Id = Id([0; 16]);
 
-    /// That of an object.
+    /// The id of the object that `stat` describes.
     pub fn of(stat: &Stat) -> Id {
         Id::new(stat.ino, stat.born)
     }
 
-    /// That of an inode number and a birth time.
+    /// The id of the object with this inode number and birth time.
     pub fn new(ino: u64, born: Timestamp) -> Id {
         let born = (born.sec as u64).wrapping_mul(1_000_000_000).wrapping_add(born.nsec.into());
         Id((u128::from(ino) << 64 | u128::from(born)).to_be_bytes())
@@ -71,7 +71,7 @@ pub struct PlaceBuf {
 }
 
 impl PlaceBuf {
-    /// Borrows it.
+    /// The same place, with its name borrowed.
     pub fn as_place(&self) -> Place<'_> {
         Place { dir: self.dir, name: &self.name }
     }

@@ -53,14 +53,14 @@ impl Project {
 /// What a directory passes on to all that is made in it. Files move freely only between directories of one realm.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Realm {
-    /// The fscrypt policy, if it is encrypted. An overlay does not tell it, and there it is empty.
+    /// The fscrypt policy, if the directory is encrypted. An overlay does not report policies, so there it is empty.
     pub policy: Option<Vec<u8>>,
     /// The quota project of what is made in it.
     pub project: u32,
 }
 
 impl Realm {
-    /// Of the directory `dir`.
+    /// The realm of the directory `dir`.
     pub fn at(dir: &Path) -> io::Result<Realm> {
         let dir = fs::open(dir, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         let is_encrypted = Flags::of(&super::node::statx(&dir)?).is_encrypted;

@@ -132,7 +132,7 @@ pub trait Disk: Debug + Send + Sync {
     /// Sets some descriptors aside for undo, if they are not already.
     fn hold_descriptors(&self) {}
 
-    /// Closes those descriptors. Returns whether there were any.
+    /// Closes the descriptors that are set aside for undo. Returns whether there were any.
     fn release_descriptors(&self) -> bool {
         false
     }
@@ -163,12 +163,12 @@ pub trait Node: Any + Debug + Send + Sync {
         Ok(self.stat()?.size)
     }
 
-    /// Those of a handle that is not open are as of its lookup.
+    /// The inode flags. For a handle that is not open, they are as of its lookup.
     fn flags(&self) -> io::Result<Flags> {
         Ok(Flags::default())
     }
 
-    /// Of a regular file or a directory. `None` if it cannot be opened to ask.
+    /// The quota project of a regular file or a directory. `None` if the object cannot be opened to ask.
     fn project(&self) -> io::Result<Option<Project>> {
         Ok(None)
     }
@@ -183,7 +183,7 @@ pub trait Node: Any + Debug + Send + Sync {
         false
     }
 
-    /// Fails with `EXDEV` at another mount or subvolume.
+    /// Looks up `name` in this directory. Fails with `EXDEV` at another mount or subvolume.
     fn lookup(&self, name: &[u8]) -> io::Result<(Handle, Stat)>;
 
     /// Readies the object for a change. Returns whether that may have changed its identity.
@@ -203,7 +203,7 @@ pub trait Node: Any + Debug + Send + Sync {
         Ok(false)
     }
 
-    /// `visit` may remove the entry that it is shown.
+    /// Shows `visit` each name in this directory. `visit` may remove the entry that it is shown.
     fn names(&self, visit: &mut dyn FnMut(&[u8]) -> ControlFlow<()>) -> io::Result<()>;
 
     fn target(&self) -> io::Result<Vec<u8>>;
@@ -212,7 +212,7 @@ pub trait Node: Any + Debug + Send + Sync {
 
     fn xattr(&self, name: &[u8]) -> io::Result<Vec<u8>>;
 
-    /// `None` removes it.
+    /// Sets an extended attribute, or with `None` removes it.
     fn set_xattr(&self, name: &[u8], value: Option<&[u8]>) -> io::Result<()>;
 
     fn chmod(&self, mode: u32) -> io::Result<()>;
@@ -244,7 +244,7 @@ pub trait Node: Any + Debug + Send + Sync {
         Ok(None)
     }
 
-    /// Stops short only at the end of the file.
+    /// Reads into `buffer`, and stops short only at the end of the file.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;

@@ -29,7 +29,7 @@ const SIDE_BY_SIDE: usize = 3;
 pub struct Linux {
     path: PathBuf,
     root: Arc<Object>,
-    /// `syncfs` reports the write errors since this was opened.
+    /// A descriptor of the root. `syncfs` reports the write errors since its descriptor was opened.
     for_syncfs: OwnedFd,
     handle_budget: u64,
     reserve: Reserve,
@@ -76,7 +76,7 @@ impl Linux {
             syncfs_reports_errors: std::fs::read_to_string("/proc/sys/kernel/osrelease")
                 .is_ok_and(|release| syncfs_reports_errors(kind, &release)),
             uid: process::geteuid().as_raw(),
-            // The log says so if io_uring is refused.
+            // A refusal of io_uring is ignored here, since the undo log's storage reports it.
             ring: LazyLock::new(if backend == Backend::Sync { || None } else { || Ring::new().ok() }),
             for_syncfs,
             path,
@@ -129,7 +129,7 @@ impl Disk for Linux {
     }
 
     fn handle_budget(&self) -> usize {
-        // What undo keeps open would use up the reserve that it has been given.
+        // Once the reserve is spent no handle is kept, or undo would use up the descriptors that were released for it.
         if self.reserve.is_spent() { 0 } else { self.handle_budget.try_into().unwrap_or(usize::MAX) }
     }
 
@@ -162,9 +162,9 @@ impl Disk for Linux {
         Ok(fs::syncfs(&self.for_syncfs)?)
     }
 
-    /// The kernel counts them only for all filesystems together.
+    /// The count is for all filesystems together, since the kernel gives no other.
     fn unsynced_bytes(&self) -> Option<u64> {
-        // The file gives no size, so without a buffer of this size it would be read a few bytes at a time.
+        // `/proc/meminfo` reports no size, so without a buffer of this size it would be read a few bytes at a time.
         let mut info = String::with_capacity(4096);
         std::fs::File::open("/proc/meminfo").ok()?.read_to_string(&mut info).ok()?;
         let kib = |name| info.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB")?.trim().parse().ok());

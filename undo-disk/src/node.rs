@@ -28,7 +28,7 @@ const CASEFOLD: u32 = 0x4000_0000;
 /// The kernel's limit for one value, and for one list of names.
 const XATTR_MAX: usize = 65536;
 
-/// Descriptors are the process's, so all its stores share the count.
+/// How many handles are open. Descriptors are the process's, so all its stores share the count.
 pub(super) static OPEN_HANDLES: AtomicU64 = AtomicU64::new(0);
 
 /// The mount and the device. A rename works only where both are the same.
@@ -65,7 +65,7 @@ pub(super) fn statx(fd: impl AsFd) -> io::Result<fs::Statx> {
     Ok(fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID)?)
 }
 
-/// Of what `path` leads to.
+/// The attributes and the mount of what `path` leads to.
 pub fn stat_path(path: &std::path::Path) -> io::Result<(Stat, MountId)> {
     let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
     let stat = fs::statx(fs::CWD, path, AtFlags::empty(), wanted)?;
@@ -121,7 +121,7 @@ impl Object {
         }
     }
 
-    /// A directory that cannot be read is taken to tell case apart.
+    /// Whether this directory ignores case. One that cannot be read is taken to tell case apart.
     fn folds_case(&self) -> io::Result<bool> {
         match self.reopen(OFlags::RDONLY) {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
@@ -247,7 +247,8 @@ impl Node for Object {
 
     fn holds_a_mount(&self) -> io::Result<bool> {
         match fs::readlinkat(&self.mount.descriptors, DecInt::from_fd(&self.file), Vec::new()) {
-            // The kernel gives no path this long. The purge copes with a mount that is missed.
+            // The directory's path is too long for the kernel to give, so no mount is reported. The purge copes with a
+            // missed one.
             Err(Errno::NAMETOOLONG) => Ok(false),
             path => super::mounts::any_beneath(path?.as_bytes()),
         }
@@ -291,7 +292,8 @@ impl Node for Object {
 
     fn chmod(&self, mode: u32) -> io::Result<()> {
         match super::raw::chmod(self.file.as_fd(), mode) {
-            // An older kernel lacks the call, and an older container's filter refuses it. The other way takes twice as long.
+            // An older kernel lacks `fchmodat2`, and an older container's filter refuses it. The fallback through
+            // `/proc` takes twice as long.
             Err(nix::errno::Errno::ENOSYS | nix::errno::Errno::EPERM) => {}
             changed => return Ok(changed?),
         }
@@ -406,7 +408,8 @@ impl Node for Object {
     }
 
     fn is_hole(&self, range: Range<u64>) -> io::Result<bool> {
-        // XFS sets space aside around a write to a shared block. A hole there passes for data while it is in the cache.
+        // XFS sets space aside around a write to a shared block. A hole there passes for data while it is in the cache,
+        // so the extents are checked too.
         Ok(self.next_data(range.start)?.is_none_or(|data| data >= range.end)
             || !super::raw::has_extents(self.file.as_fd(), range)?)
     }

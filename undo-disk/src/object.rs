@@ -16,7 +16,7 @@ use crate::{Handle, Id, Place, Stat, unless};
 pub struct Obj {
     /// The handle.
     pub node: Handle,
-    /// As of the lookup.
+    /// The attributes as of the lookup.
     pub stat: Stat,
     /// Its name, and those of its ancestors.
     pub trail: Arc<Trail>,
@@ -34,7 +34,7 @@ pub struct Trail {
     pub depth: usize,
 }
 
-/// A loop, since a tree can be deeper than the stack.
+/// Drops the ancestors in a loop, since recursion could overflow the stack in a deep tree.
 impl Drop for Trail {
     fn drop(&mut self) {
         let mut next = self.parent.take();
@@ -76,13 +76,13 @@ pub fn bytes_of(path: &Path) -> &[u8] {
 }
 
 impl Trail {
-    /// For an object of which only the last place is known.
+    /// The trail of an object of which only the last place is known.
     pub fn of_place(id: Id, place: Place) -> Arc<Trail> {
         let parent = Arc::new(Trail { id: place.dir, name: Box::default(), parent: None, depth: 0 });
         Arc::new(Trail { id, name: place.name.into(), parent: Some(parent), depth: 1 })
     }
 
-    /// Itself first.
+    /// The object itself, and then its ancestors.
     pub fn ancestry(&self) -> impl Iterator<Item = &Trail> {
         std::iter::successors(Some(self), |trail| trail.parent.as_deref())
     }
@@ -100,12 +100,12 @@ impl Trail {
             .is_some_and(|step| step.id == other.id)
     }
 
-    /// Whether it starts at the root.
+    /// Whether the trail starts at the root.
     pub fn is_in_tree(&self) -> bool {
         self.ancestry().last().is_some_and(|top| top.id == Id::ROOT)
     }
 
-    /// Empty for the root.
+    /// The path along the trail. It is empty for the root.
     pub fn path(&self) -> PathBuf {
         let names: Vec<&Path> = self.ancestry().map(|trail| path_of(&trail.name)).collect();
         names.into_iter().rev().collect()
@@ -188,7 +188,7 @@ impl Obj {
         Ok(self.entry(name, node, stat))
     }
 
-    /// Of the contents of a small file, which is open for reading.
+    /// The XXH3-128 of a small file's contents. The file must be open for reading.
     pub fn hash(&self) -> Result<u128> {
         let mut bytes = vec![0; self.stat.size as usize];
         let len = self.node.read_at(&mut bytes, 0)?;

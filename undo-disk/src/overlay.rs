@@ -31,7 +31,7 @@ pub(super) struct Overlay {
     /// With `index=on`, the names of a lower file stay one file when it is copied up.
     keeps_links: bool,
     origins: Origins,
-    /// That of the upper layer, once the root is copied up.
+    /// The btrfs subvolume of the upper layer, once the root is copied up.
     subvolume: OnceLock<u64>,
 }
 
@@ -41,7 +41,7 @@ enum Origins {
     Kept,
     /// Without root the kernel cannot look the original up. It still marks a regular file as a copy.
     Marked,
-    /// It cannot even do that.
+    /// The kernel neither looks the original up nor marks the copy.
     Unmarked,
 }
 
@@ -86,7 +86,8 @@ impl Overlay {
         })
     }
 
-    /// Copies `object` up, unless its identity or its links would not survive that. Its directory is copied up.
+    /// Copies `object` up, unless its identity or its links would not survive that. Its directory must be copied up
+    /// already.
     pub(super) fn pin_identity(&self, object: &Object) -> io::Result<()> {
         let raw = statx(&object.file)?;
         let stat = convert(&raw);
@@ -99,7 +100,8 @@ impl Overlay {
                 return refuse(SUBVOLUMES_APART);
             }
             Some(_) => {}
-            // The root comes first, and is known by its place.
+            // The first object is the root. It is known by its place, so its inode number need not last, and its copy
+            // shows the upper layer's subvolume.
             None => {
                 copy_up(object, &raw, false)?;
                 let upper = statx(&object.file)?.stx_subvol;
@@ -120,14 +122,15 @@ impl Overlay {
     }
 }
 
-/// Makes a change that changes nothing.
+/// Has the overlay copy `object` up, by a change that changes nothing.
 fn copy_up(object: &Object, raw: &fs::Statx, may_be_lower: bool) -> io::Result<()> {
     let atime = fs::Timespec { tv_sec: raw.stx_atime.tv_sec, tv_nsec: raw.stx_atime.tv_nsec.into() };
     match object.set_times(atime, UNCHANGED) {
         Err(Errno::PERM) => {}
         copied => return Ok(copied?),
     }
-    // It is someone else's. Anyone may leave its owner as it is, but that too takes a file's privileges away.
+    // The object is another user's, so its times cannot be set. Anyone may make a `chown` that keeps the owner, but
+    // that clears a file's setuid and setgid bits and its capabilities.
     let stat = convert(raw);
     let has_capabilities =
         || Ok::<_, io::Error>(object.xattr_names()?.iter().any(|name| name == b"security.capability"));
@@ -141,7 +144,8 @@ fn copy_up(object: &Object, raw: &fs::Statx, may_be_lower: bool) -> io::Result<(
 fn is_a_copy(object: &Object, parent: Parent) -> io::Result<bool> {
     let stat = object.stat()?;
     if stat.kind != FileType::File {
-        // It can bear no mark, but a copy keeps the mtime of its original.
+        // Only a regular file bears the overlay's mark. Any other copy keeps its original's mtime, which is older than
+        // its birth.
         return Ok(parent.is_merged && stat.mtime < stat.born);
     }
     // The overlay hides its mark from a list of xattrs, but counts it when asked for the size of that list.

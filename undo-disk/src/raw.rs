@@ -24,7 +24,8 @@ fn fcntl(file: BorrowedFd, command: c_int, argument: c_int) -> Result<(), Errno>
 /// The kernel grants a read lease only on a file that no descriptor and no shared mapping can write. The lease is given
 /// back at once. A program that opens the file in that moment waits for it, and the kernel signals this process.
 pub fn has_writer(file: BorrowedFd) -> io::Result<Option<bool>> {
-    // The default, SIGIO, would end the process. This one is ignored unless a program asks for it.
+    // A broken lease sends SIGIO by default, which would end the process. SIGURG is ignored unless a program handles
+    // it.
     fcntl(file, F_SETSIG, libc::SIGURG)?;
     match fcntl(file, libc::F_SETLEASE, libc::F_RDLCK) {
         Ok(()) => Ok(fcntl(file, libc::F_SETLEASE, libc::F_UNLCK).map(|()| Some(false))?),

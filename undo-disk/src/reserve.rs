@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 #[derive(Debug)]
 pub(super) struct Reserve {
     size: usize,
-    /// What the others are copies of.
+    /// The descriptor that the held ones are copies of.
     original: OwnedFd,
     held: Mutex<Vec<OwnedFd>>,
     is_spent: AtomicBool,
@@ -29,7 +29,7 @@ impl Reserve {
         self.is_spent.store(held.len() < self.size, Ordering::Relaxed);
     }
 
-    /// Returns whether there were any.
+    /// Closes the held descriptors. Returns whether there were any.
     pub(super) fn release(&self) -> bool {
         let mut held = self.held.lock();
         self.is_spent.store(true, Ordering::Relaxed);

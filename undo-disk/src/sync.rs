@@ -20,7 +20,7 @@ use crate::{Disk, Handle, Id, Obj};
 
 /// From this many objects, in all the syncs under way, a `syncfs` is cheaper if it has little else to write.
 const SEVERAL: usize = 8;
-/// Past this many, it is cheaper unless it has much else to write.
+/// Past this many objects, a `syncfs` is cheaper unless it has much else to write.
 const FEW: usize = 32;
 /// Syncing one more object takes about as long as writing this many bytes.
 const BYTES_PER_SYNC: u64 = 256 << 10;
@@ -87,7 +87,7 @@ impl Unsynced {
         if self.allowance.is_none() && self.few.len() < FEW && has_handles {
             return true;
         }
-        // A little is always unsynced, and some of that is the caller's.
+        // The allowance is cut by a margin, since a little is always unsynced, and some of that is the caller's own.
         let worth = || (disk.unsynced_bytes().unwrap_or(0) / BYTES_PER_SYNC).saturating_sub(2 * FEW as u64);
         let left = self.allowance.unwrap_or_else(worth).checked_sub(1);
         self.allowance = left.filter(|_| self.is_batched || has_handles);
@@ -113,7 +113,7 @@ pub fn batch_size(disk: &dyn Disk) -> usize {
 #[derive(Debug)]
 pub struct Syncer {
     disk: Arc<dyn Disk>,
-    /// The kernel reports a lost write once, to whoever syncs first. It may have been anyone's.
+    /// How many syncs have failed. The kernel reports a lost write once, to whoever syncs first, so it may be anyone's.
     failures: AtomicU64,
     /// The objects of all the syncs that are under way.
     objects: AtomicUsize,
@@ -127,12 +127,12 @@ pub struct Syncer {
 #[derive(Debug)]
 struct Attempt {
     ids: Vec<Id>,
-    /// Held until its failure, if any, is counted.
+    /// Held until the sync's failure, if any, is counted.
     running: Mutex<()>,
 }
 
 impl Syncer {
-    /// It has met no failure yet.
+    /// A syncer for `disk`, with no failures counted.
     pub fn new(disk: Arc<dyn Disk>) -> Syncer {
         let (failures, objects, full_syncs, last_full_sync, under_way) = Default::default();
         Syncer { disk, failures, objects, full_syncs, last_full_sync, under_way }
@@ -143,8 +143,8 @@ impl Syncer {
         self.failures.load(Ordering::SeqCst)
     }
 
-    /// Call it before writing to `file`, which is open. A descriptor hears of every write that is lost after it was
-    /// opened, and a later one only of those that nobody has heard of yet.
+    /// Notes a file that is open and about to be written. Its own descriptor is kept for the sync: a descriptor reports
+    /// every write that is lost after it was opened, and a later one only those that nobody has been told of.
     pub fn touch_written(&self, unsynced: &mut Unsynced, file: &Obj) {
         let disk = &*self.disk;
         unsynced.failures.get_or_insert_with(|| self.failures());
@@ -160,7 +160,7 @@ impl Syncer {
         }
     }
 
-    /// Call it before changing `obj`.
+    /// Notes `obj` for the sync. Call it before changing the object.
     pub fn touch(&self, unsynced: &mut Unsynced, obj: &Obj) {
         let disk = &*self.disk;
         unsynced.failures.get_or_insert_with(|| self.failures.load(Ordering::SeqCst));
@@ -202,13 +202,13 @@ impl Syncer {
         let disk = &*self.disk;
         let each = |objects: &[(Id, Handle)]| {
             let (ids, nodes): (_, Vec<Handle>) = objects.iter().cloned().unzip();
-            // A sync may open each of its objects again.
+            // A sync may open each of its objects again, so they go in chunks to bound the descriptors in use.
             let all = || nodes.chunks(FEW).try_fold(true, |so_far, nodes| Ok(so_far && disk.sync(nodes)?));
             self.attempt(ids, || all().inspect_err(|error| self.count_failure(error)))
         };
         if all_at_once || !each(&[&unsynced.few[..], &unsynced.written].concat())? {
             self.sync_everything(|| disk.sync_everything())?;
-            // They are open, so this cannot decline.
+            // The written files are open already, so their sync cannot return false for want of a descriptor.
             each(&unsynced.written)?;
         }
         Ok(())

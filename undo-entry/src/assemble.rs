@@ -22,7 +22,7 @@ use crate::{Item, Kept, Manifest, Object, Spot};
 
 /// What an ended transaction has on its shelf. One that has not ended has [`NoShelf`].
 pub trait Shelf {
-    /// The paths of an object's links there.
+    /// The paths of an object's links on the shelf.
     fn links(&self, id: Id) -> Result<Vec<Vec<u8>>>;
 
     /// Completes an object that has changed. `is_kept` says whether the entry holds it.
@@ -46,7 +46,7 @@ impl Shelf for NoShelf {
 struct Draft {
     id: Id,
     pair: Pair,
-    /// Where it is on the shelf, if it is gone and not nested.
+    /// The item's path on the shelf, if it is gone and not nested.
     stashed: Option<Vec<u8>>,
     sighting: Sighting,
 }
@@ -68,7 +68,7 @@ struct Assembly<'a, S> {
     manifest: Manifest,
 }
 
-/// `None` if the two sides are the same.
+/// Makes the manifest of a transaction's observations. `None` if the two sides are the same.
 pub fn assemble(
     scratch: &Scratch,
     gathered: Gathered,
@@ -125,7 +125,8 @@ impl<S: Shelf> Assembly<'_, S> {
             } else if let Some(known) = self.in_tree.get(&(next, side as u8))? {
                 break known;
             }
-            // Another program's moves can also make the places form a ring.
+            // Another program's moves can make the directories' places form a ring, so the climb stops at one that it
+            // has met.
             let is_observed = way.insert(next) && self.gathered.objects.get(&next)?.is_some();
             let Some(place) = self.place_of(next, side)?.filter(|_| is_observed) else { break false };
             next = place.dir;
@@ -149,7 +150,7 @@ impl<S: Shelf> Assembly<'_, S> {
             for draft in self.drafts(id, sighting, places)? {
                 let [before, after] = &draft.pair.places;
                 if before != after || draft.sighting.object.before.is_some() {
-                    // A name can be one draft's place after, and another's place before.
+                    // A name can be one draft's place after and another's place before, so the key ends in the side.
                     let (dir, name) = after.as_ref().or(before.as_ref()).map_or((id, &[][..]), |it| (it.dir, &it.name));
                     changed.insert(&(dir, [name, &[0, after.is_some().into()]].concat()), &draft)?;
                 }
@@ -161,7 +162,7 @@ impl<S: Shelf> Assembly<'_, S> {
         Ok(changed)
     }
 
-    /// `places` are the object's links on each side.
+    /// The drafts of one object's items. `places` are its links on each side.
     fn drafts(&mut self, id: Id, sighting: Sighting, mut places: [Vec<PlaceBuf>; 2]) -> Result<Vec<Draft>> {
         let Sighting { mut object, is_whole } = sighting;
         let (is_dir, mut nested) = (object.after.kind == FileType::Dir, Vec::new());
@@ -239,7 +240,8 @@ impl<S: Shelf> Assembly<'_, S> {
         Ok(number)
     }
 
-    /// Has the purge leave a path on the shelf. What a rollback finds in a directory there is another program's.
+    /// Has the purge leave a path on the shelf. After a rollback the contents of a directory there are not kept with
+    /// it, since they are another program's.
     fn keep(&mut self, path: &[u8], is_whole: bool) -> Result<()> {
         self.manifest.shelf.insert(&path.into(), &(is_whole && self.gathered.outcome == super::Outcome::Committed))
     }
@@ -249,7 +251,8 @@ impl<S: Shelf> Assembly<'_, S> {
         if self.dirs.get(&place.dir)?.is_some() {
             return Ok(Some(Kept::In(Spot { parent: self.number(place.dir, pending)?, name: place.name.into() })));
         }
-        // That directory has no item, because the transaction made and removed it.
+        // The enclosing directory has no item, because the transaction made and removed it. So the name is kept by its
+        // path from the shelf.
         let (mut top, mut names, mut met) = (place.dir, vec![place.name], HashSet::default());
         while let Some(above) = self.place_of(top, 1)?.filter(|_| met.insert(top)) {
             (top, _) = (above.dir, names.push(above.name));

@@ -21,7 +21,7 @@ pub struct Scope {
     /// has an `after` version if the object has only moved. Only a file or symlink that is replaced in place is one
     /// [`ChangeKind::Modified`].
     pub expands: bool,
-    /// With `expands`, only what lies at or beneath these paths, or on the way to them. None means all.
+    /// With `expands`, only what lies at or beneath these paths, or on the way to them. An empty list means all.
     pub paths: Vec<PathBuf>,
 }
 
@@ -29,7 +29,7 @@ pub struct Scope {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Version {
-    /// The root's is ".".
+    /// The path from the root. The root's own is ".".
     pub path: PathBuf,
     /// How the object is in that state.
     pub facts: Facts,
@@ -63,14 +63,14 @@ struct Place {
     order: PathOrder,
     /// The last path that was given.
     after: Option<Vec<u8>>,
-    /// Those of the path that follows it.
+    /// The differences of the next path, which have been read ahead.
     ahead: Vec<Difference>,
 }
 
 /// What became of a path, in the plain list.
 enum Verdict<'r> {
     Added,
-    /// This item had the path or the name before, or else the same item did.
+    /// The number is that of another item which had the path or the name before. `None` if the same item had it.
     Modified(Option<u32>),
     Renamed,
     Removed(&'r Item),
@@ -128,11 +128,12 @@ impl Difference {
         Difference { change: Change::new(path.into(), kind), before, after, has_same_bytes }
     }
 
-    /// For two versions of the object in `occupant`.
+    /// Sets `has_same_bytes` for a difference between two versions of one object, the one in `occupant`.
     fn of_one_object(mut self, occupant: &Occupant) -> Difference {
         let is_unwritten = match occupant {
             Occupant::Item(_, item) => item.object.old_bytes.is_none(),
-            // The transaction may have written it through another name.
+            // An unlisted file is unwritten only if it has one link: the transaction may have written through another
+            // name.
             Occupant::Unlisted { facts, .. } => facts.nlink == 1,
         };
         self.has_same_bytes = is_unwritten.then_some(true).or(self.has_same_bytes);

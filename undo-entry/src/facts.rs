@@ -16,7 +16,7 @@ pub struct Facts {
     pub size: u64,
     pub nlink: u64,
     pub mtime: Timestamp,
-    /// Its ctime, if any later change is sure to leave another. A file too large for a digest has it all the same.
+    /// The ctime, if any later change is sure to leave another. A file too large for a digest always has it.
     pub ctime: Option<Timestamp>,
     pub xattrs: Xattrs,
     /// Where it points, if it is a symlink.

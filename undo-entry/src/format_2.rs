@@ -67,7 +67,7 @@ pub(crate) fn summary(reader: &mut Reader) -> Result<Option<Summary>> {
     }))
 }
 
-/// What follows the summary. Each item keeps its number, by which later entries refer to it.
+/// Reads the manifest that follows the summary. Each item keeps its number, by which later entries refer to it.
 pub(crate) fn manifest(reader: &mut Reader, scratch: &Scratch, outcome: Outcome) -> Result<Option<Manifest>> {
     let (Some(OldManifest { items, objects }), Some(Needed { paths, copies })) = (reader.value()?, reader.value()?)
     else {
@@ -82,7 +82,7 @@ pub(crate) fn manifest(reader: &mut Reader, scratch: &Scratch, outcome: Outcome)
             old_bytes: old.old_bytes.clone(),
             is_unlisted: old.is_unlisted,
             was_there: was_there.contains(&index),
-            // The store did not yet note the ctimes that its own rollbacks cause, so this one proves nothing.
+            // Format 2 has no notes of the ctimes that the store's own rollbacks cause, so its ctimes prove nothing.
             ..Object::unchanged(Facts { ctime: None, ..old.after.clone() })
         };
         object.note_if_whole();

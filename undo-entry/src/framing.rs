@@ -24,7 +24,7 @@ pub fn nameless_file(syncer: &Syncer, dir: &Obj, unsynced: &mut Unsynced) -> Res
     Ok(file)
 }
 
-/// Gives such a file its name, in place of any other.
+/// Gives a nameless file its name, in place of any other file of that name.
 pub fn name(syncer: &Syncer, dir: &Obj, name: &[u8], file: &Obj, unsynced: &mut Unsynced) -> Result<()> {
     syncer.touch(unsynced, dir);
     unless(Errno::NOENT, dir.node.unlink(name))?;
@@ -34,7 +34,7 @@ pub fn name(syncer: &Syncer, dir: &Obj, name: &[u8], file: &Obj, unsynced: &mut 
 /// A file's bytes, while they are put together.
 pub struct Writer {
     unwritten: Vec<u8>,
-    /// The nameless file that has the bytes before those, and how many it has.
+    /// The nameless file that has the bytes before `unwritten`, and its length.
     written: Option<(Obj, u64)>,
 }
 
@@ -43,7 +43,7 @@ impl Writer {
         Writer { unwritten: [MAGIC, &VERSION.to_le_bytes()[..]].concat(), written: None }
     }
 
-    /// For values that go further on in a file.
+    /// A writer with no header, for values that go further on in a file.
     pub fn headless() -> Writer {
         Writer { unwritten: Vec::new(), written: None }
     }
@@ -108,7 +108,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// `None` if there is no such file, or it has no header of a version that can be read.
+    /// Opens the file `name`. `None` if there is no such file, or it has no header of a version that can be read.
     pub fn open(dir: &Obj, name: &[u8]) -> Result<Option<Reader>> {
         let Some(file) = dir.lookup(name)?.filter(|file| file.stat.kind == FileType::File) else { return Ok(None) };
         let mut reader = Reader { file: Obj { node: file.node.open(false)?, ..file }, version: 0, offset: 0 };
@@ -131,7 +131,7 @@ impl Reader {
         Ok(Some(bytes))
     }
 
-    /// `None` if it is torn or damaged.
+    /// The next value. `None` if it is torn or damaged.
     pub fn value<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         let Some(frame) = self.take(FRAME)? else { return Ok(None) };
         let Some((len, checksum)) = frame.split_first_chunk() else { return Ok(None) };

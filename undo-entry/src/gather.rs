@@ -47,7 +47,7 @@ impl Gathered {
         }
     }
 
-    /// `None` if the observations of a commit are damaged.
+    /// Reads back the observations in `papers`. `None` if those of a commit are damaged.
     pub fn read(scratch: &Scratch, papers: &Obj, outcome: Outcome) -> Result<Option<Gathered>> {
         let mut all = Gathered::new(scratch, outcome);
         if outcome == Outcome::RolledBack {

@@ -33,11 +33,11 @@ pub struct Counts {
 pub struct Summary {
     /// When its transaction ended.
     pub time: Timestamp,
-    /// How.
+    /// How its transaction ended.
     pub outcome: Outcome,
-    /// What was given to [`crate::Transaction::keep`].
+    /// What was given to `undo_fs::Transaction::keep`.
     pub tag: Vec<u8>,
-    /// What was given to [`crate::Transaction::set_epilogue`], or nothing.
+    /// What was given to `undo_fs::Transaction::set_epilogue`, or nothing.
     pub epilogue: Vec<u8>,
     /// What the transaction did, also if it was rolled back.
     pub counts: Counts,
@@ -106,54 +106,57 @@ pub enum Kept {
 /// A file, directory or other object.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Object {
-    /// How it was left: the seal.
+    /// The state that the object was left in: its seal.
     pub after: Facts,
-    /// How it was, if it was changed in place.
+    /// The object's earlier state, if it was changed in place.
     pub before: Option<Facts>,
-    /// What it held, if that was overwritten.
+    /// The file's old bytes, if they were overwritten.
     pub old_bytes: Option<OldBytes>,
-    /// All that it held, in the same file as `old_bytes`, if those are only a part and the rest was cheap to keep.
+    /// All the file's old bytes, in the same copy as `old_bytes`, if those are only a part and the rest was cheap to
+    /// keep.
     pub whole_bytes: Option<OldBytes>,
-    /// The size and mtime of that file, if some of it has no digest.
+    /// The size and mtime of the copy that holds the old bytes, if some of them have no digest.
     pub copy_seal: Option<(u64, Timestamp)>,
-    /// It is a directory, and what it holds need not have items: it came into the tree whole, or was not walked.
+    /// Whether this is a directory whose contents need not have items: it came into the tree whole, or was not walked.
     pub is_unlisted: bool,
-    /// It had a name in the tree before.
+    /// Whether the object had a name in the tree before.
     pub was_there: bool,
-    /// It is older than the transaction, whose command brought it in from outside the root.
+    /// Whether the object is older than the transaction, whose command brought it in from outside the root.
     pub is_from_outside: bool,
-    /// It is the output of a build: see [`Request::Built`](undo_tree::external::Request::Built).
+    /// Whether the object is the output of a build: see `undo_tree::external::Request::Built`.
     pub is_built: bool,
 }
 
 /// The overwritten bytes of a file, at their offsets in a file of the entry.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OldBytes {
-    /// That file's path within the entry. It is empty for a small file, whose `data` is in
+    /// The copy's path within the entry. It is empty for a small file, whose `data` is in
     /// [`Manifest::bytes`](super::Manifest::bytes), one range after the other.
     pub path: String,
-    /// Whether this is all that the file held. If not, it takes in all where the two versions differ.
+    /// Whether these are all the bytes that the file held. If not, they cover every range where the two versions
+    /// differ.
     pub is_whole: bool,
     /// Where the old version had data.
     pub data: Vec<Range<u64>>,
-    /// Where it had a hole and the new one has data. Empty if `is_whole`.
+    /// Where the old version had a hole and the new one has data. Empty if `is_whole`.
     pub holes: Vec<Range<u64>>,
     /// The XXH3-128 of the bytes in `data`, one range after the other. A large copy that shares its blocks with
     /// the file is not read, and has an [`Object::copy_seal`] instead.
     pub digest: Option<u128>,
-    /// Another program may have written to the file too, so these bytes and its other ones make up no version of it.
+    /// Whether another program may have written to the file too. These bytes and the rest of the file then make up no
+    /// one version.
     pub is_mixed: bool,
 }
 
 impl Object {
-    /// One that was not changed in place.
+    /// An object that was not changed in place.
     pub fn unchanged(after: Facts) -> Object {
         let (before, old_bytes, whole_bytes, copy_seal, is_unlisted, was_there, is_from_outside, is_built) =
             Default::default();
         Object { after, before, old_bytes, whole_bytes, copy_seal, is_unlisted, was_there, is_from_outside, is_built }
     }
 
-    /// How it was.
+    /// The object's state before, which is its state after unless it was changed in place.
     pub fn before(&self) -> &Facts {
         self.before.as_ref().unwrap_or(&self.after)
     }
@@ -163,7 +166,8 @@ impl Object {
         if when == When::Before { self.before() } else { &self.after }
     }
 
-    /// Of a large file only the blocks that differ are kept. If those are all that it had, they need no other.
+    /// Marks the old bytes as whole if they cover the old version. Of a large file only the blocks that differ are
+    /// kept, and those may be all that it had.
     pub fn note_if_whole(&mut self) {
         if let (Some(old), Some(bytes)) = (&self.before, &mut self.old_bytes)
             && !bytes.is_mixed
@@ -175,7 +179,7 @@ impl Object {
 }
 
 impl OldBytes {
-    /// For all `size` bytes of a file with no holes, which the caller holds itself.
+    /// Describes all `size` bytes of a file with no holes. The caller holds the bytes itself.
     pub fn dense(size: u64) -> OldBytes {
         let data = std::iter::once(0..size).collect();
         OldBytes { path: String::new(), is_whole: true, data, holes: Vec::new(), digest: None, is_mixed: false }
@@ -186,7 +190,7 @@ impl OldBytes {
         self.data.iter().map(|range| range.end - range.start).sum()
     }
 
-    /// The ranges of the old version that it says nothing of, given the sizes of the two versions.
+    /// The ranges of the old version that are neither in `data` nor in `holes`, given the sizes of the two versions.
     pub fn gaps(&self, old_size: u64, new_size: u64) -> Vec<Range<u64>> {
         let known: RangeSet<u64> = self.data.iter().chain(&self.holes).filter(|it| !it.is_empty()).cloned().collect();
         // Past the end of the new version, all that was not a hole differs, and so is kept.

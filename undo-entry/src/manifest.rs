@@ -46,7 +46,7 @@ pub struct Descent<'p> {
 }
 
 impl Manifest {
-    /// One with no items.
+    /// A manifest with no items.
     pub fn new(scratch: &Scratch, outcome: Outcome) -> Manifest {
         Manifest {
             outcome,
@@ -184,7 +184,7 @@ impl Manifest {
         self.shelf.verify()
     }
 
-    /// Call it when it is complete: see [`Table::settle`].
+    /// Readies a complete manifest for lookups: see [`Table::settle`].
     pub fn settle(&mut self) -> Result<()> {
         self.items.settle()?;
         self.names.settle()?;

@@ -54,7 +54,7 @@ pub struct Opened {
 }
 
 impl Opened {
-    /// `None` if it is missing, torn or damaged.
+    /// Opens the manifest in an entry's `papers`. `None` if it is missing, torn or damaged.
     pub fn in_papers(papers: &Obj) -> Result<Option<Opened>> {
         let Some(mut reader) = Reader::open(papers, MANIFEST)? else { return Ok(None) };
         let summary = if reader.version == format_2::VERSION {
@@ -67,7 +67,7 @@ impl Opened {
         Ok(summary.map(|summary| Opened { reader, summary }))
     }
 
-    /// Likewise, for the entry that has `name` in `archive`.
+    /// Opens the manifest of the entry that has `name` in `archive`. `None` if it is missing, torn or damaged.
     pub fn of_entry(archive: &Obj, name: &[u8]) -> Result<Option<Opened>> {
         papers_of(archive, name)?.map_or(Ok(None), |papers| Opened::in_papers(&papers))
     }

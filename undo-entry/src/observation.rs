@@ -19,7 +19,7 @@ pub fn batch_number(name: &[u8]) -> Option<usize> {
     str::from_utf8(name).ok()?.strip_prefix("displaced.")?.parse().ok()
 }
 
-/// The order and types of these fields are part of the format.
+/// One fact about a transaction's changes. The order and types of these fields are part of the format.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Observation {
     /// A name that the transaction has changed: what the log says that it held, and what it holds.
@@ -44,8 +44,8 @@ pub struct Observed {
     pub live: Facts,
     /// Present if the transaction has changed the object in place.
     pub logged: Option<Facts>,
-    /// Of the version that is displaced.
+    /// The bytes of the version that is displaced.
     pub old_bytes: Option<OldBytes>,
-    /// It is a directory that the transaction did not empty name by name.
+    /// Whether this is a directory that the transaction did not empty name by name.
     pub is_whole: bool,
 }

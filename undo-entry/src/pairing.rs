@@ -9,7 +9,7 @@ use undo_disk::PlaceBuf;
 pub(crate) struct Pair {
     /// Its place in the tree before, and after.
     pub places: [Option<PlaceBuf>; 2],
-    /// For one that is gone, its name in a directory that is gone too.
+    /// For a link that is gone, its name in a directory that is gone too.
     pub nested: Option<PlaceBuf>,
 }
 
@@ -19,11 +19,11 @@ impl Pair {
     }
 }
 
-/// Pairs an object's links before with its links after: first those that are the same name. `nested` are its names
-/// in directories that have left the tree.
+/// Pairs an object's links before with its links after: first those that are the same name. `nested` are its names in
+/// directories that have left the tree.
 ///
-/// So many as were `removed` to the shelf stay unpaired. If an undo has taken one link from an entry and removed
-/// another, that entry will need the second.
+/// `removed` links went to the shelf, and that many stay unpaired instead of counting as moves. If an undo has taken
+/// one link from an entry and removed another, that entry will need the second.
 pub(crate) fn pair(
     [mut before, mut after]: [Vec<PlaceBuf>; 2],
     mut nested: Vec<PlaceBuf>,

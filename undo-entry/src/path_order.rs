@@ -16,7 +16,7 @@ use crate::{Facts, Item, Manifest, When};
 /// The names in a directory, however many. Some may turn out to hold nothing.
 pub type Names = Table<Vec<u8>, ()>;
 
-/// Such names, and how far a reader has got.
+/// A directory's names, and how far a reader has got in them.
 pub type Listing = (Names, Cursor<Vec<u8>, ()>);
 
 /// The two states of the tree themselves. They have the contents of a directory that was moved or removed whole.
@@ -32,7 +32,7 @@ pub trait States {
 #[derive(Debug)]
 pub(crate) enum Occupant {
     Item(u32, Box<Item>),
-    /// It has no item. `elsewhere` is its path in the other state, if its directory has moved.
+    /// An object with no item. `elsewhere` is its path in the other state, if its directory has moved.
     Unlisted {
         facts: Box<Facts>,
         elsewhere: Option<PathBuf>,
@@ -68,7 +68,7 @@ pub(crate) struct PathOrder {
     frames: Vec<Frame>,
     /// The root's own row has the path ".", and sorts as that.
     is_root_due: bool,
-    /// That of the last row.
+    /// The path of the last row.
     pub path: Vec<u8>,
 }
 
@@ -148,7 +148,8 @@ impl PathOrder {
             for ((occupant, dir), when) in row.iter_mut().zip(&mut frame.dirs).zip(self.sides) {
                 *occupant = match (dir.take(manifest, &name)?, &mut states) {
                     ((Some(number), _), _) => Some(Occupant::Item(number, Box::new(manifest.item(number)?))),
-                    // If the other state has an item of that name, the transaction left it empty in this one.
+                    // A listed name counts only if the other state has no item for it. If that has one, the name is
+                    // empty in this state.
                     ((None, true), Some(states))
                         if dir.item.map_or(Ok(None), |dir| manifest.child(dir, when.other(), &name))?.is_none() =>
                     {

@@ -40,10 +40,10 @@ pub enum Extent {
     Time,
     /// Its bytes, length and mtime.
     Content,
-    /// These of its bytes, which may lie past its end, and its length and mtime. To shorten a file is to change all from
-    /// the new length on. To append is to change all from the old one on.
+    /// These of its bytes, which may lie past its end, and its length and mtime. To shorten a file is to change all
+    /// from the new length on. To append is to change all from the old one on.
     ///
-    /// The supervisor must watch such a file for other programs' writes: see `Request::Share`.
+    /// The supervisor must watch such a file for other programs' writes: see `undo_tree::external::Request::Share`.
     Bytes(Range<u64>),
 }
 
@@ -95,7 +95,7 @@ impl<'a> Touched<'a> {
         }
     }
 
-    /// Whether a change of the contents can be among what it stands for.
+    /// Whether the set can come from a change of the contents.
     pub fn has_contents(self) -> bool {
         self.bits & Self::SIZE != 0
     }
@@ -182,7 +182,8 @@ impl Attributes {
         Ok(stat)
     }
 
-    /// Returns whether it changed any. It removes before it sets, as the room for them is limited.
+    /// Gives `node` these xattrs, and returns whether any changed. It removes before it sets, as the room for them is
+    /// limited.
     fn impose_xattrs(&self, node: &dyn Node) -> io::Result<bool> {
         let present = node.xattrs()?;
         for (name, value) in &present {

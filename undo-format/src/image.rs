@@ -10,7 +10,7 @@ use crate::Result;
 use crate::attributes::{Attributes, Touched};
 use crate::key::Key;
 
-/// A transaction at work logs the time twice a second, so its own changes are not this much later than its last record.
+/// A transaction at work logs the time twice a second. So a change this much later than its last record is not its own.
 pub const WELL_PAST: Duration = Duration::from_secs(3);
 /// File times come from a clock that lags by up to a few ticks.
 pub const CLOCK_LAG: Duration = Duration::from_millis(20);
@@ -46,12 +46,13 @@ pub struct ObjectImage<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockImage<'a>(pub Option<&'a [u8]>);
 
-/// Whether an image holds bytes of a file, which must not outlast its transaction. That of a hole is one byte long.
+/// Whether an image holds bytes of a file, which must not outlast its transaction. The image of a hole is one byte
+/// long.
 pub fn holds_file_bytes(key: &[u8], image: &[u8]) -> bool {
     image.len() > 1 && matches!(Key::decode(key), Some(Key::Block(..)))
 }
 
-/// Its key says where the span ends.
+/// The image of a span. The key says where the span ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SpanImage {
     pub start: u64,
@@ -59,10 +60,10 @@ pub struct SpanImage {
     pub is_copied: bool,
 }
 
-/// Whose bytes a file holds that a transaction has made or written. Of two findings, the later one here prevails.
+/// Whose bytes a file holds after a transaction has made or written it. Of two findings, the later variant prevails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub enum Finding {
-    /// No other program has written to it since.
+    /// No other program has written to the file since.
     Own,
     /// There is no evidence either way.
     Unknown,
@@ -74,9 +75,9 @@ pub enum Finding {
 pub struct Seal {
     pub attributes: Attributes,
     pub ctime: Timestamp,
-    /// Of the contents, if the transaction wrote them and they are small.
+    /// The hash of the contents, if the transaction wrote them and they are small.
     pub hash: Option<u128>,
-    /// As of the sealing. Formats 1 and 2 do not say.
+    /// The finding as of the sealing. Formats 1 and 2 record none, and read as `Unknown`.
     pub finding: Finding,
 }
 

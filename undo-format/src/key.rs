@@ -5,7 +5,7 @@
 //!
 //! A transaction also takes an *intention lock* on each object that it passes through or moves. Any number of
 //! transactions can hold one; whoever wants to move the object waits for them all. Its key includes the object's
-//! *location* at that time, which is how undo later finds the object: see [`crate::namespace`].
+//! *location* at that time, which is how undo later finds the object: see `undo_tree::namespace`.
 
 use undo_disk::{Id, Identity, Place};
 use undo_state::Timestamp;
@@ -17,29 +17,29 @@ use crate::attributes::Touched;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Role {
-    /// A path that it uses goes through the object.
+    /// A path that the transaction uses goes through the object.
     Traversed = b'p',
-    /// It moves or links the object from here. In format 1, also to here.
+    /// The transaction moves or links the object from here. In format 1, also to here.
     Moved = b'm',
-    /// It changes the contents, and so the size and mtime.
+    /// The transaction changes the contents, and so the size and mtime.
     Written = b'w',
-    /// It sets the mtime. Only format 1 has it.
+    /// The transaction sets the mtime. Only format 1 has this role.
     Dated = b'd',
-    /// It has an image of every byte.
+    /// The transaction has an image of every byte.
     Exposed = b'e',
-    /// It has saved some or all of the contents for another process to write.
+    /// The transaction has saved some or all of the contents for another process to write.
     Watched = b'c',
-    /// It has let that process write while some bytes had no image.
+    /// The transaction has let another process write while some bytes had no image.
     Partial = b'x',
     /// Another program may have written too, so the images do not make up any one version of the file.
     Shared = b'o',
-    /// It has a copy of old bytes in its stash.
+    /// The transaction has a copy of old bytes in its stash.
     Copied = b'k',
-    /// It is about to make something here, whose identity it cannot know yet.
+    /// The transaction is about to make an object here, whose identity it cannot know yet.
     Announced = b'i',
-    /// It removes the directory, which is empty.
+    /// The transaction removes the directory, which is empty.
     Emptied = b'r',
-    /// It removes the directory with all that it holds.
+    /// The transaction removes the directory with all that it holds.
     Whole = b't',
 }
 
@@ -57,9 +57,9 @@ const ROLES: [Role; 12] = [
     Role::Emptied,
     Role::Whole,
 ];
-/// It sorts just before [`Role::Moved`], so that one scan finds all of an object's moves.
+/// The role byte of an arrival. It sorts just before [`Role::Moved`], so that one scan finds all of an object's moves.
 const ARRIVAL: u8 = b'l';
-/// Format 2 counted a file's links under this.
+/// The role byte under which format 2 counts a file's links. Such keys decode as obsolete.
 const LINK: u8 = b'n';
 const SOUGHT: u8 = b's';
 
@@ -68,9 +68,9 @@ const SOUGHT: u8 = b's';
 #[repr(u8)]
 pub enum Verdict {
     Restore = b'r',
-    /// There is no telling whether it is in use.
+    /// There is no telling whether the file is in use.
     Unsure = b'c',
-    /// It is in use.
+    /// The file is in use.
     Leave = b'l',
 }
 
@@ -111,7 +111,8 @@ pub enum Key<'a> {
     Sought { id: Id, xid: Xid, by: Xid },
     /// The old values of attributes that the object's first image does not stand for.
     Attributes { id: Id, xid: Xid, touched: Touched<'a> },
-    /// A lock that says that the transaction has such a key, for any object. Most have none, and need not look.
+    /// A lock that says that the transaction has an `Attributes` key for some object. Most have none, and skip that
+    /// lookup.
     HasAttributes(Xid),
     /// Which process began a prepared transaction.
     Origin(Xid),
@@ -121,7 +122,7 @@ pub enum Key<'a> {
     Command(Xid),
     /// The name of a file that another process writes in the transaction. The image is its identity.
     WatchedName(Xid, Place<'a>),
-    /// A mark: what undo does with such a file.
+    /// A mark: what undo does with a file that another process has written.
     Verdict(Id, Xid, Verdict),
     /// A lock or a mark: which mtimes the transaction's rollback gives. The latest counts, and with none they are the old.
     Mtimes(Xid, Mtimes),
@@ -131,9 +132,9 @@ pub enum Key<'a> {
     Built(Xid, Identity),
     /// The transaction is to leave an entry in the archive. The image says when, and has its tag.
     Tag(Xid),
-    /// The image is the epilogue of that entry.
+    /// The image is the epilogue of the transaction's entry.
     Epilogue(Xid),
-    /// A mark: the number and the time of that entry.
+    /// A mark: the number and the time of the transaction's entry.
     Numbered { xid: Xid, number: u64, time: Timestamp },
     /// A lock or a mark: none of the transaction's own work is to be kept, in an entry or among the discards.
     Unkept(Xid),

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Origin {
-    /// Its number. The process of a prepared transaction may have ended since.
+    /// The process id. The process of a prepared transaction may have ended since.
     pub pid: u32,
     /// Its command line.
     pub command: String,

@@ -18,10 +18,11 @@ use undo_wal::storage::{Backend, Storage};
 use crate::archive::directory::Directory;
 use crate::{Error, Result, Store};
 
-/// The log of an idle store outside its tree. A user has one for every directory that they have worked in.
+/// The segment size of an idle store outside its tree. It is small because a user has such a store for every directory
+/// that they have worked in.
 const SMALL_SEGMENT: u32 = 256 << 10;
 
-/// A store that is still missing after this many searches is not just being removed by other processes.
+/// How often opening looks for a store that other processes keep detaching or removing, before it gives up.
 const MAX_SEARCHES: usize = 64;
 
 /// How to open a [`Store`].
@@ -120,7 +121,8 @@ impl Options {
             let absolute = std::path::absolute(root)?;
             let made = make_root(&absolute)?;
             self.open_real(root).inspect_err(|_| {
-                // Only an empty directory goes, so this stops at one that holds a store or anything else.
+                // `remove_dir` takes only empty directories, so the clean-up stops at one that holds a store or
+                // anything else.
                 let _kept = absolute.ancestors().take(made).try_for_each(std::fs::remove_dir);
             })
         };
@@ -143,7 +145,8 @@ impl Options {
         self.recover(disk, home, log)
     }
 
-    /// Until its log is locked, another process may detach or remove the store. The search then starts again.
+    /// Finds the store and locks its log. Until the log is locked, another process may detach or remove the store, and
+    /// the search then starts again.
     fn find_and_lock(&self, disk: &Linux) -> Result<(Home, Arc<Watch>)> {
         let attempt = || {
             let home = Home::find(disk, &self.placement)?;
@@ -177,7 +180,7 @@ impl Options {
         if home.outside.is_some() {
             config.least_segment_size = Some(SMALL_SEGMENT.min(config.segment_size));
         }
-        // Enough for a new segment, and for some restores.
+        // The reserve is a segment and a half: room for a new segment, and for some restores.
         let [size, idle_size] =
             [None, config.least_segment_size].map(|size| u64::from(size.unwrap_or(config.segment_size)) * 3 / 2);
         let reserve = SpaceReserve::new(log.clone(), size, idle_size);
@@ -204,7 +207,7 @@ fn update_marker(engine: &Engine<Files>, marker: Marker) -> Result<()> {
     }
     let is_unfinished_copy = marker != Marker::Outdated && engine.status().transactions.iter().any(is_unfinished);
     let take = || home.take_tree(&**disk, is_unfinished_copy).map_err(Error::from);
-    // An outdated store may have undo to finish on a full disk.
+    // An outdated store may have undo to finish on a full disk, so room is made for the marker if need be.
     take().or_else(|error| if files.make_room(&error) { take() } else { Err(error) })
 }
 

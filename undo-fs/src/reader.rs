@@ -75,7 +75,7 @@ impl<'a> Reader<'a> {
         limit: u64,
     ) -> Result<Vec<Option<Vec<u8>>>> {
         let paths = Vec::from_iter(paths);
-        // A commit waits for the reads in progress, so one look sees one state.
+        // A commit waits for the reads in progress, so all files are read from one state.
         self.look(|tree| {
             let (tree, mut left) = (Committed { tree }, limit);
             let mut read = |path: &Path| -> Result<Vec<u8>> {
@@ -203,7 +203,7 @@ impl undo_state::State for Reader<'_> {
 struct Stream<'a> {
     reader: Reader<'a>,
     path: PathBuf,
-    /// `None` once the last part is read. What happens to the file then is no conflict.
+    /// `None` once the last part is read, so that a later change to the file is no conflict.
     offset: Option<u64>,
     version: Option<String>,
 }

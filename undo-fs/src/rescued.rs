@@ -13,10 +13,10 @@ use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 pub const DIR: &str = "rescued";
 /// What the name of a discarded file starts with.
 pub const DISCARDED: &str = "discarded";
-/// What the name of a file starts with that an undo or a redo has rescued from history.
+/// What the name of a file starts with if an undo or a redo has rescued it from history.
 pub const HISTORY: &str = "history";
 
-/// Where the file is that has this `name`, in the store of `root`.
+/// The path of the rescued or discarded file `name`, in the store of `root`.
 pub fn path_of(root: &Path, name: &Path) -> io::Result<PathBuf> {
     match name.strip_prefix(DISCARDED) {
         Ok(rest) => Ok(undo_home::discarded_dir(root)?.join(rest)),
@@ -71,7 +71,8 @@ pub fn delete(root: &Path, name: &Path) -> io::Result<()> {
     if !path.symlink_metadata()?.is_dir() {
         return std::fs::remove_file(path);
     }
-    // Undo rescues what it cannot delete, and that includes a directory in which something is mounted.
+    // Undo rescues what it cannot delete, which includes a directory with a mount in it. So the whole tree is checked
+    // for mounts before anything is deleted.
     let mut dirs = vec![path.clone()];
     while let Some(dir) = dirs.pop() {
         let stat = statx(CWD, &dir, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::MODE)?;

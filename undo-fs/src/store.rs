@@ -121,7 +121,8 @@ impl Store {
     }
 
     pub(crate) fn start(engine: Engine<Files>, workers: usize, drain_on_close: bool) -> Result<Store> {
-        // Recovery may have left undo pending, and the program has yet to open its own files.
+        // Descriptors are set aside now: recovery may have left undo pending, and the program has yet to open its own
+        // files.
         engine.resource().disk.hold_descriptors();
         let pool = Some(Pool::start(&engine, workers)?);
         let store = Store(Arc::new(Shared { engine, pool, drain_on_close, is_closed: false }));
@@ -145,7 +146,8 @@ impl Store {
         }
     }
 
-    /// Sets aside what undo may need, unless it needs it now, and frees what readers have left.
+    /// Sets aside space and descriptors for undo, unless undo is pending and may need them now. Also drops the listings
+    /// and diffs that readers have left.
     fn replenish(&self) {
         let (files, undo_is_pending) = (self.0.engine.resource(), || !self.0.engine.backlog().is_empty());
         files.reserve.replenish(undo_is_pending);
@@ -246,7 +248,7 @@ impl Store {
     pub fn rollback_prepared(&self, gid: &str, wait: bool) -> Result<Rollback> {
         self.0.engine.resource().home.must_exist()?;
         let rollback = self.0.engine.rollback_prepared(gid, wait);
-        // Also after an error, which may say only that the revert is pending.
+        // Observers are told even after an error, which may mean only that the revert is still pending.
         self.0.engine.resource().part::<Arc<Observers>>().announce_rollback(gid);
         rollback
     }

@@ -8,7 +8,7 @@ use undo_fs::archive::{Archive, ArchiveLock};
 use crate::Result;
 
 const NAME: &str = "catalog";
-/// Rewriting the cache costs about as much as reading so many entries.
+/// Rewriting the cache costs about as much as reading this many entries.
 const SLACK: usize = 8;
 
 /// Each entry's summary, oldest first. A damaged one has none.
@@ -31,7 +31,7 @@ pub(crate) fn load(archive: Archive) -> Result<Vec<(u64, Option<Summary>)>> {
     Ok(all)
 }
 
-/// Deleting an entry deletes the cache, so call it afterwards with those that are left.
+/// Writes the cache. Deleting an entry deletes the cache, so call this afterwards with the entries that are left.
 pub(crate) fn cache(lock: &ArchiveLock, all: &[(u64, Option<Summary>)]) {
     let write = || Ok::<_, crate::Error>(lock.write_cache(NAME, &crate::tag::encode(all)?)?);
     if let Some(Err(error)) = (all.len() > SLACK).then(write) {

@@ -78,7 +78,7 @@ impl History {
         let (paths, root) = (&request.paths, self.store.root());
         let own =
             request.cwd.as_deref().filter(|_| paths.is_empty()).map_or(Ok(None), |cwd| self.work_tree(Some(cwd)))?;
-        // The newest that began in no work tree at all, and the newest that began in another.
+        // The newest entry that began in no work tree at all, and the newest that began in another work tree.
         let (mut unowned, mut anothers) = (None, None);
         for &id in ledger.entries.keys().rev() {
             let row = ledger.row(id)?;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::{Conflict, Problem};
 
-/// So many of each problem are listed.
+/// The most paths that are listed for each problem.
 const MAX_LISTED: usize = 50_000;
 
 #[derive(Debug, Default)]
@@ -19,7 +19,8 @@ impl Conflicts {
         }
     }
 
-    /// By path. A path has its first problem, in the order of [`Problem`], or if the undo `is_forced` each of them.
+    /// The conflicts, sorted by path. Each path has only its first problem, in the order of [`Problem`], unless the
+    /// undo `is_forced`.
     pub(crate) fn into_list(self, is_forced: bool) -> Vec<Conflict> {
         let of_problem = |(problem, paths): (_, Vec<_>)| paths.into_iter().map(move |path| Conflict { path, problem });
         let mut all: Vec<Conflict> = self.0.into_iter().flat_map(of_problem).collect();

@@ -54,14 +54,14 @@ pub(crate) fn have_same_content(a: &Facts, b: &Facts) -> bool {
 }
 
 impl Patch {
-    /// `bytes` are the old ones of `object`, in part or whole.
+    /// The patch that lays `bytes` over a file. They are the old bytes of `object`, in part or whole.
     pub(crate) fn new(entry: &Loaded, object: &Object, bytes: &OldBytes) -> Result<Patch> {
         let digest = bytes.digest.filter(|_| bytes.path.is_empty() && !bytes.data.is_empty());
         let inline = entry.blame(digest.map_or(Ok(None), |digest| entry.manifest.bytes(digest)))?.unwrap_or_default();
         Ok(Patch { entry: entry.id, bytes: bytes.clone(), inline, seal: object.copy_seal, size: object.before().size })
     }
 
-    /// The old bytes of a range in which it has data.
+    /// The old bytes in `range`, where the patch must have data.
     pub(crate) fn read(&self, disk: &Inspector, range: Range<u64>) -> Result<Vec<u8>> {
         let len = (range.end - range.start) as usize;
         let read = if self.bytes.path.is_empty() {
@@ -124,7 +124,7 @@ impl Content {
         Ok(bytes)
     }
 
-    /// For bytes that the manifest of `entry` holds whole.
+    /// The content of the file that `facts` describes, if the manifest of `entry` holds its bytes whole.
     pub(crate) fn inline(entry: &Loaded, facts: &Facts) -> Result<Option<Content>> {
         let bytes = entry.blame(facts.digest.map_or(Ok(None), |digest| entry.manifest.bytes(digest)))?;
         let patch = |inline| Patch {

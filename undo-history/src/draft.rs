@@ -44,9 +44,9 @@ pub(crate) struct Node {
     pub(crate) object: ObjectId,
     pub(crate) kind: FileType,
     pub(crate) origin: Origin,
-    /// Whether its origin lies in the tree, as against the archive.
+    /// Whether the node's origin lies in the tree, and not in the archive.
     pub(crate) is_live: bool,
-    /// The time of the entry that it is taken from, once it is. What it holds that is younger is another program's.
+    /// Once the node is taken from an entry, that entry's time. Anything younger within it is another program's.
     pub(crate) kept_since: Option<Timestamp>,
     /// Where it is in the draft.
     pub(crate) place: Option<Place>,
@@ -68,8 +68,8 @@ pub(crate) struct Draft {
     nodes: Table<NodeId, Node>,
     objects: Table<ObjectId, Object>,
     patches: Table<ObjectId, Vec<Patch>>,
-    /// What the draft has under each name that has been asked for. In a live directory, any other name is as on the
-    /// disk. In any other it is free.
+    /// What the draft has under each name that has been asked for. A name with no row is as on the disk if its
+    /// directory is live, and free otherwise.
     children: Table<Place, Option<NodeId>>,
     by_identity: Table<Identity, ObjectId>,
     pub(crate) node_count: NodeId,
@@ -160,7 +160,7 @@ impl Draft {
         Ok(self.objects.insert(&id, &object)?)
     }
 
-    /// In the order in which they are laid on.
+    /// An object's patches, in the order in which they are laid on.
     pub(crate) fn patches(&self, id: ObjectId) -> Result<Vec<Patch>> {
         Ok(self.patches.get(&id)?.unwrap_or_default())
     }
@@ -244,12 +244,13 @@ impl Draft {
         Ok(self.object_count - 1)
     }
 
-    /// Makes a node of what the disk has at `origin`. It has that place if it is live, and else none.
+    /// Makes a node of what the disk has at `origin`. A node in the tree starts in that place, and one in the archive
+    /// starts with none.
     pub(crate) fn load(&mut self, disk: &mut Inspector, origin: Origin, hashing: Hashing) -> Result<Option<NodeId>> {
         let path = self.path_to(&origin)?;
         let Some(facts) = disk.facts(&path, hashing)? else { return Ok(None) };
         let (kind, is_live) = (facts.kind, path.is_relative());
-        // Only a file with further links can have been met already.
+        // Only a file with several links can have been loaded already, under another name.
         let has_links = facts.nlink > 1 && kind != FileType::Dir;
         let object = match has_links.then(|| self.by_identity.get(&facts.identity)).transpose()?.flatten() {
             Some(known) if self.object(known)?.is_patched => known,
@@ -357,12 +358,13 @@ impl Draft {
         self.set_place(node, None)
     }
 
-    /// The place must be free.
+    /// Puts `node` at `place`, which must be free.
     pub(crate) fn attach(&mut self, node: NodeId, place: Place) -> Result<()> {
         self.set_place(node, Some(place))
     }
 
-    /// The links of a file are alike, so each that can stays where it is on the disk.
+    /// Swaps the places of a file's hard links so that each stays where it is on the disk, if it can. The links are
+    /// interchangeable, so this saves renames.
     pub(crate) fn settle_links(&mut self) -> Result<()> {
         if self.object_count == self.node_count {
             return Ok(());
@@ -405,7 +407,8 @@ impl Children {
     }
 }
 
-/// Passes over what is another user's, on another filesystem, too long a name, or just removed by another program.
+/// Turns a look at an unreachable path into the default value. Such a path is another user's, on another filesystem,
+/// too long, or just removed by another program.
 pub(crate) fn if_reachable<T: Default>(look: undo_fs::Result<T>) -> undo_fs::Result<T> {
     use std::io::ErrorKind::{CrossesDevices, InvalidFilename, NotADirectory, NotFound, PermissionDenied};
     look.or_else(|error| match error.raw_os_error().map(|errno| std::io::Error::from_raw_os_error(errno).kind()) {

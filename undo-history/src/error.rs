@@ -4,7 +4,7 @@ use std::{fmt, io};
 /// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// So many conflicts are spelt out in a message.
+/// The most conflicts that an error's message names.
 const MAX_NAMED: usize = 5;
 
 /// Why a call was refused or failed. The tree and the entries are as they were, unless the store says that the
@@ -97,7 +97,7 @@ impl From<io::Error> for Error {
     }
 }
 
-/// One that comes from a system call becomes that call's error, with its `errno`. Any other keeps its text.
+/// An error from a system call becomes that call's error, with its `errno`. Any other keeps its text.
 impl From<Error> for io::Error {
     fn from(error: Error) -> io::Error {
         let kind = match error {

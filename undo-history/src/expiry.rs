@@ -16,7 +16,7 @@ use crate::{Error, History, Result, Retention, catalog};
 const FILE: &str = "retention";
 /// A disk is nearly full when less than a twentieth of it is free, and less than this.
 const PLENTY: u64 = 512 << 20;
-/// Dropping less history than this is no help to such a disk.
+/// A nearly full disk expires entries early only if together they take at least this much.
 const TRIFLE: u64 = 1 << 20;
 
 type Catalog = [(u64, Option<Summary>)];
@@ -102,7 +102,7 @@ impl History {
         Ok(lock.set_pins(&with_what_they_need(&catalog, &chosen))?)
     }
 
-    /// Call it after an undo or a redo, whose entry may now hold what a pinned one needs.
+    /// Brings the pins up to date after an undo or a redo, whose entry may now hold what a pinned entry needs.
     pub(crate) fn spare_what_pins_need(&self, lock: &ArchiveLock) {
         let spare = || -> Result<()> {
             let (archive, chosen) = (self.store.archive(), self.pins()?);
@@ -113,7 +113,7 @@ impl History {
             let pins = with_what_they_need(&catalog::load(archive)?, &chosen);
             if pins == archive.pins()? { Ok(()) } else { Ok(lock.set_pins(&pins)?) }
         };
-        // The undo has committed, so this is no failure of it. Expiry works out the same again.
+        // The undo has already committed, so a failure here is only logged. Expiry works out the needed entries afresh.
         if let Err(error) = spare() {
             tracing::warn!(%error, "a full disk may cost the entry of this undo, which a pinned entry needs");
         }
@@ -129,7 +129,8 @@ impl History {
     /// Deletes the entries that are past the limits, and while the disk is nearly full those past their first day.
     /// Returns how many.
     ///
-    /// It does nothing while an undo or a redo is at work, or a rollback is: that may be returning things to entries.
+    /// It does nothing while an undo, a redo or a rollback is at work, since a rollback may be returning objects to
+    /// entries.
     pub fn expire(&self) -> Result<usize> {
         self.expire_among(&catalog::load(self.store.archive())?)
     }
@@ -191,11 +192,11 @@ impl History {
         if early.is_empty() || early.len() < ids.len() {
             lock.delete(&Vec::from_iter(ids.iter().copied()))?;
         }
-        // A full disk has room for the note only now.
+        // If a full disk refused the note of the forgotten entries, the deletion has now made room for it.
         noted.or_else(|_| ledger.note_forgotten(lock, &ids))?;
         catalog.retain(|(id, _)| !ids.contains(id));
         catalog::cache(lock, catalog);
-        // The log may still hold old bytes of what is gone.
+        // The log may still hold old bytes of the deleted entries' files.
         Ok(self.store.discard_finished()?)
     }
 
@@ -221,13 +222,13 @@ impl History {
         if ids.iter().any(|id| chosen.contains(id)) {
             lock.set_pins(&with_what_they_need(&catalog, &chosen))?;
         }
-        // The log may also hold the names and the labels of what is forgotten.
+        // The log may also hold the file names and the labels of the forgotten entries.
         self.store.discard_log_of_finished()?;
         Ok(ids)
     }
 }
 
-/// `all` are in order.
+/// Fails if any of `ids` is missing from `all`, which must be sorted.
 fn must_exist(ids: &[u64], all: &[u64]) -> Result<()> {
     ids.iter().find(|id| all.binary_search(id).is_err()).map_or(Ok(()), |&unknown| Err(Error::UnknownEntry(unknown)))
 }

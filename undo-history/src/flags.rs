@@ -10,7 +10,7 @@ impl Flags {
         self.0.get(number as usize / 64).is_some_and(|word| word >> (number % 64) & 1 == 1)
     }
 
-    /// Returns whether it is new.
+    /// Adds `number`, and returns whether it is new.
     pub(crate) fn insert(&mut self, number: u32) -> bool {
         let (is_new, word) = (!self.has(number), number as usize / 64);
         self.0.resize(self.0.len().max(word + 1), 0);
@@ -18,7 +18,7 @@ impl Flags {
         is_new
     }
 
-    /// Returns whether it was there.
+    /// Removes `number`, and returns whether it was there.
     pub(crate) fn remove(&mut self, number: u32) -> bool {
         let was_there = self.has(number);
         self.0.get_mut(number as usize / 64).into_iter().for_each(|word| *word &= !(1 << (number % 64)));

@@ -59,7 +59,7 @@ pub struct Entry {
     pub cwd: Option<PathBuf>,
     /// How its command ended, and what that changed outside the root.
     pub epilogue: Epilogue,
-    /// Nothing is known of it but its number. It can only be forgotten.
+    /// Whether the entry is damaged. Only its number is then known, and it can only be forgotten.
     pub is_damaged: bool,
 }
 
@@ -125,7 +125,8 @@ impl History {
         Ok(txn)
     }
 
-    /// An entry appears when its transaction is purged. One that is stuck keeps no other from being listed.
+    /// Drains the store, since an entry appears only when its transaction is purged. A failure is only logged, so that
+    /// a stuck transaction keeps no other entry from being listed.
     pub(crate) fn finish_pending(&self) {
         match self.store.drain() {
             Ok(()) => {}

@@ -42,7 +42,7 @@ impl Row {
     }
 }
 
-/// A damaged entry has no row.
+/// Every entry, and which of its items are in effect. A damaged entry has no row.
 #[derive(Debug)]
 pub(crate) struct Ledger {
     pub(crate) entries: BTreeMap<u64, Option<Row>>,
@@ -57,12 +57,14 @@ impl Ledger {
 
     /// [`Ledger::load`], for a caller that has loaded the catalog.
     pub(crate) fn of(archive: Archive, catalog: Vec<(u64, Option<Summary>)>) -> Result<Ledger> {
-        // Without the notes an entry may seem in effect that is not. Its undo then meets conflicts, and harms nothing.
+        // Damaged notes are ignored. An undone entry may then seem in effect, but its undo meets conflicts and harms
+        // nothing.
         let notes =
             archive.read_file(FORGOTTEN).or_else(|error| if error.is_damage() { Ok(None) } else { Err(error) })?;
         let forgotten = notes.and_then(|bytes| postcard::from_bytes(&bytes).ok());
         let mut ledger = Ledger { entries: BTreeMap::new(), forgotten: forgotten.unwrap_or_default() };
-        // The store deletes entries by itself for an undo that needs their space, and leaves no note of those.
+        // The store itself deletes entries when an undo needs their space, and lists those only among the early
+        // expiries.
         for expiry in archive.early_expiries()?.into_iter().filter(|expiry| expiry.cause == Cause::FullDisk) {
             ledger.forgotten.entry(expiry.number).or_default();
         }
@@ -99,7 +101,8 @@ impl Ledger {
         self.entries.get(&id).ok_or(Error::UnknownEntry(id))?.as_ref().ok_or_else(|| Error::unreadable(id))
     }
 
-    /// The entries after `id` that have changed the tree, oldest first. A rollback has left it as it found it.
+    /// The entries after `id` that have changed the tree, oldest first. Rollbacks are left out, since they leave the
+    /// tree as they found it.
     pub(crate) fn later(&self, id: u64) -> Vec<u64> {
         let later = self.entries.range((Bound::Excluded(id), Bound::Unbounded));
         later
@@ -138,7 +141,7 @@ impl Ledger {
     }
 }
 
-/// The same outcome in at most two effects for each entry, so that undoing undos does not pile them up.
+/// Reduces `effects` to at most two for each entry, with the same outcome, so that undoing undos does not pile them up.
 pub(crate) fn condense(effects: Vec<Effect>) -> Vec<Effect> {
     let mut net: BTreeMap<u64, [Items; 2]> = BTreeMap::new();
     for Effect { entry, items, is_undone } in effects {
@@ -151,7 +154,7 @@ pub(crate) fn condense(effects: Vec<Effect>) -> Vec<Effect> {
             reversed.remove(range);
         }
     }
-    // One that comes to nothing still says that the entry's objects may have moved.
+    // An entry whose effects cancel out keeps an empty effect, which records that its objects may have moved.
     let pair = |(entry, [brought, taken]): (u64, [Items; 2])| {
         let taken = (!taken.is_empty()).then_some(Effect { entry, items: taken, is_undone: true });
         let brought =

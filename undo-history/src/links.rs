@@ -15,7 +15,8 @@ use undo_table::{Scratch, Table};
 use crate::Result;
 use crate::draft::{Draft, NodeId, ObjectId, Place, ROOT, if_reachable, path_of};
 
-/// Loads a link in the tree for each such file that has one. The search goes through `reader`, which locks nothing.
+/// Loads a link in the tree for each changed file that the draft knows only by links in the archive. The search goes
+/// through `reader`, which locks nothing.
 pub(crate) fn load_other_links(draft: &mut Draft, disk: &mut Inspector, reader: Inspector) -> Result<()> {
     let paths = search(&reader, &draft.scratch, out_of_reach(draft)?)?;
     if paths.is_empty() {
@@ -40,9 +41,9 @@ pub(crate) fn load_other_links(draft: &mut Draft, disk: &mut Inspector, reader: 
     Ok(())
 }
 
-/// The changed files that have a link which the draft does not know, and none that it does in the tree.
+/// The changed files for which the draft knows no link in the tree, and which have links that it does not know.
 fn out_of_reach(draft: &Draft) -> Result<HashSet<Identity>> {
-    // Each with the number of its links that the draft is not yet known to have.
+    // Each suspect has its identity, and the number of its links that have not yet been found in the draft.
     let mut suspects: HashMap<ObjectId, (Identity, u64)> = HashMap::default();
     for row in draft.objects() {
         let (id, object) = row?;

@@ -28,14 +28,14 @@ pub(crate) struct Loaded {
     pub(crate) id: u64,
     /// When its transaction ended.
     pub(crate) time: Timestamp,
-    /// What has a later time, and is none of its items, is other work.
+    /// An object with a later file time that is none of the entry's items is other work.
     horizon: Timestamp,
-    /// For committed work: what was born before this is older than the transaction.
+    /// For committed work: an object that was born before this time is older than the transaction.
     dawn: Option<Timestamp>,
     pub(crate) manifest: Arc<Manifest>,
 }
 
-/// Clones share the entries that are open, and their scratch space.
+/// The entries that one job has opened. Clones share them, and their scratch space.
 #[derive(Clone, Debug)]
 pub(crate) struct Library {
     pub(crate) store: Store,
@@ -76,7 +76,7 @@ impl Library {
             if open.is_empty() {
                 break;
             } else if let Some((_, item)) = self.entry(id)?.link(found.identity)? {
-                // An entry that has sealed no ctime may have left any.
+                // An entry that has sealed no ctime may have left any, so it explains them all.
                 open.retain(|&ctime| item.object.after.ctime.is_some_and(|left| Some(left) != ctime));
             }
         }

@@ -20,14 +20,14 @@ use crate::draft::{Draft, NodeId, ObjectId, ROOT, path_of};
 use crate::ledger::Ledger;
 use crate::loaded::{Library, Loaded};
 
-/// A larger file is no source, and history knows it by its mtime.
+/// A larger file keeps its mtime: it is no source file, and history recognises it by that mtime.
 const MAX_SIZE: u64 = 4 << 20;
 
 /// The outputs of builds among the files that an undo changes.
 pub(crate) struct Outputs {
-    /// Those of the entries to take back that have any.
+    /// The entries to take back that have any outputs.
     entries: Vec<Arc<Loaded>>,
-    /// The ones that have been met, as the disk has them.
+    /// The outputs that have been met, by their identities on the disk.
     met: Table<Identity, ()>,
 }
 
@@ -63,7 +63,7 @@ impl Outputs {
         Ok(false)
     }
 
-    /// Marks those that [`refresh`] has met in the undo's own transaction.
+    /// Marks the outputs that [`refresh`] has met as built, in the undo's own transaction.
     pub(crate) fn mark(&self, txn: &mut Transaction) -> Result<()> {
         Ok(self.met.scan(&()).try_for_each(|row| txn.mark_built(row?.0))?)
     }
@@ -106,7 +106,8 @@ pub(crate) fn refresh(
     Ok(())
 }
 
-/// Object `id` is to take the place of what is `found` on the disk under `node`.
+/// Gives object `id` the mtime `now` if its bytes differ from the file that it replaces, which is `found` on the disk
+/// under `node`. The output of a build is noted instead, and keeps its mtime.
 fn refresh_if_other(
     draft: &mut Draft,
     outputs: &mut Outputs,

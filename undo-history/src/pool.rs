@@ -53,7 +53,8 @@ fn is_intact(found: &Facts, sealed: &Facts) -> bool {
 impl Pool {
     pub(crate) fn new(library: &Library, ledger: &Ledger, is_forced: bool) -> Pool {
         let mut relatives: HashMap<u64, Vec<u64>> = HashMap::default();
-        // A forgotten one counts, for what it has taken away.
+        // A forgotten entry counts as a relative too, since it may have taken objects out of the entries that it
+        // affected.
         for (&id, effects) in &ledger.forgotten {
             effects.iter().for_each(|effect| relatives.entry(effect.entry).or_default().push(id));
         }
@@ -133,7 +134,8 @@ impl Pool {
         Ok(found)
     }
 
-    /// Takes the object of a removed item, if `entry` still holds it. It must be as that entry, or `wanted`, knows it.
+    /// Takes the object of a removed item, if `entry` still holds it. The object must match what `entry` or `wanted`
+    /// records of it.
     pub(crate) fn take(
         &mut self,
         draft: &mut Draft,
@@ -147,7 +149,8 @@ impl Pool {
         if loaded.kept_since.is_some() {
             return Ok(None);
         }
-        // The draft's facts count, since an earlier step may have taken back what was written through another name.
+        // The object is checked as the draft has it, and not as the disk does, since an earlier step may have taken
+        // back a write through another name.
         let (found, object) = (draft.object(loaded.object)?.facts, entry.item(number)?.object);
         let has_other_names = found.nlink.max(object.after.nlink) > 1;
         let others = [object.before(), &wanted.after, wanted.before()];

@@ -31,17 +31,17 @@ impl Default for Retention {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Candidate {
     pub(crate) id: u64,
-    /// Unknown if it is damaged.
+    /// `None` if the entry is damaged.
     pub(crate) age: Option<Duration>,
     pub(crate) bytes: u64,
-    /// It is the newest entry, or the newest has taken it back in part.
+    /// Whether this is the newest entry, or one that the newest has taken back in part.
     pub(crate) is_in_hand: bool,
 }
 
 /// Why an entry goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
-    /// It has had its time, or the user has forgotten it.
+    /// The entry has reached the age limit, or the user has forgotten it.
     Due,
     Early(Cause),
 }
@@ -52,7 +52,7 @@ impl Retention {
         let (default, max_age) =
             (Retention::default(), FIRST_DAY.saturating_mul(self.days.try_into().unwrap_or(u32::MAX)));
         let (mut excess, mut count, mut bytes) = (Vec::new(), 0, 0u64);
-        // A damaged entry has no age, and takes that of the one after it.
+        // A damaged entry has no age, and takes that of the next newer entry.
         let mut age = Duration::ZERO;
         for entry in candidates {
             age = entry.age.unwrap_or(age);

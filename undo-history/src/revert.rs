@@ -17,7 +17,7 @@ use crate::tag::{Effect, Origin, Role, Tag};
 use crate::take_back::Workbench;
 use crate::{Conflict, Epilogue, Error, History, Kind, Problem, Result, git, mtimes};
 
-/// So many changes are listed in a report, unless the request says otherwise.
+/// The most changes that a report lists, unless the request says otherwise.
 const MAX_LISTED: usize = 100_000;
 
 /// Which entries an undo or a redo is for.
@@ -40,7 +40,7 @@ pub enum Target {
 pub struct Request {
     /// Which entries.
     pub target: Target,
-    /// Only what lies at or beneath these paths from the root. None means all.
+    /// Only what lies at or beneath these paths from the root. An empty list means all.
     pub paths: Vec<PathBuf>,
     /// Go on past conflicts. What is displaced is kept in the new entry.
     pub force: bool,
@@ -70,9 +70,9 @@ pub struct Report {
     pub counts: Counts,
     /// The first of those changes, by path.
     pub changes: Vec<Change>,
-    /// Where the oldest of those entries began, if that is known.
+    /// The working directory that the oldest of `entries` began in, if that is known.
     pub cwd: Option<PathBuf>,
-    /// What their commands changed outside the root, which stays as it is.
+    /// What the commands of `entries` changed outside the root, which stays as it is.
     pub outside: Vec<PathBuf>,
     /// The conflicts that it was forced past.
     pub conflicts: Vec<Conflict>,
@@ -102,10 +102,12 @@ impl History {
     }
 
     fn revert(&self, mut txn: Transaction, direction: Direction, request: &Request) -> Result<Report> {
-        // Pending undo can take history's space only while the lock is free.
+        // Pending reverts finish before the lock is taken: on a full disk they can delete entries only while it is
+        // free.
         self.finish_pending();
         let lock = self.store.archive().lock();
-        // An undo that has just held the lock has yet to leave its entry, or to return what it took from another.
+        // The undo that last held the lock may have yet to leave its entry, or to return what it took from another
+        // entry.
         self.finish_pending();
         // A dry run takes the locks too, so it meets what the real one would wait for.
         let report = self.draft_and_apply(Inspector::locking(&mut txn), &lock, direction, request)?;
@@ -164,7 +166,8 @@ impl History {
                 let (path, (as_path, why)) = row?;
                 disk.rescue(path_of(&path), path_of(&as_path), &why)?;
             }
-            // What a forced undo displaces may be the only copy of someone's work.
+            // A forced undo does not commit without an entry, since what it displaces may be the only copy of someone's
+            // work.
             let (keep, tag) = (if tag.was_forced { Keep::Required } else { Keep::IfCommitted }, tag.encode()?);
             disk.transaction().into_iter().for_each(|txn| txn.keep(keep, tag.clone()));
             apply::apply(&draft, &attached, &mut disk, lock, archive.user())?;
@@ -202,7 +205,7 @@ fn changed_outside(ledger: &Ledger, entries: &[u64]) -> Result<Vec<PathBuf>> {
     Ok(paths.into_iter().collect())
 }
 
-/// `oldest` is the oldest entry that is taken back.
+/// The tag of the undo's or the redo's own entry. `oldest` is the oldest entry that is taken back.
 fn tag_for(ledger: &Ledger, oldest: u64, direction: Direction, request: &Request, effects: Vec<Effect>) -> Result<Tag> {
     let row = ledger.row(oldest)?;
     let restores_a_commit = effects.iter().any(|effect| effect.entry != oldest && !effect.is_undone);
@@ -214,7 +217,7 @@ fn tag_for(ledger: &Ledger, oldest: u64, direction: Direction, request: &Request
     let part = if request.paths.is_empty() { "" } else { "part of " };
     let label = match (request.target, row.kind()) {
         (Target::Since(id), _) => format!("{part}all since @{id}"),
-        // The label of an undo or a redo names the work that it took back, so it is used again.
+        // The label of an undo or a redo already names the original work, so the new entry reuses that label.
         (_, Kind::Undo | Kind::Redo) => {
             format!("{}{}", if row.tag.label.starts_with(part) { "" } else { part }, row.tag.label)
         }

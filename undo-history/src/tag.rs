@@ -23,9 +23,9 @@ pub(crate) struct Tag {
     pub(crate) role: Role,
     pub(crate) label: String,
     pub(crate) effects: Vec<Effect>,
-    /// It was forced past a conflict, so it may hold the only copy of someone's work.
+    /// Whether the undo or redo was forced past a conflict, so that its entry may hold the only copy of someone's work.
     pub(crate) was_forced: bool,
-    /// It follows the other fields, unless the entry is of format 2.
+    /// Encoded after the other fields. An entry of format 2 has none.
     #[serde(skip)]
     pub(crate) origin: Origin,
 }
@@ -35,10 +35,10 @@ pub(crate) enum Role {
     #[default]
     Work,
     Undo,
-    /// It has put a commit back in effect.
+    /// A redo that has put a commit back in effect.
     Redo,
-    /// It has brought back what no commit stands for: a rollback's work, or a part of an undo. A later undo takes
-    /// back this entry itself.
+    /// A redo that has brought back what no commit stands for: a rollback's work, or a part of an undo. A later undo
+    /// takes back this entry itself.
     RedoAsWork,
 }
 
@@ -46,7 +46,7 @@ pub(crate) enum Role {
 pub(crate) struct Effect {
     pub(crate) entry: u64,
     pub(crate) items: Items,
-    /// Whether they were taken back, or brought back.
+    /// True if the items were taken back, and false if they were brought back.
     pub(crate) is_undone: bool,
 }
 
@@ -54,7 +54,7 @@ pub(crate) struct Effect {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Origin {
     pub(crate) began: Option<Timestamp>,
-    /// From the root if it lies beneath that, so that it stays true when the root is moved.
+    /// The working directory. One beneath the root is relative to it, so that it stays true when the root is moved.
     cwd: Option<Vec<u8>>,
 }
 
@@ -95,7 +95,7 @@ pub struct Epilogue {
     pub status: Option<i32>,
     /// What its command changed outside the root, which no undo takes back. The first 1,000 are kept.
     pub outside: Vec<PathBuf>,
-    /// The names of the processes whose changes could not be recorded. Likewise.
+    /// The names of the processes whose changes could not be recorded. The first 1,000 are kept.
     pub unrecorded: Vec<String>,
 }
 
@@ -111,14 +111,15 @@ fn bounded<'a>(texts: impl Iterator<Item = &'a [u8]>) -> Vec<Vec<u8>> {
 }
 
 impl Epilogue {
-    /// Has the entry of `txn` keep it. Call it after the last change, and before the commit, prepare or rollback.
+    /// Has the entry of `txn` keep this epilogue. Call it after the last change, and before the commit, prepare or
+    /// rollback.
     pub fn attach(&self, txn: &mut Transaction) -> Result<()> {
         let outside = bounded(self.outside.iter().map(|path| path.as_os_str().as_bytes()));
         let stored: StoredEpilogue = (self.status, outside, bounded(self.unrecorded.iter().map(String::as_bytes)));
         Ok(txn.set_epilogue(&encode(&stored)?)?)
     }
 
-    /// An entry that has none gives the default.
+    /// Decodes an entry's epilogue. An entry that has none gives the default.
     pub(crate) fn decode(bytes: &[u8]) -> Epilogue {
         let (status, outside, unrecorded): StoredEpilogue = postcard::from_bytes(bytes).unwrap_or_default();
         Epilogue {

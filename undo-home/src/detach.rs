@@ -35,7 +35,7 @@ impl Detached {
 
 /// Takes the store away from `root`, which gets a new one when it is next opened. Unfinished work is not undone.
 ///
-/// Fails with [`crate::ErrorKind::Busy`] while the store is open.
+/// Fails with `Error::Busy` while the store is open.
 pub fn detach(root: impl AsRef<Path>) -> Result<Detached> {
     let root = root.as_ref();
     let explain = |error: Error| error.is(Errno::ACCESS).then(|| explain_denial(root)).flatten().unwrap_or(error);
@@ -45,7 +45,7 @@ pub fn detach(root: impl AsRef<Path>) -> Result<Detached> {
 fn take_away(root: &RootDir) -> Result<Detached> {
     let user = rustix::process::geteuid().as_raw();
     let detached = match root.site(None)? {
-        // Root does not move what another user's xattr points at.
+        // The store is another user's, so it stays in place: root must not move what a user's xattr points at.
         Site::Outside(store) if store.metadata()?.uid() != user => lock(&store).map(|_| Detached::LeftAt(store))?,
         Site::Outside(store) => Detached::MovedTo(set_aside(&store, &store)?),
         Site::Closed(store) | Site::Unreachable(store) | Site::Gone(store) | Site::Copied(store) => {
@@ -67,7 +67,7 @@ fn take_away(root: &RootDir) -> Result<Detached> {
     Ok(detached)
 }
 
-/// The store's lock. A store with no log has none.
+/// Takes the store's lock. `None` if the store has no log, and so no lock.
 fn lock(store: &Path) -> Result<Option<Directory>> {
     match store.join(LOG).is_dir().then(|| Directory::open(store.join(LOG), Backend::Sync)).transpose() {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(Error::Busy),

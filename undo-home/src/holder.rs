@@ -9,7 +9,8 @@ use crate::{LOG, store_dir};
 pub fn holder(root: &Path) -> Option<u32> {
     let log = store_dir(root).ok()?.join(LOG).metadata().ok()?;
     let device = format!("{:02x}:{:02x}", rustix::fs::major(log.dev()), rustix::fs::minor(log.dev()));
-    // On btrfs and overlays, the device in `/proc/locks` is not the one that `stat` gives.
+    // On btrfs and overlays, the device in `/proc/locks` is not the one that `stat` gives, so the process's descriptors
+    // are checked too.
     let has_it_open = |pid: u32| {
         let open = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
         open.filter_map(|fd| fd.path().metadata().ok()).any(|it| (it.dev(), it.ino()) == (log.dev(), log.ino()))

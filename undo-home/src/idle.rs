@@ -15,12 +15,12 @@ use undo_wal::storage::{File, Storage};
 
 use crate::{Error, Result};
 
-/// No file of a log is this large, and some are read whole.
+/// The largest file that is read from the log. No real one is this large, and some are read into memory whole.
 const MAX_FILE: u64 = 1 << 30;
 
 /// Whether the log in the directory `log`, which must be locked, has nothing left to finish.
 pub(super) fn is_idle(log: &Obj) -> Result<bool> {
-    // A read first takes back any temporary change, which this resource refuses to do.
+    // A read first undoes any pending system action, which `NoFiles` refuses. So the read fails if one is pending.
     ask(log, |engine| engine.status().transactions.is_empty() && engine.read(|_| Ok(())).is_ok())
 }
 

@@ -119,7 +119,8 @@ fn forget(StoreInfo { dir, is_attached, .. }: &StoreInfo) -> Result<Emptied> {
     }
     emptied.entries.sort_unstable();
     delete(&store, &[HISTORY, ROOTS_HISTORY, DISCARDED, ROOTS_DISCARDED])?;
-    // A root that has only moved may open what is left. The marker promises a log, so it is gone first.
+    // The marker promises a log, so it is durably deleted before the log is: a root that has only moved may open what
+    // is left.
     delete(&store, &[MARKER])?;
     super::sync(&disk, &store)?;
     delete(&store, &[&[LOG, STASH, GITIGNORE, CLAIMING, NEW, READ_SOCKET][..], &DAEMONS].concat())?;

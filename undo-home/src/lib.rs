@@ -78,25 +78,25 @@ const RESCUED: &str = "rescued";
 const HISTORY: &str = "history";
 /// The entries that root has made, which stay root's whoever comes to own the tree.
 const ROOTS_HISTORY: &str = "history.root";
-/// What rollbacks have displaced, and history does not have. Root has its own, as of history.
+/// What rollbacks have displaced, and history does not have. Root has a directory of its own, as it does for history.
 const DISCARDED: &str = "discarded";
 const ROOTS_DISCARDED: &str = "discarded.root";
-/// What a daemon has there while it runs, and leaves behind if it is killed.
+/// The files that a daemon has in the store's directory while it runs, and leaves behind if it is killed.
 const DAEMONS: [&str; 2] = ["daemon", "socket"];
 /// The socket in the store's directory on which a process that has the store open, and is no daemon, may serve reads.
 pub const READ_SOCKET: &str = "reads";
-/// A file has this name until it is whole.
+/// The temporary name of a file in the store's directory, before a rename gives it its own.
 const NEW: &str = "new";
 /// The files in the log's directory that hold space for undo: the part that is always kept, and the rest.
 #[doc(hidden)]
 pub const BALLAST: [&str; 2] = ["ballast", "ballast.more"];
 const CHECKPOINT: &str = "checkpoint";
-/// It stands while the marker may be visible and not yet durable.
+/// A directory that exists while the marker may be visible and not yet durable.
 const CLAIMING: &str = "claiming";
 const VERSION: u32 = 3;
 const WAY_OUT: &str = "to keep the tree as it is now, run `undo-bin detach`";
 
-/// Whether the transaction has changes in the tree that are not committed.
+/// Whether the transaction is aborted or prepared, and so has left changes in the tree that are not committed.
 #[doc(hidden)]
 pub fn is_unfinished(txn: &TransactionStatus) -> bool {
     matches!(txn.phase, Phase::Aborted | Phase::Prepared)
@@ -143,9 +143,9 @@ fn vacant_marker(version: u32) -> String {
 #[doc(hidden)]
 pub enum Marker {
     Current,
-    /// It is this tree's, in an earlier format.
+    /// The marker is this tree's, in an earlier format.
     Outdated,
-    /// It is missing, or came with a copy of another tree.
+    /// The marker is missing, or came with a copy of another tree.
     Foreign,
     /// The store was idle and has changed owners. What is left of its log counts for nothing.
     Vacant,
@@ -156,7 +156,7 @@ pub enum Marker {
 pub struct Home {
     pub root: Obj,
     pub dir: Obj,
-    /// A simulated disk has none.
+    /// `None` on a simulated disk.
     pub watch: Option<Arc<Watch>>,
     /// `None` if the store is in the tree.
     pub outside: Option<Outside>,
@@ -198,7 +198,8 @@ impl Home {
     /// For a store that has just been opened: if it lies outside, readies its directory and records the root's path.
     pub fn note_root(&self, root: &Path) {
         let Some(outside) = &self.outside else { return };
-        // Neither is needed for undo, which may have to run on a full disk.
+        // A failure is only logged: undo needs neither `rescued` nor the root's path, and may have to run on a full
+        // disk.
         if let Err(error) = self.dir.own_dir(RESCUED.as_bytes()).and_then(|_| Ok(outside.note_root(root)?)) {
             tracing::warn!(%error, store = ?outside.path(), "the store's directory cannot be brought up to date");
         }
@@ -283,7 +284,8 @@ impl Home {
     pub fn discard_log(&self, disk: &dyn Disk, log: &dyn Storage) -> Result<()> {
         let names: Vec<String> = log.list()?.into_iter().filter(|name| is_logs_own(name)).collect();
         if !names.is_empty() {
-            // The marker that promised a log must not come back without it.
+            // The vacant marker is made durable first. Otherwise a crash could bring back the old one, which promises a
+            // log.
             sync(disk, &self.dir)?;
         }
         Ok(names.iter().try_for_each(|name| log.remove(name))?)

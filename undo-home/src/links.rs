@@ -18,9 +18,10 @@ use crate::pointer::Pointer;
 use crate::site::open_dir;
 use crate::{DAEMONS, Error, GITIGNORE, IGNORE_ALL, LOG, MARKER, RESCUED, Result, STASH, STORE_DIR};
 
-/// These always have a link. The daemon's files have one while they exist, since many tools stumble on a dead link.
+/// The names that always have a link. The daemon's files have one only while they exist, since many tools stumble on a
+/// dead link.
 const ALWAYS: [&str; 4] = [MARKER, LOG, STASH, RESCUED];
-/// It is there while the tree has changes that are not committed, so that a copy made then can be told from others.
+/// A link that exists while the tree has changes that are not committed, so that a copy made then can be recognised.
 const UNFINISHED: &str = "unfinished";
 /// Where the store keeps what another program has put in the place of a link.
 const DISPLACED: &str = "displaced";
@@ -69,7 +70,7 @@ impl Outside {
         for mended in [self.pointer.set_on_root(&self.root).map_err(Error::from), self.mend_folder(has_unfinished_work)]
         {
             match mended {
-                // The root's mode is the user's to choose.
+                // The user may close the root to changes on purpose, so that is not worth a warning.
                 Err(error) if error.is(Errno::ACCESS) => tracing::debug!(%error, "the root is closed to changes"),
                 Err(error) => tracing::warn!(%error, "{STORE_DIR} or the root's xattr cannot be put back"),
                 Ok(()) => {}
@@ -79,7 +80,7 @@ impl Outside {
 
     fn mend_folder(&self, has_unfinished_work: bool) -> Result<()> {
         let folder = self.open_folder()?;
-        // It comes first, so that git never lists a link.
+        // The `.gitignore` comes first, so that git never lists a link.
         self.mend_gitignore(&folder)?;
         for name in ALWAYS {
             self.mend_link(&folder, name, Some(name))?;
@@ -118,7 +119,8 @@ impl Outside {
         match open(OFlags::RDONLY).and_then(|mut file| file.read(&mut text)) {
             Ok(len) if text[..len] == *IGNORE_ALL.as_bytes() => return Ok(()),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            // A crash or a full disk can leave it empty.
+            // A crash or a full disk can leave the store's own `.gitignore` empty, so an empty one is not worth
+            // keeping.
             Ok(0) => system(fs::unlinkat(folder, GITIGNORE, AtFlags::empty()))?,
             _ => self.displace(folder, GITIGNORE)?,
         }

@@ -43,7 +43,7 @@ pub fn must_not_be_anothers(top: &Path, obj: &Obj) -> Result<()> {
     other.map_or(Ok(()), |root| Err(Error::AnotherRoot(root)))
 }
 
-/// As [`find_root`] judges, with no use of the path in the usual cases.
+/// Whether `dir` is a root, as [`find_root`] judges. The usual cases need no path.
 fn is_root(dir: &Obj, path: impl Fn() -> PathBuf) -> io::Result<bool> {
     let pointer = seen(dir.node.xattr(STORE_XATTR.as_bytes()))?.and_then(|value| Pointer::decode(&value));
     if pointer.is_some_and(|pointer| pointer.identity == Id::of(&dir.stat).to_string()) {
@@ -51,9 +51,9 @@ fn is_root(dir: &Obj, path: impl Fn() -> PathBuf) -> io::Result<bool> {
     }
     let Some((folder, _)) = seen(dir.node.lookup(STORE_DIR.as_bytes()))? else { return Ok(false) };
     match folder.lookup(MARKER.as_bytes()) {
-        // These are the links of a root that has lost its xattr, or of a mere copy of a tree.
+        // A symlink for a marker belongs to a root that has lost its xattr, or to a mere copy of a tree.
         Ok((_, marker)) if marker.kind == FileType::Symlink => Ok(find_root(&path()) == Some(path())),
-        // Another user's store cannot be looked into, and still counts.
+        // Another user's store cannot be looked into, and still makes its directory a root.
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(true),
         marker => Ok(seen(marker)?.is_some()),
     }

@@ -60,7 +60,7 @@ pub fn take_over(home: &Home, disk: &dyn Disk, watch: &Watch) -> Result<()> {
         }));
     }
     give(&home.dir, 0)?;
-    // From here no user can change a name in the store's directory.
+    // The store's directory is now root's, so no user can swap the log's directory after this lookup.
     let log = locked_log()?;
     vacate(home, disk, 0)?;
     home.stash().and_then(|stash| give(&stash, 0))?;
@@ -77,7 +77,8 @@ pub fn hand_over(home: &Home, disk: &dyn Disk, finish: impl FnOnce() -> bool) ->
         return Ok(());
     }
     home.must_exist()?;
-    // The user can rename any directory of root's to `.undo`, and must not be given what it held.
+    // The user can rename any directory of root's to `.undo`, so one that holds anything but a store's files is
+    // refused.
     let log = home.dir.own_dir(LOG.as_bytes())?;
     let known = [
         MARKER,

@@ -43,12 +43,12 @@ impl Placement {
                 _ => turn = lock_folder(&root, disk.uid())?,
             }
             if turn.is_none() {
-                // Opening it as a store says what is wrong with it.
+                // `.undo` is not a directory of the user's. Opening it as a store reports what is wrong with it.
                 return Ok(None);
             }
         };
         self.make(disk, &root, chosen, site).inspect_err(|_| {
-            // It goes only if it is empty.
+            // `remove_dir` takes `.undo` only if it is empty, so nothing is lost.
             let _kept = std::fs::remove_dir(root.folder());
         })
     }
@@ -143,14 +143,14 @@ fn is_unfinished_copy(copy: &RootDir, store: &Path) -> bool {
     if links::say_unfinished(&copy.path) {
         return true;
     }
-    // The original's links say so, and the copy's do not: the copy is older than that work.
+    // If the original's links show unfinished work and the copy's links do not, the copy is older than that work.
     let original = open_dir(store).and_then(Pointer::in_store).ok().flatten();
     if copy.folder().join(LOG).is_symlink() && original.is_some_and(|original| links::say_unfinished(&original.path)) {
         return false;
     }
-    // The links tell nothing of work that is under way, or that a crash has caught.
+    // The links do not show work that is under way, or that a crash has caught, so the original's log is read.
     let log = store.join(LOG);
-    // A log that is damaged, or is changing as it is read, may well have some.
+    // A log that is damaged, or changes as it is read, is taken to have unfinished work.
     log.read_dir().is_ok_and(|mut names| names.next().is_some()) && idle::has_unfinished_work(&log).unwrap_or(true)
 }
 
@@ -164,7 +164,7 @@ fn make_in_tree(root: &RootDir) -> Result<()> {
     unless(Errno::EXIST, DirBuilder::new().mode(0o700).create(root.folder().join(LOG))).map(drop)
 }
 
-/// The store is durable, and says whose it is, before the root names it.
+/// Makes a store outside the tree. The store is durable, and says whose it is, before the root names it.
 fn make_outside(disk: &Linux, root: &RootDir, store: &Path) -> Result<()> {
     check_place(root, store)?;
     let made = make_dirs(store)?;

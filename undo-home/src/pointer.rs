@@ -47,7 +47,8 @@ impl Pointer {
     /// What the xattr of the directory `root` says.
     pub(super) fn on_root(root: &Path) -> io::Result<Option<Pointer>> {
         match Pointer::from_xattr(|value| fs::getxattr(root, STORE_XATTR, value)) {
-            // No store opens on a root that cannot be read, but a daemon that already has it can still be found.
+            // A root that cannot be read counts as having no xattr. No store opens on it, but a daemon that already has
+            // it open can still be found.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(None),
             pointer => pointer,
         }
@@ -83,7 +84,7 @@ impl Pointer {
         Ok(bytes.strip_suffix(b"\n").and_then(Pointer::decode))
     }
 
-    /// Durably replaces that file.
+    /// Durably replaces the file `tree` in the directory `store`.
     pub(super) fn write_in_store(&self, store: &File) -> io::Result<()> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         match fs::unlinkat(store, super::NEW, fs::AtFlags::empty()) {

@@ -60,7 +60,7 @@ fn try_calls(dir: &dyn Node, missing: &mut Missing) -> io::Result<()> {
         return Ok(());
     }
     let (link, stat) = dir.lookup(b"a")?;
-    // An overlay whose inode numbers cannot be trusted says so here.
+    // `pin_identity` refuses an overlay whose inode numbers cannot be trusted.
     link.pin_identity()?;
     if stat.born == Timestamp::default() {
         missing.0.push("birth times");

@@ -35,14 +35,14 @@ fn refuse(reason: String) -> Result<()> {
 }
 
 impl Reach {
-    /// Looks at both directories.
+    /// Reads the realms of a root and of its store.
     pub fn of(root: &Path, store: &Path) -> io::Result<Reach> {
         Ok(Reach { root: Realm::at(root)?, store: Realm::at(store)? })
     }
 
     /// Refuses a change to `obj`, or to anything beneath it, whose images or whose undo the store is unfit for.
     pub fn must_cover(&self, obj: &Obj) -> Result<()> {
-        // A store in no project can take files of any, and give them back.
+        // A store in no quota project can take files of any project and give them back, so it counts as in the root's.
         let project = if self.store.project == 0 { self.root.project } else { self.store.project };
         if let Some(reason) = mismatch(&self.root, &Realm { project, ..self.store.clone() }) {
             return refuse(format!("{reason}; finish any held work, and run `undo-bin detach` to get a new store"));

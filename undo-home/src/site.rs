@@ -22,7 +22,7 @@ pub fn store_dir(root: &Path) -> io::Result<PathBuf> {
 
 /// The directory in which the store of `root` keeps what this user's rollbacks have displaced. It may not exist.
 ///
-/// It has a directory for each transaction, whose files [`undo_tree::rescued_from`] tells the paths of.
+/// It has a directory for each transaction. `undo_tree::rescued_from` tells the path that each file there came from.
 pub fn discarded_dir(root: &Path) -> io::Result<PathBuf> {
     Ok(store_dir(root)?.join(super::discarded_of(rustix::process::geteuid().as_raw())))
 }
@@ -51,7 +51,7 @@ pub fn find_root(dir: &Path) -> Option<PathBuf> {
             }
             // Within another root, a copy of a tree is a directory like any other.
             Ok(_) => copy = copy.or(Some(dir)),
-            // Another user's store cannot be looked into, and still counts.
+            // Another user's store cannot be looked into, and still makes its directory a root.
             Err(error) if !is_absent(&error) && dir.join(STORE_DIR).is_dir() => return Some(dir.into()),
             Err(_) => {}
         }
@@ -133,7 +133,7 @@ impl RootDir {
         path.ancestors().find_map(|dir| stat_path(dir).ok()).is_some_and(|(_, mount)| mount == self.mount)
     }
 
-    /// `chosen` is one more place to look.
+    /// Finds this root's store. `chosen` is one more place to look.
     pub(super) fn site(&self, chosen: Option<&Path>) -> io::Result<Site> {
         let (named, copied) = match Pointer::on_root(&self.path)? {
             Some(pointer) if pointer.identity == self.identity => (Some(pointer.path), None),
@@ -170,7 +170,7 @@ impl RootDir {
     fn has_store_in_tree(&self) -> bool {
         [MARKER, LOG, STASH, RESCUED].iter().any(|name| match self.folder().join(name).symlink_metadata() {
             Ok(found) => !found.is_symlink(),
-            // Opening it says what is wrong.
+            // A name that cannot be examined counts as a store, so that opening the store reports the error.
             Err(error) => !is_absent(&error),
         })
     }

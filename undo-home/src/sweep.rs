@@ -27,7 +27,7 @@ const SWEPT: &str = "swept";
 pub(super) const TRASH: &[u8] = b"trash";
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const KEPT_FOR: Duration = Duration::from_secs(14 * DAY.as_secs());
-/// How long one command spends on deleting. The next one goes on.
+/// How long one command spends on deleting. The next command's sweep deletes more.
 const PATIENCE: Duration = Duration::from_millis(200);
 
 /// For a store that is closing: sweeps the directory that it lies in, if that is the state directory, once a day.
@@ -50,7 +50,8 @@ fn sweep(state: &Path) -> Result<()> {
     let top = super::top_of(&disk)?;
     let trash = top.own_dir(TRASH)?;
     let has_entries = !trash.is_empty()?;
-    // The trash is not empty if the last sweep ran out of time, and that one has been through the stores.
+    // Anything in the trash means that the last sweep went through the stores and then ran out of time, so this sweep
+    // only deletes.
     for name in if has_entries { Vec::new() } else { top.names()? } {
         let store = state.join(path_of(&name));
         if let Err(error) = expire(&top, &name, &store, &trash, disk.uid()) {
@@ -63,7 +64,7 @@ fn sweep(state: &Path) -> Result<()> {
         File::create(state.join(SWEPT))?.set_modified(SystemTime::now())?;
     }
     if emptied.is_err() {
-        // What cannot be deleted must not keep later sweeps from the stores.
+        // Trash that cannot be deleted is renamed aside. Otherwise every later sweep would skip the stores.
         top.node.rename(TRASH, &*top.node, format!("trash.{}", trash.id()).as_bytes(), RenameFlag::NoReplace)?;
     }
     emptied.map(drop)
@@ -80,7 +81,7 @@ pub(super) fn try_lock(dir: &Path) -> io::Result<Option<File>> {
 /// Moves what has expired of the entry `name` of the state directory to the trash, if it is an orphan.
 fn expire(top: &Obj, name: &[u8], path: &Path, trash: &Obj, user: u32) -> Result<()> {
     let Some(store) = top.lookup(name)?.filter(|store| store.is_dir() && store.stat.uid == user) else { return Ok(()) };
-    // A store that was detached has a longer name.
+    // A detached store is never swept. Its name is longer than its root's identity.
     let tree = Pointer::in_store(open_dir(path)?)?.filter(|tree| tree.identity.as_bytes() == name);
     let is_orphan = tree.is_some_and(|tree| {
         RootDir::at(&tree.path).map_or_else(|error| is_absent(&error), |root| root.identity != tree.identity)
@@ -130,7 +131,8 @@ pub(super) fn discard(dir: &Obj, obj: &Obj, trash: &Obj) -> Result<()> {
     Ok(dir.node.rename(&obj.trail.name, &*trash.node, name.as_bytes(), RenameFlag::NoReplace)?)
 }
 
-/// Returns whether it finished. Each subdirectory moves up into the trash, so depth costs no stack or descriptors.
+/// Empties the trash while `go_on` allows, and returns whether it finished. Each subdirectory moves up into the trash,
+/// so depth costs no stack or descriptors.
 pub(super) fn empty(trash: &Obj, go_on: &dyn Fn() -> bool) -> Result<bool> {
     loop {
         let names = trash.names()?;

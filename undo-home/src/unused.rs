@@ -74,7 +74,7 @@ fn is_unused(store: &Obj) -> Result<bool> {
     Ok(store.all_names::<Error>(holds_nothing)? && (log.is_empty()? || idle::is_idle(&log)?))
 }
 
-/// It deletes by name, so anything that has come since [`is_unused`] stays, and is reported.
+/// Deletes the store's own files by name, so anything that has come since [`is_unused`] stays, and is reported.
 fn empty(store: &Obj) -> Result<()> {
     let log = store.own_dir(LOG.as_bytes())?;
     for name in log.names()?.iter().filter(|name| str::from_utf8(name).is_ok_and(is_logs_own)) {

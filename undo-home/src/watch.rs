@@ -57,7 +57,8 @@ fn time(time: fs::StatxTimestamp) -> Timestamp {
     Timestamp { sec: time.tv_sec, nsec: time.tv_nsec }
 }
 
-/// It asks for no time that a write moves, as that would make the next write to the log dearer.
+/// The fingerprint of `name`. It leaves out mtime and ctime, since asking for them makes the next write to the log
+/// dearer.
 fn fingerprint(dir: impl AsFd, name: &str) -> rustix::io::Result<Fingerprint> {
     let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::BTIME | StatxFlags::SIZE;
     let stat = fs::statx(dir, name, AtFlags::empty(), wanted)?;
@@ -78,7 +79,7 @@ fn verify(dir: impl AsFd, within: &str, name: &str, expected: &Fingerprint) -> R
     }
 }
 
-/// The index is left out, since it can be made again from the log.
+/// Whether recovery needs this file of the log. The version index is left out, since it can be made again from the log.
 fn is_needed(name: &str) -> bool {
     is_segment(name) || name == CHECKPOINT
 }
@@ -128,7 +129,8 @@ impl Watch {
     pub(super) fn check(&self) -> Result<()> {
         let expected = &mut *self.expected.lock();
         let home = match stamp(&self.root, &self.home_path) {
-            // A transaction may take search permission from the root.
+            // A transaction may take search permission from the root, so the store is then examined through its own
+            // descriptor.
             Err(Errno::ACCESS) => stamp(&self.home, ""),
             found => found,
         };
@@ -148,7 +150,8 @@ impl Watch {
         if !expected.is_round_finished {
             self.check_names(expected)?;
         }
-        // Emptying a file changes no name. The log is written to one of its last two segments.
+        // Emptying a file changes no name, so the last two segments, one of which takes the log's writes, are always
+        // checked.
         let newest = expected.in_log.iter().rev().filter(|(name, _)| is_segment(name));
         newest.take(2).try_for_each(|(name, file)| verify(&self.log, "log/", name, file))
     }
@@ -166,7 +169,7 @@ impl Watch {
     }
 }
 
-/// The files that recovery needs get their names by a rename, when they are whole.
+/// The files that recovery needs get their names by a rename when they are whole, so `rename` starts to watch them.
 impl Storage for Watch {
     fn list(&self) -> io::Result<Vec<String>> {
         self.log.list()

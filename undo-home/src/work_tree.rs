@@ -26,13 +26,15 @@ pub fn work_tree_around(here: &Path) -> Option<&Path> {
     is_fit.then_some(top)
 }
 
-/// The device is part of the mount, since a btrfs subvolume has its own, and no rename leaves one.
+/// The mount and the owner of `path`. The device is part of the mount, since a btrfs subvolume has its own, and no
+/// rename leaves one.
 fn mount_and_owner(path: &Path) -> Option<((u64, u32, u32), u32)> {
     let stat = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::UID | StatxFlags::MNT_ID).ok()?;
     Some(((stat.stx_mnt_id, stat.stx_dev_major, stat.stx_dev_minor), stat.stx_uid))
 }
 
-/// In a submodule or a linked work tree, `.git` is a file that names the repository: see gitrepository-layout(5).
+/// Whether `dir` is the top of a work tree. In a submodule or a linked work tree, `.git` is a file that names the
+/// repository: see gitrepository-layout(5).
 fn is_top(dir: &Path) -> bool {
     const LINK: [u8; 8] = *b"gitdir: ";
     let (entry, mut start) = (dir.join(".git"), [0; LINK.len()]);

@@ -17,14 +17,14 @@ use crate::{Scratch, damaged};
 
 /// A block is closed when it has reached this size.
 const BLOCK_SIZE: usize = 4000;
-/// So much is written with one call.
+/// Closed blocks are written once they take this many bytes.
 const WRITE_SIZE: usize = 128 << 10;
 /// No row is near this size, so a longer block is damage.
 const MAX_BLOCK: u32 = 256 << 20;
 
 /// The file that a run lies in.
 pub trait Source: Debug + Send + Sync {
-    /// Stops short only at the end of the file.
+    /// Reads into `buffer`, and stops short only at the end of the file.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize>;
 }
 
@@ -45,7 +45,7 @@ pub struct Root {
     height: u8,
     first_key: Vec<u8>,
     last_key: Vec<u8>,
-    /// All its blocks.
+    /// The bytes of the file that the run's blocks take.
     pub span: Range<u64>,
 }
 
@@ -101,7 +101,7 @@ pub struct Run {
     source: Arc<dyn Source>,
     /// Tells its blocks from those of other runs in the cache.
     id: u64,
-    /// The block of rows that was sought last. Most lookups go through a table in order.
+    /// The block of rows that was sought last. It is tried first, since most lookups go through a table in order.
     last_leaf: Mutex<Weak<Block>>,
     pub(super) root: Root,
 }
@@ -209,7 +209,7 @@ impl<'a> Writer<'a> {
         self.offset + self.unwritten.len() as u64
     }
 
-    /// Keys must come in order.
+    /// Adds a row. Keys must come in ascending order.
     pub(super) fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         let is_in_order = self.levels.first().is_none_or(|rows| rows.last_key[..] < *key);
         assert!(is_in_order, "the keys of a run ascend");
@@ -258,7 +258,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// `None` if there are no rows.
+    /// Writes the remaining blocks, and returns the run's root. `None` if there are no rows.
     pub(super) fn finish(&mut self) -> Result<Option<Root>> {
         let Some(first_key) = self.first_key.take() else { return Ok(None) };
         let mut height = 0;

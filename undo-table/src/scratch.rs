@@ -12,7 +12,7 @@ use undo_disk::{BLOCK, Handle};
 
 use crate::run::{Block, Run, Writer};
 
-/// The cache holds as much as so many tables keep in memory.
+/// The cache's size, as a multiple of one table's budget.
 const CACHE_SHARE: usize = 8;
 
 /// Room for [`Table`](super::Table)s. Clones share it.
@@ -38,7 +38,7 @@ struct Cache {
 }
 
 impl Scratch {
-    /// Its file is made in `dir`. Each table keeps about `budget` bytes in memory.
+    /// Scratch space whose file is made in `dir`. Each table keeps about `budget` bytes in memory.
     pub fn new(dir: Handle, budget: usize) -> Scratch {
         let cache = Mutex::new(Cache { blocks: LruCache::unbounded_with_hasher(FixedState::default()), bytes: 0 });
         Scratch(Arc::new(Shared { dir, budget, file: Mutex::default(), cache, next_id: AtomicU64::default() }))

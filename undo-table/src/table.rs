@@ -15,7 +15,7 @@ use crate::{Key, Scratch, damaged};
 
 /// About what a row costs in memory, besides its bytes.
 const ROW_OVERHEAD: usize = 80;
-/// So many runs of like size are merged into one.
+/// This many runs of like size are merged into one.
 const FAN_IN: usize = 4;
 /// A cursor reads this many rows ahead at first, and twice as many each time, up to the second number.
 const READ_AHEAD: [usize; 2] = [8, 512];
@@ -37,7 +37,7 @@ pub struct Table<K, V> {
     spill_at: usize,
     /// Oldest first.
     runs: Vec<Run>,
-    /// Its one run lies in a file of its own, and not in the scratch file.
+    /// Whether the table's one run lies in a file of its own, and not in the scratch file.
     is_stored: bool,
     types: PhantomData<fn() -> (K, V)>,
 }
@@ -81,7 +81,7 @@ impl<K: Key, V: Serialize + DeserializeOwned> Table<K, V> {
         self.copy(0, &mut writer).and_then(|()| writer.finish())
     }
 
-    /// The row is in the table also if this fails.
+    /// Adds a row. If spilling to the disk then fails, the row is in the table all the same.
     pub fn insert(&mut self, key: &K, value: &V) -> Result<()> {
         assert!(!self.is_stored, "a stored table is only read");
         let (key, value) = (key.encode(), postcard::to_stdvec(value).map_err(std::io::Error::other)?);
@@ -212,7 +212,7 @@ pub struct Cursor<K, V> {
 }
 
 impl<K: Key, V: Serialize + DeserializeOwned> Cursor<K, V> {
-    /// For the rows whose keys start with `prefix`.
+    /// A cursor over the rows whose keys start with `prefix`.
     pub fn new(prefix: &impl Key) -> Self {
         let prefix = prefix.encode();
         Cursor { from: Some(prefix.clone()), prefix, rows: VecDeque::new(), read_ahead: READ_AHEAD[0] }

@@ -26,20 +26,21 @@ use super::observe::{Observer, Purpose};
 use super::tag;
 use crate::{Error, Result};
 
-/// Records are observed ahead of their restore, for one sync, until the observations take so many bytes.
+/// Records are observed ahead of their restore, so that they share one sync, until the observations take this many
+/// bytes.
 const READ_AHEAD: usize = 4 << 20;
-/// Locks and blocks need no observation, so it also ends after so many bursts of records.
+/// Locks and blocks add no observations, so reading ahead also stops after this many bursts of records.
 const MAX_BURSTS: usize = 32;
-/// Undo must finish. After this many failures in a row it goes on without keeping anything.
+/// Undo must finish, so after this many failed observations in a row the rollback goes on without an entry.
 const MAX_FAILURES: u32 = 3;
 
-/// The observing of one rollback.
+/// The state of one rollback's observation.
 pub(crate) struct Capture {
     xid: Xid,
     observer: Observer,
     next_batch: usize,
     failures: u32,
-    /// Why it must be given up, once the latch is held again.
+    /// Why the entry must be given up. `before_restoring` acts on this later, since giving up needs the latch.
     fatal: Option<String>,
 }
 
@@ -70,7 +71,7 @@ impl Captures {
         self.by_xid.lock().get(&xid).is_some_and(Option::is_some)
     }
 
-    /// Call it when the transaction is reverted.
+    /// Drops the capture of a transaction whose revert is finished.
     pub(crate) fn forget(&self, xid: Xid) {
         self.by_xid.lock().remove(&xid);
     }
@@ -111,7 +112,7 @@ impl Captures {
         Ok(())
     }
 
-    /// Call it before a rollback disturbs `key`. It defers the restore until the key's observation is durable.
+    /// Defers the restore of `key` until its observation is durable. Call it before a rollback disturbs the key.
     pub(crate) fn before_restoring(&self, tree: &Tree, key: Key, dirty: &mut Dirty) -> Result<()> {
         let key = match key {
             Key::Block(id, _) | Key::Span(id, _) => Key::Object(id),
@@ -119,7 +120,7 @@ impl Captures {
             _ => return Ok(()),
         };
         let Some(shared) = self.of(tree)? else { return Ok(()) };
-        // Whoever has the lock is syncing, and must not be waited for under the latch.
+        // A thread that holds the capture's lock is syncing, and must not be waited for under the latch.
         if let Some(mut capture) = shared.0.try_lock() {
             if let Some(cause) = capture.fatal.take() {
                 return self.give_up(tree, &cause);
@@ -140,7 +141,7 @@ impl Capture {
         self.observer.is_idle() && self.observer.observations.is_empty()
     }
 
-    /// Returns whether `key` may be restored.
+    /// Observes `key`, and perhaps the next few records. Returns whether `key` may be restored now.
     fn observe(&mut self, tree: &Tree, key: Key) -> Result<bool> {
         let take_up = |observer: &mut Observer, key| match observer.has_seen(key)? {
             true => Ok(()),
@@ -156,7 +157,7 @@ impl Capture {
             take_up(&mut self.observer, decode_key(key)?)?;
         }
         self.observer.work(tree)?;
-        // A writer that waits for a key must not pay for others.
+        // Reading ahead is skipped when a writer waits for a key, so that the writer does not also wait for others.
         for _ in 0..if was_durable && wanted.is_empty() { MAX_BURSTS } else { 0 } {
             if !self.observer.is_idle() || tree.view.is_contended() || self.observer.weight() > READ_AHEAD {
                 break;
@@ -170,7 +171,8 @@ impl Capture {
         Ok(false)
     }
 
-    /// Passes the error on, unless the rollback can or must go on.
+    /// Counts a failure and returns it, so that the restore is tried again. On a full disk, or after too many failures,
+    /// it marks the entry to be given up instead.
     fn fail(&mut self, files: &Files, error: Error) -> Result<()> {
         let is_full = files.is_out_of_space(&error);
         self.failures += 1;

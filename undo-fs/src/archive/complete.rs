@@ -15,9 +15,9 @@ use undo_txn::Owner;
 
 use crate::Result;
 
-/// Without reflinks, the rest is copied if at least one part in so many is saved already.
+/// Without reflinks, the rest of the file is copied only if at least one part in this many is saved already.
 const WORTH_COPYING: u64 = 16;
-/// So much is copied in one step, and so much is shared.
+/// The most bytes that one step copies, and the most that it shares by reflink.
 const CHUNK: u64 = 4 << 20;
 const REFLINK_CHUNK: u64 = 256 << 20;
 
@@ -27,7 +27,7 @@ pub(super) struct Completion {
     /// Open for writing.
     copy: Obj,
     may_copy: bool,
-    /// What is still to do. The next is last.
+    /// The ranges that are still to copy. The next is last.
     gaps: Vec<Range<u64>>,
     /// Where the copy has data.
     data: RangeSet<u64>,
@@ -37,7 +37,7 @@ pub(super) struct Completion {
 pub(super) enum Progress {
     UnderWay,
     Done(OldBytes),
-    /// It is not cheap after all.
+    /// The copy cannot be completed cheaply, or the disk is full. Only the saved parts are kept.
     GivenUp,
 }
 

@@ -25,7 +25,7 @@ use undo_tree::write::papers;
 use super::observe::Purpose;
 use crate::Result;
 
-/// So much is compared in one step.
+/// The most bytes that one step compares.
 const CHUNK: u64 = 256 << 10;
 /// The old bytes of a file up to this size go into the manifest.
 const MAX_INLINE: u64 = 16 << 10;
@@ -52,13 +52,13 @@ pub(super) struct Copied {
 pub(super) struct Copying {
     file: Obj,
     outcome: Outcome,
-    /// Of the displaced version.
+    /// The size of the displaced version.
     size: u64,
-    /// Below this, the versions can differ only where there are images.
+    /// Below this offset, the versions can differ only where there are images.
     imaged_to: u64,
     offset: u64,
     sink: Sink,
-    /// Whether the copy is to be the one that the transaction has made.
+    /// Whether the entry takes over the copy of old bytes that the transaction has made, in place of making its own.
     adopts: bool,
     is_mixed: bool,
     differs: bool,
@@ -199,7 +199,8 @@ impl Copying {
         };
         let (displaced, other) = (read(versions[0])?, read(versions[1])?);
         let hole_end = Cell::new(0);
-        // What is found is noted only once all of it is written, so that the step can be tried again.
+        // The ranges are recorded in `self` only after every write has succeeded, so that a failed step can be tried
+        // again.
         let (mut data, mut holes, mut differs, mut others) =
             (Vec::new(), Vec::new(), false, other.chunks(BLOCK as usize));
         for (block, bytes) in (start..).step_by(BLOCK as usize).zip(displaced.chunks(BLOCK as usize)) {

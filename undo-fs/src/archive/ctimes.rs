@@ -24,9 +24,9 @@ const MAX_NOTES: usize = 4096;
 /// What the store knows of a large file's ctimes, besides the seals of entries.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NotedCtimes {
-    /// The one that a rollback has last left.
+    /// The ctime that the latest rollback has left.
     pub left: Option<Timestamp>,
-    /// Those that transactions have found, unless a rollback had left them.
+    /// The ctimes that transactions have found, except those that a rollback had left.
     pub found: Vec<Timestamp>,
 }
 
@@ -63,7 +63,7 @@ fn is_large(obj: &Obj, size: u64) -> bool {
 }
 
 impl Ctimes {
-    /// Call it when undo has changed or moved `obj`, which has `size` bytes.
+    /// Notes the ctime that undo has left by changing or moving `obj`, if its `size` makes it a large file.
     pub(crate) fn note(&self, obj: &Obj, size: u64) -> Result<()> {
         if is_large(obj, size) {
             let stat = obj.node.stat()?;
@@ -73,7 +73,8 @@ impl Ctimes {
         Ok(())
     }
 
-    /// Call it when a writer has looked up `obj`. While a transaction is at work on a file, its ctime says nothing.
+    /// Notes the ctime of a large file that a writer has looked up. A file that an unfinished transaction uses is
+    /// skipped, since that transaction may have caused the ctime.
     pub(crate) fn note_found(&self, tree: &Tree, obj: &Obj) -> Result<()> {
         if !is_large(obj, obj.stat.size) || tree.files.archive().existing().is_none() {
             return Ok(());

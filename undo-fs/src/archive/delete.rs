@@ -9,10 +9,11 @@ use undo_tree::undo::{is_undeletable, max_depth, open_up};
 
 use crate::{Error, RenameFlag, Result, Timestamp};
 
-/// Deletes the entry `name` of the archive, with all that it holds, at any depth and whatever its modes. If a part cannot
-/// be deleted, the rest is, before the error is returned.
+/// Deletes the entry `name` of the archive, with all that it holds, at any depth and whatever its modes. If a part
+/// cannot be deleted, the rest is, before the error is returned.
 ///
-/// What has been made in one of its directories `since` it was kept is another program's, and is rescued.
+/// `since` is when the entry was kept. An object that is born later in one of its directories is another program's, and
+/// is rescued.
 pub(super) fn delete_entry(files: &Files, archive: &Obj, name: &[u8], since: Option<Timestamp>) -> Result<()> {
     Deletion { files, since }.delete(archive, name, None, max_depth(files))
 }
@@ -33,7 +34,8 @@ impl Deletion<'_> {
             let hoist = |to: &[u8]| Ok(parent.node.rename(name, &*top.0.node, to, RenameFlag::NoReplace)?);
             return top.add(dir.id(), hoist).map(drop);
         }
-        // Only a directory of the tree has an identity in its path.
+        // The stash names what it takes from the tree by identity, so only a directory from the tree has one in its
+        // path.
         let was_in_tree = dir.trail.ancestry().any(|step| step.name.starts_with(step.id.to_string().as_bytes()));
         let since = self.since.filter(|&since| was_in_tree && dir.stat.mtime > since);
         let top = top.cloned().unwrap_or_else(|| Bin(dir.clone()));

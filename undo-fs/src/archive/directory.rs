@@ -106,13 +106,13 @@ impl Directory {
         Ok(*last.insert(number))
     }
 
-    /// Call it when an entry comes or goes, or a kept transaction ends.
+    /// Advances the archive's generation. Call it when an entry comes or goes, or a kept transaction ends.
     pub(super) fn note_change(&self) {
         self.changes.fetch_add(1, Ordering::Relaxed);
     }
 }
 
-/// What cannot be deleted is rescued, so that it holds up no other entry.
+/// Deletes the entry `name`. What cannot be deleted is rescued, so that it holds up no other entry.
 fn delete_named(files: &Files, dir: &Obj, name: &[u8]) -> Result<()> {
     match delete_entry(files, dir, name, Opened::of_entry(dir, name)?.map(|opened| opened.summary.time)) {
         Err(error) if undo_tree::undo::is_undeletable(&error) => dir.lookup(name)?.map_or(Ok(()), |remains| {
@@ -122,7 +122,8 @@ fn delete_named(files: &Files, dir: &Obj, name: &[u8]) -> Result<()> {
     }
 }
 
-/// Each entry goes in one step, by a rename. What it holds is deleted afterwards, also if a crash comes between.
+/// Deletes entries. Each is first renamed, so it vanishes in one step. Its files are deleted afterwards, or after a
+/// crash by the next call.
 pub(super) fn delete(files: &Files, dir: &Obj, numbers: &[u64]) -> Result<()> {
     let newest = numbers_in(dir)?.pop().filter(|newest| numbers.contains(newest));
     let remember = || match newest {
@@ -131,15 +132,16 @@ pub(super) fn delete(files: &Files, dir: &Obj, numbers: &[u64]) -> Result<()> {
         }
         _ => Ok(()),
     };
-    // A full disk has room for that number only afterwards.
+    // A full disk has no room for `LAST_NUMBER` until the entries are deleted, so the write is repeated at the end.
     unless(Errno::NOSPC, unless(Errno::DQUOT, remember()))?;
-    // A cache has the labels of the entries, which must go with them.
+    // The caches hold the entries' labels, which must not outlive the entries.
     dir.names()?.iter().filter(|name| name.ends_with(CACHE.as_bytes())).try_for_each(|name| dir.node.unlink(name))?;
     files.archive().note_change();
     for number in numbers {
         let (name, doomed) = (number.to_string(), format!("{number}{DOOMED}"));
         match dir.node.rename(name.as_bytes(), &*dir.node, doomed.as_bytes(), RenameFlag::NoReplace) {
-            // A full directory has no room for the new name. Without its manifest the entry is refused.
+            // A full directory has no room for the new name, so the entry is deleted in place. If a crash cuts that
+            // short, an entry that has lost its manifest is refused as damaged.
             Err(error) if error.kind() == std::io::ErrorKind::StorageFull => delete_named(files, dir, name.as_bytes())?,
             renamed => _ = unless(Errno::NOENT, renamed)?,
         }

@@ -27,7 +27,7 @@ pub(super) fn attributes(facts: &Facts) -> Attributes {
     Attributes { mode, uid, gid, size, mtime, xattrs: facts.xattrs.clone() }
 }
 
-/// The same contents, with other attributes.
+/// `facts` with its attributes replaced, and with no ctime.
 pub(super) fn with_attributes(facts: &Facts, Attributes { mode, uid, gid, size, mtime, xattrs }: Attributes) -> Facts {
     Facts { mode, uid, gid, size, mtime, xattrs, ctime: None, target: facts.target.clone(), ..*facts }
 }
@@ -49,7 +49,7 @@ pub(super) fn facts_of(tree: &Tree, obj: &Obj, hashing: Hashing) -> Result<Facts
         Some(logged) => logged,
         None => Attributes::new(stat, live_xattrs()?.unwrap_or_default()),
     };
-    // Until the clock has ticked, an edit could leave the very same time.
+    // Until the clock has ticked, an edit could leave the same ctime, so a recent ctime proves nothing.
     let is_settled = is_as_on_disk && stat.ctime < (tree.files.disk.now() - CLOCK_LAG).into();
     let mut facts = Facts {
         kind: stat.kind,

@@ -16,7 +16,7 @@ use undo_tree::undo::Discards;
 use super::directory::{Directory, delete, numbers_in};
 use crate::{Result, Timestamp};
 
-/// For so long an entry gives way only to an undo that cannot finish otherwise.
+/// An entry younger than this gives up its space only to an undo that cannot finish otherwise.
 pub const FIRST_DAY: Duration = Duration::from_secs(24 * 60 * 60);
 pub(super) const PINS: &[u8] = b"pins";
 const RECORD: &[u8] = b"expired";
@@ -30,9 +30,9 @@ const TRIFLE: u64 = 1 << 20;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Pins {
-    /// Those that the user has pinned.
+    /// The entries that the user has pinned.
     pub chosen: BTreeSet<u64>,
-    /// Those that may hold what an undo of a chosen one needs.
+    /// The entries that may hold what an undo of a chosen entry needs.
     pub needed: BTreeSet<u64>,
 }
 
@@ -61,9 +61,9 @@ pub enum Cause {
 pub struct Expiry {
     /// The entry's number.
     pub number: u64,
-    /// When it went.
+    /// When the entry was deleted.
     pub time: Timestamp,
-    /// Why.
+    /// Why the entry was deleted.
     pub cause: Cause,
 }
 
@@ -75,7 +75,8 @@ pub(super) fn record(dir: &Obj) -> Result<Option<Vec<Expiry>>> {
     Ok(framing::read(dir, RECORD)?)
 }
 
-/// The record comes first, so that no crash hides an expiry, unless the disk has room for it only afterwards.
+/// Deletes entries before their age, and records why. The record is written first, so that no crash hides an expiry. On
+/// a full disk it is written after the deletion has made room.
 pub(super) fn expire_early(files: &Files, dir: &Obj, entries: &[(u64, Cause)]) -> Result<()> {
     let (mut all, time) = (record(dir)?.unwrap_or_default(), files.disk.now().into());
     all.retain(|known| entries.iter().all(|&(number, _)| number != known.number));
@@ -91,7 +92,7 @@ pub(super) fn expire_early(files: &Files, dir: &Obj, entries: &[(u64, Cause)]) -
     Ok(())
 }
 
-/// Whether an entry of so many `bytes` would leave the disk full, and it has room without.
+/// Whether an entry of this many `bytes` is what fills the disk: little is free, and less than the entry takes.
 pub(super) fn fills_the_disk(files: &Files, bytes: u64) -> Result<bool> {
     let is_full = |space: undo_disk::Space| space.free < ELBOW_ROOM.min(space.total / 20) && bytes > space.free;
     Ok(bytes >= TRIFLE && files.disk.space()?.is_some_and(is_full))

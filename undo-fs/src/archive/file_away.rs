@@ -65,7 +65,7 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
     let (files, xid) = (tree.files, tree.view.xid());
     files.shelve_single(xid, dirty)?;
     let Some(shelf) = files.stash.shelf(xid)?.map(|shelf| shelf.0) else {
-        // A killed process may have left the rename to be synced.
+        // The shelf may be in the archive already, renamed by a process that was killed before it synced the rename.
         files.archive().existing().inspect(|archive| files.touch(dirty, [archive]));
         return Ok(Filed::Nothing);
     };
@@ -133,7 +133,7 @@ fn make_manifest(
 ) -> Result<Option<Manifest>> {
     let Some(gathered) = Gathered::read(scratch, papers, outcome)? else {
         tracing::warn!("these changes cannot be kept in history, since what was noted of them is damaged");
-        // What a commit has removed may be nowhere else.
+        // The shelf may hold the only copy of what the commit removed, so it is rescued and not purged.
         return tree
             .files
             .rescue_shelf(tree.view.xid(), dirty)

@@ -26,7 +26,7 @@ use crate::archive::hook::HasArchive;
 #[derive(Clone, Copy, Debug)]
 pub struct Archive<'a>(pub(crate) &'a Engine<Files>);
 
-/// While it is held, no other caller deletes an entry or moves anything out of one.
+/// The archive's lock. While it is held, no other caller deletes an entry or moves anything out of one.
 #[derive(Debug)]
 pub struct ArchiveLock<'a> {
     archive: Archive<'a>,
@@ -46,8 +46,8 @@ impl<'a> Archive<'a> {
         Ok(numbers)
     }
 
-    /// Whether [`Archive::numbers`] has last met what a crash left of a deleted entry. Any [`ArchiveLock::delete`]
-    /// frees that.
+    /// Whether the last call of [`Archive::numbers`] met an entry whose deletion a crash cut short. Any
+    /// [`ArchiveLock::delete`] frees such remains.
     pub fn has_remains(self) -> bool {
         self.files().archive().has_remains.load(Ordering::Relaxed)
     }
@@ -61,12 +61,13 @@ impl<'a> Archive<'a> {
         self.files().archive().existing().map_or(Ok(None), read)
     }
 
-    /// `None` if the entry is missing or damaged.
+    /// An entry's summary. `None` if the entry is missing or damaged.
     pub fn summary(self, number: u64) -> Result<Option<Summary>> {
         Ok(self.read(|dir| Ok(Opened::of_entry(dir, number.to_string().as_bytes())?))?.map(|opened| opened.summary))
     }
 
-    /// `None` if the entry is missing, or its head is damaged. The rest is read as it is needed, through `scratch`.
+    /// An entry's manifest. `None` if the entry is missing, or its head is damaged. The rest is read as it is needed,
+    /// through `scratch`.
     pub fn manifest(self, scratch: &Scratch, number: u64) -> Result<Option<Manifest>> {
         self.read(|dir| {
             let source = InEntry { archive: dir.clone(), name: number.to_string().into_bytes() };

@@ -32,7 +32,7 @@ pub struct Bearings([Parents; 2]);
 #[derive(Debug)]
 enum Access<'a> {
     Reading(Reader<'a>),
-    /// Likewise, without the changes of the reader's own transaction.
+    /// Like `Reading`, without the changes of the reader's own transaction.
     ReadingCommitted(Reader<'a>),
     Locking(&'a mut Transaction),
 }
@@ -109,7 +109,7 @@ impl<'a> Inspector<'a> {
         std::mem::swap(self.1.get_mut(), other);
     }
 
-    /// The transaction, if it is a locking one.
+    /// The transaction of a locking inspector. The bearings are dropped, since the caller may move directories.
     pub fn transaction(&mut self) -> Option<&mut Transaction> {
         self.1.take();
         if let Access::Locking(txn) = &mut self.0 { Some(txn) } else { None }
@@ -139,7 +139,7 @@ impl<'a> Inspector<'a> {
                 let lock = |planner: &Planner| {
                     planner.permissions.set(Permissions::Lifted);
                     let target = planner.resolve(path)?;
-                    // To lock a directory would keep out every transaction that works beneath it.
+                    // A directory is not locked, since that would keep out every transaction that works beneath it.
                     if target.found.as_ref().is_none_or(|obj| !obj.is_dir()) {
                         planner.lock(&target)?;
                     }

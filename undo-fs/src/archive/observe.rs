@@ -27,9 +27,9 @@ use super::written::{Reason, Written};
 use super::{Hashing, inspect};
 use crate::{Error, FileType, Result};
 
-/// So many tasks are done in one hold of the latch, unless someone is waiting for it.
+/// The most tasks that are done in one hold of the latch. A hold ends sooner if another thread waits for the latch.
 const BURST: usize = 1024;
-/// A hold also ends when it has read so many bytes for the manifest.
+/// A hold also ends when it has read this many bytes for the manifest.
 const BURST_BYTES: usize = 1 << 20;
 
 /// What a transaction is observed for.
@@ -64,13 +64,14 @@ pub(super) struct Observer {
     purpose: Purpose,
     scratch: Scratch,
     records: ChangeCursor,
-    /// The keys that have been taken up. Only a rollback can meet a slot twice, so only it enters those.
+    /// The keys that have been taken up. Slots are entered only for a rollback, since nothing else meets one twice.
     seen: Table<Vec<u8>, ()>,
     walked: Table<Id, ()>,
     tasks: Vec<Task>,
     written: Written,
     pub(super) observations: Vec<Observation>,
-    /// The copies, and of a rollback all that is observed: a power cut must not take back what an entry says it holds.
+    /// What must be synced with the observations: the copies, and for a rollback every observed object. A power cut
+    /// must not take back what an entry says it holds.
     pub(super) dirty: Dirty,
 }
 
@@ -101,14 +102,15 @@ impl Observer {
         self.tasks.extend(self.written.admit().into_iter().map(|(id, place)| Task::KeepWritten(id, place)));
     }
 
-    /// `size` is that of the version which is left in the tree.
+    /// Offers `file` for a copy of the version that is left in the tree. `size` is that version's.
     fn offer(&mut self, tree: &Tree, file: &Obj, place: Place, size: u64, reason: Reason) -> Result<()> {
         if self.purpose == Purpose::Diff {
             return Ok(());
         }
         let is_index = || Ok::<_, Error>(read_left(tree, self.purpose, file, 4)?.is_some_and(|magic| magic == b"DIRC"));
         self.written.offer((file.id(), place.into(), file.stat.kind, size), reason, is_index)?;
-        // A rollback is observed a few keys at a time, so it cannot wait for the better offers.
+        // A rollback is observed a few keys at a time, so each offer is admitted at once, without waiting for better
+        // ones.
         if self.purpose == Purpose::Rollback {
             self.keep_written();
         }
@@ -147,7 +149,7 @@ impl Observer {
             Key::Slot(_) if self.purpose == Purpose::Rollback && self.has_seen(key)? => {}
             Key::Slot(place) => self.slot(tree, place, Image::decode(image)?)?,
             Key::Object(id) => match ObjectImage::decode(image)? {
-                // Its name leads to it, if it still has one.
+                // A new file needs no task: if it still has a name, it is observed with that slot.
                 ObjectImage { state: State::Made { is_dir: false }, .. } => {}
                 _ if self.has_seen(key)? => {}
                 ObjectImage { place, .. } => self.tasks.push(Task::Object(id, Some(place.into()))),
@@ -183,7 +185,7 @@ impl Observer {
         if is_rollback { Ok(self.seen.insert(&Key::Slot(place).encode(), &())?) } else { Ok(()) }
     }
 
-    /// Call it for an object that a committing transaction has put at a name.
+    /// Observes the arrival of an object that a committing transaction has put at a name.
     fn arrival(&mut self, tree: &Tree, obj: &Obj, replaces: bool) -> Result<()> {
         let (is_made, xid) = (tree.log.has_made(obj.id())?, tree.view.xid());
         let is_passing = |place: Place, _: &_| Ok((place.name == passing_name(xid).as_bytes()).then_some(()));
@@ -349,7 +351,8 @@ impl Observer {
             _ if obj.is_dir() || changed_at.is_some() => logged_names(tree, id, changed_at)?,
             _ => Vec::new(),
         };
-        // A rollback must not make a waiting writer pay for a whole tree.
+        // Only a commit walks a removed directory. In a rollback, a writer that needs one key would wait for the whole
+        // walk.
         if is_removed_whole && self.purpose == Purpose::Commit {
             self.walk(tree, obj)?;
         }
@@ -369,8 +372,8 @@ impl Observer {
     }
 }
 
-/// Up to `len` bytes of the version of a file that is left in the tree. `None` if its mode forbids it: a copy is not
-/// worth lifting that.
+/// Up to `len` bytes of the version of a file that is left in the tree. `None` if the file's mode forbids reading,
+/// since this optional copy is not worth lifting a permission.
 fn read_left(tree: &Tree, purpose: Purpose, file: &Obj, len: usize) -> Result<Option<Vec<u8>>> {
     if file.stat.mode & 0o400 == 0 && tree.files.disk.uid() != 0 {
         return Ok(None);

@@ -15,11 +15,11 @@ use super::tag;
 use crate::archive::hook::HasArchive;
 use crate::{Error, Result};
 
-/// Observations are written to their file when there are so many bytes of them.
+/// Observations are written to their file once they take this many bytes.
 const MAX_IN_MEMORY: u64 = 1 << 20;
-/// The space that is set aside for undo covers the manifest of so many bytes of observations.
+/// The space that is set aside for undo covers the manifest of this many bytes of observations.
 const COVERED_BY_RESERVE: u64 = 128 << 10;
-/// A manifest takes at most so many times the bytes of its observations.
+/// A manifest takes at most this many times the bytes of its observations.
 const GROWTH: u64 = 3;
 
 struct Sealing {
@@ -59,9 +59,11 @@ impl Sealing {
     }
 }
 
-/// If it fails, the transaction's [`Keep`](super::Keep) says whether that goes on without an entry.
+/// Observes a kept transaction before its commit or prepare. If observing fails, the transaction's
+/// [`Keep`](super::Keep) says whether it goes on without an entry.
 pub(crate) fn before_deciding(txn: &mut Transaction<Files>) -> Result<()> {
-    // The log is flushed before the shelf is made, so that no crash leaves a shelf which no purge will delete.
+    // An empty `apply` flushes the log before the shelf is made. Otherwise a crash could leave a shelf whose
+    // transaction the log does not know, and no purge would delete it.
     txn.apply(|_, _| Ok(()))?;
     let observer = Observer::new(&txn.resource().scratch(), Purpose::Commit);
     let (mut sealing, mut is_finished) = (Sealing { observer, sealed: Writer::new(), is_observed: false }, false);

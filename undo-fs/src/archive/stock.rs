@@ -17,7 +17,7 @@ use undo_tree::namespace::tree::Tree;
 use crate::archive::hook::HasArchive;
 use crate::{Error, FileType, Result, Timestamp};
 
-/// A copy that shares its blocks cost nothing to make, so no more than this is read for its checksum.
+/// A reflinked copy costs nothing to make, so it gets a checksum only if that takes reading no more than this.
 const MAX_READ_OF_REFLINK: u64 = 16 << 20;
 const CHUNK: u64 = 1 << 20;
 
@@ -35,7 +35,7 @@ pub(super) struct Stock<'a> {
     shelf: &'a Obj,
     papers: &'a Obj,
     outcome: Outcome,
-    /// By identity and path.
+    /// The names on the shelf, by identity and path.
     links: Table<(Id, Vec<u8>), Stashed>,
     /// The space that the objects and copies of the entry take.
     pub(super) bytes: u64,
@@ -52,7 +52,7 @@ impl<'a> Stock<'a> {
         stock.list(shelf, b"").and_then(|()| Ok(stock.links.settle()?)).map(|()| stock)
     }
 
-    /// `prefix` is the path of `bin` on the shelf.
+    /// Adds the names in `bin` to `links`. `prefix` is the path of `bin` on the shelf.
     fn list(&mut self, bin: &Obj, prefix: &[u8]) -> Result<()> {
         let list = |name: &[u8]| {
             let Some(obj) = unless(Errno::XDEV, bin.lookup(name))?.flatten() else { return Ok(true) };

@@ -21,7 +21,7 @@ pub enum Keep {
     /// Also if it is rolled back, or caught by a crash. If the entry cannot be made the commit fails, unless the
     /// transaction has removed and overwritten nothing. A rollback then ends without one.
     Always = 1,
-    /// Only if it commits, and it does not commit without.
+    /// Only if it commits. If the entry cannot be made, for any reason, the commit fails.
     Required = 2,
 }
 

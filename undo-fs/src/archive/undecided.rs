@@ -16,7 +16,7 @@ use super::observe::{Observer, Purpose};
 use super::{Hashing, Inspector};
 use crate::{Page, Reader, Result};
 
-/// Each holds a few MiB and a descriptor.
+/// The most diffs that are kept between pages. Each holds a few MiB and a descriptor.
 const MAX_UNDER_WAY: usize = 8;
 
 /// The diffs that have further pages, by transaction.
@@ -30,14 +30,14 @@ impl Default for Diffs {
 }
 
 impl Diffs {
-    /// Drops those of transactions that have ended. `open` is asked only if there are any.
+    /// Drops the diffs of transactions that have ended. `open` is called only if there are any diffs.
     pub(crate) fn prune(&self, open: impl FnOnce() -> Vec<Xid>) {
         let under_way: Vec<Xid> = self.0.lock().iter().map(|(&xid, _)| xid).collect();
         let open = if under_way.is_empty() { Vec::new() } else { open() };
         under_way.into_iter().filter(|xid| !open.contains(xid)).for_each(|xid| self.forget(xid));
     }
 
-    /// Call it when the transaction changes something.
+    /// Drops a transaction's diff, which any further change makes stale.
     pub(crate) fn forget(&self, xid: Xid) {
         self.0.lock().pop(&xid);
     }
@@ -56,7 +56,7 @@ impl States for Both<'_> {
     }
 }
 
-/// A first page observes the whole transaction.
+/// One page of a transaction's differences. The first page observes the whole transaction, and later ones reuse that.
 pub(crate) fn page(reader: Reader, scope: &Scope, after: Option<&Path>, limit: usize) -> Result<Page<Difference>> {
     let (files, xid) = (reader.files(), reader.look(|tree| Ok(tree.view.xid()))?);
     let under_way = files.part::<Diffs>().0.lock().pop(&xid).filter(|_| after.is_some());
@@ -70,7 +70,8 @@ pub(crate) fn page(reader: Reader, scope: &Scope, after: Option<&Path>, limit: u
     Ok(page)
 }
 
-/// It goes in short holds of the latch. The transaction's own locks keep what it has changed as it is in between.
+/// Makes the manifest of an open or held transaction, in short holds of the latch. In between, the transaction's own
+/// locks keep other writers from what it has changed.
 fn observe(reader: Reader, xid: Xid, scratch: &Scratch) -> Result<Manifest> {
     let (mut observer, mut gathered) =
         (Observer::new(scratch, Purpose::Diff), Gathered::new(scratch, Outcome::Committed));

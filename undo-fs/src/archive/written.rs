@@ -12,11 +12,11 @@ use crate::FileType;
 const MAX_SIZE: u64 = 1 << 20;
 const MAX_FILES: usize = 1000;
 const MAX_BYTES: u64 = 16 << 20;
-/// The index of a repository of about half a million files.
+/// The largest git index that is copied: that of a repository of about half a million files.
 pub(super) const MAX_GIT_INDEX: u64 = 64 << 20;
 const MAX_GIT_INDEXES: usize = 64;
 
-/// Why a file is worth a copy. The first reasons come first.
+/// Why a file is worth a copy, from the strongest reason to the weakest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Reason {
     /// `git status` rewrites the index, and only the old one can show that nothing else is staged.
@@ -28,7 +28,7 @@ pub(super) enum Reason {
 /// The copies of one entry.
 #[derive(Debug, Default)]
 pub(super) struct Written {
-    /// By [`Reason`]. There are never more than could be admitted.
+    /// The offers, by [`Reason`]. No map grows past `MAX_FILES`, since no more could be admitted.
     offered: [BTreeMap<Id, (PlaceBuf, u64)>; 3],
     indexes: usize,
     files: usize,
@@ -36,7 +36,7 @@ pub(super) struct Written {
 }
 
 impl Written {
-    /// Offers a file of `size` bytes. `looks_like_an_index` is asked only of one that has the name of git's.
+    /// Offers a file of `size` bytes. `looks_like_an_index` is called only for a file that is named `index`.
     pub(super) fn offer<E>(
         &mut self,
         (id, place, kind, size): (Id, PlaceBuf, FileType, u64),

@@ -42,7 +42,8 @@ impl Counts {
             return Ok(*count);
         }
         let (mut on_disk, mut stashed) = (obj.stat.nlink, 0);
-        // If a purge deletes a link meanwhile, the two numbers are of different moments.
+        // A purge may delete a link between the count of the stash and the `stat`, so both are repeated until the link
+        // count stands still.
         for _ in 0..3 {
             stashed = lockers.iter().map(|locker| tree.files.stash.count(locker.xid, id)).sum::<Result<u64>>()?;
             let before = std::mem::replace(&mut on_disk, obj.node.stat()?.nlink);

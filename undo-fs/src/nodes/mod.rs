@@ -48,7 +48,7 @@ pub use undo_tree::read::observers::{Notice, Observer};
 pub struct Node(Obj);
 
 impl Node {
-    /// What tells it from every other object.
+    /// The object's inode number and birth time.
     pub fn identity(&self) -> Identity {
         Identity { ino: self.0.stat.ino, born: self.0.stat.born }
     }
@@ -131,7 +131,7 @@ impl Nodes {
     fn with_reader<T>(&self, read: impl Fn(Reader) -> Result<T>) -> Result<T> {
         if let Some((gid, xid)) = &self.prepared {
             let reader = self.store.prepared_reader(gid);
-            // A later transaction may have taken the name.
+            // A later transaction may have been prepared under the same gid.
             let is_ours = reader.look(|tree| Ok(tree.view.xid() == *xid));
             match is_ours.and_then(|is_ours| is_ours.then(|| read(reader)).transpose()) {
                 Ok(Some(value)) => return Ok(value),
@@ -177,7 +177,8 @@ impl Nodes {
                 return Ok(true);
             }
             while id != Id::of(&home.root.stat) {
-                // What an uncommitted transaction has moved was in the tree, wherever it is now.
+                // An object that an uncommitted transaction has moved is still in the committed tree, wherever it is on
+                // the disk.
                 for xid in tree.log.unfinished_lockers(id)? {
                     if tree.log.has_role(id, xid, Role::Moved)? {
                         return Ok(false);

@@ -27,7 +27,7 @@ pub(crate) struct Announcement {
 }
 
 impl Announcement {
-    /// `reader` is that of transaction `xid`.
+    /// Lists the changes of transaction `xid`, if there is an observer. `reader` must be that transaction's.
     pub(crate) fn of(reader: Reader, xid: Xid) -> Announcement {
         let observers = reader.files().part::<Arc<Observers>>().clone();
         let notices = observers.begin_announcement(xid).then(|| {
@@ -39,7 +39,8 @@ impl Announcement {
         Announcement { observers, xid, notices }
     }
 
-    /// An observer that has come during the commit may have read the state before it.
+    /// Tells the observers of the commit. If no changes were listed, everything counts as changed: an observer that
+    /// came during the commit may have read the earlier state.
     pub(crate) fn make(self) {
         self.observers.tell(self.notices.as_deref().unwrap_or(&[Notice::Everything]), |_| true);
     }

@@ -29,7 +29,8 @@ impl Transaction {
         self.admit_command();
         let outcome = self.drive_at(pace, std::slice::from_ref(request), None).map_err(Failure::from);
         if let Err(Failure::TimedOut(_)) = outcome {
-            // Otherwise a command that goes on to a thousand locked files would wait for each.
+            // After one timeout no lock is waited for. Otherwise a command that goes on to a thousand locked files
+            // would wait for each.
             self.set_lock_timeout(Duration::ZERO);
         }
         outcome
@@ -68,7 +69,7 @@ impl External for Transaction {
                 self.unlogged_mtimes = Some(Mtimes::keeping_old(*keeps));
                 return Ok(());
             }
-            // These log nothing, so a transaction that has failed takes them too.
+            // These three requests log nothing, so even a transaction that has failed accepts them.
             Request::Vouch(all, time) => {
                 all.iter().for_each(|file| files.part::<Seen>().vouch(self.xid(), id(file), *time));
                 return Ok(());

@@ -39,11 +39,11 @@ pub(crate) use retry::Race;
 pub struct Transaction {
     inner: undo_txn::Transaction<Files>,
     writer: Writer,
-    /// Whether it has let another process write to a file that was saved only in part.
+    /// Whether the transaction has let another process write to a file that was saved only in part.
     has_partial_files: bool,
     origin: Option<Registration>,
     archiving: Archiving,
-    /// Whether it has been asked for any change, and so may have logged something.
+    /// Whether the transaction has been asked for any change, and so may have logged something.
     has_begun: bool,
     /// A choice of mtimes that waits for the first change, so that a transaction which makes none costs nothing.
     unlogged_mtimes: Option<Mtimes>,
@@ -56,9 +56,9 @@ pub struct Transaction {
 #[derive(Debug)]
 enum Archiving {
     No,
-    /// That is logged with its first change, so one that makes none costs nothing.
+    /// An entry is wanted. The tag is logged with the first change, so a transaction that makes none costs nothing.
     Wanted(Keep, Vec<u8>),
-    /// Nor is a rollback to keep its work. That too is logged with its first change.
+    /// No entry is wanted, and a rollback keeps no discarded files either. This choice is logged with the first change.
     NotEvenDiscards,
     Logged,
 }
@@ -162,7 +162,7 @@ impl Transaction {
         self.writer.run(&mut self.inner, ops, source, pace).inspect_err(|error| self.race.note(error))
     }
 
-    /// A page of the diff that follows a change must not come from before it.
+    /// Drops the diff that is being paged through, so that no page after a change shows the state before it.
     fn forget_diff(&self) {
         self.inner.resource().part::<Diffs>().forget(self.xid());
     }
@@ -206,8 +206,8 @@ impl Transaction {
         })
     }
 
-    /// Marks a file that the transaction changes or displaces as the output of a build, as
-    /// [`Request::Built`] does for another process.
+    /// Marks a file that the transaction changes or displaces as the output of a build, as `external::Request::Built`
+    /// does for another process.
     pub fn mark_built(&mut self, file: Identity) -> Result<()> {
         self.with_planner(|planner| planner.mark_built(file))
     }
@@ -230,7 +230,8 @@ impl Transaction {
             let read = source.by_ref().take(PART).read_to_end(&mut data);
             let part = Op::Write { path: path.clone(), data, offset };
             let len = read.map_err(|error| part.blame(0, error.into())).inspect_err(|error| self.fail(error))? as u64;
-            // The source has been read from, and earlier parts may be written.
+            // Even a plain refusal fails the transaction, since the source has been consumed and earlier parts may be
+            // written.
             self.apply(&[part]).inspect_err(|error| self.fail(error))?;
             offset = offset.map(|offset| offset + len);
             if len < PART {
@@ -244,7 +245,7 @@ impl Transaction {
         self.inner.fail(cause);
     }
 
-    /// Fails if the transaction has.
+    /// Returns an error if the transaction has failed.
     pub fn check(&self) -> Result<()> {
         self.inner.check()
     }
@@ -299,7 +300,7 @@ impl Transaction {
 
     /// Has the next sync take in what another program was allowed to change.
     fn sync_exposed(&mut self) -> Result<()> {
-        // This waits for a sync of the log that is under way, and may yet fail.
+        // Dropping the old `Unflushed` waits for its sync of the log, which may be under way and may yet fail.
         self.writer.unflushed = Unflushed::default();
         self.writer.copier.stop();
         if self.has_partial_files {
@@ -315,7 +316,8 @@ impl Transaction {
         if self.inner.resource().disk.syncfs_reports_errors() {
             return Ok(());
         }
-        // The files' own syncs are cheap once their data is written.
+        // Here `syncfs` does not report lost writes, so each file gets a sync of its own. Forcing first makes those
+        // cheap.
         self.inner.force()?;
         undo_tree::write::sync_each_file(&mut self.inner)
     }

@@ -56,7 +56,7 @@ impl Store {
                 Err(error) if !txn.race.is_lost() || attempts == MAX_ATTEMPTS => return Err(error),
                 Err(_) => _ = txn.rollback()?,
             }
-            // Rivals that start again at the same moment would meet again.
+            // The pause is random, since rivals that start again at the same moment would meet again.
             std::thread::sleep(longest_pause.mul_f32(fastrand::f32()));
             (attempts, longest_pause) = (attempts + 1, MAX_PAUSE.min(longest_pause * 2));
         }

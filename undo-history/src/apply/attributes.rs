@@ -13,28 +13,28 @@ use super::{Applier, Locate};
 use crate::Result;
 use crate::draft::NodeId;
 
-/// So many objects go through the phases together.
+/// The most objects that go through the phases together.
 const OBJECTS_AT_ONCE: usize = 2048;
 
 struct Job {
     path: PathBuf,
     found: Facts,
     wanted: Facts,
-    /// Whether the draft gives it another mtime than it had on the disk.
+    /// Whether the draft gives the object another mtime than it had on the disk.
     is_redated: bool,
     /// Whether the mode may have changed since `found`.
     is_mode_unsure: bool,
 }
 
 impl Applier<'_, '_> {
-    /// A directory must come before what it holds among the `nodes`.
+    /// Gives `nodes` the attributes that they have in the draft. Each directory must come before what it holds.
     pub(super) fn attributes(&mut self, nodes: &[NodeId], locate: Locate) -> Result<()> {
         for nodes in nodes.rchunks(OBJECTS_AT_ONCE) {
             let mut jobs = Vec::new();
             for &node in nodes.iter().rev() {
                 let (object, path) = (self.draft.object(self.draft.node(node)?.object)?, locate(self.draft, node)?);
                 let is_redated = object.on_disk.is_some_and(|(_, was)| was.mtime != object.facts.mtime);
-                // A new object may have inherited an ACL, so what it has is looked up.
+                // A new object may have inherited an ACL, so its attributes are read from the disk.
                 let found = self.disk.facts(&path, Hashing::Skip)?;
                 jobs.extend(found.map(|found| Job {
                     path,
@@ -52,7 +52,7 @@ impl Applier<'_, '_> {
     fn set_attributes(&mut self, mut jobs: Vec<Job>) -> Result<()> {
         let user = self.user;
         for job in jobs.iter_mut().filter(|job| (job.found.uid, job.found.gid) != (job.wanted.uid, job.wanted.gid)) {
-            // Without root, what is made anew stays the user's.
+            // Only root can give an object to another user, so without root a remade object stays the caller's.
             if user == 0 || job.found.uid == job.wanted.uid {
                 self.op(Op::Chown { path: job.path.clone(), uid: Some(job.wanted.uid), gid: Some(job.wanted.gid) })?;
                 job.found.xattrs.retain(|name, _| job.found.kind == FileType::Dir || name != b"security.capability");
@@ -67,7 +67,7 @@ impl Applier<'_, '_> {
             for name in found.xattrs.keys().filter(|name| !wanted.xattrs.contains_key(*name)) {
                 self.op(Op::RemoveXattr { path: path(), name: name.clone() })?;
             }
-            // The user's own come first, since an ACL can take away the permission to set them.
+            // The reverse order sets `user.*` xattrs before the ACL, which can take away the permission to set them.
             for (name, value) in
                 wanted.xattrs.iter().rev().filter(|(name, value)| found.xattrs.get(*name) != Some(value))
             {
@@ -77,7 +77,7 @@ impl Applier<'_, '_> {
         }
         for Job { path, found, wanted, is_redated, .. } in &jobs {
             let is_due = found.kind != FileType::Dir || *is_redated;
-            // Only its owner may set an mtime, though others may write to the file.
+            // Only root or the file's owner may set an mtime, though others may write to the file.
             if is_due && found.mtime != wanted.mtime && [0, found.uid].contains(&user) {
                 self.op(Op::SetMtime { path: path.clone(), mtime: wanted.mtime })?;
             }

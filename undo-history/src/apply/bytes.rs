@@ -10,7 +10,7 @@ use crate::Result;
 use crate::content::{Patch, parts};
 use crate::draft::NodeId;
 
-/// So many files go through the phases together.
+/// The most files that go through the phases together.
 const FILES_AT_ONCE: usize = 512;
 
 impl Applier<'_, '_> {
@@ -39,7 +39,8 @@ impl Applier<'_, '_> {
 
     /// Lays one patch on each file.
     fn lay_on(&mut self, patches: &[(&PathBuf, &Patch)]) -> Result<()> {
-        // What the old version did not have goes first, so that its holes come back as holes.
+        // Each file is truncated first, to nothing if its patch is whole, so that the old version's holes come back as
+        // holes.
         for &(path, patch) in patches {
             self.op(Op::Truncate { path: path.clone(), length: if patch.bytes.is_whole { 0 } else { patch.size } })?;
         }

@@ -19,7 +19,7 @@ use crate::draft::{Draft, NodeId};
 use crate::flags::Flags;
 pub(crate) use preview::{changes, files_in_use, verify};
 
-/// Edits are sent when there are so many, or they hold so many bytes.
+/// Edits are sent to the store once there are this many, or they hold this many bytes.
 const MAX_EDITS: usize = 2048;
 const MAX_BYTES: usize = 8 << 20;
 
@@ -28,7 +28,7 @@ type Locate = fn(&Draft, NodeId) -> Result<PathBuf>;
 
 /// The nodes that are in the tree once a draft is applied.
 pub(crate) struct Attached {
-    /// Level by level.
+    /// The nodes, level by level from the root.
     order: Vec<NodeId>,
     all: Flags,
 }
@@ -51,7 +51,7 @@ struct Applier<'a, 'd> {
     bytes: usize,
 }
 
-/// `disk` must be a locking inspector. `user` is the one whose rights the store has.
+/// Makes the disk match `draft`. `disk` must be a locking inspector. `user` is the one whose rights the store has.
 pub(crate) fn apply(
     draft: &Draft,
     attached: &Attached,

@@ -18,13 +18,13 @@ use crate::flags::Flags;
 /// What is known of every node before anything moves.
 #[derive(Default)]
 pub(super) struct Layout {
-    /// Those whose origin lies in the tree.
+    /// The nodes whose origin lies in the tree.
     live: Flags,
-    /// Those of them that do not move, and lie beneath no directory that does.
+    /// The live nodes that do not move, and lie beneath no directory that does.
     still: Flags,
-    /// Those of them that lose their names.
+    /// The live nodes that lose their names.
     leaving: Flags,
-    /// What is kept, and can come back with all that it holds.
+    /// The nodes in the archive that can come back with all that they hold.
     importable: Flags,
 }
 
@@ -67,8 +67,8 @@ impl Applier<'_, '_> {
         Ok(layout)
     }
 
-    /// Whether all that a kept directory holds stays in it. So does what a program has made there since, as a shell
-    /// does whose directory was taken away.
+    /// Whether everything in a kept directory stays in it in the draft. An object that a program has made there since
+    /// the entry counts as staying: a shell makes such objects when its working directory has been taken away.
     fn holds_only_what_stays(&mut self, dir: NodeId, node: &Node) -> Result<bool> {
         let (draft, path) = (self.draft, self.draft.disk_path(dir)?);
         for row in self.disk.names(&draft.scratch, &path)?.scan(&()) {
@@ -142,7 +142,7 @@ impl Applier<'_, '_> {
                         flag: RenameFlag::NoReplace,
                     })?;
                 }
-                // It goes with its directory.
+                // The node's directory leaves the tree too, and takes the node along.
                 None if !attached.all.has(origin.0) => {}
                 None => match self.file_that_replaces(layout, &node, origin)? {
                     Some(next) => _ = replacing.insert(next),
@@ -178,7 +178,7 @@ impl Applier<'_, '_> {
         Ok((!next.is_dir() && !node.is_dir() && next.object != node.object).then_some(id))
     }
 
-    /// Makes an object that is nowhere to be had. Its bytes and attributes come later.
+    /// Makes an object that neither the tree nor the archive has. Its bytes and attributes come later.
     fn make(&mut self, node: NodeId) -> Result<()> {
         let (path, facts) = (self.draft.path(node)?, self.draft.facts(node)?);
         self.touched.insert(self.draft.node(node)?.object);

@@ -45,7 +45,7 @@ pub(crate) fn verify(draft: &Draft, disk: &Inspector) -> Result<()> {
 enum Fate {
     Added,
     Modified,
-    /// From where this node is on the disk.
+    /// Renamed from this node's path on the disk.
     Renamed(NodeId),
     Removed,
 }

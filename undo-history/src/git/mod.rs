@@ -30,7 +30,8 @@ pub(crate) struct Restored {
     pub(crate) node: NodeId,
 }
 
-/// Refuses a draft in which such a file points to an object that is gone. `ledger` must have the draft's effects.
+/// Refuses a draft in which a restored ref, reflog or index points to an object that is gone. `ledger` must have the
+/// draft's effects.
 pub(crate) fn check(bench: &mut Workbench, ledger: &Ledger) -> Result<()> {
     let (mut restored, mut conflicts) = (std::mem::take(&mut bench.restored_in_git), Vec::new());
     restored.sort_by_key(|it| it.repository);
@@ -42,7 +43,8 @@ pub(crate) fn check(bench: &mut Workbench, ledger: &Ledger) -> Result<()> {
             if file.kind != FileType::File || !draft.lies_in(node, repository)? {
                 continue;
             }
-            // What the file on the disk points to is safe from git, and the draft removes only what is newer.
+            // The objects that the present file points to need no check: git does not collect them, and the draft
+            // removes only newer ones.
             let path = draft.path(node)?;
             let present = if_reachable(disk.glance(&path, Hashing::Skip))?.filter(|it| it.kind == FileType::File);
             let present = present.map(|it| Content { base: Some(path.clone()), patches: Vec::new(), size: it.size });
@@ -71,8 +73,8 @@ pub(crate) fn check(bench: &mut Workbench, ledger: &Ledger) -> Result<()> {
 
 /// Whether an undo that is still in effect has removed objects which were there in the time of `entry`.
 ///
-/// git deletes a commit only with all that build on it, so there it is enough to look for the newest. An undo can
-/// remove a commit whose children are in history.
+/// git deletes a commit only with all that build on it, so after git it is enough to look for the newest. An undo, by
+/// contrast, can remove a commit whose children an entry still holds.
 fn has_lost_ancestors(bench: &Workbench, ledger: &Ledger, entry: u64, objects: &Path) -> Result<bool> {
     for (id, row) in ledger.rows().take_while(|&(id, _)| id > entry).filter(|(_, row)| !row.is_undone()) {
         let is_still_undone = |older: u64| older < entry && ledger.row(older).map_or(true, |it| !it.undone.is_empty());

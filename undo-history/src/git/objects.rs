@@ -10,14 +10,16 @@ use crate::Result;
 use crate::content::Content;
 use crate::draft::{Draft, NodeId};
 
-/// A pack's index starts with this, then has 256 counts of the ids up to each first byte, and then the sorted ids.
+/// A pack's index starts with these bytes, then has 256 counts of the ids up to each first byte, and then the sorted
+/// ids.
 const PACK_INDEX: &[u8] = b"\xfftOc\0\0\0\x02";
 const FAN_OUT: u64 = 256 * 4;
 
 pub(super) struct ObjectStore {
     objects: Option<NodeId>,
     pack_indexes: Vec<Content>,
-    /// It borrows objects, fetches them on demand, or has a pack in another format. So any may be there.
+    /// Whether the repository borrows objects, fetches them on demand, or has a pack in an unknown format. Every object
+    /// then counts as present.
     is_open_ended: bool,
 }
 

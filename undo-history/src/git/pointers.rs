@@ -24,7 +24,8 @@ fn read(disk: &Inspector, file: &Content) -> Result<Vec<u8>> {
     if file.size > MAX_SIZE { Ok(Vec::new()) } else { file.read(disk, 0, file.size as usize) }
 }
 
-/// An index does not say which hash its repository uses, but only the right one makes sense of it.
+/// Parses a git index. An index does not say which hash its repository uses, so both are tried: only the right one
+/// parses.
 fn parse_index(bytes: &[u8]) -> Option<State> {
     let options =
         decode::Options { thread_limit: Some(1), alloc_limit_bytes: Some(4 * MAX_SIZE as usize), ..Default::default() };
@@ -43,7 +44,7 @@ pub(crate) fn stage_the_same(disk: &Inspector, a: &Content, b: &Content) -> Resu
     let is_same = |(x, y): (&Entry, &Entry)| {
         (x.path(&a), x.mode, x.id, x.flags & lasting) == (y.path(&b), y.mode, y.id, y.flags & lasting)
     };
-    // A split index has most of its entries in another file.
+    // A split index has most of its entries in a shared file, so both indexes must name the same one.
     let shared = |index: &State| index.link().map(|link| link.shared_index_checksum);
     Ok(shared(&a) == shared(&b)
         && a.entries().len() == b.entries().len()

@@ -14,7 +14,7 @@ use crate::content::{Content, Patch, have_same_content};
 use crate::draft::if_reachable;
 
 impl State {
-    /// `None` if history does not have them.
+    /// The bytes of a sighted file. `None` if history does not have them.
     pub(super) fn content(&mut self, sighting: Sighting) -> Result<Option<Content>> {
         let Sighting { facts, mut stage, mut item, mut onward } = sighting;
         // The patches that lead from the version that is looked for back to the one that was asked for, oldest first.
@@ -36,7 +36,7 @@ impl State {
             } else if let Some(whole) = Content::inline(&entry, &wanted)? {
                 return Ok(found(None, [patches, whole.patches].concat()));
             }
-            // Most versions are still where the entry left them.
+            // Most versions are still where the entry left them, so those paths are tried before any later entry.
             let kept = entry.blame(entry.manifest.kept_path(number))?.map(|path| entry.within(path));
             onward = onward.map_or_else(|| entry.path(number, When::After), |path| Ok(Some(path)))?;
             for path in kept.iter().chain(&onward) {

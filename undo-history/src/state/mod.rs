@@ -65,9 +65,9 @@ struct Sighting {
     facts: Facts,
     /// The stage whose entry knows these facts, or else the length of the chain.
     stage: usize,
-    /// That entry's item, and the state in which it has these facts.
+    /// The item for the path in that stage's entry, and the state in which the item has these facts.
     item: Option<(u32, Item, When)>,
-    /// Its path once that entry has ended, or else in the present tree, if that is known.
+    /// The object's path once that stage's entry has ended, or else in the present tree, if that is known.
     onward: Option<PathBuf>,
 }
 
@@ -90,7 +90,7 @@ fn lead(entry: &Loaded, when: When, path: &Path) -> Result<Lead> {
     let descent = entry.blame(entry.manifest.descend(when, path))?;
     let Some(name) = descent.rest.first() else { return Ok(Lead::Item(descent.item)) };
     let dir = entry.item(descent.item)?;
-    // A directory that is in both states holds more than its items. So does one that came or went whole.
+    // A directory that is in both states can hold names that have no item. So can one that came or went whole.
     let holds_more = dir.is_dir() && (dir.before.is_some() && dir.after.is_some() || dir.object.is_unlisted);
     if !holds_more || entry.child(descent.item, when.other(), name)?.is_some() {
         return Ok(Lead::Nowhere);

@@ -11,7 +11,8 @@ use crate::draft::NodeId;
 use crate::flags::Flags;
 use crate::{Problem, Result};
 
-/// Of a directory that stays, only what the entry changed counts.
+/// Whether `present` has the attributes that the entry left. For a directory that stays, only those that the entry
+/// changed are compared.
 fn has_sealed_attributes(present: &Facts, item: &Item) -> bool {
     if present.kind != FileType::Dir || item.before.is_none() {
         return present.has_attributes_of(&item.object.after);
@@ -59,7 +60,8 @@ impl Step<'_, '_> {
         if !self.entry.is_newer(&self.bench.draft.facts(node)?) {
             return Ok(false);
         }
-        // The undo of a later entry gives a file its old bytes and a new mtime. That entry knows the old one.
+        // The undo of a later entry gives a file its old bytes and a new mtime, which is no later work. So the file is
+        // compared with the state that this entry left, which has the old mtime.
         let left = self.left.facts(&self.bench.draft.path(node)?)?.filter(|left| !self.entry.is_newer(left));
         left.map_or(Ok(true), |left| Ok(!have_same_content(&self.with_digest(node)?, &left)))
     }
@@ -97,7 +99,8 @@ impl Step<'_, '_> {
                     match claimed.has(child) {
                         true => {}
                         false if !is_unlisted => bench.conflict_at(child, Problem::New)?,
-                        // What came into the tree whole has no seals, so only a later mtime gives a file away.
+                        // The files in a directory that came into the tree whole have no seals, so only a later mtime
+                        // shows a change.
                         false => match bench.draft.facts(child)? {
                             Facts { kind: FileType::Dir, .. } => dirs.push(child),
                             facts if facts.mtime > step.entry.time => bench.conflict_at(child, Problem::Changed)?,

@@ -55,7 +55,7 @@ impl Step<'_, '_> {
         })
     }
 
-    /// The node of a directory, unless the step removes that. All that has come into such a one is a conflict anyway.
+    /// The node of a directory, unless the step removes it. Anything new in a removed directory is a conflict anyway.
     fn staying_directory(&mut self, number: u32) -> Result<Option<NodeId>> {
         if self.selected.has(number) && self.entry.item(number)?.before.is_none() {
             Ok(None)
@@ -90,7 +90,7 @@ impl Step<'_, '_> {
 
     /// Notes each later journal of the file at `spot` as a conflict, and takes it out of the draft.
     fn take_later_journals(&mut self, dir: NodeId, spot: &Spot, item: &Item) -> Result<()> {
-        // Where one file has replaced another, the name is looked at once.
+        // If a selected file has replaced this one, the journals of the name are checked with that file, and not twice.
         if item.after.as_ref() != Some(spot)
             && let Some(successor) = self.entry.child(spot.parent, When::After, &spot.name)?
             && self.selected.has(successor)

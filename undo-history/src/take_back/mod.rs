@@ -36,7 +36,7 @@ use crate::{Problem, Result};
 use removed::Removed;
 pub(crate) use select::changes_any;
 
-/// In [`Step::nodes`]: the item has not been looked for; it has, and nothing is there.
+/// Values in [`Step::nodes`]: the item has not been looked for yet, or it has and nothing is there.
 const UNKNOWN: u32 = u32::MAX;
 const ABSENT: u32 = u32::MAX - 1;
 
@@ -53,7 +53,7 @@ pub(crate) struct Workbench<'d> {
     removed: Removed,
 }
 
-/// The name that something is rescued under, and why. Its key is its path on the disk.
+/// The name that an object is rescued under, and why. Its key in the table is the object's path on the disk.
 pub(crate) type Rescue = (Vec<u8>, String);
 
 /// The work on one entry.
@@ -66,7 +66,8 @@ pub(crate) struct Step<'w, 'd> {
     undone: Items,
     /// The items that this step is to take back.
     selected: Flags,
-    /// Those, with the directories that they turn out to need, and what stays on purpose.
+    /// The items that count as taken back: the selected ones, the directories that they turn out to need, and what
+    /// stays on purpose.
     taken: Flags,
     /// The selected items that are not as the entry left them.
     differing: Flags,
@@ -131,7 +132,7 @@ impl Step<'_, '_> {
         let repositories = self.guard_repositories()?;
         self.leave_unfitting_parts()?;
         self.guard_journals()?;
-        // Paths are those of the state that the entry left, so all are followed before anything moves.
+        // The items' paths are those of the state that the entry left, so all are looked up before anything moves.
         self.check_seals()?;
         let with_directories = self.with_their_directories()?;
         self.find_strangers()?;

@@ -71,7 +71,8 @@ impl Step<'_, '_> {
     /// The object of an item that the entry's transaction removed, with its old state.
     fn find_removed(&mut self, number: u32, item: &Item) -> Result<Option<NodeId>> {
         let (entry, object, bench) = (self.entry.clone(), &item.object, &mut *self.bench);
-        // The entry's own link comes first. A spare one of the same file may be the last for an older entry.
+        // The entry's own link is tried first, since a spare link of the same file may be the last one for an older
+        // entry.
         let own = bench.pool.take(&mut bench.draft, &mut bench.disk, &entry, number, object)?;
         let spare = || bench.removed.spare(&bench.draft, object.after.identity);
         if let Some(node) = own.map_or_else(spare, |own| Ok(Some(own.node)))? {
@@ -80,7 +81,8 @@ impl Step<'_, '_> {
         let bench = &mut *self.bench;
         let found = bench.pool.take_from_relatives(&mut bench.draft, &mut bench.disk, &entry, (number, item))?;
         let Some(Found { entry: holder, object: held, node }) = found else { return Ok(None) };
-        // A redo gives back an object as the undo found it, unless another program had changed it.
+        // An object that is as this entry left it gets this entry's old state. One that another program had changed
+        // gets the state in which the later entry found it.
         let found = bench.draft.facts(node)?;
         if item.is_dir() || is_like(&found, &object.after) && found.mtime == object.after.mtime {
             self.restore_kept(node, number, &entry, object)?;
@@ -94,7 +96,8 @@ impl Step<'_, '_> {
     fn restore_kept(&mut self, node: NodeId, number: u32, entry: &Loaded, object: &Object) -> Result<()> {
         let (loaded, draft) = (self.bench.draft.node(node)?, &mut self.bench.draft);
         if loaded.is_dir() {
-            // The purge may have changed its mode, to look into it.
+            // The purge may have changed a kept directory's mode to look into it, so its sealed attributes are put
+            // back.
             draft.change_facts(loaded.object, |facts| {
                 (facts.mode, facts.uid, facts.gid) = (object.after.mode, object.after.uid, object.after.gid);
                 facts.xattrs.clone_from(&object.after.xattrs);
@@ -102,22 +105,23 @@ impl Step<'_, '_> {
         } else if object.before.is_some() && !self.restored.has(loaded.object) {
             let present = draft.facts(node)?;
             if !is_like(&present, &object.after) && !is_like(&present, object.before()) {
-                // It has been changed through another of its names.
+                // The kept file matches neither recorded state, so it has been changed through another of its names.
                 self.conflict(number, Problem::Changed)?;
             }
         }
         self.restore_state(node, number, entry, object)
     }
 
-    /// Whether the saved parts of a large file fit the rest of it, as that is in the draft. Among other bytes they
-    /// would make a file that never was.
+    /// Whether the saved parts of a large file fit the rest of the file as the draft has it. Laid over other bytes,
+    /// they would make a version that never existed.
     fn parts_fit(&self, id: ObjectId, object: &Object) -> Result<bool> {
         let present = self.bench.draft.object(id)?;
         let is_mixed = object.old_bytes.as_ref().is_some_and(|bytes| bytes.is_mixed);
         if is_mixed || !have_same_content(&present.facts, &object.after) {
             return Ok(false);
         }
-        // A digest has shown the bytes to be the same, or the step of a later entry has checked the ctime.
+        // The ctime needs no check if a digest has shown the bytes to be the same, or a later entry's step has checked
+        // it.
         let is_proven = present.is_patched || present.facts.digest.and(object.after.digest).is_some();
         Ok(is_proven || self.bench.pool.library.explains_ctime(&present.facts, &object.after, self.left.later())?)
     }
@@ -170,7 +174,8 @@ impl Step<'_, '_> {
                 return self.conflict(number, Problem::NotRestorable);
             };
             if bytes.is_whole && !saved.is_whole {
-                // Only its ctime may have shown that it has changed.
+                // The saved parts no longer fit, so the file has changed. The check of seals misses that if only the
+                // ctime shows it.
                 self.conflict(number, Problem::Changed)?;
             }
             self.bench.draft.patch(id, Patch::new(entry, object, bytes)?)?;

@@ -16,7 +16,8 @@ impl Step<'_, '_> {
             let Some(node) = step.node(number) else { return Ok(()) };
             let (found, sealed, differs) =
                 (step.bench.draft.facts(node)?, &item.object.after, step.differing.has(number));
-            // A file that came in and was changed leaves as it came: an older entry, or another name, may need it so.
+            // A file that came into the tree and was then changed gets its old state back before it leaves, since an
+            // older entry or another name may need that state.
             if !item.object.was_there && !differs && found.kind != FileType::Dir {
                 step.restore_state(node, number, &step.entry.clone(), &item.object)?;
             }
@@ -42,7 +43,8 @@ impl Step<'_, '_> {
         dir.map_or(Ok(false), |dir| Ok(self.entry.has_brought_in(&self.entry.item(dir)?.object)))
     }
 
-    /// What a command has moved into the root has no other place to go back to, and the undo's own entry will expire.
+    /// Rescues an object that a command moved in from outside the root, unless it has links elsewhere. It has no place
+    /// to go back to, and the undo's own entry will expire.
     fn rescue_if_only_copy(&mut self, node: NodeId, number: u32) -> Result<()> {
         let found = self.bench.draft.facts(node)?;
         if found.kind != FileType::Dir && found.nlink > self.entry.manifest.links(found.identity).count() as u64 {
@@ -52,7 +54,7 @@ impl Step<'_, '_> {
         self.bench.rescue(path, as_path, "what a command had moved in from outside the root")
     }
 
-    /// `wanted` are the selected items and their directories.
+    /// Puts back the `wanted` items, from the top down. They are the selected items and their directories.
     pub(super) fn put_all_back(&mut self, wanted: &Flags) -> Result<()> {
         let (entry, mut needed) = (self.entry.clone(), Vec::new());
         for row in entry.top_down(0, When::Before) {

@@ -10,7 +10,7 @@ use crate::pool::MANY_LINKS;
 
 pub(super) struct Removed {
     nodes: Table<(Identity, NodeId), ()>,
-    /// For a file with many links: all its nodes before this one are back in the draft.
+    /// For a file with many links: the node to search from, since all earlier ones are back in the draft.
     used_up_to: HashMap<Identity, NodeId>,
 }
 

@@ -17,9 +17,9 @@ use crate::draft::NodeId;
 use crate::flags::Flags;
 use crate::git::{self, Restored};
 
-/// What holds the objects, or says which of them are missing on purpose.
+/// The names in a git directory that hold the objects, or say which of them are missing on purpose.
 const OBJECT_STORE: [&[u8]; 2] = [b"objects", b"shallow"];
-/// What points to objects, or lists them. All that lies beneath these counts.
+/// The paths in a git directory that point to objects, or list them. All that lies beneath them counts too.
 const POINTERS: [&str; 12] = [
     "index",
     "packed-refs",
