@@ -15,9 +15,9 @@ pub(crate) const VERBS: [&str; 4] = ["added", "modified", "renamed", "removed"];
 /// The changes of an open or held transaction.
 #[derive(Default)]
 pub(crate) struct Tally {
-    /// By [`KINDS`].
+    /// The number of changes of each kind, in the order of [`KINDS`].
     pub(crate) counts: [u64; 4],
-    /// Empty unless it was asked for.
+    /// The changes themselves. Empty unless the list was asked for.
     pub(crate) list: Spool<Change>,
 }
 

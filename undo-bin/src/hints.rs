@@ -6,7 +6,7 @@ use undo_rpc::reply::{Entry, EntryKind};
 use crate::output::note;
 use crate::root::Root;
 
-/// An entry of this size is worth a word.
+/// From this size on, the user is told how to free an entry's space.
 const LARGE: u64 = 100 << 20;
 
 /// The newest entry's number, or 0. Take it before a transaction ends.
@@ -19,7 +19,7 @@ pub(crate) fn name_expiries(root: &Root) {
     recent(root, 0);
 }
 
-/// A hint is not worth failing a command for, and `log` reports the error.
+/// The newest `limit` entries, or none on an error: a hint is not worth failing a command for, and `log` reports it.
 fn recent(root: &Root, limit: usize) -> Vec<Entry> {
     let entries = root.client().and_then(|mut client| {
         let entries = client.history(Vec::new(), Some(limit))?.entries;

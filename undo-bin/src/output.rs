@@ -87,7 +87,7 @@ pub(crate) fn cause_of(error: undo_diff::Error) -> anyhow::Error {
 
 /// Reports a failure, and returns its exit status.
 pub(crate) fn report(error: &anyhow::Error, as_json: bool) -> u8 {
-    // The reader has all that it wants, as in `undo-bin dump | head`.
+    // A broken pipe is no failure: the reader has all that it wants, as in `undo-bin dump | head`.
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return exit::DONE;
     }

@@ -51,7 +51,7 @@ fn resolve(root: &Path, start: &Path, given: &Path) -> Result<PathBuf, Usage> {
     }
     match undo_diff::beneath(root, &absolute) {
         None => Err(Usage(format!("{given:?} is outside the root {root:?}"))),
-        // This is also where a shell finds itself when a held transaction has removed its directory.
+        // A shell's working directory is in the store too, once a held transaction has removed that directory.
         Some(path) if path.starts_with(STORE_DIR) => Err(Usage(format!("{absolute:?} is in the store, not the tree"))),
         Some(path) => Ok(path.into()),
     }

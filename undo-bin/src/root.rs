@@ -26,7 +26,7 @@ use crate::exit;
 use crate::output::{self, note};
 use crate::signals::{self, Phase};
 
-/// How long a command inside a run waits for that to serve reads.
+/// How long a command inside a run waits for the run to serve reads.
 const SERVED_WITHIN: Duration = Duration::from_secs(10);
 
 /// The root that `--root` names, else the nearest directory upward that has a store, else the top of the git work tree,
@@ -234,9 +234,9 @@ pub(crate) struct Root {
     /// Absolute, and free of symlinks.
     pub(crate) path: PathBuf,
     pub(crate) json: bool,
-    /// `None` if a daemon or a `run` has it.
+    /// The open store. `None` if a daemon or a `run` has it open.
     pub(crate) store: Option<Store>,
-    /// Present if a `run` has it.
+    /// Present if a `run` has the store open.
     visit: Option<Arc<Visit>>,
     rescued_before: HashSet<Vec<u8>>,
     /// The entries that had expired early when the command began, and those that it has named since.
@@ -277,7 +277,7 @@ impl Root {
             Ok(run.is_some() || has_daemon(&path)?)
         })?;
         if let Some(run) = run.as_ref().and_then(Client::server).filter(|run| undo_exec::is_stopped(run.pid)) {
-            // To wait would block the very shell that can continue it.
+            // Waiting for a suspended run would block the very shell that can continue it.
             anyhow::bail!("the store is open in {}", name_of(&run));
         }
         let visit = run.map(|_| Arc::new(Visit { root: path.clone(), options, opened: Mutex::default() }));
@@ -296,7 +296,7 @@ impl Root {
     /// Like [`Root::open`]. A store that this makes is removed again, unless `--store` has asked for it, it comes to hold
     /// something, or [`Root::keep_store`] is called.
     pub(crate) fn open_on_trial(global: &Global) -> Result<Root> {
-        // Opening reports whatever keeps this from finding out.
+        // An error is ignored here, since opening the root reports it.
         let is_new = undo_home::has_store(&choose(global)?).is_ok_and(|has_store| !has_store);
         let root = Root::open(global)?;
         root.is_on_trial.store(is_new && global.store.is_none() && root.store.is_some(), Ordering::Relaxed);
@@ -409,7 +409,7 @@ impl Root {
     /// unless other transactions are waiting for undo.
     pub(crate) fn note_kept(&self) {
         let status = self.client().and_then(|mut client| Ok(client.status()?));
-        // The drain that follows reports a failure.
+        // A failure to get the status is ignored here, since the drain that follows reports it.
         signals::enter(if status.is_ok_and(|status| status.reverting.is_empty()) {
             Phase::Kept
         } else {

@@ -34,7 +34,7 @@ const COMMAND_GRACE: Duration = Duration::from_millis(3300);
 const AFTER_COMMAND: Duration = Duration::from_millis(500);
 /// How long the exit waits for its message to be written, in case the stream is a full pipe.
 const MESSAGE_TIMEOUT: Duration = Duration::from_millis(100);
-/// How often the watchdog looks for the decision on a Ctrl-C, which takes three seconds unless the store hangs.
+/// The most polls for the decision on a Ctrl-C, which takes three seconds unless the store hangs.
 const DECISION_POLLS: u32 = 1000;
 const POLL: Duration = Duration::from_millis(10);
 
@@ -121,7 +121,7 @@ pub(crate) fn caught() -> Option<i32> {
 
 /// Waits for the decision on a signal from the keyboard. Returns whether the command has handled it.
 fn is_commands_business() -> bool {
-    // It counts polls and not time, since Ctrl-Z stops the decision too.
+    // The loop counts polls and not time, since Ctrl-Z suspends the decision too.
     for _ in 0..DECISION_POLLS {
         if caught().is_some() {
             break;
@@ -157,7 +157,7 @@ pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
     let watch = move || {
         let mut has_asked = false;
         while let Some(info) = signals.forever().next() {
-            // A code above 0 says that the kernel has sent it, as for a key, and no process.
+            // A code above 0 means that the kernel sent the signal, as for a key press, and not a process.
             let (signal, is_typed) = (info.si_signo, info.si_code > 0);
             if is_typed && is_commands_business() {
                 continue;
@@ -188,8 +188,8 @@ pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
     thread::Builder::new().name("undo-signals".into()).spawn(watch).map(drop)
 }
 
-/// Those of `signals` to catch. One that is ignored, as under `nohup`, is left ignored, so that `run`'s command inherits that.
-/// If it had a handler, `exec` would reset it to the default action.
+/// Those of `signals` to catch. An ignored one, as under `nohup`, is left ignored so that `run`'s command inherits
+/// that: `exec` would reset a handler to the default action.
 fn not_ignored(signals: &[i32]) -> io::Result<Vec<i32>> {
     let status = match std::fs::read("/proc/self/status") {
         // Without `/proc` the store cannot open, and reports that more clearly.

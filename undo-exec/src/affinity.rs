@@ -10,7 +10,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity}
 
 /// So many calls in a row from one thread show that no other competes for the supervisor.
 const ALONE: u64 = 16;
-/// After so many the scheduler may choose a CPU again.
+/// After this many calls in a row, the supervisor lets the scheduler choose its CPU again.
 const TERM: u64 = 1024;
 
 #[derive(Default)]
@@ -21,7 +21,7 @@ pub(crate) struct Affinity {
     kept: Option<(usize, CpuSet)>,
 }
 
-/// Holds `thread`, or this one, to `cpu` if that is one of its own. Returns those.
+/// Pins `thread`, or this thread, to `cpu` if that is one of several that it may use. Returns its former CPUs.
 fn hold(thread: Option<Pid>, cpu: usize) -> Option<CpuSet> {
     let own = sched_getaffinity(thread).ok().filter(|own| own.is_set(cpu) && own.count() > 1)?;
     let mut only = CpuSet::new();
@@ -30,7 +30,7 @@ fn hold(thread: Option<Pid>, cpu: usize) -> Option<CpuSet> {
 }
 
 fn release(thread: Option<Pid>, own: &CpuSet) {
-    // It fails if the thread is gone, or if a new cpuset has already given it other CPUs.
+    // The call fails only if the thread is gone, or a new cpuset has given it other CPUs. Neither needs a remedy.
     let _ = sched_setaffinity(thread, own);
 }
 
@@ -43,7 +43,8 @@ impl Affinity {
         }
     }
 
-    /// Runs `work` with the caller on this CPU. It must have no other thread, which could see or undo the change.
+    /// Runs `work` with the caller on this CPU. The caller's process must have no other thread, since one could see or
+    /// undo the change.
     pub(crate) fn together<T>(&mut self, work: impl FnOnce() -> T) -> T {
         if self.kept.is_none() && self.calls_in_a_row >= ALONE {
             let cpu = sched_getcpu();

@@ -77,7 +77,7 @@ impl Ancestry {
         Err(Errno::STALE)
     }
 
-    /// Another program may have moved directories since the last call.
+    /// Marks the remembered paths for checking, since another program may have moved directories.
     pub(crate) fn doubt(&mut self) {
         self.round += 1;
         self.dirs.retain(|_, known| !matches!(known, Known::Outside | Known::InStore));

@@ -84,7 +84,7 @@ pub(crate) fn answer_calls(
                 }
             }
         }
-        // No process is to be killed: none is left, or the listener is paused.
+        // The keeper is not dismissed, since no process is to be killed: none is left, or the listener is paused.
         std::mem::forget(dismissal);
         Ok(())
     };

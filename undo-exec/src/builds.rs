@@ -38,7 +38,7 @@ impl Builds {
         Ok(is_build)
     }
 
-    /// Call it a few times a second, since the numbers of threads are reused.
+    /// Clears the cached answers. Call it a few times a second, since the numbers of threads are reused.
     pub(crate) fn forget(&mut self) {
         self.known.clear();
     }

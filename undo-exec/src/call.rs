@@ -30,7 +30,7 @@ pub(crate) struct At {
 /// An object that exists.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Subject {
-    /// Of a call such as `fchmod`, which refuses an `O_PATH` descriptor.
+    /// The descriptor of a call such as `fchmod`, which refuses one opened with `O_PATH`.
     File(i32),
     Descriptor(i32),
     Path {
@@ -58,7 +58,7 @@ pub(crate) enum New {
 pub(crate) enum Change {
     Length(i64),
     Mode(u32),
-    /// `u32::MAX` leaves one as it is.
+    /// The new user and group. `u32::MAX` leaves that id unchanged.
     Owner(u32, u32),
     Times {
         access: Timespec,
@@ -79,7 +79,7 @@ pub(crate) enum Change {
 /// A call that bears on Landlock rules.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Confine {
-    /// It makes a ruleset with these attributes.
+    /// Makes a ruleset with these attributes.
     Create(Vec<u8>),
     Allow {
         ruleset: i32,
@@ -90,7 +90,7 @@ pub(crate) enum Confine {
         ruleset: i32,
         flags: u32,
     },
-    /// It sets `RLIMIT_LOCKS`.
+    /// Sets `RLIMIT_LOCKS`, the limit that marks a process's domain.
     LimitLocks,
 }
 
@@ -102,20 +102,20 @@ pub(crate) enum Call {
     Make(At, New),
     Bind(i32, At),
     Link(Subject, At),
-    /// No flag for a whiteout.
+    /// The flag is `None` for a rename that leaves a whiteout.
     Rename(At, At, Option<RenameFlag>),
     Unlink(At),
     Rmdir(At),
     RemoveSubvolume(At),
-    /// It changes an object that it names by a handle or a number, which does not say where the object is.
+    /// A change to an object named by a handle or a number, which does not say where the object is.
     ByHandle,
     Alter(Subject, Change),
-    /// It may lead to the bytes of a watched file.
+    /// A call that may reach the bytes of a watched file.
     Access(Access),
     Confine(Confine),
-    /// It succeeds, and does nothing at all.
+    /// A call that succeeds and does nothing at all.
     Idle,
-    /// It changes nothing that undo must restore.
+    /// A call that changes nothing that undo must restore.
     Harmless,
 }
 
@@ -293,7 +293,7 @@ fn open_how(caller: &Caller, dir: u64, path: u64, how: u64, size: u64) -> Result
     }
     let (Ok(short_flags), Ok(short_mode)) = (flags.try_into(), mode.try_into()) else { return Err(Errno::INVAL) };
     let (oflags, restrictions) = (OFlags::from_bits_retain(short_flags), ResolveFlags::from_bits_retain(resolve));
-    // The kernel checks the rest before it looks at the path, and an empty one opens nothing.
+    // The kernel validates the flags and the mode before the path, so an empty path tests them and opens nothing.
     match rustix::fs::openat2(rustix::fs::CWD, c"", oflags, Mode::from_bits_retain(short_mode), restrictions) {
         Ok(_) | Err(Errno::NOENT) => open(caller, dir, path, flags, mode, resolve),
         Err(errno) => Err(errno),
@@ -338,7 +338,7 @@ fn rename_flag(flags: u32) -> Result<Option<RenameFlag>> {
     }
 }
 
-/// Each of the two times is in seconds, followed by a fraction if that has a `unit`, in nanoseconds.
+/// Reads the two times at `address`. Each is in seconds, then a fraction if a `unit` is given, in nanoseconds.
 fn times(caller: &Caller, address: u64, unit: Option<i64>) -> Result<Change> {
     let time = |seconds: u64, nanoseconds| Timespec { tv_sec: seconds as i64, tv_nsec: nanoseconds };
     let [access, modification] = match unit {

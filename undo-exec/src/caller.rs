@@ -21,13 +21,13 @@ pub(crate) struct Caller<'a> {
     /// Whether its process has no other thread. That is known before anything else is looked at, and stays true while
     /// the caller waits for its reply.
     pub(crate) is_alone: bool,
-    /// The names that its call's paths have gone through.
+    /// The names that the call's paths have gone through.
     pub(crate) names: RefCell<Names>,
-    /// Whether one of them was a link in `/proc` to a descriptor or a working directory.
+    /// Whether the call's paths have followed a link in `/proc` to a descriptor or a working directory.
     pub(crate) has_followed_proc: Cell<bool>,
-    /// Whether one of them starts at a directory that it has reached earlier, and not at `/`.
+    /// Whether one of the call's paths starts at a directory that the caller reached earlier, and not at `/`.
     pub(crate) has_relative_path: Cell<bool>,
-    /// The symlinks outside `/proc` that they have followed. `None` for one whose own path is too long to tell.
+    /// The symlinks outside `/proc` that the call's paths have followed. `None` for one whose path is too long to tell.
     pub(crate) symlinks: RefCell<Vec<Option<PathBuf>>>,
     status: OnceCell<Status>,
 }
@@ -60,7 +60,7 @@ impl<'a> Caller<'a> {
 
     /// A C string that must fit in `size` bytes with its NUL.
     pub(crate) fn string(&self, address: u64, size: usize, too_long: Errno) -> Result<Vec<u8>> {
-        // It divides the size of a page, so no part reaches into one that the string does not.
+        // `PART` divides the page size, so no read touches a page beyond the string's end, which may be unmapped.
         const PART: u64 = 512;
         let mut text = Vec::new();
         while text.len() < size {
@@ -114,7 +114,7 @@ impl<'a> Caller<'a> {
         self.proc.open(&format!("{}/root", self.thread))
     }
 
-    /// What `/proc/self` or `/proc/thread-self` is to it.
+    /// The directory that `/proc/self` or `/proc/thread-self` leads to for the caller.
     pub(crate) fn own_directory(&self, of_thread: bool) -> Result<Object> {
         let process = self.status()?.process;
         let path = if of_thread { format!("{process}/task/{}", self.thread) } else { process.to_string() };

@@ -154,7 +154,8 @@ impl Command {
     pub fn run(self, txn: &mut dyn External) -> Result<Outcome, Error> {
         let Command { inner, policy } = self;
         txn.heartbeat().map_err(Error::Transaction)?;
-        // The keeper holds it too. It is dropped last, when no process is left and before the caller can roll back.
+        // The keeper holds this lock too. It is dropped last, when no process is left and before the caller can roll
+        // back.
         let lock = CommandLock::hold(txn.root(), txn.xid()).map_err(Error::Supervisor)?;
         let connection = txn.connection().map(|fd| fd.as_raw_fd());
         let write_behind = WriteBehind::new(txn.root()).map_err(Error::Supervisor)?;
@@ -174,7 +175,8 @@ impl Command {
         let server = Mutex::new(server);
         let End { status, is_paused } = supervise(&server, write_behind, &spawned, &policy)?;
         let mut server = server.into_inner();
-        // A stop may have cancelled the transaction, which is then rolled back with the choice that it has.
+        // A stop may have cancelled the transaction, so an error is then ignored: the rollback uses the earlier choice
+        // of mtimes.
         server.settle_mtimes().or_else(|error| policy.requested_stop().map(drop).ok_or(error))?;
         let (stopped_by, lock_timeout) = (policy.requested_stop(), server.timeout().get().cloned());
         let paused = Paused { spawned, _lock: lock };

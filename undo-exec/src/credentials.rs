@@ -42,7 +42,7 @@ pub(crate) struct Status {
 impl Status {
     fn read(file: &OwnedFd) -> Result<Status> {
         let mut text = Vec::with_capacity(4096);
-        // A second read would make the text anew, so one must take it all.
+        // Each read generates the file's text anew, so the buffer grows until a single read takes all of it.
         while rustix::io::pread(file, rustix::buffer::spare_capacity(&mut text), 0)? == text.capacity() {
             text = Vec::with_capacity(4 * text.capacity());
         }
@@ -50,7 +50,7 @@ impl Status {
         Status::parse(&text).ok_or(Errno::SRCH)
     }
 
-    /// The fields are asked for in the order that they come in.
+    /// Parses a `status` file in one pass, so the fields must be looked up in the file's order.
     fn parse(text: &[u8]) -> Option<Status> {
         let mut lines = text.split(|&byte| byte == b'\n');
         let mut field = |name: &str| {
@@ -80,7 +80,8 @@ impl Kept {
 
     fn with<T>(&self, proc: &OwnedFd, thread: u32, read: impl Fn(&OwnedFd) -> Result<T>) -> Result<T> {
         let mut last = self.last.borrow_mut();
-        // A failure proves nothing: the number may have passed to a new thread, or the thread to a new owner.
+        // If the kept entry fails, it is opened anew: the number may have passed to a new thread, or the thread to a
+        // new owner.
         if let Some(Ok(value)) = last.as_ref().filter(|last| last.0 == thread).map(|last| read(&last.1)) {
             return Ok(value);
         }
@@ -141,7 +142,7 @@ impl Proc {
 
     /// How many other threads the process of `thread` has. This is far cheaper than reading its status.
     pub(crate) fn threads_beside(&self, thread: u32) -> Result<u32> {
-        // The directory has a link for each of them, besides its own two.
+        // The `task` directory has one link for each thread, the caller included, and two of its own.
         self.threads.with(&self.dir, thread, |dir| Stat::of(dir)?.links.checked_sub(3).ok_or(Errno::SRCH))
     }
 

@@ -38,7 +38,8 @@ fn is_young(file: &Stat) -> bool {
 }
 
 impl Disposal {
-    /// Call it before a file that the command has made loses a name. Returns whether the file may go for good.
+    /// Holds `file` open if it is young. Call it before a file that the command has made loses a name. Returns whether
+    /// the file may be deleted for good.
     pub(crate) fn hold_if_young(&mut self, file: &Stat, open: impl FnOnce() -> Result<Object>) -> Result<bool> {
         let has_room = self.await_fewer_than(MAX_HELD);
         if !is_young(file) {
@@ -94,7 +95,7 @@ impl Disposal {
     }
 }
 
-/// The transaction outlives the command, and may make more files.
+/// Waits until the held files are no longer young, since the transaction outlives the command and may make more files.
 impl Drop for Disposal {
     fn drop(&mut self) {
         self.await_fewer_than(1);

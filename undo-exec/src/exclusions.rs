@@ -81,7 +81,8 @@ impl Exclusions {
         mapped.unwrap_or_else(|| path.into())
     }
 
-    /// An excluded `from` stays so: a snapshot by hard links must not draw live data into the transaction.
+    /// Notes a logged link. An excluded `from` stays excluded, since a snapshot by hard links must not draw live data
+    /// into the transaction.
     pub(crate) fn note_link(&mut self, from: &Path, to: &Path) {
         if !self.patterns.is_empty() {
             self.moved.insert(to.into(), self.first_path(from));

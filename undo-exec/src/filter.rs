@@ -57,9 +57,9 @@ pub(crate) fn program() -> Vec<sock_filter> {
         let body = match call {
             Syscall::Open => if_changing(1, stop),
             Syscall::Openat => if_changing(2, stop),
-            // A handle does not say where its file is.
+            // Refused, since a file handle does not say whether its file is beneath the root.
             Syscall::OpenByHandleAt => if_changing(2, fail(libc::EPERM)),
-            // Each event would bring a descriptor that is open for writing.
+            // Refused, since each fanotify event would bring a descriptor that is open for writing.
             Syscall::FanotifyInit => if_changing(1, fail(libc::EPERM)),
             Syscall::Ioctl => [
                 vec![load_argument(1)],
@@ -88,7 +88,7 @@ pub(crate) fn program() -> Vec<sock_filter> {
                 ]
                 .concat()
             }
-            // The limit on locks bears a mark: see `landlock`.
+            // The limit on locks marks a process's Landlock domain, so the supervisor must see changes to it.
             Syscall::Setrlimit => [if_argument(0, BPF_JEQ, Resource::Locks as u32, &[stop]), vec![allow]].concat(),
             Syscall::Prlimit64 => [if_argument(1, BPF_JEQ, Resource::Locks as u32, &[stop]), vec![allow]].concat(),
             Syscall::Sendmsg => [if_argument(2, BPF_JEQ, HANDOVER.bits(), &[allow]), vec![stop]].concat(),
@@ -97,11 +97,11 @@ pub(crate) fn program() -> Vec<sock_filter> {
         native.extend(when(BPF_JEQ, number, &body));
     }
     native.extend(table::IO_URING.iter().flat_map(|&number| when(BPF_JEQ, number, &[fail(libc::ENOSYS)])));
-    // That takes in the x32 calls too.
+    // Calls newer than the table might change files unseen. x32 calls have high numbers, so they are refused too.
     native.extend(when(BPF_JGT, table::NEWEST, &[fail(libc::ENOSYS)]));
     native.push(allow);
 
-    // A foreign program could not even exit if its calls only failed.
+    // A program of another architecture is killed, since it could not even exit if all its calls failed.
     let is_native = sock_filter { code: (BPF_JMP | BPF_JEQ) as u16, jt: 1, jf: 0, k: table::ARCH };
     [vec![load(ARCH), is_native, give(SECCOMP_RET_KILL_PROCESS)], native].concat()
 }

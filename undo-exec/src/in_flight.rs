@@ -45,7 +45,7 @@ pub(crate) struct Flight {
     pub(crate) changes: Names,
 }
 
-/// By thread: a thread's next call shows that its last one has ended.
+/// The calls in flight, by thread. A thread's next call shows that its last one has ended.
 #[derive(Debug, Default)]
 pub(crate) struct InFlight {
     flights: HashMap<u32, Flight>,

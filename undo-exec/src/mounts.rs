@@ -24,7 +24,7 @@ struct Mount {
     point: PathBuf,
 }
 
-/// White space and backslashes are in octal, as in `\040`.
+/// Decodes a path of `mountinfo`, in which white space and backslashes are in octal, as in `\040`.
 fn unescaped(mut field: &[u8]) -> PathBuf {
     let mut path = Vec::new();
     while let Some((&first, rest)) = field.split_first() {
@@ -46,7 +46,7 @@ impl Mount {
         Some(Mount { id, device, source: unescaped(fields.next()?), point: unescaped(fields.next()?) })
     }
 
-    /// Those that a process sees. `process` is its name in `/proc`.
+    /// The mounts that a process sees. `process` is its name in `/proc`.
     fn all(proc: &Proc, process: &str) -> Result<Vec<Mount>> {
         let text = proc.read(&format!("{process}/mountinfo"))?;
         let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
@@ -55,9 +55,9 @@ impl Mount {
 }
 
 pub(crate) struct Mounts {
-    /// By the clock that stamps files.
+    /// When the run began, by the clock that stamps files.
     began: (i64, u32),
-    /// The supervisor's, when it last looked.
+    /// The supervisor's own mounts, as last read.
     own: Vec<Mount>,
 }
 

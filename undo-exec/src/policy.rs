@@ -59,7 +59,7 @@ impl Policy {
         signal_in(self.keyboard.as_deref()?)
     }
 
-    /// Turns such a signal into a stop.
+    /// Turns a pending signal from the keyboard into a request to stop.
     pub(crate) fn heed_interrupt(&self) {
         if let Some(signal) = self.interrupt().filter(|_| self.requested_stop().is_none()) {
             self.stop.store(signal as usize, Ordering::SeqCst);

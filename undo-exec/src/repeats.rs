@@ -40,7 +40,7 @@ struct Unheard {
     calls_since: u32,
 }
 
-/// By thread.
+/// The answers that callers have missed, by thread.
 #[derive(Debug, Default)]
 pub(crate) struct Repeats(HashMap<u32, Vec<Unheard>>);
 
@@ -64,7 +64,7 @@ impl Repeats {
         answer
     }
 
-    /// A caller that was killed has left its answer too.
+    /// Drops the answers of threads that have ended, since a caller that is killed misses its answer too.
     pub(crate) fn forget_ended(&mut self, proc: &Proc) {
         self.0.retain(|&thread, _| proc.open(&thread.to_string()).is_ok());
     }

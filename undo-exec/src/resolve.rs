@@ -26,7 +26,7 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// No call can fill or empty such a name.
+    /// Whether the name is `.` or `..`, which no call can create or remove.
     pub(crate) fn is_dots(&self) -> bool {
         matches!(&self.name[..], b"." | b"..")
     }
@@ -89,7 +89,7 @@ impl<'a> Walk<'a> {
         self.entry_from(None, &self.at.path)
     }
 
-    /// Resolves it all. A symlink that leads nowhere gives the name that it leads to.
+    /// Resolves the whole path. A dangling symlink gives the free name that it points to.
     pub(crate) fn find(mut self, last: Last) -> Result<Found> {
         let entry = self.entry_from(None, &self.at.path)?;
         self.enter(entry, last)
@@ -170,7 +170,8 @@ impl<'a> Walk<'a> {
         }
         if is_proc(&dir)? {
             if dir.stat.ino != PROC_ROOT_INO {
-                // Such a link leads to an open object, whatever its text says.
+                // A link below the top of `/proc` leads to an open object whatever its text says, so the kernel follows
+                // it.
                 self.caller.has_followed_proc.set(true);
                 return Object::new(rustix::fs::openat(&dir.fd, name, HANDLE, Mode::empty())?).map(Found::Object);
             } else if name == b"self" || name == b"thread-self" {

@@ -24,13 +24,13 @@ const MAX_ENDINGS: usize = 32;
 ///
 /// Such a process must not wait for that store, since the transaction is waiting for the process.
 pub fn is_supervised(root: &Path) -> bool {
-    // The kernel would say that no such name exists. A supervisor refuses every change in there first.
+    // Without a supervisor this `rmdir` gives `ENOENT`. A supervisor refuses every change in the store with `EPERM`.
     undo_home::store_dir(root).is_ok_and(|store| rustix::fs::rmdir(store.join("is-supervised")) == Err(Errno::PERM))
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Place {
-    /// None of the transaction's business. So is `.undo`, where it only holds links to a store outside the root.
+    /// Outside the root, and so not covered. That includes `.undo`, where it only holds links to a store elsewhere.
     Outside,
     /// Relative to the root, which is itself `.`.
     Inside(PathBuf),
@@ -41,13 +41,13 @@ pub(crate) enum Place {
 }
 
 impl Place {
-    /// Of a path from the store's directory.
+    /// The place of `path`, which is relative to the store's directory.
     fn in_store(path: &[u8]) -> Place {
         let mut names = path.split(|&byte| byte == b'/');
         if names.next() == Some(b"stash") && names.count() >= 2 { Place::Removed } else { Place::Home }
     }
 
-    /// Of a path from the root.
+    /// The place of `path`, which is relative to the root.
     fn beneath(path: &[u8], has_store_in_tree: bool) -> Place {
         match strip(path, STORE_DIR.as_bytes()) {
             None => Place::Inside(OsStr::from_bytes(if path.is_empty() { b"." } else { path }).into()),
@@ -167,7 +167,8 @@ impl Root {
                 // The stash bears the locks of other commands, whose undo must not wait for this one.
                 Ok(path) if path == home.join("stash") => {}
                 Ok(path) if path.ancestors().take(2).any(|dir| dir == home) => locks.push(fd),
-                // Another thread may have closed it, and no path in the store's directory is too long.
+                // Two errors are harmless: another thread has closed the descriptor, or its path is too long to be in
+                // the store's directory.
                 Err(error) if !matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENAMETOOLONG)) => {
                     return Err(error);
                 }
@@ -201,7 +202,7 @@ impl Root {
         match (&object.found_at, path) {
             _ if stat.is(own) => Ok(self.beneath(b"")),
             _ if self.store.as_ref().is_some_and(|store| stat.is(&store.dir.stat)) => Ok(Place::Home),
-            // That directory has no `found_at`, so this goes one level deep.
+            // `entry.dir` has no `found_at` of its own, so the recursion is one level deep.
             (Some(entry), _) if !entry.is_dots() => self.place_in(proc, &entry.dir, &entry.name),
             _ if stat.is_dir() => Ok(match self.ancestry.borrow_mut().path_of(&self.dir, object)? {
                 Climbed::Beneath(path) => self.beneath(&path),
@@ -213,7 +214,8 @@ impl Root {
         }
     }
 
-    /// A file has no `..` to climb by. But the list of a process's mappings gives paths of any length.
+    /// Finds the place of a file whose path is too long for `readlink`. A file has no `..` to climb by, but the list of
+    /// a process's mappings gives paths of any length.
     fn place_by_mapping(&self, proc: &Proc, file: &Object) -> Result<Place> {
         if file.stat.kind != FileType::RegularFile {
             return Err(Errno::NAMETOOLONG);
@@ -226,7 +228,7 @@ impl Root {
         let line = maps.split(|&byte| byte == b'\n').find(|line| line.starts_with(start.as_bytes()));
         let path = line.and_then(|line| line.get(line.iter().position(|&byte| byte == b'/')?..));
         let path = path.ok_or(Errno::NAMETOOLONG)?;
-        // The list shows a line feed as `\012`, and those four characters as they are.
+        // The list shows both a line feed and a literal `\012` as `\012`, so both readings are tried.
         let unescaped = with_line_feeds(path);
         match self.place_by_path(proc, file, &unescaped)? {
             Place::Inside(inside) if self.holds(&inside, &file.stat) => Ok(Place::Inside(inside)),
@@ -241,7 +243,7 @@ impl Root {
             return Ok(Place::in_store(rest));
         }
         if object.stat.mount == own.mount {
-            // Another program may move the root.
+            // Another program may have moved the root, so its present path is tried too.
             let rest = strip(path, &self.path);
             let rest = if rest.is_some() { rest } else { strip(path, &proc.path_of(&self.dir.fd)?) };
             return Ok(rest.map_or(Place::Outside, |rest| self.beneath(rest)));
@@ -254,16 +256,16 @@ impl Root {
                 }
             }
         }
-        // The store refuses what is mounted beneath the root.
+        // An object on a mount beneath the root counts as inside, so that the store refuses to change it.
         Ok(strip(path, &self.path).map_or(Place::Outside, |rest| self.beneath(rest)))
     }
 
-    /// Whether `path` is seen to lead to that object.
+    /// Whether `path`, from the root, is seen to lead to `object`.
     pub(crate) fn holds(&self, path: &Path, object: &Stat) -> bool {
         self.find(path, object).is_some()
     }
 
-    /// That object as it is now, if `path` is seen to lead to it.
+    /// The present state of `object`, if `path` from the root is seen to lead to it.
     pub(crate) fn find(&self, path: &Path, object: &Stat) -> Option<Stat> {
         Stat::at_any_depth(self.dir.fd.as_fd(), path.as_os_str().as_bytes()).ok()?.filter(|found| found.is(object))
     }

@@ -28,7 +28,7 @@ pub(crate) struct Stat {
 
 impl Stat {
     fn new(dir: impl AsFd, path: impl rustix::path::Arg, flags: AtFlags) -> Result<Stat> {
-        // Not the other times: asking for them makes the kernel's next update of them dearer.
+        // The other times are left out, since asking for them makes the kernel's next update of them slower.
         let ids = StatxFlags::INO | StatxFlags::BTIME | StatxFlags::MNT_ID | StatxFlags::UID | StatxFlags::GID;
         let rest = StatxFlags::TYPE | StatxFlags::MODE | StatxFlags::NLINK | StatxFlags::SIZE;
         let raw = rustix::fs::statx(dir, path, flags, ids | rest)?;
@@ -78,7 +78,7 @@ impl Stat {
         self.kind == FileType::Directory
     }
 
-    /// It has the birth time, since the layers of an overlay may repeat a number.
+    /// The object's identity. It includes the birth time, since the layers of an overlay may repeat an inode number.
     pub(crate) fn identity(&self) -> Identity {
         Identity { ino: self.ino, born: self.born }
     }
@@ -108,7 +108,7 @@ impl Object {
     }
 
     pub(crate) fn found_at(self, mut entry: Entry) -> Object {
-        // A chain of them would keep a descriptor open for each component of a path.
+        // Only the last entry is kept, since a chain of entries would hold a descriptor for each component of a path.
         entry.dir.found_at = None;
         Object { found_at: Some(Box::new(entry)), ..self }
     }

@@ -68,7 +68,7 @@ pub(crate) fn supervise(
     };
     let synced = write_behind.finish_unless(is_stopped).map_err(Error::Transaction);
     let end = end.and_then(|end| synced.and_then(|()| server.lock().heartbeat()).map(|()| end));
-    // Even a transaction that has failed needs to know what its rollback may delete.
+    // The writers are reported even after a failure, since the rollback needs to know what it may delete.
     let reported = server.lock().report_last_writers(!matches!(end, Ok(End { is_paused: false, .. })));
     let end = end.and_then(|end| reported.map(|()| end));
     policy.heed_interrupt();

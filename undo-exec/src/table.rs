@@ -37,7 +37,7 @@ pub(crate) const IOCTLS: [u32; 16] = [
     XFS_IOC_ATTRMULTI_BY_HANDLE,
 ];
 
-// These change another object than that of their descriptor.
+// These requests change an object other than that of their descriptor.
 pub(crate) const BTRFS_IOC_SNAP_DESTROY: u32 = 0x5000_940f;
 pub(crate) const BTRFS_IOC_SNAP_DESTROY_V2: u32 = 0x5000_943f;
 pub(crate) const XFS_IOC_OPEN_BY_HANDLE: u32 = 0xc038_586b;
@@ -54,7 +54,7 @@ pub(crate) const PUNCHING_IOCTLS: [u32; 7] = [
     0x5839, // FS_IOC_ZERO_RANGE
 ];
 
-/// Likewise, those that write through a descriptor other than the one that they are made on.
+/// The types and numbers of the `ioctl` requests that write through a descriptor other than the one they are made on.
 pub(crate) const INDIRECT_IOCTLS: [u32; 8] = [
     0x4c00, // LOOP_SET_FD
     0x4c06, // LOOP_CHANGE_FD

@@ -14,7 +14,7 @@ use crate::sys::{self, Keeper, Message};
 pub(crate) struct Terminal(OwnedFd);
 
 impl Terminal {
-    /// `None` if this process has none.
+    /// Opens the controlling terminal. `None` if this process has none.
     pub(crate) fn open() -> Option<Terminal> {
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
         rustix::fs::open("/dev/tty", flags, Mode::empty()).ok().map(Terminal)
@@ -43,7 +43,8 @@ impl Terminal {
     /// Stops this process as `signal` has stopped `command`, since the shell watches only this one. Returns when both
     /// run again.
     pub(crate) fn follow_stop(&self, keeper: &Keeper, command: u32, signal: i32) -> io::Result<()> {
-        // After Ctrl-Z both have been stopped, and have been continued by now.
+        // After Ctrl-Z this process was stopped along with the command, and both run again by now, so no stop is
+        // needed.
         let Some(pid) = Pid::from_raw(command as i32).filter(|_| is_stopped(command)) else { return Ok(()) };
         let own_group = process::getpgid(Some(pid)).ok().filter(|&group| group != process::getpgrp());
         let had_terminal = own_group.filter(|&group| self.foreground() == Some(group));

@@ -6,10 +6,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-/// Far more than a commit syncs one by one, so this writes nothing that the commit would have left alone.
+/// How many more changed objects make a sync due. It is far more than a commit syncs one by one, so such a sync writes
+/// nothing that the commit would have left alone.
 const BATCH: usize = 512;
 
-/// The commit syncs all the same. A failed sync stops the command, since the commit would fail by the same error.
+/// Syncs the root's filesystem in the background. The commit still makes its own sync. A failed sync stops the command,
+/// since the commit would fail by the same error.
 pub(crate) struct WriteBehind {
     filesystem: Arc<File>,
     due_at: usize,

@@ -17,7 +17,7 @@ pub enum Error {
     Refused {
         /// The directory.
         dir: PathBuf,
-        /// Why not.
+        /// Why the directory is unfit.
         reason: &'static str,
     },
     /// The operating system or `fusermount3` refused.
@@ -26,12 +26,12 @@ pub enum Error {
     Failed {
         /// The directory.
         dir: PathBuf,
-        /// What it said.
+        /// The error from the operating system or `fusermount3`.
         cause: io::Error,
     },
 }
 
-/// One that comes from a system call becomes that call's error, with its `errno`. Any other keeps its text.
+/// An error from a system call becomes that call's error, with its `errno`. Any other keeps its text.
 impl From<Error> for io::Error {
     fn from(error: Error) -> io::Error {
         let (errno, kind) = match &error {

@@ -23,7 +23,7 @@ use crate::point::Device;
 /// `read` returns at the signal, or at the end of its input.
 const SCRIPT: &str = "trap : USR1; trap '' HUP INT TERM; read -r _; echo 1";
 
-/// Dropping it ends the connection.
+/// The handle on the guard process. Dropping it ends the kernel's connection.
 #[derive(Debug)]
 pub(crate) struct Guard {
     abort: Arc<File>,
@@ -72,7 +72,7 @@ pub(crate) fn abort(file: &File) {
     }
 }
 
-/// The file is in the filesystem `fusectl`. A container has none mounted, but its root can open one of its own.
+/// Opens the connection's `abort` file, in `fusectl`. A container has none mounted, but its root can open its own.
 fn open_abort_file(Device(number): Device) -> io::Result<File> {
     let privately = || -> io::Result<File> {
         let context = mount::fsopen("fusectl", FsOpenFlags::FSOPEN_CLOEXEC)?;

@@ -48,7 +48,8 @@ impl Handles {
         root.or_else(|| self.pinned.get(&number)).or_else(|| self.recent.get(&number)).cloned()
     }
 
-    /// Returns the handle that has made room for it. Closing a deleted file can be slow, so that is left to the caller.
+    /// Keeps a handle, and returns the one that it displaces. Closing a deleted file can be slow, so the caller does
+    /// that.
     pub(crate) fn put(&mut self, number: Number, node: Node, is_pinned: bool) -> Option<Node> {
         let old = self.remove(number);
         let one_more = |count| (count < self.max_pinned).then_some(count + 1);
@@ -76,7 +77,7 @@ impl Drop for Handles {
 impl Shared {
     /// Fails with `ESTALE` if the object is gone. The kernel then looks its path up again, if it has one.
     pub(crate) fn open(&self, number: Number) -> Result<Node, Errno> {
-        // It and its ancestors, up to the nearest that has a handle.
+        // `way` gets the object and its ancestors, up to the nearest that has a handle.
         let (mut way, mut seen) = (Vec::new(), HashSet::default());
         let mut found = {
             let (mut table, mut next) = (self.table.lock(), Some(number));
@@ -125,7 +126,8 @@ impl Shared {
         }
         let mut table = self.table.lock();
         table.known.entry(number).and_modify(|known| known.is_lost = found.is_none());
-        // A commit may have pinned it meanwhile, and then let it be deleted.
+        // An object that is not found may still have a handle: a commit may have pinned it meanwhile, and let it be
+        // deleted.
         let Some(node) = found else { return Ok(table.handles.get(number)) };
         let is_adrift = table.known.get(&number).filter(|known| known.identity == identity).map(|it| it.is_adrift);
         let displaced = is_adrift.and_then(|is_adrift| table.handles.put(number, node.clone(), is_adrift));

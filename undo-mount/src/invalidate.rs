@@ -67,7 +67,8 @@ impl Observer for Shared {
         }
         drop(table);
         self.invalidate(suspects);
-        // A lookup, the watcher or another commit may have come first to one of these names, and left no record of it.
+        // A lookup, the watcher or another commit may have taken back one of these names first. The commit waits until
+        // those threads have pinned their objects, or its purge could delete one.
         let others = self.table.lock().pinning.clone();
         while others.iter().any(|token| token.strong_count() > 0) {
             std::thread::sleep(RETRIES.1);
@@ -83,7 +84,8 @@ impl Shared {
         names.sort_by_cached_key(|(dir, _)| table.known.get(dir).map(|known| known.since));
         drop(table);
         let stale: Vec<(Place, Answer)> = names.into_iter().filter_map(|place| self.if_stale(place)).collect();
-        // Before the names are dropped: a lookup of the new holder would overwrite the record of the old one.
+        // The objects are set adrift before their names are dropped, since a lookup of a name's new holder would
+        // overwrite the record of the old one.
         let unopened = set_adrift(&mut self.table.lock(), stale.iter().filter_map(|it| it.1.holds).collect());
         self.drop_names(kernel, stale);
         for (number, extent) in inodes {

@@ -72,7 +72,8 @@ impl Options {
 #[derive(Debug)]
 struct Shared {
     nodes: Nodes,
-    /// It is never held across a read of the store or a call into the kernel's cache, which can wait for a request.
+    /// This lock is never held across a read of the store or a call into the kernel's cache, which can wait for a
+    /// request.
     table: Mutex<Table>,
     inotify: Arc<Inotify>,
     /// Set before the first request is answered.
@@ -133,7 +134,8 @@ impl Mount {
             session: None,
             watcher: None,
         };
-        // It takes `shared` before anything can fail, since dropping `mount` waits for the other references to go.
+        // The closure takes `shared` before anything can fail, since dropping `mount` waits for the other references to
+        // go.
         let watch = move || watch::run(&shared);
         let serve = move || session.run().unwrap_or_else(|error| tracing::error!(%error, "the mount has failed"));
         mount.session = Some(thread::Builder::new().name("undo-mount".into()).spawn(serve).map_err(failed)?);

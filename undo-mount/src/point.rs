@@ -53,7 +53,7 @@ pub fn clear_dead(dir: &Path) -> io::Result<()> {
     ours_at(dir)?.filter(|_| is_dead()).map_or(Ok(()), |device| unmount(dir, device))
 }
 
-/// It sends no request to the filesystem.
+/// The status of `dir`, read without a request to the filesystem, whose server may be dead.
 fn stat(dir: &Path) -> io::Result<rustix::fs::Statx> {
     Ok(rustix::fs::statx(CWD, dir, AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID)?)
 }

@@ -54,7 +54,7 @@ pub(crate) fn errno(error: undo_fs::Error) -> Errno {
     errno
 }
 
-/// With its device number, if it is a device.
+/// The type of `node`, and its device number if it is a device.
 pub(crate) fn file_type(node: &Node) -> Result<(FileType, u32), Errno> {
     let special = match node.kind() {
         undo_fs::FileType::File => return Ok((FileType::RegularFile, 0)),
@@ -118,7 +118,7 @@ impl Shared {
             if found.is_none() {
                 is_in_tree?;
             }
-            // A commit that came after the read did not find this answer in the table.
+            // A commit since the read could not have found this answer in the table, so the version is checked again.
             let table = self.table.lock();
             let is_overtaken = table.version(dir) != version;
             if !is_overtaken || std::mem::replace(&mut has_tried, true) {
@@ -191,7 +191,7 @@ impl Server {
     }
 }
 
-/// The thread holds the store open.
+/// Waits for the lister's thread, since that holds the store open.
 impl Drop for Server {
     fn drop(&mut self) {
         if let Some((requests, thread)) = self.lister.take() {

@@ -29,7 +29,7 @@ pub(crate) type Place = (Number, Name);
 pub(crate) const ROOT: Number = 1;
 /// How long the kernel may keep an answer. It matters only for a direct change that inotify does not report.
 const LONG: Duration = Duration::from_secs(60);
-/// The same, in a directory that cannot be watched.
+/// How long the kernel may keep an answer in a directory that cannot be watched.
 const SHORT: Duration = Duration::from_secs(1);
 /// The kernel never says that it has forgotten a missing name, so only this many are cached.
 const MAX_MISSING: usize = 1 << 16;
@@ -38,11 +38,11 @@ const MAX_MISSING: usize = 1 << 16;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Answer {
     pub(crate) holds: Option<Number>,
-    /// It has had different answers, and may have kept either.
+    /// Whether the kernel has had different answers for the name, and may have kept either.
     pub(crate) is_mixed: bool,
-    /// It is no longer true, and some thread is taking it back.
+    /// Whether the answer is no longer true, and some thread is taking it back.
     pub(crate) is_stale: bool,
-    /// The table's clock at the latest.
+    /// The table's clock when the latest answer was given.
     pub(crate) given: u64,
 }
 
@@ -54,7 +54,7 @@ pub(crate) struct Known {
     lookups: u64,
     /// The recorded names that hold it.
     pub(crate) places: HashSet<Place>,
-    /// It may have left the tree, so no name can be trusted to lead to it.
+    /// Whether the object may have left the tree, so that no name can be trusted to lead to it.
     pub(crate) is_adrift: bool,
     /// The last search for it failed, so the searches for what lies beneath it need not try again.
     pub(crate) is_lost: bool,
@@ -63,7 +63,7 @@ pub(crate) struct Known {
     /// The table's clock at the last change to one of its entries.
     pub(crate) version: u64,
     pub(crate) entries: HashMap<Name, Answer>,
-    /// How many of those hold an object.
+    /// How many of `entries` hold an object.
     holding: usize,
     watch: Option<Watch>,
 }
@@ -222,7 +222,7 @@ impl Table {
 
     /// Records what the kernel is about to be told. Returns how long it may keep that.
     pub(crate) fn record(&mut self, place: Place, holds: Option<Number>) -> Duration {
-        // Twice the time, since the kernel counts from when the reader gets the answer.
+        // A record is kept for twice its lifetime, since the kernel counts from when the reader gets the answer.
         while let Some((old, _)) = self.missing.peek_lru().filter(|(_, since)| since.elapsed() > 2 * LONG) {
             let old = old.clone();
             self.missing.pop(&old);

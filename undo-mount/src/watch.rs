@@ -28,7 +28,7 @@ pub(crate) type Watch = i32;
 const PAUSE: Duration = Duration::from_millis(20);
 /// The thread rests this many times as long as it has worked, which bounds its share of a core during a large transaction.
 const REST: u32 = 4;
-/// The events of one round. It is the default length of the kernel's queue.
+/// The most events in one round, which is the default length of the kernel's queue.
 const MAX_EVENTS: usize = 16_384;
 const NAMES: ReadFlags =
     ReadFlags::CREATE.union(ReadFlags::DELETE).union(ReadFlags::MOVED_FROM).union(ReadFlags::MOVED_TO);

@@ -6,9 +6,9 @@ use crate::{Lsn, Xid};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Record {
-    /// Whose it is, or [`Xid::NONE`].
+    /// The transaction that the record belongs to, or [`Xid::NONE`].
     pub xid: Xid,
-    /// What it says.
+    /// The record's kind and fields.
     pub body: Body,
 }
 
@@ -27,7 +27,7 @@ pub struct Change {
     pub prev: Option<Lsn>,
     /// What is about to change.
     pub key: Bytes,
-    /// What it holds before the change.
+    /// What the key holds before the change.
     pub image: Bytes,
     /// This is the transaction's oldest image of the key, which is the committed one.
     pub first: bool,

@@ -53,7 +53,7 @@ pub enum Mode {
     /// After opening, by workers or by whoever needs their keys.
     #[default]
     Deferred,
-    /// Before opening, for programs that read the resource directly. It takes as long as they were large.
+    /// Before opening, for programs that read the resource directly. The time grows with the size of the transactions.
     Blocking,
 }
 
@@ -97,7 +97,8 @@ pub fn recover<R: ResourceManager>(
     report.analysed(&engine, loaded.records_replayed, losers);
     if mode == Mode::Blocking {
         engine.finish_pending()?;
-        // A disk that is too full for these two must not keep the store shut. A failure is logged, and stays due.
+        // A disk too full for an erasure or a checkpoint must not keep the store shut. A failure is logged, and the
+        // work stays due.
         engine.backlog().erase();
         engine.backlog().checkpoint_if_due();
         report.undone();

@@ -8,7 +8,7 @@ use crate::history::to_paths;
 use crate::reply::{Entries, Forgotten, Retention};
 use crate::{Bytes, Error, ErrorKind, Limits, Result, Side};
 
-/// What has served one read of an entry, to serve the next: what it was asked for with, and history's generation then.
+/// The value that served the last read of an entry, kept for the next, with its key and history's generation then.
 #[derive(Debug)]
 struct Last<K, V>(Option<((K, u64), V)>);
 
@@ -23,7 +23,8 @@ impl<K: PartialEq, V> Last<K, V> {
         let generation = history.generation();
         let value = match self.0.take().filter(|((known, _), _)| *known == key) {
             Some(((_, then), value)) if then == generation => value,
-            // A new one would have to find its place again, for each page while the store is busy.
+            // The old value catches up, since a new one would have to find its place again for each page of a busy
+            // store.
             Some((_, mut value)) => catch_up(&mut value).map(|()| value)?,
             None => make()?,
         };

@@ -82,7 +82,7 @@ fn exchange<T: DeserializeOwned>(
     let (sent, mut answer) = (stream.get_mut().write_all(line.as_bytes()), Vec::new());
     loop {
         match stream.read_until(b'\n', &mut answer) {
-            // The timeout of a client that can be cancelled.
+            // A client that can be cancelled has a read timeout, so that it gets to check for cancellation.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) => return Err(error),
             Ok(_) if answer.is_empty() => {
@@ -125,7 +125,7 @@ impl Client {
             Err(error) if matches!(error.kind(), NotFound | NotADirectory | ConnectionRefused) => return Ok(None),
             connected => connected?,
         };
-        // The pointer may be stale, or have been copied with the tree.
+        // The daemon's root is checked, since the pointer may be stale, or have been copied with the tree.
         let (served, meta) = match client.call::<Root>(Request::Root {}) {
             Err(error) if error.kind == ErrorKind::Io => return Ok(None),
             served => (served?, root.as_ref().metadata()?),
@@ -220,7 +220,8 @@ impl Client {
             .map_err(|error| if version::is_unknown(&error) { self.name_mismatch(error) } else { error })
     }
 
-    /// It asks on a new connection, since the refusal may have failed this one's transaction.
+    /// Explains `refusal` as a mismatch of versions. It asks the daemon on a new connection, since the refusal may have
+    /// failed this one's transaction.
     fn name_mismatch(&self, refusal: Error) -> Error {
         let Link::Remote { socket, .. } = &self.0 else { return refusal };
         let ask = || {

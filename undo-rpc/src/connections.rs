@@ -10,11 +10,11 @@ use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 const MAX_CONNECTIONS: u64 = 4096;
-/// What one `undo-bin run` opens.
+/// The lowest limit on connections: as many as one `undo-bin run` opens.
 const MIN_CONNECTIONS: u64 = 4;
 /// Besides a quarter of all descriptors, so many stay free for the store and the rest of the process.
 const RESERVED: u64 = 48;
-/// Its socket, its upload, and what its open transaction holds.
+/// The descriptors allowed for a connection: its socket, its upload, and what its open transaction holds.
 const DESCRIPTORS_PER_CONNECTION: u64 = 8;
 /// How often a wait looks at whether its own client is still there.
 const POLL: Duration = Duration::from_millis(50);

@@ -35,7 +35,7 @@ pub enum Detail {
     Plain,
     /// Also the versions that it compares.
     Versions,
-    /// Likewise, for every object that differs: see [`Scope::expands`].
+    /// The versions too, for every object that differs: see [`Scope::expands`].
     Expanded,
 }
 

@@ -46,10 +46,10 @@ pub enum ErrorKind {
     ExpectationFailed,
     Limit,
     RevertFailed,
-    /// Also when the connection broke while a decision was under way.
+    /// The outcome of a decision is unknown, as when the connection broke while it was under way.
     OutcomeUnknown,
     Cancelled = 14,
-    /// Also when `undo` or `redo` finds paths that have changed since: see [`Error::conflicts`].
+    /// A conflicting change, as when `undo` or `redo` finds paths that have changed since: see [`Error::conflicts`].
     Conflict = 15,
     /// No entry of history has that number.
     UnknownEntry = 16,
@@ -59,7 +59,7 @@ pub enum ErrorKind {
     NothingToDo = 18,
     /// History does not have those bytes.
     NotKept = 19,
-    /// Also any kind that a later release adds.
+    /// An I/O error, or any kind that a later release adds.
     #[serde(other)]
     Io = 13,
 }
@@ -69,7 +69,7 @@ pub(crate) const INVALID_REQUEST: i32 = -32600;
 pub(crate) const METHOD_NOT_FOUND: i32 = -32601;
 const INVALID_PARAMS: i32 = -32602;
 const SERVER_ERROR: i32 = -32000;
-/// A message may quote what the client sent.
+/// The limit on a message's length, since a message may quote what the client sent.
 const MAX_MESSAGE: usize = 16 << 10;
 
 impl Error {
@@ -84,7 +84,7 @@ impl Error {
         Error { kind, message, errno: None, index: None, conflicts: Vec::new(), code }
     }
 
-    /// Without serde_json's position, which counts from the start of a part.
+    /// The error for JSON that does not parse. It drops serde_json's position, which counts from the start of a part.
     pub(crate) fn unparsed(error: &serde_json::Error) -> Error {
         let (text, position) = (error.to_string(), format!(" at line {} column {}", error.line(), error.column()));
         let text = match text.strip_suffix(&position).unwrap_or(&text) {
@@ -129,7 +129,7 @@ impl From<io::Error> for Error {
     }
 }
 
-/// One that has an `errno` becomes that system call's error. Any other keeps its text.
+/// An error that has an `errno` becomes that system call's error. Any other keeps its text.
 impl From<Error> for io::Error {
     fn from(error: Error) -> io::Error {
         use ErrorKind as Own;
@@ -204,7 +204,7 @@ impl From<WireError> for Error {
     }
 }
 
-/// It serialises as the protocol's error object.
+/// Serialises as the protocol's error object.
 impl Serialize for Error {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         WireError::from(self.clone()).serialize(serializer)

@@ -16,10 +16,10 @@ const MAX_LISTED: usize = 100_000;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Side {
-    /// The one that its transaction found.
+    /// The state that the entry's transaction found.
     #[default]
     Before,
-    /// The one that its transaction made, also if that was rolled back.
+    /// The state that the entry's transaction made, even if it was rolled back.
     After,
 }
 
@@ -210,7 +210,7 @@ impl Client {
     /// The entries that changed something at or beneath `paths`, or with no paths all of them: the newest `limit`.
     pub fn history(&mut self, paths: Vec<Bytes>, limit: Option<usize>) -> Result<Entries> {
         match self.local_session() {
-            // A thousand entries would take longer to pass through JSON than to read.
+            // A local client skips JSON, since a thousand entries take longer to encode than to read.
             Some(session) => session.browser.entries(paths, limit),
             None => self.call(Request::History { paths, limit }),
         }

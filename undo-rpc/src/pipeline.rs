@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 
-/// About a million answers to changes.
+/// The most bytes of answers that are queued: about a million answers to changes.
 const MAX_QUEUED: usize = 64 << 20;
 /// With the queue full and this much unread input, a client that takes nothing for so long is waiting to write.
 const STALLED: (u64, Timespec) = (32 << 10, Timespec { tv_sec: 10, tv_nsec: 0 });
@@ -77,7 +77,7 @@ impl Write for &Pipeline<'_> {
         while self.queued() > self.limits.0 {
             let is_idle = self.send_some(PollFlags::empty(), Some(&self.limits.1))?.is_empty();
             if is_idle && !self.is_stalled.get() && rustix::io::ioctl_fionread(self.stream)? >= STALLED.0 {
-                // The client's write fails once there is room for it, and the client can then read why.
+                // Draining the input unblocks the client's write, which then fails, so the client can read the reason.
                 self.stream.shutdown(Shutdown::Read)?;
                 io::copy(&mut { self.stream }, &mut io::sink())?;
                 self.is_stalled.set(true);

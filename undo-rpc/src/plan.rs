@@ -92,7 +92,7 @@ impl<R: Read> Plan<R> {
         while let Some(Entry { line, mut size, mut op, source }) = self.next()? {
             let mut stream: Option<Box<dyn Read + '_>> = None;
             if let Some(source) = source {
-                // An earlier operation may make or change it.
+                // An earlier operation may make or change the source, so the batch so far is applied first.
                 if source.canonicalize().map_or(true, |source| source.starts_with(root)) {
                     batch.send()?;
                 }
@@ -129,7 +129,7 @@ impl<R: Read> Plan<R> {
                     return invalid("the plan looks like UTF-16 or binary data; save it as UTF-8");
                 }
                 [byte, ..] if byte.is_ascii_whitespace() => self.skip()?,
-                // Also between lines, where joining saved files leaves one.
+                // A byte-order mark is skipped between lines too, where concatenating files leaves one.
                 [0xEF, ..] => {
                     let mut mark = [0; 3];
                     if self.input.read_exact(&mut mark).is_err() || mark != BYTE_ORDER_MARK {
@@ -213,7 +213,7 @@ fn split_source<S: Read + AsFd>(mut file: S) -> io::Result<(Vec<u8>, Option<io::
     let (stat, mut head) = (rustix::fs::fstat(&file)?, Vec::new());
     let len = file.by_ref().take(BATCH_BYTES + 1).read_to_end(&mut head)? as u64;
     let has_length = rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file() && stat.st_size > 0;
-    // A file that is appended to itself must come to an end.
+    // Reading stops at the file's present length, or appending a file to itself would never end.
     let rest = if has_length { (stat.st_size as u64).saturating_sub(len) } else { u64::MAX };
     Ok((head, (len > BATCH_BYTES).then(|| file.take(rest))))
 }

@@ -19,16 +19,16 @@ replies! {
     #[serde(deny_unknown_fields)]
     Time { sec: i64, #[serde(default)] nsec: u32 }
     Xattr { name: Bytes, data: Bytes }
-    /// Of `stat`.
+    /// The result of `stat`.
     Stat {
         #[serde(rename = "type")] kind: FileType, mode: Mode, uid: u32, gid: u32, size: u64, ino: String, nlink: u64, mtime: Time,
         #[serde(skip_serializing_if = "Option::is_none")] target: Option<Bytes>, xattrs: Vec<Xattr>,
     }
-    /// Of `read`.
+    /// The result of `read`.
     Data { data: Bytes, eof: bool, #[serde(skip_serializing_if = "Option::is_none")] file: Option<String> }
-    /// Of `read_all`.
+    /// The result of `read_all`.
     Files { files: Vec<Option<Bytes>> }
-    /// Of `list`.
+    /// The result of `list`.
     Names { names: Vec<Bytes>, more: bool }
     Change {
         path: Bytes, change: ChangeKind, #[serde(skip_serializing_if = "Option::is_none")] from: Option<Bytes>,
@@ -38,9 +38,9 @@ replies! {
     }
     /// One side of a [`Change`].
     Version { path: Bytes, stat: Stat }
-    /// Of `diff`.
+    /// The result of `diff`.
     Changes { changes: Vec<Change>, more: bool }
-    /// Of `rollback` and `rollback_prepared`.
+    /// The result of `rollback` and `rollback_prepared`.
     RolledBack { deferred: bool, records: u64 }
     /// One transaction in a [`Status`].
     Transaction {
@@ -54,7 +54,7 @@ replies! {
     }
     Recovery { losers: u64, records_replayed: u64, applied_before_open: u64, seconds: f64 }
     Wal { backend: String, bytes: u64, index_bytes: u64 }
-    /// Of `status`.
+    /// The result of `status`.
     Status {
         active: Vec<Transaction>, prepared: Vec<Transaction>, reverting: Vec<Transaction>, cleaning: Vec<Transaction>,
         rescued: Vec<Bytes>, #[serde(default)] expired: Vec<Expiry>, recovery: Recovery, wal: Wal,
@@ -69,19 +69,19 @@ replies! {
         #[serde(default)] outside: Vec<Bytes>, #[serde(default)] unrecorded: Vec<String>,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")] damaged: bool,
     }
-    /// Of `history`.
+    /// The result of `history`.
     Entries { entries: Vec<Entry> }
     Conflict { path: Bytes, problem: Problem }
-    /// Of `undo` and `redo`.
+    /// The result of `undo` and `redo`.
     Reverted {
         entries: Vec<u64>, kind: EntryKind, label: String, added: u64, modified: u64, renamed: u64, removed: u64,
         changes: Vec<Change>, conflicts: Vec<Conflict>, cwd: Option<Bytes>, #[serde(default)] outside: Vec<Bytes>,
     }
-    /// Of `forget`.
+    /// The result of `forget`.
     Forgotten { forgotten: Vec<u64> }
-    /// Of `retention`.
+    /// The result of `retention`.
     Retention { days: u64, entries: u64, bytes: u64, used_entries: u64, used_bytes: u64 }
-    /// Of `root`.
+    /// The result of `root`.
     Root { path: Bytes, dev: String, ino: String, version: Option<String>, protocol: Option<u32> }
 }
 
@@ -123,7 +123,7 @@ pub enum Problem {
     InUse,
     Journal,
     ObjectsGone,
-    /// Also any that a later release adds.
+    /// Any value that a later release adds is read as this one too.
     #[serde(other)]
     Changed,
 }
@@ -134,7 +134,7 @@ pub enum Problem {
 pub enum Cause {
     Entries,
     Bytes,
-    /// Also any that a later release adds.
+    /// Any cause that a later release adds is read as this one too.
     #[serde(other)]
     FullDisk,
 }
@@ -231,7 +231,8 @@ impl Status {
         let status = store.status();
         let in_phase = |phases: &[Phase]| {
             let chosen = status.transactions.iter().filter(|txn| phases.contains(&txn.phase));
-            // A damaged log must not hide the rest, which tells how to go on.
+            // A failure to read an origin is only logged: a damaged log must not hide the status, which tells how to go
+            // on.
             let origin = |txn| {
                 store.origin(txn).inspect_err(|error| tracing::warn!(%error, "cannot tell who began a transaction"))
             };

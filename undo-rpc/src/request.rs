@@ -163,7 +163,7 @@ pub(crate) enum Request {
 pub(crate) enum Class {
     Begin,
     Upload,
-    /// Its failure leaves the transaction as it is.
+    /// A method whose failure leaves the transaction as it is.
     Harmless,
     Other,
 }
@@ -282,7 +282,7 @@ impl Request {
     /// The request's line, with its newline.
     pub(crate) fn encode(&self) -> Result<String> {
         let tagged = serde_json::to_string(self).map_err(|error| Error::unparsed(&error))?;
-        // It has the form {"method":{…}}.
+        // serde gives the form {"method":{…}}.
         let (method, rest) = tagged[1..].split_once(':').unwrap_or_default();
         Ok(format!("{{\"jsonrpc\":\"2.0\",\"id\":1,\"method\":{method},\"params\":{rest}\n"))
     }

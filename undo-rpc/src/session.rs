@@ -29,13 +29,13 @@ const MAX_READ: u64 = 16 << 20;
 const DEFAULT_PAGE: usize = 10_000;
 const MAX_PAGE: usize = 100_000;
 
-/// Dropping it rolls its transaction back.
+/// The state of one connection. Dropping it rolls its transaction back.
 #[derive(Debug)]
 pub(crate) struct Session {
     txn: Option<Transaction>,
     /// Why `begin` failed. What follows it in a pipeline must not run as transactions of their own.
     failed_begin: Option<String>,
-    /// An error here is why a part is missing. The rest must not pass for the whole.
+    /// The upload so far, or the error that lost a part, so that the other parts cannot pass for the whole.
     upload: Option<Result<File>>,
     store: Store,
     pub(crate) browser: Browser,
@@ -44,7 +44,7 @@ pub(crate) struct Session {
     connection: Option<(Arc<UnixStream>, Arc<Connections>)>,
     /// The transaction of a command whose supervisor is this session's client.
     attended: Option<Xid>,
-    /// Looked up for its first transaction.
+    /// The client's process, looked up at the session's first transaction.
     peer: OnceLock<Option<Peer>>,
     is_read_only: bool,
     pub(crate) mounts: Mounts,
@@ -117,12 +117,12 @@ impl Session {
 
     pub(crate) fn on_connection(mut self, own: Arc<UnixStream>, all: Arc<Connections>) -> Session {
         self.connection = Some((own.clone(), all));
-        // If the question cannot be answered, a wait still ends by its timeout.
+        // If polling the socket fails, the client counts as present. A wait still ends by its timeout.
         self.cancel_when(Cancel::new(move || has_hung_up(&own).unwrap_or(false)));
         self
     }
 
-    /// It applies to the transactions that begin from now on.
+    /// Sets how to cancel the transactions that begin from now on.
     pub(crate) fn cancel_when(&mut self, cancel: Cancel) {
         self.cancel = Some(cancel);
     }
@@ -223,7 +223,7 @@ impl Session {
                 health?;
                 txn.ok_or_else(no_transaction)?.commit()?;
             }
-            // These decide what a rollback keeps, so a failed transaction needs them most.
+            // `Contest` and `Vouch` decide what a rollback keeps, so even a failed transaction accepts them.
             request @ Request::Attempt { what: Attempt::Contest(_) | Attempt::Vouch(..) } => {
                 return self.dispatch_while_healthy(request);
             }

@@ -7,7 +7,7 @@ use crate::reply::Root;
 use crate::{Error, ErrorKind};
 
 pub(crate) const RELEASE: &str = env!("CARGO_PKG_VERSION");
-/// It goes up when a method or a parameter is added. A daemon of protocol 1 does not give its version.
+/// The protocol's version. It goes up when a method or a parameter is added. A daemon of protocol 1 does not give it.
 pub(crate) const PROTOCOL: u32 = 3;
 
 pub(crate) fn own() -> String {

@@ -56,9 +56,9 @@ pub enum Task {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Readiness {
-    /// It can.
+    /// The task can be leased now.
     Ready,
-    /// Someone has a lease on it.
+    /// Another thread has a lease on the task.
     Leased,
     /// Not before this time: [`ResourceManager::is_in_use`] has just held the revert back.
     PostponedUntil(Instant),
@@ -72,7 +72,7 @@ pub enum Readiness {
 pub struct Failures {
     /// How many slices have failed in a row.
     pub count: u32,
-    /// When the last one did.
+    /// When the last slice failed.
     pub last_at: Instant,
 }
 

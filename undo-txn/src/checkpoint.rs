@@ -17,7 +17,7 @@ use crate::table::Table;
 
 /// Replaying a record takes about as long as reading this many bytes of the log.
 const RECORD_WEIGHT: u64 = 512;
-/// Fewer records are replayed in less time than a checkpoint takes.
+/// Below this many records, replaying the tail is quicker than a checkpoint, so only its bytes count.
 const MANY_RECORDS: u64 = 2048;
 
 /// A checkpoint that has just been made durable.
@@ -25,7 +25,8 @@ pub(crate) struct Taken {
     pub(crate) replay_from: Position,
     /// The transactions whose records were still needed at that position.
     pub(crate) live: BTreeSet<Xid>,
-    /// Whether it lists for erasure the images of one of those, which a recovery would no longer know of.
+    /// Whether the checkpoint lists for erasure the images of a transaction in `live` that a recovery would not know
+    /// of.
     pub(crate) lists_live_images: bool,
 }
 
@@ -52,9 +53,9 @@ impl Journal {
         self.take_checkpoint(next_run).map(drop)
     }
 
-    /// `next_run` is what `checkpointing` guards.
+    /// Takes a checkpoint, and rebuilds the index if that meets damage. `next_run` is what `checkpointing` guards.
     pub(crate) fn take_checkpoint(&self, next_run: &mut u64) -> Result<Taken> {
-        // Merging runs can be the first to meet damage in one.
+        // A merge of runs can be the first reader to meet damage in a run.
         self.write_checkpoint(next_run)
             .or_else(|error| self.rebuild(error, next_run).and_then(|()| self.write_checkpoint(next_run)))
     }
@@ -67,7 +68,8 @@ impl Journal {
             let replay_from = self.wal.end();
             let mut table = self.table.lock();
             table.unerased.list();
-            // A transaction that has logged its end, and is not yet forgotten, is in no list of the checkpoint but this.
+            // A transaction that has logged its end, and is not yet forgotten, appears in the checkpoint only by its
+            // places to erase.
             let ending = table.txns.values().map(|txn| &txn.logged).filter(|txn| !txn.outlives_a_crash());
             lists_live_images = ending.clone().any(|txn| txn.first_to_erase.is_some());
             let mut unerased = table.unerased.listed.clone();

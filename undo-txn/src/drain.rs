@@ -67,14 +67,15 @@ impl<R: ResourceManager> Core<R> {
     pub(crate) fn finish(&self, xid: Xid) -> Result<()> {
         self.work_off(|other| other == xid, OnError::Fail)?;
         self.undo_leftover_actions().map_err(|error| Error::RevertFailed { xid, cause: error.to_string() })?;
-        // The space is not worth failing a rollback for: a later checkpoint frees it, or reports why not.
+        // A failed checkpoint does not fail the rollback: a later one frees the space, or reports why it cannot.
         if self.journal.table.lock().freed_bytes > 0 {
             self.backlog().checkpoint_if_due();
         }
         Ok(())
     }
 
-    /// A system action whose undo has failed belongs to no task, so an empty backlog does not show that it is gone.
+    /// Retries any system action whose undo has failed. Such an action belongs to no task, so an empty backlog does not
+    /// show that it is gone.
     fn undo_leftover_actions(&self) -> Result<(), R::Error> {
         let has_none = self.journal.table.lock().system_actions.is_empty();
         if has_none { Ok(()) } else { self.exclusively(Xid::NONE, |_| Ok(())) }

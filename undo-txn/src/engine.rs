@@ -32,9 +32,9 @@ pub(crate) struct Core<R> {
     pub(crate) waiting: AtomicUsize,
     /// Counts transactions begun, so that workers can tell whether they have the machine to themselves.
     pub(crate) begun: AtomicU64,
-    /// With the table's lock: a transaction has released its locks.
+    /// Notified when a transaction has released its locks. Waiters use the table's lock.
     pub(crate) released: Condvar,
-    /// With the table's lock: there may be new work, or some has finished.
+    /// Notified when there may be new work, or some has finished. Waiters use the table's lock.
     pub(crate) backlog_changed: Condvar,
 }
 

@@ -53,9 +53,9 @@ impl Places {
 /// The places where forgotten transactions have left images to erase.
 #[derive(Debug, Default)]
 pub(crate) struct Unerased {
-    /// Those that the last checkpoint lists, or that one which failed was to list.
+    /// The places that the last checkpoint lists, or that a failed checkpoint was to list.
     pub(crate) listed: Places,
-    /// Those of the transactions that have been forgotten since.
+    /// The places of the transactions that have been forgotten since that checkpoint.
     recent: Places,
     /// When the next erasure in the background is due. There is none while one is under way.
     pub(crate) due_at: Option<Instant>,
@@ -90,7 +90,7 @@ impl Unerased {
 }
 
 impl Logged {
-    /// For a transaction in a checkpoint that does not say where its images to erase begin.
+    /// Assumes images to erase from the first segment on, for a checkpoint that does not say where they begin.
     pub(crate) fn may_have_images_anywhere(&mut self) {
         self.first_to_erase = self.segments.first().and_then(|&segment| Lsn::new(start_of(segment).into()));
     }

@@ -66,7 +66,7 @@ pub enum Error {
     /// Undo or purge failed. It stays pending and is retried; reads are right meanwhile.
     #[error("transaction {xid} cannot be finished: {cause}")]
     RevertFailed {
-        /// Whose it is.
+        /// The transaction whose undo or purge failed.
         xid: Xid,
         /// The message of the failure.
         cause: String,
@@ -90,7 +90,7 @@ impl Error {
         }
     }
 
-    /// The kind that it has as an [`io::Error`].
+    /// The kind that this error has as an [`io::Error`].
     pub fn io_kind(&self) -> io::ErrorKind {
         match self {
             Error::Log(cause) => cause.io_kind(),
@@ -110,7 +110,7 @@ impl Error {
     }
 }
 
-/// One that comes from a system call becomes that call's error, with its `errno`. Any other keeps its text.
+/// An error from a system call becomes that call's error, with its `errno`. Any other keeps its text.
 impl From<Error> for io::Error {
     fn from(error: Error) -> io::Error {
         error.raw_os_error().map_or_else(|| io::Error::new(error.io_kind(), error), io::Error::from_raw_os_error)

@@ -15,16 +15,17 @@ use crate::table::{Activity, Failure};
 /// What a slice does with something that it cannot restore or purge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum OnError {
-    /// It fails, and the task stays pending.
+    /// The slice fails, and the task stays pending.
     Fail,
-    /// It has the resource keep that thing for the user, and goes on. Only [`crate::Engine::abandon`] asks for this.
+    /// The resource keeps that thing for the user, and the slice goes on. Only [`crate::Engine::abandon`] asks for
+    /// this.
     Salvage,
 }
 
 /// Why a slice could not go on with one transaction. The rest have made progress, or had no turn.
 #[derive(Debug)]
 pub(crate) enum Setback {
-    /// With this message.
+    /// The task failed with this message.
     Failed(String),
     /// Its keys are still in use, and it is not worth asking again before this time.
     PostponedUntil(Instant),
@@ -73,7 +74,7 @@ impl<'a, R: ResourceManager> Lease<'a, R> {
         Lease { core, task, xids, stage: Stage::Unused }
     }
 
-    /// The transactions that it covers.
+    /// The transactions that the lease covers.
     pub fn xids(&self) -> &[Xid] {
         &self.xids
     }

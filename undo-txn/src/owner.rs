@@ -28,7 +28,7 @@ pub enum Standing {
 pub struct Owner {
     /// The transaction.
     pub xid: Xid,
-    /// How it stands.
+    /// The transaction's state, as it bears on the key.
     pub standing: Standing,
     /// Where its oldest record of the key is.
     pub(crate) lsn: Lsn,
@@ -56,7 +56,7 @@ impl Owner {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct TransactionInfo {
-    /// Where it is in its life.
+    /// The transaction's phase.
     pub phase: Phase,
     /// Its last heartbeat. One that is making changes logs the time twice a second.
     pub last_active: SystemTime,

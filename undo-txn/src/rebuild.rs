@@ -24,14 +24,15 @@ impl Journal {
             result => return result,
         }
         let mut next_run = self.checkpointing.lock();
-        // Another thread may have rebuilt it meanwhile.
+        // The read is tried again first, since another thread may have rebuilt the index meanwhile.
         read(&self.index).or_else(|error| self.rebuild(error, &mut next_run).and_then(|()| read(&self.index)))
     }
 
     /// Rebuilds the index if `error` is damage, and passes on any other. `next_run` is what `checkpointing` guards.
     pub(crate) fn rebuild(&self, error: Error, next_run: &mut u64) -> Result<()> {
         let table = self.table.lock();
-        // Without its releases, an aborted transaction would get back keys that others have changed since.
+        // No rebuild is safe if releases may be missing: an aborted transaction would get back keys that others have
+        // changed since.
         if !matches!(error, Error::Damaged(_)) || table.txns.values().any(|txn| txn.logged.may_lack_releases) {
             return Err(error);
         }

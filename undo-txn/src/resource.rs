@@ -143,11 +143,11 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Undo {
-    /// The transaction that changed it.
+    /// The transaction that changed the key.
     pub xid: Xid,
     /// The key.
     pub key: Bytes,
-    /// What it must hold.
+    /// What the key must hold.
     pub image: Bytes,
     /// The time from the transaction's last heartbeat until its undo began. Neither the transaction nor its undo changed
     /// the key then, so a change stamped in this range is another program's.
@@ -166,7 +166,7 @@ pub enum Cause {
 }
 
 impl Undo {
-    /// Why it is being restored.
+    /// Why the key is being restored.
     pub fn cause(&self) -> Cause {
         if self.unattended.is_some() { Cause::Abort } else { Cause::Savepoint }
     }

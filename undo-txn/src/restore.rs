@@ -74,7 +74,8 @@ impl<R: ResourceManager> Core<R> {
                 restored?;
                 self.with_room(|| self.resource.run_deferred(&mut dirty, go_on))?;
                 self.resource.sync(dirty)?;
-                // A resource that defers after so many keys would otherwise never get past them.
+                // The next round takes only the keys already passed, or a resource that defers after a fixed number of
+                // keys would never get past them.
                 keys = &keys[..passed];
             }
             Ok(())
@@ -82,7 +83,8 @@ impl<R: ResourceManager> Core<R> {
         attempt().map_err(|error: R::Error| Error::RevertFailed { xid, cause: error.to_string() }.into())
     }
 
-    /// `passed` becomes the number of keys before the one that it stopped at.
+    /// Restores `keys`, syncs, and releases them. `passed` becomes the number of keys before the one that it stopped
+    /// at.
     fn restore_and_release(
         &self,
         xid: Xid,

@@ -64,7 +64,8 @@ impl<R: ResourceManager> Transaction<R> {
         found.ok_or_else(|| Error::UnknownSavepoint(name.into()))
     }
 
-    /// The restores are changes like any other, to keys whose oldest images stand. They are forced at commit.
+    /// Restores every image newer than `to`. The restores are ordinary changes to keys whose oldest images stand, so
+    /// the commit forces them.
     fn rewind(&mut self, to: Option<Lsn>) -> Result<(), R::Error> {
         let (core, xid, head) = (self.core.clone(), self.xid, self.chain.get_mut().head);
         let mut next = head;

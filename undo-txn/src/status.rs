@@ -41,7 +41,7 @@ pub struct Recovery {
     pub records_replayed: u64,
     /// Records undone before the engine opened.
     pub applied_before_open: u64,
-    /// How long it took.
+    /// How long the recovery took.
     pub duration: Duration,
 }
 

@@ -105,7 +105,7 @@ pub(crate) struct Txn {
     pub(crate) failure: Option<Failure>,
     /// Where its last heartbeat is, unless that is known only from a checkpoint.
     pub(crate) heartbeat: Option<Lsn>,
-    /// Likewise, where the time is at which its undo began.
+    /// Where the record of its undo's start is, unless that is known only from a checkpoint.
     pub(crate) undo_start: Option<Lsn>,
     pub(crate) aborted_at: Option<Instant>,
     pub(crate) gate: Arc<Gate>,
@@ -134,9 +134,9 @@ pub(crate) struct Table {
     /// Log written since the last checkpoint.
     pub(crate) tail_bytes: u64,
     pub(crate) tail_records: u64,
-    /// Undo of large transactions forgotten since then, whose space a checkpoint would free.
+    /// Undo of the large transactions forgotten since the last checkpoint, whose space another would free.
     pub(crate) freed_bytes: u64,
-    /// The index has been rebuilt since then.
+    /// Whether the index has been rebuilt since the last checkpoint.
     pub(crate) has_stale_checkpoint: bool,
     pub(crate) checkpoint_failures: Option<Failures>,
     pub(crate) unerased: Unerased,
@@ -167,7 +167,8 @@ impl Table {
         (live, owners().flat_map(|(_, txn)| txn.logged.segments.iter().copied()).collect())
     }
 
-    /// Takes in a record of `size` bytes, as it is appended or replayed. `must_erase` is of its image.
+    /// Takes in a record of `size` bytes, as it is appended or replayed. `must_erase` says whether its image must be
+    /// erased.
     pub(crate) fn take_in(&mut self, lsn: Lsn, record: &Record, size: u64, must_erase: bool) {
         self.tail_bytes += size;
         self.tail_records += 1;

@@ -35,7 +35,7 @@ pub(crate) struct Chain {
     pub(crate) saved_again: HashSet<Box<[u8]>>,
     /// The head of the chain at the last savepoint, or rollback to one. A key whose image is no newer needs another.
     pub(crate) mark: Option<Lsn>,
-    /// The last time that it logged, and where.
+    /// The time of the transaction's last heartbeat, and where that is in the log.
     clock: Option<(u64, Lsn)>,
 }
 
@@ -69,7 +69,7 @@ impl Chain {
 #[derive(Debug)]
 pub(crate) enum Health {
     Working,
-    /// A rollback to a savepoint can still save it.
+    /// A step has failed. A rollback to a savepoint lets the transaction go on.
     Failed(String),
     /// Only a whole rollback is left: a sync has failed, or a rollback to a savepoint has stopped halfway.
     Doomed(String),
@@ -269,7 +269,7 @@ impl<R: ResourceManager> Transaction<R> {
         change: impl FnOnce(&View<R>, &mut R::Dirty) -> Result<T, R::Error>,
     ) -> Result<T, R::Error> {
         let result = self.core.exclusively(self.xid, |view| change(view, &mut self.dirty));
-        // The change may have been slow, and must not look like someone else's later edit.
+        // A heartbeat follows the change, since a slow change must not look like another program's later edit.
         let ticked = self.tick();
         result.and_then(|value| ticked.map(|_| value))
     }

@@ -294,7 +294,7 @@ impl<R: ResourceManager> View<'_, R> {
                 _ => return Ok(()),
             };
             self.core.resource.undo_system_action(self, &image)?;
-            // Flushed, or a crash could undo it again over what someone has done since.
+            // The record is flushed, or recovery could undo the action again, over changes made since.
             let lsn = self.core.append_urgently(Xid::NONE, Body::Mended(depth))?;
             self.core.journal.flush_to(lsn).map_err(Error::from)?;
         }

@@ -33,7 +33,7 @@ impl Wal {
             state.healthy()?;
             until.min(state.durable)
         };
-        // A handle of its own does not take the report of a lost write from a flush that runs meanwhile.
+        // The erasure opens its own handle, so that it cannot take the report of a lost write from a concurrent flush.
         let mut scanner = Scanner::new(Segment::open(&*self.storage, from.segment(), false)?.into(), from.offset());
         let file = scanner.segment.file.clone();
         while scanner.position() < until {
@@ -53,7 +53,7 @@ impl Wal {
                 file.write_at(&erased[kept..], offset.into()).map_err(during("erase old bytes in the log"))?;
             }
         }
-        // The sync may be the one that loses a newer entry of this segment.
+        // A failed sync stops the log, since the lost write may be a newer entry of this segment.
         file.write_and_sync(&[], 0).map_err(|cause| self.fail(self.state.lock(), cause))
     }
 }

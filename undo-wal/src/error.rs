@@ -43,7 +43,7 @@ impl Error {
         if let Error::Io { cause, .. } = self { cause.raw_os_error() } else { None }
     }
 
-    /// The kind that it has as an [`io::Error`].
+    /// The kind that this error has as an [`io::Error`].
     pub fn io_kind(&self) -> io::ErrorKind {
         match self {
             Error::Io { cause, .. } => cause.kind(),
@@ -56,7 +56,7 @@ impl Error {
     }
 }
 
-/// One that comes from a system call becomes that call's error, with its `errno`. Any other keeps its text.
+/// An error from a system call becomes that call's error, with its `errno`. Any other keeps its text.
 impl From<Error> for io::Error {
     fn from(error: Error) -> io::Error {
         error.raw_os_error().map_or_else(|| io::Error::new(error.io_kind(), error), io::Error::from_raw_os_error)

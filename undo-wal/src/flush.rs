@@ -69,7 +69,8 @@ impl Wal {
     /// so does every later flush.
     pub fn sync_written(&self) -> Result<()> {
         let name = segment::name(self.state.lock().written.segment());
-        // The kernel tells each handle of a lost write only once, and a flush that runs meanwhile must hear of it.
+        // The sync uses its own handle: the kernel reports a lost write once to each, and a concurrent flush must hear
+        // of it.
         let file = self.storage.open(&name).map_err(during("open a log segment"))?;
         file.write_and_sync(&[], 0).map_err(|cause| self.fail(self.state.lock(), cause))
     }
@@ -122,7 +123,7 @@ impl Wal {
         state.has_sleepers = true;
         drop(state);
         let limit = limit.map(|limit| futex::Timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() });
-        // It fails when the round has ended, the time is up or a signal comes. The caller looks again in each case.
+        // The wait fails if the round has ended, the time is up or a signal comes. The caller looks again in each case.
         let _woken = futex::wait(&self.round, futex::Flags::PRIVATE, round, limit.as_ref());
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 /// Fewer threads than this gain too little from waiting for each other.
 const CROWD: u32 = 4;
-/// They wait for as long as the last flush took, and never for longer than this.
+/// Threads wait for each other for as long as the last flush took, and never for longer than this.
 const LONGEST_WAIT: Duration = Duration::from_millis(1);
 
 #[derive(Debug, Default)]

@@ -133,7 +133,8 @@ enum Verdict {
     NextIsMissing,
 }
 
-/// The next segment is made before the marker that points to it, and used only once that marker is durable.
+/// Decides what the end of a segment means. The next segment is made before the marker that points to it, and used only
+/// once that marker is durable.
 fn judge(survey: &Survey, next: Next) -> Verdict {
     match (survey.marker == Some(Kind::Next), next) {
         _ if survey.durable > survey.end => Verdict::Damaged,
@@ -158,7 +159,7 @@ fn seal_tail(segment: &Segment, survey: &Survey) -> Result<()> {
     write(&seal, survey.end).map_err(during("write the log"))
 }
 
-/// A sync alone is not enough: after a failed one the kernel keeps the pages and calls them clean.
+/// Writes a range again, and syncs. A sync alone is not enough: after a failed one the kernel calls the pages clean.
 fn rewrite(segment: &Segment, from: u32, to: u32) -> Result<()> {
     let bytes = segment.read(from, (to - from) as usize)?;
     segment.file.write_and_sync(&bytes, from.into()).map_err(during("flush the log"))

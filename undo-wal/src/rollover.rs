@@ -41,7 +41,8 @@ pub(crate) enum Spare {
     Absent,
     BeingMade,
     Ready(Segment),
-    /// No flush tries again, since on a full disk each try briefly takes the last free space.
+    /// Making the spare has failed. No flush tries again, since on a full disk each try briefly takes the last free
+    /// space.
     Failed,
 }
 

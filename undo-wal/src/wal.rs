@@ -36,7 +36,7 @@ use crate::{Options, Position};
 
 /// An append that finds this much in the buffer writes it out first, unless that means waiting for a sync.
 pub(crate) const BUFFER_LIMIT: usize = 1 << 20;
-/// With this much in the buffer it waits even then.
+/// With this much in the buffer, an append writes it out even if that means waiting for a sync.
 const HARD_BUFFER_LIMIT: usize = 8 << 20;
 
 /// A log. Share it between threads by reference or in an `Arc`.

@@ -94,7 +94,7 @@ impl<R: ResourceManager> Shared<R> {
 
     fn next_job(&self) -> Option<Job> {
         if self.queue.is_empty() {
-            // A job that does not fit stays due.
+            // A job that does not fit in the queue stays due, and a later refill finds it.
             Agenda::of(&self.engine, QUEUE / 3, Instant::now())
                 .with_erasure(&self.engine)
                 .jobs

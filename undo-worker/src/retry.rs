@@ -6,7 +6,7 @@ use undo_txn::backlog::Failures;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// The log grows until a checkpoint succeeds, so this pause does not.
+/// The pause after a failed checkpoint. It does not back off, since the log grows until a checkpoint succeeds.
 const CHECKPOINT_PAUSE: Duration = Duration::from_millis(1600);
 
 /// When a revert or a purge is due again.

@@ -27,7 +27,7 @@ impl Job {
         matches!(self, Job::Slice(Task::Revert, _))
     }
 
-    /// Does as much of it as is still due. The engine keeps any failure.
+    /// Does as much of the job as is still due. The engine keeps any failure.
     pub(crate) fn run<R: ResourceManager>(&self, engine: &Engine<R>, go_on: &dyn Fn() -> bool) {
         match self {
             Job::Slice(task, xids) => engine.backlog().lease(*task, xids).run(go_on),

@@ -94,7 +94,7 @@ fn name(plan: &Path) -> String {
 
 struct Input {
     file: File,
-    /// How many operations it has, if it has been read through.
+    /// How many operations the plan has, if it has been read through.
     checked: Option<usize>,
 }
 

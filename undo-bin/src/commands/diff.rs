@@ -19,7 +19,7 @@ pub(crate) fn diff(root: Root, id: &str, flags: &Review) -> Result<u8> {
         (flags.presentation.color != ColorChoice::Auto).then_some(flags.presentation.color == ColorChoice::Always);
     let screen = pager.as_ref().map_or_else(|| Screen::stdout(colour), |pager| Screen::paged(pager, colour));
     let shown = show(&root, id, flags, screen);
-    // A drain would have to wait for the run.
+    // Beside a run the command does not drain, since a drain would have to wait for the run.
     let is_beside_a_run = root.is_served_by_a_run() || undo_exec::is_supervised(&root.path);
     let status = if is_beside_a_run { root.conclude_reading(shown) } else { root.conclude(shown) }?;
     drop(root);

@@ -20,7 +20,7 @@ use crate::output::say;
 use crate::root::{self, Access};
 use crate::signals::{self, Phase, Program};
 
-/// How often it looks whether the daemon and its mount are still there.
+/// How often the command checks that the daemon and its mount are still there.
 const POLL: Duration = Duration::from_millis(200);
 
 pub(crate) fn mount(global: &Global, dir: &Path, held: Option<&str>, allow_other: bool) -> Result<u8> {
@@ -31,7 +31,7 @@ pub(crate) fn mount(global: &Global, dir: &Path, held: Option<&str>, allow_other
         let text = format_args!("serving {state} at {}; Ctrl-C unmounts", shown_path(dir));
         say(global.json, json!({ "mounted": Bytes::from(dir), "held": held }), text);
     };
-    // Unlike a daemon, it also unmounts when its terminal closes.
+    // Unlike a daemon, this command also unmounts when its terminal closes.
     daemon::prepare_process(Program::Other)?;
     let access = root::reach(&root, &global.placing(Options::default().drain_on_close(false).store_in_state_home()))?;
     signals::enter(Phase::Serving);

@@ -98,7 +98,7 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
     Ok(status.max(least_status))
 }
 
-/// True also if the list of changes is cut short.
+/// Whether `reverted` changes anything at or beneath `path`. True also if its list of changes is cut short.
 fn changes_any_at(reverted: &Reverted, path: &Bytes) -> bool {
     let (path, Reverted { added, modified, renamed, removed, .. }) = (PathBuf::from(path.clone()), reverted);
     let mut changed = reverted.changes.iter().flat_map(|change| change.from.iter().chain([&change.path]));

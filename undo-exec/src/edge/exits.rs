@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 
-/// So many entries are looked at, those nearest to the root first. That takes some milliseconds, once in a run.
+/// The most entries that the search looks at, nearest to the root first. It takes some milliseconds, once in a run.
 const MAX_SEARCHED: usize = 20_000;
 
 #[derive(Default)]
@@ -31,7 +31,7 @@ impl Exits {
             self.unfollowed = search(root);
         }
         for link in self.unfollowed.drain(..) {
-            // One that leads above the root would claim everything around it.
+            // A link to a directory above the root is left out, since every path around the root would be blamed on it.
             let is_exit = |target: &PathBuf| !target.starts_with(root) && !root.starts_with(target);
             if let Some(target) = root.join(&link).canonicalize().ok().filter(is_exit) {
                 self.by_target.entry(target).or_insert(link);
@@ -41,7 +41,7 @@ impl Exits {
     }
 }
 
-/// It only serves a report, so what cannot be listed is passed over.
+/// Finds the symlinks beneath `root`. They only serve a report, so a directory that cannot be listed is skipped.
 fn search(root: &Path) -> Vec<PathBuf> {
     let (mut links, mut dirs, mut left) = (Vec::new(), VecDeque::from([PathBuf::new()]), MAX_SEARCHED);
     while let Some(dir) = dirs.pop_front().filter(|_| left > 0) {

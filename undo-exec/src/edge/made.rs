@@ -17,7 +17,7 @@ use crate::resolve::Entry;
 use crate::stat::{Object, Stat};
 
 type Device = (u32, u32);
-/// With the inode number of its directory.
+/// A directory's device and inode number, and a name in that directory.
 type Name = (Device, u64, Vec<u8>);
 type Identity = (Device, u64, Timestamp);
 

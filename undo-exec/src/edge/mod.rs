@@ -60,7 +60,7 @@ enum Stamp {
         mtime: (i64, i64),
         ctime: (i64, i64),
     },
-    /// It cannot be looked at, or a change would not show.
+    /// The path cannot be examined, or a change to it would not show.
     Unknown,
 }
 
@@ -101,7 +101,7 @@ struct MovedIn {
 pub(crate) struct Crossings {
     watched: BTreeMap<PathBuf, Watched>,
     refused: BTreeMap<PathBuf, Option<PathBuf>>,
-    /// By the paths that they have now.
+    /// The older files that the command has moved into the root, by their present paths.
     moved_in: BTreeMap<PathBuf, MovedIn>,
 }
 
@@ -132,7 +132,8 @@ impl Crossings {
     pub(crate) fn return_moved_files(&mut self) {
         for (to, MovedIn { from, file }) in std::mem::take(&mut self.moved_in) {
             let is_there = Stat::at(rustix::fs::CWD, &to).is_ok_and(|it| it.is_some_and(|it| it.is(&file)));
-            // The link must be durable before the rollback removes the other. A file without one is rescued.
+            // The link at the old path must be durable before the rollback removes the name in the root. A file that
+            // gets no such link is rescued.
             let link = || std::fs::hard_link(&to, &from).map(|()| from.parent().unwrap_or(&from));
             match is_there.then(|| link().and_then(std::fs::File::open)?.sync_all()) {
                 Some(Ok(())) => _ = self.watched.remove(&from),
@@ -174,7 +175,7 @@ impl Edge {
     pub(crate) fn admit(&mut self, caller: &Caller, object: &Object, name: Option<&[u8]>) -> Result<()> {
         let own_path = path_of(caller, object)?;
         if own_path.as_ref().is_some_and(|path| path.is_relative()) {
-            // It is a pipe, or something else that is in no directory.
+            // A relative path means a pipe, or another object that is in no directory.
             return Ok(());
         }
         let mut path = own_path.clone().unwrap_or_else(|| "…".into());

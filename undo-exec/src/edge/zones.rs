@@ -72,7 +72,7 @@ struct Map {
 pub(super) struct Zones {
     root: PathBuf,
     surroundings: Surroundings,
-    /// Most commands change nothing outside the root, and never need it.
+    /// Built on first use, since most commands change nothing outside the root.
     map: OnceCell<Map>,
 }
 
@@ -141,7 +141,7 @@ impl Zones {
         }
     }
 
-    /// A cache may lie in another zone, such as the temporary directory.
+    /// Whether `path` is in a cache. A cache may lie in another zone, such as the temporary directory.
     pub(super) fn is_cache(&self, path: &Path) -> bool {
         let caches = &self.map.get_or_init(|| self.draw_map()).caches;
         caches.iter().any(|cache| path.starts_with(cache)) || path.iter().any(|name| name == "__pycache__")

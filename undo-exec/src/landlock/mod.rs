@@ -38,14 +38,14 @@ type Incarnation = (String, String);
 pub(crate) struct Landlock {
     rulesets: Vec<Ruleset>,
     first_mark: u64,
-    /// By their marks' distance from the first.
+    /// The domains, indexed by how far their marks lie below `first_mark`.
     domains: Vec<Domain>,
     /// The threads that were there when one of their process took on rules. Each has a domain of its own.
     threads: HashMap<u32, (Incarnation, Domain)>,
 }
 
 fn incarnation(proc: &Proc, thread: u32) -> Result<Option<Incarnation>> {
-    // They are fields 22 and 28 of proc_pid_stat(5), in which the name is field 2.
+    // The start time and the stack's address are fields 22 and 28 of proc_pid_stat(5), in which the name is field 2.
     Ok(proc.read_of_thread(thread, "stat")?.and_then(|stat| {
         let mut fields = stat.rsplit(')').next()?.split_ascii_whitespace();
         Some((fields.nth(19)?.into(), fields.nth(5)?.into()))

@@ -36,7 +36,7 @@ pub(crate) fn to_make(kind: FileType) -> Rights {
 
 #[derive(Clone, Debug)]
 pub(super) struct Ruleset {
-    /// The rights that it denies unless a rule grants them.
+    /// The rights that the ruleset denies unless a rule grants them.
     handled: Rights,
     /// By device and inode number. The kernel holds on to these inodes, so no number is reused.
     rules: HashMap<((u32, u32), u64), Rights>,
@@ -47,7 +47,7 @@ impl Ruleset {
         Ruleset { handled, rules: HashMap::default() }
     }
 
-    /// It leaves out a rule that the kernel refuses.
+    /// Adds a rule, unless it is one that the kernel refuses.
     pub(super) fn add(&mut self, object: &Stat, rights: Rights) {
         if rights & !self.handled == 0 && (object.is_dir() || rights & OF_DIRECTORIES == 0) {
             *self.rules.entry((object.device, object.ino)).or_default() |= rights;
@@ -58,7 +58,7 @@ impl Ruleset {
         self.handled != 0
     }
 
-    /// What it allows at an object. `lineage` has the object and the directories above it.
+    /// The rights that the ruleset allows at an object. `lineage` has the object and the directories above it.
     fn grants(&self, lineage: &[Stat]) -> Rights {
         let rules = lineage.iter().filter_map(|object| self.rules.get(&(object.device, object.ino)));
         rules.fold(!(self.handled | REFER), |all, rights| all | rights)

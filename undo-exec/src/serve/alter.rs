@@ -36,7 +36,7 @@ impl Request<'_> {
         self.save_and_note(&subject, &object.stat, extent).map(|()| true)
     }
 
-    /// A file is not worth saving for a call that is going to fail.
+    /// Fails unless the caller may write `file`, so that no file is saved for a call that is going to fail.
     pub(super) fn must_be_writable(&self, file: &Object) -> Served<()> {
         Ok(self.caller.act(|| fs::accessat(CWD, link_to(&file.fd), Access::WRITE_OK, AtFlags::EACCESS))?)
     }

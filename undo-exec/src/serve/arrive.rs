@@ -109,7 +109,7 @@ impl Request<'_> {
         if self.saved(&object.stat).is_made {
             self.attend_arrival(&via.dir, &via.name, &object.stat);
         }
-        // The caller may have gone meanwhile, and the passing name must not stay.
+        // The request is made even if the caller has gone meanwhile, since the passing name must not stay.
         let renamed =
             self.txn.request(&external::Request::Apply(Op::Rename { from: via_path.clone(), to: path, flag }));
         let Err(failure) = renamed else { return Ok(()) };
@@ -121,7 +121,8 @@ impl Request<'_> {
         Err(failure.into())
     }
 
-    /// A commit syncs only what the transaction has written, and must not leave a name whose data is not yet on disk.
+    /// Makes `object` durable. A commit syncs only what the transaction has written, and must not leave a name whose
+    /// data is not yet on disk.
     pub(super) fn sync(&self, object: &Object) -> Served<()> {
         let open = |fd| fs::open(link_to(fd), OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
         let synced = match object.stat.kind {
@@ -129,7 +130,8 @@ impl Request<'_> {
             FileType::RegularFile | FileType::Directory => fs::syncfs(open(&self.root.dir.fd)?),
             _ => Ok(()),
         };
-        // A filesystem's error is reported once, and may be that of something which the commit has to cover.
+        // A failed sync is fatal: the kernel reports a lost write only once, and it may be one that the commit has to
+        // cover.
         synced.map_err(Stop::fatal(self.root.path()))
     }
 
@@ -137,7 +139,8 @@ impl Request<'_> {
     fn adopt_contents(&mut self, top: &Object, path: &Path) -> Served<()> {
         let (mut to_visit, mut is_all_adopted) = (vec![PathBuf::new()], true);
         while let Some(within) = to_visit.pop() {
-            // What cannot be listed stays as if it were older.
+            // The contents of a directory that cannot be listed are not adopted, so they count as older than the
+            // command.
             let Ok((dir, names)) = list(top, &within) else {
                 is_all_adopted = false;
                 continue;
@@ -166,10 +169,10 @@ impl Request<'_> {
 
 struct Arrival<'a> {
     object: &'a Object,
-    /// Whether the command has made it.
+    /// Whether the command has made `object`.
     is_new: bool,
     to: &'a Entry,
-    /// That of `to`, from the root.
+    /// The path of `to`, from the root.
     path: PathBuf,
     flag: RenameFlag,
 }

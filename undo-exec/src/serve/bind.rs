@@ -54,10 +54,11 @@ impl Request<'_> {
         self.listener.confirm(self.notification).ok().map(|()| copy)
     }
 
-    /// `None` if the supervisor cannot have a working directory for the purpose.
+    /// Binds `socket` on the caller's behalf. `None` if no thread with a working directory of its own can be had.
     fn bind_for_caller(&self, socket: &OwnedFd, at: &At, entry: &Entry) -> Result<Option<()>> {
         let (cwd, umask) = (self.caller.descriptor(libc::AT_FDCWD)?, self.caller.status()?.umask);
-        // The socket reports the path that it was bound by, so that is the caller's wherever it leads to the same place.
+        // A socket reports the path that it was bound by, so the caller's own path is used if it leads to the same
+        // place.
         let parent = [at.path.strip_suffix(&entry.name[..]).unwrap_or_default(), b"."].concat();
         let is_same = Stat::following(&cwd, parent).is_ok_and(|dir| dir.is(&entry.dir.stat));
         let (dir, path) = if is_same { (&cwd, &at.path) } else { (&entry.dir.fd, &entry.name) };

@@ -10,7 +10,8 @@ use super::{Request, Served};
 use crate::stat::Stat;
 
 impl Request<'_> {
-    /// Call it before the first change of a call. A failure is then only that call's.
+    /// Finds out whether the caller is part of a build. Call it before a call's first change, so that a failure fails
+    /// only that call.
     pub(super) fn identify_caller(&mut self) -> Served<()> {
         self.is_build = self.scope.builds.include(self.caller)?;
         Ok(())

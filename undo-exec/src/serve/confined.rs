@@ -100,7 +100,8 @@ impl Request<'_> {
         Ok(())
     }
 
-    /// The kernel, too, first makes a file, and leaves it there if it may not be opened.
+    /// Judges the opening of a file that was just made. The kernel too makes the file first, and leaves it there if it
+    /// may not be opened.
     pub(super) fn judge_open_of_new(&mut self, entry: &Entry, flags: OFlags) -> Served<()> {
         if !self.scope.landlock.is_in_use() {
             return Ok(());
@@ -113,7 +114,8 @@ impl Request<'_> {
         Ok(require(self.rules_for(file)?.is_none_or(|(domain, lineage)| domain.allows(&lineage, TRUNCATE)))?)
     }
 
-    /// A descriptor has the rights of whoever opened it, and the supervisor may truncate any file.
+    /// Applies the caller's rules to an `ftruncate`. The kernel cannot: a descriptor has the rights of whoever opened
+    /// it, and the supervisor may truncate any file.
     pub(super) fn judge_ftruncate(&self, fd: i32) -> Served<()> {
         let file = match (fd >= 0).then(|| self.caller.descriptor(fd)) {
             // A process that hides its memory has had no file opened for it since.
@@ -143,7 +145,7 @@ impl Request<'_> {
         domain.judge_move(&from, &End { lineage: lineage(&to.dir)?, needs: to_make(object.stat.kind), leaving: None })
     }
 
-    /// Each entry comes with what it holds.
+    /// Judges a rename. Each entry comes with the object that it holds.
     pub(super) fn judge_rename(
         &self,
         (from, moved): (&Entry, Stat),

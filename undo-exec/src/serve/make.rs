@@ -82,7 +82,7 @@ impl Request<'_> {
             },
             None => external::Request::Retract(name),
         };
-        // The store must hear of it even if the caller has been killed meanwhile.
+        // The store must hear how the announcement ended, even if the caller has been killed meanwhile.
         made.map_or(Ok(()), |made| self.note_if_built(&made)).map_err(Stop::fatal(path))?;
         self.txn.request(&request).map_err(Stop::fatal(path))?;
         if let Some(made) = made {

@@ -60,11 +60,11 @@ const MAX_TRIES: usize = 16;
 /// Why a call gets no ordinary reply.
 enum Stop {
     Fail(Errno),
-    /// While it waited for a lock or for another call, its path came to lead elsewhere.
+    /// The call must start again: while it waited for a lock or for another call, its path came to lead elsewhere.
     Again,
-    /// It needs long work that is still under way, and is to be served again.
+    /// The call needs long work that is still under way, and is to be served again.
     Later,
-    /// It has waited too long for another transaction's lock.
+    /// The call has waited too long for another transaction's lock.
     TimedOut(io::Error),
     Fatal(io::Error),
 }
@@ -216,7 +216,7 @@ impl<'a> Server<'a> {
         let syscall = Syscall::from_number(notification.number).ok_or(Errno::NOSYS);
         self.affinity.note_call(notification.thread);
         self.in_flight.note_call(notification.thread);
-        // Most writes are to what is saved already, and there can be millions.
+        // This is a fast path, since most writes are to ranges that are saved already, and there can be millions.
         let access = syscall.ok().and_then(|syscall| Access::decode(syscall, notification.args));
         let may_be_forbidden = syscall == Ok(Syscall::Ftruncate) && !self.scope.untruncatable.is_empty();
         if !may_be_forbidden && access.is_some_and(|access| self.watchlist.allows(&access)) {
@@ -242,7 +242,7 @@ impl<'a> Server<'a> {
             is_build: false,
         };
         let call = syscall.and_then(|syscall| request.decode(syscall));
-        // The arguments are the call's own only if its thread has not gone on meanwhile.
+        // The arguments just read belong to this call only if its thread has not gone on meanwhile.
         let call = request.confirm_if_interruptible().and(call);
         let served = call.as_ref().map_err(|&errno| Stop::Fail(errno)).and_then(|call| {
             if may_be_forbidden {
@@ -268,7 +268,7 @@ impl<'a> Server<'a> {
         Ok(Turn::Answered)
     }
 
-    /// `None` if there is none yet.
+    /// The reply for a served call. `None` if the call is put off.
     fn reply_for(&self, served: Served) -> Result<Option<Reply>, Error> {
         Ok(Some(match served {
             _ if self.proc.is_stuck() => return Err(Error::Supervisor(io::Error::other("its credentials are lost"))),
@@ -296,7 +296,8 @@ impl<'a> Server<'a> {
 
 impl Request<'_> {
     fn decode(&self, syscall: Syscall) -> Result<Call, Errno> {
-        // Archivers make up to three such calls for each file.
+        // A change to the metadata of a file that the command has made needs no undo. It gets a fast path, since
+        // archivers make up to three such calls for each file.
         let altered = Call::altered_descriptor(syscall, self.notification.args);
         let is_made = |fd| self.caller.stat(fd).is_ok_and(|stat| self.saved(&stat).is_made);
         if self.caller.is_alone && altered.is_some_and(is_made) {
@@ -336,7 +337,8 @@ impl Request<'_> {
         Ok(self.txn.request(&request)?)
     }
 
-    /// Where only death ends a caller's wait, what it has asked for is still what it wants.
+    /// Checks that the caller still waits, on a kernel where a signal can take its call back. On others only death ends
+    /// the wait, so no check is needed.
     fn confirm_if_interruptible(&self) -> Result<(), Errno> {
         if self.listener.is_interruptible() { self.listener.confirm(self.notification) } else { Ok(()) }
     }

@@ -15,7 +15,7 @@ use crate::resolve::{Entry, STICKY, Walk};
 use crate::root::Place;
 use crate::stat::{Object, Stat};
 
-/// The store treats a trailing slash as the kernel does.
+/// `path`, with the trailing slash that the caller gave, if any. The store treats that slash as the kernel does.
 fn as_given(mut path: PathBuf, entry: &Entry) -> PathBuf {
     if entry.must_be_dir {
         path.as_mut_os_string().push("/");
@@ -23,7 +23,7 @@ fn as_given(mut path: PathBuf, entry: &Entry) -> PathBuf {
     path
 }
 
-/// The store takes it for a place on another filesystem, where the kernel finds the name busy.
+/// Whether `occupant` is a mount point. The store would take it for another filesystem, but the kernel gives `EBUSY`.
 fn is_mount_point(entry: &Entry, occupant: &Stat) -> bool {
     occupant.mount != entry.dir.stat.mount
 }
@@ -48,12 +48,12 @@ impl Request<'_> {
         let entry = Walk::new(self.caller, at).entry()?;
         let make = |this: &mut Self| {
             let flags = if is_rmdir { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            // Only the error tells `/` from `/.`.
+            // The kernel refuses `/` and `/.` with different errors, so a path of only slashes is passed on as it is.
             let name = if at.path.iter().all(|&byte| byte == b'/') { at.path.clone() } else { name_as_given(&entry) };
             Ok(this.caller.act(|| fs::unlinkat(&entry.dir.fd, name, flags)).map(|()| DONE)?)
         };
         if entry.is_dots() {
-            // It fails, and the kernel knows how.
+            // Removing `.` or `..` always fails, so the call is made to get the kernel's own error.
             return make(self);
         }
         let site = self.site_of(&entry, is_rmdir)?;
@@ -103,7 +103,7 @@ impl Request<'_> {
         let ((moved, from), (replaced, to)) = (look(from)?, look(to)?);
         let make = |this: &mut Self| Ok(this.caller.act(|| rename_entries(&from, &to, flag)).map(|()| DONE)?);
         if from.is_dots() || to.is_dots() {
-            // It fails, and the kernel knows how.
+            // Renaming `.` or `..` always fails, so the call is made to get the kernel's own error.
             return make(self);
         } else if from.dir.stat.mount != to.dir.stat.mount {
             return Err(Errno::XDEV.into());
@@ -133,9 +133,11 @@ impl Request<'_> {
             (Site::Outside, Site::Covered(path)) => {
                 return self.move_in(&from, &to, path, flag.ok_or(Errno::INVAL)?, changes);
             }
-            // `mv` tries that first, also for a move into a directory. It changes nothing, and must not be refused.
+            // `mv` tries `RENAME_NOREPLACE` first, also for a move into a directory. That changes nothing, so it must
+            // get `EEXIST` and not a refusal.
             _ if flag == Some(RenameFlag::NoReplace) && replaced.is_some() => return Err(Errno::EXIST.into()),
-            // Recovery looks for the store where it was.
+            // The root, the store and the directories above them must not move, since recovery looks for the store
+            // where it was.
             _ if [moved].iter().chain(&swapped).any(|dir| self.root.lies_in(dir)) => return Err(Errno::BUSY.into()),
             _ if replaced.is_some_and(|it| it.is(&self.root.dir.stat)) => {
                 return Err(Errno::BUSY.into());
@@ -152,7 +154,8 @@ impl Request<'_> {
             Some(replaced) => flag == RenameFlag::NoReplace || replaced.is(&moved),
             None => flag == RenameFlag::Exchange,
         };
-        // The store refuses that, and the kernel does before it asks for permission.
+        // The store refuses a misshapen rename. The kernel does so before it checks permissions, so those checks are
+        // skipped.
         let is_misshapen = from_path != to_path && (to_path.starts_with(&from_path) || from_path.starts_with(&to_path))
             || from.must_be_dir && !moved.is_dir()
             || to.must_be_dir && !swapped.unwrap_or(moved).is_dir();
@@ -212,7 +215,7 @@ impl Request<'_> {
             (Place::Removed, _) => return Err(Errno::NOENT.into()),
             (place, site @ (Site::Outside | Site::Excluded(_))) if !is_covered || is_unnamed => {
                 self.leave_root(&entry, &site, None)?;
-                // It could be changed through its new name.
+                // A protected file gets no new link, since it could be changed through the new name.
                 let is_lasting =
                     place == Place::Outside && !is_unnamed && !self.root.is_private(self.caller.proc, &object)?;
                 if is_lasting && self.scope.edge.protects(self.caller, &object)? {

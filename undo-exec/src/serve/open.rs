@@ -42,7 +42,8 @@ impl Request<'_> {
         }
     }
 
-    /// Only the kernel knows what such a call does, so the transaction cannot cover it.
+    /// Answers an `openat2` with unknown flags or fields. Only the kernel knows what those do, so the transaction
+    /// cannot cover the call.
     pub(super) fn open_unknown(&mut self, open: &Open, refusal: Errno) -> Served {
         let passes = match self.find_to_open(open)? {
             Found::Object(file) if file.stat.kind == FileType::RegularFile => {
@@ -58,7 +59,8 @@ impl Request<'_> {
         if flags.contains(OFlags::TMPFILE) && matches!(self.place_of(object)?, Place::Home | Place::Removed) {
             return Err(Errno::PERM.into());
         } else if flags.contains(OFlags::DIRECTORY) {
-            // Wherever its path leads, it opens no file that has a name. An `O_TMPFILE` is no change until it is linked.
+            // With `O_DIRECTORY` the call opens no named file, wherever its path leads. An `O_TMPFILE` is no change
+            // until it is linked.
             return Ok(Reply::Continue);
         }
         let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR);
@@ -76,7 +78,8 @@ impl Request<'_> {
             // The number is chosen after the wait, in which another thread may take one.
             self.await_turn(object, flags.contains(OFlags::WRONLY))?;
             match self.watched_number().map(|number| (number, self.open_again(object, flags))) {
-                // If it is leased, the kernel must open it, under any number.
+                // With no watched number free, or with a lease on the file, the file is saved whole and opened
+                // unwatched.
                 None | Some((_, Err(Errno::AGAIN))) => {}
                 Some((number, file)) => return self.hand_over_watched(object, file?, number, flags),
             }
@@ -86,13 +89,14 @@ impl Request<'_> {
             FileType::RegularFile => self.place_of(object)? != Place::Outside,
             FileType::Fifo if writes => false,
             FileType::CharacterDevice if object.stat.driver == MEMORY_DEVICES => false,
-            // Such an open may wait for long, or depend on who makes it, as that of `/dev/tty` does.
+            // The kernel opens these, since the open may wait for long, or depend on who makes it, as with `/dev/tty`.
             FileType::Fifo | FileType::CharacterDevice | FileType::BlockDevice => return self.let_continue(&[]),
             FileType::Directory => return Err(Errno::ISDIR.into()),
             FileType::Symlink => return Err(Errno::LOOP.into()),
             FileType::Socket | FileType::Unknown => false,
         };
-        // Only the kernel knows whether `fs.protected_regular` and `fs.protected_fifos` refuse it.
+        // Only the kernel knows whether `fs.protected_regular` or `fs.protected_fifos` refuses an open in a sticky
+        // directory.
         let is_in_sticky_dir = object.found_at.as_ref().is_some_and(|entry| entry.dir.stat.mode & STICKY != 0);
         if is_ours && flags.contains(OFlags::TRUNC) && object.stat.size > CUT_AT_ONCE {
             self.cut_further(object, flags)
@@ -122,7 +126,7 @@ impl Request<'_> {
             return self.reopen(object, flags);
         };
         self.attend(&file, object.dir(), 1)?;
-        // A huge file is likely to be sparse.
+        // A huge file is likely to be sparse, and so quick to cut. The step therefore grows with the size.
         let length = object.stat.size - CUT_AT_ONCE.max(object.stat.size / 32);
         self.caller.act(|| fs::ftruncate(&file, length))?;
         Err(Stop::Later)
@@ -166,7 +170,7 @@ impl Request<'_> {
         }
         self.judge_open_of_new(entry, open.flags)?;
         let handed = self.hand_over(file, None, open.flags.contains(OFlags::CLOEXEC));
-        // The kernel would have found that out before it made the file.
+        // The kernel would have failed with `EMFILE` before it made the file, so the file is removed again.
         if let Err(Stop::Fail(Errno::MFILE)) = handed {
             match path {
                 Some(path) => self.apply(Op::Unlink { path: path.into() })?,
@@ -183,8 +187,8 @@ impl Request<'_> {
             let stat = Stat::of(&file)?;
             self.opened = match given {
                 Ok(fd) => Some(Answer::Given { fd: fd as i32, file: stat }),
-                // A FIFO that stayed open here would keep its reader waiting, and opening one twice does no harm.
-                // Nor does it for a watched file, which must get a number that is free then.
+                // Only an unwatched regular file is kept for a repeat. An open FIFO would keep its reader waiting, and
+                // a watched file needs a number that is free at the repeat. Opening either twice does no harm.
                 Err(Errno::NOENT | Errno::SRCH) if stat.kind == FileType::RegularFile && number.is_none() => {
                     Some(Answer::Opened { file, closes_on_exec })
                 }

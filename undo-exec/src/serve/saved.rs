@@ -36,7 +36,7 @@ impl Saved {
         self.content
     }
 
-    /// Xattrs have none: the store is asked each time.
+    /// The flag that says whether `extent` is saved. Xattrs have none: the store is asked each time.
     pub(super) fn flag(&mut self, extent: &Extent) -> Option<&mut bool> {
         match extent {
             Extent::Content => Some(&mut self.content),
@@ -53,12 +53,12 @@ impl Saved {
     }
 }
 
-/// There can be millions, so the key has no padding. A hash table is one allocation, which goes back to the system
-/// before the commit needs its own memory.
+/// What is saved of each object. There can be millions, so the key has no padding. A hash table is one allocation,
+/// which goes back to the system before the commit needs its own memory.
 #[derive(Debug, Default)]
 pub(super) struct SavedObjects(HashMap<[[u8; 8]; 2], Saved>);
 
-/// The birth time is part of it, since the layers of an overlay may repeat an inode number.
+/// The key of `object`. It includes the birth time, since the layers of an overlay may repeat an inode number.
 fn key(object: Identity) -> [[u8; 8]; 2] {
     let born = object.born.sec.wrapping_mul(1_000_000_000).wrapping_add(object.born.nsec.into());
     [object.ino.to_ne_bytes(), born.to_ne_bytes()]

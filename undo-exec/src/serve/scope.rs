@@ -67,9 +67,9 @@ impl Request<'_> {
         Ok(Place::Outside)
     }
 
-    /// `is_dir` is of what the name holds, or is about to.
+    /// Where `entry` lies. `is_dir` says whether the name holds a directory, or is about to.
     pub(super) fn site_of(&mut self, entry: &Entry, is_dir: bool) -> Served<Site> {
-        // A rollback removes a new directory, so nothing in there can be left alone.
+        // A rollback removes a new directory, so no path in one is excluded.
         let is_in_new_dir = self.saved(&entry.dir.stat).is_made;
         match self.root.entry_of(self.place_of(&entry.dir)?, &entry.name) {
             Place::Outside => Ok(Site::Outside),

@@ -60,7 +60,8 @@ impl Request<'_> {
         }
     }
 
-    /// Call it before a file is saved. What other programs have done to it before the first time is saved with it.
+    /// Reports other programs' closes so far. Call it before `file` is saved: changes that they made before its first
+    /// save become part of what is saved.
     pub(super) fn report_earlier_writers(&mut self, file: Identity) -> Served<()> {
         let reports = self.watchlist.witness.catch_up()?;
         if self.watchlist.files.get(&file).is_some_and(|watched| watched.saved.is_empty()) {

@@ -38,8 +38,8 @@ impl Request<'_> {
             && self.watchlist.has_room_for(file.stat.identity()))
     }
 
-    /// Call it before a watched file is opened for writing, since that would keep another transaction's undo from
-    /// restoring it. A caller that cannot read it is going to write, and takes the lock at once.
+    /// Waits until other transactions are done with `file`. Call it before a watched file is opened for writing, since
+    /// that would keep their undo from restoring it. A caller that `only_writes` takes the lock at once.
     pub(super) fn await_turn(&mut self, file: &Object, only_writes: bool) -> Served<()> {
         if self.watchlist.files.get(&file.stat.identity()).is_some_and(|watched| !watched.saved.is_empty()) {
             return Ok(());
@@ -159,7 +159,7 @@ impl Request<'_> {
                 },
                 _ => None,
             },
-            // The kernel refuses those, and the program then writes in another way.
+            // The kernel refuses a transfer to a descriptor that appends, and the program then writes in another way.
             Access::Transfer { .. } if appends => Some(0..0),
             Access::Transfer { offset_at, len, .. } => (offset_at != 0)
                 .then(|| self.caller.words(offset_at).ok())
@@ -167,7 +167,8 @@ impl Request<'_> {
                 .map(|[offset]| to_end(offset, len)),
             Access::Reshape { ref range, .. } => Some(range.clone()),
             Access::StopAppending(_) if !appends => return Ok(Reply::Continue),
-            // One that could read could be mapped too.
+            // The copy of an appending descriptor needs no more saved only if it is write-only: a readable one could be
+            // mapped.
             Access::Duplicate(_) if appends && flags.contains(OFlags::WRONLY) => {
                 self.watchlist.files.entry(file).and_modify(|watched| watched.has_unseen_appends = true);
                 Some(0..0)

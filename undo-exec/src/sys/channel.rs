@@ -40,8 +40,8 @@ pub(super) fn pair() -> Result<(OwnedFd, OwnedFd)> {
     net::socketpair(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, net::SocketFlags::CLOEXEC, None)
 }
 
-/// The filter lets a `sendmsg` with just these flags pass, since the one that hands its listener over can get no answer.
-/// The last two mean nothing to a local socket.
+/// The filter lets a `sendmsg` with just these flags pass, since nobody can answer the one that hands the listener
+/// over. The last two flags mean nothing to a local socket.
 pub(crate) const HANDOVER: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::CONFIRM).union(SendFlags::DONTROUTE);
 
 pub(super) fn send(socket: BorrowedFd, message: Message, fd: Option<BorrowedFd>) -> Result<()> {

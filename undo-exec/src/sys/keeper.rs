@@ -41,7 +41,7 @@ pub(super) fn take_signals() -> Result<(OwnedFd, Inherited)> {
         check(libc::sigfillset(&mut all))?;
         check(libc::sigaddset(&mut child, libc::SIGCHLD))?;
         check(libc::sigprocmask(libc::SIG_SETMASK, &all, &mut mask))?;
-        // If it were ignored, the command's status would be lost.
+        // If SIGCHLD were ignored, the kernel would discard the command's exit status.
         let on_child = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         let fd = check(libc::signalfd(-1, &child, libc::SFD_CLOEXEC))?;
         Ok((OwnedFd::from_raw_fd(fd as RawFd), Inherited { mask, on_child }))
@@ -60,9 +60,9 @@ impl Inherited {
     }
 }
 
-/// `held` is sorted, and includes `socket`.
+/// Runs the keeper until it exits. `held` lists the descriptors to keep open: it is sorted, and includes `socket`.
 pub(super) fn keep(command: i32, socket: BorrowedFd, signals: OwnedFd, held: &[RawFd]) -> ! {
-    // Out of reach of what kills the supervisor's group, or every process of its name.
+    // The keeper takes its own group and name, so that killing the supervisor by group or by name spares it.
     let detached = process::setpgid(None, None).and(rustix::thread::set_name(NAME));
     let closed = close_all_but(held, signals.as_raw_fd());
     let mut state = State {
@@ -90,7 +90,7 @@ pub(super) fn keep(command: i32, socket: BorrowedFd, signals: OwnedFd, held: &[R
 }
 
 struct State<'a> {
-    /// Until it is reaped, after which its number may be another's.
+    /// The command, until it is reaped. After that its pid may be another process's.
     command: Option<Pid>,
     is_command_stopped: bool,
     /// The supervisor, while it has stopped itself.
@@ -141,7 +141,7 @@ impl State<'_> {
                 _ => self.is_killing = true,
             }
         }
-        // The socket is no longer read, so no answer would come.
+        // A keeper that is killing no longer reads the socket, so it stops waiting for the supervisor's `Resumed`.
         self.suspended.take_if(|_| self.is_killing);
         Ok(Step::Again)
     }
@@ -174,7 +174,7 @@ fn take_signal(signals: &OwnedFd) -> Result<()> {
 
 /// Lets every call continue, until no descendant is left.
 fn respond(listener: OwnedFd, signals: &OwnedFd) -> ! {
-    // These fail only for bad arguments. The supervisor waits for the socket to close.
+    // Both calls fail only for bad arguments. Closing the socket tells the supervisor that the keeper holds nothing.
     let _holds_nothing = process::chdir(c"/").and(close_all_but(&[listener.as_raw_fd()], signals.as_raw_fd()));
     let listener = Listener::plain(listener);
     let step = || {
@@ -196,7 +196,8 @@ fn respond(listener: OwnedFd, signals: &OwnedFd) -> ! {
     }
 }
 
-/// Only children: no other process can reap one, so its number cannot be reused. Theirs become ours as they die.
+/// Kills only direct children, whose pids cannot be reused since only the keeper reaps them. As they die, their own
+/// children become the keeper's.
 fn kill_children() -> Result<()> {
     let proc = rustix::fs::open(c"/proc", OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?;
     let (me, mut buffer) = (process::getpid(), [MaybeUninit::uninit(); 8192]);
@@ -227,7 +228,7 @@ fn parent_of(proc: &OwnedFd, pid: &CStr) -> Option<Pid> {
     pid_in(after_name.split(|&byte| byte == b' ').nth(2)?)
 }
 
-/// A pipe that stayed open here would keep its reader waiting.
+/// Closes every descriptor except `held` and `also`. A pipe that stayed open here would keep its reader waiting.
 fn close_all_but(held: &[RawFd], also: RawFd) -> Result<()> {
     let (below, above) = held.split_at(held.partition_point(|&fd| fd < also));
     let mut first = 0;

@@ -60,7 +60,7 @@ impl AsFd for Listener {
     }
 }
 
-/// A release that cannot be read counts as old.
+/// Whether the kernel's `release` is older than `major.minor`. One that cannot be parsed counts as older.
 fn is_before(release: &str, major: u32, minor: u32) -> bool {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0u32));
     (numbers.next(), numbers.next()) < (Some(major), Some(minor))
@@ -70,7 +70,7 @@ impl Listener {
     pub(super) fn new(fd: OwnedFd, is_interruptible: bool) -> Result<Listener> {
         // SAFETY: this request takes its argument by value.
         match check(unsafe { libc::ioctl(fd.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) }) {
-            // Before Linux 6.6 it works without, more slowly.
+            // Before Linux 6.6 the flag gives `EINVAL`. The listener works without it, more slowly.
             Ok(_) | Err(Errno::INVAL) => {
                 let release = rustix::system::uname().release().to_string_lossy().into_owned();
                 // Before Linux 6.11, a wait in `SECCOMP_IOCTL_NOTIF_RECV` goes on after the filter's last process is gone.
@@ -215,7 +215,7 @@ impl Listener {
         }
     }
 
-    /// Waits until the caller sleeps, or has taken its call back. One that is awake may be about to.
+    /// Waits until the caller sleeps, or has taken its call back. A caller that is awake may be about to take it back.
     fn await_sleep(&self, call: &Notification) {
         let began = Instant::now();
         while !is_asleep(call.thread) && self.confirm(call).is_ok() && began.elapsed() < MAX_STEADYING {

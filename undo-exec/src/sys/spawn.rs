@@ -25,7 +25,7 @@ use crate::stat::Stat;
 /// The supervisor's handle on the keeper. Dropping it kills all descendants, and waits until they are gone.
 #[derive(Debug)]
 pub(crate) struct Keeper {
-    /// Until it has been waited for.
+    /// The keeper's process, until it has been waited for.
     process: Mutex<Option<Child>>,
     pub(crate) pid: u32,
     socket: OwnedFd,
@@ -41,7 +41,7 @@ pub(crate) struct Spawned {
 }
 
 impl Keeper {
-    /// A keeper that has ended needs no orders, and [`Keeper::receive`] says how it did.
+    /// Sends `message`. A keeper that has ended is no error here, since [`Keeper::receive`] reports that.
     pub(crate) fn send(&self, message: Message) -> io::Result<()> {
         match channel::send(self.socket.as_fd(), message, None) {
             Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
@@ -90,12 +90,12 @@ struct Dismissal<'a>(&'a Keeper);
 
 impl Drop for Dismissal<'_> {
     fn drop(&mut self) {
-        // Held to the end, so that a second dismissal waits too.
+        // The lock is held to the end, so that a second dismissal waits too.
         let mut slot = self.0.process.lock();
         let Some(mut process) = slot.take() else { return };
         let told = rustix::net::shutdown(&self.0.socket, rustix::net::Shutdown::Write).map_err(io::Error::from);
         match told.and_then(|()| process.wait()) {
-            // Where SIGCHLD is ignored, that is how a wait ends.
+            // Where SIGCHLD is ignored, a wait ends with `ECHILD`, which is no failure.
             Err(error) if error.raw_os_error() != Some(libc::ECHILD) => {
                 tracing::warn!(%error, "cannot wait for the command's processes");
             }
@@ -174,7 +174,7 @@ fn split(socket: BorrowedFd, filter: &[sock_filter], held: &[RawFd]) -> rustix::
     if command != 0 {
         keeper::keep(command as i32, socket, signals, held);
     }
-    // In case the keeper is itself killed.
+    // The command dies with the keeper, in case the keeper is itself killed.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     if rustix::process::getppid() != Some(keeper) {
         return Err(Errno::SRCH);
@@ -185,7 +185,8 @@ fn split(socket: BorrowedFd, filter: &[sock_filter], held: &[RawFd]) -> rustix::
         }
     }
     let installed = match install(filter, libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
-        // Linux has that flag from 5.19. Without it a signal can restart a call that the supervisor has already made.
+        // `WAIT_KILLABLE_RECV` needs Linux 5.19. Without it a signal can restart a call that the supervisor has already
+        // made.
         Err(Errno::INVAL) => channel::send(socket, Message::Interruptible, None).and_then(|()| install(filter, 0)),
         installed => installed,
     };

@@ -18,7 +18,7 @@ pub(crate) enum Data {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Access {
-    /// At the descriptor's position, if there is no offset.
+    /// A write at `offset`, or at the descriptor's position if there is none.
     Write {
         fd: i32,
         offset: Option<u64>,
@@ -30,31 +30,31 @@ pub(crate) enum Access {
         offset_at: u64,
         len: u64,
     },
-    /// It changes the length and this range, also through a descriptor that appends.
+    /// A change to the length and to this range, which works also through a descriptor that appends.
     Reshape {
         fd: i32,
         range: Range<u64>,
     },
-    /// It clears `O_APPEND`.
+    /// A call that clears `O_APPEND`.
     StopAppending(i32),
     Duplicate(i32),
-    /// From here on any byte can change unseen.
+    /// A call after which any byte of the file can change unseen, such as `mmap`.
     Unseen(i32),
-    /// It copies the descriptor that has this number in some process.
+    /// A call that copies the descriptor that has this number in some process.
     Fetch(i32),
-    /// It sends messages, which may carry descriptors.
+    /// A call that sends messages, which may carry descriptors.
     Send {
         address: u64,
         count: u64,
     },
-    /// It starts asynchronous operations.
+    /// A call that starts asynchronous operations.
     Submit {
         address: u64,
         count: u64,
     },
-    /// It may write through any descriptor.
+    /// A call that may write through any descriptor.
     Unknown,
-    /// It writes nothing.
+    /// A call that writes nothing.
     Nothing,
 }
 
@@ -78,7 +78,7 @@ impl Access {
             Splice | CopyFileRange => Access::Transfer { fd: c as i32, offset_at: d, len: e },
             Ftruncate => unless_negative(b, Access::Reshape { fd, range: b..u64::MAX }),
             Fallocate => unless_negative(c | d, fallocate(fd, b as i32, c..c.saturating_add(d))),
-            // Even one that is read-only can be made writable.
+            // Even a read-only mapping counts, since `mprotect` can make it writable.
             Mmap if d as i32 & libc::MAP_ANONYMOUS == 0 => Access::Unseen(e as i32),
             Mmap => Access::Nothing,
             Fcntl if b as i32 == libc::F_SETFL => Access::StopAppending(fd),
@@ -104,7 +104,7 @@ fn fallocate(fd: i32, mode: i32, range: Range<u64>) -> Access {
     }
 }
 
-/// Any request that is not known to write nothing may.
+/// Classifies an `ioctl`. A request counts as a write unless it is known to write nothing.
 fn ioctl(fd: i32, request: u32) -> Access {
     let (only_returns_data, kind) = (request >> 30 == 2, (request >> 8) as u8);
     if table::INDIRECT_IOCTLS.contains(&(request & 0xffff)) {

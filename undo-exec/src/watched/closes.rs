@@ -19,9 +19,9 @@ use crate::stat::{Object, Stat};
 
 #[derive(Clone, Copy, Debug)]
 enum Queue {
-    /// It watches only the files, so their neighbours cannot fill it. Their opens keep most closes apart.
+    /// Watches only the files, so their neighbours cannot fill the queue. Their opens keep most closes from merging.
     Files,
-    /// It watches their directories too, whose own event for each close keeps all of them apart.
+    /// Watches the files' directories too, whose own event for each close keeps all closes from merging.
     WithDirectories,
 }
 
@@ -35,9 +35,9 @@ struct Count {
 
 #[derive(Debug, Default)]
 struct Tally {
-    /// The command's.
+    /// How often the command has opened the file for writing.
     opens: u64,
-    /// Anyone's, by each queue.
+    /// The closes by any program, as each queue has counted them.
     closes: [Count; 2],
     /// Descriptors that the command may still have: each number, and the thread that got it last.
     held: HashMap<i32, u32>,
@@ -79,13 +79,13 @@ impl Watches {
 
 #[derive(Debug, Default)]
 pub(crate) struct Closes {
-    /// By queue.
+    /// The watches of each queue.
     watches: [Watches; 2],
     tallies: HashMap<Identity, Tally>,
 }
 
 impl Closes {
-    /// Starts to count, unless it has. That fails past the user's limits for inotify.
+    /// Starts to count the closes of `file`, if it is not counted already. Fails past the user's limits for inotify.
     pub(crate) fn watch(&mut self, file: &Object, dir: Option<&Object>) -> Result<()> {
         for queue in QUEUES {
             let watches = &mut self.watches[queue as usize];

@@ -27,7 +27,7 @@ pub(crate) use access::{Access, Data, RWF_NOAPPEND};
 use closes::Closes;
 use witness::Witness;
 
-/// They are far above most programs' own, and within what `select` and the usual limit allow.
+/// The watched descriptor numbers: far above most programs' own, and within what `select` and the usual limit allow.
 pub(crate) const NUMBERS: Range<i32> = 960..1024;
 /// A file up to this size is saved whole at its first write. History keeps all of such a file.
 const SMALL: u64 = 4 << 20;
@@ -44,7 +44,7 @@ pub(crate) struct Watched {
     pub(crate) handle: OwnedFd,
     /// Whether it can be saved in parts.
     pub(crate) is_large: bool,
-    /// What may be written. Unless it is empty, it takes in all from the file's end on.
+    /// The ranges that may be written. Unless the set is empty, it includes everything from the file's end on.
     pub(crate) saved: RangeSet<u64>,
     /// Its size when it was opened.
     size: u64,
@@ -75,7 +75,7 @@ impl Watched {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Given {
     file: Identity,
-    /// It stays true, since clearing `O_APPEND` has the file saved whole.
+    /// Whether the descriptor appends. This cannot go stale, since clearing `O_APPEND` has the file saved whole.
     appends: bool,
 }
 
@@ -133,9 +133,9 @@ impl Watchlist {
         self.files.len() < MAX_FILES || self.files.contains_key(&file)
     }
 
-    /// `dir` is the directory that it was found in.
+    /// Starts to watch `file`, which was found in `dir`.
     pub(crate) fn add(&mut self, file: Object, dir: Option<&Object>) {
-        // If other programs' writes cannot be noticed, a part is not enough.
+        // A file is saved in parts only if other programs' writes to it can be noticed.
         let is_large = file.stat.size > SMALL && self.closes.watch(&file, dir).is_ok();
         let (identity, size, handle) = (file.stat.identity(), file.stat.size, file.fd);
         let watched = match self.files.remove(&identity) {

@@ -39,7 +39,7 @@ struct Tally {
 #[derive(Debug, Default)]
 pub(crate) struct Witness {
     inotify: Option<OwnedFd>,
-    /// By watch.
+    /// The tally of each file, by its inotify watch.
     tallies: HashMap<i32, Tally>,
     /// The watches of directories, and the one that was asked for last.
     dirs: HashSet<i32>,
@@ -49,7 +49,7 @@ pub(crate) struct Witness {
     /// When the last round found the idle files closed.
     last_round: Timestamp,
     opens_since: usize,
-    /// It has missed events, or could not watch a file, so its counts show nothing any more.
+    /// Whether the witness has missed events or failed to watch a file, so that its counts prove nothing.
     is_blind: bool,
     /// What the store has yet to be told.
     reports: Vec<Request>,
@@ -70,7 +70,8 @@ impl Witness {
         if self.disregarded.contains(&file) {
             return;
         }
-        // The opens keep most closes apart if the file moves to another directory.
+        // Opens are watched too, since their events keep most closes from merging if the file moves to another
+        // directory.
         match self.watch(handle, WatchFlags::CLOSE_WRITE | WatchFlags::OPEN) {
             Ok(watch) => {
                 let dir = dir.and_then(|dir| self.watch_dir(dir));
@@ -90,7 +91,8 @@ impl Witness {
         self.disregarded.insert(file);
     }
 
-    /// Call it when the command first writes a file that it opened earlier. Any close so far was then not the last of its own.
+    /// Call it when the command first writes a file that it opened earlier. The write shows that the command still has
+    /// the file open, whatever closes were counted.
     pub(crate) fn note_still_open(&mut self, file: Identity) {
         if let Some(tally) = self.tallies.values_mut().find(|tally| tally.file == file) {
             (tally.open, tally.is_idle) = (tally.open.max(1), false);
@@ -155,7 +157,7 @@ impl Witness {
         let closed = self.tallies.drain().filter(|(_, tally)| tally.open == 0 || !may_write);
         let closed = closed.map(|(_, tally)| tally.file).collect();
         self.vouch(closed, now);
-        // Closing it waits some milliseconds for the kernel to free the watches. The commit can go on meanwhile.
+        // Closing inotify waits some milliseconds for the kernel to free the watches, so another thread does it.
         if let Some(inotify) = self.inotify.take() {
             let _closed_here_otherwise = std::thread::Builder::new().spawn(move || drop(inotify));
         }

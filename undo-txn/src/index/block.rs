@@ -39,7 +39,7 @@ pub(super) fn value_to_entry([owner, lsn]: [u64; 2]) -> Option<Entry> {
     Some(Entry { xid: Xid::new(owner & !LOCK_ONLY), lsn: Lsn::new(lsn)?, lock_only: owner & LOCK_ONLY != 0 })
 }
 
-/// A block whose checksum held, without it.
+/// A block whose checksum has been verified and removed.
 #[derive(Clone, Debug)]
 pub(super) struct Block(pub(super) Arc<[u8]>);
 

@@ -3,7 +3,7 @@
 pub(super) const LINE: usize = 64;
 const BITS_PER_KEY: u64 = 12;
 
-/// Part of the file format: it must never change.
+/// The hash of a key. It is part of the file format, and must never change.
 pub(super) fn hash(key: &[u8]) -> u64 {
     let spread = u64::from(crc32fast::hash(key)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     (spread ^ (spread >> 29)).wrapping_mul(0xBF58_476D_1CE4_E5B9)

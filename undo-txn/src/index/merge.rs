@@ -68,7 +68,8 @@ const SLACK: u64 = 1 << 16;
 /// Size classes never rise from old to new, and each has under [`FAN_IN`] runs. So a lookup meets a logarithmic
 /// number of runs, and a small checkpoint merges small runs only.
 pub(super) fn runs_to_keep(sizes: &[u64], fresh: u64, live: u64) -> usize {
-    // Each live entry can need one dead one, to hide it.
+    // Each live entry can need one dead one to hide it. Well beyond that, most entries are dead, so all runs are
+    // merged.
     if sizes.iter().sum::<u64>() > 3 * live + SLACK {
         return 0;
     }

@@ -64,7 +64,7 @@ impl Entry {
 #[derive(Debug)]
 pub(crate) struct Live {
     pub(crate) owners: BTreeSet<Xid>,
-    /// No fewer than their entries.
+    /// An upper bound on the number of the owners' entries.
     pub(crate) records: u64,
 }
 
@@ -176,7 +176,8 @@ impl Index {
             if live.owners.contains(&entry.xid) {
                 writer.push(key, entry)?;
             } else if self.get_in(&runs, key)?.is_some_and(|older| live.owners.contains(&older.xid)) {
-                // I5: dropping this would hand the key back to a transaction that gave it up.
+                // I5: a released entry hides the older one, which would hand the key back to a transaction that gave it
+                // up.
                 writer.push(key, Entry { xid: Xid::NONE, ..entry })?;
             }
         }
@@ -192,7 +193,8 @@ impl Index {
         drop(replaced);
     }
 
-    /// Call it only while the installed runs are those of the durable checkpoint.
+    /// Deletes the files of runs that are not installed. Call it only while the installed runs are those of the durable
+    /// checkpoint.
     pub(crate) fn remove_unused_runs(&self) -> Result<()> {
         let used: Vec<String> = self.layers.read().runs.iter().map(|run| run::name(run.info.number)).collect();
         for name in self.storage.list()?.iter().filter(|name| name.ends_with(run::SUFFIX) && !used.contains(name)) {

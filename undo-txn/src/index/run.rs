@@ -26,7 +26,7 @@ pub(crate) struct RunInfo {
     pub(crate) height: u64,
     pub(crate) filter_offset: u64,
     pub(crate) filter_lines: u64,
-    /// The owners of its entries lie between these.
+    /// The oldest and the newest owner of the run's entries.
     pub(crate) oldest: Xid,
     pub(crate) newest: Xid,
 }

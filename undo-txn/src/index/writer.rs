@@ -115,7 +115,7 @@ impl<'a> Writer<'a> {
 }
 
 impl Drop for Writer<'_> {
-    /// An unfinished run holds space, and a full disk is the likeliest reason why it is unfinished.
+    /// Removes an unfinished run, since it holds space and a full disk is the likeliest reason why it is unfinished.
     fn drop(&mut self) {
         if self.file.take().is_some_and(|file| Arc::strong_count(&file) == 1)
             && let Err(error) = self.storage.remove(&run::name(self.number))

@@ -14,7 +14,7 @@ use super::uring::Ring;
 use super::{File, Storage};
 
 const BTRFS: u32 = 0x9123_683E;
-/// A lock outlives its closer while a forked child has not yet called `exec`.
+/// How long to wait for the lock, which outlives its closer while a forked child has not yet called `exec`.
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 
 /// io_uring hands a sync to another thread. Below this size that is a large part of a flush's cost.
@@ -38,7 +38,7 @@ pub enum Backend {
 pub struct Directory {
     fd: OwnedFd,
     access: OFlags,
-    /// With the size from which a flush uses it.
+    /// The ring, and the size from which a flush uses it.
     ring: Option<(Arc<Ring>, usize)>,
 }
 
@@ -118,7 +118,7 @@ impl Storage for Directory {
         if reserve > 0
             && let Err(error) = rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, reserve)
         {
-            // A failed call keeps what it did get, which on a full disk is the last free space.
+            // A failed `fallocate` keeps the blocks that it did get, which on a full disk are the last free space.
             file.set_len(0)?;
             if error != Errno::OPNOTSUPP {
                 return Err(error.into());

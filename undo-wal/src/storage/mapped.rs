@@ -35,7 +35,7 @@ impl Mapped {
         self.asked.swap(window, Ordering::Relaxed) == window
     }
 
-    /// A page that the disk cannot deliver raises SIGBUS when touched, but only an error when asked for this way.
+    /// Reads `window` in with `madvise`, which returns an error for an unreadable page where touching it raises SIGBUS.
     fn read_in(&self, window: usize) -> bool {
         if self.resident.load(Ordering::Relaxed) == window {
             return true;

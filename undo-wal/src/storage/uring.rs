@@ -47,7 +47,8 @@ impl Ring {
         Ok(())
     }
 
-    /// `None` if it is all done. Else the number of bytes written: the caller writes the rest, and syncs.
+    /// Returns `None` if `bytes` are written and synced. Else the number written: the caller writes the rest, and
+    /// syncs.
     pub(super) fn write_and_sync(&self, file: &fs::File, bytes: &[u8], offset: u64) -> io::Result<Option<usize>> {
         let Ok(len) = u32::try_from(bytes.len()) else { return Ok(Some(0)) };
         let fd = types::Fd(file.as_raw_fd());
@@ -69,7 +70,7 @@ impl Ring {
     /// All that the requests refer to must be valid until it returns.
     unsafe fn run(&self, mut requests: Vec<squeue::Entry>) -> Vec<Outcome> {
         let mut outcomes: Vec<Outcome> = requests.iter().map(|_| None).collect();
-        // One file's slow sync must not hold up another's.
+        // A busy ring is not waited for, since one file's slow sync must not hold up another's.
         let Some(mut slot) = self.0.try_lock() else { return outcomes };
         let Some(ring) = slot.as_mut() else { return outcomes };
         requests.iter_mut().zip(0..).for_each(|(request, number)| request.set_user_data(number));
@@ -93,7 +94,8 @@ impl Ring {
                 break;
             }
         }
-        // A kernel that is short of memory takes a part. A link then orders nothing, so only the errors count.
+        // A kernel that is short of memory takes only some requests. Links then order nothing, so only the errors
+        // count.
         outcomes.into_iter().map(|outcome| outcome.filter(|result| !was_split || result.is_err())).collect()
     }
 }

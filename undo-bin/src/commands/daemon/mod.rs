@@ -86,7 +86,8 @@ pub(super) fn tend(store: &Store, mut goes_on: impl FnMut() -> bool) {
             tracing::warn!(%error, "old entries of history cannot be deleted");
         }
         is_expiry_failing = failure.is_some() || is_expiry_failing && !is_quiet;
-        // A command that is deleting the links would stumble on new ones. They come back when it ends.
+        // The store's links are mended only between transactions: a command that deletes them would stumble on new
+        // ones.
         if store.status().transactions.iter().all(|txn| txn.phase != undo_fs::Phase::Active) {
             store.mend_links();
         }
@@ -94,7 +95,7 @@ pub(super) fn tend(store: &Store, mut goes_on: impl FnMut() -> bool) {
     }
 }
 
-/// See sd_notify(3). A leading `@` stands for the abstract namespace.
+/// Tells systemd that the daemon is ready: see sd_notify(3). A leading `@` stands for the abstract namespace.
 fn notify_ready() -> io::Result<()> {
     let Some(name) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
     let address = match name.as_encoded_bytes() {

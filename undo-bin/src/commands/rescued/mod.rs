@@ -27,7 +27,7 @@ pub(crate) fn rescued(global: &Global, action: Option<Rescued>) -> Result<u8> {
     }
 }
 
-/// `XID/NAME` or `XID`, from that or from any path that ends in `rescued/` and that, as other commands print it.
+/// Extracts `XID/NAME` or `XID`, given alone or after `rescued/` at the end of a path, as other commands print it.
 fn parse(given: &Path) -> Result<PathBuf, Usage> {
     let parts: Vec<Component> = given.components().collect();
     let is_xid =

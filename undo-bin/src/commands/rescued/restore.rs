@@ -80,7 +80,7 @@ pub(super) fn restore(root: &Root, given: &Path, to: Option<&Path>, force: bool)
 /// Makes the directories on the way to `path`, locks it, and says what is there.
 fn occupant(client: &mut Client, path: &Path) -> Result<Option<FileType>> {
     if let Some(parent) = path.parent().filter(|parent| *parent != Path::new("")) {
-        // A symlink to a directory will do too.
+        // The parent is made only if it is missing, since a symlink to a directory will do too.
         if client.stat(parent, None).is_err() {
             client.apply([Op::Mkdir { path: parent.into(), mode: None, parents: true }])?;
         }
@@ -135,7 +135,7 @@ fn copy(client: &mut Client, source: &Path, destination: &Path) -> Result<()> {
         first_links.extend((!meta.is_dir() && meta.nlink() > 1).then(|| (meta.ino(), path.clone())));
         attributes.push(attributes_of(from, &meta, path).with_context(|| format!("{from:?}"))?);
     }
-    // A directory's come after those of its entries, since its mode may shut them off.
+    // A directory's attributes are set after those of its entries, since its mode may deny access to them.
     attributes.into_iter().rev().try_for_each(|ops| Ok(client.apply(ops)?))
 }
 

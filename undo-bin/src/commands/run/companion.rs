@@ -42,7 +42,7 @@ struct Saving {
     done: u64,
     total: u64,
     began: Instant,
-    /// Nothing more is heard of one whose caller has died.
+    /// When the save last reported progress. The reports stop without notice if its caller dies.
     heard: Instant,
 }
 
@@ -125,7 +125,7 @@ impl Companion {
     }
 
     fn watch(&self, root: &Root, xid: Xid) {
-        // While the command is being started, the keeper could inherit what a server has open.
+        // Serving waits until the command has started, or the keeper could inherit the server's descriptors.
         while self.pause(BRIEF) && !self.state().has_started {}
         let serve = |store| {
             Server::start_read_only(store).inspect_err(|error| tracing::debug!(%error, "readers must wait for the run"))
@@ -135,7 +135,8 @@ impl Companion {
         while self.pause(TICK) {
             self.show_progress(&mut bar);
             let waiting_since = self.state().waiting_since;
-            // Whatever keeps the store from answering fails the request too, which reports it.
+            // An error is ignored here: whatever keeps the store from answering fails the request too, which reports
+            // it.
             if waiting_since.is_some_and(|since| since.elapsed() >= PATIENCE)
                 && let Ok(Some(holder)) = holder(root, xid)
                 && named.replace(holder.xid) != Some(holder.xid)

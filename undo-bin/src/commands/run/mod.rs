@@ -34,7 +34,7 @@ struct Open(Supervised, Companion);
 
 impl Open {
     fn ask<T>(&mut self, request: impl FnOnce(&mut Supervised) -> T) -> T {
-        // The time that the store takes is not the command's to tidy up in.
+        // Time spent in the store does not count as the command's time to tidy up after a signal.
         signals::enter(Phase::Working);
         let outcome = self.1.while_waiting(|| request(&mut self.0));
         signals::enter(Phase::Command);
@@ -95,7 +95,7 @@ fn begin(root: &Root, flags: &Run) -> Result<Supervised> {
     if keeps_failures(flags) {
         signals::keep_changes();
     } else {
-        // Cancelling a request can cost the whole transaction.
+        // Only a run that rolls back on failure may cancel a request, since that can cost the whole transaction.
         client.cancel_when(|| signals::caught().is_some())?;
     }
     let xid = crate::root::begin(&mut client, flags.keeping.label(&flags.command).as_deref(), flags.lock_timeout)?;
@@ -225,7 +225,7 @@ fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Summary<'a>> {
     if fate != Fate::RolledBack {
         signals::enter_kept(ending.exit_status());
     }
-    // The changes are decided, so this is no failure of the run.
+    // The changes are decided already, so a failure to release processes does not fail the run.
     let released = outcome.release_leftovers().unwrap_or_else(|error| {
         note(format_args!("the processes that the command left could not be released, and are killed: {error}"));
         Vec::new()

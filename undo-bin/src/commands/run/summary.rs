@@ -86,7 +86,7 @@ pub(super) enum Aftermath {
 /// A command that ran to its end.
 pub(super) struct Summary<'a> {
     pub(super) ending: Ending,
-    /// `None` if they could not be listed.
+    /// The command's changes. `None` if they could not be listed.
     pub(super) changes: Option<Tally>,
     pub(super) fate: Fate<'a>,
     pub(super) outside: OutsideChanges,
