@@ -337,8 +337,22 @@ class ClientTest(unittest.TestCase):
         name = os.fsdecode(b"\xff")
         self.client.apply({"op": "mkdir", "path": Path("d")}, {"op": "symlink", "path": name, "target": Path("d")})
         self.client.put(Path(name, "é"), "text", mode=0o600)
-        self.assertEqual(list(self.client.names(Path("d"))), ["é".encode()])
+        self.assertEqual(list(self.client.names(Path("d"))), ["é"])
         self.assertEqual((self.client.stat("d/é").mode, self.client.stat(name).target), (0o600, b"d"))
+
+    def test_an_open_file_changes_only_what_its_block_writes(self) -> None:
+        for text in "ab":
+            with self.client.open("f", "a", encoding="utf-16") as file:
+                file.write(text)
+        before = self.client.stat("f")
+        with self.client.open("f", "r+", encoding="utf-16") as file:
+            self.assertEqual(file.read(), "ab")
+        self.assertEqual(self.client.stat("f"), before)
+
+    def test_a_missing_file_keeps_its_errno_in_another_process(self) -> None:
+        with self.assertRaises(FileNotFoundError) as caught:
+            self.client.read("missing")
+        self.assertEqual(pickle.loads(pickle.dumps(caught.exception)).errno, "ENOENT")
 
     def test_a_rollback_can_wait(self) -> None:
         for wait in (True, False):

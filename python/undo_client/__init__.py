@@ -52,6 +52,7 @@ _PART = 4 << 20
 _MAX_ADDRESS = 107
 _READ_ATTEMPTS = 3
 _TRANSACT_ATTEMPTS = 32
+_RACES = ("deadlock", "conflict")
 _METHOD_NOT_FOUND = -32601
 _PATH_FIELDS = ("path", "from", "to", "target")
 _DECISIONS = ("commit", "prepare", "commit_prepared", "rollback_prepared", "undo", "redo")
@@ -138,7 +139,7 @@ class Refused(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # So that a worker process can raise it in its parent.
-        return type(self), ({"message": str(self), "data": {"kind": self.kind}},), self.__dict__
+        return type(self), ({"message": str(self), "data": {"kind": self.kind, "errno": self.errno}},), self.__dict__
 
 
 class VersionMismatch(Refused):
@@ -183,7 +184,7 @@ def _dump(fields: Mapping[str, object]) -> str:
     for key in _PATH_FIELDS:
         # A name that is not UTF-8 comes from `os.listdir` with surrogates, which JSON cannot carry.
         if isinstance(path := plain.get(key), str) and not path.isascii():
-            plain[key] = path.encode(errors="surrogateescape")
+            plain[key] = os.fsencode(path)
     data: Any = plain.get("data")
     if isinstance(data, os.PathLike):
         raise TypeError("`data` is a path; pass the file's bytes, or the open file")
@@ -225,6 +226,7 @@ class Client:
         self._path = os.fsencode(path if os.path.isabs(path) else os.path.join(os.getcwdb(), os.fsencode(path)))
         self._is_in_transaction = False
         self._is_reading_source = False
+        self._has_lost_a_race = False
         self._pid = os.getpid()
         self._lock = threading.RLock()
         # Why an upload has failed the transaction. The daemon knows only that it was broken off.
@@ -304,7 +306,9 @@ class Client:
             # One that has failed needs a rollback too.
             self._is_in_transaction = True
         if "error" in answer:
-            raise self._refusal(answer["error"])
+            refusal = self._refusal(answer["error"])
+            self._has_lost_a_race |= refusal.kind in _RACES
+            raise refusal
         result: dict[str, Any] = answer["result"]
         return result
 
@@ -384,11 +388,14 @@ class Client:
         """
         attempts = 1
         while True:
+            self._has_lost_a_race = False
             try:
                 with self.transaction(label=label, lock_timeout=lock_timeout):
                     return work()
-            except Refused as refusal:
-                if refusal.kind not in ("deadlock", "conflict") or attempts == _TRANSACT_ATTEMPTS:
+            except Exception as error:
+                # `work` may have caught the refusal, or raised another error in its place.
+                has_lost = self._has_lost_a_race or isinstance(error, Refused) and error.kind in _RACES
+                if not has_lost or self._stream.closed or attempts == _TRANSACT_ATTEMPTS:
                     raise
             # Rivals that start again at the same moment would meet again.
             time.sleep(random.SystemRandom().uniform(0, min(0.1, 0.00025 * 2**attempts)))
@@ -574,7 +581,8 @@ class Client:
     ) -> Iterator[IO[Any]]:
         """A file for a `with` block. The mode is `r`, `w`, `x`, `a` or `r+`, with `b` for bytes.
 
-        What the block writes is applied at its end, as one change, and not at all if it raises.
+        What the block writes is applied at its end, as one change, and not at all if it raises. Outside a
+        transaction, `a` and `r+` make one of the block, so other changes in it end with the file's.
         """
         access = mode.replace("b" if "b" in mode else "t", "", 1)
         if access not in ("r", "w", "x", "a", "r+"):
@@ -589,9 +597,13 @@ class Client:
             else:
                 raw = tempfile.TemporaryFile()
             with raw:
-                if access == "r+":
-                    raw.write(self.read(path))
-                    raw.seek(0)
+                old = self.read(path) if access == "r+" else None
+                appends = access == "a" and self.exists(path)
+                # Past the start of a file, an encoding such as UTF-16 writes no byte order mark.
+                start = self.stat(path).size if appends else 0
+                if access != "r":
+                    raw.write(old or b"")
+                    raw.seek(start)
                 file: IO[Any] = raw if "b" in mode else io.TextIOWrapper(raw, encoding, newline=newline)
                 if access == "r":
                     yield file
@@ -600,11 +612,13 @@ class Client:
                 with os.fdopen(os.dup(raw.fileno()), "rb") as written:
                     with file:
                         yield file
-                    written.seek(0)
-                    if access == "a" and self.exists(path):
+                    written.seek(start)
+                    if appends:
                         self.append(path, written)
-                    else:
+                    elif old is None:
                         (self.create if access == "x" else self.put)(path, written)
+                    elif (new := written.read()) != old:
+                        self.put(path, new)
 
     def exists(self, path: AnyPath, *, gid: str | None = None) -> bool:
         """Whether anything is at `path`. A symlink counts, wherever it points."""

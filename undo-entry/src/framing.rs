@@ -28,7 +28,7 @@ pub fn nameless_file(syncer: &Syncer, dir: &Obj, unsynced: &mut Unsynced) -> Res
 pub fn name(syncer: &Syncer, dir: &Obj, name: &[u8], file: &Obj, unsynced: &mut Unsynced) -> Result<()> {
     syncer.touch(unsynced, dir);
     unless(Errno::NOENT, dir.node.unlink(name))?;
-    Ok(dir.node.link(name, &*file.node)?)
+    dir.node.link(name, &*file.node)
 }
 
 /// A file's bytes, while they are put together.
@@ -36,6 +36,12 @@ pub struct Writer {
     unwritten: Vec<u8>,
     /// The nameless file that has the bytes before `unwritten`, and its length.
     written: Option<(Obj, u64)>,
+}
+
+impl Default for Writer {
+    fn default() -> Self {
+        Self::new()
+    }
 }
 
 impl Writer {
@@ -60,7 +66,8 @@ impl Writer {
         Ok(())
     }
 
-    pub fn len(&self) -> u64 {
+    /// Where the next value goes in the file.
+    pub fn offset(&self) -> u64 {
         self.written.as_ref().map_or(0, |(_, len)| *len) + self.in_memory()
     }
 
@@ -69,7 +76,7 @@ impl Writer {
     }
 
     pub fn write_at(self, file: &Obj, offset: u64) -> Result<()> {
-        Ok(file.node.write_at(&self.unwritten, offset)?)
+        file.node.write_at(&self.unwritten, offset)
     }
 
     /// Writes what there is so far to a nameless file in `dir`. After an error it can be called again.

@@ -71,11 +71,6 @@ impl Manifest {
         self.items.insert(&number, item)
     }
 
-    /// How its transaction ended. One that has not ended counts as committed.
-    pub fn outcome(&self) -> Outcome {
-        self.outcome
-    }
-
     /// Each item's number is below this.
     pub fn end(&self) -> u32 {
         self.end

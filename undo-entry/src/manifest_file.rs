@@ -30,7 +30,7 @@ pub fn write(
     unsynced: &mut Unsynced,
 ) -> Result<()> {
     let pointer = |offset: u64| Writer::new().value(&offset.to_le_bytes());
-    let (file, mut end) = (framing::nameless_file(syncer, papers, unsynced)?, pointer(0)?.len());
+    let (file, mut end) = (framing::nameless_file(syncer, papers, unsynced)?, pointer(0)?.offset());
     let mut store = |store: &dyn Fn(u64) -> Result<Option<Root>>| {
         store(end).inspect(|root| end = root.as_ref().map_or(end, |root| root.span.end))
     };

@@ -105,7 +105,7 @@ pub trait Image<'a>: Sized {
 
     fn decode(mut input: &'a [u8]) -> Result<Self> {
         let image = Self::take(&mut input).filter(|_| input.is_empty());
-        Ok(image.ok_or_else(|| undo_txn::Error::Damaged("a before-image".into()))?)
+        image.ok_or_else(|| undo_txn::Error::Damaged("a before-image".into()))
     }
 }
 

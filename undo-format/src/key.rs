@@ -249,7 +249,7 @@ impl<'a> Key<'a> {
 
 /// [`Key::decode`], for a key that comes from the log.
 pub fn decode_key(key: &[u8]) -> crate::Result<Key<'_>> {
-    Ok(Key::decode(key).ok_or_else(|| undo_txn::Error::Damaged("a key".into()))?)
+    Key::decode(key).ok_or_else(|| undo_txn::Error::Damaged("a key".into()))
 }
 
 /// What the keys of a directory's slots start with.

@@ -6,7 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
-use undo_disk::Identity;
 use undo_entry::{Difference, Scope};
 use undo_tree::namespace::files::Files;
 use undo_tree::namespace::tree::Tree;
@@ -96,23 +95,13 @@ impl<'a> Reader<'a> {
     /// Whether anything is at `path`. A symlink counts, wherever it points.
     pub fn exists(self, path: impl AsRef<Path>) -> Result<bool> {
         self.look_at(path.as_ref(), |tree, path| {
-            Ok(unless_absent(resolve(&tree, path))?.is_some_and(|it| it.found.is_some()))
+            Ok(unless_absent(resolve(&tree, path))?.is_some_and(|it| it.existing().is_ok()))
         })
     }
 
     /// Up to `len` bytes from `offset`, and whether they reach the end of the file.
     pub fn read_at(self, path: impl AsRef<Path>, offset: u64, len: usize) -> Result<(Vec<u8>, bool)> {
-        self.read_part(path, offset, len).map(|(data, is_last, _)| (data, is_last))
-    }
-
-    /// Like [`Reader::read_at`], and says which file it has read. [`Reader::read_part_of`] also notices writes to it.
-    pub fn read_part(self, path: impl AsRef<Path>, offset: u64, len: usize) -> Result<(Vec<u8>, bool, Identity)> {
-        self.look_at(path.as_ref(), |tree, path| {
-            let target = resolve(&tree, path)?;
-            let file = target.regular_file()?;
-            let (data, is_last) = tree.read_file(file, offset, len)?;
-            Ok((data, is_last, Identity { ino: file.stat.ino, born: file.stat.born }))
-        })
+        self.look_at(path.as_ref(), |tree, path| tree.read_file(resolve(&tree, path)?.regular_file()?, offset, len))
     }
 
     /// Like [`Reader::read_at`], for one of several parts. Give each part but the first the [`Part::version`] of the one

@@ -200,7 +200,7 @@ impl Home {
         let Some(outside) = &self.outside else { return };
         // A failure is only logged: undo needs neither `rescued` nor the root's path, and may have to run on a full
         // disk.
-        if let Err(error) = self.dir.own_dir(RESCUED.as_bytes()).and_then(|_| Ok(outside.note_root(root)?)) {
+        if let Err(error) = self.dir.own_dir(RESCUED.as_bytes()).and_then(|_| outside.note_root(root)) {
             tracing::warn!(%error, store = ?outside.path(), "the store's directory cannot be brought up to date");
         }
     }

@@ -92,6 +92,7 @@ pub fn hand_over(home: &Home, disk: &dyn Disk, finish: impl FnOnce() -> bool) ->
         ROOTS_DISCARDED,
         SHARED,
         CLAIMING,
+        super::NEW,
         DAEMONS[0],
         DAEMONS[1],
     ];

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use undo_history::{Cause, Kind, Problem, Report, Target};
 
-use crate::reply::{self, Changes, Entries, EntryKind, Forgotten, Retention, Reverted};
+use crate::reply::{self, Entries, EntryKind, Forgotten, Retention, Reverted};
 use crate::request::Request;
-use crate::{Bytes, Client, Compared, Detail, Error, ErrorKind, Result};
+use crate::{Bytes, Client, Error, ErrorKind, Result};
 
 /// The most conflicts or changes that one answer lists.
 const MAX_LISTED: usize = 100_000;
@@ -254,10 +254,5 @@ impl Client {
     /// Sets any of the limits on history. Returns them all, and how much is in use.
     pub fn retention(&mut self, limits: Limits) -> Result<Retention> {
         self.call(Request::Retention(limits))
-    }
-
-    /// A page of the changes of an entry.
-    pub fn diff_entry(&mut self, id: u64, after: Option<Bytes>) -> Result<Changes> {
-        self.diff_page(&Compared::Entry(id), Detail::Plain, &[], after)
     }
 }

@@ -30,7 +30,7 @@ pub trait Source: Debug + Send + Sync {
 
 impl Source for Handle {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
-        Ok(undo_disk::Node::read_at(&**self, buffer, offset)?)
+        undo_disk::Node::read_at(&**self, buffer, offset)
     }
 }
 

@@ -45,17 +45,12 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
     ///
     /// Returns whether it finished; it should stop early when `go_on` says no. It runs beside other calls, and
     /// may be repeated.
-    fn clean_up(&self, xid: Xid, dirty: &mut Self::Dirty, go_on: &dyn Fn() -> bool) -> Result<bool, Self::Error> {
-        let _ = (xid, dirty, go_on);
-        Ok(true)
-    }
-
-    /// [`ResourceManager::clean_up`], for a resource that must look at what the transaction logged.
     ///
     /// The view is that of the ended transaction. It holds no latch, so other transactions may change
     /// what it says of any key meanwhile.
     fn purge(&self, view: &View<Self>, dirty: &mut Self::Dirty, go_on: &dyn Fn() -> bool) -> Result<bool, Self::Error> {
-        self.clean_up(view.xid(), dirty, go_on)
+        let _ = (view, dirty, go_on);
+        Ok(true)
     }
 
     /// Says that readers have just stopped using the before-images of aborted transaction `xid`. That changes what they

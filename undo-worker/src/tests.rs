@@ -69,8 +69,8 @@ impl ResourceManager for Counter {
         Ok(())
     }
 
-    fn clean_up(&self, xid: Xid, _: &mut bool, go_on: &dyn Fn() -> bool) -> Result<bool, Error> {
-        self.counts.lock().unwrap().purged.push(xid);
+    fn purge(&self, view: &View<Self>, _: &mut bool, go_on: &dyn Fn() -> bool) -> Result<bool, Error> {
+        self.counts.lock().unwrap().purged.push(view.xid());
         self.purge_began.notify_all();
         let is_endless = self.counts.lock().unwrap().endless_purges;
         while is_endless && go_on() {

@@ -25,8 +25,7 @@ fn print(state: &RemoteState, root: &Root, path: &Path) -> Result<()> {
     let (mut out, mut parts) = (io::stdout().lock(), file.parts().peekable());
     loop {
         // An empty file has no parts, and is printed as one empty part.
-        let part =
-            parts.next().transpose().map_err(cause_of).with_context(|| shown_path(&file.path))?.unwrap_or_default();
+        let part = parts.next().transpose().map_err(cause_of)?.unwrap_or_default();
         let is_last = parts.peek().is_none();
         if root.json {
             writeln!(out, "{}", json!({ "data": Bytes(part), "eof": is_last }))?;

@@ -46,7 +46,8 @@ fn cat_fails_rather_than_join_two_versions() {
         printed(dir.path(), "commit h");
         let output = cat.wait_with_output().unwrap();
         assert!(output.status.code() == Some(1) && !output.stdout.contains(&b'b'), "{change}");
-        let message = "undo-bin: f: it was changed or replaced while it was being read\n";
+        let message =
+            "undo-bin: \"f\": it was changed or replaced while it was being read; read it again, or lock it first\n";
         assert_eq!(String::from_utf8_lossy(&output.stderr), message);
     }
 }

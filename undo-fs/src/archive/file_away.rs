@@ -29,6 +29,9 @@ use super::tag;
 use crate::archive::hook::HasArchive;
 use crate::{Error, RenameFlag, Result, Timestamp};
 
+// A shelf becomes an entry by a rename, so both must use one name for their papers.
+const _: () = assert!(PAPERS.eq_ignore_ascii_case(undo_tree::namespace::stash::PAPERS));
+
 /// [`History::file_away`](undo_tree::namespace::history::History::file_away).
 ///
 /// On a full disk the entry of a rollback is given up, which frees the transaction's own output. That of a commit may

@@ -51,7 +51,7 @@ impl Sealing {
             return Ok(false);
         }
         // The manifest is made after the commit, when it is too late to roll back for want of space.
-        let uncovered = sealed.len().saturating_sub(COVERED_BY_RESERVE);
+        let uncovered = sealed.offset().saturating_sub(COVERED_BY_RESERVE);
         if uncovered > 0 && tree.files.disk.space()?.is_some_and(|space| space.free < GROWTH * uncovered) {
             return errno(Errno::NOSPC);
         }

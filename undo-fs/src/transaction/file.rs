@@ -53,10 +53,14 @@ impl Transaction {
         Ok(File::new(self, path))
     }
 
-    /// [Puts](Op::Put) an empty file at `path`, and opens it.
+    /// [Puts](Op::Put) an empty file at `path`, and opens it. A file that may not be written to is refused.
     pub fn create_file(&mut self, path: impl Into<PathBuf>) -> Result<File<'_>> {
         let path = path.into();
-        self.put(&path, [])?;
+        // The new file would get the old one's mode, so the first write would fail, after the old bytes have gone.
+        match self.write_at(&path, [], 0) {
+            Err(error) if error.is(Errno::ACCESS) || self.check().is_err() => return Err(error),
+            _ => self.put(&path, [])?,
+        }
         Ok(File::new(self, path))
     }
 }

@@ -107,6 +107,18 @@ fn only_a_refusal_that_has_changed_nothing_leaves_the_transaction_usable() {
 }
 
 #[test]
+fn create_file_refuses_a_file_that_may_not_be_written_to() {
+    crate::support::as_ordinary_user(|| {
+        let (_root, store) = store_with(&[("f", b"old")]);
+        let mut txn = store.begin();
+        txn.chmod("f", 0o444).unwrap();
+        crate::support::assert_errno(txn.create_file("f"), rustix::io::Errno::ACCESS);
+        txn.commit().unwrap();
+        assert!(store.read("f").unwrap() == b"old" && !store.exists("f/").unwrap());
+    });
+}
+
+#[test]
 fn transact_runs_the_loser_of_a_deadlock_again_and_no_other_failure() {
     let ((_root, store), both_have_one, attempts) =
         (store_with(&[("a", b""), ("b", b"")]), Barrier::new(2), AtomicU32::new(0));

@@ -17,7 +17,7 @@ fn create_over_a_committed_file_is_refused_and_harms_nothing() {
     let (before, mut txn) = (fixture.on_disk(), fixture.store.begin());
     txn.create("b", "new").unwrap();
     assert_errno(txn.create("a", "new"), Errno::EXIST);
-    assert_eq!(txn.create("c", "").unwrap_err().kind(), ErrorKind::TransactionFailed);
+    txn.create("c", "").unwrap();
     fixture.crash(txn).assert_settles_to(&before);
 }
 

@@ -102,7 +102,7 @@ fn a_commit_that_fails_changes_nothing() {
     let Some(site) = Site::new("printf old > f") else { return };
     let mut txn = site.begin(|txn| txn.put("f", "new"));
     txn.set_instant_abort_threshold(u64::MAX);
-    txn.unlink("missing").unwrap_err();
+    txn.apply(&["f", "missing"].map(|path| Op::Unlink { path: path.into() })).unwrap_err();
     txn.commit().unwrap_err();
     site.store.drain().unwrap();
     assert_eq!(site.read("f"), "old");

@@ -1,7 +1,7 @@
 //! Saving the bytes of a file that another process is about to write.
 //!
 //! Each byte gets one first image, the first time that it is asked for: a hole gets one record whatever its length, a
-//! short run of data goes in the log block by block, and a long one is [copied](super::old_copy) and gets a record for
+//! short run of data goes in the log block by block, and a long one is [copied](crate::read::old_copy) and gets a record for
 //! each few MiB. No first image covers another, so they can be restored in any order.
 
 use std::ops::Range;

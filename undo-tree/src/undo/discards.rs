@@ -201,8 +201,7 @@ impl Discards {
             let rename = |name: &[u8]| Ok(from.node.rename(&obj.trail.name, &*to.node, name, RenameFlag::NoReplace)?);
             fill_free_name(&flatten(&path), obj.id(), rename)
         });
-        self.charge(xid, life, bytes);
-        match moved {
+        match moved.inspect(|_| self.charge(xid, life, bytes)) {
             Err(error) if is_own_work && tree.files.is_out_of_space(&error) => Ok(false),
             moved => moved.map(|_| true),
         }

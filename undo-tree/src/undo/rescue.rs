@@ -80,6 +80,18 @@ pub(super) fn fill_free_name(name: &[u8], id: Id, mut fill: impl FnMut(&[u8]) ->
     }
 }
 
+/// Links `file` into `dir` under the first free variant of `name`, and returns that, unless it is linked there already.
+fn link_once(dir: &Obj, file: &Obj, name: &[u8]) -> Result<Option<Vec<u8>>> {
+    for name in variants(name, file.id()) {
+        match dir.lookup(&name)? {
+            Some(other) if other.id() != file.id() => {}
+            Some(_) => break,
+            None => return Ok(dir.node.link(&name, &*file.node).map(|()| Some(name))?),
+        }
+    }
+    Ok(None)
+}
+
 fn report(dir: &Obj, name: &[u8], why: &str) {
     metrics::counter!("undo_rescued_files_total").increment(1);
     tracing::warn!(kept_as = ?dir.trail.path().join(path_of(name)), "rescued {why}");
@@ -131,18 +143,7 @@ impl Files {
 
     /// Gives `dir` a link to `file`, which was at `path`, unless it has one.
     pub(super) fn rescue_link(&self, dir: &Obj, file: &Obj, path: &Path) -> Result<()> {
-        self.link_once(dir, file, path, "another program's file")
-    }
-
-    fn link_once(&self, dir: &Obj, file: &Obj, path: &Path, why: &str) -> Result<()> {
-        for name in variants(&flatten(path), file.id()) {
-            match dir.lookup(&name)? {
-                Some(other) if other.id() != file.id() => continue,
-                Some(_) => {}
-                None => dir.node.link(&name, &*file.node).map(|()| report(dir, &name, why))?,
-            }
-            break;
-        }
+        link_once(dir, file, &flatten(path))?.inspect(|name| report(dir, name, "another program's file"));
         Ok(())
     }
 
@@ -163,7 +164,7 @@ impl Files {
         let top = self.rescue_dir_named("history", &mut dirty)?;
         if !obj.is_dir() {
             self.touch(&mut dirty, [obj]);
-            self.link_once(&top, obj, path, why)?;
+            link_once(&top, obj, &flatten(path))?.inspect(|name| report(&top, name, why));
             return self.sync(dirty);
         }
         let name = [flatten(path), format!(".~{}", obj.id()).into_bytes()].concat();
@@ -179,10 +180,7 @@ impl Files {
                 }
                 Some(Some(file)) => {
                     self.touch(&mut dirty, [&file]);
-                    let is_other_file = |found: Obj| found.id() != file.id();
-                    let is_taken = |name: &[u8]| to.lookup(name).is_ok_and(|found| found.is_some_and(is_other_file));
-                    let name = variants(&file.trail.name, file.id()).find(|name| !is_taken(name)).unwrap_or_default();
-                    unless(Errno::EXIST, to.node.link(&name, &*file.node))?;
+                    link_once(to, &file, &file.trail.name)?;
                 }
                 Some(None) => {}
                 None => _ = way.pop(),

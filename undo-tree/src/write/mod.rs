@@ -198,6 +198,9 @@ impl Driver<'_> {
             let is_done = self.kept.copier.copy(self.txn, file, range.clone(), pace).map_err(first)?;
             return Ok((next, !is_done));
         }
+        // A step that fails leaves its images in the log. Those of attributes say nothing false, but that of a name says
+        // that the transaction has changed it.
+        let only_alters = steps.iter().all(|(_, step)| matches!(step, Step::Alter(..)));
         let announcements: Vec<_> = steps.iter().filter_map(|(_, step)| step.announcement()).collect();
         let (mut index, mut made, mut written, mut refusal) = (from.index, Vec::new(), None, None);
         let mut needs_flush = steps.iter().any(|(_, step)| step.needs_flush());
@@ -243,7 +246,7 @@ impl Driver<'_> {
         };
         // A refusal leaves the transaction untouched only for a lone operation. Later ones would have logged images for
         // changes that are now never made.
-        self.is_untouched = refusal.is_some() && is_first_batch && ops.len() == 1;
+        self.is_untouched = refusal.is_some() && is_first_batch && ops.len() == 1 && only_alters;
         let synced = written.map_or(Ok(()), |written| self.txn.resource().sync(written));
         applied
             .and(refusal.map_or(Ok(()), Err))
