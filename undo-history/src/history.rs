@@ -170,7 +170,7 @@ impl History {
         Ok(entries)
     }
 
-    /// A number that changes whenever history does. A [`State`](crate::State) or a [`Diff`](crate::Diff) must then catch
+    /// A number that changes whenever history does. A [`PastState`](crate::PastState) or a [`Diff`](crate::Diff) must then catch
     /// up.
     pub fn generation(&self) -> u64 {
         self.store.archive().generation()

@@ -12,7 +12,7 @@ use crate::View;
 /// | implement                                   | if                                                    |
 /// |---------------------------------------------|-------------------------------------------------------|
 /// | `restore`, `sync`                           | always                                                |
-/// | `clean_up` or `purge`                       | a transaction leaves something to free when it ends   |
+/// | `purge`                                     | a transaction leaves something to free when it ends   |
 /// | `undo_system_action`                        | the resource calls [`View::begin_system_action`]      |
 /// | `run_deferred`                              | `restore` calls [`View::defer`]                       |
 /// | `is_in_use`, `now`                          | other processes change the resource                   |
@@ -108,7 +108,7 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
         Ok(())
     }
 
-    /// Keeps what `clean_up` would free, for a transaction that is being abandoned.
+    /// Keeps what `purge` would free, for a transaction that is being abandoned.
     fn salvage_rest(&self, xid: Xid, dirty: &mut Self::Dirty) -> Result<(), Self::Error> {
         let _ = (xid, dirty);
         Ok(())
