@@ -87,7 +87,8 @@ class ClientTest(unittest.TestCase):
 
     def test_transact_calls_the_loser_of_a_deadlock_again(self) -> None:
         self.client.apply(*({"op": "put", "path": name, "data": ""} for name in "ab"))
-        both_have_one, attempts = threading.Barrier(2), []
+        both_have_one = threading.Barrier(2)
+        attempts: list[str] = []
 
         def append(names: str) -> str:
             def work() -> str:

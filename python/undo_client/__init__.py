@@ -221,7 +221,7 @@ class Client:
     """
 
     def __init__(self, path: AnyPath, *, timeout: float | None = None) -> None:
-        """Connects to the socket at `path`. A call that waits `timeout` seconds for the daemon closes the connection."""
+        """Connects to the socket at `path`. A call that waits `timeout` seconds closes the connection."""
         self._timeout = timeout
         self._path = os.fsencode(path if os.path.isabs(path) else os.path.join(os.getcwdb(), os.fsencode(path)))
         self._is_in_transaction = False
@@ -672,12 +672,22 @@ class Client:
 
     @overload
     def names(
-        self, path: str | os.PathLike[str] = ".", *, gid: str | None = None, entry: int | None = None, side: Side | None = None
+        self,
+        path: str | os.PathLike[str] = ".",
+        *,
+        gid: str | None = None,
+        entry: int | None = None,
+        side: Side | None = None,
     ) -> Iterator[str]: ...
 
     @overload
     def names(
-        self, path: bytes | os.PathLike[bytes], *, gid: str | None = None, entry: int | None = None, side: Side | None = None
+        self,
+        path: bytes | os.PathLike[bytes],
+        *,
+        gid: str | None = None,
+        entry: int | None = None,
+        side: Side | None = None,
     ) -> Iterator[bytes]: ...
 
     def names(

@@ -12,9 +12,17 @@ use crate::shell::{self, Run, cmd, workspace};
 
 /// The commit of the last release.
 const RELEASE: &str = "5101760";
+/// The changelog's upgrade steps that those examples need: a page, what it has, and what takes that place.
+const UPGRADES: [(&str, &str, &str); 1] =
+    [("docs/run.md", "--root . --dry-run --", "--root . --dry-run --outside allow --")];
 
 pub(crate) fn run() -> Result<()> {
     let release = unpack_release(&shell::target_dir().join("api"))?;
+    for (page, old, new) in UPGRADES {
+        let text = fs::read_to_string(release.join(page))?;
+        ensure!(text.contains(old), "the released {page} does not have {old:?}");
+        fs::write(release.join(page), text.replace(old, new))?;
+    }
     try_rust(&release)?;
 
     // The tests of today's manual take another one from `UNDO_MANUAL`.

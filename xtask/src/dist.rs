@@ -62,12 +62,13 @@ fn pack_program(out: &Path) -> Result<()> {
     let name = format!("undo-bin-{VERSION}-{}-linux", std::env::consts::ARCH);
     let dir = stage.path().join(&name);
     fs::create_dir_all(dir.join("completions"))?;
-    let shipped = ["README.md", "ARCHITECTURE.md", "CHANGELOG.md", "LICENSE-APACHE", "LICENSE-MIT", "deploy", "docs"];
-    cmd!("cp", "-r", &program).args(shipped).arg(&dir).current_dir(workspace()).run()?;
-    // The manual links to these.
+    cmd!("cp", "-r", &program, "LICENSE-APACHE", "LICENSE-MIT", "deploy", &dir).current_dir(workspace()).run()?;
+    // The manual links to each crate's notes, and one crate has the program's name, so it gets a directory of its own.
+    let (manual, pages) = (dir.join("manual"), ["README.md", "ARCHITECTURE.md", "CHANGELOG.md", "deploy", "docs"]);
+    fs::create_dir(&manual)?;
     let notes = CRATES.iter().chain(&["xtask"]).map(|name| Path::new(name).join("NOTES.md"));
     let notes = notes.filter(|file| workspace().join(file).exists());
-    cmd!("cp", "--parents").args(notes).arg(&dir).current_dir(workspace()).run()?;
+    cmd!("cp", "-r", "--parents").args(pages).args(notes).arg(&manual).current_dir(workspace()).run()?;
     fs::write(dir.join("undo-bin.1"), cmd!(&program, "man").text()?)?;
     for (shell, file) in [("bash", "undo-bin.bash"), ("fish", "undo-bin.fish"), ("zsh", "_undo-bin")] {
         fs::write(dir.join("completions").join(file), cmd!(&program, "completions", shell).text()?)?;
