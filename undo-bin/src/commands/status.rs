@@ -44,7 +44,7 @@ fn as_text(root: &Root, store: &Path, status: &Status, history: &Retention) -> S
             shown(root.path.as_os_str().as_bytes()),
             match root.store {
                 Some(_) => "no daemon",
-                None if root.is_served_by_a_run() => "no daemon; a run has it open",
+                None if root.is_served_by_a_run() => "no daemon; a run or another program has it open",
                 None => "served by a daemon",
             }
         ),
