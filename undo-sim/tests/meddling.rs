@@ -174,3 +174,26 @@ fn a_kept_removal_commits_although_another_program_has_removed_what_was_due_back
     assert_eq!((store.exists("dir")?, store.read("other")?), (false, b"other".into()));
     Ok(())
 }
+
+#[test]
+fn a_savepoint_keeps_the_edit_of_a_new_file_that_another_program_has_moved_to_a_removed_name() -> Outcome {
+    for (made, file) in [("made", "made"), ("made", "made/file")] {
+        let (machine, store) = small_tree()?;
+        let mut txn = store.begin();
+        txn.savepoint("s")?;
+        txn.unlink("other")?;
+        if made != file {
+            txn.mkdir(made)?;
+        }
+        txn.create(file, "our own bytes")?;
+        machine.wait(Duration::from_millis(1));
+        machine.node(file)?.write_at(b"1st", 0)?;
+        move_directly(&machine, [".", made], [".", "other"])?;
+        txn.rollback_to("s")?;
+        txn.commit()?;
+        store.drain()?;
+        assert_eq!(store.read("other")?, b"other");
+        assert_eq!(rescued_texts(&machine, &store)?, [b"1st own bytes"], "{file}");
+    }
+    Ok(())
+}

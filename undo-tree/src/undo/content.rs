@@ -55,15 +55,7 @@ impl Restorer<'_> {
         let State::Was(was, touched) = &image.state else {
             // The purge of an aborted transaction rescues what others have put in its files and directories.
             let made = if is_to_savepoint { self.tree.locate_along(id, &[image.place])? } else { None };
-            let Some(made) = made else { return Ok(()) };
-            if !made.is_dir() {
-                return self.discard_made(id, image.place, dirty);
-            }
-            self.rescue_entries(&made, dirty)?;
-            return self
-                .tree
-                .view
-                .mark(&Key::Intention { id, xid: undo.xid, role: Role::Emptied, place: image.place }.encode());
+            return made.map_or(Ok(()), |made| self.let_go(&made, image.place, dirty));
         };
         let Some(obj) = self.tree.locate_along(id, &[image.place])? else { return self.salvage(undo, dirty) };
         // Listing the xattrs costs more than a chmod, so it is done only if an image or a seal may be about one.
@@ -96,8 +88,17 @@ impl Restorer<'_> {
         restored.and(self.tree.note_undone(&obj))
     }
 
-    /// Discards or rescues a file whose making at `place` a rollback to a savepoint takes back. If the file stayed in
-    /// the stash, the purge of a commit would delete it.
+    /// Keeps the bytes or the entries of `made`, which a rollback to a savepoint takes away from `place`. If they stayed
+    /// in the stash, the purge of a commit would delete them.
+    pub(super) fn let_go(&self, made: &Obj, place: Place, dirty: &mut Dirty) -> Result<()> {
+        let (id, xid) = (made.id(), self.tree.view.xid());
+        if !made.is_dir() {
+            return self.discard_made(id, place, dirty);
+        }
+        self.rescue_entries(made, dirty)?;
+        self.tree.view.mark(&Key::Intention { id, xid, role: Role::Emptied, place }.encode())
+    }
+
     fn discard_made(&self, id: Id, place: Place, dirty: &mut Dirty) -> Result<()> {
         let (tree, files) = (self.tree, self.tree.files);
         // A command's new file is logged after its slot, so undo gets here while the file still has its name.

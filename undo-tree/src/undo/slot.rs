@@ -99,6 +99,13 @@ impl Restorer<'_> {
             // transaction made is the only version left, so it is rescued.
             (Some((_, Origin::Foreign)), _) if is_lost => {}
             (Some((occupant, Origin::Made)), _) if is_lost => self.rescue_entry(&dir, occupant, dirty)?,
+            // No older record takes this object back. Its own record may have missed it, if another program moved it.
+            (Some((occupant, Origin::Made)), _) if !is_abort && image.receives != Some(occupant.id()) => {
+                self.let_go(occupant, place, dirty)?;
+                if occupant.is_dir() {
+                    self.tree.stash(undo.xid, &dir, occupant, Permissions::Lifted, dirty)?;
+                }
+            }
             (Some((occupant, Origin::Made | Origin::Moved)), _) => {
                 self.tree.stash(undo.xid, &dir, occupant, Permissions::Lifted, dirty)?
             }
