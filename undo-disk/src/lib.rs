@@ -113,6 +113,11 @@ pub trait Disk: Debug + Send + Sync {
     fn may_use_group(&self, gid: u32) -> bool;
 
     fn now(&self) -> SystemTime;
+    /// A number that stays the same only while the machine stays up and the filesystem stays mounted, so that nothing
+    /// unsynced can have been lost. `None` if the kernel gives no such proof.
+    fn boot(&self) -> Option<u128> {
+        None
+    }
 
     fn space(&self) -> io::Result<Option<Space>> {
         Ok(None)
@@ -262,6 +267,10 @@ pub trait Node: Any + Debug + Send + Sync {
         Ok(false)
     }
 
+    /// Drops the clean pages of the file from the cache, so that a read shows what the disk has of them.
+    fn drop_cache(&self) -> io::Result<()> {
+        Ok(())
+    }
     /// See [`has_writer`].
     fn has_writer(&self) -> io::Result<Option<bool>> {
         Ok(Some(false))

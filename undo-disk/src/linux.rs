@@ -114,6 +114,15 @@ impl Disk for Linux {
         SystemTime::now()
     }
 
+    fn boot(&self) -> Option<u128> {
+        /// `STATX_MNT_ID_UNIQUE`, from Linux 6.8. The plain id of a mount is used again.
+        const UNIQUE_MOUNT: StatxFlags = StatxFlags::from_bits_retain(0x4000);
+        let stat = fs::statx(&self.for_syncfs, c"", fs::AtFlags::EMPTY_PATH, UNIQUE_MOUNT).ok()?;
+        let mount = (stat.stx_mask & UNIQUE_MOUNT.bits() != 0).then_some(stat.stx_mnt_id)?;
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok()?;
+        Some(twox_hash::XxHash3_128::oneshot_with_seed(mount, &boot))
+    }
+
     fn space(&self) -> io::Result<Option<super::Space>> {
         let stat = fs::fstatvfs(&self.for_syncfs)?;
         Ok((stat.f_blocks > 0)

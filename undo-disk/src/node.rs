@@ -394,6 +394,10 @@ impl Node for Object {
         super::raw::reflink(Object::of(from)?.file.as_fd(), self.file.as_fd(), range)
     }
 
+    fn drop_cache(&self) -> io::Result<()> {
+        Ok(fs::fadvise(&self.file, 0, None, fs::Advice::DontNeed)?)
+    }
+
     fn has_writer(&self) -> io::Result<Option<bool>> {
         super::has_writer(self.file.as_fd())
     }

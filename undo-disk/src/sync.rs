@@ -175,6 +175,23 @@ impl Syncer {
         }
     }
 
+    /// Has `later` take on the changes of `unsynced`, with no file open for writing: such a file could not be executed
+    /// meanwhile. It needs a `syncfs` that [reports errors](Disk::syncfs_reports_errors).
+    pub fn defer(&self, unsynced: Unsynced, later: &mut Unsynced) {
+        unsynced.failures.inspect(|&failures| later.began_at(failures));
+        later.everything |= unsynced.everything;
+        for (id, node) in unsynced.few {
+            if later.everything || later.few.iter().any(|(other, _)| *other == id) {
+                continue;
+            }
+            let reader = if node.is_open() && id != Id::ROOT { node.open(false).ok() } else { Some(node) };
+            match reader.filter(|_| later.admits_another(&*self.disk)) {
+                Some(reader) => later.few.push((id, reader)),
+                None => (later.everything, later.few) = (true, Vec::new()),
+            }
+        }
+    }
+
     /// Returns once the changes are durable. It fails if any sync has since they began.
     pub fn sync(&self, unsynced: Unsynced) -> io::Result<()> {
         let disk = &*self.disk;

@@ -9,8 +9,9 @@ use std::io;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
+use undo_ignore::Patterns;
+
 use crate::moves::{self, rebased};
-use crate::patterns::Patterns;
 
 const FILE: &str = ".undoignore";
 
@@ -42,6 +43,10 @@ impl Exclusions {
             patterns.add(line.as_bytes()).map_err(invalid)?;
         }
         Ok(Exclusions { patterns, moved: BTreeMap::new(), last_included: PathBuf::new() })
+    }
+
+    pub(crate) fn lines(&self) -> Vec<Vec<u8>> {
+        self.patterns.lines().into()
     }
 
     /// Whether changes at `path`, from the root, pass through.

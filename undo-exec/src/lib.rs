@@ -49,7 +49,6 @@ mod mounts;
 mod moves;
 mod notice;
 mod outcome;
-mod patterns;
 mod policy;
 mod processes;
 mod repeats;

@@ -49,7 +49,7 @@ pub struct BlockImage<'a>(pub Option<&'a [u8]>);
 /// Whether an image holds bytes of a file, which must not outlast its transaction. The image of a hole is one byte
 /// long.
 pub fn holds_file_bytes(key: &[u8], image: &[u8]) -> bool {
-    image.len() > 1 && matches!(Key::decode(key), Some(Key::Block(..)))
+    image.len() > 1 && matches!(Key::decode(key), Some(Key::Block(..) | Key::Cover(_, true) | Key::Redo(_)))
 }
 
 /// The image of a span. The key says where the span ends.

@@ -41,9 +41,11 @@ pub enum Role {
     Emptied = b'r',
     /// The transaction removes the directory with all that it holds.
     Whole = b't',
+    /// A cover has shown a change to the object of which a power cut left no record. It may be another program's.
+    Suspect = b'u',
 }
 
-const ROLES: [Role; 12] = [
+const ROLES: [Role; 13] = [
     Role::Traversed,
     Role::Moved,
     Role::Written,
@@ -56,6 +58,7 @@ const ROLES: [Role; 12] = [
     Role::Announced,
     Role::Emptied,
     Role::Whole,
+    Role::Suspect,
 ];
 /// The role byte of an arrival. It sorts just before [`Role::Moved`], so that one scan finds all of an object's moves.
 const ARRIVAL: u8 = b'l';
@@ -138,6 +141,14 @@ pub enum Key<'a> {
     Numbered { xid: Xid, number: u64, time: Timestamp },
     /// A lock or a mark: none of the transaction's own work is to be kept, in an entry or among the discards.
     Unkept(Xid),
+    /// What the transaction has logged ahead, and whether that holds bytes of files.
+    Cover(Xid, bool),
+    /// How to [redo](crate::redo) the changes of a transaction that commits with one flush.
+    Redo(Xid),
+    /// A mark: such a transaction has made its changes, though they may not be durable.
+    Applied(Xid),
+    /// A lock that says that the transaction has a [`Role::Suspect`] for some object.
+    HasSuspects(Xid),
     /// A lock or a mark of format 1 or 2 that means nothing now, with its bytes.
     Obsolete(Xid, &'a [u8]),
 }
@@ -180,6 +191,10 @@ impl<'a> Key<'a> {
                 own(b'E', Id::ROOT, xid, &[&number.to_be_bytes(), &time.sec.to_be_bytes(), &time.nsec.to_be_bytes()])
             }
             Key::Unkept(xid) => own(b'U', Id::ROOT, xid, &[]),
+            Key::Cover(xid, has_bytes) => own(COVERS[0], Id::ROOT, xid, &[&[has_bytes.into()]]),
+            Key::Redo(xid) => own(b'J', Id::ROOT, xid, &[]),
+            Key::Applied(xid) => own(b'K', Id::ROOT, xid, &[]),
+            Key::HasSuspects(xid) => own(b'X', Id::ROOT, xid, &[]),
             Key::Obsolete(_, bytes) => bytes.into(),
         }
     }
@@ -234,6 +249,10 @@ impl<'a> Key<'a> {
                 number(rest).and_then(|(number, rest)| Some(Key::Numbered { xid, number, time: time(rest)? }))?
             }
             (b'U', []) => Key::Unkept(xid),
+            (b'R', [has_bytes @ (0 | 1)]) => Key::Cover(xid, *has_bytes == 1),
+            (b'J', []) => Key::Redo(xid),
+            (b'K', []) => Key::Applied(xid),
+            (b'X', []) => Key::HasSuspects(xid),
             _ => return None,
         })
     }
@@ -297,6 +316,9 @@ pub fn verdicts_by(id: Id, xid: Xid) -> Vec<u8> {
 pub fn built_by(xid: Xid) -> Vec<u8> {
     [b"G", &Id::ROOT.0[..], &xid.get().to_be_bytes()].concat()
 }
+
+/// What the keys of all covers start with.
+pub const COVERS: &[u8] = b"R";
 
 /// What the keys of all [`Key::Numbered`] marks start with.
 pub const ALL_NUMBERS: &[u8] = b"E";

@@ -17,6 +17,7 @@ mod describe;
 pub mod image;
 pub mod key;
 pub mod origin;
+pub mod redo;
 
 pub use describe::describe;
 

@@ -21,10 +21,12 @@
 //! and so does closing the store.
 
 pub mod archive;
+mod listing;
 pub mod nodes;
 mod options;
 mod origin;
 mod reader;
+mod reconcile;
 pub mod rescued;
 mod store;
 mod transaction;

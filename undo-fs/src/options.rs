@@ -8,10 +8,9 @@ use std::time::Duration;
 use rustix::io::Errno;
 use undo_disk::{Disk, Linux};
 use undo_format::image::holds_file_bytes;
-use undo_home::{Home, Marker, Placement, Reach, Watch, explain_denial, find_root, is_unfinished, owner};
+use undo_home::{Home, Marker, Placement, Reach, SpaceReserve, Watch, explain_denial, find_root, is_unfinished, owner};
 use undo_recovery::Mode;
 use undo_tree::namespace::files::Files;
-use undo_tree::namespace::reserve::SpaceReserve;
 use undo_txn::{Config, Engine, ResourceManager};
 use undo_wal::storage::{Backend, Storage};
 
@@ -35,6 +34,7 @@ pub struct Options {
     recovery: Mode,
     backend: Backend,
     placement: Placement,
+    log_ahead_after: Option<usize>,
 }
 
 impl Default for Options {
@@ -46,6 +46,7 @@ impl Default for Options {
             recovery: Mode::Deferred,
             backend: Backend::Auto,
             placement: Placement::InTree,
+            log_ahead_after: Some(4),
         }
     }
 }
@@ -104,6 +105,15 @@ impl Options {
     pub fn max_undo_bytes(mut self, bytes: Option<u64>) -> Self {
         self.config.max_undo_bytes = bytes;
         self
+    }
+
+    /// After so many single changes a transaction logs ahead: it logs what the directories near its work hold, and its
+    /// changes there then wait for no flush. Default 4. With `None` each change waits.
+    ///
+    /// After a power cut, undo cannot tell such changes from those that other programs have made there in the last two
+    /// seconds. It takes back both, and keeps them among the [rescued](Store::rescued) files.
+    pub fn log_ahead_after(self, changes: Option<usize>) -> Self {
+        Options { log_ahead_after: changes, ..self }
     }
 
     /// For tests: replaces all the engine's settings.
@@ -176,7 +186,7 @@ impl Options {
             home.discard_log(&*disk, &*log)?;
         }
         let mut config = self.config.clone();
-        config.must_erase = holds_file_bytes;
+        (config.must_erase, config.boot) = (holds_file_bytes, disk.boot());
         if home.outside.is_some() {
             config.least_segment_size = Some(SMALL_SEGMENT.min(config.segment_size));
         }
@@ -186,10 +196,13 @@ impl Options {
         let reserve = SpaceReserve::new(log.clone(), size, idle_size);
         let inspect = |engine: &Engine<Files>| {
             update_marker(engine, marker)?;
-            Ok(engine.resource().home.watch.as_ref().map_or(Ok(()), |watch| watch.arm())?)
+            engine.resource().home.watch.as_ref().map_or(Ok(()), |watch| watch.arm())?;
+            engine.redo_promised()?;
+            crate::reconcile::settle_covers(engine)
         };
         let archive = Box::new(Directory::open(&home, &*disk)?);
-        let files = Files::new(disk, home, archive, reserve, self.config.revert_slice)?;
+        let mut files = Files::new(disk, home, archive, reserve, self.config.revert_slice)?;
+        files.log_ahead_after = self.log_ahead_after;
         let engine = undo_recovery::recover(log, files, config, self.recovery, inspect)?;
         Store::start(engine, self.workers, self.drain_on_close)
     }

@@ -149,8 +149,7 @@ impl<'a> Reader<'a> {
     /// that bypasses the store has changed since the first.
     pub fn list_page(self, path: impl AsRef<Path>, after: Option<&OsStr>, limit: usize) -> Result<Page> {
         let find = |tree: &Tree| resolve(&Committed { tree }, path.as_ref())?.existing().cloned();
-        undo_tree::read::listing::list(self.0, find, after.unwrap_or_default().as_bytes(), limit)
-            .map_err(|error| error.at(path))
+        crate::listing::list(self.0, find, after.unwrap_or_default().as_bytes(), limit).map_err(|error| error.at(path))
     }
 
     /// The first `limit` of the transaction's changes whose paths sort after `after`. The first page reads all

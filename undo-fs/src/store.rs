@@ -19,7 +19,7 @@ use crate::archive::undecided::Diffs;
 use crate::archive::{Archive, tag};
 use crate::nodes::Nodes;
 use crate::nodes::notice::Announcement;
-use crate::{Error, Options, Reader, Result, Transaction};
+use crate::{Error, Op, Options, Reader, Result, Transaction};
 
 /// The most paths that [`Store::rescued`] returns.
 const MAX_RESCUED: usize = 10_000;
@@ -182,6 +182,15 @@ impl Store {
     pub fn begin(&self) -> Transaction {
         self.replenish();
         Transaction::new(self.0.engine.begin(), self.clone())
+    }
+
+    /// Applies `ops` as one transaction, and commits it.
+    ///
+    /// A small batch of `Put`, `Create` and `Unlink` waits for the disk once, and not three times: up to 32 operations on
+    /// different names, with up to 256 KiB. Its bytes are then durable in the log, and in the files within about 100 ms,
+    /// or when the store is drained or closed. If the power fails before that, the next opening writes them again.
+    pub fn apply(&self, ops: &[Op]) -> Result<()> {
+        self.begin().commit_with(ops)
     }
 
     /// Reads the committed state.

@@ -30,6 +30,7 @@ mod placement;
 mod pointer;
 mod probe;
 mod reach;
+mod reserve;
 mod site;
 mod sweep;
 mod unused;
@@ -58,6 +59,7 @@ pub use neighbours::must_not_be_anothers;
 pub use placement::Placement;
 #[doc(hidden)]
 pub use reach::Reach;
+pub use reserve::SpaceReserve;
 pub use site::{discarded_dir, find_root, has_store, root_of_store_around, store_dir};
 #[doc(hidden)]
 pub use sweep::sweep_beside;
@@ -130,7 +132,7 @@ fn is_logs_own(name: &str) -> bool {
     is_segment(name)
         || name.ends_with(".run")
         || name.ends_with(".tmp")
-        || name == CHECKPOINT
+        || name.strip_suffix(".soft").unwrap_or(name) == CHECKPOINT
         || BALLAST.contains(&name)
 }
 

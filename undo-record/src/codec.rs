@@ -59,11 +59,13 @@ const MARK: u8 = 13;
 const AFTER: u8 = 14;
 const KEPT: u8 = 15;
 const ERASED: u8 = 16;
+const PROMISE: u8 = 17;
 
 const FIRST: u8 = 1;
 const NEEDS_PURGE: u8 = 2;
 const DEFERS_PURGE: u8 = 4;
 const LOCK_ONLY: u8 = 8;
+const AHEAD: u8 = 16;
 
 impl Change {
     /// The size of the record that holds this change.
@@ -120,9 +122,10 @@ fn encode_body(body: &Body, out: &mut Vec<u8>) -> u8 {
         kind
     };
     match body {
-        Body::Change(Change { prev, key, image, first, bare, litters, lingers }) => {
+        Body::Change(Change { prev, key, image, first, bare, litters, lingers, ahead }) => {
             out.put_u64_le(Lsn::or_zero(*prev));
-            let flags = [(first, FIRST), (bare, LOCK_ONLY), (litters, NEEDS_PURGE), (lingers, DEFERS_PURGE)];
+            let flags =
+                [(first, FIRST), (bare, LOCK_ONLY), (litters, NEEDS_PURGE), (lingers, DEFERS_PURGE), (ahead, AHEAD)];
             out.put_u8(flags.iter().filter(|(set, _)| **set).map(|(_, bit)| bit).sum());
             out.put_u16_le(key.len() as u16);
             out.put_slice(key);
@@ -133,6 +136,7 @@ fn encode_body(body: &Body, out: &mut Vec<u8>) -> u8 {
         Body::Clock(time) => put(CLOCK, &[*time], &[]),
         Body::Prepare(gid) => put(PREPARE, &[], gid),
         Body::Commit => COMMIT,
+        Body::Promise => PROMISE,
         Body::Abort => ABORT,
         Body::UndoBegan(time) => put(UNDO_BEGAN, &[*time], &[]),
         Body::Progress { next, applied } => put(PROGRESS, &[Lsn::or_zero(*next), *applied], &[]),
@@ -152,7 +156,7 @@ fn decode_body(kind: u8, bytes: &mut Bytes) -> Result<Body, Error> {
     Ok(match kind {
         CHANGE => {
             let (prev, flags, key_len) = (link(bytes)?, bytes.try_get_u8()?, usize::from(bytes.try_get_u16_le()?));
-            if flags & !(FIRST | LOCK_ONLY | NEEDS_PURGE | DEFERS_PURGE) != 0 {
+            if flags & !(FIRST | LOCK_ONLY | NEEDS_PURGE | DEFERS_PURGE | AHEAD) != 0 {
                 return Err(Error::Flags(flags));
             }
             if key_len > bytes.len() {
@@ -166,12 +170,14 @@ fn decode_body(kind: u8, bytes: &mut Bytes) -> Result<Body, Error> {
                 bare: flags & LOCK_ONLY != 0,
                 litters: flags & NEEDS_PURGE != 0,
                 lingers: flags & DEFERS_PURGE != 0,
+                ahead: flags & AHEAD != 0,
             })
         }
         REWOUND => Body::Rewound { prev: link(bytes)?, to: link(bytes)? },
         CLOCK => Body::Clock(bytes.try_get_u64_le()?),
         PREPARE => Body::Prepare(std::mem::take(bytes)),
         COMMIT => Body::Commit,
+        PROMISE => Body::Promise,
         ABORT => Body::Abort,
         UNDO_BEGAN => Body::UndoBegan(bytes.try_get_u64_le()?),
         PROGRESS => Body::Progress { next: link(bytes)?, applied: bytes.try_get_u64_le()? },

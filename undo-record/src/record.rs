@@ -38,12 +38,14 @@ pub struct Change {
     /// Its purge is deferred until the transactions that were aborted before it ended are reverted. Only format 1 sets
     /// this; [`Body::After`] replaces it.
     pub lingers: bool,
+    /// The record is logged ahead of any change, and does not count toward the transaction's size.
+    pub ahead: bool,
 }
 
 impl Change {
     /// A first image with no purge.
     pub fn new(prev: Option<Lsn>, key: Bytes, image: Bytes) -> Self {
-        Change { prev, key, image, first: true, bare: false, litters: false, lingers: false }
+        Change { prev, key, image, first: true, bare: false, litters: false, lingers: false, ahead: false }
     }
 }
 
@@ -66,7 +68,10 @@ pub enum Body {
     Prepare(Bytes),
     /// The transaction is committed.
     Commit,
-    /// A prepared transaction is rolled back. Others need no record to be aborted.
+    /// The transaction is committed, though its changes are not yet durable, nor perhaps made. Recovery redoes them,
+    /// unless a commit or an abort follows.
+    Promise,
+    /// A prepared or promised transaction is rolled back. Others need no record to be aborted.
     Abort,
     /// Undo had not touched the transaction's keys before this time.
     UndoBegan(u64),

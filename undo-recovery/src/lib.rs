@@ -8,8 +8,9 @@
 //! 3. **Undo**, only in [`Mode::Blocking`].
 //! 4. **Report** (`report.rs`): to the log, the metrics and [`Engine::status`].
 //!
-//! There is no redo, because a transaction's changes are durable before its commit record is. The first two steps
-//! change nothing in the resource, and undo may be repeated, so a crash during recovery needs no special care.
+//! A transaction's changes are durable before its commit record is, so only a resource that makes promises has anything
+//! to [redo](Engine::redo_promised). The first two steps change nothing in the resource, and undo may be repeated, so a
+//! crash during recovery needs no special care.
 //!
 //! ```
 //! # struct Nothing;

@@ -17,7 +17,7 @@ pub(crate) struct Loaded {
 }
 
 pub(crate) fn load(storage: Arc<dyn Storage>, config: &Config) -> Result<Loaded, Error> {
-    let checkpoint = Checkpoint::load(&*storage)?;
+    let checkpoint = Checkpoint::load_newest(&*storage, config)?;
     let tail = checkpoint.replay_from();
     let log = undo_wal::Options::default()
         .segment_size(config.segment_size)

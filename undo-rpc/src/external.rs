@@ -114,6 +114,8 @@ pub(crate) enum Attempt {
     Resume(WireIdentity, Time),
     KeepMtimes(bool),
     Built(WireIdentity),
+    LogAhead { excluded: Vec<Bytes> },
+    Flush {},
 }
 
 /// The reply to `save_ahead`.
@@ -171,6 +173,10 @@ impl Attempt {
             external::Request::Resume(file, mtime) => Attempt::Resume(file.into(), (*mtime).into()),
             external::Request::KeepMtimes(keeps) => Attempt::KeepMtimes(*keeps),
             external::Request::Built(file) => Attempt::Built(file.into()),
+            external::Request::LogAhead { excluded } => {
+                Attempt::LogAhead { excluded: excluded.iter().cloned().map(Bytes).collect() }
+            }
+            external::Request::Flush => Attempt::Flush {},
             _ => return unknown(),
         })
     }
@@ -199,6 +205,10 @@ impl Attempt {
             }
             Attempt::KeepMtimes(keeps) => external::Request::KeepMtimes(keeps),
             Attempt::Built(file) => external::Request::Built(file.into()),
+            Attempt::LogAhead { excluded } => {
+                external::Request::LogAhead { excluded: excluded.into_iter().map(|line| line.0).collect() }
+            }
+            Attempt::Flush {} => external::Request::Flush,
         })
     }
 }

@@ -255,7 +255,11 @@ impl Session {
                 return Ok(json!({ "xid": txn.xid().get() }));
             }
             Request::Apply { ops } => {
-                return self.change(|txn| txn.apply(&ops)).map(|()| json!({ "applied": ops.len() }));
+                match &mut self.txn {
+                    Some(txn) => txn.apply(&ops),
+                    None => self.begin().commit_with(&ops),
+                }?;
+                return Ok(json!({ "applied": ops.len() }));
             }
             Request::Savepoint { name } => self.txn()?.savepoint(&name)?,
             Request::Release { name } => self.txn()?.release(&name)?,

@@ -8,6 +8,7 @@ use undo_fs::{ErrorKind, FileType, Op, Store, Transaction};
 use crate::check::{check_reads_as, check_tree, is_due_denial};
 use crate::life::Life;
 use crate::model::{Editor, Layer, Promised};
+use crate::object::ANY_INO;
 use crate::workload::{Mix, one_of};
 
 type Outcome = Result<(), String>;
@@ -54,6 +55,7 @@ impl Life<'_> {
         let Open { has_failed, ref savepoints, .. } = self.open[index];
         let has_savepoint = !savepoints.is_empty();
         match self.world.rng.u8(..100) {
+            0..8 | 85.. if self.world.promises => self.commit_at_once(),
             8..11 => self.tolerate("checkpoint", self.store.checkpoint()).map(drop),
             11..13 if !self.is_beside_a_worker => self.drain(),
             13..18 if !self.promised.prepared.is_empty() => self.decide(),
@@ -75,6 +77,7 @@ impl Life<'_> {
         let check = |who: &str, reader, changes| match check_reads_as(uid, reader, &tree.with(changes).snapshot()) {
             // An ordinary user's read may have to lift a mode, which must be logged.
             Err(cause) if self.machine.counts().log_faults > 0 && cause.contains("log") => Ok(()),
+            Err(cause) if self.machine.counts().faults > 0 && cause.contains("a failed sync") => Ok(()),
             checked => checked.map_err(|cause| format!("for {who}, {cause}")),
         };
         let none = Layer::default();
@@ -142,6 +145,39 @@ impl Life<'_> {
                 self.machine.note(|| format!("  refused: {error}"));
                 if !is_due {
                     self.tolerate::<()>("an operation", Err(error))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A batch that is a transaction by itself.
+    fn commit_at_once(&mut self) -> Outcome {
+        let (world, view, changes) = (&mut *self.world, self.promised.tree.clone(), Layer::default());
+        let mut editor =
+            Editor { view, changes, now: self.machine.now().into(), uid: world.uid, next_id: &mut world.next_id };
+        let len = one_of(&mut world.rng, &[1, 1, 2, 3]);
+        let (ops, _) = Mix::redoable().batch(&mut world.rng, &mut editor, len, false);
+        editor.learn_inos(|_| Some(ANY_INO));
+        let next = Promised { tree: editor.view, ..self.promised.clone() };
+        self.machine.note(|| format!("one batch commits {}", describe(&ops)));
+        self.is_reverted = false;
+        match self.store.apply(&ops) {
+            Ok(()) => {
+                self.world.report.commits += 1;
+                self.promise(next);
+            }
+            Err(error) => {
+                let (is_crowded, uid) = (self.open.len() + self.promised.prepared.len() > 0, self.world.uid);
+                let is_denied = |tree: &Layer| uid != 0 && is_due_denial(&error, &tree.snapshot());
+                let is_due = error.kind() == ErrorKind::LockTimeout && is_crowded
+                    || is_denied(&self.promised.tree)
+                    || is_denied(&next.tree);
+                // A crash before the batch was taken back may keep it.
+                *if error.kind() == ErrorKind::OutcomeUnknown { &mut self.in_doubt } else { &mut self.earlier } =
+                    Some(next);
+                if !is_due {
+                    self.tolerate::<()>("a batch", Err(error))?;
                 }
             }
         }

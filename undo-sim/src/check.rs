@@ -9,7 +9,7 @@ use undo_fs::{FileType, Reader};
 use undo_home::STORE_DIR;
 
 use crate::Machine;
-use crate::object::{Object, Snapshot};
+use crate::object::{ANY_INO, Object, Snapshot};
 
 fn same<T: PartialEq + Debug>(path: &str, found: T, wanted: T) -> Result<(), String> {
     if found == wanted { Ok(()) } else { Err(format!("{path:?} has {found:?}, and should have {wanted:?}")) }
@@ -29,7 +29,7 @@ pub(crate) fn check_reads_as(uid: u32, reader: Reader, wanted: &Snapshot) -> Res
             continue;
         }
         let stat = reader.stat(path).map_err(failed)?;
-        let found = (stat.kind, stat.ino, stat.mode, stat.uid, stat.gid);
+        let found = (stat.kind, if object.ino == ANY_INO { ANY_INO } else { stat.ino }, stat.mode, stat.uid, stat.gid);
         same(path, found, (object.kind, object.ino, object.mode, object.uid, object.gid))?;
         if !object.is_dir() {
             same(path, (stat.mtime, stat.size), (object.mtime, object.content.size + object.target.len() as u64))?;
@@ -68,27 +68,49 @@ pub(crate) fn check_same(found: &Snapshot, wanted: &Snapshot) -> Result<(), Stri
     for ((path, found), wanted) in found.0.iter().zip(wanted.0.values()).filter(|((_, found), wanted)| found != wanted)
     {
         let mtime = if found.is_dir() { wanted.mtime } else { found.mtime };
-        same(path, &Object { mtime, ..(**found).clone() }, wanted).map_err(|cause| format!("on the disk, {cause}"))?;
+        let ino = if wanted.ino == ANY_INO { ANY_INO } else { found.ino };
+        same(path, &Object { mtime, ino, ..(**found).clone() }, wanted)
+            .map_err(|cause| format!("on the disk, {cause}"))?;
     }
     Ok(())
 }
 
 /// Checks that the disk itself holds `wanted`, that the stash is empty, and that nothing was rescued.
 pub fn check_disk(machine: &Machine, wanted: &Snapshot) -> Result<(), String> {
-    check_drained(machine, wanted, false)
+    check_drained(machine, wanted, Excused::Nothing)
 }
 
-/// After a crash, undo names a file whose mtime is well past its transaction's last record, and an undo that was cut
-/// short can leave such an mtime. So if `is_late`, copies may be rescued. So may a new file that undo was emptying on a
-/// full disk, and one whose mode was lifted when the crash came. Nothing else may be.
-pub(crate) fn check_drained(machine: &Machine, wanted: &Snapshot, is_late: bool) -> Result<(), String> {
+/// What may be among the rescued files although no other program has been at work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Excused {
+    Nothing,
+    /// After a crash, undo names a file whose mtime is well past its transaction's last record, and an undo that was cut
+    /// short can leave such an mtime. So copies may be rescued. So may a new file that undo was emptying on a full disk,
+    /// and one whose mode was lifted when the crash came.
+    Copies,
+    /// A power cut may have lost the records of changes under a cover. All that those made or wrote may be rescued, but
+    /// no image may be left unrestored.
+    Suspects,
+}
+
+impl Excused {
+    pub(crate) fn copies_if(is_late: bool) -> Excused {
+        if is_late { Excused::Copies } else { Excused::Nothing }
+    }
+}
+
+pub(crate) fn check_drained(machine: &Machine, wanted: &Snapshot, excused: Excused) -> Result<(), String> {
     check_tree(machine, wanted)?;
     let within = |dir: String| machine.list(&dir).into_iter().map(move |name| format!("{dir}/{name}"));
     let rescued = within(format!("{STORE_DIR}/rescued")).flat_map(within);
+    let is_image = |path: &str| {
+        [".unrestored", ".old-blocks", ".old-metadata", ".old-content", ".new-content"]
+            .iter()
+            .any(|end| path.ends_with(end))
+    };
     let is_copy = |path: &str| {
         let stat = machine.node(path).and_then(|node| node.stat());
-        let is_image = [".unrestored", ".old-blocks", ".old-metadata"].iter().any(|suffix| path.ends_with(suffix));
-        !is_image
+        !is_image(path)
             && stat.is_ok_and(|stat| {
                 stat.kind == FileType::File
                     && (stat.mode == 0o600
@@ -96,7 +118,11 @@ pub(crate) fn check_drained(machine: &Machine, wanted: &Snapshot, is_late: bool)
                         || machine.uid() != 0 && stat.mode & 0o400 == 0)
             })
     };
-    let rescued = rescued.filter(|path| !(is_late && is_copy(path)));
+    let rescued = rescued.filter(|path| match excused {
+        Excused::Nothing => true,
+        Excused::Copies => !is_copy(path),
+        Excused::Suspects => is_image(path),
+    });
     match within(format!("{STORE_DIR}/stash")).chain(rescued).next() {
         Some(path) => Err(format!("{path} is left: {}", machine.outline(&path))),
         None => Ok(()),

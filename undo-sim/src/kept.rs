@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use undo_fs::external::{External, Request as Change};
-use undo_fs::{Options, Phase, Store, Transaction};
+use undo_fs::{Phase, Store, Transaction};
 use undo_history::{History, Kind, Request, Retention, Target};
 use undo_home::STORE_DIR;
 
@@ -122,7 +122,7 @@ pub(crate) fn run(world: &mut World, machine: Machine) -> Result<(), Failure> {
 
 fn live(world: &mut World, machine: Machine, allowed: &[Allowed], depth: usize) -> Result<(), Failure> {
     machine.capture(world.crash_chance(CRASH.get(depth).copied().unwrap_or(0.0)));
-    let store = machine.open(&Options::default().config(world.config.clone()));
+    let store = machine.open(&world.options());
     let store = store.map_err(|error| world.failure(&machine, format!("no open: {error}")))?;
     let (history, (now, earlier)) = (History::new(&store), Default::default());
     let mut walk = Walk { world, machine, store, history, now, earlier, depth };

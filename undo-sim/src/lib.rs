@@ -14,6 +14,7 @@
 
 mod actions;
 mod check;
+mod covered;
 mod disk;
 mod kept;
 mod life;

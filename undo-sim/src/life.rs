@@ -6,10 +6,10 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
-use undo_fs::{Options, Phase, RecoveryMode, Store};
+use undo_fs::{Phase, RecoveryMode, Store};
 
 use crate::actions::Open;
-use crate::check::{check_drained, check_reads_as};
+use crate::check::{Excused, check_drained, check_reads_as};
 use crate::model::Promised;
 use crate::seed::World;
 use crate::workload::one_of;
@@ -28,7 +28,7 @@ pub(crate) struct Life<'a> {
     /// What holds instead if the decision that the log failed on did reach the disk.
     pub(crate) in_doubt: Option<Promised>,
     /// What was promised when the present step began, if it has changed that.
-    earlier: Option<Promised>,
+    pub(crate) earlier: Option<Promised>,
     pub(crate) open: Vec<Open>,
     /// A worker has paused in the middle of a job, so a drain would wait for ever.
     pub(crate) is_beside_a_worker: bool,
@@ -45,7 +45,7 @@ pub(crate) fn live(world: &mut World, machine: Machine, candidates: &[Promised],
     let mode = if world.chance(0.1) { RecoveryMode::Blocking } else { RecoveryMode::Deferred };
     machine.note(|| format!("open, {mode:?}"));
     machine.fail(world.fault());
-    let opened = machine.open(&Options::default().config(world.config.clone()).recovery(mode));
+    let opened = machine.open(&world.options().recovery(mode));
     machine.fail(None);
     world.follow_crashes(&machine, candidates, depth)?;
     let store = match opened {
@@ -247,12 +247,14 @@ impl Life<'_> {
         // Undo that was cut short has left new mtimes, which a seal does not excuse.
         let may_copy =
             self.world.dawdles || self.world.has_prepared && (self.depth > 0 || self.machine.counts().faults > 0);
-        let wanted = trees.iter().find(|tree| check_drained(&self.machine, tree, may_copy).is_ok());
+        let may_have_suspects = self.world.log_ahead_after.is_some() && self.machine.has_lost_power();
+        let excused = if may_have_suspects { Excused::Suspects } else { Excused::copies_if(may_copy) };
+        let wanted = trees.iter().find(|tree| check_drained(&self.machine, tree, excused).is_ok());
         let (machine, wanted) = match wanted {
             Some(wanted) => (self.machine.image().restart(Crash::LOSE_ALL, 0), wanted),
             None => (self.machine.clone(), &trees[0]),
         };
-        check_drained(&machine, wanted, may_copy)
+        check_drained(&machine, wanted, excused)
             .map_err(|cause| self.world.failure(&machine, format!("after drain, {cause}")))?;
         if let Some(left) = self.store.status().transactions.first() {
             return Err(self.world.failure(&self.machine, format!("drain has left {left:?}")));

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use undo_fs::{Op, Options, Phase, Store, Transaction};
+use undo_fs::{Op, Phase, Store, Transaction};
 use undo_home::STORE_DIR;
 
 use crate::actions::describe;
@@ -61,7 +61,7 @@ pub(crate) fn run(world: &mut World, machine: Machine) -> Result<(), Failure> {
     let mut outsider = Outsider::default();
     outsider.moves = world.rng.bool();
     let populate = |world: &mut World, outsider: &mut Outsider| -> Result<(), Box<dyn std::error::Error>> {
-        let store = machine.open(&Options::default().config(world.config.clone()))?;
+        let store = machine.open(&world.options())?;
         for _ in 0..12 {
             let (op, mut txn) = (Mix::building().guess(&mut world.rng, machine.snapshot(), world.uid), store.begin());
             _ = txn.apply(&[filled_with(op, 1)]).and_then(|()| txn.commit());
@@ -90,7 +90,7 @@ fn live(world: &mut World, machine: Machine, mut outsider: Outsider, depth: usiz
     machine.wait(Duration::from_millis(1));
     let first = world.crash_chance(0.1);
     machine.capture(depth.checked_sub(1).map_or(first, |again| CRASH_AGAIN.get(again).copied().unwrap_or(0.0)));
-    let opened = machine.open(&Options::default().config(world.config.clone()));
+    let opened = machine.open(&world.options());
     let store = opened.map_err(|error| world.failure(&machine, format!("no open: {error}")))?;
     world.report.recoveries += u64::from(depth > 0);
     world.report.beside_an_outsider += u64::from(depth > 0);
@@ -131,6 +131,12 @@ impl Life<'_> {
                 self.store.rollback_prepared(&gid, false).map_err(|error| format!("a rollback failed: {error}"))?;
             }
             37..39 => return self.drain(),
+            92.. if self.world.promises => {
+                let op =
+                    filled_with(Mix::building().guess(&mut self.world.rng, self.machine.snapshot(), self.world.uid), 1);
+                let outcome = matches!(op, Op::Create { .. }).then(|| self.store.apply(std::slice::from_ref(&op)));
+                self.machine.note(|| format!("one batch commits {}: {outcome:?}", describe(&[op])));
+            }
             choice if open.is_empty() || choice < 44 && open.len() < self.world.crowd => {
                 let mut txn = self.world.begin(&self.store);
                 txn.set_instant_abort_threshold(0);

@@ -22,6 +22,9 @@ impl Snapshot {
     }
 }
 
+/// In a model, the inode number of a file that redo may make again.
+pub(crate) const ANY_INO: u64 = u64::MAX - 1;
+
 pub(crate) fn join(dir: &str, name: &str) -> String {
     if dir == "." { name.into() } else { [dir, "/", name].concat() }
 }

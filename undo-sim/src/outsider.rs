@@ -159,7 +159,13 @@ impl Outsider {
     pub(crate) fn check(&self, machine: &Machine, reported: &[PathBuf], has_crashed: bool) -> Result<(), String> {
         let mut objects = machine.objects(".");
         let is_uncommitted = |bytes: Vec<u8>| bytes.contains(&UNCOMMITTED);
-        if let Some((path, ..)) = objects.iter().find(|(.., it)| !self.moves && is_uncommitted(it.content.bytes())) {
+        // If it has touched, long after a power cut, something of which only a cover knows, that stays and is named.
+        let has_named_a_late_change = reported
+            .iter()
+            .any(|path| path.to_string_lossy().contains(".left.") && !path.to_string_lossy().ends_with("new-content"));
+        let may_leave_some = self.moves || has_named_a_late_change;
+        if let Some((path, ..)) = objects.iter().find(|(.., it)| !may_leave_some && is_uncommitted(it.content.bytes()))
+        {
             return Err(format!("{path} holds bytes that were never committed"));
         }
         objects.extend(reported.iter().flat_map(|path| machine.objects(&path.to_string_lossy())));

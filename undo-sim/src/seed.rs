@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use undo_fs::archive::Keep;
-use undo_fs::{Store, Transaction};
+use undo_fs::{Options, Store, Transaction};
 use undo_txn::Config;
 
 use crate::Machine;
 use crate::model::{Layer, Promised};
 use crate::workload::{Mix, one_of};
-use crate::{kept, life, meddled, shapes, watched};
+use crate::{covered, kept, life, meddled, shapes, watched};
 
 /// Seeds from this one on are brief: they crash a twentieth as often, and so try many more workloads in the same time.
 pub const FIRST_BRIEF_SEED: u64 = 1 << 32;
@@ -57,6 +57,9 @@ pub(crate) struct World {
     pub(crate) rng: Rng,
     pub(crate) report: Report,
     pub(crate) config: Config,
+    pub(crate) log_ahead_after: Option<usize>,
+    /// Whether small batches commit with one flush.
+    pub(crate) promises: bool,
     pub(crate) mix: Mix,
     pub(crate) uid: u32,
     /// The most transactions that are open at once.
@@ -89,6 +92,8 @@ impl World {
         World {
             seed,
             config,
+            log_ahead_after: [None, Some(0), Some(2)][(seed / 48 % 3) as usize],
+            promises: seed / 144 % 2 == 1,
             report: Report::default(),
             mix: Mix::new(&mut rng),
             uid: one_of(&mut rng, &[0, 0, 1000]),
@@ -103,6 +108,10 @@ impl World {
             next_id: 0,
             rng,
         }
+    }
+
+    pub(crate) fn options(&self) -> Options {
+        Options::default().config(self.config.clone()).log_ahead_after(self.log_ahead_after)
     }
 
     pub(crate) fn begin(&self, store: &Store) -> Transaction {
@@ -131,7 +140,7 @@ impl World {
 ///
 /// An even seed is checked against an exact model; one in eight of them walks through history. An odd one has another
 /// program at work in the tree, but for one in eight of them, which has a large, awkward shape and a bound on its
-/// calls, and another, in which a command writes parts of a large file.
+/// calls, and another, in which a command writes parts of a large file, or makes many small changes.
 pub fn run_seed(seed: u64) -> Result<Report, Failure> {
     // Keeping a history is slow, so only a seed that has failed gets one.
     attempt(seed, false).map_err(|failure| attempt(seed, true).err().unwrap_or(failure))
@@ -153,6 +162,9 @@ fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
         if world.chance(0.2) {
             machine.hide_sync_errors();
         }
+        if seed.is_multiple_of(7) {
+            machine.hide_boot();
+        }
         if seed.is_multiple_of(5) {
             // A quiet disk is synced whole. A busy one is synced in batches, for a while or for good.
             machine.set_foreign_bytes([0, 17 << 20, 1 << 30][seed as usize / 5 % 3]);
@@ -160,6 +172,7 @@ fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
         }
         let promised = Promised { tree: Layer::root(&machine.snapshot()), prepared: Default::default() };
         match seed % 16 {
+            7 if seed % 32 == 23 => covered::run(&mut world, machine),
             7 => watched::run(&mut world, machine),
             14 => kept::run(&mut world, machine),
             15 => shapes::run(&mut world, machine),

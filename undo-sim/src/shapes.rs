@@ -7,8 +7,9 @@ use std::path::PathBuf;
 
 use fastrand::Rng;
 use undo_fs::external::{Extent, External, Request, Subject};
-use undo_fs::{Op, Options, RenameFlag, Store};
+use undo_fs::{Op, RenameFlag, Store};
 
+use crate::check::Excused;
 use crate::check::check_drained;
 use crate::seed::World;
 use crate::workload::one_of;
@@ -111,7 +112,7 @@ pub(crate) fn run(world: &mut World, mut machine: Machine) -> Result<(), Failure
 }
 
 fn undo(world: &mut World, machine: &mut Machine, (before, ops): Shape) -> Outcome {
-    let options = Options::default().config(world.config.clone()).instant_abort_threshold(0);
+    let options = world.options().instant_abort_threshold(0);
     let mut store = machine.open(&options)?;
     let mut txn = store.begin();
     // As for a command, paths have no limit.
@@ -138,7 +139,7 @@ fn undo(world: &mut World, machine: &mut Machine, (before, ops): Shape) -> Outco
     }
     machine.within(undo_calls, || store.drain())?;
     world.report.calls += machine.counts().calls;
-    Ok(check_drained(machine, &old, world.dawdles)?)
+    Ok(check_drained(machine, &old, Excused::copies_if(world.dawdles))?)
 }
 
 fn read_all(machine: &Machine, store: &Store, wanted: &Snapshot, size: u64) -> Outcome {

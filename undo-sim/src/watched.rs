@@ -11,7 +11,7 @@ use undo_fs::archive::Keep;
 use undo_fs::external::{Extent, External, Request, Subject};
 use undo_fs::{Op, Options, Store, Transaction};
 
-use crate::check::{check_drained, check_tree};
+use crate::check::{Excused, check_drained, check_tree};
 use crate::life::drain_past_faults;
 use crate::seed::World;
 use crate::workload::one_of;
@@ -71,7 +71,7 @@ impl Scene<'_> {
             store = self.machine.open(&self.options)?;
             check_reads(store.reader(), &old)?;
             store.drain()?;
-            check_drained(&self.machine, &old, self.is_late)?;
+            check_drained(&self.machine, &old, Excused::copies_if(self.is_late))?;
         }
         self.leave_in_use(&store)?;
         self.world.report.calls += self.machine.counts().calls;
@@ -171,7 +171,7 @@ impl Scene<'_> {
         self.machine.fail(self.world.fault());
         store.drain()?;
         self.machine.fail(None);
-        check_drained(&self.machine, old, self.is_late)?;
+        check_drained(&self.machine, old, Excused::copies_if(self.is_late))?;
         self.crashes_give(&[old])
     }
 
@@ -197,7 +197,7 @@ impl Scene<'_> {
                 let wanted = wanted[if may_be_first { 0 } else { wanted.len() - 1 }];
                 check_reads(store.reader(), wanted)?;
                 drain_past_faults(machine, &store)?;
-                Ok(check_drained(machine, wanted, self.is_late)?)
+                Ok(check_drained(machine, wanted, Excused::copies_if(self.is_late))?)
             };
             if let Err(cause) = recover() {
                 self.machine = machine.clone();

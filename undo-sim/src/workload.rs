@@ -30,6 +30,11 @@ impl Mix {
         Mix(vec![0, 0, 0, 1, 1, 2, 3, 4])
     }
 
+    /// Mostly what can commit with one flush.
+    pub(crate) fn redoable() -> Mix {
+        Mix(vec![0, 0, 7, 7, 7, 7, 7, 16, 16, 8])
+    }
+
     /// Only what destroys nothing: it makes, moves and links, and changes attributes.
     pub(crate) fn harmless() -> Mix {
         Mix(vec![0, 1, 3, 8, 10, 14, 15, 15])

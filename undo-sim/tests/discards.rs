@@ -178,7 +178,8 @@ fn copies_after_a_crash_share_their_syncs() -> Outcome {
     let store = machine.open(&undo_fs::Options::default())?;
     let before = machine.counts().flushes;
     store.drain()?;
-    assert_eq!(discarded(&machine, false).len(), 400);
+    // The last few writes have lost their records, and only a cover shows them.
+    assert_eq!(discarded(&machine, false).len() + store.rescued()?.len(), 400);
     assert!(machine.counts().flushes - before < 40, "{}", machine.counts().flushes - before);
     Ok(())
 }

@@ -193,23 +193,6 @@ fn a_lifted_mode_that_could_not_be_put_back_does_not_undo_the_second_try() -> Ou
 }
 
 #[test]
-fn a_sync_beside_the_flushes_keeps_what_is_written_or_stops_the_log() -> Outcome {
-    let open = |machine: &Machine| undo_wal::Options::default().open_in(std::sync::Arc::new(machine.clone()));
-    let machine = Machine::new(0);
-    let wal = open(&machine)?;
-    let kept = wal.append(b"kept")?;
-    wal.write_out().and_then(|()| wal.sync_written())?;
-    assert_eq!(open(&machine.image().restart(Crash::LOSE_ALL, 0))?.read(kept)?, b"kept");
-
-    wal.append(b"lost").and_then(|_| wal.write_out())?;
-    // It opens the segment, writes nothing, and syncs.
-    machine.fail(Some(Fault { after: 2, times: 1, is_full: false }));
-    assert!(wal.sync_written().is_err());
-    assert!(matches!(wal.flush(), Err(undo_wal::Error::Poisoned(_))));
-    Ok(())
-}
-
-#[test]
 fn abandoning_finishes_the_rest_and_does_not_rescue_a_stash_of_empty_bins() -> Outcome {
     let (machine, store) = small_tree()?;
     let mut txn = store.begin();

@@ -125,6 +125,7 @@ fn a_crash_while_undo_empties_new_files_on_a_full_disk_leaves_the_old_tree() -> 
     txn.truncate("edited", 0)?;
     (0..3).try_for_each(|number| txn.create(format!("new{number}"), vec![7; 9000]))?;
     txn.truncate("other", 0)?;
+    store.checkpoint()?;
     machine.fill_up();
     machine.capture(1.0);
     txn.rollback_and_wait()?;

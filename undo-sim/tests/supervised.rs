@@ -33,7 +33,7 @@ fn adopted_files_are_committed_durably_whether_few_or_many() -> Outcome {
 }
 
 #[test]
-fn a_kill_rescues_no_adopted_file_and_a_power_cut_at_most_64() -> Outcome {
+fn a_kill_rescues_no_adopted_file_and_a_power_cut_only_those_of_the_last_quarter_second() -> Outcome {
     let machine = Machine::new(0);
     let (store, empty) = (machine.open(&Options::default())?, machine.snapshot());
     let (mut txn, mut images, mut most) = (store.begin(), Vec::new(), 0);
@@ -41,6 +41,7 @@ fn a_kill_rescues_no_adopted_file_and_a_power_cut_at_most_64() -> Outcome {
     machine.capture(0.2);
     for number in 0..200 {
         make(&machine, &mut txn, "new", &number.to_string())?;
+        machine.wait(std::time::Duration::from_millis(10));
         images.extend(machine.captured());
     }
     common::recovers_to(&machine.image().restart(Crash::Kill, 0), &empty)?;
@@ -50,7 +51,7 @@ fn a_kill_rescues_no_adopted_file_and_a_power_cut_at_most_64() -> Outcome {
         assert_eq!(machine.snapshot().paths(), empty.paths());
         most = most.max(store.rescued()?.len());
     }
-    assert!((1..=64).contains(&most), "{most}");
+    assert!((1..=26).contains(&most), "{most}");
     Ok(())
 }
 

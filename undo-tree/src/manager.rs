@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use rustix::io::Errno;
 use undo_disk::{Backend, Linux};
-use undo_home::Home;
+use undo_home::{Home, SpaceReserve};
 use undo_recovery::Mode;
 use undo_txn::{Cause, Config, Engine, ResourceManager, Undo, View, Xid};
 use undo_wal::storage::Directory;
@@ -17,11 +17,12 @@ use undo_wal::storage::Directory;
 use crate::namespace::dirty::Dirty;
 use crate::namespace::files::Files;
 use crate::namespace::history::Need;
-use crate::namespace::reserve::SpaceReserve;
 use crate::namespace::tree::Tree;
 use crate::read::observers::Observers;
 use crate::read::versions::Versions;
 use crate::undo::{self, Discards, Keepers, Restorer, Seen};
+use crate::write::covers::Covers;
+use crate::write::redo::Promised;
 use crate::{Error, Result};
 
 /// Opens and recovers a bare engine over `root`, with its log in the root's `.undo`. It has no workers and no history.
@@ -69,7 +70,27 @@ impl ResourceManager for Files {
         self.part::<Versions>().note_commit(xid);
     }
 
+    fn defer_sync(&self, dirty: Dirty) -> Result<()> {
+        self.syncer.defer(dirty.into(), &mut self.part::<Promised>().0.lock());
+        Ok(())
+    }
+
+    fn sync_promised(&self) -> Result<()> {
+        let unsynced = std::mem::take(&mut *self.part::<Promised>().0.lock());
+        self.sync(unsynced)
+    }
+
+    fn redo(&self, view: &View<Self>) -> Result<()> {
+        let mut dirty = Dirty::default();
+        Restorer { tree: &Tree::new(view) }.redo(&mut dirty).and(self.defer_sync(dirty))
+    }
+
+    fn remind(&self, view: &View<Self>) -> Result<()> {
+        self.part::<Covers>().flush_behind(view)
+    }
+
     fn reverted(&self, xid: Xid) {
+        self.part::<Covers>().forget(xid);
         self.part::<Arc<Observers>>().announce_revert(xid);
     }
 

@@ -62,7 +62,8 @@ pub enum Readiness {
     Leased,
     /// Not before this time: [`ResourceManager::is_in_use`] has just held the revert back.
     PostponedUntil(Instant),
-    /// The purge waits for another transaction. See [`crate::Plan::defer_purge_until`].
+    /// The purge waits for another transaction. See [`crate::Plan::defer_purge_until`]. Or it waits until a
+    /// [promised](crate::Transaction::promise) commit is forced.
     Deferred,
 }
 
@@ -163,7 +164,8 @@ impl<'a, R: ResourceManager> Backlog<'a, R> {
 
     pub(crate) fn try_checkpoint_if_due(&self) -> Result<(), Error> {
         let journal = &self.0.journal;
-        let result = journal.checkpoint(|| self.0.checkpoint_is_due(&journal.table.lock()));
+        let result =
+            journal.bound_tail(self.0.config.checkpoint_bytes, || self.0.checkpoint_is_due(&journal.table.lock()));
         let mut table = journal.table.lock();
         table.checkpoint_failures = result.is_err().then(|| Failures::after(table.checkpoint_failures));
         result
@@ -231,6 +233,7 @@ impl Table {
         match txn.activity {
             Activity::Leased(_) | Activity::Deciding => Readiness::Leased,
             Activity::PostponedUntil(at) if at > Instant::now() => Readiness::PostponedUntil(at),
+            _ if txn.logged.is_promised => Readiness::Deferred,
             _ if txn.phase.has_ended() && self.purge_waits_for(txn).is_some() => Readiness::Deferred,
             _ => Readiness::Ready,
         }

@@ -3,6 +3,9 @@
 //! A checkpoint copies the transaction table and freezes the index at one position of the log. It flushes the log,
 //! writes the index as a run, and replaces the checkpoint file by a rename. Old runs and segments go only after that,
 //! so a crash at any point leaves either the old checkpoint or the new one, with all that it refers to.
+//!
+//! That takes five syncs. A *soft* checkpoint flushes only the log, and frees nothing. It serves a restart after a kill,
+//! where nothing unsynced is lost, so durable ones can be rarer: see [`crate::Config::boot`].
 
 use std::collections::BTreeSet;
 
@@ -10,7 +13,7 @@ use undo_record::Xid;
 use undo_wal::Position;
 
 use crate::engine::Core;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::journal::Journal;
 use crate::manifest::Manifest;
 use crate::table::Table;
@@ -20,7 +23,20 @@ const RECORD_WEIGHT: u64 = 512;
 /// Below this many records, replaying the tail is quicker than a checkpoint, so only its bytes count.
 const MANY_RECORDS: u64 = 2048;
 
-/// A checkpoint that has just been made durable.
+/// A checkpoint is durable once the log since the last such has this many times the weight that makes one due.
+const SOFT_PER_DURABLE: u64 = 4;
+
+/// The settings and the state of soft checkpoints.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Soft {
+    pub(crate) boot: Option<u128>,
+    /// The weight of the log from the last durable checkpoint to the last soft one.
+    pub(crate) weight: u64,
+    /// The runs with lower numbers are synced, and a durable checkpoint may list them.
+    pub(crate) first_run: u64,
+}
+
+/// A checkpoint that has just been taken.
 pub(crate) struct Taken {
     pub(crate) replay_from: Position,
     /// The transactions whose records were still needed at that position.
@@ -44,24 +60,39 @@ impl<R> Core<R> {
 }
 
 impl Journal {
-    /// Takes a checkpoint if, once it is this caller's turn, `is_due` still wants one. Transactions go on meanwhile.
+    /// Takes a durable checkpoint if, once it is this caller's turn, `is_due` still wants one. Transactions go on meanwhile.
     pub(crate) fn checkpoint(&self, is_due: impl Fn() -> bool) -> Result<()> {
+        self.bound_tail(0, is_due)
+    }
+
+    /// Like [`Journal::checkpoint`], but the checkpoint is soft if that will do. `budget` is what makes one due.
+    pub(crate) fn bound_tail(&self, budget: u64, is_due: impl Fn() -> bool) -> Result<()> {
         let next_run = &mut *self.checkpointing.lock();
         if !is_due() {
             return Ok(());
         }
-        self.take_checkpoint(next_run).map(drop)
+        let table = self.table.lock();
+        let is_near_a_durable_one =
+            table.soft.weight.saturating_add(table.tail_weight()) < budget.saturating_mul(SOFT_PER_DURABLE);
+        let boot =
+            table.soft.boot.filter(|_| is_near_a_durable_one && table.freed_bytes == 0 && !table.has_stale_checkpoint);
+        drop(table);
+        match boot.map(|boot| self.write_checkpoint(next_run, Some(boot))) {
+            Some(Err(Error::Damaged(_))) | None => self.take_checkpoint(next_run).map(drop),
+            Some(soft) => soft.map(drop),
+        }
     }
 
-    /// Takes a checkpoint, and rebuilds the index if that meets damage. `next_run` is what `checkpointing` guards.
+    /// Takes a durable checkpoint, and rebuilds the index if that meets damage. `next_run` is what `checkpointing` guards.
     pub(crate) fn take_checkpoint(&self, next_run: &mut u64) -> Result<Taken> {
         // A merge of runs can be the first reader to meet damage in a run.
-        self.write_checkpoint(next_run)
-            .or_else(|error| self.rebuild(error, next_run).and_then(|()| self.write_checkpoint(next_run)))
+        self.write_checkpoint(next_run, None)
+            .or_else(|error| self.rebuild(error, next_run).and_then(|()| self.write_checkpoint(next_run, None)))
     }
 
-    fn write_checkpoint(&self, next_run: &mut u64) -> Result<Taken> {
-        let (mut manifest, live, needed, tail_bytes, tail_records, freed_bytes, lists_live_images);
+    /// With a `boot` the checkpoint is soft.
+    fn write_checkpoint(&self, next_run: &mut u64, boot: Option<u128>) -> Result<Taken> {
+        let (mut manifest, mut soft, live, needed, tail_bytes, tail_records, freed_bytes, lists_live_images);
         {
             let _order = self.order.lock();
             self.index.freeze();
@@ -86,27 +117,43 @@ impl Journal {
             };
             (live, needed) = table.needs();
             (tail_bytes, tail_records, freed_bytes) = (table.tail_bytes, table.tail_records, table.freed_bytes);
+            soft = Soft { weight: table.soft.weight.saturating_add(table.tail_weight()), ..table.soft };
+            // A durable checkpoint that fails may yet be the one on disk, so no soft one may follow it and delete its run.
+            if boot.is_none() {
+                table.soft.weight = u64::MAX;
+            }
         }
         self.wal.flush()?;
         assert!(manifest.replay_from <= self.wal.durable_end(), "X4: a checkpoint is ahead of the log");
         // A failed checkpoint may yet be the one on disk, so its run's number is never used again.
         *next_run += 1;
-        let runs = self.index.write_frozen(*next_run - 1, &live)?;
+        let runs = self.index.write_frozen(*next_run - 1, &live, soft.first_run, boot.is_none())?;
         manifest.runs = runs.iter().map(|run| run.info.clone()).collect();
-        manifest.store(&*self.storage)?;
+        match boot {
+            Some(boot) => manifest.store_soft(&*self.storage, boot, soft.weight)?,
+            None => manifest.store(&*self.storage).map(|()| (soft.weight, soft.first_run) = (0, *next_run))?,
+        }
         self.index.install(runs);
         {
             let mut table = self.table.lock();
             table.tail_bytes -= tail_bytes;
             table.tail_records -= tail_records;
-            table.freed_bytes -= freed_bytes;
-            table.has_stale_checkpoint = false;
+            table.soft = soft;
+            if boot.is_none() {
+                table.freed_bytes -= freed_bytes;
+                table.has_stale_checkpoint = false;
+            }
         }
         metrics::counter!("undo_checkpoints_total").increment(1);
-        self.index.remove_unused_runs()?;
-        self.wal.prune(manifest.replay_from, |segment| needed.contains(&segment))?;
-        let segments = self.wal.segment_sizes();
-        self.table.lock().unerased.keep_within(&segments);
+        if boot.is_some() {
+            self.index.remove_unused_runs(soft.first_run)?;
+        } else {
+            Manifest::remove_soft(&*self.storage)?;
+            self.index.remove_unused_runs(0)?;
+            self.wal.prune(manifest.replay_from, |segment| needed.contains(&segment))?;
+            let segments = self.wal.segment_sizes();
+            self.table.lock().unerased.keep_within(&segments);
+        }
         Ok(Taken { replay_from: manifest.replay_from, live: live.owners.into_iter().collect(), lists_live_images })
     }
 }

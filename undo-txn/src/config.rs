@@ -14,6 +14,10 @@ pub struct Config {
     /// How much log makes a checkpoint due. It bounds both memory and what recovery reads. Default 1 MiB.
     /// From 2,048 records up, each counts as at least 512 bytes.
     pub checkpoint_bytes: u64,
+    /// A number that stays the same only while nothing unsynced can have been lost, as `undo_disk::Disk::boot` gives it.
+    /// With one, three checkpoints in four are not synced, and serve only a restart with the same number. After a power
+    /// cut recovery then reads up to four times as much. Default: none.
+    pub boot: Option<u128>,
     /// The size of a log segment. Default 4 MiB.
     pub segment_size: u32,
     /// The size that segments start at, and that [`crate::Engine::shrink`] leaves. Default: the same.
@@ -37,6 +41,7 @@ impl Default for Config {
             lock_timeout: Duration::from_secs(10),
             max_undo_bytes: None,
             checkpoint_bytes: 1 << 20,
+            boot: None,
             segment_size: 4 << 20,
             least_segment_size: None,
             revert_slice: 8192,

@@ -42,7 +42,7 @@ impl<R: ResourceManager> Transaction<R> {
     /// After any error but [`Error::OutcomeUnknown`] the transaction is rolled back.
     pub fn commit(mut self) -> Result<(), R::Error> {
         let started = Instant::now();
-        self.decide(Body::Commit, Phase::Committed)?;
+        if self.is_promised { self.keep_promise() } else { self.decide(Body::Commit, Phase::Committed) }?;
         metrics::histogram!("undo_commit_duration_seconds").record(started.elapsed());
         Ok(())
     }
@@ -107,6 +107,9 @@ impl<R: ResourceManager> Transaction<R> {
         self.dirty = R::Dirty::default();
         match std::mem::replace(&mut self.health, Health::Ended) {
             Health::Ended => self.check().map(|()| Rollback::default()),
+            _ if self.is_promised => {
+                self.break_promise().and_then(|()| self.core.abort(self.xid, self.threshold, wait))
+            }
             _ => self.core.abort(self.xid, self.threshold, wait),
         }
     }
@@ -176,7 +179,7 @@ impl<R: ResourceManager> Core<R> {
         let erasure_was_due = table.unerased.due_at.is_some();
         table.publish(xid, phase);
         let has_new_erasure = !erasure_was_due && table.unerased.due_at.is_some();
-        let has_work = table.txns.contains_key(&xid)
+        let has_work = table.txns.get(&xid).is_some_and(|txn| !txn.logged.is_promised)
             || phase == Phase::Reverted
             || self.checkpoint_is_due(&table)
             || has_new_erasure;

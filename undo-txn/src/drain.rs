@@ -39,6 +39,7 @@ impl<R: ResourceManager> Engine<R> {
     pub fn finish_pending(&self) -> Result<(), R::Error> {
         let core = &self.0;
         let first_unborn = Xid::new(core.journal.table.lock().next_xid);
+        let forced = core.force_promised();
         core.work_off(|xid| xid < first_unborn, OnError::Fail)?;
         // A deferred purge may wait for a transaction that began after this call did, so those count too.
         let horizon = {
@@ -48,7 +49,7 @@ impl<R: ResourceManager> Engine<R> {
         if let Some(horizon) = horizon {
             core.work_off(|xid| xid.get() < horizon, OnError::Fail)?;
         }
-        core.undo_leftover_actions()
+        forced.and(core.undo_leftover_actions())
     }
 
     /// Gives up on what cannot be restored or purged of transaction `xid`. All else of it is finished as usual,

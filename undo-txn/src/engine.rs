@@ -5,13 +5,13 @@
 //! exclusively. It is not held while waiting for a transaction, nor across a flush or a sync, except by a system
 //! action. Workers give it up as soon as anyone else waits for it.
 //!
-//! Locks are taken in this order: a transaction's restore gate, the latch, the journal's locks, the table.
+//! Locks are taken in this order: a transaction's restore gate or the lock of forcing, the latch, the journal's locks, the table.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use parking_lot::{Condvar, RwLock, RwLockWriteGuard};
+use parking_lot::{Condvar, Mutex, RwLock, RwLockWriteGuard};
 use undo_record::{Body, Xid};
 
 use crate::journal::Journal;
@@ -36,6 +36,8 @@ pub(crate) struct Core<R> {
     pub(crate) released: Condvar,
     /// Notified when there may be new work, or some has finished. Waiters use the table's lock.
     pub(crate) backlog_changed: Condvar,
+    /// Held while promised commits are forced. Transactions below this number may have lost writes.
+    pub(crate) forcing: Mutex<u64>,
 }
 
 impl<R: ResourceManager> Clone for Engine<R> {
@@ -121,17 +123,21 @@ impl<R: ResourceManager> Engine<R> {
 
     /// Readies the engine for a quick next opening, and [erases](Engine::erase_finished) what it can. It stays usable.
     pub fn flush(&self) -> Result<(), R::Error> {
-        let (erased, journal) = (self.backlog().try_erase(), &self.0.journal);
+        let (forced, erased, journal) = (self.0.force_promised(), self.backlog().try_erase(), &self.0.journal);
         journal.wal.flush().map_err(Error::from)?;
-        journal.checkpoint(|| journal.table.lock().tail_bytes > self.0.config.checkpoint_bytes / 16)?;
-        Ok(erased?)
+        journal.checkpoint(|| {
+            let table = journal.table.lock();
+            table.tail_bytes > self.0.config.checkpoint_bytes / 16 || table.soft.weight > 0
+        })?;
+        forced.and(erased.map_err(Into::into))
     }
 }
 
 impl<R: ResourceManager> Core<R> {
     pub(crate) fn new(resource: R, config: Config, journal: Journal) -> Self {
         let (recovery, latch, waiting, begun, released, backlog_changed) = Default::default();
-        Core { resource, config, journal, recovery, latch, waiting, begun, released, backlog_changed }
+        let forcing = Mutex::new(journal.table.lock().next_xid);
+        Core { resource, config, journal, forcing, recovery, latch, waiting, begun, released, backlog_changed }
     }
 
     /// Makes workers give way while `acquire` blocks.

@@ -63,6 +63,8 @@
 //! commit. [`ResourceManager::is_in_use`] keeps undo from starting under it. [`Undo::unattended`] helps `restore` to
 //! tell the transaction's changes from later ones that were made behind the engine's back.
 //!
+//! [`Plan::log_ahead`] can spare such changes their flushes, if recovery can find them by comparing.
+//!
 //! # 8. When undo is slow, or fails
 //!
 //! | trouble                          | remedy                                                                    |

@@ -54,8 +54,10 @@
 //!
 //! # Invariants
 //!
-//! 1. **Log first.** A before-image is durable before the change that it undoes is made.
+//! 1. **Log first.** A before-image is durable before the change that it undoes is made, or recovery can
+//!    work it out from what was [logged ahead](Plan::log_ahead).
 //! 2. **Force, then commit.** Changes are durable before the commit or prepare record is, so there is no redo.
+//!    The one exception is a [promise](Transaction::promise), whose own record says how to redo its changes.
 //! 3. **Presumed abort.** A transaction with neither record is aborted. Whoever waits for a revert returns only
 //!    when the restores, and then the record of their end, are durable.
 //! 4. **Restore to a state.** A restore is right whichever changes reached the disk, and right when repeated. It
@@ -68,6 +70,7 @@
 //! stay on in release builds.
 #![forbid(unsafe_code)]
 
+mod ahead;
 pub mod backlog;
 mod checkpoint;
 mod config;
@@ -84,6 +87,7 @@ mod locks;
 mod manifest;
 mod owner;
 mod plan;
+mod promise;
 mod purge;
 mod reader;
 mod rebuild;

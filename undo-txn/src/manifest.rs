@@ -7,7 +7,7 @@ use std::io;
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 use undo_record::{Lsn, Xid};
 use undo_wal::Position;
-use undo_wal::storage::Storage;
+use undo_wal::storage::{File, Storage};
 
 use crate::Phase;
 use crate::erase::Places;
@@ -18,6 +18,8 @@ use crate::table::Logged;
 
 const NAME: &str = "checkpoint";
 const UNFINISHED: &str = "checkpoint.tmp";
+/// A checkpoint that is not synced, after the boot that it serves and the weight of the log since the durable one.
+const SOFT: &str = "checkpoint.soft";
 const MAGIC: &[u8; 8] = b"UNDO-CKP";
 const VERSION: u32 = 3;
 /// No store ever counts this far, so a higher number of a transaction or a run is damage, and counting on cannot overflow.
@@ -54,8 +56,37 @@ impl Manifest {
             }
             opened => opened?,
         };
-        let mut bytes = vec![0; file.size()? as usize];
-        file.read_at(&mut bytes, 0)?;
+        Manifest::parse(&read_all(&*file)?)
+    }
+
+    /// The soft checkpoint that follows the durable one `self`, with its weight, if there is one that `boot` can use.
+    pub(crate) fn load_soft(&self, storage: &dyn Storage, boot: Option<u128>) -> Result<Option<(Manifest, u64)>> {
+        let bytes = match storage.open(SOFT) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => read_all(&*file?)?,
+        };
+        let mut rest = &bytes[..];
+        let weight = rest.try_get_u128_le().ok().filter(|&its| Some(its) == boot).and(rest.try_get_u64_le().ok());
+        let soft = weight.and_then(|weight| Some((Manifest::parse(rest).ok()?, weight)));
+        let soft = soft.filter(|(soft, _)| soft.next_run > self.next_run);
+        // The numbers of its runs are about to be used again, so no later opening must take it up.
+        soft.map_or_else(|| Manifest::remove_soft(storage).map(|()| None), |soft| Ok(Some(soft))).map_err(Into::into)
+    }
+
+    pub(crate) fn remove_soft(storage: &dyn Storage) -> io::Result<()> {
+        storage.remove(SOFT).or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    }
+
+    /// Replaces the soft checkpoint, with no sync. A kill leaves the new one, or none.
+    pub(crate) fn store_soft(&self, storage: &dyn Storage, boot: u128, weight: u64) -> io::Result<()> {
+        let bytes = [&boot.to_le_bytes()[..], &weight.to_le_bytes(), &self.bytes()].concat();
+        storage.create(UNFINISHED, 0)?.write_at(&bytes, 0)?;
+        // ext4 would start to write a file that is renamed over another.
+        Manifest::remove_soft(storage)?;
+        storage.rename(UNFINISHED, SOFT)
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Manifest> {
         let damaged = || Error::Damaged("the checkpoint".into());
         let (body, crc) = bytes.split_last_chunk().ok_or_else(damaged)?;
         let mut body =
@@ -76,12 +107,16 @@ impl Manifest {
             && self.txns.iter().all(|(xid, _)| xid.get() < self.next_xid)
     }
 
-    /// Replaces the checkpoint, durably and in one step.
-    pub(crate) fn store(&self, storage: &dyn Storage) -> io::Result<()> {
+    fn bytes(&self) -> Vec<u8> {
         let mut bytes = [MAGIC, &VERSION.to_le_bytes()[..]].concat();
         self.encode(&mut bytes);
         bytes.put_u32_le(crc32fast::hash(&bytes));
-        storage.create(UNFINISHED, 0)?.write_and_sync(&bytes, 0)?;
+        bytes
+    }
+
+    /// Replaces the checkpoint, durably and in one step.
+    pub(crate) fn store(&self, storage: &dyn Storage) -> io::Result<()> {
+        storage.create(UNFINISHED, 0)?.write_and_sync(&self.bytes(), 0)?;
         if !self.runs.is_empty() {
             // The names of the runs must be durable before a checkpoint that lists them is.
             storage.sync()?;
@@ -106,7 +141,11 @@ impl Manifest {
             put(out, &[xid.get(), Lsn::or_zero(txn.head), Lsn::or_zero(txn.next), txn.records, txn.applied]);
             put(out, &[txn.bytes, txn.last_active, txn.undo_began]);
             let phase = PHASES.iter().take_while(|&&phase| phase != txn.phase).count();
-            out.put_slice(&[phase as u8, txn.needs_purge.into(), txn.defers_purge_v1.into()]);
+            out.put_slice(&[
+                phase as u8,
+                u8::from(txn.needs_purge) | u8::from(txn.is_promised) << 1,
+                txn.defers_purge_v1.into(),
+            ]);
             put_bytes(out, &txn.gid);
             put(out, &[txn.segments.len() as u64]);
             txn.segments.iter().for_each(|&segment| out.put_u32_le(segment));
@@ -120,6 +159,11 @@ impl Manifest {
         put(out, &[self.unerased.iter().len() as u64]);
         self.unerased.iter().for_each(|place| put(out, &[place.into()]));
     }
+}
+
+fn read_all(file: &dyn File) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; file.size()? as usize];
+    file.read_at(&mut bytes, 0).map(|()| bytes)
 }
 
 type Decoded<T> = Result<T, TryGetError>;
@@ -148,9 +192,11 @@ fn decode(input: &mut &[u8], version: u32) -> Decoded<Manifest> {
     let txns = list(input, |input| {
         let [xid, head, next, records, applied, size, last_active, undo_began] = numbers(input)?;
         let phase = usize::from(input.try_get_u8()?);
+        let flags = input.try_get_u8()?;
         let mut txn = Logged {
             phase: *PHASES.get(phase).ok_or(TryGetError { requested: phase, available: PHASES.len() })?,
-            needs_purge: input.try_get_u8()? != 0,
+            needs_purge: flags & 1 != 0,
+            is_promised: flags & 2 != 0,
             defers_purge_v1: input.try_get_u8()? != 0,
             gid: bytes(input)?,
             segments: list(input, |input| input.try_get_u32_le())?,

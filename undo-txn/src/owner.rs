@@ -33,6 +33,7 @@ pub struct Owner {
     /// Where its oldest record of the key is.
     pub(crate) lsn: Lsn,
     pub(crate) lock_only: bool,
+    pub(crate) is_promised: bool,
 }
 
 impl Owner {
@@ -44,6 +45,11 @@ impl Owner {
     /// Whether it has logged an image of the key, and not only locked it.
     pub fn has_image(&self) -> bool {
         !self.lock_only
+    }
+
+    /// Whether it has committed by a [promise](crate::Transaction::promise), and recovery may yet redo its changes.
+    pub fn is_unforced(&self) -> bool {
+        self.is_promised && self.standing == Standing::Ended
     }
 
     /// Orders owners by when they logged their keys.

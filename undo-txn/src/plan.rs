@@ -20,6 +20,8 @@ use crate::{Error, Owner, ResourceManager, Standing, View};
 pub(crate) struct Obstacles {
     /// The open transaction met first.
     pub(crate) open: Option<Xid>,
+    /// Whether a promised commit was met, which must be forced first.
+    pub(crate) unforced: bool,
     /// Keys of aborted transactions, in the order met.
     pub(crate) aborted: BTreeMap<Xid, Vec<(Bytes, Owner)>>,
 }
@@ -106,6 +108,9 @@ impl<R: ResourceManager> Plan<'_, R> {
     }
 
     fn limit(&self) -> Option<u64> {
+        if self.chain.borrow().is_amended {
+            return None;
+        }
         [self.view.core.config.max_undo_bytes, self.chain.borrow().max_bytes].into_iter().flatten().min()
     }
 
@@ -129,7 +134,7 @@ impl<R: ResourceManager> Plan<'_, R> {
         let size = change.encoded_len() as u64 + FRAMING;
         self.admit(limit, size)?;
         let (core, mut chain) = (self.view.core, self.chain.borrow_mut());
-        if self.logged.get() == 0 {
+        if self.logged.get() == 0 && !chain.is_amended {
             // The heartbeat comes before the images. Otherwise a crash could keep them and lose it, and the transaction's
             // own changes would seem to have been made after it stopped.
             chain.tick(core, self.xid())?;
@@ -165,7 +170,10 @@ impl<R: ResourceManager> Plan<'_, R> {
     /// With [`View::scan`] this builds shared locks: each sharer locks a key of its own under one prefix, and a writer
     /// waits for every owner that it finds there.
     pub fn wait_for(&self, owner: &Owner) -> Result<(), R::Error> {
-        if owner.standing != Standing::Open || owner.xid == self.xid() {
+        if owner.is_unforced() {
+            self.obstacles.borrow_mut().unforced = true;
+            return Err(Error::Again.into());
+        } else if owner.standing != Standing::Open || owner.xid == self.xid() {
             return Ok(());
         }
         self.obstacles.borrow_mut().open.get_or_insert(owner.xid);
@@ -178,7 +186,7 @@ impl<R: ResourceManager> Plan<'_, R> {
     /// It may first go on asking for keys. Those of an aborted transaction are then restored together, with one sync.
     pub fn is_blocked(&self) -> bool {
         let obstacles = self.obstacles.borrow();
-        obstacles.open.is_some() || !obstacles.aborted.is_empty()
+        obstacles.open.is_some() || obstacles.unforced || !obstacles.aborted.is_empty()
     }
 }
 

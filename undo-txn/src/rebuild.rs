@@ -59,7 +59,7 @@ impl Journal {
                 if in_memory == SPILL {
                     rebuilt.freeze();
                     (*next_run, in_memory) = (*next_run + 1, 0);
-                    rebuilt.install(rebuilt.write_frozen(*next_run - 1, &live)?);
+                    rebuilt.install(rebuilt.write_frozen(*next_run - 1, &live, u64::MAX, true)?);
                 }
             }
         }

@@ -17,6 +17,8 @@ use crate::View;
 /// | `run_deferred`                              | `restore` calls [`View::defer`]                       |
 /// | `is_in_use`, `now`                          | other processes change the resource                   |
 /// | `make_room`, `is_out_of_space`, `reclaim`   | undo needs space, and must work on a full disk        |
+/// | `redo`, `defer_sync`, `sync_promised`       | transactions call [`crate::Transaction::promise`]     |
+/// | `remind`                                    | the resource calls [`View::remind_at`]                |
 /// | `reverted`                                  | something caches what readers see                     |
 /// | `salvage`, `salvage_rest`                   | users can get something out of an abandoned revert    |
 pub trait ResourceManager: Send + Sync + Sized + 'static {
@@ -126,6 +128,30 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
     /// fails.
     fn make_room_at_a_cost(&self) -> bool {
         false
+    }
+
+    /// Takes over the changes of a [promised](crate::Transaction::promise) commit, for [`ResourceManager::sync_promised`].
+    fn defer_sync(&self, dirty: Self::Dirty) -> Result<(), Self::Error> {
+        self.sync(dirty)
+    }
+
+    /// Makes durable all that [`ResourceManager::defer_sync`] has taken over, and that [`ResourceManager::redo`] has noted.
+    fn sync_promised(&self) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    /// Makes the changes that the view's transaction has [promised](crate::Transaction::promise), whichever of them a
+    /// crash or a failed sync has left. The call may be repeated.
+    fn redo(&self, view: &View<Self>) -> Result<(), Self::Error> {
+        let _ = view;
+        Ok(())
+    }
+
+    /// Does what the resource has put off with [`View::remind_at`]. The view holds no latch, and belongs to no
+    /// transaction. Without workers it is never called.
+    fn remind(&self, view: &View<Self>) -> Result<(), Self::Error> {
+        let _ = view;
+        Ok(())
     }
 
     /// The time, by the clock that stamps the resource's changes.

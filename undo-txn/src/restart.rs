@@ -17,6 +17,7 @@ use undo_record::{Record, Xid};
 use undo_wal::storage::Storage;
 use undo_wal::{Position, Wal};
 
+use crate::checkpoint::Soft;
 use crate::engine::Core;
 use crate::index::Index;
 use crate::journal::Journal;
@@ -26,12 +27,22 @@ use crate::{Config, Engine, Error, Phase, Recovery, ResourceManager};
 
 /// The transaction table and the version index, as they were at one position of the log.
 #[derive(Debug)]
-pub struct Checkpoint(Manifest);
+pub struct Checkpoint(Manifest, Soft);
 
 impl Checkpoint {
     /// Reads the last checkpoint. Where there has been none, it is an empty one at the start of the log.
     pub fn load(storage: &dyn Storage) -> Result<Checkpoint, Error> {
-        Manifest::load(storage).map(Checkpoint)
+        let manifest = Manifest::load(storage)?;
+        let soft = Soft { first_run: manifest.next_run, ..Soft::default() };
+        Ok(Checkpoint(manifest, soft))
+    }
+
+    /// Like [`Checkpoint::load`], for a caller that has the log to itself. It gives a later checkpoint that was not synced,
+    /// if [`Config::boot`] shows that nothing of that is lost, and deletes it otherwise.
+    pub fn load_newest(storage: &dyn Storage, config: &Config) -> Result<Checkpoint, Error> {
+        let Checkpoint(durable, soft) = Checkpoint::load(storage)?;
+        let (manifest, weight) = durable.load_soft(storage, config.boot)?.unwrap_or((durable, 0));
+        Ok(Checkpoint(manifest, Soft { boot: config.boot, weight, ..soft }))
     }
 
     /// Where the log's tail starts. The log was durable up to here, and the checkpoint reflects nothing later.
@@ -51,7 +62,7 @@ impl RecoveredState {
     /// The state at `checkpoint`. It and `log` must both come from `storage`. A damaged index is rebuilt from the log.
     pub fn new(storage: Arc<dyn Storage>, checkpoint: Checkpoint, log: Wal) -> Result<RecoveredState, Error> {
         let Manifest { next_xid, next_run, runs, txns, system_actions, unerased, .. } = checkpoint.0;
-        let mut table = Table { next_xid, system_actions, ..Table::default() };
+        let mut table = Table { next_xid, system_actions, soft: checkpoint.1, ..Table::default() };
         table.unerased.listed = unerased;
         table.unerased.keep_within(&log.segment_sizes());
         table.txns.extend(txns.into_iter().map(|(xid, logged)| (xid, Txn { logged, ..Txn::default() })));

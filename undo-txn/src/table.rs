@@ -53,6 +53,8 @@ pub(crate) struct Logged {
     /// If it commits, it is purged only after these.
     pub(crate) purge_after: Vec<Xid>,
     pub(crate) was_prepared: bool,
+    /// It has committed by a promise, and its changes are not yet known to be durable.
+    pub(crate) is_promised: bool,
     /// Format 1 did not keep the segments that hold a transaction's releases.
     pub(crate) may_lack_releases: bool,
     /// The time of its last heartbeat, in nanoseconds since 1970.
@@ -140,6 +142,13 @@ pub(crate) struct Table {
     pub(crate) has_stale_checkpoint: bool,
     pub(crate) checkpoint_failures: Option<Failures>,
     pub(crate) unerased: Unerased,
+    pub(crate) soft: crate::checkpoint::Soft,
+    /// What the commits that were promised since the last forcing began would cost to redo.
+    pub(crate) promised_weight: u64,
+    /// The number that the next transaction had when forcing last failed.
+    pub(crate) failed_below: u64,
+    /// When the resource has asked to be reminded.
+    pub(crate) reminder: Option<Instant>,
 }
 
 /// A transaction this large is worth a checkpoint when it goes.
@@ -186,7 +195,7 @@ impl Table {
         let Some(Txn { logged, heartbeat, undo_start, .. }) = self.txns.get_mut(&record.xid) else { return };
         if let Body::Change(_) | Body::Rewound { .. } = record.body {
             (logged.head, logged.next) = (Some(lsn), Some(lsn));
-            logged.bytes += size;
+            logged.bytes += if matches!(&record.body, Body::Change(change) if change.ahead) { 0 } else { size };
         }
         if let Body::Change(_) | Body::Rewound { .. } | Body::Release(_) | Body::Mark(_) = record.body {
             let segment = Position::from(lsn.get()).segment();
@@ -208,8 +217,9 @@ impl Table {
             Body::Prepare(gid) => {
                 (logged.phase, logged.gid, logged.was_prepared) = (Phase::Prepared, gid.clone(), true)
             }
-            Body::Commit => logged.phase = Phase::Committed,
-            Body::Abort => logged.phase = Phase::Aborted,
+            Body::Promise => (logged.phase, logged.is_promised, logged.needs_purge) = (Phase::Committed, true, true),
+            Body::Commit => (logged.phase, logged.is_promised) = (Phase::Committed, false),
+            Body::Abort => (logged.phase, logged.is_promised) = (Phase::Aborted, false),
             Body::Progress { next, applied } => {
                 (logged.next, logged.applied) = (*next, *applied);
                 logged.phase = if next.is_some() { Phase::Aborted } else { Phase::Reverted };

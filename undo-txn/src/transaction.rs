@@ -36,7 +36,9 @@ pub(crate) struct Chain {
     /// The head of the chain at the last savepoint, or rollback to one. A key whose image is no newer needs another.
     pub(crate) mark: Option<Lsn>,
     /// The time of the transaction's last heartbeat, and where that is in the log.
-    clock: Option<(u64, Lsn)>,
+    pub(crate) clock: Option<(u64, Lsn)>,
+    /// Set for a transaction that a crash has ended. It logs no more heartbeats, and has no limit.
+    pub(crate) is_amended: bool,
 }
 
 impl Chain {
@@ -101,6 +103,7 @@ pub struct Transaction<R: ResourceManager> {
     is_cancelled: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
     /// The size of the chain when its changes were last synced.
     forced_at: u64,
+    pub(crate) is_promised: bool,
 }
 
 impl<R: ResourceManager> std::fmt::Debug for Transaction<R> {
@@ -120,6 +123,7 @@ impl<R: ResourceManager> Transaction<R> {
             lock_timeout: core.config.lock_timeout,
             is_cancelled: None,
             forced_at: 0,
+            is_promised: false,
             core,
         }
     }
@@ -203,6 +207,7 @@ impl<R: ResourceManager> Transaction<R> {
                     is_cancelled,
                 };
                 match (result, obstacles.into_inner()) {
+                    (Err(_), Obstacles { unforced: true, .. }) => this.core.force_promised()?,
                     (Err(_), Obstacles { aborted, .. }) if !aborted.is_empty() => {
                         for (owner, keys) in aborted {
                             if !this.core.is_in_use(owner)? {
@@ -243,7 +248,8 @@ impl<R: ResourceManager> Transaction<R> {
     /// not a power cut.
     ///
     /// The caller must know that undo is right without them. That is so for a change within something that the
-    /// transaction has made, and whose own record is flushed: undo removes the whole of it.
+    /// transaction has made, and whose own record is flushed: undo removes the whole of it. It is also so for a change
+    /// that recovery would find by what the transaction has [logged ahead](Plan::log_ahead).
     pub fn apply_unflushed<T>(
         &mut self,
         change: impl FnOnce(&View<R>, &mut R::Dirty) -> Result<T, R::Error>,
@@ -253,15 +259,6 @@ impl<R: ResourceManager> Transaction<R> {
             this.core.journal.wal.write_out().map_err(Error::from)?;
             this.change_latched(change)
         })
-    }
-
-    /// Returns a function that syncs the images which [`Transaction::apply_unflushed`] has written.
-    ///
-    /// Another thread can call it to limit what a power cut loses, without holding this one up. It is no substitute
-    /// for the flush in [`Transaction::apply`].
-    pub fn log_syncer(&self) -> impl Fn() -> Result<(), Error> + Send + use<R> {
-        let core = self.core.clone();
-        move || Ok(core.journal.wal.sync_written()?)
     }
 
     fn change_latched<T>(
@@ -335,7 +332,7 @@ impl<R: ResourceManager> Transaction<R> {
         let due_at = if bytes >= budget / 16 { budget } else { budget.saturating_mul(2) };
         let is_due = || journal.table.lock().tail_weight() >= due_at;
         if is_due() {
-            journal.checkpoint(is_due)?;
+            journal.bound_tail(budget, is_due)?;
         }
         Ok(())
     }

@@ -75,6 +75,11 @@ impl<'a, R: ResourceManager> View<'a, R> {
         &self.core.resource
     }
 
+    /// The engine's settings.
+    pub fn config(&self) -> &'a crate::Config {
+        &self.core.config
+    }
+
     /// What a reader must use in place of `key`'s live data, if another transaction has changed it.
     pub fn before_image(&self, key: &[u8]) -> Result<Option<Bytes>, R::Error> {
         let owner = self.owner(key)?.filter(|owner| owner.xid != self.xid && owner.has_changed_it());
@@ -148,6 +153,13 @@ impl<R: ResourceManager> View<'_, R> {
         self.core.journal.table.lock().txns.keys().all(|&xid| xid == self.xid)
     }
 
+    /// Whether `key` belongs to a [promised](crate::Transaction::promise) commit whose forcing has failed, so that the
+    /// live data may be wrong until it is redone.
+    pub fn may_be_lost(&self, key: &[u8]) -> Result<bool, R::Error> {
+        let failed_below = self.core.journal.table.lock().failed_below;
+        Ok(failed_below > 0 && self.owner(key)?.is_some_and(|it| it.is_unforced() && it.xid.get() < failed_below))
+    }
+
     /// Whether any transaction is aborted and not yet reverted.
     pub fn has_aborted(&self) -> bool {
         !self.core.journal.table.lock().aborted.is_empty()
@@ -162,7 +174,13 @@ impl<R: ResourceManager> View<'_, R> {
             Phase::Aborted => Standing::Restored,
             _ => Standing::Ended,
         };
-        Some(Owner { xid: entry.xid, standing, lsn: entry.lsn, lock_only: entry.lock_only })
+        Some(Owner {
+            xid: entry.xid,
+            standing,
+            lsn: entry.lsn,
+            lock_only: entry.lock_only,
+            is_promised: txn.logged.is_promised,
+        })
     }
 }
 

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 use rustix::thread::futex;
 
-use crate::error::{Error, Result, during};
+use crate::error::{Error, Result};
 use crate::frame::{self, Frame, Kind};
 use crate::wal::{BUFFER_LIMIT, State};
-use crate::{Position, Wal, segment};
+use crate::{Position, Wal};
 
 /// The first write to a preallocated block changes the file's metadata, and its sync then costs a commit of the
 /// filesystem's journal. So a small flush that pays that price writes this many zeros ahead, for those to come.
@@ -61,18 +61,6 @@ impl Wal {
         let state = self.state.lock();
         let end = state.end();
         self.reach_and_prepare(state, Goal::Written(end))
-    }
-
-    /// Syncs what [`Wal::write_out`] has written to the newest segment, without holding up further writes.
-    ///
-    /// It only narrows what a power cut can lose: use [`Wal::flush_to`] to know that an entry is durable. If it fails,
-    /// so does every later flush.
-    pub fn sync_written(&self) -> Result<()> {
-        let name = segment::name(self.state.lock().written.segment());
-        // The sync uses its own handle: the kernel reports a lost write once to each, and a concurrent flush must hear
-        // of it.
-        let file = self.storage.open(&name).map_err(during("open a log segment"))?;
-        file.write_and_sync(&[], 0).map_err(|cause| self.fail(self.state.lock(), cause))
     }
 
     /// Stops the log, and wakes those who wait for it to learn so.

@@ -84,7 +84,7 @@ impl<R: ResourceManager> Shared<R> {
         let backlog = self.engine.backlog();
         loop {
             let seen = backlog.epoch();
-            let agenda = Agenda::of(&self.engine, 1, Instant::now()).with_erasure(&self.engine);
+            let agenda = Agenda::of(&self.engine, 1, Instant::now()).with_timers(&self.engine);
             if !agenda.jobs.is_empty() || !self.is_running() {
                 return;
             }
@@ -96,7 +96,7 @@ impl<R: ResourceManager> Shared<R> {
         if self.queue.is_empty() {
             // A job that does not fit in the queue stays due, and a later refill finds it.
             Agenda::of(&self.engine, QUEUE / 3, Instant::now())
-                .with_erasure(&self.engine)
+                .with_timers(&self.engine)
                 .jobs
                 .into_iter()
                 .for_each(|job| _ = self.queue.push(job));

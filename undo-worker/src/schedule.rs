@@ -20,6 +20,7 @@ pub(crate) enum Job {
     Slice(Task, Vec<Xid>),
     Checkpoint,
     Erasure,
+    Reminder,
 }
 
 impl Job {
@@ -33,6 +34,7 @@ impl Job {
             Job::Slice(task, xids) => engine.backlog().lease(*task, xids).run(go_on),
             Job::Checkpoint => engine.backlog().checkpoint_if_due(),
             Job::Erasure => engine.backlog().erase(),
+            Job::Reminder => engine.backlog().remind(),
         }
     }
 }
@@ -61,9 +63,12 @@ impl Agenda {
         agenda
     }
 
-    /// Adds the erasure of finished transactions' images, if that is due. Only the passing of time makes it so, and a
-    /// simulator, which must be repeatable, leaves it out.
-    pub(crate) fn with_erasure<R: ResourceManager>(mut self, engine: &Engine<R>) -> Agenda {
+    /// Adds the resource's reminder and the erasure of finished transactions' images, if those are due. Only the passing
+    /// of time makes them so, and a simulator, which must be repeatable, leaves them out.
+    pub(crate) fn with_timers<R: ResourceManager>(mut self, engine: &Engine<R>) -> Agenda {
+        if engine.backlog().reminder_due_at().is_some_and(|at| self.has_come(Some(at))) {
+            self.jobs.insert(0, Job::Reminder);
+        }
         if engine.backlog().erasure_due_at().is_some_and(|at| self.has_come(Some(at))) {
             self.jobs.push(Job::Erasure);
         }

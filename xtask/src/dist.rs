@@ -9,7 +9,7 @@ use crate::shell::{self, Run, cmd, workspace};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The crates that are published.
-const CRATES: [&str; 20] = [
+const CRATES: [&str; 22] = [
     "undo-record",
     "undo-wal",
     "undo-txn",
@@ -21,6 +21,8 @@ const CRATES: [&str; 20] = [
     "undo-home",
     "undo-format",
     "undo-entry",
+    "undo-ignore",
+    "undo-cover",
     "undo-tree",
     "undo-fs",
     "undo-screen",

@@ -60,6 +60,7 @@ fn describe(body: &Body) -> (&'static str, String) {
         Body::Progress { next: None, applied } => ("reverted", count(*applied, "record")),
         Body::Rewound { .. } => ("rewound", String::new()),
         Body::Commit => ("commit", String::new()),
+        Body::Promise => ("promise", String::new()),
         Body::Abort => ("abort", String::new()),
         Body::Erased => ("erased", String::new()),
         Body::Forget => ("forget", String::new()),

@@ -100,7 +100,7 @@ impl Request<'_> {
         let via = entry_in(&to.dir, external::passing_name(self.txn.xid()).into())?;
         let via_path = path.with_file_name(OsStr::from_bytes(&via.name));
         self.must_be_free(&via, false)?;
-        self.announce(&via, &via_path, None)?;
+        self.announce_existing(&via, &via_path)?;
         let entered = self.caller.act(|| enter(&via));
         // Another program may have replaced the source since it was looked at.
         let is_same = || Stat::at(&via.dir.fd, &via.name[..]).is_ok_and(|it| it.is_some_and(|it| it.is(&object.stat)));

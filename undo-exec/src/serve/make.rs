@@ -71,6 +71,16 @@ impl Request<'_> {
         }
     }
 
+    /// Like [`Request::announce`], for a name that is to get an object which exists already.
+    pub(super) fn announce_existing(&mut self, entry: &Entry, path: &Path) -> Served<()> {
+        self.announce(entry, path, None)?;
+        // A rollback takes a new directory away whole, whatever records it has of the names in it.
+        if !self.saved(&entry.dir.stat).is_made {
+            self.txn.request(&external::Request::Flush).map_err(Stop::fatal(path))?;
+        }
+        Ok(())
+    }
+
     /// Ends an announcement: the name now holds `made`, or was not filled.
     pub(super) fn end_announcement(&mut self, entry: &Entry, path: &Path, made: Option<Stat>) -> Served<()> {
         let name = Name { path: path.into(), parent: entry.dir.stat.ino };

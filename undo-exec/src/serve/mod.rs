@@ -148,6 +148,8 @@ impl<'a> Server<'a> {
         let proc = Proc::new().map_err(Error::Supervisor)?;
         let root = Root::open(&proc, txn.root()).map_err(Error::Supervisor)?;
         let exclusions = Exclusions::load(root.path(), &policy.excluded).map_err(Error::Exclusions)?;
+        let log_ahead = external::Request::LogAhead { excluded: exclusions.lines() };
+        txn.request(&log_ahead).map_err(|cause| Error::Transaction(cause.into()))?;
         let mtimes = if policy.keeps_mtimes { Mtimes::AlwaysOld } else { Mtimes::Old };
         Ok(Server {
             scope: Scope {

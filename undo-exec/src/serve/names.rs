@@ -233,7 +233,10 @@ impl Request<'_> {
             // An `O_TMPFILE` has no past to keep, and its descriptor shows no path even once it has one.
             (_, Site::Covered(to) | Site::Excluded(to)) if is_unnamed || is_made => {
                 self.judge_link(&object, &entry)?;
-                self.create(&entry, Some(&to), 0, None, |_| link())?;
+                self.announce_existing(&entry, &to)?;
+                let linked = self.caller.act(link);
+                self.end_announcement(&entry, &to, linked.is_ok().then_some(object.stat))?;
+                linked?;
                 if object.stat.kind == FileType::RegularFile {
                     self.attend(&object.fd, Some(&entry.dir), is_unnamed.into())?;
                 }

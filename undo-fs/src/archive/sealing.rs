@@ -60,11 +60,13 @@ impl Sealing {
 }
 
 /// Observes a kept transaction before its commit or prepare. If observing fails, the transaction's
-/// [`Keep`](super::Keep) says whether it goes on without an entry.
-pub(crate) fn before_deciding(txn: &mut Transaction<Files>) -> Result<()> {
-    // An empty `apply` flushes the log before the shelf is made. Otherwise a crash could leave a shelf whose
-    // transaction the log does not know, and no purge would delete it.
-    txn.apply(|_, _| Ok(()))?;
+/// [`Keep`](super::Keep) says whether it goes on without an entry. `has_flushed` says that its first records are durable.
+pub(crate) fn before_deciding(txn: &mut Transaction<Files>, has_flushed: bool) -> Result<()> {
+    // The tag must be durable before the shelf is made. Otherwise a crash could leave a shelf whose transaction the log
+    // does not know, and no purge would delete it.
+    if !has_flushed {
+        txn.apply(|_, _| Ok(()))?;
+    }
     let observer = Observer::new(&txn.resource().scratch(), Purpose::Commit);
     let (mut sealing, mut is_finished) = (Sealing { observer, sealed: Writer::new(), is_observed: false }, false);
     while !is_finished {

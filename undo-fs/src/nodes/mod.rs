@@ -243,7 +243,7 @@ impl State<Node> for Nodes {
 
     fn names(&self, dir: &Node, after: Option<&OsStr>, limit: usize) -> Result<Page> {
         let after = after.unwrap_or_default().as_bytes();
-        self.with_reader(|reader| undo_tree::read::listing::list(reader.0, |_| dir.refreshed(), after, limit))
+        self.with_reader(|reader| crate::listing::list(reader.0, |_| dir.refreshed(), after, limit))
     }
 
     fn part(&self, file: &Node, offset: u64, len: usize, _: Option<&str>) -> Result<Part> {

@@ -1,5 +1,6 @@
 //! What a transaction does for another process that changes files in it.
 
+use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use undo_disk::{Id, Identity};
 use undo_format::attributes::Extent;
 use undo_format::key::Mtimes;
+use undo_ignore::Patterns;
 use undo_tree::external::contents::SaveAhead;
 use undo_tree::external::{External, Failure, Request, Subject};
 use undo_tree::undo::Seen;
@@ -21,7 +23,11 @@ use crate::Result;
 
 impl Transaction {
     fn admit_command(&mut self) {
-        self.writer.undone.get_or_insert_with(|| self.inner.resource().part::<DirectReaders>().add(self.inner.xid()));
+        if self.writer.undone.is_none() {
+            self.writer.undone = Some(self.inner.resource().part::<DirectReaders>().add(self.inner.xid()));
+            // Only the supervisor knows which paths a cover must leave out.
+            self.writer.ahead.excluded = None;
+        }
     }
 
     /// Does something for another process.
@@ -69,6 +75,14 @@ impl External for Transaction {
                 self.unlogged_mtimes = Some(Mtimes::keeping_old(*keeps));
                 return Ok(());
             }
+            Request::LogAhead { excluded } => {
+                let patterns =
+                    Patterns::from_lines(excluded).map_err(|problem| Failure::Fatal(io::Error::other(problem)))?;
+                let patterns = files.log_ahead_after.and(Some(patterns));
+                self.admit_command();
+                self.writer.ahead.excluded = patterns;
+                return Ok(());
+            }
             // These three requests log nothing, so even a transaction that has failed accepts them.
             Request::Vouch(all, time) => {
                 all.iter().for_each(|file| files.part::<Seen>().vouch(self.xid(), id(file), *time));
@@ -93,7 +107,7 @@ impl External for Transaction {
         Ok(stopped_at.map_or(range.end, |cursor| cursor.done.max(range.start)))
     }
 
-    fn heartbeat(&mut self) -> std::io::Result<()> {
+    fn heartbeat(&mut self) -> io::Result<()> {
         self.admit_command();
         // Locks do not keep another program from replacing a directory, so paths are resolved afresh now and then.
         self.writer.parents.clear();
@@ -102,6 +116,6 @@ impl External for Transaction {
             self.inner.resource().home.must_exist().inspect_err(|error| self.inner.fail(error))?;
             self.inner.heartbeat()
         };
-        beat().map_err(std::io::Error::other)
+        beat().map_err(io::Error::other)
     }
 }

@@ -4,19 +4,21 @@ mod external;
 mod file;
 mod operations;
 mod retry;
+mod seal;
 
 use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
 use undo_disk::Identity;
+use undo_format::image::WELL_PAST;
 use undo_format::key::{Key, Mtimes};
 use undo_tree::namespace::files::Files;
 use undo_tree::read::Viewpoint;
 use undo_tree::read::versions::Versions;
 use undo_tree::write::copier::Pace;
+use undo_tree::write::covers::Covers;
 use undo_tree::write::planner::{Cursor, Planner};
-use undo_tree::write::unflushed::Unflushed;
 use undo_tree::write::{Plannable, Writer};
 use undo_txn::{Rollback, Xid};
 
@@ -24,7 +26,7 @@ use crate::archive::undecided::Diffs;
 use crate::archive::{self, ArchiveLock, Edit, Keep};
 use crate::nodes::notice::Announcement;
 use crate::origin::{Origins, Registration};
-use crate::{Op, Origin, Reader, Result, Store};
+use crate::{ErrorKind, Op, Origin, Reader, Result, Store};
 pub use file::File;
 pub(crate) use retry::Race;
 
@@ -34,7 +36,8 @@ pub(crate) use retry::Race;
 /// After any other failure it accepts only a rollback, whole or to a savepoint: see [`Transaction::check`]. That goes for
 /// a batch that stops halfway, a lock that cannot be had, and an [`Op::Expect`] that is not met.
 ///
-/// Each method that changes something costs a flush of the log, so give many changes to [`Transaction::apply`] at once.
+/// Changes that are given to [`Transaction::apply`] together share one flush of the log. A loop of single changes soon
+/// [logs ahead](crate::Options::log_ahead_after), and then needs few too.
 #[derive(Debug)]
 pub struct Transaction {
     inner: undo_txn::Transaction<Files>,
@@ -274,11 +277,31 @@ impl Transaction {
     pub fn commit(mut self) -> Result<()> {
         self.sync_exposed()?;
         if let Archiving::Logged = self.archiving {
-            archive::sealing::before_deciding(&mut self.inner)?;
+            archive::sealing::before_deciding(&mut self.inner, self.writer.ahead.has_flushed())?;
             self.inner.plan(|plan| archive::tag::assign_number(plan))?;
         }
         let announcement = Announcement::of(self.reader(), self.xid());
         self.inner.commit().map(|()| announcement.make())
+    }
+
+    /// Applies `ops` and commits. See [`Store::apply`], which this is if the transaction has done nothing else.
+    pub fn commit_with(mut self, ops: &[Op]) -> Result<()> {
+        self.writer.promises = !self.has_begun && matches!(self.archiving, Archiving::No | Archiving::NotEvenDiscards);
+        let began = self.inner.resource().disk.now();
+        if let Err(error) = self.apply(ops) {
+            return match self.rollback() {
+                Err(unknown) if unknown.kind() == ErrorKind::OutcomeUnknown => Err(unknown),
+                Err(pending) if error.kind() != ErrorKind::OutcomeUnknown => {
+                    tracing::error!(%pending, "a batch that has failed is rolled back, but not yet reverted");
+                    Err(error)
+                }
+                _ => Err(error),
+            };
+        }
+        // Redo takes a change that comes long after its record for another program's.
+        let is_slow =
+            self.writer.promises && !(began..began + WELL_PAST / 2).contains(&self.inner.resource().disk.now());
+        if is_slow { self.inner.force() } else { Ok(()) }.and_then(|()| self.commit())
     }
 
     /// Makes the changes durable, and leaves the decision to [`crate::Store::commit_prepared`] or
@@ -289,9 +312,9 @@ impl Transaction {
     pub fn prepare(&mut self, gid: &str) -> Result<()> {
         self.sync_exposed()?;
         if let Archiving::Logged = self.archiving {
-            archive::sealing::before_deciding(&mut self.inner)?;
+            archive::sealing::before_deciding(&mut self.inner, self.writer.ahead.has_flushed())?;
         }
-        undo_tree::write::seal(&mut self.inner)?;
+        seal::seal(&mut self.inner)?;
         if let Some(origin) = &self.origin {
             self.inner.plan(|plan| origin.log(plan))?;
         }
@@ -300,8 +323,9 @@ impl Transaction {
 
     /// Has the next sync take in what another program was allowed to change.
     fn sync_exposed(&mut self) -> Result<()> {
-        // Dropping the old `Unflushed` waits for its sync of the log, which may be under way and may yet fail.
-        self.writer.unflushed = Unflushed::default();
+        if self.has_begun {
+            self.inner.read(|view| view.resource().part::<Covers>().withdraw_own(view))?;
+        }
         self.writer.copier.stop();
         if self.has_partial_files {
             undo_tree::undo::note_writers(&mut self.inner)?;
@@ -319,7 +343,7 @@ impl Transaction {
         // Here `syncfs` does not report lost writes, so each file gets a sync of its own. Forcing first makes those
         // cheap.
         self.inner.force()?;
-        undo_tree::write::sync_each_file(&mut self.inner)
+        seal::sync_each_file(&mut self.inner)
     }
 
     /// Undoes the changes. From its return every call through the store sees the committed state.

@@ -90,11 +90,14 @@ pub struct Image {
     log: Volume,
     now: SystemTime,
     uid: u32,
+    /// How many power cuts there have been, if the kernel gives a proof of that.
+    boot: Option<u128>,
     /// Files that have lost a write, of which no sync has told. `None` where a sync of everything does tell.
     untold: Option<BTreeSet<NodeId>>,
     /// What other programs are said to have written and not synced.
     foreign_bytes: Option<u64>,
     is_short_of_handles: bool,
+    has_lost_power: bool,
     /// Files that a process has cut to nothing after it met a full disk.
     emptied: Vec<Birth>,
     history: Option<Vec<Arc<str>>>,
@@ -109,7 +112,16 @@ impl Image {
             Crash::PowerCut { log, tree, doubles } => {
                 let (log, tree) = (self.log.cut(log, false, &mut rng), self.tree.cut(tree, doubles, &mut rng));
                 let untold = self.untold.as_ref().map(|_| BTreeSet::new());
-                Image { log, tree, history, untold, emptied: self.emptied.clone(), ..*self }
+                Image {
+                    log,
+                    tree,
+                    history,
+                    untold,
+                    has_lost_power: true,
+                    boot: self.boot.map(|boot| boot + 1),
+                    emptied: self.emptied.clone(),
+                    ..*self
+                }
             }
         };
         image.now += Duration::from_millis(1);
@@ -214,6 +226,8 @@ impl Machine {
                 log: volume,
                 now,
                 uid,
+                boot: Some(0),
+                has_lost_power: false,
                 untold: None,
                 foreign_bytes: None,
                 is_short_of_handles: false,
@@ -314,6 +328,16 @@ impl Machine {
         self.lock().image.untold = Some(BTreeSet::new());
     }
 
+    /// From now on the kernel cannot prove that a crash has been a mere kill.
+    pub fn hide_boot(&self) {
+        self.lock().image.boot = None;
+    }
+
+    /// Whether any crash so far has been a power cut.
+    pub(crate) fn has_lost_power(&self) -> bool {
+        self.lock().image.has_lost_power
+    }
+
     /// Runs `work`, and panics as soon as it makes more than `calls` calls.
     pub fn within<T>(&self, calls: u64, work: impl FnOnce() -> T) -> T {
         let limit = self.counts().calls + calls + 1;
@@ -409,6 +433,11 @@ impl Machine {
 
     pub(crate) fn keep_history(&self) {
         self.lock().image.history = Some(Vec::new());
+    }
+
+    /// Takes on the history of a machine that has come from this one.
+    pub(crate) fn adopt_history(&self, later: &Machine) {
+        self.lock().image.history = later.lock().image.history.clone();
     }
 
     pub(crate) fn note(&self, line: impl FnOnce() -> String) {

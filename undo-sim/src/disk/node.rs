@@ -83,6 +83,10 @@ impl Disk for Machine {
         self.lock().image.now
     }
 
+    fn boot(&self) -> Option<u128> {
+        self.lock().image.boot
+    }
+
     fn is_short_of_handles(&self) -> bool {
         self.lock().image.is_short_of_handles
     }
@@ -282,6 +286,10 @@ impl Node for Descriptor {
         state.modify(self.id)?;
         state.image.tree.write(self.id, &bytes[..len], offset).for_each(|change| state.change_tree(change));
         outcome
+    }
+
+    fn drop_cache(&self) -> io::Result<()> {
+        self.reading().map(|mut state| state.image.tree.drop_cache(self.id))
     }
 
     fn has_writer(&self) -> io::Result<Option<bool>> {

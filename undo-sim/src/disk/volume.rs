@@ -169,6 +169,14 @@ impl Volume {
         losers
     }
 
+    /// Makes the bytes of a file what the disk has, and those that are yet to be written.
+    pub(super) fn drop_cache(&mut self, id: NodeId) {
+        let mut disk = Inodes([(id, self.durable.0[&id].clone())].into());
+        let own = self.unsynced.iter().filter(|it| matches!(it.change, Change::Object(its, _) if its == id));
+        own.for_each(|it| disk.apply(&it.change, it.time));
+        self.live.object_mut(id).content = disk.get(id).object.content.clone();
+    }
+
     /// What a power cut leaves, if each unsynced change survives with the chance `keep`.
     pub(super) fn cut(&self, keep: f32, doubles: bool, rng: &mut Rng) -> Volume {
         let (mut disk, mut lost) = (self.durable.clone(), BTreeSet::new());

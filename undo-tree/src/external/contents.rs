@@ -81,7 +81,7 @@ impl Planner<'_> {
         let is_fresh = self.save_metadata(obj, &[Extent::Content])?;
         self.tree.lend(obj);
         if is_fresh {
-            return Ok(Some(Step::Allow { obj: obj.clone(), name: None, needs_flush: false }));
+            return Ok(Some(Step::Allow { obj: obj.clone(), name: None }));
         }
         let (file, id, xid) = (Obj { node: self.reader(obj)?, ..obj.clone() }, obj.id(), self.plan.xid());
         let place = obj.trail.place();
@@ -98,11 +98,11 @@ impl Planner<'_> {
             }
             match leave {
                 Leave::Nothing => {}
-                Leave::Part => self.lock_intention(id, Role::Partial, place)?,
+                Leave::Part => self.lock_intention(id, Role::Partial, place).map(|()| self.owe_flush())?,
                 Leave::Whole => self.lock_intention(id, Role::Exposed, place)?,
             }
         }
-        Ok((leave != Leave::Nothing).then_some(Step::Allow { obj: file, name: None, needs_flush: true }))
+        Ok((leave != Leave::Nothing).then_some(Step::Allow { obj: file, name: None }))
     }
 
     /// Saves a batch's worth of `rest`. Returns a range that must be copied before saving can go on, if it meets one.
@@ -135,6 +135,7 @@ impl Planner<'_> {
         }
         let data = file.node.next_data(start)?.map_or(END, |data| data / BLOCK * BLOCK).min(end);
         if data > start {
+            self.note_bytes(file, start, None);
             let (key, image) = (Key::Span(id, data).encode(), SpanImage { start, is_copied: false }.encode());
             if is_saved { self.plan.save_for_savepoint(&key, || Ok(image)) } else { self.plan.save_step(&key, image) }?;
             return Ok(Next::From(data));
@@ -142,6 +143,7 @@ impl Planner<'_> {
         let end = match self.copier.filter(|_| !has_savepoint).and_then(|copier| copier.next_copied(id, start)) {
             Some(copied) if copied.start <= start => {
                 let end = end.min(copied.end).min(start + MAX_SPAN);
+                self.owe_flush();
                 self.plan.count_kept(end - start)?;
                 self.plan.save_step(&Key::Span(id, end).encode(), SpanImage { start, is_copied: true }.encode())?;
                 return Ok(Next::From(end));
@@ -165,6 +167,6 @@ impl Planner<'_> {
             return Ok(None);
         };
         self.lock_intention(id, Role::Shared, place.as_place())?;
-        Ok(Some(Step::Allow { obj: self.tree.root()?, name: None, needs_flush: true }))
+        self.only_flush()
     }
 }

@@ -13,10 +13,8 @@ impl Planner<'_> {
     pub(super) fn discarding<'o>(&self, step: Step<'o>, file: Id) -> Result<Step<'o>> {
         let is_disposable = |obj: &Obj, place| Ok::<_, crate::Error>(obj.id() == file && self.is_spare(obj, place)?);
         Ok(match step {
-            Step::Remove { dir, obj, needs_flush } if is_disposable(&obj, dir.slot(&obj.trail.name))? => {
-                Step::Delete { dir, obj, needs_flush }
-            }
-            Step::Rename { from, to, swaps: false }
+            Step::Remove { dir, obj } if is_disposable(&obj, dir.slot(&obj.trail.name))? => Step::Delete { dir, obj },
+            Step::Rename { from, to, swaps: false } | Step::Supplant { from, to }
                 if to.found.as_ref().map_or(Ok(false), |old| is_disposable(old, to.place()))? =>
             {
                 Step::Overwrite { from, to }

@@ -5,6 +5,7 @@
 //!
 //! | the process is about to | the supervisor sends |
 //! |---|---|
+//! | start | [`Request::LogAhead`], if it wants fewer flushes |
 //! | rename, link or remove | [`Request::Apply`], and the store makes the change for it |
 //! | remove or replace a file or link that it has made | [`Request::Discard`], which keeps link counts true |
 //! | open a file that it may write | [`Request::Await`], and then lets it |
@@ -128,6 +129,17 @@ pub enum Request {
     /// A build makes or writes this file. Neither it nor a file that it replaces gets the present time, from a rollback
     /// or from history, since an old output would then look up to date.
     Built(Identity),
+    /// The store may log ahead, so that few changes wait for the disk. After a power cut it then takes back what has just
+    /// changed near the process's work, but for the paths that these lines exclude. They have the syntax of `.gitignore`.
+    ///
+    /// A supervisor that sends this must send [`Request::Flush`] where that is due.
+    LogAhead {
+        /// The paths whose changes the supervisor lets through.
+        excluded: Vec<Vec<u8>>,
+    },
+    /// Make the records so far durable. It is due after announcing a name that is to get an object which exists already,
+    /// such as an `O_TMPFILE`.
+    Flush,
 }
 
 /// A name in a directory that the caller has open.

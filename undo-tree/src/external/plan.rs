@@ -29,13 +29,15 @@ impl Plannable for Request {
                 planner.announce(Split::new(&name.path)?, name.parent, target.as_deref().map(bytes_of))
             }
             Request::Adopt { name, made, is_dir } => {
+                planner.note_birth(made.born);
                 planner.adopt(Split::new(&name.path)?, name.parent, Id::new(made.ino, made.born), *is_dir)
             }
             Request::Retract(name) => planner.retract(Split::new(&name.path)?, name.parent).map(|()| None),
             Request::Await(subject) => planner.await_file(&planner.subject(subject)?).map(|()| None),
             Request::Expose(subject, extent) => planner.expose(&planner.subject(subject)?, extent, cursor),
             Request::Share(file) => planner.share(Id::new(file.ino, file.born)),
-            Request::Contest(_) | Request::Vouch(..) | Request::Resume(..) => Ok(None),
+            Request::Contest(_) | Request::Vouch(..) | Request::Resume(..) | Request::LogAhead { .. } => Ok(None),
+            Request::Flush => planner.only_flush(),
             Request::KeepMtimes(keeps) => planner.choose_mtimes(Mtimes::keeping_old(*keeps)),
             Request::Built(file) => planner.mark_built(*file).map(|()| None),
         }
@@ -55,6 +57,8 @@ impl Plannable for Request {
             | Request::Vouch(..)
             | Request::Resume(..)
             | Request::KeepMtimes(_)
+            | Request::LogAhead { .. }
+            | Request::Flush
             | Request::Built(_) => cause,
         }
     }
@@ -87,8 +91,8 @@ impl Planner<'_> {
         if !is_fresh {
             self.plan.lock(&Key::Command(self.plan.xid()).encode())?;
         }
-        self.log_announcement(dir.slot(split.name), text)?;
-        Ok(Some(Step::Allow { needs_flush: !is_fresh, obj: dir, name: Some(split.name.into()) }))
+        self.log_announcement(&dir, split.name, text)?;
+        Ok(Some(Step::Allow { obj: dir, name: Some(split.name.into()) }))
     }
 
     fn adopt<'o>(&self, split: Split, parent: u64, id: Id, is_dir: bool) -> Planned<'o> {
@@ -130,7 +134,13 @@ impl Planner<'_> {
             self.plan.unlock(&Key::Mtimes(self.plan.xid(), other).encode())?;
         }
         self.plan.lock(&Key::Mtimes(self.plan.xid(), mtimes).encode())?;
-        Ok(Some(Step::Allow { obj: self.tree.root()?, name: None, needs_flush: true }))
+        self.only_flush()
+    }
+
+    /// A step that changes nothing, and waits until the records so far are durable.
+    pub(super) fn only_flush<'o>(&self) -> Planned<'o> {
+        self.owe_flush();
+        Ok(Some(Step::Allow { obj: self.tree.root()?, name: None }))
     }
 
     fn await_file(&self, file: &Obj) -> Result<()> {
@@ -147,10 +157,10 @@ impl Planner<'_> {
             (Extent::Content | Extent::Bytes(_), _) => &Extent::Time,
             _ => extent,
         };
-        let is_fresh = self.save_metadata(obj, std::slice::from_ref(extent))?;
+        self.save_metadata(obj, std::slice::from_ref(extent))?;
         if *extent == Extent::Time {
             self.tree.lend_mtime(obj);
         }
-        Ok(Some(Step::Allow { obj: obj.clone(), name: None, needs_flush: !is_fresh }))
+        Ok(Some(Step::Allow { obj: obj.clone(), name: None }))
     }
 }

@@ -6,12 +6,11 @@ use std::time::SystemTime;
 
 use rustix::io::Errno;
 use undo_disk::{Disk, Obj, Syncer, Unsynced};
-use undo_home::Home;
+use undo_home::{Home, SpaceReserve};
 use undo_table::Scratch;
 
 use crate::namespace::history::History;
 use crate::namespace::locations::{Handles, Locations};
-use crate::namespace::reserve::SpaceReserve;
 use crate::namespace::stash::Stash;
 use crate::{Error, Result};
 
@@ -40,6 +39,8 @@ pub struct Files {
     pub syncer: Syncer,
     /// When the store was opened. An undo that began earlier was interrupted.
     pub opened_at: SystemTime,
+    /// After how many single changes a transaction takes its first cover, if it takes any.
+    pub log_ahead_after: Option<usize>,
     table_budget: usize,
     /// See [`Files::part`]. There are more places than kinds of part.
     parts: [OnceLock<Box<dyn Any + Send + Sync>>; 32],
@@ -60,6 +61,7 @@ impl Files {
             locations: Locations::default(),
             syncer: Syncer::new(disk.clone()),
             opened_at: disk.now(),
+            log_ahead_after: None,
             table_budget: slice.saturating_mul(TABLE_BYTES_PER_RECORD).max(1024),
             parts: Default::default(),
             disk,

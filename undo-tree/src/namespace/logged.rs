@@ -39,6 +39,7 @@ pub struct Profile {
     has_command: bool,
     has_later_attributes: bool,
     gives_new_mtimes: bool,
+    has_suspects: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +58,8 @@ impl Logged<'_> {
         if known.is_none_or(|known| known.xid != xid) {
             let (has_command, has_later_attributes) = (self.has_command()?, self.has_later_attributes(xid)?);
             let gives_new_mtimes = self.gives_new_mtimes()?;
-            *known = Some(Profile { xid, has_command, has_later_attributes, gives_new_mtimes });
+            let has_suspects = self.view.owner(&Key::HasSuspects(xid).encode())?.is_some();
+            *known = Some(Profile { xid, has_command, has_later_attributes, gives_new_mtimes, has_suspects });
         }
         self.profile = *known;
         Ok(())
@@ -218,6 +220,12 @@ impl Logged<'_> {
             Some(profile) if profile.xid == xid => Ok(profile.has_later_attributes),
             _ => Ok(self.view.owner(&Key::HasAttributes(xid).encode())?.is_some()),
         }
+    }
+
+    /// Whether only a cover has shown that this view's transaction may have changed object `id`.
+    pub fn is_suspect(&self, id: Id) -> Result<bool> {
+        Ok(self.profile.is_none_or(|profile| profile.has_suspects)
+            && self.has_role(id, self.view.xid(), Role::Suspect)?)
     }
 
     /// Whether a command has made or written anything in this view's transaction.

@@ -11,7 +11,6 @@ mod locate;
 pub mod locations;
 pub mod logged;
 mod permissions;
-pub mod reserve;
 pub mod stash;
 pub mod tree;
 pub mod walk;

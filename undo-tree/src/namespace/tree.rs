@@ -1,7 +1,7 @@
 //! The tree as it is on the disk, uncommitted changes included, while the latch is held.
 //!
-//! Reading, writing and undo all build on it. [`super::locate`] finds an object in it by identity, and
-//! [`super::permissions`] gets past modes.
+//! Reading, writing and undo all build on it. `locate` finds an object in it by identity, and
+//! `permissions` gets past modes.
 
 use std::cell::RefCell;
 

@@ -101,6 +101,12 @@ impl Committed<'_> {
 
     /// Up to `len` bytes from `offset`, and whether they reach the end.
     pub fn read_file(&self, obj: &Obj, offset: u64, len: usize) -> Result<(Vec<u8>, bool)> {
+        if self.tree.view.may_be_lost(&Key::Object(obj.id()).encode())? {
+            return Err(std::io::Error::other(
+                "a failed sync may have lost its bytes, which are yet to be written again",
+            )
+            .into());
+        }
         let size = self.committed(obj)?.map_or(obj.stat.size, |was| was.size);
         let file = self.as_committed(obj, MAY_READ, || Ok(obj.node.open(false)?))?;
         let len = size.saturating_sub(offset).min(len as u64) as usize;

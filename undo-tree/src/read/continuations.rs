@@ -20,7 +20,7 @@ struct Kept<K, V> {
 
 /// The kept continuations, oldest first. Losing one only costs its reader another pass.
 #[derive(Debug)]
-pub(crate) struct Continuations<K, V>(Mutex<Vec<Kept<K, V>>>);
+pub struct Continuations<K, V>(Mutex<Vec<Kept<K, V>>>);
 
 impl<K, V> Default for Continuations<K, V> {
     fn default() -> Self {
@@ -29,12 +29,12 @@ impl<K, V> Default for Continuations<K, V> {
 }
 
 impl<K: PartialEq, V> Continuations<K, V> {
-    pub(crate) fn take(&self, key: &K) -> Option<V> {
+    pub fn take(&self, key: &K) -> Option<V> {
         let mut all = self.0.lock();
         all.iter().rposition(|kept| kept.key == *key).map(|index| all.remove(index).value)
     }
 
-    pub(crate) fn keep(&self, key: K, value: V, bytes: usize) {
+    pub fn keep(&self, key: K, value: V, bytes: usize) {
         let mut all = self.0.lock();
         all.push(Kept { key, value, bytes, since: Instant::now() });
         while all.len() > MAX_KEPT || all.len() > 1 && all.iter().map(|kept| kept.bytes).sum::<usize>() > MAX_BYTES {

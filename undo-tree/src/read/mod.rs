@@ -1,7 +1,7 @@
 //! The committed state: the disk, with other transactions' before-images laid over it.
 //!
-//! [`committed`] answers `stat` and `read`, and [`listing`] lists a directory. [`versions`] keeps a read in parts
-//! whole.
+//! [`committed`] answers `stat` and `read`, and [`listing`] keeps track of a directory between its pages.
+//! [`versions`] keeps a read in parts whole.
 
 pub mod committed;
 mod continuations;

@@ -225,7 +225,7 @@ impl Discards {
             if life == Life::Day {
                 tracing::warn!(
                     %xid,
-                    "another program may have edited what this rollback displaced, so that is kept for a day; \
+                    "another program may have edited what this rollback or recovery displaced, so that is kept for a day; \
                      `undo-bin rescued list --discarded` shows it"
                 );
             }

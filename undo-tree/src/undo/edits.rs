@@ -7,6 +7,7 @@
 //! |---|---|---|
 //! | The store's [notes](super::seen) of its own writes, and of a command's | Own or edited | While the store is open |
 //! | The seal of a prepared transaction | Own or edited | Until undo changes the file |
+//! | A change that only a cover has shown | Edited, since it may be | Always |
 //! | An mtime well past the transaction's last record | Edited | Always |
 
 use undo_disk::{Id, Obj};
@@ -52,6 +53,7 @@ impl Edits<'_> {
         Ok(match seal {
             Some(seal) => self.compare(file, &seal)?,
             None if is_settled || noted == Some(Finding::Own) => noted.unwrap_or(Finding::Unknown),
+            None if self.tree.log.is_suspect(file.id())? => Finding::Edited,
             None if self.is_late(&own, file)? => Finding::Edited,
             None => Finding::Unknown,
         })
@@ -98,7 +100,7 @@ impl Edits<'_> {
         Ok(obj.stat.born <= late && (obj.stat.ctime <= late || may_be_lifted))
     }
 
-    /// Before undo overwrites attributes that another program has set since the seal, this keeps a note of them.
+    /// Before undo overwrites attributes that another program has set since the seal, or may have set under a cover, this keeps a note of them.
     pub(super) fn keep_attributes(
         &self,
         obj: &Obj,
@@ -106,6 +108,10 @@ impl Edits<'_> {
         target: &Attributes,
         dirty: &mut Dirty,
     ) -> Result<()> {
+        let ownership = |it: &Attributes| (it.mode, it.uid, it.gid);
+        if ownership(present) != ownership(target) && self.tree.log.is_suspect(obj.id())? {
+            return self.rescue_attributes(obj, present, dirty);
+        }
         let own = self.own()?;
         let Some(Seal { attributes: mut sealed, .. }) = self.seal(&own, obj.id())? else { return Ok(()) };
         // A directory's mtime is nobody's work, and a written file's has been rescued with its contents.

@@ -5,14 +5,14 @@
 //!
 //! | to undo | see |
 //! |---|---|
-//! | a rename, link, create or removal | [`slot`] |
-//! | a write, or a change of attributes | [`content`] |
+//! | a rename, link, create or removal | `slot` |
+//! | a write, or a change of attributes | `content` |
 //!
-//! One thing may come out unlike its image: [`redate`] can give a file whose bytes change the present time.
+//! One thing may come out unlike its image: `redate` can give a file whose bytes change the present time.
 //!
 //! A rollback keeps all that it displaces: in history if the transaction is labelled, and otherwise among the
-//! [`discards`]. [`overwritten`] copies bytes there, and [`purge`] moves files there. What [`edits`] shows to be
-//! another program's is named, and kept for good by [`rescue`] and [`copy`]. [`in_use`] leaves alone a file that
+//! `discards`. `overwritten` copies bytes there, and `purge` moves files there. What `edits` shows to be
+//! another program's is named, and kept for good by `rescue` and `copy`. `in_use` leaves alone a file that
 //! another program is still working on.
 
 mod content;
@@ -24,6 +24,7 @@ mod links;
 mod overwritten;
 mod purge;
 mod redate;
+mod redo;
 mod rescue;
 mod seen;
 mod slot;

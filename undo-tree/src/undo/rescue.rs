@@ -45,8 +45,15 @@ fn variant_at(name: &[u8]) -> Option<usize> {
 /// `None` if the path was cut short or had a `%` next to a `/` or another `%`, or if the entry is a report, parts of
 /// a file, or old bytes that undo could not put back.
 pub fn rescued_from(name: &std::ffi::OsStr) -> Option<PathBuf> {
-    const UNRESTORED: [&[u8]; 6] =
-        [super::discards::PARTS, b".later-metadata", b".old-content", b".old-blocks", b".old-metadata", b".unrestored"];
+    const UNRESTORED: [&[u8]; 7] = [
+        super::discards::PARTS,
+        b".later-metadata",
+        b".old-content",
+        b".new-content",
+        b".old-blocks",
+        b".old-metadata",
+        b".unrestored",
+    ];
     let name = name.as_encoded_bytes();
     let stem = &name[..variant_at(name).unwrap_or(name.len())];
     let is_whole = stem != b"stash" && !UNRESTORED.iter().any(|suffix| stem.ends_with(suffix));
@@ -81,7 +88,7 @@ pub(super) fn fill_free_name(name: &[u8], id: Id, mut fill: impl FnMut(&[u8]) ->
 }
 
 /// Links `file` into `dir` under the first free variant of `name`, and returns that, unless it is linked there already.
-fn link_once(dir: &Obj, file: &Obj, name: &[u8]) -> Result<Option<Vec<u8>>> {
+pub(super) fn link_once(dir: &Obj, file: &Obj, name: &[u8]) -> Result<Option<Vec<u8>>> {
     for name in variants(name, file.id()) {
         match dir.lookup(&name)? {
             Some(other) if other.id() != file.id() => {}
@@ -266,7 +273,7 @@ impl Restorer<'_> {
 
     /// Opens for writing the rescued file for `path` and `suffix`, and makes it if need be. All the blocks of an object
     /// go to one such file, which a repeated restore finds again, so `suffix` must be unique to the object or slot.
-    pub(super) fn salvage_file(&self, path: &Path, suffix: &str, why: &str, dirty: &mut Dirty) -> Result<Obj> {
+    pub fn salvage_file(&self, path: &Path, suffix: &str, why: &str, dirty: &mut Dirty) -> Result<Obj> {
         let dir = self.tree.files.rescue_dir(self.tree.view.xid(), dirty)?;
         let name = [&flatten(path)[..], b".~", suffix.as_bytes()].concat();
         let file = match dir.lookup(&name)? {

@@ -50,6 +50,7 @@ impl Planner<'_> {
         let first = first.as_deref().map(ObjectImage::decode).transpose()?.map(|first| first.state);
         let is_made = matches!(first, Some(State::Made { .. }));
         self.must_be_alterable(obj, extents)?;
+        self.withdraw_others_covers(obj.id())?;
         if !is_made && !is_dated && self.loses_a_bit(obj) {
             return errno(Errno::PERM);
         }
@@ -71,7 +72,7 @@ impl Planner<'_> {
             self.files().part::<Versions>().note_write(obj.id(), self.plan.xid());
         }
         if !is_fresh {
-            self.save_attributes(obj, first, Touched::by(extents, &obj.stat))?;
+            self.save_attributes(obj, first, extents, || self.attributes_for(obj, Touched::by(extents, &obj.stat)))?;
         }
         if obj.is_dir() {
             self.parents.borrow_mut().forget(obj);
@@ -87,33 +88,41 @@ impl Planner<'_> {
             || obj.stat.mode & 0o2000 != 0 && !disk.may_use_group(obj.stat.gid)
     }
 
-    /// `first` is the transaction's first image of the object, if it has one.
-    fn save_attributes(&self, obj: &Obj, first: Option<State>, touched: Touched) -> Result<()> {
-        let key = Key::Object(obj.id()).encode();
-        // Undo reads only the attributes that an image touches, so the other xattrs are left out.
-        let some_attributes = || {
-            if touched.xattr.is_empty() {
-                return Ok(Attributes::new(&obj.stat, Xattrs::new()));
-            }
-            let mut attributes = self.tree.attributes(obj)?;
-            attributes.xattrs.retain(|name, _| name == touched.xattr);
-            Ok(attributes)
-        };
+    /// Undo reads only the attributes that an image touches, so the other xattrs are left out.
+    fn attributes_for(&self, obj: &Obj, touched: Touched) -> Result<Attributes> {
+        if touched.xattr.is_empty() {
+            return Ok(Attributes::new(&obj.stat, Xattrs::new()));
+        }
+        let mut attributes = self.tree.attributes(obj)?;
+        attributes.xattrs.retain(|name, _| name == touched.xattr);
+        Ok(attributes)
+    }
+
+    /// Logs the `old` values of what `extents` touch. `first` is the transaction's first image of the object, if it has one.
+    pub fn save_attributes(
+        &self,
+        obj: &Obj,
+        first: Option<State>,
+        extents: &[Extent],
+        old: impl Fn() -> Result<Attributes>,
+    ) -> Result<()> {
+        let (key, touched) = (Key::Object(obj.id()).encode(), Touched::by(extents, &obj.stat));
+        let noted = || old().inspect(|old| self.note_attributes(obj, extents, old));
         let image = |attributes: Attributes| {
             ObjectImage { place: obj.trail.place(), state: State::Was(attributes, Some(touched)) }.encode()
         };
         match first {
-            None => return self.plan.save_step(&key, image(some_attributes()?)),
+            None => return self.plan.save_step(&key, image(noted()?)),
             Some(State::Was(_, Some(first))) if !first.covers(touched) => {
                 let later = Key::Attributes { id: obj.id(), xid: self.plan.xid(), touched }.encode();
                 if self.plan.owner(&later)?.is_none() {
                     self.plan.lock(&Key::HasAttributes(self.plan.xid()).encode())?;
-                    self.plan.save_step(&later, some_attributes().map(|attributes| attributes.encode())?)?;
+                    self.plan.save_step(&later, noted()?.encode())?;
                 }
             }
             Some(_) => {}
         }
-        self.plan.save_for_savepoint(&key, || some_attributes().map(image))
+        self.plan.save_for_savepoint(&key, || old().map(image))
     }
 
     /// The aborted transactions that have written to a file, and may have blocks of it still to restore.

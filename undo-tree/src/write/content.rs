@@ -124,7 +124,9 @@ impl Planner<'_> {
                 let len = if block < obj.stat.size { reader.read_at(&mut buffer, block)? } else { 0 };
                 let is_zero = buffer[..len].iter().all(|&byte| byte == 0);
                 let is_hole = len == 0 || is_zero && reader.is_hole(block..block + BLOCK)?;
-                Ok(BlockImage((!is_hole).then_some(&buffer[..len])).encode())
+                let old = (!is_hole).then_some(&buffer[..len]);
+                self.note_bytes(obj, block, old);
+                Ok(BlockImage(old).encode())
             };
             let key = Key::Block(obj.id(), block).encode();
             let is_saved = spans.iter().any(|span| span.range.contains(&block));

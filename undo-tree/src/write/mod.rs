@@ -2,39 +2,41 @@
 //!
 //! Operations go in batches, and each batch in two steps. The [`planner`] resolves paths, takes locks and logs
 //! before-images, and changes nothing. Then the log is flushed, once for the whole batch, and only then does each
-//! [`step`] make its system calls. So whatever a crash leaves, the log can undo it.
+//! [`step`] make its system calls. So whatever a crash leaves, the log can undo it. [`ahead`] says when the flush can
+//! wait.
 //!
 //! A batch ends where an operation needs the result of an earlier one, or at its budget.
 
+pub mod ahead;
 mod attributes;
 pub mod content;
 pub mod copier;
+pub mod covers;
 pub mod direct_readers;
 pub mod names;
 mod parents;
 pub mod planner;
+pub mod redo;
 mod refusals;
-mod seal;
 mod stash;
 pub mod step;
-pub mod unflushed;
 pub mod wanted;
 
 use std::io::Read;
 use std::sync::Arc;
 
+use undo_format::key::Key;
 use undo_txn::{Plan, Transaction};
 
 use crate::namespace::dirty::Dirty;
 use crate::namespace::files::Files;
 use crate::namespace::tree::Tree;
+use crate::write::ahead::Ahead;
 use crate::write::copier::{Copier, Pace};
 use crate::write::direct_readers::Undone;
-use crate::write::unflushed::Unflushed;
 use crate::{Error, Op, Result};
 pub use parents::Parents;
 use planner::{Cursor, Planned, Planner};
-pub use seal::{seal, sync_each_file};
 pub use stash::papers;
 use step::{Failed, Step};
 
@@ -71,16 +73,19 @@ impl Plannable for Op {
 struct Fault(usize, Error);
 
 /// What a transaction keeps from one call to the next.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Writer {
     #[doc(hidden)]
-    pub unflushed: Unflushed,
+    pub ahead: Ahead,
     /// What external requests have resolved. They come one operation at a time, mostly in the same few directories.
     pub parents: Parents,
     /// What another program may change until the transaction ends, so that only its last sync covers it.
     pub exposed: Dirty,
     #[doc(hidden)]
     pub copier: Copier,
+    /// Whether the next call is to commit with one flush, if it can. Afterwards, whether it has promised to.
+    #[doc(hidden)]
+    pub promises: bool,
     /// Present from when another process first works in the transaction.
     pub undone: Option<Arc<Undone>>,
     /// How many syncs had failed when the transaction began. A later failure may have been a lost write of its own.
@@ -90,7 +95,9 @@ pub struct Writer {
 impl Writer {
     /// For a transaction that has just begun.
     pub fn new(txn: &Transaction<Files>) -> Writer {
-        Writer { failed_syncs: txn.resource().syncer.failures(), ..Writer::default() }
+        let (files, (parents, exposed, copier, undone)) = (txn.resource(), Default::default());
+        let (ahead, failed_syncs) = (Ahead::new(files.log_ahead_after), files.syncer.failures());
+        Writer { ahead, parents, exposed, copier, promises: false, undone, failed_syncs }
     }
 
     /// Applies operations in order.
@@ -127,6 +134,7 @@ struct Batch<'a> {
     /// Where the next batch starts.
     next: Cursor,
     refusal: Option<Fault>,
+    needs_flush: bool,
     parents: Parents,
 }
 
@@ -163,11 +171,17 @@ impl Driver<'_> {
             let mut planner = Planner::new(plan);
             (planner.parents, planner.undone) =
                 (parents.take().unwrap_or_default().into(), self.kept.undone.as_deref());
-            planner.copier = Some(&self.kept.copier);
-            plan_batch(&planner, ops, from)
+            (planner.copier, planner.ahead) = (Some(&self.kept.copier), Some(&self.kept.ahead));
+            self.kept.ahead.begin(&planner);
+            let mut batch = plan_batch(&planner, ops, from)?;
+            if batch.refusal.is_none() && !matches!(batch.steps[..], [] | [(_, Step::Copy(..))]) {
+                let is_single = ops.len() == 1 && !matches!(batch.steps[0].1, Step::Adopt(..));
+                batch.needs_flush = self.kept.ahead.conclude(&planner, is_single)?;
+            }
+            Ok(batch)
         });
         let planned = planned.and_then(|planned| Ok(planned.map_err(undo_txn::Error::LockTimeout)?));
-        let Batch { mut steps, next, refusal, parents } = planned.map_err(first)?;
+        let Batch { mut steps, next, refusal, needs_flush, parents } = planned.map_err(first)?;
         if P::IS_EXTERNAL {
             self.kept.parents = parents;
             self.kept.parents.shrink();
@@ -177,6 +191,7 @@ impl Driver<'_> {
             self.is_untouched = is_first_batch;
             return Err(refusal);
         } else if steps.is_empty() {
+            self.kept.promises = false;
             return Ok((next, false));
         }
         self.txn.resource().reserve.complete();
@@ -202,14 +217,10 @@ impl Driver<'_> {
         // that the transaction has changed it.
         let only_alters = steps.iter().all(|(_, step)| matches!(step, Step::Alter(..)));
         let announcements: Vec<_> = steps.iter().filter_map(|(_, step)| step.announcement()).collect();
+        let is_whole = is_first_batch && next.index == ops.len();
+        self.kept.promises = self.kept.promises && is_whole && redo::promise(self.txn, &steps).map_err(first)?;
         let (mut index, mut made, mut written, mut refusal) = (from.index, Vec::new(), None, None);
-        let mut needs_flush = steps.iter().any(|(_, step)| step.needs_flush());
-        if needs_flush {
-            self.kept.unflushed.note_flush();
-        }
-        for _ in steps.iter().filter(|(_, step)| step.may_fill_a_name_unflushed()) {
-            needs_flush |= self.kept.unflushed.add(self.txn);
-        }
+        let promises = self.kept.promises;
         let change = |view: &undo_txn::View<Files>, dirty: &mut Dirty| {
             let tree = Tree::new(view);
             for (step_index, step) in steps {
@@ -231,10 +242,16 @@ impl Driver<'_> {
                     }
                 }
             }
+            if promises {
+                return view.mark(&Key::Applied(view.xid()).encode());
+            }
             written = dirty.is_crowded(&*tree.files.disk).then(|| dirty.take_written());
             Ok(())
         };
-        let applied = if needs_flush { self.txn.apply(change) } else { self.txn.apply_unflushed(change) };
+        let applied = if needs_flush && !promises { self.txn.apply(change) } else { self.txn.apply_unflushed(change) };
+        if needs_flush && applied.is_ok() {
+            self.kept.ahead.note_flush();
+        }
         let logged = if announcements.is_empty() || applied.is_err() {
             Ok(())
         } else {
@@ -258,7 +275,8 @@ impl Driver<'_> {
 }
 
 fn plan_batch<'a>(planner: &Planner, ops: &'a [impl Plannable], from: Cursor) -> Result<Batch<'a>> {
-    let mut batch = Batch { steps: Vec::new(), next: from, refusal: None, parents: Parents::default() };
+    let mut batch =
+        Batch { steps: Vec::new(), next: from, refusal: None, needs_flush: false, parents: Parents::default() };
     let (plan, disk): (&Plan<Files>, _) = (planner.plan, &*planner.tree.files.disk);
     let end = ops.len().min(from.index + MAX_OPS);
     while batch.next.index < end {

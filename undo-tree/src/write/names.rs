@@ -33,9 +33,17 @@ impl Planner<'_> {
         if obj.id() == Id::ROOT {
             return errno(Errno::BUSY);
         }
-        self.access_to_change(Key::Object(obj.id()))?;
         let (id, xid) = (obj.id(), self.plan.xid());
+        let is_made = self.access_to_change(Key::Object(id))?.is_some() && self.tree.log.has_made(id)?;
+        self.withdraw_others_covers(id)?;
+        match to {
+            None if is_made => {}
+            None => self.note_stashing(obj),
+            Some(to) if is_made && !obj.is_dir() => self.note_arrival(to)?,
+            Some(_) => self.owe_flush(),
+        }
         for by in self.seekers(obj)? {
+            self.owe_flush();
             self.plan.defer_purge_until(by)?;
             // Whoever moves one of these directories moves `obj` with it, and must defer their purge too. For a file
             // with several links that includes the directories it leaves: the purge looks for its other links, and one
@@ -52,6 +60,12 @@ impl Planner<'_> {
             self.plan.lock(&Key::Arrival { id, xid, sequence: self.plan.sequence(), place: to.place() }.encode())
         };
         to.map_or(Ok(()), arrival)
+    }
+
+    /// [`Planner::note_filling`], unless `target` holds something older, whose going accounts for the name.
+    fn note_arrival(&self, target: &Target) -> Result<()> {
+        let is_older = target.found.as_ref().map_or(Ok(false), |old| self.tree.log.has_made(old.id()).map(|is| !is))?;
+        if is_older { Ok(()) } else { self.note_filling(&target.dir, &target.name) }
     }
 
     /// Waits for the open transactions that use `obj`. Returns those whose undo may yet have to find it, or
@@ -86,6 +100,7 @@ impl Planner<'_> {
             old => old.as_ref(),
         };
         old.map_or(Ok(()), |old| self.uproot(old, None))?;
+        self.note_arrival(&target)?;
         if self.plan.is_blocked() {
             return Ok(None);
         }
@@ -96,7 +111,7 @@ impl Planner<'_> {
         let file = target.dir.entry(&target.name, node.clone(), node.stat()?);
         self.log_made(&file)?;
         self.save_slot(target.place(), old, None, None)?;
-        let replaced = old.map(Obj::id);
+        let replaced = old.map(|old| old.stat);
         Ok(Some(Step::Place(NewFile { dir: target.dir, file, data, mode, inherited, replaced })))
     }
 
@@ -106,7 +121,9 @@ impl Planner<'_> {
 
     /// Announces an object that can be made only in place. Its identity is logged just after it is made, and the
     /// announcement is then withdrawn.
-    pub fn log_announcement(&self, place: Place, link_target: Option<&[u8]>) -> Result<()> {
+    pub fn log_announcement(&self, dir: &Obj, name: &[u8], link_target: Option<&[u8]>) -> Result<()> {
+        let place = dir.slot(name);
+        self.note_filling(dir, name)?;
         self.save_slot(place, None, None, None)?;
         self.plan.annotate(&self.announcement(place), Id::announced(link_target).encode())
     }
@@ -121,14 +138,14 @@ impl Planner<'_> {
             return Ok(None);
         }
         let target = if parents && !target.is_last { target } else { free(target, true)? };
-        self.log_announcement(target.place(), None)?;
+        self.log_announcement(&target.dir, &target.name, None)?;
         (cursor.has_more, cursor.done) = (!target.is_last, cursor.done + 1);
         Ok(Some(Step::MakeDir(target.dir, target.name, mode.filter(|_| target.is_last).unwrap_or(0o755))))
     }
 
     pub fn symlink<'o>(&self, target: Target, text: &'o [u8]) -> Planned<'o> {
         let target = free(target, false)?;
-        self.log_announcement(target.place(), Some(text))?;
+        self.log_announcement(&target.dir, &target.name, Some(text))?;
         Ok(Some(Step::MakeSymlink(target.dir, target.name, text)))
     }
 
@@ -141,16 +158,9 @@ impl Planner<'_> {
             return errno(Errno::PERM);
         }
         self.uproot(obj, Some(&to))?;
-        let needs_flush = !self.is_scratch(&to.dir, obj)?;
         self.plan.lock(&Key::Slot(from.place()).encode())?;
         self.save_slot(to.place(), None, Some(from.place()), Some(obj))?;
-        Ok(Some(Step::Link { dir: to.dir, name: to.name, obj: obj.clone(), needs_flush }))
-    }
-
-    /// Whether a command's transaction has made both the file and the directory. Undo then deletes the two by their
-    /// identities, and needs no record of the file's names there.
-    fn is_scratch(&self, dir: &Obj, obj: &Obj) -> Result<bool> {
-        Ok(self.undone.is_some() && !obj.is_dir() && self.is_fresh(dir.id())? && self.is_fresh(obj.id())?)
+        Ok(Some(Step::Link { dir: to.dir, name: to.name, obj: obj.clone() }))
     }
 
     /// The checks come in the order of the kernel's, so the errors are the same.
@@ -174,17 +184,20 @@ impl Planner<'_> {
             _ => None,
         };
         error.map_or(Ok(()), errno)?;
+        // A rollback to a savepoint could not retrace a step that stops with the new file in the stash.
+        let may_supplant = !swaps && !obj.is_dir() && to.found.is_some() && !self.plan.has_savepoint();
+        let supplants = may_supplant && self.tree.log.has_made(obj.id())?;
         if let Some(other) = &to.found {
             if other.is_dir() && !swaps {
                 self.must_be_empty(other)?;
             }
-            self.uproot(other, Some(&from))?;
+            self.uproot(other, (!supplants).then_some(&from))?;
         }
         self.uproot(obj, Some(&to))?;
         // Undo goes backwards, so it meets the source first, and moves the object straight back.
         self.save_slot(to.place(), to.found.as_ref(), swaps.then(|| from.place()), None)?;
-        self.save_slot(from.place(), Some(obj), Some(to.place()), to.found.as_ref())?;
-        Ok(Some(Step::Rename { from, to, swaps }))
+        self.save_slot(from.place(), Some(obj), Some(to.place()), to.found.as_ref().filter(|_| !supplants))?;
+        Ok(Some(if supplants { Step::Supplant { from, to } } else { Step::Rename { from, to, swaps } }))
     }
 
     fn must_be_empty(&self, dir: &Obj) -> Result<()> {
@@ -233,8 +246,7 @@ impl Planner<'_> {
     fn remove<'o>(&self, target: &Target) -> Planned<'o> {
         let obj = target.existing()?;
         self.uproot(obj, None)?;
-        let needs_flush = !self.is_scratch(&target.dir, obj)?;
         self.save_slot(target.place(), Some(obj), None, None)?;
-        Ok(Some(Step::Remove { dir: target.dir.clone(), obj: obj.clone(), needs_flush }))
+        Ok(Some(Step::Remove { dir: target.dir.clone(), obj: obj.clone() }))
     }
 }

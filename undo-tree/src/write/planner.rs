@@ -19,6 +19,7 @@ use crate::namespace::files::Files;
 use crate::namespace::tree::{Permissions, Tree};
 use crate::namespace::walk::{Guide, Parent, Split, Target, in_archive};
 use crate::read::committed::Committed;
+use crate::write::ahead::Ahead;
 use crate::write::copier::Copier;
 use crate::write::direct_readers::Undone;
 use crate::write::wanted::Wanted;
@@ -49,6 +50,8 @@ pub struct Planner<'a> {
     pub undone: Option<&'a Undone>,
     /// What has been copied for another process's writes.
     pub copier: Option<&'a Copier>,
+    /// What decides whether the next change waits for a flush, if the plan is for changes.
+    pub ahead: Option<&'a Ahead>,
     /// Whether a path that starts with `/` leads into the archive.
     pub reaches_archive: Cell<bool>,
     /// Whether modes can stop a lookup.
@@ -96,6 +99,7 @@ impl<'a> Planner<'a> {
             protected_dirs: RefCell::default(),
             undone: None,
             copier: None,
+            ahead: None,
             reaches_archive: Cell::new(false),
             permissions: Cell::new(Permissions::Checked),
         }
@@ -231,6 +235,7 @@ impl<'a> Planner<'a> {
             self.plan.access(&key)?;
             undone.check(Key::Slot(place))?;
         }
+        self.withdraw_others_covers(place.dir)?;
         self.plan.needs_clean_up();
         let image = SlotImage { occupant: occupant.map(Obj::id), moves_to, receives: receives.map(Obj::id) };
         self.plan.save_step(&key, image.encode())?;

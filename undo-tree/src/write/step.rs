@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 use rustix::io::Errno;
-use undo_disk::{Id, Node, Obj, PlaceBuf, RenameFlag};
+use undo_disk::{Id, Node, Obj, PlaceBuf, RenameFlag, Stat};
 use undo_format::attributes::Attributes;
 use undo_format::key::Key;
 use undo_state::{FileType, Timestamp};
@@ -33,7 +33,7 @@ pub struct NewFile<'a> {
     pub data: &'a [u8],
     pub mode: u32,
     pub inherited: Option<Attributes>,
-    pub replaced: Option<Id>,
+    pub replaced: Option<Stat>,
 }
 
 #[derive(Debug)]
@@ -45,7 +45,6 @@ pub enum Step<'a> {
         dir: Obj,
         name: Vec<u8>,
         obj: Obj,
-        needs_flush: bool,
     },
     Rename {
         from: Target,
@@ -55,13 +54,16 @@ pub enum Step<'a> {
     Remove {
         dir: Obj,
         obj: Obj,
-        needs_flush: bool,
+    },
+    /// A rename of a file that the transaction has made, over an older object that is no directory.
+    Supplant {
+        from: Target,
+        to: Target,
     },
     /// A removal that keeps nothing.
     Delete {
         dir: Obj,
         obj: Obj,
-        needs_flush: bool,
     },
     /// A rename of a file that keeps nothing of the one that it replaces.
     Overwrite {
@@ -80,7 +82,6 @@ pub enum Step<'a> {
         obj: Obj,
         /// The name that the caller is about to fill, if `obj` is a directory.
         name: Option<Vec<u8>>,
-        needs_flush: bool,
     },
     /// The caller has filled this name of this directory itself, and may go on to change what it has made.
     Adopt(Obj, Vec<u8>),
@@ -123,22 +124,6 @@ impl io::Write for Appender<'_> {
 }
 
 impl Step<'_> {
-    pub fn needs_flush(&self) -> bool {
-        match *self {
-            Step::Allow { needs_flush, .. }
-            | Step::Link { needs_flush, .. }
-            | Step::Remove { needs_flush, .. }
-            | Step::Delete { needs_flush, .. } => needs_flush,
-            Step::Adopt(..) => false,
-            _ => true,
-        }
-    }
-
-    /// Whether the step counts toward the limit on names whose records are not yet durable.
-    pub fn may_fill_a_name_unflushed(&self) -> bool {
-        matches!(self, Step::Allow { name: Some(_), .. } | Step::Link { needs_flush: false, .. })
-    }
-
     /// The name that the step fills with an object whose identity is not yet logged.
     pub fn announcement(&self) -> Option<PlaceBuf> {
         match self {
@@ -181,6 +166,7 @@ impl Step<'_> {
                 tree.note_made(&file)?;
                 // A single will not do with a label or a command: history keeps a shelf whole, and a command's
                 // descriptors are known by their paths on a shelf.
+                let old = Id::of(&old);
                 let needs_shelf = tree.view.owner(&Key::Tag(xid).encode())?.is_some() || tree.log.has_command()?;
                 let (bin, name) = match (!needs_shelf).then(|| files.stash.claim_single(xid)).flatten() {
                     Some(name) => {
@@ -213,7 +199,7 @@ impl Step<'_> {
                 files.touch(dirty, [&made]);
                 return Ok(Some(made));
             }
-            Step::Link { dir, name, obj, .. } => {
+            Step::Link { dir, name, obj } => {
                 files.touch(dirty, [&obj]);
                 files.touch_slot(dirty, &dir, &name);
                 dir.node.link(&name, &*obj.node)?;
@@ -246,8 +232,21 @@ impl Step<'_> {
                 )
                 .map_err(Failed::Halfway)?;
             }
-            Step::Remove { dir, obj, .. } => tree.stash(xid, &dir, &obj, Permissions::Checked, dirty)?,
-            Step::Delete { dir, obj, .. } => {
+            // The new file goes by way of the stash, so that the older object is always either there or in its place.
+            Step::Supplant { from, to } => {
+                let old = to.existing()?.id();
+                files.touch_slot(dirty, &from.dir, &from.name);
+                files.touch_slot(dirty, &to.dir, &to.name);
+                let (bin, source) = (files.bin_for(xid, old, dirty)?, &*from.dir.node);
+                let name =
+                    bin.add(old, |name| Ok(source.rename(&from.name, &*bin.0.node, name, RenameFlag::NoReplace)?))?;
+                if let Err(error) = bin.0.node.rename(&name, &*to.dir.node, &to.name, RenameFlag::Exchange) {
+                    let moved_back = bin.0.node.rename(&name, source, &from.name, RenameFlag::NoReplace);
+                    return Err(moved_back.map_or_else(|error| Failed::Halfway(error.into()), |()| error.into()));
+                }
+            }
+            Step::Remove { dir, obj } => tree.stash(xid, &dir, &obj, Permissions::Checked, dirty)?,
+            Step::Delete { dir, obj } => {
                 files.touch_slot(dirty, &dir, &obj.trail.name);
                 dir.node.unlink(&obj.trail.name)?;
             }

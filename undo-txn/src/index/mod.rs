@@ -156,7 +156,16 @@ impl Index {
     }
 
     /// Writes the frozen entries, and any runs worth merging with them, as run `number`. Returns the new list.
-    pub(crate) fn write_frozen(&self, number: u64, live: &Live) -> Result<Vec<Arc<Run>>> {
+    ///
+    /// The runs from number `first_unsynced` on are not synced. A new run that `syncs` takes them all in, and one that
+    /// does not takes in no others. So a durable list never needs a second sync.
+    pub(crate) fn write_frozen(
+        &self,
+        number: u64,
+        live: &Live,
+        first_unsynced: u64,
+        syncs: bool,
+    ) -> Result<Vec<Arc<Run>>> {
         let (frozen, mut runs) = {
             let layers = self.layers.read();
             (layers.frozen.clone(), layers.runs.clone())
@@ -167,7 +176,16 @@ impl Index {
         runs.drain(..runs.iter().take_while(is_dead).count());
         let sizes: Vec<u64> = runs.iter().map(|run| run.info.entries).collect();
         let fresh: u64 = frozen.iter().map(|map| map.len() as u64).sum();
-        let merged = runs.split_off(merge::runs_to_keep(&sizes, fresh.min(live.records), live.records));
+        let synced = runs.iter().take_while(|run| run.info.number < first_unsynced).count();
+        let kept = match syncs {
+            true => merge::runs_to_keep(
+                &sizes[..synced],
+                (fresh + sizes[synced..].iter().sum::<u64>()).min(live.records),
+                live.records,
+            ),
+            false => merge::runs_to_keep(&sizes, fresh.min(live.records), live.records).max(synced),
+        };
+        let merged = runs.split_off(kept);
         let at_most = fresh + merged.iter().map(|run| run.info.entries).sum::<u64>();
 
         let mut merge = Merge::new(sources(&merged, None, frozen.iter().map(|map| &**map), &[])?);
@@ -181,7 +199,7 @@ impl Index {
                 writer.push(key, Entry { xid: Xid::NONE, ..entry })?;
             }
         }
-        runs.extend(writer.finish()?.map(Arc::new));
+        runs.extend(writer.finish(syncs)?.map(Arc::new));
         Ok(runs)
     }
 
@@ -193,11 +211,16 @@ impl Index {
         drop(replaced);
     }
 
-    /// Deletes the files of runs that are not installed. Call it only while the installed runs are those of the durable
-    /// checkpoint.
-    pub(crate) fn remove_unused_runs(&self) -> Result<()> {
+    /// Deletes the files of runs from number `first` on that are not installed. No durable checkpoint may list those.
+    pub(crate) fn remove_unused_runs(&self, first: u64) -> Result<()> {
+        let first = run::name(first);
         let used: Vec<String> = self.layers.read().runs.iter().map(|run| run::name(run.info.number)).collect();
-        for name in self.storage.list()?.iter().filter(|name| name.ends_with(run::SUFFIX) && !used.contains(name)) {
+        for name in self
+            .storage
+            .list()?
+            .iter()
+            .filter(|name| name.ends_with(run::SUFFIX) && **name >= first && !used.contains(name))
+        {
             self.storage.remove(name)?;
         }
         Ok(())

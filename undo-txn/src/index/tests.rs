@@ -4,8 +4,8 @@ use super::*;
 
 fn checkpoint(index: &Index, number: u64, owners: &BTreeSet<Xid>, records: u64) {
     index.freeze();
-    index.install(index.write_frozen(number, &Live { owners: owners.clone(), records }).unwrap());
-    index.remove_unused_runs().unwrap();
+    index.install(index.write_frozen(number, &Live { owners: owners.clone(), records }, number, true).unwrap());
+    index.remove_unused_runs(0).unwrap();
 }
 
 fn empty() -> (tempfile::TempDir, Index) {

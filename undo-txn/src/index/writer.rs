@@ -81,8 +81,8 @@ impl<'a> Writer<'a> {
         Ok(self.file.insert(file).clone())
     }
 
-    /// The durable run, unless it would be empty.
-    pub(super) fn finish(mut self) -> io::Result<Option<Run>> {
+    /// The run, unless it would be empty.
+    pub(super) fn finish(mut self, syncs: bool) -> io::Result<Option<Run>> {
         if self.levels.first().is_none_or(Builder::is_empty) {
             return Ok(None);
         }
@@ -98,7 +98,11 @@ impl<'a> Writer<'a> {
             self.emit(page)?;
         }
         let file = self.file()?;
-        file.write_and_sync(&self.buffer, self.written)?;
+        if syncs {
+            file.write_and_sync(&self.buffer, self.written)
+        } else {
+            file.write_at(&self.buffer, self.written)
+        }?;
         let (oldest, newest) = self.owners.unwrap_or((Xid::NONE, Xid::NONE));
         let info = RunInfo {
             number: self.number,

@@ -5,6 +5,7 @@ mod historian;
 mod large_file;
 mod moved_file;
 mod runner;
+mod streak;
 mod writer;
 
 use std::path::{Path, PathBuf};
@@ -48,6 +49,7 @@ enum Role {
     Writer,
     Runner,
     Historian,
+    Streak,
 }
 
 /// The clients, each with what it knows that the tree must hold.
@@ -57,8 +59,11 @@ struct Load {
     writers: Vec<Writer>,
     runner: Runner,
     historian: Historian,
+    streak: streak::Streak,
     rng: Rng,
+    /// The rescued files that may be no other program's: those that have been deleted again, and those that stay.
     needless_rescues: usize,
+    lasting_rescues: usize,
 }
 
 impl Load {
@@ -67,8 +72,19 @@ impl Load {
         writer::SHARED_DIRS.iter().try_for_each(|dir| std::fs::create_dir_all(root.join(dir)))?;
         let (writers, runner) = ((0..4).map(|number| Writer::new(number, rng.fork())).collect(), Runner::new(&root)?);
         let historian = Historian::new(&root, rng.fork())?;
+        let streak = streak::Streak::new(&root, rng.fork())?;
         cmd!("sync", "-f", &root).run()?;
-        Ok(Load { program: program.into(), root, writers, runner, historian, rng, needless_rescues: 0 })
+        Ok(Load {
+            program: program.into(),
+            root,
+            writers,
+            runner,
+            historian,
+            streak,
+            rng,
+            needless_rescues: 0,
+            lasting_rescues: 0,
+        })
     }
 
     /// Recovers, checks the tree, works for a few transactions and then for `time`, and ends with `crash`.
@@ -91,14 +107,18 @@ impl Load {
         let clients =
             self.writers.iter().map(|_| Client::find(&self.root)?.context("no daemon")).collect::<Result<Vec<_>>>()?;
         // Counting keeps the crashes spread over the work, however fast the machine is.
-        let (awaited, steps) = match self.rng.u8(..4) {
+        let (awaited, steps) = match self.rng.u8(..5) {
             0 => (Role::Runner, 1),
+            4 => (Role::Streak, self.rng.usize(..3)),
             1 | 2 if self.historian.is_sure() => (Role::Historian, self.rng.usize(1..5)),
             _ => (Role::Writer, self.rng.usize(..12)),
         };
         std::thread::scope(|scope| {
             let mut threads =
                 vec![scope.spawn(|| repeat(Role::Runner, &mut || self.runner.upgrade(&self.program, &self.root)))];
+            let (streak, program, root) = (&mut self.streak, &self.program, &self.root);
+            let mut client = Client::find(root)?.context("no daemon")?;
+            threads.push(scope.spawn(move || repeat(Role::Streak, &mut || streak.step(program, root, &mut client))));
             if self.historian.is_sure() {
                 let (historian, mut client) = (&mut self.historian, Client::find(&self.root)?.context("no daemon")?);
                 threads.push(scope.spawn(move || repeat(Role::Historian, &mut || historian.step(&mut client))));
@@ -122,37 +142,56 @@ impl Load {
         self.writers.iter_mut().try_for_each(|writer| writer.check(client))?;
         self.runner.check(client)?;
         self.historian.check(client)?;
+        self.streak.check(client)?;
         // Otherwise the next crash may come in the middle of this recovery's undo.
         if self.rng.bool() {
             client.drain()?;
             self.writers.iter().try_for_each(|writer| writer.check_directory(&self.root))?;
             self.runner.check_directory(&self.root)?;
+            let rescued: Vec<_> = client.status()?.rescued.into_iter().map(PathBuf::from).collect();
+            self.needless_rescues += rescued.iter().filter(|path| is_of(streak::DIR, path)).count();
+            self.streak.check_directory(&self.root, &rescued)?;
             self.historian.check_entries(client, &self.root)?;
             ensure!(
                 std::fs::read_dir(self.root.join(".undo/stash"))?.count() == 0,
                 "the stash is not empty after a drain"
             );
         }
-        // After a power cut, undo is in doubt about two kinds of file, and rescues them: of what a command has just made in a
-        // new directory, and of a file whose undo was under way for a held transaction.
+        // After a power cut, undo is in doubt about two kinds of file, and rescues them: of what has just changed under a cover or in
+        // a new directory, and of a file whose undo was under way for a held transaction.
         let was_held = |path: &Path| {
             let xid = path.iter().nth(2).and_then(|xid| xid.to_str()?.parse().ok());
             xid.is_some_and(|xid| self.writers.iter().any(|writer| writer.rolled_back_when_held.contains(&xid)))
         };
         let rescued = client.status()?.rescued.into_iter().map(PathBuf::from);
-        let (needless, strays): (Vec<_>, Vec<_>) =
-            rescued.partition(|path| path.to_string_lossy().contains("by-command") || was_held(path));
+        let (needless, strays): (Vec<_>, Vec<_>) = rescued.partition(|path| {
+            is_of("by-command", path) || is_of(streak::DIR, path) || is_nameless(path) || was_held(path)
+        });
         ensure!(strays.is_empty(), "undo did not know its own files: {strays:?}");
-        self.needless_rescues = needless.len();
+        self.lasting_rescues = needless.iter().filter(|path| !is_of(streak::DIR, path)).count();
         Ok(())
     }
 
     fn summary(&self) -> String {
         let commits: u64 = self.writers.iter().map(|writer| writer.commits).sum();
         let (commands, reverts) = (self.runner.version, self.historian.reverts);
-        let work = format!("{commits} commits, {commands} commands and {reverts} undos or redos");
-        format!("{work}: nothing lost, nothing half done; files rescued needlessly: {}", self.needless_rescues)
+        let (streaks, batches) = (self.streak.version, self.streak.batch_commits);
+        let work = format!("{commits} commits, {streaks} that logged ahead, {batches} with one flush");
+        let work = format!("{work}, {commands} commands and {reverts} undos or redos");
+        format!(
+            "{work}: nothing lost, nothing half done; files rescued in doubt: {}",
+            self.needless_rescues + self.lasting_rescues
+        )
     }
+}
+
+fn is_of(dir: &str, rescued: &Path) -> bool {
+    rescued.to_string_lossy().contains(dir)
+}
+
+/// Whether a rescued file is a new one that a power cut has left in the stash, with no record of its name.
+fn is_nameless(rescued: &Path) -> bool {
+    is_of("/inode-", rescued)
 }
 
 pub(crate) fn power_cut(args: &PowerCut) -> Result<()> {

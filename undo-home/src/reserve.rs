@@ -7,9 +7,11 @@ use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use undo_home::BALLAST;
 use undo_wal::storage::Storage;
 
+use crate::BALLAST;
+
+/// The files of zeros that a store keeps beside its log, and frees when undo meets a full disk.
 #[derive(Debug)]
 pub struct SpaceReserve {
     storage: Arc<dyn Storage>,

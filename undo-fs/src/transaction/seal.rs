@@ -7,11 +7,11 @@ use undo_format::key::{Key, Role, decode_key};
 use undo_state::{FileType, Timestamp, Xattrs};
 use undo_txn::{ChangeCursor, Transaction};
 
-use super::planner::Planner;
 use crate::Result;
-use crate::namespace::dirty::Dirty;
-use crate::namespace::files::Files;
-use crate::namespace::tree::Tree;
+use undo_tree::namespace::dirty::Dirty;
+use undo_tree::namespace::files::Files;
+use undo_tree::namespace::tree::Tree;
+use undo_tree::write::planner::Planner;
 
 /// The object of a record, if the transaction has changed more of it than its names.
 enum Changed {
@@ -41,7 +41,7 @@ fn changed_object(tree: &Tree, key: &[u8], image: &[u8]) -> Result<Changed> {
 
 /// Records the state that the transaction leaves each object in. A later difference is then known to be another
 /// program's, whenever it comes.
-pub fn seal(txn: &mut Transaction<Files>) -> Result<()> {
+pub(super) fn seal(txn: &mut Transaction<Files>) -> Result<()> {
     let (mut records, mut newest_unhashed) = (ChangeCursor::default(), Timestamp::default());
     while !records.is_finished() {
         txn.plan(|plan| {
@@ -86,7 +86,7 @@ fn unmatched() -> Seal {
 
 /// Syncs each file that the transaction has made or written. It is for files that a command has written, where a sync
 /// of the whole filesystem does not report their errors.
-pub fn sync_each_file(txn: &mut Transaction<Files>) -> Result<()> {
+pub(super) fn sync_each_file(txn: &mut Transaction<Files>) -> Result<()> {
     let mut records = ChangeCursor::default();
     while !records.is_finished() {
         let mut dirty = Dirty::default();
