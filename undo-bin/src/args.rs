@@ -36,8 +36,10 @@ pub(crate) struct Global {
 }
 
 impl Global {
-    /// `options`, with the place that `--store` gives for a new store.
+    /// `options`, with what every command adds: the place that `--store` gives for a new store, and logging contents
+    /// ahead, since this program holds no POSIX locks in the tree.
     pub(crate) fn placing(&self, options: Options) -> Options {
+        let options = options.log_contents_ahead(true);
         match &self.store {
             Some(dir) => options.store_in(dir),
             None => options,

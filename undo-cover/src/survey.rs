@@ -194,9 +194,9 @@ impl<G: Guard> Survey<'_, G> {
 
 /// The bytes of a small file, unless it may have holes, or another program may be at work on it.
 fn bytes_to_cover(file: &Obj) -> io::Result<Option<Vec<u8>>> {
-    let Some(open) = if_visible(file.node.open(false))? else { return Ok(None) };
+    let Some(open) = if_visible(file.node.open_at_once())?.flatten() else { return Ok(None) };
     let mut bytes = vec![0; file.stat.size as usize];
-    let is_whole = open.has_writer()? != Some(true) && open.read_at(&mut bytes, 0)? == bytes.len();
+    let is_whole = open.has_writer()? == Some(false) && open.read_at(&mut bytes, 0)? == bytes.len();
     let may_have_holes = bytes.chunks(BLOCK as usize).any(|block| block.iter().all(|&byte| byte == 0));
     Ok((is_whole && !may_have_holes && !bytes.starts_with(DATABASE)).then_some(bytes))
 }

@@ -244,6 +244,11 @@ pub trait Node: Any + Debug + Send + Sync {
     /// Opens a regular file for reading, or for writing. The methods below need such a handle.
     fn open(&self, write: bool) -> io::Result<Handle>;
 
+    /// Opens a regular file for reading, unless that would wait for another program's lease.
+    fn open_at_once(&self) -> io::Result<Option<Handle>> {
+        self.open(false).map(Some)
+    }
+
     /// Opens a regular file for both reading and writing. After `None`, as for want of a permission, use [`Node::open`].
     fn open_for_update(&self) -> io::Result<Option<Handle>> {
         Ok(None)

@@ -354,6 +354,11 @@ impl Node for Object {
         Ok(Object::wrap(self.reopen(if write { OFlags::WRONLY } else { OFlags::RDONLY })?, true, &self.mount))
     }
 
+    fn open_at_once(&self) -> io::Result<Option<Handle>> {
+        let file = crate::unless(Errno::WOULDBLOCK, self.reopen(OFlags::RDONLY | OFlags::NONBLOCK))?;
+        Ok(file.map(|file| Object::wrap(file, true, &self.mount)))
+    }
+
     fn open_for_update(&self) -> io::Result<Option<Handle>> {
         match self.reopen(OFlags::RDWR) {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(None),

@@ -35,6 +35,7 @@ pub struct Options {
     backend: Backend,
     placement: Placement,
     log_ahead_after: Option<usize>,
+    log_contents_ahead: bool,
 }
 
 impl Default for Options {
@@ -47,6 +48,7 @@ impl Default for Options {
             backend: Backend::Auto,
             placement: Placement::InTree,
             log_ahead_after: Some(4),
+            log_contents_ahead: false,
         }
     }
 }
@@ -110,10 +112,18 @@ impl Options {
     /// After so many single changes a transaction logs ahead: it logs what the directories near its work hold, and its
     /// changes there then wait for no flush. Default 4. With `None` each change waits.
     ///
-    /// After a power cut, undo cannot tell such changes from those that other programs have made there in the last two
+    /// After a power cut, undo cannot tell such changes from those that other programs have made there within a few
     /// seconds. It takes back both, and keeps them among the [rescued](Store::rescued) files.
     pub fn log_ahead_after(self, changes: Option<usize>) -> Self {
         Options { log_ahead_after: changes, ..self }
+    }
+
+    /// Whether to log ahead the bytes of small files too, so that writes in place wait for no flush. Default false.
+    ///
+    /// That opens and closes files which the transaction never touches, and a close releases this process's POSIX locks
+    /// on its file. So set it only in a program that holds none beneath the root. SQLite takes such locks.
+    pub fn log_contents_ahead(self, log_contents_ahead: bool) -> Self {
+        Options { log_contents_ahead, ..self }
     }
 
     /// For tests: replaces all the engine's settings.
@@ -186,7 +196,9 @@ impl Options {
             home.discard_log(&*disk, &*log)?;
         }
         let mut config = self.config.clone();
-        (config.must_erase, config.boot) = (holds_file_bytes, disk.boot());
+        // A failed write of the log can lose records as a power cut does.
+        let has_failed = undo_disk::unless(Errno::NOENT, log.open(undo_wal::FAILED))?.is_some();
+        (config.must_erase, config.boot) = (holds_file_bytes, disk.boot().filter(|_| !has_failed));
         if home.outside.is_some() {
             config.least_segment_size = Some(SMALL_SEGMENT.min(config.segment_size));
         }
@@ -198,12 +210,17 @@ impl Options {
             update_marker(engine, marker)?;
             engine.resource().home.watch.as_ref().map_or(Ok(()), |watch| watch.arm())?;
             engine.redo_promised()?;
-            crate::reconcile::settle_covers(engine)
+            crate::reconcile::settle_covers(engine)?;
+            if has_failed {
+                engine.read(|view| view.flush_log())?;
+                log.remove(undo_wal::FAILED)?;
+            }
+            Ok(())
         };
         let archive = Box::new(Directory::open(&home, &*disk)?);
         let mut files = Files::new(disk, home, archive, reserve, self.config.revert_slice)?;
-        files.log_ahead_after = self.log_ahead_after;
-        let engine = undo_recovery::recover(log, files, config, self.recovery, inspect)?;
+        (files.log_ahead_after, files.logs_contents_ahead) = (self.log_ahead_after, self.log_contents_ahead);
+        let engine = undo_recovery::recover(log.clone(), files, config, self.recovery, inspect)?;
         Store::start(engine, self.workers, self.drain_on_close)
     }
 }

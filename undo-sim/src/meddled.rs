@@ -134,7 +134,11 @@ impl Life<'_> {
             92.. if self.world.promises => {
                 let op =
                     filled_with(Mix::building().guess(&mut self.world.rng, self.machine.snapshot(), self.world.uid), 1);
-                let outcome = matches!(op, Op::Create { .. }).then(|| self.store.apply(std::slice::from_ref(&op)));
+                let outcome = matches!(op, Op::Create { .. }).then(|| {
+                    let txn = self.store.begin();
+                    self.outsider.promised.push(format!("{STORE_DIR}/stash/{}/", txn.xid()));
+                    txn.commit_with(std::slice::from_ref(&op))
+                });
                 self.machine.note(|| format!("one batch commits {}: {outcome:?}", describe(&[op])));
             }
             choice if open.is_empty() || choice < 44 && open.len() < self.world.crowd => {

@@ -38,6 +38,8 @@ pub(crate) struct Outsider {
     pub(crate) moves: bool,
     /// The shelves of transactions that have committed. A file there is as good as unlinked.
     pub(crate) purgeable: Vec<String>,
+    /// The shelves of batches that have committed with one flush.
+    pub(crate) promised: Vec<String>,
     count: u64,
 }
 
@@ -101,7 +103,14 @@ impl Outsider {
             .into_iter()
             .filter(|(path, ..)| (path.contains('-') || path.ends_with(".file")) && !path.contains("papers"));
         let is_unlinked = |path: &str| self.purgeable.iter().any(|shelf| path.starts_with(shelf));
-        objects.extend(stashed.filter(|(path, _, object)| rng.bool() && (object.is_dir() || !is_unlinked(path))));
+        // An interrupted redo leaves its new file there, under the old one's name. Nobody can have opened that.
+        let was_never_named = |path: &str, born: &Birth| {
+            let has_own_name = path.contains(&format!("-{}{:09}", born.sec, born.nsec));
+            !has_own_name && self.promised.iter().any(|shelf| path.starts_with(shelf))
+        };
+        objects.extend(stashed.filter(|(path, born, object)| {
+            rng.bool() && (object.is_dir() || !is_unlinked(path) && !was_never_named(path, born))
+        }));
         let of_kind = |kind| objects.iter().filter(move |(.., object)| object.kind == kind).collect::<Vec<_>>();
         let (dir, ..) = rng.choice(of_kind(FileType::Dir)).ok_or(io::ErrorKind::NotFound)?;
         let (name, (path, birth, object)) = (one_of(rng, &["a", "b", "c", "d"]), &objects[rng.usize(..in_tree)]);

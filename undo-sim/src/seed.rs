@@ -111,7 +111,7 @@ impl World {
     }
 
     pub(crate) fn options(&self) -> Options {
-        Options::default().config(self.config.clone()).log_ahead_after(self.log_ahead_after)
+        Options::default().config(self.config.clone()).log_ahead_after(self.log_ahead_after).log_contents_ahead(true)
     }
 
     pub(crate) fn begin(&self, store: &Store) -> Transaction {

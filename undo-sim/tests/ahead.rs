@@ -20,7 +20,7 @@ fn put(path: &str, data: &str) -> Op {
 /// So many files that hold "old", in directories of five.
 fn tree(files: usize) -> Outcome<(Machine, Store)> {
     let machine = Machine::new(0);
-    let store = machine.open(&Options::default())?;
+    let store = machine.open(&Options::default().log_contents_ahead(true))?;
     let dirs = (0..files / 5).map(|dir| Op::Mkdir { path: format!("d{dir}").into(), mode: None, parents: false });
     store.apply(&dirs.chain((0..files).map(|number| put(&name(number), "old"))).collect::<Vec<_>>())?;
     store.drain()?;
@@ -114,6 +114,31 @@ fn an_edit_after_the_restart_stays_and_the_older_bytes_are_rescued() -> Outcome 
     })?;
     assert_eq!((store.read(name(9))?, store.read(name(12))?), (b"old".into(), b"theirs".into()));
     assert_eq!(rescued(&machine, &store, ".left.")?, ["old"]);
+    Ok(())
+}
+
+#[test]
+fn a_kill_after_a_failed_write_of_the_log_is_taken_for_a_power_cut() -> Outcome {
+    let (machine, store) = tree(20)?;
+    let _open = under_a_cover(&store)?;
+    machine.node(&name(12))?.write_at(b"theirs", 0)?;
+    machine.fail(Some(Fault { after: 0, times: 1, is_full: false }));
+    assert!(store.checkpoint().is_err());
+    let (machine, store) = recover(&machine, Crash::Kill, |_| Ok(()))?;
+    assert_eq!(rescued(&machine, &store, "d2%f2")?, ["theirs"]);
+    assert!(undo_wal::storage::Storage::open(&machine, undo_wal::FAILED).is_err());
+    Ok(())
+}
+
+#[test]
+fn a_heartbeat_withdraws_a_cover_that_has_lapsed() -> Outcome {
+    let (machine, store) = tree(20)?;
+    let mut open = under_a_cover(&store)?;
+    machine.node(&name(12))?.write_at(b"theirs", 0)?;
+    machine.wait(Duration::from_secs(3));
+    undo_fs::external::External::heartbeat(&mut open)?;
+    let (_, store) = recover(&machine, Crash::LOSE_LOG, |_| Ok(()))?;
+    assert_eq!((store.read(name(9))?, store.read(name(12))?), (b"old".into(), b"theirs".into()));
     Ok(())
 }
 

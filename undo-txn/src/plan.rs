@@ -20,8 +20,8 @@ use crate::{Error, Owner, ResourceManager, Standing, View};
 pub(crate) struct Obstacles {
     /// The open transaction met first.
     pub(crate) open: Option<Xid>,
-    /// Whether a promised commit was met, which must be forced first.
-    pub(crate) unforced: bool,
+    /// A promised commit that was met, and must be forced first.
+    pub(crate) unforced: Option<Xid>,
     /// Keys of aborted transactions, in the order met.
     pub(crate) aborted: BTreeMap<Xid, Vec<(Bytes, Owner)>>,
 }
@@ -171,7 +171,7 @@ impl<R: ResourceManager> Plan<'_, R> {
     /// waits for every owner that it finds there.
     pub fn wait_for(&self, owner: &Owner) -> Result<(), R::Error> {
         if owner.is_unforced() {
-            self.obstacles.borrow_mut().unforced = true;
+            self.obstacles.borrow_mut().unforced = Some(owner.xid);
             return Err(Error::Again.into());
         } else if owner.standing != Standing::Open || owner.xid == self.xid() {
             return Ok(());
@@ -186,7 +186,7 @@ impl<R: ResourceManager> Plan<'_, R> {
     /// It may first go on asking for keys. Those of an aborted transaction are then restored together, with one sync.
     pub fn is_blocked(&self) -> bool {
         let obstacles = self.obstacles.borrow();
-        obstacles.open.is_some() || obstacles.unforced || !obstacles.aborted.is_empty()
+        obstacles.open.is_some() || obstacles.unforced.is_some() || !obstacles.aborted.is_empty()
     }
 }
 

@@ -189,7 +189,7 @@ impl<R: ResourceManager> Transaction<R> {
     ) -> Result<Result<T, Xid>, R::Error> {
         self.guarded(|this| {
             this.keep_bounded()?;
-            let (mut deadline, is_cancelled) = (None, this.is_cancelled.clone());
+            let (mut deadline, mut has_forced, is_cancelled) = (None, false, this.is_cancelled.clone());
             let is_cancelled = &|| is_cancelled.as_ref().is_some_and(|is_cancelled| is_cancelled());
             loop {
                 if is_cancelled() {
@@ -207,7 +207,14 @@ impl<R: ResourceManager> Transaction<R> {
                     is_cancelled,
                 };
                 match (result, obstacles.into_inner()) {
-                    (Err(_), Obstacles { unforced: true, .. }) => this.core.force_promised()?,
+                    // Others can promise anew during each force, so only the first is free of the timeout.
+                    (Err(_), Obstacles { unforced: Some(owner), .. }) => {
+                        let waited = patience().next_pause(owner);
+                        if std::mem::replace(&mut has_forced, true) && matches!(waited, Err(Error::LockTimeout(_))) {
+                            return Ok(Err(owner));
+                        }
+                        this.core.force_promised()?
+                    }
                     (Err(_), Obstacles { aborted, .. }) if !aborted.is_empty() => {
                         for (owner, keys) in aborted {
                             if !this.core.is_in_use(owner)? {

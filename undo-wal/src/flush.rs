@@ -66,6 +66,10 @@ impl Wal {
     /// Stops the log, and wakes those who wait for it to learn so.
     pub(crate) fn fail(&self, mut state: MutexGuard<'_, State>, cause: io::Error) -> Error {
         let error = state.poisoned_by(cause);
+        // Creating a file seldom needs the disk, and the mark matters only until the machine restarts.
+        if let Err(error) = self.storage.create(crate::FAILED, 0) {
+            tracing::error!(%error, "the log cannot be marked as failed");
+        }
         self.end_round(state);
         error
     }

@@ -43,3 +43,7 @@ pub use open::Options;
 pub use position::Position;
 pub use read::{Backwards, Entries};
 pub use wal::Wal;
+
+/// An empty file that a failed write or flush leaves beside the log. Entries that were [written out](Wal::write_out) may
+/// then be lost without a power cut. The log itself ignores the file, and its user may delete it.
+pub const FAILED: &str = "failed";

@@ -14,6 +14,7 @@ use undo_tree::external::{External, Failure, Request, Subject};
 use undo_tree::undo::Seen;
 use undo_tree::write::Plannable;
 use undo_tree::write::copier::Pace;
+use undo_tree::write::covers::Covers;
 use undo_tree::write::direct_readers::DirectReaders;
 use undo_tree::write::planner::Cursor;
 use undo_txn::Xid;
@@ -114,6 +115,8 @@ impl External for Transaction {
         let mut beat = || {
             self.inner.check()?;
             self.inner.resource().home.must_exist().inspect_err(|error| self.inner.fail(error))?;
+            // There may be no worker to do this.
+            self.inner.read(|view| view.resource().part::<Covers>().withdraw_lapsed(view))?;
             self.inner.heartbeat()
         };
         beat().map_err(io::Error::other)

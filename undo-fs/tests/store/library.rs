@@ -193,3 +193,18 @@ fn an_error_keeps_its_kind_and_errno_as_an_io_error() {
         [(io::ErrorKind::NotFound, Some(2)), (io::ErrorKind::InvalidData, None), (io::ErrorKind::TimedOut, None)]
     );
 }
+
+#[test]
+fn logging_ahead_leaves_the_programs_lock_on_a_neighbouring_file() {
+    let dir = tempfile::tempdir().unwrap();
+    let names: Vec<_> = (10..60).map(|number| format!("file{number}")).collect();
+    names.iter().for_each(|name| std::fs::write(dir.path().join(name), "old").unwrap());
+    let locked = std::fs::File::open(dir.path().join("file30")).unwrap();
+    rustix::fs::fcntl_lock(&locked, rustix::fs::FlockOperation::LockShared).unwrap();
+    let store = undo_fs::Store::open(dir.path()).unwrap();
+    let mut txn = store.begin();
+    names.iter().filter(|name| *name != "file30").for_each(|name| txn.write_at(name, "new", 0).unwrap());
+    txn.commit().unwrap();
+    let info = format!("/proc/self/fdinfo/{}", std::os::fd::AsRawFd::as_raw_fd(&locked));
+    assert!(std::fs::read_to_string(info).unwrap().contains("POSIX"));
+}

@@ -41,6 +41,8 @@ pub struct Files {
     pub opened_at: SystemTime,
     /// After how many single changes a transaction takes its first cover, if it takes any.
     pub log_ahead_after: Option<usize>,
+    /// Whether a cover may open files, and take their bytes.
+    pub logs_contents_ahead: bool,
     table_budget: usize,
     /// See [`Files::part`]. There are more places than kinds of part.
     parts: [OnceLock<Box<dyn Any + Send + Sync>>; 32],
@@ -62,6 +64,7 @@ impl Files {
             syncer: Syncer::new(disk.clone()),
             opened_at: disk.now(),
             log_ahead_after: None,
+            logs_contents_ahead: false,
             table_budget: slice.saturating_mul(TABLE_BYTES_PER_RECORD).max(1024),
             parts: Default::default(),
             disk,

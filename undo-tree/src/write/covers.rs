@@ -63,14 +63,18 @@ impl Covers {
         self.0.lock().remove(&xid);
     }
 
+    /// Withdraws the covers that have lapsed. The next flush makes that durable.
+    pub fn withdraw_lapsed(&self, view: &View<Files>) -> Result<bool> {
+        let now = view.resource().disk.now();
+        withdraw(view, &mut self.0.lock(), |_, logged| !logged.cover.stands_at(now))
+    }
+
     /// Withdraws the covers that have lapsed, and makes the changes under the others durable.
     pub fn flush_behind(&self, view: &View<Files>) -> Result<()> {
-        let (now, mut all) = (view.resource().disk.now(), self.0.lock());
-        withdraw(view, &mut all, |_, logged| !logged.cover.stands_at(now))?;
-        if !all.is_empty() {
+        self.withdraw_lapsed(view)?;
+        if !self.0.lock().is_empty() {
             view.remind_at(Instant::now() + FLUSH_BEHIND);
         }
-        drop(all);
         view.flush_log()
     }
 
@@ -123,6 +127,7 @@ impl Guard for Planner<'_> {
         let is_the_stores = obj.trail.depth == 1 && *obj.trail.name == *undo_home::STORE_DIR.as_bytes();
         Ok(match wanted {
             _ if is_the_stores || self.is_in_others_hands(obj)? => Access::Nothing,
+            Access::Bytes if !self.tree.files.logs_contents_ahead => Access::Attributes,
             Access::Bytes if self.tree.log.has_role(obj.id(), self.plan.xid(), Role::Written)? => Access::Attributes,
             wanted => wanted,
         })

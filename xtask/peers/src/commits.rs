@@ -102,7 +102,7 @@ pub fn measure(harness: &Harness) -> Result<()> {
 
 /// One transaction that changes 1,000 files, `at_once` in each call, in ms.
 fn in_calls(dir: &Path, at_once: usize, op: fn(&str, u64) -> Op) -> Result<f64> {
-    let (store, names) = (Options::default().open(dir)?, make_files(dir, 1000)?);
+    let (store, names) = (Options::default().log_contents_ahead(true).open(dir)?, make_files(dir, 1000)?);
     let ops: Vec<_> = names.iter().map(|name| op(name, 2)).collect();
     let commit = || {
         let mut txn = store.begin();
