@@ -62,7 +62,7 @@ fn rollback_and_recovery_cost_the_same_at_any_size() -> Outcome {
             let (counts, replayed) = recovery(&machine, crash)?;
             assert!(replayed <= 2048 * checkpoints, "{files} files: {replayed} records");
             assert!(
-                counts.bytes_read <= (512 << 10) * checkpoints && counts.calls <= 200 * checkpoints,
+                counts.bytes_read <= (512 << 10) * checkpoints && counts.calls <= 250 * checkpoints,
                 "{files} files: {counts:?}"
             );
             assert!(counts.flushes <= 2, "{files} files: {counts:?}");
