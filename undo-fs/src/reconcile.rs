@@ -13,7 +13,7 @@
 
 use rustix::io::Errno;
 use undo_cover::{Cover, Dir, Entry};
-use undo_disk::{BLOCK, Id, Obj, Place, path_of};
+use undo_disk::{BLOCK, Id, Obj, Place};
 use undo_format::attributes::{Attributes, Extent};
 use undo_format::image::{BlockImage, Image, ObjectImage, SlotImage, State};
 use undo_format::key::{self, Key, Role, decode_key};
@@ -26,7 +26,7 @@ use undo_tree::undo::Restorer;
 use undo_tree::write::planner::Planner;
 use undo_txn::{Engine, Standing};
 
-use crate::{Error, Result};
+use crate::Result;
 
 /// Reconciles and withdraws each cover that a crash has left standing.
 pub(crate) fn settle_covers(engine: &Engine<Files>) -> Result<()> {
@@ -222,10 +222,8 @@ impl Reconciler<'_> {
     /// left to undo, which can wait for space.
     fn rescue(&self, obj: &Obj, ending: &str, text: &[u8]) -> Result<bool> {
         const WHY: &str = "the older state of something that has changed since a power cut, and is left as it is";
-        let (tree, place, mut dirty) = (&self.planner.tree, obj.trail.place(), Dirty::default());
-        let path = tree.log.logged_path(place.dir)?.join(path_of(place.name));
-        let file = Restorer { tree }.salvage_file(&path, &format!("{}.left.{ending}", obj.id()), WHY, &mut dirty);
-        let written = file.and_then(|file| file.node.write_at(text, 0).map_err(Error::from));
+        let (tree, mut dirty) = (&self.planner.tree, Dirty::default());
+        let written = Restorer { tree }.rescue_left((obj.id(), obj.trail.place()), ending, text, WHY, &mut dirty);
         match written.and_then(|()| tree.files.sync(dirty)) {
             Err(error) if tree.files.is_out_of_space(&error) => Ok(false),
             rescued => rescued.map(|()| true),

@@ -50,12 +50,11 @@ impl Restorer<'_> {
                 redone => redone?,
             };
             if !is_settled {
-                let path = tree.log.logged_path(change.place.dir)?.join(path_of(change.place.name));
                 let (id, data) =
                     change.new.as_ref().map_or((Id::ROOT, &b"a commit has removed this"[..]), |new| (new.0, new.2));
                 let why = "what a commit has left at a name that another program has changed since a crash";
                 let ending = if change.new.is_some() { "new-content" } else { "unrestored" };
-                self.salvage_file(&path, &format!("{id}.left.{ending}"), why, dirty)?.node.write_at(data, 0)?;
+                self.rescue_left((id, change.place), ending, data, why, dirty)?;
             }
         }
         Ok(())

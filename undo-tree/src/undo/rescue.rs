@@ -271,9 +271,22 @@ impl Restorer<'_> {
         }
     }
 
+    /// Rescues `text`, which is what recovery knows of object `id`, where it leaves `place` as another program has it.
+    pub fn rescue_left(
+        &self,
+        (id, place): (Id, Place),
+        ending: &str,
+        text: &[u8],
+        why: &str,
+        dirty: &mut Dirty,
+    ) -> Result<()> {
+        let path = self.tree.log.logged_path(place.dir)?.join(path_of(place.name));
+        Ok(self.salvage_file(&path, &format!("{id}.left.{ending}"), why, dirty)?.node.write_at(text, 0)?)
+    }
+
     /// Opens for writing the rescued file for `path` and `suffix`, and makes it if need be. All the blocks of an object
     /// go to one such file, which a repeated restore finds again, so `suffix` must be unique to the object or slot.
-    pub fn salvage_file(&self, path: &Path, suffix: &str, why: &str, dirty: &mut Dirty) -> Result<Obj> {
+    pub(super) fn salvage_file(&self, path: &Path, suffix: &str, why: &str, dirty: &mut Dirty) -> Result<Obj> {
         let dir = self.tree.files.rescue_dir(self.tree.view.xid(), dirty)?;
         let name = [&flatten(path)[..], b".~", suffix.as_bytes()].concat();
         let file = match dir.lookup(&name)? {

@@ -64,9 +64,9 @@ impl Covers {
     }
 
     /// Withdraws the covers that have lapsed. The next flush makes that durable.
-    pub fn withdraw_lapsed(&self, view: &View<Files>) -> Result<bool> {
+    pub fn withdraw_lapsed(&self, view: &View<Files>) -> Result<()> {
         let now = view.resource().disk.now();
-        withdraw(view, &mut self.0.lock(), |_, logged| !logged.cover.stands_at(now))
+        withdraw(view, &mut self.0.lock(), |_, logged| !logged.cover.stands_at(now)).map(drop)
     }
 
     /// Withdraws the covers that have lapsed, and makes the changes under the others durable.
