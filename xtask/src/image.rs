@@ -16,16 +16,27 @@ use crate::shell::{Process, Run, cmd, retry};
 const SHUTDOWN: libc::Ioctl = 0x8004_587D_u32 as libc::Ioctl;
 const WITHOUT_FLUSH: u32 = 2;
 
-pub(crate) struct Image(tempfile::TempDir);
+/// A directory with the mount point, and the image's file.
+pub(crate) struct Image(tempfile::TempDir, PathBuf);
 
 impl Image {
     pub(crate) fn new(filesystem: &str, size: u64) -> Result<Image> {
         let dir = tempfile::tempdir()?;
-        File::create(dir.path().join("image"))?.set_len(size)?;
-        cmd!(format!("mkfs.{filesystem}"), "-q", dir.path().join("image")).text()?;
-        std::fs::create_dir(dir.path().join("mount"))?;
-        let image = Image(dir);
-        image.mount().map(|()| image)
+        let file = dir.path().join("image");
+        File::create(&file)?.set_len(size)?;
+        cmd!(format!("mkfs.{filesystem}"), "-q", &file).text()?;
+        Image(dir, file).mounted()
+    }
+
+    /// An image in `file`, which holds only zeros. The kernel gets no tables to clear in the background.
+    pub(crate) fn ext4_in(file: PathBuf) -> Result<Image> {
+        cmd!("mkfs.ext4", "-q", "-E", "nodiscard,assume_storage_prezeroed=1", &file).text()?;
+        Image(tempfile::tempdir()?, file).mounted()
+    }
+
+    fn mounted(self) -> Result<Image> {
+        std::fs::create_dir(self.mount_point())?;
+        self.mount().map(|()| self)
     }
 
     pub(crate) fn mount_point(&self) -> PathBuf {
@@ -33,7 +44,7 @@ impl Image {
     }
 
     fn mount(&self) -> Result<()> {
-        cmd!("mount", "-o", "loop", self.0.path().join("image"), self.mount_point()).run()
+        cmd!("mount", "-o", "loop", &self.1, self.mount_point()).run()
     }
 
     fn unmount(&self) -> Result<()> {
@@ -44,7 +55,7 @@ impl Image {
         retry(Duration::from_millis(10), || cmd!("umount", self.mount_point()).text().map(drop))?;
         // A mount namespace that any program has made meanwhile keeps the filesystem alive, and still shut down.
         retry(Duration::from_millis(10), || {
-            let devices = cmd!("losetup", "--associated", self.0.path().join("image")).text()?;
+            let devices = cmd!("losetup", "--associated", &self.1).text()?;
             ensure!(devices.is_empty(), "the image is still in use, perhaps in another mount namespace: {devices}");
             Ok(())
         })
@@ -53,7 +64,7 @@ impl Image {
     /// Keeps a copy of the image, and says so in `error`.
     pub(crate) fn keep_for(&self, error: anyhow::Error) -> anyhow::Error {
         let copy = self.0.path().with_extension("img");
-        match self.unmount().and_then(|()| cmd!("cp", "--sparse=always", self.0.path().join("image"), &copy).run()) {
+        match self.unmount().and_then(|()| cmd!("cp", "--sparse=always", &self.1, &copy).run()) {
             Ok(()) => error.context(format!("the image is kept as {copy:?}")),
             Err(other) => error.context(other),
         }

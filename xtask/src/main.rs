@@ -14,9 +14,14 @@ mod real_commands;
 mod server;
 mod shell;
 mod sim;
+mod slow_disk;
 mod torture;
 
 use clap::Parser;
+
+/// The simulator spends a fifth of its time in the system's allocator.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Benchmarks, long tests and packaging.
 #[derive(Parser)]

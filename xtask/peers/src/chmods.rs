@@ -1,10 +1,12 @@
 //! What a transaction adds to the cheapest change there is, a chmod, and what its undo costs.
 
 use std::fs;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use rustix::fs::{AtFlags, OFlags, StatxFlags};
 use undo_fs::{Op, Store, Transaction};
 
 use crate::harness::{Harness, row, seconds, sync};
@@ -48,19 +50,49 @@ fn raw(root: &Path, n: usize, mode: u32) -> Result<()> {
     sync(root)
 }
 
+/// The system calls of a revert, on two threads, with its sync after each slice.
+fn floor(root: &Path, n: usize, mode: u32) -> Result<()> {
+    const SLICE: usize = 8192;
+    const FCHMODAT2: libc::c_long = 452;
+    let dirs = (0..n).step_by(1000).map(|file| fs::File::open(root.join(path(file).with_file_name(""))));
+    let dirs = dirs.collect::<Result<Vec<_>, _>>()?;
+    let restore = |file: usize| {
+        let fd = rustix::fs::openat(&dirs[file / 1000], format!("f{file}"), OFlags::PATH | OFlags::NOFOLLOW, 0.into())?;
+        rustix::fs::statx(&fd, c"", AtFlags::EMPTY_PATH, StatxFlags::ALL)?;
+        // SAFETY: the descriptor is open, and the kernel only reads the empty path.
+        let result = unsafe { libc::syscall(FCHMODAT2, fd.as_raw_fd(), c"".as_ptr(), mode, libc::AT_EMPTY_PATH) };
+        ensure!(result == 0, "fchmodat2: {}", std::io::Error::last_os_error());
+        Ok(())
+    };
+    for start in (0..n).step_by(SLICE) {
+        let lane = |lane| (start..n.min(start + SLICE)).filter(|file| file / 16 % 2 == lane).try_for_each(restore);
+        std::thread::scope(|scope| {
+            let other = scope.spawn(|| lane(1));
+            lane(0).and(other.join().expect("a lane panicked"))
+        })?;
+        sync(root)?;
+    }
+    Ok(())
+}
+
 pub fn measure(harness: &Harness) -> Result<()> {
     let dir = tempfile::tempdir_in(&harness.scratch)?;
     let root = dir.path();
     make_files(root, MANY)?;
     let store = Store::open(root)?;
     sync(root)?;
-    let [commit, plain, reverts] = harness.race([
+    let [commit, plain, reverts, least] = harness.race([
         ("commit", &|_| Ok(1e3 * seconds(|| Ok(chmods(&store, MANY, 0o600)?.commit()?))?)),
         ("raw calls, syncfs", &|_| Ok(1e3 * seconds(|| raw(root, MANY, 0o644))?)),
         ("revert", &|_| Ok(1e3 * revert(root, chmods(&store, MANY, 0o600)?)?)),
+        ("the floor", &|_| {
+            raw(root, MANY, 0o600)?;
+            Ok(1e3 * seconds(|| floor(root, MANY, 0o644))?)
+        }),
     ])?;
     row("32,000 chmods and their commit", "ms", &commit, &plain, "at most 3");
-    row("reverting them", "ms", &reverts, &plain, "at most 2");
+    row("reverting them", "ms", &reverts, &plain, "at most 1.5");
+    row("reverting them", "ms", &reverts, &least, "at most 1.25");
 
     let brief = Harness { scratch: harness.scratch.clone(), trials: 10 * harness.trials };
     let [inline, plain] = brief.race([

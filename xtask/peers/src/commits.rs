@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use undo_fs::{Backend, Op, Options};
 
+use crate::floor::Floor;
 use crate::harness::{Harness, faster, rate, row, seconds, sync};
 
 fn data(count: u64) -> Vec<u8> {
@@ -59,6 +60,13 @@ fn ours_on(backend: Backend, dir: &Path, work: Work, threads: usize, op: fn(&str
     rate(threads, commit, || Ok(store.drain()?))
 }
 
+fn floor(dir: &Path, work: Work, threads: usize) -> Result<f64> {
+    let (floor, names) = (Floor::new(dir)?, make_files(dir, work.files * work.sets)?);
+    let commit =
+        |thread: usize, count: u64| floor.put(work.names(&names, count * threads as u64 + thread as u64), &data(count));
+    floor.with_worker(|finish| rate(threads, commit, finish))
+}
+
 fn fstx(dir: &Path, work: Work) -> Result<f64> {
     let names = make_files(dir, work.files * work.sets)?;
     let commit = |_, count| {
@@ -109,6 +117,17 @@ fn in_calls(dir: &Path, at_once: usize, op: fn(&str, u64) -> Op) -> Result<f64> 
         Ok(ops.chunks(at_once).try_for_each(|ops| txn.apply(ops)).and_then(|()| txn.commit())?)
     };
     Ok(1e3 * seconds(commit)?)
+}
+
+/// Commits of `put` beside their floor. Run it with [`measure`], which has their targets.
+pub fn measure_floors(harness: &Harness) -> Result<()> {
+    for (files, threads) in [(1, 1), (10, 1), (1, 16)] {
+        let work = Work::spread(files);
+        let [puts, least] = harness
+            .race([("put", &|dir| ours(dir, work, threads, put)), ("the floor", &|dir| floor(dir, work, threads))])?;
+        row(&format!("commit put, files: {files}, threads: {threads}"), "/s", &puts, &least, "at least 0.8");
+    }
+    Ok(())
 }
 
 pub fn measure_single_calls(harness: &Harness) -> Result<()> {

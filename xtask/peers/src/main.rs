@@ -1,10 +1,11 @@
 //! Measures the log and the store beside their peers, and prints rows of TSV.
 //!
-//! Usage: `peers SCRATCH_DIR TRIALS LARGEST_N [flushes|log|commits|calls|threads|neighbour|chmods|bulk]`
+//! Usage: `peers SCRATCH_DIR TRIALS LARGEST_N [flushes|log|commits|floors|calls|threads|neighbour|chmods|bulk]`
 
 mod bulk;
 mod chmods;
 mod commits;
+mod floor;
 mod flushes;
 mod harness;
 mod log;
@@ -19,6 +20,7 @@ fn main() -> Result<()> {
     wants("flushes").then(|| flushes::measure(&harness)).transpose()?;
     wants("log").then(|| log::measure(&harness)).transpose()?;
     wants("commits").then(|| commits::measure(&harness)).transpose()?;
+    wants("floors").then(|| commits::measure_floors(&harness)).transpose()?;
     wants("calls").then(|| commits::measure_single_calls(&harness)).transpose()?;
     wants("threads").then(|| commits::measure_threads(&harness)).transpose()?;
     wants("neighbour").then(|| commits::measure_beside_a_writer(&harness)).transpose()?;

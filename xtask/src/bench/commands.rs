@@ -2,10 +2,12 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::Result;
 
+use super::supervisor;
 use super::table::{Samples, Table, figure, millis};
 use super::workload::Bench;
 use crate::shell::{Run, cmd, workspace};
@@ -21,64 +23,100 @@ pub(super) fn make_tree(dir: &Path, files: usize, size: impl Fn(usize) -> usize)
     Ok(())
 }
 
-pub(super) fn measure(bench: &Bench, scratch: &Path) -> Result<Table> {
-    let title = "Commands under `run`, beside the bare command followed by a sync";
-    let mut table = Table::new("commands", title, &["work", "bare_ms", "run_ms", "spread", "ratio", "target"]);
-    let [work, small, large] = ["work", "small", "large"].map(|name| scratch.join(name));
+/// How a command is run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Bare,
+    /// Under a supervisor that does nothing.
+    Idle,
+    Run,
+}
+
+/// A shell script. `$0` is the workspace, and `$1` the number of the turn.
+struct Case<'a> {
+    name: &'a str,
+    root: &'a Path,
+    script: &'a str,
+    beside: Way,
+    target: &'a str,
+}
+
+fn time(bench: &Bench, case: &Case, way: Way, turn: usize) -> Result<f64> {
+    let mut command = Command::new(if way == Way::Run { bench.program.as_path() } else { Path::new("sh") });
+    command.args(if way == Way::Run { &["run", "--", "sh", "-c"][..] } else { &["-c"] });
+    command.arg(case.script).arg(workspace()).arg(turn.to_string()).current_dir(case.root);
+    let sync = || Ok::<_, anyhow::Error>(rustix::fs::syncfs(fs::File::open(case.root)?)?);
+    sync()?;
+    let started = Instant::now();
+    if way == Way::Idle { supervisor::run(&mut command) } else { command.text().map(drop) }?;
+    if way != Way::Run && case.script != "true" {
+        sync()?;
+    }
+    Ok(millis(started))
+}
+
+fn race(bench: &Bench, name: &'static str, cases: &[Case]) -> Result<Table> {
+    let title = "Commands under `run`, beside the same followed by a sync";
+    let mut table = Table::new(name, title, &["work", "beside", "beside_ms", "run_ms", "spread", "ratio", "target"]);
+    for case in cases {
+        cmd!(&bench.program, "retention").current_dir(case.root).text()?;
+        let [mut theirs, mut ours] = <[Samples; 2]>::default();
+        for trial in 0..bench.trials * if case.script == "true" { 20 } else { 1 } {
+            theirs.add(time(bench, case, case.beside, 2 * trial)?);
+            ours.add(time(bench, case, Way::Run, 2 * trial + 1)?);
+        }
+        let beside = if case.beside == Way::Idle { "an idle supervisor" } else { "bare" };
+        let figures = [theirs.median(), ours.median(), ours.spread(), figure(ours.middle() / theirs.middle())];
+        table.push([case.name, beside].map(String::from).into_iter().chain(figures).chain([case.target.into()]));
+    }
+    Ok(table)
+}
+
+/// Commands that change many files, and `true`.
+pub(super) fn changes(bench: &Bench, scratch: &Path) -> Result<Table> {
+    const BRANCHES: &str =
+        "git init -q -b turn0; git config gc.auto 0; git config user.name b; git config user.email b@b
+        git add .; git commit -qm 0; git checkout -qb turn1; sed -i 1s/^/y/ */*; git commit -qam 1";
+    let [work, repository, small] = ["work", "repository", "small"].map(|name| scratch.join(name));
     make_tree(&work.join("source"), 9000, |file| file * 7919 % 16_000)?;
+    make_tree(&work.join("tiny"), 5000, |file| 100 + file * 7919 % 500)?;
+    make_tree(&repository, 2000, |file| 100 + file * 7919 % 4000)?;
     make_tree(&small, 100, |_| 0)?;
+    cmd!("sh", "-ec", "tar cf source.tar source; tar cf tiny.tar tiny").current_dir(&work).run()?;
+    cmd!("sh", "-ec", BRANCHES).current_dir(&repository).run()?;
+
+    let bare = |name, root, script, target| Case { name, root, script, beside: Way::Bare, target };
+    let tiny = bare("unpack 5,000 tiny files", &work, "mkdir tiny$1 && tar xf tiny.tar -C tiny$1", "at most 1.5");
+    let checkout = "git checkout -q turn$(($1 % 2))";
+    let cases = [
+        bare("git checkout of 2,000 files", &repository, checkout, "at most 1.8; 2.5 with a delay of 1 ms"),
+        bare("unpack 9,000 files", &work, "mkdir out$1 && tar xf source.tar -C out$1", "at most 2"),
+        // Each trial removes what one of the row before has unpacked.
+        bare("rm -r of them", &work, "rm -r out$1", "at most 1.3"),
+        Case { beside: Way::Idle, ..tiny },
+        bare("true (no sync)", &small, "true", "at most 4"),
+    ];
+    race(bench, "commands", &cases)
+}
+
+/// Commands that mostly do other things.
+pub(super) fn overhead(bench: &Bench, scratch: &Path) -> Result<Table> {
+    let [work, large] = ["reading", "large"].map(|name| scratch.join(name));
+    make_tree(&work.join("source"), 9000, |file| file * 7919 % 16_000)?;
     make_tree(&large, 500_000, |_| 0)?;
-    cmd!("tar", "cf", "source.tar", "source").current_dir(&work).run()?;
     let build = format!(
         "{} build -q --offline -p undo-record --manifest-path \"$0/Cargo.toml\" --target-dir out$1",
         env!("CARGO")
     );
+    let read = "for i in 0 1 2 3 4 5 6 7 8 9; do grep -rc y source; done | wc -l";
+    let pipe = "dd if=/dev/zero bs=512 count=1000000 status=none | wc -c";
+
+    let bare = |name, root, script, target| Case { name, root, script, beside: Way::Bare, target };
     let cases = [
-        ("unpack 9,000 files", &work, "mkdir out$1 && tar xf source.tar -C out$1", "at most 2"),
-        // Each trial removes what one of the row before has unpacked.
-        ("rm -r of them", &work, "rm -r out$1", "at most 2"),
-        ("cargo build", &work, &build, "at most 1.15"),
-        (
-            "read 9,000 files ten times",
-            &work,
-            "for i in 0 1 2 3 4 5 6 7 8 9; do grep -rc y source; done | wc -l",
-            "at most 1.1",
-        ),
-        (
-            "a million writes to a pipe",
-            &work,
-            "dd if=/dev/zero bs=512 count=1000000 status=none | wc -c",
-            "at most 1.15",
-        ),
-        ("true, in 100 files (no sync)", &small, "true", "at most 4"),
-        ("true, in 500,000 files (no sync)", &large, "true", "at most 4"),
+        bare("cargo build", &work, &build, "at most 1.15"),
+        bare("read 9,000 files ten times", &work, read, "at most 1.1"),
+        bare("a million writes to a pipe", &work, pipe, "at most 1.15"),
+        bare("true, in 500,000 files (no sync)", &large, "true", "at most 4"),
     ];
-    for (name, root, script, target) in cases {
-        cmd!(&bench.program, "retention").current_dir(root).text()?;
-        let [mut bare, mut wrapped] = <[Samples; 2]>::default();
-        let turns = [false, true].repeat(bench.trials * if script == "true" { 20 } else { 1 });
-        for (number, is_wrapped) in turns.into_iter().enumerate() {
-            let mut command =
-                std::process::Command::new(if is_wrapped { bench.program.as_path() } else { Path::new("sh") });
-            command.args(if is_wrapped { &["run", "--", "sh", "-c"][..] } else { &["-c"] });
-            command.arg(script).arg(workspace()).arg(number.to_string()).current_dir(root);
-            let sync = || Ok::<_, anyhow::Error>(rustix::fs::syncfs(fs::File::open(root)?)?);
-            sync()?;
-            let started = Instant::now();
-            command.text()?;
-            if !is_wrapped && script != "true" {
-                sync()?;
-            }
-            if is_wrapped { &mut wrapped } else { &mut bare }.add(millis(started));
-        }
-        table.push([
-            name.into(),
-            bare.median(),
-            wrapped.median(),
-            wrapped.spread(),
-            figure(wrapped.middle() / bare.middle()),
-            target.into(),
-        ]);
-    }
-    Ok(table)
+    race(bench, "overhead", &cases)
 }

@@ -13,14 +13,17 @@ mod resident;
 mod rollback;
 mod scale;
 mod shapes;
+mod supervisor;
 mod table;
 mod workload;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
 use crate::shell::{self, Run};
+use crate::slow_disk::SlowDisk;
 use shapes::Shape;
 use table::Table;
 use workload::{Bench, Workload};
@@ -48,6 +51,9 @@ pub(crate) struct Args {
     /// A directory on the filesystem to measure [default: target]
     #[arg(long)]
     dir: Option<PathBuf>,
+    /// Measure on an ext4 whose disk takes this much longer for each flush (needs root)
+    #[arg(long, value_name = "MICROSECONDS")]
+    flush_delay: Option<u32>,
     /// Where the TSV files and the plots go [default: target/bench]
     #[arg(long)]
     out: Option<PathBuf>,
@@ -69,8 +75,12 @@ enum Part {
     Databases,
     /// The log and commits, beside other crates (built apart, at first use)
     Peers,
-    /// Commands under `undo-bin run`, beside the bare commands
+    /// Only the commits of `peers`
+    Commits,
+    /// Commands that change files under `undo-bin run`, beside the bare commands
     Commands,
+    /// Commands that change little under `undo-bin run`: a build, reads, a pipe, and `true` in a huge tree
+    Overhead,
     /// Keeping, undoing and listing history, beside a small tree, git and `--no-history`
     History,
     /// Making a large entry beside one of a tenth the size, and a labelled revert beside an unlabelled one
@@ -86,7 +96,9 @@ enum Part {
 pub(crate) fn run(args: &Args) -> Result<()> {
     let (program, out) = (shell::undo_bin()?, args.out.clone().unwrap_or(shell::target_dir().join("bench")));
     std::fs::create_dir_all(&out)?;
-    let scratch = tempfile::tempdir_in(args.dir.clone().unwrap_or(shell::target_dir()))?;
+    let dir = args.dir.clone().unwrap_or(shell::target_dir());
+    let slow = args.flush_delay.map(|delay| SlowDisk::new(&dir, Duration::from_micros(delay.into()))).transpose()?;
+    let scratch = tempfile::tempdir_in(slow.as_ref().map_or(dir, SlowDisk::mount_point))?;
     let mut sizes: Vec<usize> =
         args.sizes.iter().map(|&n| n as usize).chain(args.million.then_some(1_000_000)).collect();
     sizes.sort();
@@ -120,10 +132,15 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         report(scale::measure(&bench, "scale", &[Shape::Chmods], sizes[sizes.len() - 1])?)?;
     }
     if wants(Part::Peers) {
-        report(peers(scratch.path(), &bench, args.million)?)?;
+        report(peers(scratch.path(), &bench, args.million, &[&OTHER_PEERS[..], &COMMITS].concat())?)?;
+    } else if wants(Part::Commits) {
+        report(peers(scratch.path(), &bench, args.million, &COMMITS)?)?;
+    }
+    if wants(Part::Overhead) {
+        report(commands::overhead(&bench, scratch.path())?)?;
     }
     if wants(Part::Commands) {
-        report(commands::measure(&bench, scratch.path())?)?;
+        report(commands::changes(&bench, scratch.path())?)?;
     }
     if wants(Part::History) {
         report(history::measure(&bench, scratch.path())?)?;
@@ -192,15 +209,18 @@ fn headline(rollbacks: &Table, recoveries: &Table, largest: usize) -> Table {
     table
 }
 
+const COMMITS: [&str; 4] = ["commits", "floors", "calls", "threads"];
+const OTHER_PEERS: [&str; 5] = ["flushes", "log", "neighbour", "chmods", "bulk"];
+
 /// The peers' crates stay out of the workspace, so they are a program of their own. It runs once for each part, so that
 /// no part's memory counts in another's.
-fn peers(scratch: &Path, bench: &Bench, million: bool) -> Result<Table> {
+fn peers(scratch: &Path, bench: &Bench, million: bool, parts: &[&str]) -> Result<Table> {
     let mut table = Table::new(
         "peers",
         "Beside the peers, with the same durability",
         &["work", "unit", "ours", "spread", "beside", "theirs", "ratio", "target"],
     );
-    for part in ["flushes", "log", "commits", "threads", "neighbour", "chmods", "bulk"] {
+    for part in parts {
         let mut command = shell::cargo();
         command
             .args(["run", "--release", "--manifest-path", "xtask/peers/Cargo.toml", "--target-dir"])

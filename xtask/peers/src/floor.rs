@@ -1,0 +1,128 @@
+//! The floor of a commit with one flush: the same system calls, made by a program that does nothing else.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Condvar, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags, StatxFlags};
+
+const LOG_SIZE: u64 = 4 << 20;
+/// What the store logs for a file, beside its bytes.
+const RECORDS: usize = 400;
+/// The store forces its commits after this long, and then deletes what they have replaced.
+const FORCE_AFTER: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+struct Log {
+    buffer: Vec<u8>,
+    written: u64,
+    durable: u64,
+    has_leader: bool,
+}
+
+pub struct Floor {
+    root: File,
+    stash: File,
+    segment: File,
+    log: Mutex<Log>,
+    flushed: Condvar,
+    numbers: AtomicU64,
+    /// The names in the stash.
+    replaced: Mutex<Vec<String>>,
+}
+
+impl Floor {
+    pub fn new(root: &Path) -> Result<Floor> {
+        std::fs::create_dir(root.join("stash"))?;
+        let segment = File::create(root.join("log"))?;
+        segment.write_all_at(&vec![0; 2 * LOG_SIZE as usize], 0).and_then(|()| segment.sync_all())?;
+        let (log, flushed, numbers, replaced) = Default::default();
+        Ok(Floor {
+            root: File::open(root)?,
+            stash: File::open(root.join("stash"))?,
+            segment,
+            log,
+            flushed,
+            numbers,
+            replaced,
+        })
+    }
+
+    /// Makes `record` durable. Threads that wait at the same time share a flush.
+    fn flush(&self, record: &[u8]) -> Result<()> {
+        let mut log = self.log.lock().expect("no thread panics");
+        log.buffer.extend(record);
+        let end = log.written + log.buffer.len() as u64;
+        log = self.flushed.wait_while(log, |log| log.has_leader && log.durable < end).expect("no thread panics");
+        if log.durable >= end {
+            return Ok(());
+        }
+        let (bytes, at) = (std::mem::take(&mut log.buffer), log.written);
+        (log.has_leader, log.written) = (true, at + bytes.len() as u64);
+        drop(log);
+        let flushed = self.segment.write_all_at(&bytes, at % LOG_SIZE).and_then(|()| self.segment.sync_data());
+        let mut log = self.log.lock().expect("no thread panics");
+        (log.has_leader, log.durable) = (false, log.written);
+        self.flushed.notify_all();
+        Ok(flushed?)
+    }
+
+    pub fn put(&self, names: &[String], data: &[u8]) -> Result<()> {
+        let stat = |fd| fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::ALL);
+        let link_to = |fd: &dyn AsRawFd| format!("/proc/self/fd/{}", fd.as_raw_fd());
+        let stage = |name: &String| -> Result<File> {
+            let old = File::from(fs::openat(&self.root, name, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?);
+            let new = File::from(fs::openat(&self.root, c".", OFlags::TMPFILE | OFlags::RDWR, 0o644.into())?);
+            fs::statx(&old, c"", AtFlags::EMPTY_PATH, StatxFlags::ALL)?;
+            fs::listxattr(link_to(&old), &mut [0u8; 256])?;
+            fs::statx(&new, c"", AtFlags::EMPTY_PATH, StatxFlags::ALL)?;
+            new.write_all_at(data, 0)?;
+            fs::flistxattr(&new, &mut [0u8; 256])?;
+            Ok(new)
+        };
+        stat(&self.root)?;
+        let staged = names.iter().map(stage).collect::<Result<Vec<File>>>()?;
+        self.flush(&vec![1; names.len() * (data.len() + RECORDS)])?;
+        for (name, new) in names.iter().zip(staged) {
+            let stashed = self.numbers.fetch_add(1, Ordering::Relaxed).to_string();
+            fs::linkat(fs::CWD, link_to(&new), &self.stash, &stashed, AtFlags::SYMLINK_FOLLOW)?;
+            fs::renameat_with(&self.stash, &stashed, &self.root, name, RenameFlags::EXCHANGE)?;
+            self.replaced.lock().expect("no thread panics").push(stashed);
+        }
+        Ok(())
+    }
+
+    /// Forces the commits so far, and deletes what they have replaced.
+    fn purge(&self) -> Result<()> {
+        let replaced = std::mem::take(&mut *self.replaced.lock().expect("no thread panics"));
+        fs::syncfs(&self.root)?;
+        replaced.iter().try_for_each(|name| fs::unlinkat(&self.stash, name, AtFlags::empty()))?;
+        Ok(self.stash.sync_all()?)
+    }
+
+    /// Runs `work` beside a thread that purges. `work` gets the call that waits for the last purge.
+    pub fn with_worker<T>(&self, work: impl FnOnce(Box<dyn FnOnce() -> Result<()> + '_>) -> Result<T>) -> Result<T> {
+        let is_over = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            let worker = scope.spawn(|| {
+                while !is_over.load(Ordering::Relaxed) {
+                    std::thread::park_timeout(FORCE_AFTER);
+                    self.purge()?;
+                }
+                Ok::<_, anyhow::Error>(())
+            });
+            let outcome = work(Box::new(|| {
+                is_over.store(true, Ordering::Relaxed);
+                worker.thread().unpark();
+                self.purge().and(worker.join().expect("no thread panics"))
+            }));
+            is_over.store(true, Ordering::Relaxed);
+            outcome
+        })
+    }
+}
