@@ -4,7 +4,7 @@ use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
 use undo_diff::{names, verb};
-use undo_rpc::reply::{Change, ChangeKind};
+use undo_rpc::reply::{Change, ChangeKind, Entry};
 use undo_rpc::{Client, Compared, Detail};
 use undo_screen::Spool;
 
@@ -22,6 +22,10 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
+    pub(crate) fn of_entry(entry: &Entry) -> Tally {
+        Tally { counts: [entry.added, entry.modified, entry.renamed, entry.removed], ..Tally::default() }
+    }
+
     pub(crate) fn take(client: &mut Client, of: Compared, wants_list: bool) -> Result<Tally> {
         let mut tally = Tally::default();
         for change in client.changes(of, Detail::Plain, Vec::new()) {

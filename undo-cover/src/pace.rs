@@ -55,7 +55,8 @@ pub struct Pace {
     hits: usize,
     has_covered: bool,
     has_altered: bool,
-    has_written: bool,
+    /// How many older files it has written or dated.
+    writes: usize,
     last: Option<Arc<Trail>>,
     /// How many steps have led from one older object to another, and how many of those forward in each sorted order.
     steps: [usize; 3],
@@ -64,8 +65,8 @@ pub struct Pace {
 impl Pace {
     /// The first cover is due after so many changes.
     pub fn new(wait: usize) -> Pace {
-        let (changes, hits, has_covered, has_altered, has_written, last, steps) = Default::default();
-        Pace { least_wait: wait, wait, changes, hits, has_covered, has_altered, has_written, last, steps }
+        let (changes, hits, has_covered, has_altered, writes, last, steps) = Default::default();
+        Pace { least_wait: wait, wait, changes, hits, has_covered, has_altered, writes, last, steps }
     }
 
     /// Counts a change. `is_hit` says that it has needed no flush.
@@ -75,8 +76,10 @@ impl Pace {
 
     /// Notes that an older object is about to change. `is_written` says that its bytes or its mtime are.
     pub fn note_older(&mut self, trail: &Arc<Trail>, is_written: bool) {
-        (self.has_altered, self.has_written) = (true, self.has_written || is_written);
         let last = self.last.replace(trail.clone());
+        let is_another = last.as_ref().is_none_or(|last| last.id != trail.id);
+        (self.has_altered, self.writes) =
+            (true, self.writes + usize::from(is_written && (is_another || self.writes == 0)));
         if let Some((from, to)) = last.as_ref().and_then(|last| parting(last, trail)) {
             let is_forward = [true, from < to, (from.len(), from) < (to.len(), to)];
             self.steps.iter_mut().zip(is_forward).for_each(|(count, is)| *count += usize::from(is));
@@ -100,7 +103,9 @@ impl Pace {
             _ => Order::Counted,
         };
         let entries = (self.changes * ENTRIES_PER_CHANGE).clamp(MIN_ENTRIES, MAX_ENTRIES);
-        let budget = Budget { entries, takes_entries: self.has_altered, takes_bytes: self.has_written, order };
+        // Covered bytes have to be erased afterwards, so one write among other changes is no reason to take them.
+        let takes_bytes = self.writes > 1 || self.writes == 1 && self.changes <= 2;
+        let budget = Budget { entries, takes_entries: self.has_altered, takes_bytes, order };
         let was_wasted = self.has_covered && self.hits * 2 < self.changes;
         let wait = if was_wasted { MAX_WAIT.min(self.wait.max(1) * 2) } else { self.least_wait };
         *self = Pace { wait, has_covered: true, last: self.last.take(), ..Pace::new(self.least_wait) };

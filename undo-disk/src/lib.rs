@@ -54,6 +54,9 @@ pub use sync::{Syncer, Unsynced, batch_size};
 use undo_state::{FileType, Timestamp, Xattrs};
 pub use undo_wal::storage::Backend;
 
+/// The usual [`Disk::several`].
+const SEVERAL: usize = 8;
+
 /// Contents are saved, compared and punched in blocks of this size.
 pub const BLOCK: u64 = 4096;
 /// The extended attribute in which a root names its store, if that lies outside it. No transaction sees or changes it.
@@ -126,6 +129,17 @@ pub trait Disk: Debug + Send + Sync {
     /// Lets time pass, where file times come from a clock that lags.
     fn pause(&self, _: std::time::Duration) {}
 
+    /// Whether [`Disk::side_by_side`] is worth calling.
+    fn has_second_core(&self) -> bool {
+        true
+    }
+
+    /// Runs both jobs to their end, `other` on another thread if it can.
+    fn side_by_side(&self, own: &mut dyn FnMut(), other: &mut (dyn FnMut() + Send)) {
+        other();
+        own();
+    }
+
     /// Whether so many handles are open that work should go in smaller steps.
     fn is_short_of_handles(&self) -> bool;
 
@@ -146,6 +160,12 @@ pub trait Disk: Debug + Send + Sync {
     fn sync(&self, nodes: &[Handle]) -> io::Result<bool>;
 
     fn sync_everything(&self) -> io::Result<()>;
+
+    /// From this many objects, in all the syncs under way, [`Disk::sync_everything`] is cheaper if it has little else to
+    /// write.
+    fn several(&self) -> usize {
+        SEVERAL
+    }
 
     /// About how many bytes [`Disk::sync_everything`] would have to write, whoever wrote them.
     fn unsynced_bytes(&self) -> Option<u64> {

@@ -133,6 +133,22 @@ impl Disk for Linux {
         std::thread::sleep(time);
     }
 
+    fn has_second_core(&self) -> bool {
+        static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, Into::into));
+        *CORES > 1
+    }
+
+    fn side_by_side(&self, own: &mut dyn FnMut(), other: &mut (dyn FnMut() + Send)) {
+        let has_run = std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().name("undo-lane".into()).spawn_scoped(scope, &mut *other);
+            own();
+            thread.is_ok()
+        });
+        if !has_run {
+            other();
+        }
+    }
+
     fn is_short_of_handles(&self) -> bool {
         self.reserve.is_spent() || OPEN_HANDLES.load(Ordering::Relaxed) > self.handle_budget
     }
@@ -169,6 +185,11 @@ impl Disk for Linux {
 
     fn sync_everything(&self) -> io::Result<()> {
         Ok(fs::syncfs(&self.for_syncfs)?)
+    }
+
+    /// On btrfs each sync writes a log tree and the superblock, with two flushes, and `syncfs` takes no more.
+    fn several(&self) -> usize {
+        if self.root.mount.anchored.is_some() { SIDE_BY_SIDE } else { crate::SEVERAL }
     }
 
     /// The count is for all filesystems together, since the kernel gives no other.

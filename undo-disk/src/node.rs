@@ -42,7 +42,7 @@ pub(super) struct Mount {
     pub(super) overlay: Option<Overlay>,
     /// Whether single directories can be set to ignore case.
     pub(super) may_fold_case: bool,
-    /// On btrfs: the root, and the directories that [`Object::anchor`] has synced.
+    /// On btrfs: the root, and the directories that [`Object::anchor`] has found or made durable.
     pub(super) anchored: Option<(OwnedFd, Mutex<Identities>)>,
 }
 
@@ -143,7 +143,11 @@ impl Object {
         let Some((root, anchored)) = &self.mount.anchored else { return Ok(()) };
         let (stat, mut anchored) = (self.stat()?, anchored.lock());
         if !anchored.contains(&(stat.ino, stat.born)) {
-            self.reopen(OFlags::RDONLY).map_or_else(|_| fs::syncfs(root), fs::fsync)?;
+            match self.reopen(OFlags::RDONLY) {
+                Ok(dir) if super::raw::is_committed_on_btrfs(dir.as_fd())? => {}
+                Ok(dir) => fs::fsync(dir)?,
+                Err(_) => fs::syncfs(root)?,
+            }
             if anchored.len() == MAX_KNOWN_DURABLE {
                 anchored.clear();
             }

@@ -114,3 +114,30 @@ pub(super) fn encryption_policy(file: BorrowedFd) -> io::Result<Vec<u8>> {
         Err(errno) => Err(errno.into()),
     }
 }
+
+/// Whether the btrfs transaction that made `object` is on the disk. False if the kernel does not say.
+///
+/// An inode's generation is that transaction's number. Of all transactions only the newest two can be uncommitted: one
+/// that runs, and one that is being written.
+pub(super) fn is_committed_on_btrfs(object: BorrowedFd) -> io::Result<bool> {
+    /// `struct btrfs_ioctl_fs_info_args`, in words.
+    type Info = [u64; 128];
+    const BTRFS_IOC_FS_INFO: Opcode = opcode::read::<Info>(0x94, 31);
+    const FLAGS: usize = 6;
+    const GENERATION: usize = 7;
+    const WANTS_GENERATION: u64 = 1 << 1;
+
+    let (mut info, mut made): (Info, libc::c_long) = ([0; _], 0);
+    info[FLAGS] = WANTS_GENERATION;
+    // SAFETY: the descriptor is open, and the kernel writes within `info` and `made`.
+    let asked = unsafe {
+        Errno::result(libc::ioctl(object.as_raw_fd(), BTRFS_IOC_FS_INFO as _, &raw mut info))
+            .and_then(|_| Errno::result(libc::ioctl(object.as_raw_fd(), libc::FS_IOC_GETVERSION, &raw mut made)))
+    };
+    match asked {
+        // Before Linux 5.9 the newest generation stays zero.
+        Ok(_) => Ok(u32::try_from(info[GENERATION]).is_ok_and(|newest| newest.saturating_sub(made as u32) >= 2)),
+        Err(Errno::EOPNOTSUPP | Errno::ENOTTY) => Ok(false),
+        Err(errno) => Err(errno.into()),
+    }
+}

@@ -18,8 +18,6 @@ use undo_state::FileType;
 
 use crate::{Disk, Handle, Id, Obj};
 
-/// From this many objects, in all the syncs under way, a `syncfs` is cheaper if it has little else to write.
-const SEVERAL: usize = 8;
 /// Past this many objects, a `syncfs` is cheaper unless it has much else to write.
 const FEW: usize = 32;
 /// Syncing one more object takes about as long as writing this many bytes.
@@ -202,7 +200,8 @@ impl Syncer {
             disk.syncfs_reports_errors()
                 && disk.unsynced_bytes().is_some_and(|bytes| bytes <= all as u64 * BYTES_PER_SYNC / 4)
         };
-        let synced = self.sync_objects(&unsynced, unsynced.everything || own > 0 && all >= SEVERAL && is_quiet());
+        let synced =
+            self.sync_objects(&unsynced, unsynced.everything || own > 0 && all >= disk.several() && is_quiet());
         self.objects.fetch_sub(own, Ordering::Relaxed);
         synced?;
         if self.failures.load(Ordering::SeqCst) != failures {

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 
 /// How many more changed objects make a sync due. It is far more than a commit syncs one by one, so such a sync writes
 /// nothing that the commit would have left alone.
-const BATCH: usize = 512;
+const BATCH: usize = 2048;
 
 /// Syncs the root's filesystem in the background. The commit still makes its own sync. A failed sync stops the command,
 /// since the commit would fail by the same error.

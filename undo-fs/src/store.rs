@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use undo_entry::Outcome;
@@ -15,6 +16,7 @@ use undo_txn::backlog::Task;
 use undo_txn::{Engine, Phase, Rollback, Status, TransactionStatus, Xid};
 use undo_worker::Pool;
 
+use crate::archive::hook::HasArchive;
 use crate::archive::undecided::Diffs;
 use crate::archive::{Archive, tag};
 use crate::nodes::Nodes;
@@ -50,7 +52,11 @@ impl Shared {
     }
 
     fn drain(&self) -> Result<()> {
-        self.engine.drain().and_then(|()| self.expire_discarded())
+        self.engine.drain()?;
+        if self.engine.resource().archive().has_given_way.swap(false, Ordering::Relaxed) {
+            self.engine.erase_finished()?;
+        }
+        self.expire_discarded()
     }
 
     fn expire_discarded(&self) -> Result<()> {
@@ -293,7 +299,8 @@ impl Store {
     }
 
     /// Durably erases the old bytes of files that finished transactions have left in the log. If there are none it does
-    /// no I/O. [`Store::drain`] and closing do so too, and workers do within seconds.
+    /// no I/O. [`Store::drain`] and closing do so too, and workers do within seconds, but leave those that an entry
+    /// of history holds too.
     pub fn discard_finished(&self) -> Result<()> {
         self.0.engine.erase_finished()
     }

@@ -60,6 +60,7 @@ const AFTER: u8 = 14;
 const KEPT: u8 = 15;
 const ERASED: u8 = 16;
 const PROMISE: u8 = 17;
+const FORGET_SPARING: u8 = 18;
 
 const FIRST: u8 = 1;
 const NEEDS_PURGE: u8 = 2;
@@ -142,6 +143,7 @@ fn encode_body(body: &Body, out: &mut Vec<u8>) -> u8 {
         Body::Progress { next, applied } => put(PROGRESS, &[Lsn::or_zero(*next), *applied], &[]),
         Body::Release(key) => put(RELEASE, &[], key),
         Body::Forget => FORGET,
+        Body::ForgetSparing => FORGET_SPARING,
         Body::Erased => ERASED,
         Body::Mark(key) => put(MARK, &[], key),
         Body::After(other) => put(AFTER, &[other.get()], &[]),
@@ -183,6 +185,7 @@ fn decode_body(kind: u8, bytes: &mut Bytes) -> Result<Body, Error> {
         PROGRESS => Body::Progress { next: link(bytes)?, applied: bytes.try_get_u64_le()? },
         RELEASE => Body::Release(std::mem::take(bytes)),
         FORGET => Body::Forget,
+        FORGET_SPARING => Body::ForgetSparing,
         ERASED => Body::Erased,
         MARK => Body::Mark(std::mem::take(bytes)),
         KEPT => Body::Kept(bytes.try_get_u64_le()?),

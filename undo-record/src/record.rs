@@ -98,4 +98,6 @@ pub enum Body {
     Kept(u64),
     /// The images that the last checkpoint lists for erasure are durably overwritten.
     Erased,
+    /// Like [`Body::Forget`], and the transaction's images need no erasure of their own.
+    ForgetSparing,
 }

@@ -25,7 +25,14 @@ fn body() -> impl Strategy<Value = Body> {
         bytes().prop_map(Body::Mark),
         any::<u64>().prop_map(|xid| Body::After(Xid::new(xid))),
         any::<u64>().prop_map(Body::Kept),
-        prop::sample::select(vec![Body::Commit, Body::Promise, Body::Abort, Body::Forget, Body::Erased]),
+        prop::sample::select(vec![
+            Body::Commit,
+            Body::Promise,
+            Body::Abort,
+            Body::Forget,
+            Body::ForgetSparing,
+            Body::Erased
+        ]),
     ]
 }
 

@@ -1,6 +1,6 @@
 //! Loading: the last checkpoint, and then each record that was logged after it.
 //!
-//! The log was flushed before the checkpoint was written. So a log that ends before the checkpoint's position is
+//! The log was made as durable as the checkpoint before that was written. So a log that ends before the checkpoint's position is
 //! damaged, not torn by a crash, and is refused.
 
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub(crate) fn load(storage: Arc<dyn Storage>, config: &Config) -> Result<Loaded,
     let log = undo_wal::Options::default()
         .segment_size(config.segment_size)
         .least_segment_size(config.least_segment_size)
-        .durable_to(tail)
+        .durable_to(checkpoint.durable_to())
         .open_in(storage.clone())?;
     let mut state = RecoveredState::new(storage, checkpoint, log)?;
     state.configure(config);

@@ -56,11 +56,11 @@ fn recovery(machine: &Machine, crash: Crash) -> Outcome<(Counts, u64)> {
 fn rollback_and_recovery_cost_the_same_at_any_size() -> Outcome {
     for files in [2000, 60_000] {
         let (machine, store, txn) = large_transaction(files)?;
-        // After a power cut recovery starts from the last durable checkpoint, which is one in four.
+        // After a power cut recovery starts from the last durable checkpoint, which comes after four times the bytes.
         for (crash, checkpoints) in [(Crash::Kill, 1), (Crash::LOSE_LOG, 4)] {
             // Where the last checkpoint fell decides the exact figures, so both sizes are held to one bound.
             let (counts, replayed) = recovery(&machine, crash)?;
-            assert!(replayed <= 2048 * checkpoints, "{files} files: {replayed} records");
+            assert!(replayed <= if checkpoints == 1 { 1536 } else { 8192 + 1536 }, "{files} files: {replayed} records");
             assert!(
                 counts.bytes_read <= (512 << 10) * checkpoints && counts.calls <= 250 * checkpoints,
                 "{files} files: {counts:?}"

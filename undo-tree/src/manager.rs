@@ -59,6 +59,25 @@ impl ResourceManager for Files {
         restored
     }
 
+    /// Other transactions get the second core. History, kept bytes and new mtimes each need the order of the log.
+    fn has_lanes(&self, view: &View<Self>) -> Result<bool> {
+        let tree = Tree::new(view);
+        let needs_order = || -> Result<bool> {
+            Ok(self.history.is_kept(&tree)?
+                || tree.log.has_later_attributes(view.xid())?
+                || tree.log.gives_new_mtimes()?)
+        };
+        Ok(view.is_alone() && !needs_order()? && self.disk.has_second_core())
+    }
+
+    fn lane(&self, key: &[u8], image: &[u8]) -> Option<u64> {
+        undo::lane(key, image)
+    }
+
+    fn side_by_side(&self, own: &mut dyn FnMut(), other: &mut (dyn FnMut() + Send)) {
+        self.disk.side_by_side(own, other);
+    }
+
     fn run_deferred(&self, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<()> {
         match dirty.deferred.take() {
             Some(work) => work.run(self, go_on),

@@ -4,7 +4,7 @@
 //! writes the index as a run, and replaces the checkpoint file by a rename. Old runs and segments go only after that,
 //! so a crash at any point leaves either the old checkpoint or the new one, with all that it refers to.
 //!
-//! That takes five syncs. A *soft* checkpoint flushes only the log, and frees nothing. It serves a restart after a kill,
+//! That takes five syncs. A *soft* checkpoint syncs nothing, and frees nothing. It serves a restart after a kill,
 //! where nothing unsynced is lost, so durable ones can be rarer: see [`crate::Config::boot`].
 
 use std::collections::BTreeSet;
@@ -15,7 +15,7 @@ use undo_wal::Position;
 use crate::engine::Core;
 use crate::error::{Error, Result};
 use crate::journal::Journal;
-use crate::manifest::Manifest;
+use crate::manifest::{Lead, Manifest};
 use crate::table::Table;
 
 /// Replaying a record takes about as long as reading this many bytes of the log.
@@ -48,14 +48,24 @@ pub(crate) struct Taken {
 
 impl Table {
     /// The size of the log since the last checkpoint, or more if it is many small records.
-    pub(crate) fn tail_weight(&self) -> u64 {
-        self.tail_bytes.max(if self.tail_records < MANY_RECORDS { 0 } else { self.tail_records * RECORD_WEIGHT })
+    fn tail_weight(&self) -> u64 {
+        if self.urgency() > self.tail_bytes {
+            self.tail_bytes.max(self.tail_records * RECORD_WEIGHT)
+        } else {
+            self.tail_bytes
+        }
+    }
+
+    /// What makes a checkpoint due. A soft one is cheap, so it is due after half as many records.
+    pub(crate) fn urgency(&self) -> u64 {
+        let records = self.tail_records * if self.soft.boot.is_some() { 2 } else { 1 };
+        self.tail_bytes.max(if records < MANY_RECORDS { 0 } else { records * RECORD_WEIGHT })
     }
 }
 
 impl<R> Core<R> {
     pub(crate) fn checkpoint_is_due(&self, table: &Table) -> bool {
-        table.tail_weight() + table.freed_bytes >= self.config.checkpoint_bytes || table.has_stale_checkpoint
+        table.urgency() + table.freed_bytes >= self.config.checkpoint_bytes || table.has_stale_checkpoint
     }
 }
 
@@ -114,6 +124,7 @@ impl Journal {
                 txns: txns.map(|(&xid, txn)| (xid, txn.logged.clone())).collect(),
                 system_actions: table.system_actions.clone(),
                 unerased,
+                spared: table.unerased.spared.clone(),
             };
             (live, needed) = table.needs();
             (tail_bytes, tail_records, freed_bytes) = (table.tail_bytes, table.tail_records, table.freed_bytes);
@@ -123,14 +134,15 @@ impl Journal {
                 table.soft.weight = u64::MAX;
             }
         }
-        self.wal.flush()?;
-        assert!(manifest.replay_from <= self.wal.durable_end(), "X4: a checkpoint is ahead of the log");
+        if boot.is_some() { self.wal.write_out() } else { self.wal.flush() }?;
+        let durable_to = manifest.replay_from.min(self.wal.durable_end());
+        assert!(boot.is_some() || durable_to == manifest.replay_from, "X4: a checkpoint is ahead of the log");
         // A failed checkpoint may yet be the one on disk, so its run's number is never used again.
         *next_run += 1;
         let runs = self.index.write_frozen(*next_run - 1, &live, soft.first_run, boot.is_none())?;
         manifest.runs = runs.iter().map(|run| run.info.clone()).collect();
         match boot {
-            Some(boot) => manifest.store_soft(&*self.storage, boot, soft.weight)?,
+            Some(boot) => manifest.store_soft(&*self.storage, boot, Lead { weight: soft.weight, durable_to })?,
             None => manifest.store(&*self.storage).map(|()| (soft.weight, soft.first_run) = (0, *next_run))?,
         }
         self.index.install(runs);

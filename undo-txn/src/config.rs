@@ -15,8 +15,8 @@ pub struct Config {
     /// From 2,048 records up, each counts as at least 512 bytes.
     pub checkpoint_bytes: u64,
     /// A number that stays the same only while nothing unsynced can have been lost, as `undo_disk::Disk::boot` gives it.
-    /// With one, three checkpoints in four are not synced, and serve only a restart with the same number. After a power
-    /// cut recovery then reads up to four times as much. Default: none.
+    /// With one, most checkpoints are not synced, serve only a restart with the same number, and are due after half as
+    /// many records. After a power cut recovery then reads up to four times `checkpoint_bytes`. Default: none.
     pub boot: Option<u128>,
     /// The size of a log segment. Default 4 MiB.
     pub segment_size: u32,

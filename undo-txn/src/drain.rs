@@ -28,6 +28,11 @@ impl<R: ResourceManager> Engine<R> {
     /// checkpoint if one is due, and fails if either does.
     pub fn drain(&self) -> Result<(), R::Error> {
         self.finish_pending()?;
+        // The checkpoint that is due can then serve the shrinking too. If that fails here, closing tries it again.
+        let is_due = self.0.checkpoint_is_due(&self.0.journal.table.lock());
+        if is_due && let Err(error) = self.begin_to_shrink() {
+            tracing::debug!(%error, "the log stays large for now");
+        }
         let erased = self.0.with_room(|| Ok(self.backlog().try_erase()?));
         erased.and(self.0.with_room(|| Ok(self.backlog().try_checkpoint_if_due()?)))
     }

@@ -112,13 +112,16 @@ impl<R: ResourceManager> Engine<R> {
 
     /// If no transaction is left, brings the log down to one segment of [`Config::least_segment_size`], if that is set.
     pub fn shrink(&self) -> Result<(), R::Error> {
-        let (journal, Some(least)) = (&self.0.journal, self.0.config.least_segment_size) else { return Ok(()) };
+        let has_begun = self.begin_to_shrink()?;
+        Ok(self.0.journal.checkpoint(|| has_begun)?)
+    }
+
+    /// Returns whether a checkpoint would now finish [`Engine::shrink`].
+    pub(crate) fn begin_to_shrink(&self) -> Result<bool, R::Error> {
+        let (journal, Some(least)) = (&self.0.journal, self.0.config.least_segment_size) else { return Ok(false) };
         let is_large = journal.wal.size() > least.into() || journal.index.size() > u64::from(least) / 4;
-        if is_large && journal.table.lock().txns.is_empty() {
-            journal.wal.shrink().map_err(Error::from)?;
-            journal.checkpoint(|| true)?;
-        }
-        Ok(())
+        let is_due = is_large && journal.table.lock().txns.is_empty();
+        Ok(if is_due { journal.wal.shrink().map(|()| true) } else { Ok(false) }.map_err(Error::from)?)
     }
 
     /// Readies the engine for a quick next opening, and [erases](Engine::erase_finished) what it can. It stays usable.

@@ -4,7 +4,8 @@
 //! they lie. A crash can tear those writes, so a checkpoint first moves the start of recovery past them. It also lists
 //! the places that are yet to be erased, and an `Erased` record after it says that they are.
 //!
-//! A transaction that has logged no such image adds no place, and so causes none of this work.
+//! A transaction that has logged no such image adds no place, and so causes none of this work. Nor does one whose
+//! images are [spared](View::spare_images): they go with the next erasure that there is.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ use crate::backlog::Backlog;
 use crate::error::Result;
 use crate::journal::{Journal, start_of};
 use crate::table::Logged;
-use crate::{Engine, ResourceManager};
+use crate::{Engine, ResourceManager, View};
 
 /// How long an erasure waits in the background. All transactions that finish meanwhile share its syncs.
 const GATHER: Duration = Duration::from_secs(2);
@@ -57,14 +58,20 @@ pub(crate) struct Unerased {
     pub(crate) listed: Places,
     /// The places of the transactions that have been forgotten since that checkpoint.
     recent: Places,
+    /// The places that make no erasure due.
+    pub(crate) spared: Places,
     /// When the next erasure in the background is due. There is none while one is under way.
     pub(crate) due_at: Option<Instant>,
 }
 
 impl Unerased {
-    pub(crate) fn note_forgotten(&mut self, txn: &Logged) {
-        self.recent.add_those_of(txn);
+    pub(crate) fn note_forgotten(&mut self, txn: &Logged, is_spared: bool) {
+        if is_spared { &mut self.spared } else { &mut self.recent }.add_those_of(txn);
         self.schedule();
+    }
+
+    fn stop_sparing(&mut self) {
+        std::mem::take(&mut self.spared).iter().for_each(|place| self.recent.add(place));
     }
 
     /// Lists the recent places too, for a checkpoint.
@@ -74,7 +81,9 @@ impl Unerased {
 
     /// Drops the places whose segments are deleted.
     pub(crate) fn keep_within(&mut self, segments: &BTreeMap<u32, u32>) {
-        self.listed.0.retain(|segment, _| segments.contains_key(segment));
+        for places in [&mut self.listed, &mut self.spared] {
+            places.0.retain(|segment, _| segments.contains_key(segment));
+        }
     }
 
     /// Makes an erasure due if there is anything to erase, and none is due already.
@@ -116,6 +125,7 @@ impl Journal {
         if is_done() {
             return Ok(());
         }
+        self.table.lock().unerased.stop_sparing();
         let taken = self.take_checkpoint(next_run)?;
         let places = self.table.lock().unerased.listed.clone();
         for place in places.iter() {
@@ -137,9 +147,21 @@ impl<R: ResourceManager> Engine<R> {
     /// Durably erases from the log what [`crate::Config::must_erase`] accepts of the transactions that are finished.
     /// If there is nothing of the kind it does no I/O.
     ///
-    /// [`Engine::drain`] and [`Engine::flush`] do this too, and `undo-worker` does within seconds.
+    /// [`Engine::drain`] and [`Engine::flush`] do this too, and `undo-worker` does within seconds, unless all
+    /// that there is to erase is [spared](View::spare_images).
     pub fn erase_finished(&self) -> Result<(), R::Error> {
+        self.0.journal.table.lock().unerased.stop_sparing();
         Ok(self.0.journal.erase()?)
+    }
+}
+
+impl<R: ResourceManager> View<'_, R> {
+    /// For a purge that keeps a copy of the transaction's images anyway: lets them stay in the log until the next
+    /// erasure. Call [`Engine::erase_finished`] when the copy goes.
+    pub fn spare_images(&self) {
+        if let Some(txn) = self.core.journal.table.lock().txns.get_mut(&self.xid()) {
+            txn.spares_images = true;
+        }
     }
 }
 

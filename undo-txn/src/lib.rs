@@ -82,6 +82,7 @@ mod error;
 pub mod guide;
 mod index;
 mod journal;
+mod lanes;
 mod lease;
 mod locks;
 mod manifest;

@@ -18,7 +18,7 @@ use crate::table::Logged;
 
 const NAME: &str = "checkpoint";
 const UNFINISHED: &str = "checkpoint.tmp";
-/// A checkpoint that is not synced, after the boot that it serves and the weight of the log since the durable one.
+/// A checkpoint that is not synced, after the boot that it serves and the fields of [`Lead`].
 const SOFT: &str = "checkpoint.soft";
 const MAGIC: &[u8; 8] = b"UNDO-CKP";
 const VERSION: u32 = 3;
@@ -36,6 +36,17 @@ pub(crate) struct Manifest {
     pub(crate) system_actions: Vec<Bytes>,
     /// Where forgotten transactions have left images to erase.
     pub(crate) unerased: Places,
+    /// Where they have left images that may stay until the next erasure.
+    pub(crate) spared: Places,
+}
+
+/// How far a soft checkpoint is ahead of what is durable.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lead {
+    /// The weight of the log since the durable checkpoint.
+    pub(crate) weight: u64,
+    /// How far the log was durable.
+    pub(crate) durable_to: Position,
 }
 
 impl Manifest {
@@ -43,7 +54,7 @@ impl Manifest {
     pub(crate) fn load(storage: &dyn Storage) -> Result<Manifest> {
         let file = match storage.open(NAME) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let (runs, txns, system_actions, unerased) = Default::default();
+                let (runs, txns, system_actions, unerased, spared) = Default::default();
                 return Ok(Manifest {
                     replay_from: Position::FIRST,
                     next_xid: 1,
@@ -52,6 +63,7 @@ impl Manifest {
                     txns,
                     system_actions,
                     unerased,
+                    spared,
                 });
             }
             opened => opened?,
@@ -59,15 +71,16 @@ impl Manifest {
         Manifest::parse(&read_all(&*file)?)
     }
 
-    /// The soft checkpoint that follows the durable one `self`, with its weight, if there is one that `boot` can use.
-    pub(crate) fn load_soft(&self, storage: &dyn Storage, boot: Option<u128>) -> Result<Option<(Manifest, u64)>> {
+    /// The soft checkpoint that follows the durable one `self`, with its lead, if there is one that `boot` can use.
+    pub(crate) fn load_soft(&self, storage: &dyn Storage, boot: Option<u128>) -> Result<Option<(Manifest, Lead)>> {
         let bytes = match storage.open(SOFT) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             file => read_all(&*file?)?,
         };
         let mut rest = &bytes[..];
-        let weight = rest.try_get_u128_le().ok().filter(|&its| Some(its) == boot).and(rest.try_get_u64_le().ok());
-        let soft = weight.and_then(|weight| Some((Manifest::parse(rest).ok()?, weight)));
+        let lead = rest.try_get_u128_le().ok().filter(|&its| Some(its) == boot).and(numbers(&mut rest).ok());
+        let lead = lead.map(|[weight, durable_to]| Lead { weight, durable_to: durable_to.into() });
+        let soft = lead.and_then(|lead| Some((Manifest::parse(rest).ok()?, lead)));
         let soft = soft.filter(|(soft, _)| soft.next_run > self.next_run);
         // The numbers of its runs are about to be used again, so no later opening must take it up.
         soft.map_or_else(|| Manifest::remove_soft(storage).map(|()| None), |soft| Ok(Some(soft))).map_err(Into::into)
@@ -78,8 +91,9 @@ impl Manifest {
     }
 
     /// Replaces the soft checkpoint, with no sync. A kill leaves the new one, or none.
-    pub(crate) fn store_soft(&self, storage: &dyn Storage, boot: u128, weight: u64) -> io::Result<()> {
-        let bytes = [&boot.to_le_bytes()[..], &weight.to_le_bytes(), &self.bytes()].concat();
+    pub(crate) fn store_soft(&self, storage: &dyn Storage, boot: u128, lead: Lead) -> io::Result<()> {
+        let lead = [lead.weight, lead.durable_to.into()].map(u64::to_le_bytes);
+        let bytes = [&boot.to_le_bytes()[..], lead.as_flattened(), &self.bytes()].concat();
         storage.create(UNFINISHED, 0)?.write_at(&bytes, 0)?;
         // ext4 would start to write a file that is renamed over another.
         Manifest::remove_soft(storage)?;
@@ -156,8 +170,10 @@ impl Manifest {
         }
         put(out, &[self.system_actions.len() as u64]);
         self.system_actions.iter().for_each(|image| put_bytes(out, image));
-        put(out, &[self.unerased.iter().len() as u64]);
-        self.unerased.iter().for_each(|place| put(out, &[place.into()]));
+        for places in [&self.unerased, &self.spared] {
+            put(out, &[places.iter().len() as u64]);
+            places.iter().for_each(|place| put(out, &[place.into()]));
+        }
     }
 }
 
@@ -221,15 +237,17 @@ fn decode(input: &mut &[u8], version: u32) -> Decoded<Manifest> {
         }
         Ok((Xid::new(xid), txn))
     })?;
-    let (system_actions, mut unerased) = (list(input, bytes)?, Places::default());
+    let (system_actions, [mut unerased, mut spared]) = (list(input, bytes)?, <[Places; 2]>::default());
     if version > 2 {
-        list(input, |input| input.try_get_u64_le())?.into_iter().for_each(|place| unerased.add(place.into()));
+        for places in [&mut unerased, &mut spared] {
+            list(input, |input| input.try_get_u64_le())?.into_iter().for_each(|place| places.add(place.into()));
+        }
     } else {
         // Nothing was erased before version 3, so any segment that is left may hold images.
         let kept = txns.iter().flat_map(|(_, txn)| txn.segments.iter().copied());
         kept.chain([Position::from(replay_from).segment()]).for_each(|segment| unerased.add(start_of(segment)));
     }
-    Ok(Manifest { replay_from: replay_from.into(), next_xid, next_run, runs, txns, system_actions, unerased })
+    Ok(Manifest { replay_from: replay_from.into(), next_xid, next_run, runs, txns, system_actions, unerased, spared })
 }
 
 #[cfg(test)]

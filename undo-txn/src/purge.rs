@@ -28,8 +28,11 @@ impl<R: ResourceManager> Core<R> {
             }
         }
         let forget = |&xid: &Xid| {
-            self.journal.table.lock().assert_leased(xid, Task::Purge);
-            self.append_urgently(xid, Body::Forget).map(drop)
+            let table = self.journal.table.lock();
+            table.assert_leased(xid, Task::Purge);
+            let body = if table.txns[&xid].spares_images { Body::ForgetSparing } else { Body::Forget };
+            drop(table);
+            self.append_urgently(xid, body).map(drop)
         };
         if let Err(error) = self.resource.sync(dirty).and_then(|()| purged.iter().try_for_each(forget)) {
             setbacks.extend(purged.iter().map(|&xid| (xid, Setback::Failed(error.to_string()))));

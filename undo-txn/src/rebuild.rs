@@ -2,7 +2,7 @@
 //!
 //! The index holds nothing of its own: each entry comes from one record, and a transaction keeps the segments with
 //! its records until it is forgotten. Reading those segments in order therefore gives every entry that still counts.
-//! A record that is not yet durable is left out: it is newer than any run, so its entry is still in memory.
+//! A record that is not yet written is left out: it is newer than any run, so its entry is still in memory.
 
 use std::collections::BTreeSet;
 
@@ -41,7 +41,7 @@ impl Journal {
         drop(table);
         let (rebuilt, mut in_memory) = (Index::open(self.storage.clone(), Vec::new())?, 0);
         for segment in segments {
-            let mut entries = self.wal.entries(start_of(segment));
+            let mut entries = self.wal.written_entries(start_of(segment));
             let may_be_torn = |entry: &[u8]| dead_change(entry, |xid| live.owners.contains(&xid)).is_some();
             while let Some(entry) = entries.next_or_torn(may_be_torn) {
                 let (position, bytes) = match entry {

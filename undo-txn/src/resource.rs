@@ -18,6 +18,7 @@ use crate::View;
 /// | `is_in_use`, `now`                          | other processes change the resource                   |
 /// | `make_room`, `is_out_of_space`, `reclaim`   | undo needs space, and must work on a full disk        |
 /// | `redo`, `defer_sync`, `sync_promised`       | transactions call [`crate::Transaction::promise`]     |
+/// | `has_lanes`, `lane`, `side_by_side`         | two threads may share a revert                        |
 /// | `remind`                                    | the resource calls [`View::remind_at`]                |
 /// | `reverted`                                  | something caches what readers see                     |
 /// | `salvage`, `salvage_rest`                   | users can get something out of an abandoned revert    |
@@ -53,6 +54,25 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
     fn purge(&self, view: &View<Self>, dirty: &mut Self::Dirty, go_on: &dyn Fn() -> bool) -> Result<bool, Self::Error> {
         let _ = (view, dirty, go_on);
         Ok(true)
+    }
+
+    /// Whether the revert of the view's transaction may use two threads for now.
+    fn has_lanes(&self, view: &View<Self>) -> Result<bool, Self::Error> {
+        let _ = view;
+        Ok(false)
+    }
+
+    /// The lane of a key that can be restored beside, before or after any key of another lane. With `None` the key is
+    /// restored by itself, in the order of the log.
+    fn lane(&self, key: &[u8], image: &[u8]) -> Option<u64> {
+        let _ = (key, image);
+        None
+    }
+
+    /// Runs both jobs to their end, `other` on another thread if it can.
+    fn side_by_side(&self, own: &mut dyn FnMut(), other: &mut (dyn FnMut() + Send)) {
+        other();
+        own();
     }
 
     /// Says that readers have just stopped using the before-images of aborted transaction `xid`. That changes what they

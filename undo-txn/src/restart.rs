@@ -21,33 +21,43 @@ use crate::checkpoint::Soft;
 use crate::engine::Core;
 use crate::index::Index;
 use crate::journal::Journal;
-use crate::manifest::{Manifest, NUMBER_LIMIT};
+use crate::manifest::{Lead, Manifest, NUMBER_LIMIT};
 use crate::table::{Table, Txn};
 use crate::{Config, Engine, Error, Phase, Recovery, ResourceManager};
 
 /// The transaction table and the version index, as they were at one position of the log.
 #[derive(Debug)]
-pub struct Checkpoint(Manifest, Soft);
+pub struct Checkpoint {
+    manifest: Manifest,
+    soft: Soft,
+    durable_to: Position,
+}
 
 impl Checkpoint {
     /// Reads the last checkpoint. Where there has been none, it is an empty one at the start of the log.
     pub fn load(storage: &dyn Storage) -> Result<Checkpoint, Error> {
         let manifest = Manifest::load(storage)?;
         let soft = Soft { first_run: manifest.next_run, ..Soft::default() };
-        Ok(Checkpoint(manifest, soft))
+        Ok(Checkpoint { durable_to: manifest.replay_from, manifest, soft })
     }
 
     /// Like [`Checkpoint::load`], for a caller that has the log to itself. It gives a later checkpoint that was not synced,
     /// if [`Config::boot`] shows that nothing of that is lost, and deletes it otherwise.
     pub fn load_newest(storage: &dyn Storage, config: &Config) -> Result<Checkpoint, Error> {
-        let Checkpoint(durable, soft) = Checkpoint::load(storage)?;
-        let (manifest, weight) = durable.load_soft(storage, config.boot)?.unwrap_or((durable, 0));
-        Ok(Checkpoint(manifest, Soft { boot: config.boot, weight, ..soft }))
+        let Checkpoint { manifest, soft, durable_to } = Checkpoint::load(storage)?;
+        let newest = manifest.load_soft(storage, config.boot)?;
+        let (manifest, Lead { weight, durable_to }) = newest.unwrap_or((manifest, Lead { weight: 0, durable_to }));
+        Ok(Checkpoint { manifest, soft: Soft { boot: config.boot, weight, ..soft }, durable_to })
     }
 
-    /// Where the log's tail starts. The log was durable up to here, and the checkpoint reflects nothing later.
+    /// Where the log's tail starts. The checkpoint reflects nothing later.
     pub fn replay_from(&self) -> Position {
-        self.0.replay_from
+        self.manifest.replay_from
+    }
+
+    /// How far the log is known to be durable. Only a checkpoint that was not synced has its tail start later.
+    pub fn durable_to(&self) -> Position {
+        self.durable_to
     }
 }
 
@@ -61,9 +71,13 @@ pub struct RecoveredState {
 impl RecoveredState {
     /// The state at `checkpoint`. It and `log` must both come from `storage`. A damaged index is rebuilt from the log.
     pub fn new(storage: Arc<dyn Storage>, checkpoint: Checkpoint, log: Wal) -> Result<RecoveredState, Error> {
-        let Manifest { next_xid, next_run, runs, txns, system_actions, unerased, .. } = checkpoint.0;
-        let mut table = Table { next_xid, system_actions, soft: checkpoint.1, ..Table::default() };
-        table.unerased.listed = unerased;
+        let Manifest { next_xid, next_run, runs, txns, system_actions, unerased, spared, replay_from } =
+            checkpoint.manifest;
+        if log.end() < replay_from {
+            return Err(undo_wal::Error::Damaged(log.end()).into());
+        }
+        let mut table = Table { next_xid, system_actions, soft: checkpoint.soft, ..Table::default() };
+        (table.unerased.listed, table.unerased.spared) = (unerased, spared);
         table.unerased.keep_within(&log.segment_sizes());
         table.txns.extend(txns.into_iter().map(|(xid, logged)| (xid, Txn { logged, ..Txn::default() })));
         let (index, damage) = match Index::open(storage.clone(), runs) {

@@ -2,14 +2,15 @@
 //!
 //! Each slice restores some keys, syncs the resource, and only then logs how far it got. A crash repeats at most one
 //! slice, which is harmless because a restore may be repeated (I4). Until the progress is logged, readers go on using
-//! the before-images. A key that a writer has already had restored (`restore.rs`) is skipped.
+//! the before-images. A key that a writer has already had restored (`restore.rs`) is skipped. Keys that
+//! do not depend on each other are restored on two threads (`lanes.rs`).
 
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
-use undo_record::{Body, Lsn, Xid};
+use undo_record::{Body, Change, Lsn, Xid};
 use undo_wal::Backwards;
 
 use crate::backlog::Task;
@@ -25,9 +26,14 @@ const BYTES_PER_RECORD: usize = 2048;
 
 /// How far a revert has got in memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Progress {
-    next: Option<Lsn>,
-    applied: u64,
+pub(crate) struct Progress {
+    pub(crate) next: Option<Lsn>,
+    pub(crate) applied: u64,
+}
+
+/// How much of a slice's budget a change takes.
+pub(crate) fn cost_of(change: &Change) -> usize {
+    1 + change.image.len() / BYTES_PER_RECORD
 }
 
 struct Failure {
@@ -37,12 +43,16 @@ struct Failure {
 }
 
 /// One slice of revert work, shared by one or more transactions.
-struct Slice<'a, R: ResourceManager> {
+pub(crate) struct Slice<'a, R: ResourceManager> {
     /// How many more records it may revert.
-    budget: usize,
+    pub(crate) budget: usize,
     go_on: &'a dyn Fn() -> bool,
     on_error: OnError,
-    dirty: R::Dirty,
+    pub(crate) dirty: R::Dirty,
+    /// What the second [lane](crate::lanes) has changed, if it has run.
+    pub(crate) other_dirty: Option<R::Dirty>,
+    /// Once a lane has failed, the slice goes on record by record.
+    pub(crate) has_failed_lane: bool,
     /// The transactions whose keys are still in use.
     postponed: Setbacks,
 }
@@ -52,7 +62,8 @@ impl<R: ResourceManager> Core<R> {
     /// resource reclaim what its own changes take, and gets another try. Only then is room made at a cost.
     pub(crate) fn revert_slice(&self, xids: &[Xid], go_on: &dyn Fn() -> bool, on_error: OnError) -> Setbacks {
         let budget = self.config.revert_slice.max(1);
-        let mut slice = Slice { budget, go_on, on_error, dirty: R::Dirty::default(), postponed: Setbacks::new() };
+        let (dirty, other_dirty, has_failed_lane, postponed) = Default::default();
+        let mut slice = Slice { budget, go_on, on_error, dirty, other_dirty, has_failed_lane, postponed };
         let (mut out_of_space, mut failures): (Vec<_>, Vec<_>) =
             self.try_slice(xids, &mut slice).into_iter().partition(|failure| failure.is_out_of_space);
         while !out_of_space.is_empty() {
@@ -93,7 +104,8 @@ impl<R: ResourceManager> Core<R> {
                 advanced.push((xid, progress));
             }
         }
-        if let Err(error) = self.record_progress(&advanced, std::mem::take(&mut slice.dirty)) {
+        if let Err(error) = self.record_progress(&advanced, std::mem::take(&mut slice.dirty), slice.other_dirty.take())
+        {
             self.resource.make_room(&error);
             failures.retain(|failure| advanced.iter().all(|&(xid, _)| xid != failure.xid));
             failures.extend(advanced.iter().map(|&(xid, _)| self.failure(xid, &error)));
@@ -143,6 +155,9 @@ impl<R: ResourceManager> Core<R> {
             let gate = gate.lock();
             let unattended = self.begin_undo(xid)?;
             let restored = self.with_latch(self.latch.write(), xid, |view| {
+                if self.revert_stretch(view, &mut log, &unattended, progress, slice)? {
+                    return Ok(Restored::Done);
+                }
                 for _ in 0..BURST {
                     let Some(lsn) = progress.next.filter(|_| slice.budget > 0) else { break };
                     match self.revert_record(view, &mut log, lsn, &unattended, progress, slice) {
@@ -187,7 +202,7 @@ impl<R: ResourceManager> Core<R> {
         };
         let mut cost = 1;
         if let Body::Change(change) = body {
-            cost += change.image.len() / BYTES_PER_RECORD;
+            cost = cost_of(&change);
             // I5: a key that a writer has restored since is no longer this transaction's to touch.
             if change.first && !change.bare && view.owner(&change.key)?.is_some_and(|owner| owner.lsn == lsn) {
                 let undo = Undo { xid, key: change.key, image: change.image, unattended: Some(unattended.clone()) };
@@ -207,11 +222,16 @@ impl<R: ResourceManager> Core<R> {
     }
 
     /// I3 and I5: first the restores are durable, then the record of them.
-    fn record_progress(&self, advanced: &[(Xid, Progress)], dirty: R::Dirty) -> Result<(), R::Error> {
+    fn record_progress(
+        &self,
+        advanced: &[(Xid, Progress)],
+        dirty: R::Dirty,
+        other: Option<R::Dirty>,
+    ) -> Result<(), R::Error> {
         if advanced.is_empty() {
             return Ok(());
         }
-        self.resource.sync(dirty)?;
+        [dirty].into_iter().chain(other).try_for_each(|dirty| self.resource.sync(dirty))?;
         let mut reverted = Vec::new();
         for &(xid, Progress { next, applied }) in advanced {
             // A writer may be restoring the same keys again, and has synced that by the time it leaves the gate.

@@ -111,6 +111,8 @@ pub(crate) struct Txn {
     pub(crate) undo_start: Option<Lsn>,
     pub(crate) aborted_at: Option<Instant>,
     pub(crate) gate: Arc<Gate>,
+    /// See [`crate::View::spare_images`].
+    pub(crate) spares_images: bool,
 }
 
 impl Txn {
@@ -185,7 +187,12 @@ impl Table {
         match &record.body {
             Body::Protect(image) => return self.system_actions.push(image.clone()),
             Body::Mended(depth) => return self.system_actions.truncate(*depth as usize),
-            Body::Forget => return self.forget(record.xid),
+            Body::Forget | Body::ForgetSparing => {
+                if let Some(txn) = self.txns.get_mut(&record.xid) {
+                    txn.spares_images = record.body == Body::ForgetSparing;
+                }
+                return self.forget(record.xid);
+            }
             Body::Erased => return self.unerased.listed = Places::default(),
             Body::Change(_) | Body::Prepare(_) | Body::Clock(_) | Body::After(_) => {
                 _ = self.txns.entry(record.xid).or_default()
@@ -276,9 +283,9 @@ impl Table {
     fn forget(&mut self, xid: Xid) {
         self.aborted.remove(&xid);
         self.unpurged.remove(&xid);
-        let Some(Txn { logged, .. }) = self.txns.remove(&xid) else { return };
+        let Some(Txn { logged, spares_images, .. }) = self.txns.remove(&xid) else { return };
         self.freed_bytes += if logged.bytes >= LARGE { logged.bytes } else { 0 };
-        self.unerased.note_forgotten(&logged);
+        self.unerased.note_forgotten(&logged, spares_images);
     }
 
     /// A transaction that holds back the purge of `txn`, because its undo may still need what `txn` left behind.

@@ -337,7 +337,7 @@ impl<R: ResourceManager> Transaction<R> {
         }
         let journal = &self.core.journal;
         let due_at = if bytes >= budget / 16 { budget } else { budget.saturating_mul(2) };
-        let is_due = || journal.table.lock().tail_weight() >= due_at;
+        let is_due = || journal.table.lock().urgency() >= due_at;
         if is_due() {
             journal.bound_tail(budget, is_due)?;
         }

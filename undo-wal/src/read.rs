@@ -36,6 +36,11 @@ impl Wal {
         Entries { wal: self, next: from, end: self.durable_end(), scanner: None }
     }
 
+    /// Like [`Wal::entries`], and goes on to the last entry that is written. A power cut can take back the later ones.
+    pub fn written_entries(&self, from: Position) -> Entries<'_> {
+        Entries { wal: self, next: from, end: self.state.lock().written, scanner: None }
+    }
+
     fn source(&self, position: Position) -> Result<Source> {
         let state = self.state.lock();
         if position >= state.end() {
@@ -127,7 +132,7 @@ impl Entries<'_> {
                 Some(scanner) => scanner,
                 None => match self.wal.source(at)? {
                     Source::Disk(segment) => Scanner::new(segment, at.offset()),
-                    Source::Memory(_) => unreachable!("W1: the durable entry at {at} is not written"),
+                    Source::Memory(_) => unreachable!("W1: the entry at {at} is not written"),
                 },
             };
             match self.scanner.insert(scanner).next_accepting(&may_be_torn)? {

@@ -15,7 +15,7 @@ use parking_lot::MutexGuard;
 
 use crate::error::{Error, Result};
 use crate::flush::Goal;
-use crate::frame::Kind;
+use crate::frame::{Frame, Kind};
 use crate::segment::{self, Segment};
 use crate::wal::State;
 use crate::{Position, Wal};
@@ -30,7 +30,7 @@ pub(crate) struct Sizes {
 impl Sizes {
     /// Each new segment costs two syncs, so they grow quickly once a process has `appended` much.
     fn after(self, appended: u64) -> u32 {
-        appended.saturating_mul(4).clamp(self.least.into(), self.usual.into()) as u32
+        appended.saturating_mul(16).clamp(self.least.into(), self.usual.into()) as u32
     }
 }
 
@@ -178,9 +178,13 @@ impl Wal {
     pub(crate) fn close_segment(&self, mut state: MutexGuard<'_, State>, closing: Closing) -> Result<()> {
         assert!(state.leading.is_none() && state.written == closing.at, "W3: a write at {} is out of turn", closing.at);
         state.leading = Some(closing.tail.clone());
+        let next = state.active.clone();
         let outcome = MutexGuard::unlocked(&mut state, || {
             metrics::counter!("undo_wal_written_bytes_total").increment(closing.tail.len() as u64);
-            closing.segment.file.write_and_sync(&closing.tail, closing.at.offset().into())
+            closing.segment.file.write_and_sync(&closing.tail, closing.at.offset().into())?;
+            // The seal tells the next opening that this segment's name needs no sync.
+            let seal = Frame { kind: Kind::Seal, durable: segment::HEADER };
+            next.file.write_at(&seal.encode(next.salt, next.at(segment::HEADER)), segment::HEADER.into())
         });
         state.leading = None;
         if let Err(cause) = outcome {

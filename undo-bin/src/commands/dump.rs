@@ -63,7 +63,7 @@ fn describe(body: &Body) -> (&'static str, String) {
         Body::Promise => ("promise", String::new()),
         Body::Abort => ("abort", String::new()),
         Body::Erased => ("erased", String::new()),
-        Body::Forget => ("forget", String::new()),
+        Body::Forget | Body::ForgetSparing => ("forget", String::new()),
         Body::Protect(_) => ("protect", String::new()),
         Body::Mended(_) => ("mended", String::new()),
         other => ("other", format!("{other:?}")),

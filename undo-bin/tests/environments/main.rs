@@ -3,6 +3,7 @@
 
 mod discards;
 mod filesystems;
+mod flushes;
 mod full_disk;
 mod handles;
 mod history;

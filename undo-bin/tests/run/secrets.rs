@@ -27,10 +27,26 @@ fn old_bytes_are_gone_when_a_command_without_history_exits() {
 }
 
 #[test]
-fn an_entry_of_history_holds_the_only_copy() {
-    let site = Site::new();
-    site.bare("echo SECRET > conf");
-    assert_eq!(site.sh("echo new > conf").0, 0);
-    assert!(!site.holders_of("SECRET").contains("/log/"));
-    assert_eq!((site.call(&["undo"]).0, &*site.read("conf")), (0, "SECRET\n"));
+fn the_log_holds_old_bytes_no_longer_than_history_does() {
+    for deletion in [&["forget", "@1"][..], &["retention", "--days", "0"]] {
+        let site = Site::new();
+        site.bare("echo SECRET > conf");
+        assert_eq!(site.sh("echo new > conf").0, 0);
+        assert_eq!(site.call(&["cat", "conf", "--before", "@1"]).1, "SECRET\n");
+        assert_eq!((site.call(deletion).0, site.call(&["log"]).0), (0, 0));
+        assert_eq!(site.holders_of("SECRET"), "", "{deletion:?}");
+    }
+}
+
+#[test]
+fn bytes_that_an_entry_does_not_hold_are_gone_when_the_command_exits() {
+    for script in [
+        "cp -p conf copy; cat copy > conf; touch -r copy conf; rm copy; touch new",
+        "for f in 1 2 3 4 5 6; do echo > $f; done",
+    ] {
+        let site = Site::new();
+        site.bare("echo SECRET > conf; seq 6 | xargs touch");
+        assert_eq!(site.sh(script).0, 0);
+        assert!(!site.holders_of("SECRET").contains("/log/"), "{script}");
+    }
 }

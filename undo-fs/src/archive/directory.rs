@@ -13,7 +13,7 @@ use undo_home::Home;
 use undo_tree::error::unless;
 use undo_tree::namespace::dirty::Dirty;
 use undo_tree::namespace::files::Files;
-use undo_txn::View;
+use undo_txn::{View, Xid};
 
 use super::capture::Captures;
 use super::ctimes::Ctimes;
@@ -35,12 +35,16 @@ pub(crate) struct Directory {
     last_number: Mutex<Option<u64>>,
     /// Whether the last listing has met an entry whose deletion was cut short.
     pub(super) has_remains: AtomicBool,
+    /// Whether an entry has given way on a full disk, and the log may still hold its bytes.
+    pub(crate) has_given_way: AtomicBool,
     /// Held to delete entries, or to move things out of them.
     pub(super) in_use: Mutex<()>,
     /// See [`Directory::note_change`].
     pub(super) changes: AtomicU64,
     pub(super) ctimes: Ctimes,
     pub(super) captures: Captures,
+    /// The transactions whose manifests are synced with their commits, and whether each keeps all the bytes it has logged.
+    pub(super) made_early: Mutex<foldhash::HashMap<Xid, bool>>,
 }
 
 fn number_in(name: &[u8]) -> Option<u64> {
@@ -67,8 +71,20 @@ impl Directory {
     pub(crate) fn open(home: &Home, disk: &dyn Disk) -> Result<Directory> {
         // Root and the owner of a tree can take turns with one store, and neither may act on the other's entries.
         let name = undo_home::history_of(disk.uid()).as_bytes();
-        let (dir, last_number, has_remains, in_use, changes, ctimes, captures) = Default::default();
-        let directory = Directory { name, dir, last_number, has_remains, in_use, changes, ctimes, captures };
+        let (dir, last_number, has_remains, has_given_way, in_use, changes, ctimes, captures, made_early) =
+            Default::default();
+        let directory = Directory {
+            name,
+            dir,
+            last_number,
+            has_remains,
+            has_given_way,
+            in_use,
+            changes,
+            ctimes,
+            captures,
+            made_early,
+        };
         if let Some(dir) = home.dir.lookup(name)?.filter(|dir| dir.is_dir() && dir.stat.uid == disk.uid()) {
             directory.adopt(dir);
         }

@@ -1,6 +1,7 @@
 //! Entries that go before their age: which may on a full disk, and the record by which each is named afterwards.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -115,6 +116,7 @@ impl Directory {
                 }
                 expire_early(files, dir, &[(oldest, Cause::FullDisk)])?;
                 has_deleted = true;
+                self.has_given_way.store(true, Ordering::Relaxed);
                 // The last resort takes one entry at a time, and the undo is tried after each.
                 if need == Need::LastResort || files.disk.space()?.is_none_or(|space| space.free >= ELBOW_ROOM) {
                     break;

@@ -1,12 +1,13 @@
 //! Turning an ended transaction's shelf into an entry. It is part of the purge, and can be repeated at any point.
 //!
-//! 1. The manifest is made from the observations, and synced.
+//! 1. The manifest is made from the observations, and synced. A small commit has done that along with its changes.
 //! 2. Whatever else is on the shelf is purged as usual, and the observations are deleted.
 //! 3. One rename moves the shelf into the archive.
 
 use std::io;
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use rustix::io::Errno;
 use undo_disk::{BLOCK, Obj};
 use undo_entry::assemble::assemble;
@@ -18,7 +19,6 @@ use undo_table::Scratch;
 use undo_tree::error::unless;
 use undo_tree::namespace::built;
 use undo_tree::namespace::dirty::Dirty;
-use undo_tree::namespace::files::Files;
 use undo_tree::namespace::history::Need;
 use undo_tree::namespace::tree::Tree;
 use undo_tree::undo;
@@ -40,6 +40,9 @@ pub(super) fn try_to_keep(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bo
     let (files, xid) = (tree.files, tree.view.xid());
     files.archive().captures.forget(xid);
     let is_committed = tree.view.transaction(xid).is_some_and(|txn| txn.phase == Phase::Committed);
+    if !is_committed {
+        files.archive().made_early.lock().remove(&xid);
+    }
     let outcome = if is_committed { Outcome::Committed } else { Outcome::RolledBack };
     let Some(tag) = tag::read(tree.view, outcome)? else { return Ok(None) };
     loop {
@@ -66,6 +69,7 @@ enum Filed {
 
 fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<Filed> {
     let (files, xid) = (tree.files, tree.view.xid());
+    let made_early = files.archive().made_early.lock().remove(&xid);
     files.shelve_single(xid, dirty)?;
     let Some(shelf) = files.stash.shelf(xid)?.map(|shelf| shelf.0) else {
         // The shelf may be in the archive already, renamed by a process that was killed before it synced the rename.
@@ -75,14 +79,25 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
     let Some(papers) = shelf.lookup(PAPERS.as_bytes())? else { return Ok(Filed::Nothing) };
     let ((mut number, time), mut written) = (tag::number(tree.view)?, Dirty::default());
     let (archive, scratch) = (files.archive().made(files, &mut written)?, files.scratch());
-    let manifest = match read_back(files, &scratch, &papers, &mut written)? {
-        Some(made_earlier) => Some(made_earlier),
-        None => make_manifest(tree, &scratch, [&shelf, &papers], (time, outcome, tag), &mut written)?,
+    let made_earlier = read_back(&scratch, &papers, outcome)?;
+    let keeps_all_bytes = made_early.filter(|_| made_earlier.is_some());
+    let manifest = match made_earlier {
+        Some((manifest, file)) => {
+            files.touch_written(&mut written, &file);
+            Some(manifest)
+        }
+        None => match Gathered::read(&scratch, &papers, outcome)? {
+            Some(all) => make_manifest(tree, &scratch, all, [&shelf, &papers], (time, outcome, tag), &mut written)?,
+            None => return rescue(tree, written).map(|()| Filed::Nothing),
+        },
     };
     let Some(Manifest { shelf: mut kept, .. }) = manifest else { return Ok(Filed::Nothing) };
     files.touch(&mut written, [&shelf, &papers]);
     kept.settle()?;
-    files.sync(written)?;
+    match keeps_all_bytes {
+        Some(_) => files.touch(dirty, [&files.home.dir]),
+        None => files.sync(written)?,
+    }
 
     if !undo::purge_around(tree, &shelf, &kept, dirty, go_on)? {
         return Ok(Filed::Partly);
@@ -110,39 +125,63 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
     files.archive().note_change();
     files.stash.take_shelf(xid)?;
     files.stash.forget_shelves();
+    if keeps_all_bytes == Some(true) {
+        tree.view.spare_images();
+    }
     Ok(Filed::Wholly)
 }
 
-/// Reads the manifest that an earlier try has left, unless it is torn. It may be unsynced, so it is added to `dirty`.
-fn read_back(files: &Files, scratch: &Scratch, papers: &Obj, dirty: &mut Dirty) -> Result<Option<Manifest>> {
-    let Some(opened) = Opened::in_papers(papers)? else { return Ok(None) };
+/// Makes the manifest of a transaction that is about to commit, so that the commit's sync takes it in. No other
+/// transaction may be unfinished, since its undo could take something from the shelf.
+///
+/// `written` is the number of files whose old bytes it has logged, if it has logged no other bytes.
+pub(super) fn make_early(tree: &Tree, written: Option<usize>, dirty: &mut Dirty) -> Result<()> {
+    let (files, xid, outcome) = (tree.files, tree.view.xid(), Outcome::Committed);
+    let (shelf, scratch) = (files.stash.make_shelf(xid)?.0, files.scratch());
+    let papers = undo_tree::write::papers(files, xid, dirty)?;
+    let (Some(tag), Some(all)) = (tag::read(tree.view, outcome)?, Gathered::read(&scratch, &papers, outcome)?) else {
+        return Ok(());
+    };
+    let time = tag::number(tree.view)?.1;
+    if let Some(manifest) = make_manifest(tree, &scratch, all, [&shelf, &papers], (time, outcome, &tag), dirty)? {
+        // A file that was given its old bytes again has no item.
+        let mut kept = HashSet::default();
+        for number in 0..manifest.end {
+            let object = manifest.items.get(&number)?.map(|item| item.object);
+            kept.extend(object.filter(|it| it.old_bytes.is_some()).map(|it| it.after.identity));
+        }
+        files.archive().made_early.lock().insert(xid, written == Some(kept.len()));
+    }
+    Ok(())
+}
+
+/// The manifest that was made earlier, with its file, unless it is torn or was made for a commit that has then failed.
+fn read_back(scratch: &Scratch, papers: &Obj, outcome: Outcome) -> Result<Option<(Manifest, Obj)>> {
+    let Some(opened) = Opened::in_papers(papers)?.filter(|it| it.summary.outcome == outcome) else { return Ok(None) };
     let file = opened.file().clone();
     let Some(manifest) = opened.manifest(scratch, Arc::new(file.node.clone()))? else { return Ok(None) };
     match manifest.verify() {
-        Err(error) if error.kind() == io::ErrorKind::InvalidData => return Ok(None),
-        verified => verified?,
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(None),
+        verified => Ok(verified.map(|()| Some((manifest, file)))?),
     }
-    files.touch_written(dirty, &file);
-    Ok(Some(manifest))
+}
+
+/// A shelf whose observations are damaged may hold the only copy of what the commit removed, so it is not purged.
+fn rescue(tree: &Tree, mut dirty: Dirty) -> Result<()> {
+    tracing::warn!("these changes cannot be kept in history, since what was noted of them is damaged");
+    tree.files.rescue_shelf(tree.view.xid(), &mut dirty)?;
+    tree.files.sync(dirty)
 }
 
 /// Writes the manifest's file. `None` if the transaction changed nothing in the end.
 fn make_manifest(
     tree: &Tree,
     scratch: &Scratch,
+    gathered: Gathered,
     [shelf, papers]: [&Obj; 2],
     (time, outcome, tag): (Timestamp, Outcome, &[u8]),
     dirty: &mut Dirty,
 ) -> Result<Option<Manifest>> {
-    let Some(gathered) = Gathered::read(scratch, papers, outcome)? else {
-        tracing::warn!("these changes cannot be kept in history, since what was noted of them is damaged");
-        // The shelf may hold the only copy of what the commit removed, so it is rescued and not purged.
-        return tree
-            .files
-            .rescue_shelf(tree.view.xid(), dirty)
-            .and_then(|()| tree.files.sync(std::mem::take(dirty)))
-            .map(|()| None);
-    };
     let mut stock = Stock::take(scratch, tree, [shelf, papers], outcome)?;
     let Some(mut manifest) = assemble(scratch, gathered, outcome == Outcome::Committed, &mut stock)? else {
         return Ok(None);

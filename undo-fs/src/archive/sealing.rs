@@ -1,6 +1,7 @@
 //! Observing a kept transaction that is about to commit or prepare. The observations are forced with its changes.
 
 use rustix::io::Errno;
+use undo_entry::OldBytes;
 use undo_entry::framing::Writer;
 use undo_entry::observation::{Observation, SEALED};
 use undo_tree::error::errno;
@@ -22,7 +23,29 @@ const COVERED_BY_RESERVE: u64 = 128 << 10;
 /// A manifest takes at most this many times the bytes of its observations.
 const GROWTH: u64 = 3;
 
+/// A commit with no more observations than this, and no large copy, makes its manifest at once.
+const FEW: usize = 256;
+
+/// How a transaction is about to be decided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Decision {
+    Prepare,
+    Commit {
+        /// Whether the only bytes that it has logged are those that its files had before it.
+        logs_only_old_bytes: bool,
+    },
+}
+
+fn old_bytes(observation: &Observation) -> Option<&OldBytes> {
+    if let Observation::Object(_, observed) = observation { observed.old_bytes.as_ref() } else { None }
+}
+
 struct Sealing {
+    decision: Decision,
+    /// How many more observations leave the transaction a small one, if it still is.
+    room: Option<usize>,
+    /// How many older files it has written.
+    written: usize,
     observer: Observer,
     sealed: Writer,
     is_observed: bool,
@@ -31,11 +54,15 @@ struct Sealing {
 impl Sealing {
     /// Returns whether all is written. After an error it can be called again.
     fn advance(&mut self, tree: &Tree) -> Result<bool> {
-        let Sealing { observer, sealed, is_observed } = self;
+        let Sealing { decision, room, written, observer, sealed, is_observed } = self;
         if !*is_observed {
             let is_last = observer.advance_all(tree)?;
             if !observer.observations.is_empty() {
                 sealed.push(&observer.observations)?;
+                let copies = || observer.observations.iter().filter_map(old_bytes);
+                let are_small = copies().all(|copy| copy.path.is_empty());
+                *room = room.filter(|_| are_small).and_then(|room| room.checked_sub(observer.observations.len()));
+                *written += copies().count();
                 observer.observations.clear();
             }
             if is_last {
@@ -55,20 +82,31 @@ impl Sealing {
         if uncovered > 0 && tree.files.disk.space()?.is_some_and(|space| space.free < GROWTH * uncovered) {
             return errno(Errno::NOSPC);
         }
-        Ok(sealed.write(&tree.files.syncer, &papers, SEALED, &mut observer.dirty).map(|()| true)?)
+        sealed.write(&tree.files.syncer, &papers, SEALED, &mut observer.dirty)?;
+        if let (Decision::Commit { logs_only_old_bytes }, Some(_)) = (*decision, room.take())
+            && tree.view.is_alone()
+        {
+            match super::file_away::make_early(tree, logs_only_old_bytes.then_some(*written), &mut observer.dirty) {
+                // The purge makes the manifest then, and can free the reserve for it.
+                Err(error) if tree.files.is_out_of_space(&error) => {}
+                made => made?,
+            }
+        }
+        Ok(true)
     }
 }
 
 /// Observes a kept transaction before its commit or prepare. If observing fails, the transaction's
 /// [`Keep`](super::Keep) says whether it goes on without an entry. `has_flushed` says that its first records are durable.
-pub(crate) fn before_deciding(txn: &mut Transaction<Files>, has_flushed: bool) -> Result<()> {
+pub(crate) fn before_deciding(txn: &mut Transaction<Files>, decision: Decision, has_flushed: bool) -> Result<()> {
     // The tag must be durable before the shelf is made. Otherwise a crash could leave a shelf whose transaction the log
     // does not know, and no purge would delete it.
     if !has_flushed {
         txn.apply(|_, _| Ok(()))?;
     }
     let observer = Observer::new(&txn.resource().scratch(), Purpose::Commit);
-    let (mut sealing, mut is_finished) = (Sealing { observer, sealed: Writer::new(), is_observed: false }, false);
+    let (mut sealing, mut is_finished) =
+        (Sealing { decision, room: Some(FEW), written: 0, observer, sealed: Writer::new(), is_observed: false }, false);
     while !is_finished {
         is_finished = txn.plan(|plan| {
             let tree = Tree::new(plan);

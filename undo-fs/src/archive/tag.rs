@@ -101,7 +101,7 @@ pub(super) fn highest_number(view: &View<Files>, prefix: &[u8]) -> Result<Option
     Ok(highest)
 }
 
-/// The number of the view's transaction. It gets one now if a crash has lost it.
-pub(super) fn number(view: &View<Files>) -> Result<(u64, Timestamp)> {
+/// The number of the view's transaction. It gets one now if it has none, or a crash has lost it.
+pub(crate) fn number(view: &View<Files>) -> Result<(u64, Timestamp)> {
     highest_number(view, &key::numbers_of(view.xid()))?.map_or_else(|| assign_number(view), Ok)
 }

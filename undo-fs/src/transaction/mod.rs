@@ -22,6 +22,7 @@ use undo_tree::write::planner::{Cursor, Planner};
 use undo_tree::write::{Plannable, Writer};
 use undo_txn::{Rollback, Xid};
 
+use crate::archive::sealing::Decision;
 use crate::archive::undecided::Diffs;
 use crate::archive::{self, ArchiveLock, Edit, Keep};
 use crate::nodes::notice::Announcement;
@@ -44,6 +45,7 @@ pub struct Transaction {
     writer: Writer,
     /// Whether the transaction has let another process write to a file that was saved only in part.
     has_partial_files: bool,
+    has_had_savepoint: bool,
     origin: Option<Registration>,
     archiving: Archiving,
     /// Whether the transaction has been asked for any change, and so may have logged something.
@@ -72,6 +74,7 @@ impl Transaction {
             writer: Writer::new(&inner),
             inner,
             has_partial_files: false,
+            has_had_savepoint: false,
             origin: None,
             archiving: Archiving::No,
             has_begun: false,
@@ -256,6 +259,7 @@ impl Transaction {
     /// Marks the present state. A name may be used again, and then means its newest use.
     pub fn savepoint(&mut self, name: &str) -> Result<()> {
         self.writer.parents.clear();
+        self.has_had_savepoint = true;
         self.inner.savepoint(name)
     }
 
@@ -277,8 +281,10 @@ impl Transaction {
     pub fn commit(mut self) -> Result<()> {
         self.sync_exposed()?;
         if let Archiving::Logged = self.archiving {
-            archive::sealing::before_deciding(&mut self.inner, self.writer.ahead.has_flushed())?;
-            self.inner.plan(|plan| archive::tag::assign_number(plan))?;
+            let logs_only_old_bytes = !self.has_had_savepoint && !self.writer.ahead.has_covered_bytes();
+            let decision = Decision::Commit { logs_only_old_bytes };
+            archive::sealing::before_deciding(&mut self.inner, decision, self.writer.ahead.has_flushed())?;
+            self.inner.plan(|plan| archive::tag::number(plan))?;
         }
         let announcement = Announcement::of(self.reader(), self.xid());
         self.inner.commit().map(|()| announcement.make())
@@ -312,7 +318,7 @@ impl Transaction {
     pub fn prepare(&mut self, gid: &str) -> Result<()> {
         self.sync_exposed()?;
         if let Archiving::Logged = self.archiving {
-            archive::sealing::before_deciding(&mut self.inner, self.writer.ahead.has_flushed())?;
+            archive::sealing::before_deciding(&mut self.inner, Decision::Prepare, self.writer.ahead.has_flushed())?;
         }
         seal::seal(&mut self.inner)?;
         if let Some(origin) = &self.origin {

@@ -29,7 +29,7 @@ mod rescue;
 mod seen;
 mod slot;
 
-use undo_format::image::Image;
+use undo_format::image::{Image, ObjectImage, State};
 use undo_format::key::{Key, decode_key};
 use undo_txn::{Cause, Undo};
 
@@ -44,6 +44,14 @@ pub use overwritten::Keepers;
 pub use purge::{is_undeletable, max_depth, open_up, purge, purge_around};
 pub use rescue::rescued_from;
 pub use seen::Seen;
+
+/// Attributes are restored in lanes, by object. Names and bytes keep the order of the log.
+pub fn lane(key: &[u8], image: &[u8]) -> Option<u64> {
+    let Key::Object(id) = decode_key(key).ok()? else { return None };
+    let State::Was(_, Some(touched)) = ObjectImage::decode(image).ok()?.state else { return None };
+    // Neighbours share a block of the inode table, so they share a lane too.
+    (!touched.has_contents()).then_some(id.inode() / 16)
+}
 
 /// Restores the keys of the transaction whose view `tree` has.
 #[derive(Clone, Copy)]

@@ -202,7 +202,11 @@ impl Tree<'_> {
     /// Notes that undo has changed `file`, even in part, so that the change does not pass for an edit. `file.stat` must
     /// be from before the change.
     pub(super) fn note_undone(&self, file: &Obj) -> Result<()> {
-        let (seen, now) = (self.files.part::<Seen>(), self.files.disk.now().into());
+        let seen = self.files.part::<Seen>();
+        if seen.0.lock().is_empty() {
+            return Ok(());
+        }
+        let now = self.files.disk.now().into();
         self.note_change(file, &file.stat, |after| {
             seen.revise(self.view.xid(), file.id(), |note| Note::of_undo(after, note.judge(&file.stat, now)));
         })
@@ -221,7 +225,8 @@ impl Tree<'_> {
     /// other's change for an edit.
     fn tell_other_writers(&self, file: Id, before: &Stat, after: &Stat) -> Result<()> {
         let now = self.files.disk.now().into();
-        for other in if self.view.has_aborted() { self.log.lockers(file)? } else { Vec::new() } {
+        for other in if self.view.has_aborted() && !self.view.is_alone() { self.log.lockers(file)? } else { Vec::new() }
+        {
             if other.xid != self.view.xid() && self.log.has_role(file, other.xid, Role::Written)? {
                 self.files.part::<Seen>().revise(other.xid, file, |note| match note.expected {
                     Expected::Anything => note,

@@ -42,6 +42,7 @@ pub struct Ahead {
     /// Whether a record that is not yet durable must be before the next change.
     owes_flush: Cell<bool>,
     has_flushed: Cell<bool>,
+    has_covered_bytes: Cell<bool>,
     /// A directory and a name, if a cover from there would have spared that flush.
     miss: RefCell<Option<(Arc<Trail>, Vec<u8>)>>,
     /// When the oldest change was made whose records may not be durable.
@@ -51,9 +52,9 @@ pub struct Ahead {
 impl Ahead {
     /// The first cover is taken after so many changes, or never.
     pub fn new(wait: Option<usize>) -> Ahead {
-        let (cover, new_names, owes_flush, has_flushed, miss, unflushed_since) = Default::default();
+        let (cover, new_names, owes_flush, has_flushed, has_covered_bytes, miss, unflushed_since) = Default::default();
         let (pace, excluded) = (RefCell::new(Pace::new(wait.unwrap_or(usize::MAX))), wait.map(|_| Patterns::default()));
-        Ahead { pace, excluded, cover, new_names, owes_flush, has_flushed, miss, unflushed_since }
+        Ahead { pace, excluded, cover, new_names, owes_flush, has_flushed, has_covered_bytes, miss, unflushed_since }
     }
 
     /// Call it at the start of each plan.
@@ -91,7 +92,11 @@ impl Ahead {
             match surveyed {
                 Err(error) => tracing::warn!(%error, "logging ahead has failed, so each change waits for the disk"),
                 Ok(()) if cover.dirs.is_empty() => {}
-                Ok(()) => files.part::<Covers>().log(planner, cover).map(|()| self.new_names.set(0))?,
+                Ok(()) => {
+                    self.has_covered_bytes.update(|has| has || cover.has_bytes());
+                    files.part::<Covers>().log(planner, cover)?;
+                    self.new_names.set(0);
+                }
             }
         }
         Ok(must_flush)
@@ -106,6 +111,11 @@ impl Ahead {
     /// Whether any change has waited for a flush, so that the records before the first change are durable.
     pub fn has_flushed(&self) -> bool {
         self.has_flushed.get()
+    }
+
+    /// Whether any cover has held bytes of files.
+    pub fn has_covered_bytes(&self) -> bool {
+        self.has_covered_bytes.get()
     }
 }
 
@@ -174,14 +184,16 @@ impl Planner<'_> {
     pub(super) fn note_attributes(&self, obj: &Obj, extents: &[Extent], old: &Attributes) {
         if let [Extent::Xattr(_)] = extents {
             return self.owe_flush();
+        } else if obj.is_dir() && extents == [Extent::Time] {
+            // Recovery need not find this change: every new name in a directory changes its mtime too.
+            return;
         }
         // Without a file's bytes, recovery could not tell a new mtime from another program's write.
         let needs_bytes = obj.stat.kind == FileType::File && matches!(extents, [Extent::Content | Extent::Time]);
         self.rely_on_entry(obj, needs_bytes, |entry| {
             let mut covered = old.clone();
             covered.take_from(&entry.attributes(), Touched::by(extents, &obj.stat));
-            // Recovery leaves a directory's mtime as it is, since every new name in it changes that.
-            (covered == *old || obj.is_dir() && extents == [Extent::Time]) && (entry.bytes.is_some() || !needs_bytes)
+            covered == *old && (entry.bytes.is_some() || !needs_bytes)
         });
     }
 

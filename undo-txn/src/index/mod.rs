@@ -11,7 +11,7 @@
 //! - **X1.** Entries arrive in the order of the log, so the newest layer has a key's newest entry.
 //! - **X2.** The keys of a run ascend strictly.
 //! - **X3.** A new run has a higher number than those in use, so it overwrites none, and no cached block is stale.
-//! - **X4.** A checkpoint refers only to records that are durable.
+//! - **X4.** A checkpoint refers only to records that are as durable as itself.
 
 mod block;
 mod filter;

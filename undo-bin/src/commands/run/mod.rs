@@ -29,13 +29,17 @@ use companion::Companion;
 use summary::{Aftermath, Ending, Fate, Summary};
 
 /// The command's transaction. It tells the signal handler and the companion when the store, and not the command, is at
-/// work.
-struct Open(Supervised, Companion);
+/// work, and counts the requests.
+struct Open(Supervised, Companion, u64);
+
+/// After so many requests, the changes of a commit are counted only once, for its entry.
+const MANY: u64 = 4096;
 
 impl Open {
     fn ask<T>(&mut self, request: impl FnOnce(&mut Supervised) -> T) -> T {
         // Time spent in the store does not count as the command's time to tidy up after a signal.
         signals::enter(Phase::Working);
+        self.2 += 1;
         let outcome = self.1.while_waiting(|| request(&mut self.0));
         signals::enter(Phase::Command);
         outcome
@@ -77,7 +81,7 @@ pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
         signals::catch(Program::Run, global.json)?;
         let root = Root::open_on_trial(global)?;
         let txn = begin(&root, flags)?;
-        Ok(companion::accompany(&root, txn.xid(), |companion| conclude(&root, Open(txn, companion), flags)))
+        Ok(companion::accompany(&root, txn.xid(), |companion| conclude(&root, Open(txn, companion, 0), flags)))
     };
     work().unwrap_or_else(|error| failure(&error, global.json))
 }
@@ -133,6 +137,7 @@ fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
                 Fate::RolledBack if !is_tidy => Aftermath::NeedsAttention,
                 _ => Aftermath::Clean,
             };
+            outcome.changes = outcome.changes.or(entry.as_ref().map(Tally::of_entry));
             outcome.report(root.json, flags, aftermath, entry.as_ref().map(|entry| entry.id));
             if aftermath == Aftermath::Clean { outcome.ending.exit_status() } else { RUN_FAILED }
         }
@@ -183,7 +188,10 @@ fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Summary<'a>> {
     let mut outcome = signals::lend_keyboard(|keyboard| command.as_job(keyboard).run(txn))?;
     let client = txn.0.client();
     signals::enter(Phase::Working);
-    let changes = match Tally::take(client, Compared::Open, flags.dry_run) {
+    let is_kept =
+        wanted_fate(flags, Ending::of(&outcome)) == Fate::Committed && flags.keeping.label(&flags.command).is_some();
+    let is_counted_later = txn.2 > MANY && is_kept && client.retention(Default::default()).is_ok_and(|it| it.days > 0);
+    let changes = match (!is_counted_later).then(|| Tally::take(client, Compared::Open, flags.dry_run)).transpose() {
         // The signal may have cancelled the transaction.
         Err(_) if signals::caught().is_some() => None,
         // Failing here would roll back the command's work for the sake of a summary.
@@ -191,7 +199,7 @@ fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Summary<'a>> {
             note(format_args!("cannot count the changes: {error:#}"));
             None
         }
-        changes => Some(changes?),
+        changes => changes?,
     };
     let wants_to_keep = wanted_fate(flags, Ending::of(&outcome)) != Fate::RolledBack;
     if keeps_failures(flags) {

@@ -1,0 +1,65 @@
+//! A revert in two lanes. The simulated disk runs the second lane first, so any reliance on their order shows.
+
+mod common;
+
+use undo_fs::{Op, Options, Store, Transaction};
+use undo_sim::{Crash, Fault, Machine, Snapshot, check_disk, check_reads};
+
+use common::Outcome;
+
+const FILES: usize = 200;
+
+/// Takes all permissions from many files and their directory, and moves some of the files on the way.
+fn locked_out(uid: u32) -> Outcome<(Machine, Store, Transaction, Snapshot)> {
+    let machine = Machine::new(uid);
+    let store = machine.open(&Options::default().instant_abort_threshold(0))?;
+    let make = (0..FILES).map(|file| Op::Put { path: format!("d/{file}").into(), data: vec![1], mode: None });
+    store.apply(
+        &[Op::Mkdir { path: "d".into(), mode: None, parents: false }].into_iter().chain(make).collect::<Vec<_>>(),
+    )?;
+    store.drain()?;
+    let (old, mut txn) = (machine.snapshot(), store.begin());
+    for file in 0..FILES {
+        txn.chmod(format!("d/{file}"), 0)?;
+        if file == FILES / 2 {
+            txn.rename("d/0", format!("d/{FILES}"))?;
+            txn.rename("d/1", "d/0")?;
+        }
+    }
+    txn.chmod("d", 0)?;
+    Ok((machine, store, txn, old))
+}
+
+#[test]
+fn it_is_exact_through_a_crash_at_any_point() -> Outcome {
+    for uid in [0, 1000] {
+        let (machine, store, txn, old) = locked_out(uid)?;
+        machine.capture(0.1);
+        txn.rollback_and_wait()?;
+        check_disk(&machine.image().restart(Crash::LOSE_ALL, 0), &old)?;
+        drop(store);
+        for (seed, image) in (0..).zip(machine.captured()) {
+            let machine = image.restart(Crash::ALL[seed as usize % Crash::ALL.len()], seed);
+            let store = machine.open(&Options::default())?;
+            check_reads(store.reader(), &old)?;
+            store.drain()?;
+            check_reads(store.reader(), &old)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_failure_in_either_lane_leaves_nothing_out() -> Outcome {
+    for after in (0..600).step_by(37) {
+        let (machine, store, txn, old) = locked_out(0)?;
+        txn.rollback()?;
+        machine.fail(Some(Fault { after, times: 1, is_full: false }));
+        if store.drain().is_ok() || machine.counts().log_faults == 0 && store.drain().is_ok() {
+            check_disk(&machine.image().restart(Crash::LOSE_ALL, 0), &old)?;
+        } else {
+            assert!(machine.counts().log_faults > 0, "after {after} calls");
+        }
+    }
+    Ok(())
+}
