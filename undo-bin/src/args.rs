@@ -1,13 +1,13 @@
 //! The commands and their flags.
 
 use std::ffi::OsString;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ColorChoice, Parser, Subcommand, ValueEnum};
 use undo_fs::{Backend, Options, RecoveryMode};
 use undo_rpc::{Side, Which};
+use undo_serve::Metrics;
 
 const EXIT_STATUS: &str = "Exit status: 0 done; 1 failed with nothing changed; 2 bad usage; 3 undo is still pending, or \
                            something was rescued; 4 the commit's outcome is unknown until recovery.";
@@ -416,7 +416,7 @@ pub(crate) struct Daemon {
     #[arg(long, value_name = "PATH", env = "UNDO_SOCKET")]
     pub(crate) socket: Option<PathBuf>,
     /// Where to serve Prometheus metrics, or `off` [default: 127.0.0.1:9464]
-    #[arg(long, value_name = "ADDR", env = "UNDO_METRICS", value_parser = metrics_address)]
+    #[arg(long, value_name = "ADDR", env = "UNDO_METRICS")]
     pub(crate) metrics: Option<Metrics>,
     /// Serve the committed state at this directory too, read-only, so that any program can read it
     #[arg(long, value_name = "DIR", env = "UNDO_MOUNT")]
@@ -439,19 +439,6 @@ pub(crate) struct Daemon {
     /// Refuse an operation that takes its transaction's undo past this size
     #[arg(long, value_name = "BYTES", env = "UNDO_MAX_UNDO_BYTES")]
     max_undo_bytes: Option<u64>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Metrics {
-    Off,
-    At(SocketAddr),
-}
-
-fn metrics_address(text: &str) -> Result<Metrics, &'static str> {
-    use std::net::ToSocketAddrs;
-    let address = || text.to_socket_addrs().ok()?.next().map(Metrics::At);
-    if text == "off" { Some(Metrics::Off) } else { address() }
-        .ok_or("expected HOST:PORT, such as 127.0.0.1:9464, or off")
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]

@@ -8,7 +8,6 @@ mod changes;
 mod commands;
 mod exit;
 mod hints;
-mod mounter;
 mod output;
 mod paths;
 mod root;

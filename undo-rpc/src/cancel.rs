@@ -1,6 +1,7 @@
 //! Giving up on a call that takes long.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -13,19 +14,31 @@ pub(crate) const GRACE: Duration = Duration::from_millis(100);
 pub(crate) struct Cancel {
     is_unwanted: Arc<dyn Fn() -> bool + Send + Sync>,
     call_began: Arc<Mutex<Instant>>,
+    /// Whether [`Cancel::now`] has been called since the call began.
+    is_asked: Arc<AtomicBool>,
 }
 
 impl Cancel {
     pub(crate) fn new(is_unwanted: impl Fn() -> bool + Send + Sync + 'static) -> Cancel {
-        Cancel { is_unwanted: Arc::new(is_unwanted), call_began: Arc::new(Mutex::new(Instant::now())) }
+        Cancel {
+            is_unwanted: Arc::new(is_unwanted),
+            call_began: Arc::new(Mutex::new(Instant::now())),
+            is_asked: Arc::default(),
+        }
     }
 
     pub(crate) fn begin_call(&self) {
         *self.call_began.lock() = Instant::now();
+        self.is_asked.store(false, Ordering::Relaxed);
+    }
+
+    /// Cancels the call that is under way, and no later one.
+    pub(crate) fn now(&self) {
+        self.is_asked.store(true, Ordering::Relaxed);
     }
 
     pub(crate) fn is_due(&self) -> bool {
-        self.call_began.lock().elapsed() >= GRACE && (self.is_unwanted)()
+        self.is_asked.load(Ordering::Relaxed) || self.call_began.lock().elapsed() >= GRACE && (self.is_unwanted)()
     }
 }
 

@@ -37,7 +37,10 @@ enum Link {
         socket: PathBuf,
         has_transaction: bool,
         cancel: Option<Cancel>,
+        /// Whether `cancel` also ends calls outside a transaction, and those that decide one.
+        cancels_any_call: bool,
         is_cancelled: bool,
+        is_lost: bool,
     },
     /// To a server of reads, which goes away when its own job is done.
     Reader {
@@ -78,8 +81,19 @@ fn exchange<T: DeserializeOwned>(
     cancel: Option<&Cancel>,
 ) -> io::Result<Option<Answer<T>>> {
     cancel.inspect(|cancel| cancel.begin_call());
-    // A daemon that refuses a line says why, and hangs up without reading it all.
-    let (sent, mut answer) = (stream.get_mut().write_all(line.as_bytes()), Vec::new());
+    let give_up = |stream: &BufReader<UnixStream>| stream.get_ref().shutdown(Shutdown::Both).map(|()| None);
+    let (mut rest, mut sent, mut answer) = (line.as_bytes(), Ok(()), Vec::new());
+    while !rest.is_empty() && sent.is_ok() {
+        match stream.get_mut().write(rest) {
+            Ok(len) => rest = &rest[len..],
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
+            // A daemon that refuses a line says why, and hangs up without reading it all.
+            Err(error) => sent = Err(error),
+        }
+        if !rest.is_empty() && cancel.is_some_and(Cancel::is_due) {
+            return give_up(stream);
+        }
+    }
     loop {
         match stream.read_until(b'\n', &mut answer) {
             // A client that can be cancelled has a read timeout, so that it gets to check for cancellation.
@@ -91,7 +105,7 @@ fn exchange<T: DeserializeOwned>(
             Ok(_) => return Ok(serde_json::from_slice(&answer).map(Some)?),
         }
         if cancel.is_some_and(Cancel::is_due) {
-            return stream.get_ref().shutdown(Shutdown::Both).map(|()| None);
+            return give_up(stream);
         }
     }
 }
@@ -109,7 +123,9 @@ impl Client {
             socket: socket.as_ref().into(),
             has_transaction: false,
             cancel: None,
+            cancels_any_call: false,
             is_cancelled: false,
+            is_lost: false,
         }))
     }
 
@@ -120,15 +136,34 @@ impl Client {
 
     /// Connects to the daemon of `root`, if one is running.
     pub fn find(root: impl AsRef<Path>) -> Result<Option<Client>> {
+        Client::find_with(root.as_ref(), |_| Ok(()))
+    }
+
+    /// Like [`Client::find`]. Any call of the client, and this one, is given up as [`Client::cancel_when`] describes, once
+    /// `gives_up` says so. That is asked every 50 ms. A call that decides a transaction then has an unknown outcome.
+    pub fn find_unless(
+        root: impl AsRef<Path>,
+        gives_up: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Result<Option<Client>> {
+        Client::find_with(root.as_ref(), |client| {
+            if let Link::Remote { cancels_any_call, .. } = &mut client.0 {
+                *cancels_any_call = true;
+            }
+            client.cancel_when(gives_up)
+        })
+    }
+
+    fn find_with(root: &Path, set_up: impl FnOnce(&mut Client) -> Result<()>) -> Result<Option<Client>> {
         use io::ErrorKind::{ConnectionRefused, NotADirectory, NotFound};
-        let mut client = match Client::socket_of(&root).and_then(Client::connect) {
+        let mut client = match Client::socket_of(root).and_then(Client::connect) {
             Err(error) if matches!(error.kind(), NotFound | NotADirectory | ConnectionRefused) => return Ok(None),
             connected => connected?,
         };
+        set_up(&mut client)?;
         // The daemon's root is checked, since the pointer may be stale, or have been copied with the tree.
         let (served, meta) = match client.call::<Root>(Request::Root {}) {
             Err(error) if error.kind == ErrorKind::Io => return Ok(None),
-            served => (served?, root.as_ref().metadata()?),
+            served => (served?, root.metadata()?),
         };
         Ok(((served.dev, served.ino) == (meta.dev().to_string(), meta.ino().to_string())).then_some(client))
     }
@@ -161,11 +196,17 @@ impl Client {
             Link::Local(session) => session.cancel_when(Cancel::new(is_cancelled)),
             Link::Remote { stream, cancel, .. } => {
                 stream.get_ref().set_read_timeout(Some(cancel::GRACE / 2))?;
+                stream.get_ref().set_write_timeout(Some(cancel::GRACE / 2))?;
                 *cancel = Some(Cancel::new(is_cancelled));
             }
             Link::Reader { .. } => {}
         }
         Ok(())
+    }
+
+    /// Whether the connection to the daemon has broken, or was closed to give up a call.
+    pub fn is_lost(&self) -> bool {
+        matches!(self.0, Link::Remote { is_lost: true, .. } | Link::Remote { is_cancelled: true, .. })
     }
 
     pub(crate) fn local_session(&self) -> Option<&Session> {
@@ -174,10 +215,10 @@ impl Client {
 
     pub(crate) fn call<T: DeserializeOwned>(&mut self, request: Request) -> Result<T> {
         let cancelled = || Error::new(ErrorKind::Cancelled, "it was cancelled");
-        let (stream, has_transaction, cancel, is_cancelled) = match &mut self.0 {
+        let (stream, has_transaction, cancel, cancels_any_call, is_cancelled, is_lost) = match &mut self.0 {
             Link::Remote { is_cancelled: true, .. } => return Err(cancelled()),
-            Link::Remote { stream, has_transaction, cancel, is_cancelled, .. } => {
-                (stream, has_transaction, cancel, is_cancelled)
+            Link::Remote { stream, has_transaction, cancel, cancels_any_call, is_cancelled, is_lost, .. } => {
+                (stream, has_transaction, cancel, *cancels_any_call, is_cancelled, is_lost)
             }
             Link::Reader { stream, successor } => match exchange(stream, &request.encode()?, None) {
                 Ok(answer) => return answer.ok_or_else(cancelled)?.into_result(),
@@ -198,16 +239,18 @@ impl Client {
             Request::CommitPrepared { .. } | Request::RollbackPrepared { .. } => true,
             _ => false,
         };
-        let cancel =
-            cancel.as_ref().filter(|_| *has_transaction && !decides && !matches!(request, Request::KeepAlive {}));
+        let is_change = *has_transaction && !decides && !matches!(request, Request::KeepAlive {});
+        let cancel = cancel.as_ref().filter(|_| cancels_any_call || is_change);
         let answer = exchange(stream, &request.encode()?, cancel).map_err(|error| {
+            *is_lost = true;
             Error::new(
                 if decides { ErrorKind::OutcomeUnknown } else { ErrorKind::Io },
                 format!("lost the daemon: {error}"),
             )
         })?;
         *is_cancelled = answer.is_none();
-        let answer = answer.ok_or_else(cancelled)?;
+        let unknown = || Error::new(ErrorKind::OutcomeUnknown, "the wait for the decision was given up");
+        let answer = answer.ok_or_else(|| if decides { unknown() } else { cancelled() })?;
         match (request, &answer.error) {
             (Request::Begin { .. }, None) => *has_transaction = true,
             (Request::Commit {} | Request::Rollback { .. }, _) | (Request::Prepare { .. }, None) => {
@@ -284,6 +327,22 @@ impl Client {
             xid: u64,
         }
         self.call(begin).map(|begun: Begun| begun.xid)
+    }
+
+    /// Changes the settings of the open transaction.
+    pub fn configure(&mut self, instant_abort_threshold: Option<u64>, lock_timeout: Option<Duration>) -> Result<()> {
+        self.tell(Request::Configure { instant_abort_threshold, lock_timeout_ms: lock_timeout.map(millis) })
+    }
+
+    /// Makes the change that another connection has under way in transaction `xid` fail with [`ErrorKind::Cancelled`].
+    /// That transaction can then go back to a savepoint.
+    pub fn cancel(&mut self, xid: u64) -> Result<()> {
+        self.tell(Request::Cancel { xid })
+    }
+
+    /// The names of the prepared transactions. It costs less than [`Client::status`].
+    pub fn prepared(&mut self) -> Result<Vec<String>> {
+        Ok(self.call::<crate::reply::Prepared>(Request::Prepared {})?.gids)
     }
 
     /// Applies operations. Outside a transaction they are one by themselves.
@@ -388,12 +447,24 @@ impl Client {
         gid: Option<&str>,
         file: Option<&str>,
     ) -> Result<Data> {
+        self.read_up_to(path, offset, None, gid, file)
+    }
+
+    /// Like [`Client::read_part_of`], for no more than `length` bytes.
+    pub fn read_up_to(
+        &mut self,
+        path: impl AsRef<Path>,
+        offset: u64,
+        length: Option<u64>,
+        gid: Option<&str>,
+        file: Option<&str>,
+    ) -> Result<Data> {
         self.call(Request::Read {
             entry: None,
             side: None,
             path: path.as_ref().into(),
             offset: Some(offset),
-            length: None,
+            length,
             file: file.map(Into::into),
             gid: gid.map(Into::into),
         })

@@ -9,6 +9,8 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::cancel::Cancel;
+
 const MAX_CONNECTIONS: u64 = 4096;
 /// The lowest limit on connections: as many as one `undo-bin run` opens.
 const MIN_CONNECTIONS: u64 = 4;
@@ -30,6 +32,8 @@ pub(crate) struct Connections {
     /// A connection stays here until its session has ended, and so until its transaction has.
     pub(crate) open: Mutex<HashMap<u64, Arc<UnixStream>>>,
     pub(crate) closed: Condvar,
+    /// How to cancel a call in the last transaction that each connection has begun.
+    pub(crate) cancels: Mutex<HashMap<u64, Cancel>>,
 }
 
 /// Whether the client has closed its end. A half-close does not count.

@@ -49,6 +49,7 @@ pub use mount::{MountRequest, Mounter};
 pub use peer::Peer;
 pub use plan::Plan;
 pub use remote_state::{RemoteState, Which};
+pub use request::parse_ops;
 pub use server::{Server, serve};
 pub use undo_fs::{Op, Options, RenameFlag, Store, Timestamp};
 pub use undo_state::Bytes;

@@ -77,6 +77,8 @@ replies! {
         entries: Vec<u64>, kind: EntryKind, label: String, added: u64, modified: u64, renamed: u64, removed: u64,
         changes: Vec<Change>, conflicts: Vec<Conflict>, cwd: Option<Bytes>, #[serde(default)] outside: Vec<Bytes>,
     }
+    /// The result of `prepared`.
+    Prepared { gids: Vec<String> }
     /// The result of `forget`.
     Forgotten { forgotten: Vec<u64> }
     /// The result of `retention`.

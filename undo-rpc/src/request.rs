@@ -128,6 +128,14 @@ pub(crate) enum Request {
         allow_other: bool,
     },
     Unmount {},
+    Configure {
+        instant_abort_threshold: Option<u64>,
+        lock_timeout_ms: Option<u64>,
+    },
+    Cancel {
+        xid: u64,
+    },
+    Prepared {},
     Checkpoint {},
     Drain {},
     Abandon {
@@ -211,9 +219,8 @@ fn class_of(method: &str) -> Class {
     match method {
         _ if mentions_begin(method) => Class::Begin,
         "upload" => Class::Upload,
-        "stat" | "read" | "read_all" | "list" | "diff" | "history" | "status" | "root" | "attempt" | "save_ahead" => {
-            Class::Harmless
-        }
+        "stat" | "read" | "read_all" | "list" | "diff" | "history" | "status" | "prepared" | "root" | "attempt"
+        | "save_ahead" => Class::Harmless,
         _ => Class::Other,
     }
 }
@@ -249,6 +256,19 @@ impl<'a> Incoming<'a> {
     }
 }
 
+fn parse_each(ops: Vec<&RawValue>) -> Result<Vec<Op>> {
+    let parse = |(index, op): (usize, &RawValue)| {
+        let op = serde_json::from_str(op.get()).map_err(|error| Error::unparsed(&error)).and_then(Fields::into_op);
+        op.map_err(|error| Error { index: Some(index), ..error.within(format!("operation {index}")) })
+    };
+    ops.into_iter().enumerate().map(parse).collect()
+}
+
+/// Parses a JSON array of operations, as `apply` takes them.
+pub fn parse_ops(json: &[u8]) -> Result<Vec<Op>> {
+    parse_each(serde_json::from_slice(json).map_err(|error| Error::unparsed(&error))?)
+}
+
 impl Request {
     fn parse(method: &str, params: &str) -> Result<Request> {
         #[derive(Deserialize)]
@@ -272,11 +292,7 @@ impl Request {
             });
         }
         let Apply { ops } = serde_json::from_str(params).map_err(|error| Error::unparsed(&error))?;
-        let parse = |(index, op): (usize, &RawValue)| {
-            let op = serde_json::from_str(op.get()).map_err(|error| Error::unparsed(&error)).and_then(Fields::into_op);
-            op.map_err(|error| Error { index: Some(index), ..error.within(format!("operation {index}")) })
-        };
-        Ok(Request::Apply { ops: ops.into_iter().enumerate().map(parse).collect::<Result<_>>()? })
+        Ok(Request::Apply { ops: parse_each(ops)? })
     }
 
     /// The request's line, with its newline.
@@ -298,6 +314,7 @@ impl Request {
             | Diff { .. }
             | Request::History { .. }
             | Status {}
+            | Request::Prepared {}
             | Root {}
             | Request::SaveAhead { .. }
             | Attempt { .. } => Class::Harmless,

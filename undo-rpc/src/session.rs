@@ -20,7 +20,7 @@ use crate::external::{Attempt, Saved, unwrapped};
 use crate::history::{Limits, to_cwd};
 use crate::mount::{MountRequest, Mounts};
 use crate::peer::Peer;
-use crate::reply::{Data, Files, Names, Reverted, RolledBack, Root, Stat, Status};
+use crate::reply::{Data, Files, Names, Prepared, Reverted, RolledBack, Root, Stat, Status};
 use crate::request::{Class, Request};
 use crate::rights::Rights;
 use crate::{Bytes, Error, ErrorKind, Result, version};
@@ -42,6 +42,8 @@ pub(crate) struct Session {
     cancel: Option<Cancel>,
     /// Its own connection and all of its server's, if it has one.
     connection: Option<(Arc<UnixStream>, Arc<Connections>)>,
+    /// The last transaction that it has begun.
+    begun: Option<u64>,
     /// The transaction of a command whose supervisor is this session's client.
     attended: Option<Xid>,
     /// The client's process, looked up at the session's first transaction.
@@ -55,6 +57,7 @@ pub(crate) struct Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.txn = None;
+        self.note_begun(None);
         let is_active =
             |xid| self.store.status().transactions.iter().any(|txn| (txn.xid, txn.phase) == (xid, Phase::Active));
         while self.attended.is_some_and(is_active) {
@@ -103,6 +106,7 @@ impl Session {
             store,
             cancel: None,
             connection: None,
+            begun: None,
             attended: None,
             peer: OnceLock::new(),
             is_read_only: false,
@@ -125,6 +129,21 @@ impl Session {
     /// Sets how to cancel the transactions that begin from now on.
     pub(crate) fn cancel_when(&mut self, cancel: Cancel) {
         self.cancel = Some(cancel);
+    }
+
+    /// Lets other connections cancel the calls of transaction `xid`, in place of the last one's.
+    fn note_begun(&mut self, xid: Option<u64>) {
+        let Some((_, all)) = &self.connection else { return };
+        let mut cancels = all.cancels.lock();
+        std::mem::replace(&mut self.begun, xid).inspect(|last| _ = cancels.remove(last));
+        cancels.extend(xid.zip(self.cancel.clone()));
+    }
+
+    fn configure(&mut self, instant_abort_threshold: Option<u64>, lock_timeout_ms: Option<u64>) -> Result<()> {
+        let txn = self.txn()?;
+        instant_abort_threshold.inspect(|&bytes| txn.set_instant_abort_threshold(bytes));
+        lock_timeout_ms.inspect(|&millis| txn.set_lock_timeout(Duration::from_millis(millis)));
+        Ok(())
     }
 
     fn begin(&self) -> Transaction {
@@ -250,9 +269,15 @@ impl Session {
                 if keep_nothing == Some(true) {
                     txn.keep_nothing();
                 }
-                instant_abort_threshold.inspect(|&bytes| txn.set_instant_abort_threshold(bytes));
-                lock_timeout_ms.inspect(|&millis| txn.set_lock_timeout(Duration::from_millis(millis)));
-                return Ok(json!({ "xid": txn.xid().get() }));
+                let xid = txn.xid().get();
+                self.note_begun(Some(xid));
+                return self.configure(instant_abort_threshold, lock_timeout_ms).map(|()| json!({ "xid": xid }));
+            }
+            Request::Configure { instant_abort_threshold, lock_timeout_ms } => {
+                self.configure(instant_abort_threshold, lock_timeout_ms)?;
+            }
+            Request::Cancel { xid } => {
+                self.connection.as_ref().and_then(|(_, all)| all.cancels.lock().get(&xid).map(Cancel::now));
             }
             Request::Apply { ops } => {
                 match &mut self.txn {
@@ -381,6 +406,10 @@ impl Session {
                 json!(Files { files: files.into_iter().map(|file| file.map(Bytes)).collect() })
             }
             Request::Status {} => json!(Status::of(&self.store)?),
+            Request::Prepared {} => {
+                let held = self.store.status().transactions.into_iter().filter(|txn| txn.phase == Phase::Prepared);
+                json!(Prepared { gids: held.map(|txn| txn.gid.unwrap_or_default()).collect() })
+            }
             Request::Root {} => {
                 let (path, meta) = (self.store.root().into(), self.store.root().metadata()?);
                 let (version, protocol) = (Some(version::RELEASE.into()), Some(version::PROTOCOL));

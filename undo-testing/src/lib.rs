@@ -4,6 +4,7 @@
 //! Rust's test harness cannot skip a test once it has started, and it hides what a passing test prints with `println!`
 //! or `eprintln!`. [`skip`] writes to standard error directly, so the notice shows in the output of plain `cargo test`.
 
+mod cluster;
 mod port;
 #[cfg(feature = "transplant")]
 pub mod transplant;
@@ -17,7 +18,9 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+pub use cluster::Cluster;
 pub use port::ReservedPort;
+pub use rustix::process::Signal;
 
 /// Says that the calling test, or the part of it that `reason` names, did not run. The caller then leaves that out.
 pub fn skip(reason: impl Display) {

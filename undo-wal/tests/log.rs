@@ -121,7 +121,7 @@ fn a_second_opener_is_refused() {
 #[test]
 fn segments_grow_from_the_least_size_and_shrink_back() {
     let (dir, options) = (tempfile::tempdir().unwrap(), small().least_segment_size(Some(512)));
-    for count in [3, 10, 60, 75] {
+    for count in [1, 2, 60, 75] {
         let wal = options.open(&dir).unwrap();
         assert_eq!(wal.size(), 512);
         let (before, written) = (all(&wal), fill(&wal, count));

@@ -9,7 +9,7 @@ use crate::shell::{self, Run, cmd, workspace};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The crates that are published.
-const CRATES: [&str; 22] = [
+const CRATES: [&str; 23] = [
     "undo-record",
     "undo-wal",
     "undo-txn",
@@ -30,6 +30,7 @@ const CRATES: [&str; 22] = [
     "undo-history",
     "undo-mount",
     "undo-rpc",
+    "undo-serve",
     "undo-exec",
     "undo-bin",
 ];

@@ -28,6 +28,13 @@ impl Image {
         Image(dir, file).mounted()
     }
 
+    /// Like [`Image::new`], where any user can reach the mount point.
+    pub(crate) fn for_any_user(filesystem: &str, size: u64) -> Result<Image> {
+        let image = Image::new(filesystem, size)?;
+        std::fs::set_permissions(&image.0, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+        Ok(image)
+    }
+
     /// An image in `file`, which holds only zeros. The kernel gets no tables to clear in the background.
     pub(crate) fn ext4_in(file: PathBuf) -> Result<Image> {
         cmd!("mkfs.ext4", "-q", "-E", "nodiscard,assume_storage_prezeroed=1", &file).text()?;
@@ -105,7 +112,7 @@ impl Image {
     }
 
     /// Returns `false` if the filesystem does not know the request.
-    fn shut_down(&self) -> Result<bool> {
+    pub(crate) fn shut_down(&self) -> Result<bool> {
         let mounted = File::open(self.mount_point())?;
         let device = |file: &File| rustix::fs::fstat(file).map(|stat| stat.st_dev);
         ensure!(device(&mounted)? != device(&File::open(self.0.path())?)?, "the image is not mounted");

@@ -7,8 +7,8 @@ mod demo;
 mod dist;
 mod fuzz;
 mod image;
+mod pg_install;
 mod pjdfstest;
-mod postgres;
 mod prometheus;
 mod real_commands;
 mod server;
@@ -43,8 +43,10 @@ enum Task {
     Pjdfstest,
     /// Fuzz the record codec, the segment reader and the protocol
     Fuzz(fuzz::Args),
-    /// Kill the PostgreSQL example at each step, against a temporary cluster
-    Postgres,
+    /// Build the PostgreSQL extension `undo`, and install it
+    PgInstall(pg_install::Args),
+    /// Kill a temporary PostgreSQL cluster and cut its power, and check that rows and files agree (after `pg-install`)
+    Postgres(torture::postgres::Args),
     /// Check the metrics and the alert rules with promtool and a real Prometheus
     Prometheus,
     /// Run the examples of the last release's manual against today's code
@@ -72,7 +74,8 @@ fn main() -> anyhow::Result<()> {
         Task::RealCommands => real_commands::run(&shell::undo_bin()?),
         Task::Pjdfstest => pjdfstest::run(),
         Task::Fuzz(args) => fuzz::run(&args),
-        Task::Postgres => postgres::run(),
+        Task::PgInstall(args) => pg_install::run(&args),
+        Task::Postgres(args) => torture::postgres::run(&args),
         Task::Prometheus => prometheus::run(),
         Task::Api => api::run(),
         Task::Dist => dist::run(),

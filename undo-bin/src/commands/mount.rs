@@ -11,11 +11,11 @@ use serde_json::json;
 use undo_fs::Options;
 use undo_rpc::{Bytes, Client};
 use undo_screen::shown_path;
+use undo_serve::{Mounter, default_socket, listen, tend};
 
 use super::daemon;
 use crate::args::Global;
 use crate::exit;
-use crate::mounter::Mounter;
 use crate::output::say;
 use crate::root::{self, Access};
 use crate::signals::{self, Phase, Program};
@@ -37,9 +37,9 @@ pub(crate) fn mount(global: &Global, dir: &Path, held: Option<&str>, allow_other
     signals::enter(Phase::Serving);
     if let Access::Opened(store) = access {
         let mount = Mounter(store.clone()).at(dir, held, allow_other)?;
-        let server = daemon::listen(&store, &daemon::default_socket(&store))?;
+        let server = listen(&store, &default_socket(&store))?;
         announce();
-        daemon::tend(&store, || mount.is_serving());
+        tend(&store, || signals::caught().is_none() && mount.is_serving());
         drop((server, mount));
         return Ok(exit::DONE);
     }

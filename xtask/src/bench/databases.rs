@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use undo_testing::Cluster;
+
 use super::table::{Samples, Table, millis, validity};
-use crate::postgres::Cluster;
 use crate::server::Server;
 use crate::shell::{self, Process, Run, cmd, retry};
 
@@ -45,7 +46,7 @@ impl Database {
                 cmd!("mariadb-install-db", "--no-defaults", format!("--datadir={}", dir.display())).text()?;
                 Some(Database::Maria(dir, None))
             }
-            "PostgreSQL" if Cluster::programs().is_ok() => Some(Database::Postgres(Cluster::create(dir)?)),
+            "PostgreSQL" if Cluster::programs().is_ok() => Some(Database::Postgres(Cluster::create(None)?)),
             _ => None,
         })
     }
@@ -78,7 +79,7 @@ impl Database {
                 command.arg(format!("--datadir={}", dir.display())).args(shell::is_root().then_some("--user=root"));
                 server.insert(Server::start(&mut command)?)
             }
-            Database::Postgres(cluster) => cluster.start()?,
+            Database::Postgres(cluster) => return cluster.start().map_err(Into::into).and_then(|()| connect()),
         };
         server.wait_for(Duration::from_millis(1), connect)
     }

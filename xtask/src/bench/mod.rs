@@ -8,6 +8,7 @@ mod large_files;
 mod memory;
 mod mount;
 mod plot;
+mod postgres;
 mod recovery;
 mod resident;
 mod rollback;
@@ -73,6 +74,8 @@ enum Part {
     Scale,
     /// The same two curves for SQLite, MariaDB and PostgreSQL, where they are installed
     Databases,
+    /// ROLLBACK, the knee, the restart and the costs of the PostgreSQL extension (after `pg-install`)
+    Postgres,
     /// The log and commits, beside other crates (built apart, at first use)
     Peers,
     /// Only the commits of `peers`
@@ -130,6 +133,13 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     if wants(Part::Scale) {
         report(scale::measure(&bench, "scale", &[Shape::Chmods], sizes[sizes.len() - 1])?)?;
+    }
+    if wants(Part::Postgres) {
+        let mut site = postgres::Site::new(sizes[sizes.len() - 1], bench.trials)?;
+        report(site.costs()?)?;
+        report(site.rollbacks(&sizes)?)?;
+        report(site.knee()?)?;
+        report(site.restarts(&sizes)?)?;
     }
     if wants(Part::Peers) {
         report(peers(scratch.path(), &bench, args.million, &[&OTHER_PEERS[..], &COMMITS].concat())?)?;

@@ -4,6 +4,7 @@ mod full_disk;
 mod historian;
 mod large_file;
 mod moved_file;
+pub(crate) mod postgres;
 mod runner;
 mod streak;
 mod writer;

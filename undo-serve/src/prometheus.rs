@@ -1,13 +1,12 @@
 //! The Prometheus endpoint. docs/operating.md lists the metrics.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::str::FromStr;
 
-use anyhow::{Context, Result};
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use undo_fs::{Phase, Store};
-
-use crate::args::Metrics;
 
 const DEFAULT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
 const SECONDS: &[f64] = &[1e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.1, 0.25, 1., 5., 30.];
@@ -53,18 +52,55 @@ const GAUGES: &[(&str, &str)] = &[
     ("undo_recovery_duration_seconds", "Seconds that opening the store took."),
 ];
 
-/// Starts recording and serving metrics. Returns `None` if they are off, or if the default address is taken.
-pub(crate) fn install(choice: Option<Metrics>) -> Result<Option<PrometheusHandle>> {
+/// Where to serve metrics. As text it is `HOST:PORT` or `off`.
+#[derive(Clone, Copy, Debug)]
+pub enum Metrics {
+    /// Nowhere.
+    Off,
+    /// At this address.
+    At(SocketAddr),
+}
+
+impl FromStr for Metrics {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Metrics, Self::Err> {
+        let address = || text.to_socket_addrs().ok()?.next().map(Metrics::At);
+        if text == "off" { Some(Metrics::Off) } else { address() }
+            .ok_or("expected HOST:PORT, such as 127.0.0.1:9464, or off")
+    }
+}
+
+/// This process's metrics, which are being served.
+#[derive(Debug)]
+pub struct Prometheus(PrometheusHandle);
+
+impl Prometheus {
+    /// Starts recording and serving metrics, which a process can do once. Returns `None` if they are off, or if there is no
+    /// `choice` and the default address is taken.
+    pub fn install(choice: Option<Metrics>) -> io::Result<Option<Prometheus>> {
+        Ok(install(choice)?.map(Prometheus))
+    }
+
+    /// Sets the gauges. Call it about once a second.
+    pub fn refresh(&self, store: &Store) {
+        refresh(store, &self.0);
+    }
+}
+
+fn install(choice: Option<Metrics>) -> io::Result<Option<PrometheusHandle>> {
     let Metrics::At(address) = choice.unwrap_or(Metrics::At(DEFAULT)) else { return Ok(None) };
     let listener = match TcpListener::bind(address) {
         Err(error) if choice.is_none() => {
-            tracing::warn!(%address, %error, "serving no metrics; choose another address with --metrics");
+            tracing::warn!(%address, %error, "serving no metrics; choose another address for them");
             return Ok(None);
         }
-        listener => listener.with_context(|| format!("cannot serve metrics at {address}"))?,
+        listener => listener
+            .map_err(|error| io::Error::new(error.kind(), format!("cannot serve metrics at {address}: {error}")))?,
     };
-    let builder = PrometheusBuilder::new().set_buckets(SECONDS)?;
-    let metrics = builder.set_buckets_for_metric(Matcher::Suffix("_entries".into()), ENTRIES)?.install_recorder()?;
+    let builder = PrometheusBuilder::new().set_buckets(SECONDS);
+    let builder = builder.and_then(|it| it.set_buckets_for_metric(Matcher::Suffix("_entries".into()), ENTRIES));
+    let metrics = builder.and_then(PrometheusBuilder::install_recorder).map_err(io::Error::other)?;
     // Each series exists from the start, so that its first increase shows.
     let series = |label, values: &'static [&'static str]| match values {
         [] => vec![Vec::new()],
@@ -83,7 +119,7 @@ pub(crate) fn install(choice: Option<Metrics>) -> Result<Option<PrometheusHandle
     Ok(Some(metrics))
 }
 
-pub(crate) fn refresh(store: &Store, metrics: &PrometheusHandle) {
+fn refresh(store: &Store, metrics: &PrometheusHandle) {
     // Samples pile up until this or a scrape puts them in their buckets.
     metrics.run_upkeep();
     let status = store.status();
