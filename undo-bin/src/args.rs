@@ -51,6 +51,23 @@ impl Global {
 pub(crate) enum Command {
     /// Run a command as one transaction: keep its changes if it succeeds, else undo them
     Run(Run),
+    /// Run an agent or a shell as it would run bare, and keep its changes in history
+    Record(Record),
+    /// End a recording's present entry, and label the next
+    Mark {
+        /// What `log` shows for the next entry [default: the recording's own label]
+        label: Option<OsString>,
+        /// Do nothing outside a recording, in place of marking all of the root's
+        #[arg(long)]
+        if_inside: bool,
+    },
+    /// Mark with the prompt in an agent's hook event, which is read from standard input
+    Hook,
+    /// Print what makes a shell or an agent set marks
+    Init {
+        /// The shell or the agent
+        program: Marker,
+    },
     /// Apply a plan as one transaction
     Apply {
         /// A JSON array or JSON Lines of operations; - for standard input
@@ -106,7 +123,11 @@ pub(crate) enum Command {
     /// Show what a held transaction or an entry of history changed
     Diff {
         /// The name it is held under, or @N
-        id: String,
+        #[arg(required_unless_present = "since")]
+        id: Option<OsString>,
+        /// Show this entry and all later ones as one diff; then every other argument is a PATH
+        #[arg(long, value_name = "@N", value_parser = entry)]
+        since: Option<u64>,
         #[command(flatten)]
         review: Review,
     },
@@ -285,9 +306,13 @@ pub(crate) struct Keeping {
 impl Keeping {
     /// The label, if the transaction is kept. `words` are its command line.
     pub(crate) fn label(&self, words: &[impl AsRef<std::ffi::OsStr>]) -> Option<String> {
-        let command_line = || shell_words::join(words.iter().map(|word| word.as_ref().to_string_lossy()));
-        (self.history && !self.no_history).then(|| self.label.clone().unwrap_or_else(command_line))
+        (self.history && !self.no_history).then(|| self.label.clone().unwrap_or_else(|| command_line(words)))
     }
+}
+
+/// `words`, as a shell would take them.
+pub(crate) fn command_line(words: &[impl AsRef<std::ffi::OsStr>]) -> String {
+    shell_words::join(words.iter().map(|word| word.as_ref().to_string_lossy()))
 }
 
 // Which mtimes files get when their old bytes come back.
@@ -307,6 +332,12 @@ pub(crate) struct Revert {
     /// Go on although paths have changed since; what is displaced is kept in history
     #[arg(long)]
     pub(crate) force: bool,
+    /// Merge a text file that has been edited since, if those edits do not overlap the entry's
+    #[arg(long)]
+    pub(crate) merge: bool,
+    /// Leave out what matches this line of a .gitignore in the root; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) exclude: Vec<String>,
     /// Check, and list what would change
     #[arg(long)]
     pub(crate) dry_run: bool,
@@ -370,6 +401,35 @@ pub(crate) struct Run {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     pub(crate) command: Vec<OsString>,
+}
+
+const RECORD_HELP: &str = "Nothing is refused or rolled back. Setuid programs such as sudo gain no rights inside, and \
+                           io_uring and `undo-bin run` are not available.\n\n\
+                           Exit status: the command's; 126 or 127 if it cannot be executed or found; 125 if it cannot \
+                           be recorded, and was not run.";
+
+#[derive(Debug, Args)]
+#[command(after_help = RECORD_HELP)]
+pub(crate) struct Record {
+    /// What `log` shows for its entries until the first mark [default: the command line]
+    #[arg(long, value_name = "TEXT")]
+    pub(crate) label: Option<String>,
+    /// Record no changes to what matches this line of a .gitignore, as with .undoignore; may be repeated
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) exclude: Vec<String>,
+    /// The program and its arguments [default: $SHELL]
+    #[arg(trailing_var_arg = true)]
+    pub(crate) command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Marker {
+    Bash,
+    Zsh,
+    Fish,
+    Claude,
+    Codex,
+    Gemini,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

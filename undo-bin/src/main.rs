@@ -10,6 +10,7 @@ mod exit;
 mod hints;
 mod output;
 mod paths;
+mod patterns;
 mod root;
 mod signals;
 

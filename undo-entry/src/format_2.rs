@@ -64,6 +64,7 @@ pub(crate) fn summary(reader: &mut Reader) -> Result<Option<Summary>> {
         items,
         bytes,
         has_built: false,
+        is_incomplete: false,
     }))
 }
 

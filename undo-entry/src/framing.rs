@@ -75,7 +75,7 @@ impl Writer {
         self.unwritten.len() as u64
     }
 
-    pub fn write_at(self, file: &Obj, offset: u64) -> Result<()> {
+    pub fn write_at(&self, file: &Obj, offset: u64) -> Result<()> {
         file.node.write_at(&self.unwritten, offset)
     }
 

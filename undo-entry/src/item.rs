@@ -47,6 +47,8 @@ pub struct Summary {
     pub bytes: u64,
     /// Whether any of its objects [is built](Object::is_built).
     pub has_built: bool,
+    /// Whether it is a recording's, and a power cut may have taken the notes of its last changes.
+    pub is_incomplete: bool,
 }
 
 /// One of the two states of the tree that a manifest compares.

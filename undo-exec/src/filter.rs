@@ -1,41 +1,13 @@
 //! The seccomp program: which calls stop for the supervisor, and which are refused outright.
 
-use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use libc::{BPF_JEQ, BPF_JGT, BPF_JMP, BPF_JSET, sock_filter};
 use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_USER_NOTIF};
 use rustix::process::Resource;
+use undo_trap::bpf::{ARCH, CHANGING_FLAGS, NUMBER, give, if_argument, load, load_argument, mask, when};
 
 use crate::sys::HANDOVER;
 use crate::table::{self, Syscall};
 use crate::watched::{NUMBERS, RWF_NOAPPEND};
-
-/// An open without any of these changes nothing.
-pub(crate) const CHANGING_FLAGS: u32 = (libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC) as u32;
-
-// Offsets in `struct seccomp_data`.
-const NUMBER: u32 = 0;
-const ARCH: u32 = 4;
-const ARGUMENTS: u32 = 16;
-
-fn load(offset: u32) -> sock_filter {
-    sock_filter { code: (BPF_LD | BPF_W | BPF_ABS) as u16, jt: 0, jf: 0, k: offset }
-}
-
-fn load_argument(index: u32) -> sock_filter {
-    load(ARGUMENTS + 8 * index)
-}
-
-fn mask(bits: u32) -> sock_filter {
-    sock_filter { code: (BPF_ALU | BPF_AND) as u16, jt: 0, jf: 0, k: bits }
-}
-
-fn give(action: u32) -> sock_filter {
-    sock_filter { code: BPF_RET as u16, jt: 0, jf: 0, k: action }
-}
-
-/// Runs `body`, which must return, if the loaded word passes `test` against `k`.
-fn when(test: u32, k: u32, body: &[sock_filter]) -> Vec<sock_filter> {
-    [&[sock_filter { code: (BPF_JMP | test) as u16, jt: 0, jf: body.len() as u8, k }], body].concat()
-}
 
 pub(crate) fn program() -> Vec<sock_filter> {
     let (allow, stop) = (give(SECCOMP_RET_ALLOW), give(SECCOMP_RET_USER_NOTIF));
@@ -50,7 +22,6 @@ pub(crate) fn program() -> Vec<sock_filter> {
     };
     let if_watched = |fd| [stop_if_watched(fd), vec![allow]].concat();
     let stop_if_any = |values: &[u32]| values.iter().flat_map(|&value| when(BPF_JEQ, value, &[stop])).collect();
-    let if_argument = |index, test, k, body: &[sock_filter]| [vec![load_argument(index)], when(test, k, body)].concat();
 
     let mut native = vec![load(NUMBER)];
     for (call, number) in Syscall::all() {

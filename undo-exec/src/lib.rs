@@ -29,39 +29,28 @@
 //! It is not a sandbox. Changes outside the root pass through, and are not undone.
 
 mod affinity;
-mod ancestry;
 mod answer;
-mod builds;
-mod call;
-mod caller;
 mod command;
-mod credentials;
 mod disposal;
 mod edge;
 mod ending;
 mod error;
-mod exclusions;
 mod filter;
-mod in_flight;
-mod ioctls;
 mod landlock;
-mod mounts;
-mod moves;
 mod notice;
 mod outcome;
 mod policy;
-mod processes;
 mod repeats;
-mod resolve;
-mod root;
 mod serve;
-mod stat;
 mod supervise;
 mod sys;
-mod table;
 mod terminal;
 mod watched;
 mod write_behind;
+
+use undo_trap::{
+    builds, call, caller, credentials, exclusions, in_flight, mounts, moves, processes, resolve, root, stat, table,
+};
 
 pub use command::Command;
 pub use edge::{OutsideChange, OutsideChanges};

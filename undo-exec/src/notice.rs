@@ -6,9 +6,6 @@ use std::sync::Arc;
 
 use crate::Process;
 
-/// How many processes a message names.
-const MAX_NAMED: usize = 5;
-
 /// Something that has happened in a run: see [`crate::Command::on_notice`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -50,17 +47,6 @@ impl fmt::Display for Notice {
             }
             Notice::Saving { path, done, total } => write!(f, "saving {path:?}: {done} of {total} bytes"),
             Notice::LockTimeout(cause) => write!(f, "{cause}; the call fails with EBUSY, and the run counts as failed"),
-        }
-    }
-}
-
-impl Process {
-    /// The first few of `processes`, and how many more there are, for a message.
-    pub fn list(processes: &[Process]) -> String {
-        let named: Vec<_> = processes.iter().take(MAX_NAMED).map(Process::to_string).collect();
-        match processes.len() - named.len() {
-            0 => named.join(", "),
-            more => format!("{} and {more} more", named.join(", ")),
         }
     }
 }

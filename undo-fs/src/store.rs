@@ -252,6 +252,7 @@ impl Store {
     /// Commits the transaction that is prepared as `gid`.
     pub fn commit_prepared(&self, gid: &str) -> Result<()> {
         self.0.engine.resource().home.must_exist()?;
+        crate::archive::recorded::take_in_earlier(&self.0.engine);
         let xid = self.0.engine.read_prepared(gid, |view| {
             tag::read(view, Outcome::Committed)?.map(|_| tag::assign_number(view)).transpose().map(|_| view.xid())
         })?;

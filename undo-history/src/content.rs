@@ -61,6 +61,12 @@ impl Patch {
         Ok(Patch { entry: entry.id, bytes: bytes.clone(), inline, seal: object.copy_seal, size: object.before().size })
     }
 
+    /// The patch that gives a file these bytes, which come from `entry`.
+    pub(crate) fn of_bytes(entry: u64, inline: Vec<u8>) -> Patch {
+        let size = inline.len() as u64;
+        Patch { entry, bytes: OldBytes::dense(size), inline, seal: None, size }
+    }
+
     /// The old bytes in `range`, where the patch must have data.
     pub(crate) fn read(&self, disk: &Inspector, range: Range<u64>) -> Result<Vec<u8>> {
         let len = (range.end - range.start) as usize;
@@ -127,13 +133,6 @@ impl Content {
     /// The content of the file that `facts` describes, if the manifest of `entry` holds its bytes whole.
     pub(crate) fn inline(entry: &Loaded, facts: &Facts) -> Result<Option<Content>> {
         let bytes = entry.blame(facts.digest.map_or(Ok(None), |digest| entry.manifest.bytes(digest)))?;
-        let patch = |inline| Patch {
-            entry: entry.id,
-            bytes: OldBytes::dense(facts.size),
-            inline,
-            seal: None,
-            size: facts.size,
-        };
-        Ok(bytes.map(|bytes| Content { base: None, patches: vec![patch(bytes)], size: facts.size }))
+        Ok(bytes.map(|bytes| Content { base: None, patches: vec![Patch::of_bytes(entry.id, bytes)], size: facts.size }))
     }
 }

@@ -1,5 +1,6 @@
 //! What the transaction of an entry did, by path.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -60,10 +61,34 @@ impl Diff {
 impl History {
     /// The changes of entry `id`, to be read a page at a time.
     pub fn diff(&self, id: u64) -> Result<Diff> {
+        self.try_to_catch_up_with_recordings();
         let (ledger, library) = (self.ledger()?, Library::new(&self.store));
         let entry = ledger.row(id).and_then(|_| library.entry(id))?;
         let states = Both([When::Before, When::After].map(|when| State::new(&library, &ledger, id, when)), None);
         Ok(Diff { history: self.clone(), changes: Changes::new(entry.manifest.clone()), entry, states })
+    }
+
+    /// What differs between the state that entry `first` found and the one that entry `last` made, as one diff.
+    pub fn diff_between(&self, first: u64, last: u64) -> Result<Diff> {
+        self.try_to_catch_up_with_recordings();
+        let (ledger, library) = (self.ledger()?, Library::new(&self.store));
+        if last < first {
+            return Err(undo_fs::Error::Invalid("a diff cannot end before it begins").into());
+        }
+        let state = |id: u64, side: usize| {
+            ledger.row(id).map(|row| State::new(&library, &ledger, id, row.summary.outcome.found_and_made()[side]))
+        };
+        let mut states = [state(first, 0)?, state(last, 1)?];
+        // A rollback leaves the tree as it found it, so its changes count only if they are the last state.
+        let mut entries: BTreeSet<u64> = ledger.later(first).into_iter().filter(|&id| id < last).collect();
+        entries.extend([first, last]);
+        let manifest = Arc::new(crate::span::manifest(&library, entries, &mut states)?);
+        Ok(Diff {
+            history: self.clone(),
+            changes: Changes::new(manifest),
+            entry: library.entry(last)?,
+            states: Both(states, None),
+        })
     }
 
     /// All the changes of entry `id` at once.

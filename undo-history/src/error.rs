@@ -21,6 +21,9 @@ pub enum Error {
     /// An undo of all since some entry would miss the changes of this one. [`crate::Request::force`] undoes the rest.
     #[error("entry @{0} has been forgotten, so its changes would stay; --force undoes the rest")]
     Gap(u64),
+    /// A power cut may have kept a recording's last changes out of this entry. [`crate::Request::force`] undoes the rest.
+    #[error("entry @{0} is incomplete, since the power failed while it was recorded; --force undoes what it has")]
+    Incomplete(u64),
     /// An entry is not as it was written. No other is harmed.
     #[error("entry @{id} is damaged: {cause}")]
     #[non_exhaustive]
@@ -49,6 +52,8 @@ pub struct Conflict {
     pub path: PathBuf,
     /// What is wrong there.
     pub problem: Problem,
+    /// Whether [`crate::Request::merge`] would solve it.
+    pub is_mergeable: bool,
 }
 
 /// The kinds of [`Conflict`].
@@ -86,7 +91,7 @@ impl fmt::Display for Problem {
 }
 
 fn describe(conflicts: &[Conflict]) -> String {
-    let named = conflicts.iter().take(MAX_NAMED).map(|Conflict { path, problem }| format!("{path:?} {problem}"));
+    let named = conflicts.iter().take(MAX_NAMED).map(|Conflict { path, problem, .. }| format!("{path:?} {problem}"));
     let rest = (conflicts.len() > MAX_NAMED).then(|| format!("and {} more", conflicts.len() - MAX_NAMED));
     format!("nothing was changed: {}", named.chain(rest).collect::<Vec<_>>().join(", "))
 }
@@ -105,7 +110,7 @@ impl From<Error> for io::Error {
             Error::UnknownEntry(_) | Error::Gap(_) | Error::NothingToDo(_) | Error::NotKept(_) => {
                 io::ErrorKind::NotFound
             }
-            Error::Damaged { .. } => io::ErrorKind::InvalidData,
+            Error::Damaged { .. } | Error::Incomplete(_) => io::ErrorKind::InvalidData,
             Error::Conflicts(_) => io::ErrorKind::ResourceBusy,
         };
         io::Error::new(kind, error)

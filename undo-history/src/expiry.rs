@@ -132,6 +132,7 @@ impl History {
     /// It does nothing while an undo, a redo or a rollback is at work, since a rollback may be returning objects to
     /// entries.
     pub fn expire(&self) -> Result<usize> {
+        self.store.archive().take_in_recorded().err().inspect(crate::history::warn_of_recordings);
         self.expire_among(&catalog::load(self.store.archive())?)
     }
 
@@ -202,12 +203,18 @@ impl History {
 
     /// Deletes entries, also pinned and damaged ones. Their space is free when it returns.
     pub fn forget(&self, ids: &[u64]) -> Result<()> {
+        self.store.archive().take_in_recorded().err().inspect(crate::history::warn_of_recordings);
         self.forget_some(|all| must_exist(ids, &all).map(|()| ids.into())).map(drop)
     }
 
     /// Deletes every entry, and all that rollbacks have [discarded](undo_home::discarded_dir). Returns the entries' numbers.
     pub fn forget_all(&self) -> Result<Vec<u64>> {
-        let ids = self.forget_some(Ok)?;
+        // On a full disk, the recorded changes can become entries only once the others are gone.
+        let mut ids = match self.catch_up_with_recordings() {
+            Ok(()) => Vec::new(),
+            Err(_) => self.forget_some(Ok).and_then(|ids| self.catch_up_with_recordings().map(|()| ids))?,
+        };
+        ids.extend(self.forget_some(Ok)?);
         Ok(self.store.forget_discarded().map(|()| ids)?)
     }
 

@@ -12,8 +12,8 @@ use crate::tag::{Origin, Tag};
 use crate::take_back::changes_any;
 use crate::{Epilogue, Error, Result};
 
-/// A longer label is cut short.
-const MAX_LABEL: usize = 1024;
+/// The most bytes of a label. A longer one is cut short.
+pub const MAX_LABEL: usize = 1024;
 
 /// The history of a store. It holds no state of its own, so any number may exist, in any thread.
 #[derive(Clone, Debug)]
@@ -59,6 +59,8 @@ pub struct Entry {
     pub cwd: Option<PathBuf>,
     /// How its command ended, and what that changed outside the root.
     pub epilogue: Epilogue,
+    /// Whether it is a recording's, and a power cut may have kept its last changes out of it. An undo must then be forced.
+    pub is_incomplete: bool,
     /// Whether the entry is damaged. Only its number is then known, and it can only be forgotten.
     pub is_damaged: bool,
 }
@@ -87,6 +89,7 @@ impl Entry {
             is_pinned: false,
             cwd: None,
             epilogue,
+            is_incomplete: false,
             is_damaged: true,
         };
         let Some(row) = row else { return damaged };
@@ -99,6 +102,7 @@ impl Entry {
             cwd: row.tag.origin.cwd(root),
             epilogue: Epilogue::decode(&row.summary.epilogue),
             label: row.tag.label,
+            is_incomplete: row.summary.is_incomplete,
             is_damaged: false,
             ..damaged
         }
@@ -119,10 +123,22 @@ impl History {
 
     /// Like [`History::begin`], for work that is done from the working directory `cwd`, which is absolute.
     pub fn begin_in(&self, label: &str, cwd: Option<&Path>) -> Result<Transaction> {
+        self.try_to_catch_up_with_recordings();
         self.try_to_expire();
-        let (mut txn, label) = (self.store.begin(), label[..label.floor_char_boundary(MAX_LABEL)].into());
-        txn.keep(Keep::Always, Tag { label, origin: Origin::now(&self.store, cwd), ..Tag::default() }.encode()?);
+        let mut txn = self.store.begin();
+        txn.keep(Keep::Always, Tag::of_work(label, Origin::now(&self.store, cwd)).encode()?);
         Ok(txn)
+    }
+
+    /// Makes entries of all that recordings have changed so far.
+    pub(crate) fn catch_up_with_recordings(&self) -> Result<()> {
+        let archive = self.store.archive();
+        Ok(archive.cut_recordings().and(archive.take_in_recorded())?)
+    }
+
+    /// For a caller that can do without those entries, and that may be about to make room for them.
+    pub(crate) fn try_to_catch_up_with_recordings(&self) {
+        self.catch_up_with_recordings().err().inspect(warn_of_recordings);
     }
 
     /// Drains the store, since an entry appears only when its transaction is purged. A failure is only logged, so that
@@ -150,6 +166,7 @@ impl History {
     /// waits for the undo of transactions that have ended, and lets old entries expire.
     pub fn entries(&self, paths: &[PathBuf]) -> Result<Vec<Entry>> {
         self.finish_pending();
+        self.try_to_catch_up_with_recordings();
         let archive = self.store.archive();
         let catalog = crate::catalog::load(archive)?;
         let ledger = match self.expire_among(&catalog).inspect_err(warn_of_expiry) {
@@ -184,6 +201,10 @@ impl History {
             bytes: all.iter().flat_map(|(_, summary)| summary).map(|summary| summary.bytes).sum(),
         })
     }
+}
+
+pub(crate) fn warn_of_recordings(error: &impl std::fmt::Display) {
+    tracing::warn!(%error, "history lacks some recorded changes for now");
 }
 
 fn warn_of_expiry(error: &Error) {

@@ -42,6 +42,10 @@ pub struct Request {
     pub target: Target,
     /// Only what lies at or beneath these paths from the root. An empty list means all.
     pub paths: Vec<PathBuf>,
+    /// Leave out what these lines of a `.gitignore` in the root match, and the new directories that hold any of that.
+    pub exclude: Vec<String>,
+    /// Merge a text file that has been edited since, if those edits do not overlap the entry's.
+    pub merge: bool,
     /// Go on past conflicts. What is displaced is kept in the new entry.
     pub force: bool,
     /// Check and report, and change nothing.
@@ -105,6 +109,7 @@ impl History {
         // Pending reverts finish before the lock is taken: on a full disk they can delete entries only while it is
         // free.
         self.finish_pending();
+        self.catch_up_with_recordings()?;
         let lock = self.store.archive().lock();
         // The undo that last held the lock may have yet to leave its entry, or to return what it took from another
         // entry.
@@ -128,10 +133,15 @@ impl History {
         let (archive, library) = (self.store.archive(), Library::new(&self.store));
         let (mut ledger, origin) = (Ledger::load(archive)?, Origin::now(&self.store, request.cwd.as_deref()));
         let chosen = self.choose(&library, &ledger, direction, request)?;
-        let mut bench = Workbench::new(disk, Pool::new(&library, &ledger, request.force))?;
+        if let Some(&id) =
+            chosen.iter().find(|&&id| !request.force && ledger.row(id).is_ok_and(|row| row.summary.is_incomplete))
+        {
+            return Err(Error::Incomplete(id));
+        }
+        let mut bench = Workbench::new(disk, Pool::new(&library, &ledger, request.force), request)?;
         let (entries, effects) = take_back(&mut bench, &mut ledger, &chosen, &request.paths)?;
         let Some(&oldest) = entries.last() else {
-            let place = if request.paths.is_empty() { "there" } else { "at those paths" };
+            let place = if request.paths.is_empty() && request.exclude.is_empty() { "there" } else { "at those paths" };
             return nothing(format!("no change that is in effect lies {place}"));
         };
         std::mem::take(&mut bench.pool.written)
@@ -214,7 +224,7 @@ fn tag_for(ledger: &Ledger, oldest: u64, direction: Direction, request: &Request
         _ if restores_a_commit => Role::Redo,
         _ => Role::RedoAsWork,
     };
-    let part = if request.paths.is_empty() { "" } else { "part of " };
+    let part = if request.paths.is_empty() && request.exclude.is_empty() { "" } else { "part of " };
     let label = match (request.target, row.kind()) {
         (Target::Since(id), _) => format!("{part}all since @{id}"),
         // The label of an undo or a redo already names the original work, so the new entry reuses that label.

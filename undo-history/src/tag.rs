@@ -62,7 +62,17 @@ pub(crate) fn encode(value: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
     Ok(postcard::to_stdvec(value).map_err(std::io::Error::other)?)
 }
 
+/// The tag of an entry whose work begins now, in `cwd`. It is for a recording, which has no transaction.
+#[doc(hidden)]
+pub fn tag_of_work(root: &Path, label: &str, cwd: Option<&Path>) -> Result<Vec<u8>> {
+    Tag::of_work(label, Origin::at(std::time::SystemTime::now().into(), root, cwd)).encode()
+}
+
 impl Tag {
+    pub(crate) fn of_work(label: &str, origin: Origin) -> Tag {
+        Tag { label: label[..label.floor_char_boundary(crate::MAX_LABEL)].into(), origin, ..Tag::default() }
+    }
+
     pub(crate) fn encode(&self) -> Result<Vec<u8>> {
         encode(&(self, &self.origin))
     }
@@ -77,8 +87,14 @@ impl Tag {
 
 impl Origin {
     pub(crate) fn now(store: &Store, cwd: Option<&Path>) -> Origin {
-        let cwd = cwd.map(|cwd| cwd.strip_prefix(store.root()).unwrap_or(cwd).as_os_str().as_bytes().into());
-        Origin { began: Some(store.archive().now().into()), cwd }
+        Origin::at(store.archive().now().into(), store.root(), cwd)
+    }
+
+    fn at(began: Timestamp, root: &Path, cwd: Option<&Path>) -> Origin {
+        Origin {
+            began: Some(began),
+            cwd: cwd.map(|cwd| cwd.strip_prefix(root).unwrap_or(cwd).as_os_str().as_bytes().into()),
+        }
     }
 
     /// The working directory, as an absolute path.
@@ -114,9 +130,15 @@ impl Epilogue {
     /// Has the entry of `txn` keep this epilogue. Call it after the last change, and before the commit, prepare or
     /// rollback.
     pub fn attach(&self, txn: &mut Transaction) -> Result<()> {
+        Ok(txn.set_epilogue(&self.encode()?)?)
+    }
+
+    /// The epilogue as an entry keeps it.
+    #[doc(hidden)]
+    pub fn encode(&self) -> Result<Vec<u8>> {
         let outside = bounded(self.outside.iter().map(|path| path.as_os_str().as_bytes()));
         let stored: StoredEpilogue = (self.status, outside, bounded(self.unrecorded.iter().map(String::as_bytes)));
-        Ok(txn.set_epilogue(&encode(&stored)?)?)
+        encode(&stored)
     }
 
     /// Decodes an entry's epilogue. An entry that has none gives the default.

@@ -37,7 +37,7 @@ impl<K: PartialEq, V> Last<K, V> {
 pub(crate) struct Browser {
     pub(crate) history: History,
     state: Last<(u64, Side), PastState>,
-    diff: Last<u64, Diff>,
+    diff: Last<(Option<u64>, u64), Diff>,
 }
 
 impl Browser {
@@ -83,8 +83,9 @@ impl Browser {
         }))
     }
 
-    pub(crate) fn diff(&mut self, id: u64, query: &Query) -> Result<Value> {
-        let diff = self.diff.get(&self.history, id, || self.history.diff(id), Diff::catch_up)?;
+    pub(crate) fn diff(&mut self, since: Option<u64>, id: u64, query: &Query) -> Result<Value> {
+        let make = || since.map_or_else(|| self.history.diff(id), |first| self.history.diff_between(first, id));
+        let diff = self.diff.get(&self.history, (since, id), make, Diff::catch_up)?;
         query.answer(|scope, after, limit| diff.page(scope, after, limit))
     }
 

@@ -23,6 +23,8 @@ pub enum Compared {
     Held(String),
     /// Those of this entry of history.
     Entry(u64),
+    /// Those of the entries from the first to the second, taken together.
+    Entries(u64, u64),
 }
 
 /// How much a diff says.
@@ -88,12 +90,13 @@ impl Client {
         paths: &[Bytes],
         after: Option<Bytes>,
     ) -> Result<Changes> {
-        let (gid, entry) = match of {
-            Compared::Open => (None, None),
-            Compared::Held(gid) => (Some(gid.clone()), None),
-            Compared::Entry(id) => (None, Some(*id)),
+        let (gid, since, entry) = match of {
+            Compared::Open => (None, None, None),
+            Compared::Held(gid) => (Some(gid.clone()), None, None),
+            Compared::Entry(id) => (None, None, Some(*id)),
+            Compared::Entries(first, last) => (None, Some(*first), Some(*last)),
         };
-        self.call(Request::Diff { entry, gid, after, limit: Some(PAGE), detail, paths: paths.into() })
+        self.call(Request::Diff { entry, since, gid, after, limit: Some(PAGE), detail, paths: paths.into() })
     }
 
     /// All the changes, by path, fetched a page at a time. It ends after an error.

@@ -34,6 +34,10 @@ pub struct Revert {
     pub since: Option<u64>,
     /// Only what lies at or beneath these paths.
     pub paths: Vec<Bytes>,
+    /// Leave out what these lines of a `.gitignore` in the root match.
+    pub exclude: Vec<String>,
+    /// Merge a text file that has been edited since, if those edits do not overlap the entry's.
+    pub merge: bool,
     /// Go on past conflicts.
     pub force: bool,
     /// Check and report, and change nothing.
@@ -109,7 +113,11 @@ fn conflicts(conflicts: &[undo_history::Conflict]) -> Vec<reply::Conflict> {
     conflicts
         .iter()
         .take(MAX_LISTED)
-        .map(|it| reply::Conflict { path: (&*it.path).into(), problem: problem(it.problem) })
+        .map(|it| reply::Conflict {
+            path: (&*it.path).into(),
+            problem: problem(it.problem),
+            mergeable: it.is_mergeable,
+        })
         .collect()
 }
 
@@ -122,6 +130,7 @@ impl From<undo_history::Error> for Error {
                 return Error { conflicts: conflicts(all), ..Error::new(ErrorKind::Conflict, &error) };
             }
             From::UnknownEntry(_) | From::Gap(_) => ErrorKind::UnknownEntry,
+            From::Incomplete(_) => ErrorKind::Conflict,
             From::Damaged { .. } => ErrorKind::DamagedEntry,
             From::NothingToDo(_) => ErrorKind::NothingToDo,
             From::NotKept(_) => ErrorKind::NotKept,
@@ -156,6 +165,7 @@ impl From<undo_history::Entry> for reply::Entry {
             pinned: entry.is_pinned,
             outside: from_paths(&entry.epilogue.outside),
             unrecorded: entry.epilogue.unrecorded,
+            incomplete: entry.is_incomplete,
             damaged: entry.is_damaged,
         }
     }
@@ -200,6 +210,7 @@ impl Revert {
             (None, since) => since.map_or(Target::Newest, Target::Since),
         };
         (request.keep_mtimes, request.cwd) = (self.keep_mtimes, to_cwd(self.cwd)?);
+        (request.exclude, request.merge) = (self.exclude, self.merge);
         request.limit = self.limit.map(|limit| limit.min(MAX_LISTED));
         (request.paths, request.force, request.dry_run) = (to_paths(self.paths), self.force, self.dry_run);
         Ok(request)

@@ -67,11 +67,12 @@ replies! {
         added: u64, modified: u64, renamed: u64, removed: u64, bytes: u64,
         cwd: Option<Bytes>, status: Option<i32>, #[serde(default)] pinned: bool,
         #[serde(default)] outside: Vec<Bytes>, #[serde(default)] unrecorded: Vec<String>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")] incomplete: bool,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")] damaged: bool,
     }
     /// The result of `history`.
     Entries { entries: Vec<Entry> }
-    Conflict { path: Bytes, problem: Problem }
+    Conflict { path: Bytes, problem: Problem, #[serde(default, skip_serializing_if = "std::ops::Not::not")] mergeable: bool }
     /// The result of `undo` and `redo`.
     Reverted {
         entries: Vec<u64>, kind: EntryKind, label: String, added: u64, modified: u64, renamed: u64, removed: u64,

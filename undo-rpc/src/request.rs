@@ -92,6 +92,8 @@ pub(crate) enum Request {
     Diff {
         #[serde(skip_serializing_if = "Option::is_none")]
         entry: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        since: Option<u64>,
         gid: Option<String>,
         after: Option<Bytes>,
         limit: Option<usize>,

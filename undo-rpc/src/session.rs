@@ -380,8 +380,11 @@ impl Session {
                 return Err(Error::new(ErrorKind::Invalid, "expected `file` or `entry`, not both"));
             }
             Request::History { paths, limit } => json!(self.browser.entries(paths, limit)?),
-            Request::Diff { entry: Some(id), after, limit, detail, paths, .. } => {
-                self.browser.diff(id, &Query { detail, paths, after, limit: page(limit) })?
+            Request::Diff { entry: None, since: Some(_), .. } => {
+                return Err(Error::new(ErrorKind::Invalid, "`since` needs `entry`, the last one to compare"));
+            }
+            Request::Diff { entry: Some(id), since, after, limit, detail, paths, .. } => {
+                self.browser.diff(since, id, &Query { detail, paths, after, limit: page(limit) })?
             }
             Request::Stat { entry: Some(id), side, .. }
             | Request::Read { entry: Some(id), side, .. }

@@ -55,11 +55,21 @@ fn print(entries: &[Entry], now: i64, out: &mut impl Write) -> io::Result<()> {
     Ok(())
 }
 
-/// A failed status, the directory if it is not the current one, and a pin.
+/// A failed status, the directory if it is not the current one, what is missing from it, and a pin.
 fn remarks(entry: &Entry) -> String {
     let status = entry.status.filter(|&status| status != 0).map(|status| format!("; status {status}"));
     let dir = paths::elsewhere(entry.cwd.as_ref()).map(|dir| format!("; in {dir}"));
-    [status, dir, entry.pinned.then(|| "; pinned".into())].into_iter().flatten().collect()
+    let unrecorded = entry.unrecorded.first().map(|name| {
+        format!(
+            "; not recorded: {}{}",
+            without_controls(name, &[]),
+            if entry.unrecorded.len() > 1 { " and more" } else { "" }
+        )
+    });
+    [status, dir, unrecorded, entry.incomplete.then(|| "; incomplete".into()), entry.pinned.then(|| "; pinned".into())]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn shortened(label: String) -> String {

@@ -10,11 +10,14 @@ mod detach;
 mod diff;
 mod dump;
 mod forget;
+mod init;
 mod log;
 mod ls;
 mod man;
+mod mark;
 mod mount;
 mod pin;
+mod record;
 mod recover;
 mod rescued;
 mod retention;
@@ -32,12 +35,20 @@ use crate::signals::{self, Program};
 
 pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
     let (existing, for_reading) = (|| Root::existing(global), || Root::for_reading(global));
-    // `run` and the servers have their own exit statuses, so they catch signals themselves.
-    if !matches!(command, Command::Run(_) | Command::Daemon(_) | Command::Mount { .. }) {
+    // `run`, `record` and the servers have their own exit statuses, so they catch signals themselves. A mark has nothing
+    // to clean up.
+    let is_marking = matches!(command, Command::Mark { .. } | Command::Hook);
+    if !is_marking
+        && !matches!(command, Command::Run(_) | Command::Record(_) | Command::Daemon(_) | Command::Mount { .. })
+    {
         signals::catch(Program::Other, global.json)?;
     }
     match command {
         Command::Run(flags) => Ok(run::run(global, &flags)),
+        Command::Record(flags) => Ok(record::record(global, flags)),
+        Command::Mark { label, if_inside } => mark::mark(global, label.as_deref(), if_inside),
+        Command::Hook => Ok(mark::hook(global)),
+        Command::Init { program } => init::init(program),
         Command::Apply { plan, hold, keeping } => apply::apply(global, &plan, hold.as_deref(), &keeping),
         Command::Log { paths, limit } => log::log(global, &paths, limit),
         Command::Undo { since, revert } => revert::undo(&existing()?, since, &revert),
@@ -47,7 +58,7 @@ pub(crate) fn dispatch(global: &Global, command: Command) -> Result<u8> {
         Command::Pin { entries } => pin::pin(&existing()?, entries, true),
         Command::Unpin { entries } => pin::pin(&existing()?, entries, false),
         Command::Retention(limits) => retention::retention(&Root::open(global)?, &limits),
-        Command::Diff { id, review } => diff::diff(for_reading()?, &id, &review),
+        Command::Diff { id, since, review } => diff::diff(for_reading()?, id, since, review),
         Command::Cat { path, state } => cat::cat(&for_reading()?, &path, &state),
         Command::Ls { path, state } => ls::ls(&for_reading()?, &path, &state),
         Command::Commit { id } => commit::commit(&existing()?, &id),

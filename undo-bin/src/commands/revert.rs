@@ -13,7 +13,7 @@ use crate::changes::{counted, print_changes};
 use crate::output::{note, say};
 use crate::root::Root;
 use crate::signals::{self, Phase};
-use crate::{exit, hints, paths};
+use crate::{exit, hints, paths, patterns};
 
 /// How many paths outside the root are named.
 const MAX_NAMED: usize = 10;
@@ -32,6 +32,8 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
     let mut what = undo_rpc::Revert::default();
     (what.id, what.since, what.force, what.dry_run) = (flags.entry, since, flags.force, flags.dry_run);
     what.paths = paths::on_the_wire(&root.path, &flags.paths)?;
+    (what.merge, what.exclude) =
+        (flags.merge, flags.exclude.iter().map(|it| patterns::from_root(&root.path, it)).collect());
     (what.keep_mtimes, what.cwd) = (flags.mtimes.keep_mtimes, paths::cwd().as_deref().map(Into::into));
     what.limit = (!flags.dry_run && !root.json && flags.paths.is_empty()).then_some(0);
     let mut client = root.client()?;
@@ -47,6 +49,8 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
             let has = |problem| error.conflicts.iter().any(|conflict| conflict.problem == problem);
             let way_out = if has(Problem::ObjectsGone) {
                 "; first undo what deleted them, if history has it, or name other paths after --"
+            } else if error.conflicts.iter().all(|conflict| conflict.mergeable) {
+                "; --merge keeps the later edits, and takes back the entry's"
             } else if flags.force {
                 ""
             } else if has(Problem::InUse) {
@@ -83,7 +87,8 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
     let counts = counted([added, modified, renamed, removed]);
     say(root.json, json!(reverted), format_args!("{verb} {label}{began}: {counts}"));
     for path in reverted.outside.iter().take(MAX_NAMED) {
-        note(format_args!("changed outside the root, and not taken back: {}", shown(&path.0)));
+        let how = if PathBuf::from(path.clone()).starts_with(&root.path) { "unrecorded" } else { "outside the root" };
+        note(format_args!("changed {how}, and not taken back: {}", shown(&path.0)));
     }
     if let Some(more @ 1..) = reverted.outside.len().checked_sub(MAX_NAMED) {
         note(format_args!("changed outside the root, and not taken back: {more} more, which `log --json` lists"));
@@ -114,6 +119,7 @@ fn describe(conflict: &Conflict) -> String {
         Problem::InUse => "is in use by another program",
         Problem::Journal => "is a journal that has been written since, and would corrupt the older database",
         Problem::ObjectsGone => "would point to git objects that have been deleted since",
+        _ if conflict.mergeable => "has changed since, in other lines, which --merge would keep",
         _ => "has changed since",
     };
     format!("{} {problem}", shown(&conflict.path.0))

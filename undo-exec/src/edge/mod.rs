@@ -6,16 +6,15 @@
 
 mod exits;
 mod made;
-mod zones;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::io::{Errno, Result};
+use undo_trap::stamp::Stamp;
+use undo_trap::zones::{Zone, Zones};
 
 use crate::Outside;
 use crate::caller::Caller;
@@ -25,8 +24,7 @@ use crate::resolve::Entry;
 use crate::stat::{Object, Stat};
 use exits::Exits;
 use made::Made;
-pub(crate) use zones::Surroundings;
-use zones::{Zone, Zones};
+pub(crate) use undo_trap::zones::Surroundings;
 
 /// What a command has done outside the root, leaving out devices, caches and temporary files.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -47,39 +45,6 @@ pub struct OutsideChange {
     pub path: PathBuf,
     /// The symlink that led there, from the root, if one beneath the root did.
     pub through: Option<PathBuf>,
-}
-
-/// How a path looks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stamp {
-    Absent,
-    Present {
-        ino: u64,
-        size: u64,
-        mode: u32,
-        mtime: (i64, i64),
-        ctime: (i64, i64),
-    },
-    /// The path cannot be examined, or a change to it would not show.
-    Unknown,
-}
-
-impl Stamp {
-    fn of(path: &Path) -> Stamp {
-        match path.symlink_metadata() {
-            Ok(it) => Stamp::Present {
-                ino: it.ino(),
-                size: it.size(),
-                mode: it.mode(),
-                mtime: (it.mtime(), it.mtime_nsec()),
-                ctime: (it.ctime(), it.ctime_nsec()),
-            },
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-                Stamp::Absent
-            }
-            Err(_) => Stamp::Unknown,
-        }
-    }
 }
 
 #[derive(Debug)]
@@ -107,8 +72,7 @@ pub(crate) struct Crossings {
 
 impl Crossings {
     pub(crate) fn changes(&self) -> OutsideChanges {
-        let has_changed = |path: &Path, before| before == Stamp::Unknown || before != Stamp::of(path);
-        let mut changed: Vec<_> = self.watched.iter().filter(|(path, it)| has_changed(path, it.before)).collect();
+        let mut changed: Vec<_> = self.watched.iter().filter(|(path, it)| it.before.is_outdated(path)).collect();
         changed.sort_by_key(|(_, it)| (it.through.is_none(), !it.is_in_work_tree));
         let change =
             |path: &PathBuf, through: &Option<PathBuf>| OutsideChange { path: path.clone(), through: through.clone() };

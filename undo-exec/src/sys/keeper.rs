@@ -228,16 +228,7 @@ fn parent_of(proc: &OwnedFd, pid: &CStr) -> Option<Pid> {
     pid_in(after_name.split(|&byte| byte == b' ').nth(2)?)
 }
 
-/// Closes every descriptor except `held` and `also`. A pipe that stayed open here would keep its reader waiting.
 fn close_all_but(held: &[RawFd], also: RawFd) -> Result<()> {
-    let (below, above) = held.split_at(held.partition_point(|&fd| fd < also));
-    let mut first = 0;
-    for &kept in below.iter().chain([&also]).chain(above).chain([&RawFd::MAX]) {
-        if first < kept {
-            // SAFETY: the keeper never returns to the code that owns these descriptors.
-            check(unsafe { libc::syscall(libc::SYS_close_range, first, kept - 1, 0) })?;
-        }
-        first = kept.saturating_add(1);
-    }
-    Ok(())
+    // SAFETY: the keeper never returns to the code that owns the other descriptors.
+    unsafe { super::close_all_but(held, also) }
 }

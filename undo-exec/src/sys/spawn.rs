@@ -5,7 +5,7 @@
 //! ```
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
@@ -17,7 +17,7 @@ use rustix::net::RecvFlags;
 use rustix::process::Signal;
 
 use super::channel::{self, Message};
-use super::{Listener, check, keeper};
+use super::{Listener, check, install, keeper};
 use crate::Error;
 use crate::processes::has_ancestor_named;
 use crate::stat::Stat;
@@ -184,31 +184,6 @@ fn split(socket: BorrowedFd, filter: &[sock_filter], held: &[RawFd]) -> rustix::
             channel::send(socket, Message::Output, Some(output))?;
         }
     }
-    let installed = match install(filter, libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
-        // `WAIT_KILLABLE_RECV` needs Linux 5.19. Without it a signal can restart a call that the supervisor has already
-        // made.
-        Err(Errno::INVAL) => channel::send(socket, Message::Interruptible, None).and_then(|()| install(filter, 0)),
-        installed => installed,
-    };
-    let protected = Message::Protected(rustix::process::getpid().as_raw_pid());
-    match installed {
-        Ok(listener) => channel::send(socket, protected, Some(listener.as_fd()))?,
-        Err(errno) => return channel::send(socket, Message::Unprotected(errno.raw_os_error()), None).and(Err(errno)),
-    }
+    install(socket, filter)?;
     inherited.restore()
-}
-
-fn install(filter: &[sock_filter], flags: libc::c_ulong) -> rustix::io::Result<OwnedFd> {
-    // Without SPEC_ALLOW some kernels slow the command down with mitigations meant for sandboxes.
-    let flags = flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
-    // SAFETY: the kernel only reads `program` and the instructions that it points to, which outlive the call.
-    let try_it = || check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) });
-    let fd = match try_it() {
-        // Only a privileged process may have a filter and still gain from setuid programs.
-        Err(Errno::ACCESS) => rustix::thread::set_no_new_privs(true).and_then(|()| try_it()),
-        installed => installed,
-    }?;
-    // SAFETY: the call has just made this descriptor, and nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
 }

@@ -9,7 +9,6 @@
 //! [`Access`] has each call that can write or break the rule, and `serve::write` saves what that call needs first. This
 //! module keeps the books.
 
-mod access;
 mod closes;
 mod witness;
 
@@ -23,8 +22,8 @@ use undo_fs::external::{Identity, has_writer};
 
 use crate::credentials::link_to;
 use crate::stat::Object;
-pub(crate) use access::{Access, Data, RWF_NOAPPEND};
 use closes::Closes;
+pub(crate) use undo_trap::access::{Access, Data, RWF_NOAPPEND};
 use witness::Witness;
 
 /// The watched descriptor numbers: far above most programs' own, and within what `select` and the usual limit allow.

@@ -39,6 +39,8 @@ pub(crate) struct Directory {
     pub(crate) has_given_way: AtomicBool,
     /// Held to delete entries, or to move things out of them.
     pub(super) in_use: Mutex<()>,
+    /// Held to make entries of recorded stretches.
+    pub(super) taking_in: Mutex<()>,
     /// See [`Directory::note_change`].
     pub(super) changes: AtomicU64,
     pub(super) ctimes: Ctimes,
@@ -71,7 +73,7 @@ impl Directory {
     pub(crate) fn open(home: &Home, disk: &dyn Disk) -> Result<Directory> {
         // Root and the owner of a tree can take turns with one store, and neither may act on the other's entries.
         let name = undo_home::history_of(disk.uid()).as_bytes();
-        let (dir, last_number, has_remains, has_given_way, in_use, changes, ctimes, captures, made_early) =
+        let (dir, last_number, has_remains, has_given_way, in_use, taking_in, changes, ctimes, captures, made_early) =
             Default::default();
         let directory = Directory {
             name,
@@ -80,15 +82,23 @@ impl Directory {
             has_remains,
             has_given_way,
             in_use,
+            taking_in,
             changes,
             ctimes,
             captures,
             made_early,
         };
-        if let Some(dir) = home.dir.lookup(name)?.filter(|dir| dir.is_dir() && dir.stat.uid == disk.uid()) {
-            directory.adopt(dir);
-        }
+        directory.find(home, disk)?;
         Ok(directory)
+    }
+
+    /// Like [`Directory::existing`], but notices a directory that a recording has made since the store was opened.
+    pub(super) fn find(&self, home: &Home, disk: &dyn Disk) -> Result<Option<&Obj>> {
+        let found = if self.existing().is_none() { home.dir.lookup(self.name)? } else { None };
+        Ok(found
+            .filter(|dir| dir.is_dir() && dir.stat.uid == disk.uid())
+            .map(|dir| self.adopt(dir))
+            .or(self.existing()))
     }
 
     fn adopt(&self, dir: Obj) -> &Obj {

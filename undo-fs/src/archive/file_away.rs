@@ -193,7 +193,17 @@ fn make_manifest(
     let has_built = note_built(tree, &mut manifest)?;
     let summary = |size: u64| {
         let bytes = stock.bytes + size.next_multiple_of(BLOCK) + 2 * BLOCK;
-        Summary { time, outcome, tag: tag.into(), epilogue, counts, items: manifest.end, bytes, has_built }
+        Summary {
+            time,
+            outcome,
+            tag: tag.into(),
+            epilogue,
+            counts,
+            items: manifest.end,
+            bytes,
+            has_built,
+            is_incomplete: false,
+        }
     };
     manifest_file::write(&tree.files.syncer, papers, &manifest, summary, dirty)?;
     Ok(Some(manifest))

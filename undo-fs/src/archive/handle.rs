@@ -46,6 +46,16 @@ impl<'a> Archive<'a> {
         Ok(numbers)
     }
 
+    /// Has each recording of the root end its present stretch, for [`Archive::take_in_recorded`].
+    pub fn cut_recordings(self) -> Result<()> {
+        super::recorded::cut(self.files())
+    }
+
+    /// Makes entries of the stretches that recordings have ended.
+    pub fn take_in_recorded(self) -> Result<()> {
+        super::recorded::take_in(self.0)
+    }
+
     /// Whether the last call of [`Archive::numbers`] met an entry whose deletion a crash cut short. Any
     /// [`ArchiveLock::delete`] frees such remains.
     pub fn has_remains(self) -> bool {

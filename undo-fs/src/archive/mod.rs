@@ -34,6 +34,7 @@ mod handle;
 pub(crate) mod hook;
 mod inspect;
 mod observe;
+pub(crate) mod recorded;
 pub(crate) mod sealing;
 mod stock;
 pub(crate) mod tag;

@@ -281,6 +281,7 @@ impl Transaction {
     pub fn commit(mut self) -> Result<()> {
         self.sync_exposed()?;
         if let Archiving::Logged = self.archiving {
+            archive::recorded::take_in_earlier(self.store.archive().0);
             let logs_only_old_bytes = !self.has_had_savepoint && !self.writer.ahead.has_covered_bytes();
             let decision = Decision::Commit { logs_only_old_bytes };
             archive::sealing::before_deciding(&mut self.inner, decision, self.writer.ahead.has_flushed())?;

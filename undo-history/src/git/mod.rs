@@ -62,7 +62,7 @@ pub(crate) fn check(bench: &mut Workbench, ledger: &Ledger) -> Result<()> {
                 .try_fold(true, |all, id| Ok::<_, Error>(all && store.has(draft, disk, id)?))?;
             let objects = draft.path(repository)?.join("objects");
             if !has_all || has_lost_ancestors(bench, ledger, entry, &objects)? {
-                conflicts.push(Conflict { path, problem: Problem::ObjectsGone });
+                conflicts.push(Conflict { path, problem: Problem::ObjectsGone, is_mergeable: false });
             }
         }
     }

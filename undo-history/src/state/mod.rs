@@ -106,6 +106,20 @@ impl State {
         State { library: library.clone(), chain, when, bearings, plain_dir, listing, reading }
     }
 
+    /// The other state of the same entry.
+    pub(crate) fn other_side(&self) -> State {
+        let (bearings, plain_dir, listing, reading) = Default::default();
+        State {
+            library: self.library.clone(),
+            chain: self.chain.clone(),
+            when: self.when.other(),
+            bearings,
+            plain_dir,
+            listing,
+            reading,
+        }
+    }
+
     pub(crate) fn follow(&mut self, ledger: &Ledger) -> Result<()> {
         let id = self.chain[0];
         ledger.row(id)?;

@@ -21,6 +21,7 @@ pub struct PastState(RefCell<State>);
 impl History {
     /// The tree on one side of entry `id`.
     pub fn state(&self, id: u64, side: Side) -> Result<PastState> {
+        self.try_to_catch_up_with_recordings();
         let ledger = self.ledger()?;
         let when = ledger.row(id)?.summary.outcome.found_and_made()[usize::from(side == Side::After)];
         Ok(PastState(State::new(&Library::new(&self.store), &ledger, id, when).into()))

@@ -47,6 +47,7 @@ impl Step<'_, '_> {
 
     pub(super) fn check_seals(&mut self) -> Result<()> {
         self.for_each_selected(|step, number, item| match step.examine(number, item)? {
+            Some(Problem::Changed) if step.merge(number, item)? => Ok(()),
             Some(problem) => {
                 step.differing.insert(number);
                 step.conflict(number, problem)

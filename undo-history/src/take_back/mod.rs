@@ -9,7 +9,9 @@
 //! out of the step what would break a database or a git repository.
 
 mod check;
+mod exclude;
 mod journals;
+mod merge;
 mod objects;
 mod put_back;
 mod removed;
@@ -21,6 +23,7 @@ use std::sync::Arc;
 
 use undo_entry::{Item, Spot, When};
 use undo_fs::archive::{Hashing, Inspector};
+use undo_ignore::Patterns;
 use undo_table::Table;
 
 use crate::conflicts::Conflicts;
@@ -32,7 +35,7 @@ use crate::loaded::Loaded;
 use crate::pool::Pool;
 use crate::state::State;
 use crate::tag::Items;
-use crate::{Problem, Result};
+use crate::{Problem, Request, Result};
 use removed::Removed;
 pub(crate) use select::changes_any;
 
@@ -51,6 +54,8 @@ pub(crate) struct Workbench<'d> {
     /// The refs, reflogs and indexes that the steps have put back.
     pub(crate) restored_in_git: Vec<Restored>,
     removed: Removed,
+    excluded: Patterns,
+    merges: bool,
 }
 
 /// The name that an object is rescued under, and why. Its key in the table is the object's path on the disk.
@@ -78,7 +83,10 @@ pub(crate) struct Step<'w, 'd> {
 }
 
 impl<'d> Workbench<'d> {
-    pub(crate) fn new(mut disk: Inspector<'d>, pool: Pool) -> Result<Self> {
+    pub(crate) fn new(mut disk: Inspector<'d>, pool: Pool, request: &Request) -> Result<Self> {
+        let excluded =
+            Patterns::from_lines(&Vec::from_iter(request.exclude.iter().map(|line| line.clone().into_bytes())));
+        let excluded = excluded.map_err(|problem| std::io::Error::new(std::io::ErrorKind::InvalidInput, problem))?;
         let scratch = &pool.library.scratch;
         let (draft, rescues, removed) = (Draft::new(scratch, &mut disk)?, Table::new(scratch), Removed::new(scratch));
         Ok(Workbench {
@@ -89,6 +97,8 @@ impl<'d> Workbench<'d> {
             rescues,
             restored_in_git: Vec::new(),
             removed,
+            excluded,
+            merges: request.merge,
         })
     }
 
@@ -108,7 +118,12 @@ impl<'d> Workbench<'d> {
         let (left, undone, taken) =
             (State::new(&library, ledger, id, When::After), row.undone.clone(), selected.clone());
         let (differing, restored) = Default::default();
-        let taken = Step { bench: self, entry, left, undone, selected, taken, differing, nodes, restored }.run()?;
+        let mut step = Step { bench: self, entry, left, undone, selected, taken, differing, nodes, restored };
+        step.leave_excluded()?;
+        if step.selected.is_empty() {
+            return Ok(None);
+        }
+        let taken = step.run()?;
         Ok(Some(if in_effect.iter().all(|item| taken.has(item)) { remaining } else { taken.ranges() }))
     }
 

@@ -106,7 +106,11 @@ impl Step<'_, '_> {
         }
         if node.filter(|_| item.is_dir()).map_or(Ok(false), |dir| draft.lies_in(place.0, dir))? {
             let path = entry.path(number, When::Before)?.unwrap_or_default();
-            return Err(Error::Conflicts(vec![Conflict { path, problem: Problem::NotRestorable }]));
+            return Err(Error::Conflicts(vec![Conflict {
+                path,
+                problem: Problem::NotRestorable,
+                is_mergeable: false,
+            }]));
         }
         let node = node.map_or_else(|| self.bring_back(number, item), |node| Ok(Some(node)))?;
         self.set_node(number, node);

@@ -5,7 +5,7 @@
 //! store closes, which rolls the transaction back.
 
 mod companion;
-mod patterns;
+mod neighbours;
 mod summary;
 
 use std::io;
@@ -21,16 +21,22 @@ use undo_rpc::{Compared, ErrorKind, Supervised};
 use crate::args::{Global, Leftovers, OnFailure, Outside, Run};
 use crate::changes::Tally;
 use crate::exit::{self, CANNOT_EXECUTE, NOT_FOUND, RUN_FAILED};
-use crate::hints;
 use crate::output::{self, Usage, note};
 use crate::root::{OnDisk, Root, roll_back_quietly};
 use crate::signals::{self, Phase, Program};
+use crate::{hints, patterns};
 use companion::Companion;
+use neighbours::Neighbours;
 use summary::{Aftermath, Ending, Fate, Summary};
 
 /// The command's transaction. It tells the signal handler and the companion when the store, and not the command, is at
-/// work, and counts the requests.
-struct Open(Supervised, Companion, u64);
+/// work.
+struct Open {
+    txn: Supervised,
+    companion: Companion,
+    requests: u64,
+    recordings: Neighbours,
+}
 
 /// After so many requests, the changes of a commit are counted only once, for its entry.
 const MANY: u64 = 4096;
@@ -39,8 +45,8 @@ impl Open {
     fn ask<T>(&mut self, request: impl FnOnce(&mut Supervised) -> T) -> T {
         // Time spent in the store does not count as the command's time to tidy up after a signal.
         signals::enter(Phase::Working);
-        self.2 += 1;
-        let outcome = self.1.while_waiting(|| request(&mut self.0));
+        self.requests += 1;
+        let outcome = self.companion.while_waiting(|| request(&mut self.txn));
         signals::enter(Phase::Command);
         outcome
     }
@@ -48,14 +54,15 @@ impl Open {
 
 impl External for Open {
     fn root(&self) -> &Path {
-        self.0.root()
+        self.txn.root()
     }
 
     fn xid(&self) -> Xid {
-        self.0.xid()
+        self.txn.xid()
     }
 
     fn request(&mut self, request: &Request) -> Result<(), Failure> {
+        self.recordings.before(request);
         self.ask(|txn| txn.request(request))
     }
 
@@ -64,11 +71,12 @@ impl External for Open {
     }
 
     fn heartbeat(&mut self) -> io::Result<()> {
-        self.0.heartbeat()
+        self.recordings.refresh();
+        self.txn.heartbeat()
     }
 
     fn connection(&self) -> Option<BorrowedFd<'_>> {
-        self.0.connection()
+        self.txn.connection()
     }
 }
 
@@ -79,9 +87,16 @@ pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
     }
     let work = || {
         signals::catch(Program::Run, global.json)?;
+        ensure!(
+            !undo_recorder::is_inside(),
+            "the command was not run: Linux allows a process one supervisor, and inside a recording that is the recorder; \
+             run the command as it is, and `undo-bin undo` takes it back"
+        );
         let root = Root::open_on_trial(global)?;
         let txn = begin(&root, flags)?;
-        Ok(companion::accompany(&root, txn.xid(), |companion| conclude(&root, Open(txn, companion, 0), flags)))
+        Ok(companion::accompany(&root, txn.xid(), |companion| {
+            conclude(&root, Open { txn, companion, requests: 0, recordings: Neighbours::of(&root.path) }, flags)
+        }))
     };
     work().unwrap_or_else(|error| failure(&error, global.json))
 }
@@ -112,7 +127,7 @@ fn begin(root: &Root, flags: &Run) -> Result<Supervised> {
 /// Runs the command, decides its transaction, and returns the exit status.
 fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
     let began = undo_fs::Timestamp::from(std::time::SystemTime::now()).sec;
-    let outcome = transact(&mut txn, flags).inspect_err(|_| roll_back_quietly(txn.0.client()));
+    let outcome = transact(&mut txn, flags).inspect_err(|_| roll_back_quietly(txn.txn.client()));
     let was_stopped =
         outcome.as_ref().is_err_and(|error| matches!(error.downcast_ref(), Some(undo_exec::Error::Transaction(_))));
     let outcome = outcome.map_err(|error| failure(&error, root.json));
@@ -183,14 +198,15 @@ fn wanted_fate(flags: &Run, ending: Ending) -> Fate<'_> {
 }
 
 fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Summary<'a>> {
-    let companion = txn.1.clone();
+    let companion = txn.companion.clone();
     let command = command(txn.root(), flags)?.on_notice(move |notice| companion.tell(notice));
     let mut outcome = signals::lend_keyboard(|keyboard| command.as_job(keyboard).run(txn))?;
-    let client = txn.0.client();
+    let client = txn.txn.client();
     signals::enter(Phase::Working);
     let is_kept =
         wanted_fate(flags, Ending::of(&outcome)) == Fate::Committed && flags.keeping.label(&flags.command).is_some();
-    let is_counted_later = txn.2 > MANY && is_kept && client.retention(Default::default()).is_ok_and(|it| it.days > 0);
+    let is_counted_later =
+        txn.requests > MANY && is_kept && client.retention(Default::default()).is_ok_and(|it| it.days > 0);
     let changes = match (!is_counted_later).then(|| Tally::take(client, Compared::Open, flags.dry_run)).transpose() {
         // The signal may have cancelled the transaction.
         Err(_) if signals::caught().is_some() => None,

@@ -1,0 +1,92 @@
+//! `record`: a command that runs as it would bare, while `undo-recorder` keeps its changes in history.
+
+use std::io::{self, IsTerminal};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitStatus};
+
+use anyhow::{Context, Result};
+use undo_fs::{ErrorKind, Options};
+use undo_recorder::{Error, Recording};
+
+use crate::args::{self, Global, Record};
+use crate::exit::{CANNOT_EXECUTE, NOT_FOUND, RUN_FAILED};
+use crate::output::{self, note};
+use crate::patterns;
+use crate::root::{self, Root};
+
+pub(crate) fn record(global: &Global, mut flags: Record) -> u8 {
+    if flags.command.is_empty() {
+        flags.command.push(std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("sh".into()));
+    }
+    let label = flags.label.take().unwrap_or_else(|| args::command_line(&flags.command));
+    let mut command = Command::new(&flags.command[0]);
+    command.args(&flags.command[1..]);
+    let error = match if undo_recorder::is_inside() {
+        execute(global, command, &label)
+    } else {
+        run(global, command, &label, &flags.exclude)
+    } {
+        Ok(status) => undo_recorder::exit_as(status),
+        Err(error) => error,
+    };
+    output::report(&error, global.json);
+    match error.downcast_ref() {
+        Some(Error::Exec { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => NOT_FOUND,
+        Some(Error::Exec { .. }) => CANNOT_EXECUTE,
+        _ => RUN_FAILED,
+    }
+}
+
+/// Inside a recording there can be no second one, so the command becomes an entry of the first.
+fn execute(global: &Global, mut command: Command, label: &str) -> Result<ExitStatus> {
+    let (wanted, recorded) = (root::locate(global)?.canonicalize()?, std::env::var_os(undo_recorder::VARIABLE));
+    if let Some(recorded) = recorded.filter(|recorded| wanted != *recorded) {
+        note(format_args!("this is inside a recording of {recorded:?}, and only what lies beneath that is recorded"));
+    }
+    if let Err(error) = undo_recorder::mark_inside(Some(label)) {
+        note(format_args!("cannot end the present entry: {error}"));
+    }
+    Err(Error::Exec { cause: command.exec(), program: command.get_program().into() }.into())
+}
+
+fn run(global: &Global, command: Command, label: &str, excluded: &[String]) -> Result<ExitStatus> {
+    let root = root::choose(global)?;
+    let root = root.canonicalize().with_context(|| format!("{root:?}"))?;
+    let is_new = !undo_home::has_store(&root).with_context(|| format!("{root:?}"))?;
+    if is_new {
+        Root::open(global)?;
+    }
+    let recording =
+        excluded.iter().fold(Recording::new(&root, label)?, |it, given| it.exclude(patterns::from_root(&root, given)));
+    if recording.is_first() && io::stderr().is_terminal() {
+        note(format_args!(
+            "recording {root:?}; `undo-bin log` lists what has changed, and `undo-bin undo` takes it back"
+        ));
+        note("inside, setuid programs such as sudo gain no rights, and io_uring and `undo-bin run` are not available");
+    }
+    let tended = root.clone();
+    let status = recording.with_upkeep(move || keep_up(&tended)).run(command);
+    // A directory in which nothing was recorded does not stay a root.
+    if is_new && global.store.is_none() {
+        let removed = undo_journal::Spool::find(&root)
+            .and_then(|spool| spool.map_or(Ok(()), undo_journal::Spool::remove_if_empty));
+        if let Err(error) = removed.map_err(Into::into).and_then(|()| undo_home::remove_unused_store(&root)) {
+            note(format_args!("cannot tell whether the new store holds anything: {error}"));
+        }
+    }
+    Ok(status?)
+}
+
+/// Makes entries of what has been recorded, and lets old ones expire. Whoever has the store open does that too.
+fn keep_up(root: &Path) {
+    let expire = || match Options::default().workers(0).drain_on_close(false).open(root) {
+        Err(error) if error.kind() == ErrorKind::Busy => Ok(()),
+        store => undo_history::History::new(&store?).expire().map(drop),
+    };
+    if undo_home::has_store(root).unwrap_or(false)
+        && let Err(error) = expire()
+    {
+        tracing::debug!(%error, "history is not tended; the next command that opens the store reports why");
+    }
+}

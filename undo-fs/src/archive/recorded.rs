@@ -1,0 +1,61 @@
+//! Entries from recordings, which leave their stretches in a spool and never open the store: see `undo-journal`.
+
+use std::io;
+use std::time::Duration;
+
+use undo_disk::Unsynced;
+use undo_journal::control::{Recordings, Request};
+use undo_journal::{Intake, Spool};
+use undo_tree::namespace::files::Files;
+use undo_txn::Engine;
+
+use crate::Result;
+use crate::archive::hook::HasArchive;
+
+/// How long a recording may take to end its stretch. It may have to copy a large file that is open.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// So many stretches share two syncs.
+const AT_ONCE: usize = 256;
+
+fn spool(files: &Files) -> Result<Option<Spool>> {
+    let archive = files.archive().find(&files.home, &*files.disk)?;
+    Ok(archive.map_or(Ok(None), |archive| Spool::within(&files.disk, archive))?)
+}
+
+/// Has each recording end its stretch.
+pub(super) fn cut(files: &Files) -> Result<()> {
+    let Some(mut recordings) = spool(files)?.map(|spool| Recordings::new(spool, PATIENCE)) else { return Ok(()) };
+    recordings.refresh()?;
+    Ok(recordings.ask(&Request::Cut)?)
+}
+
+/// Makes entries of the stretches that have ended, oldest first.
+pub(crate) fn take_in(engine: &Engine<Files>) -> Result<()> {
+    let files = engine.resource();
+    let (Some(spool), Some(archive)) = (spool(files)?, files.archive().existing()) else { return Ok(()) };
+    let _alone = files.archive().taking_in.lock();
+    let rescue = |dir: &_, obj: &_| {
+        Ok(files.rescue_from_history(dir, obj, "what a recording had saved just before a power cut")?)
+    };
+    let intake = Intake { spool: &spool, scratch: &files.scratch(), syncer: &files.syncer, rescue: &rescue };
+    for stretches in spool.ended()?.chunks(AT_ONCE) {
+        let (mut manifests, mut renames) = (Unsynced::default(), Unsynced::default());
+        stretches.iter().try_for_each(|(_, name)| intake.prepare(name, &mut manifests))?;
+        files.syncer.sync(manifests)?;
+        let number = || engine.read(|view| files.archive().next_number(view)).map_err(io::Error::from);
+        for (_, name) in stretches {
+            if intake.file_away(name, archive, number, &mut renames)? {
+                files.archive().note_change();
+            }
+        }
+        files.syncer.sync(renames)?;
+    }
+    Ok(())
+}
+
+/// [`take_in`], for a transaction that is about to get its number. A failure must not keep it from committing.
+pub(crate) fn take_in_earlier(engine: &Engine<Files>) {
+    if let Err(error) = take_in(engine) {
+        tracing::warn!(%error, "recorded changes cannot be made into entries yet");
+    }
+}

@@ -1,0 +1,202 @@
+//! A stretch that is being written: its directory, its journal, and what it has yet to find out.
+
+use std::collections::VecDeque;
+use std::io::Result;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use foldhash::HashMap;
+use undo_disk::{Id, Obj, PlaceBuf, Syncer, Unsynced};
+use undo_entry::observation::PAPERS;
+use undo_state::FileType;
+
+use super::seal::Written;
+use crate::Spool;
+use crate::finder::if_visible;
+use crate::image::{self, CLOCK_LAG};
+use crate::journal::{Journal, Note};
+use crate::stretch::Stretch;
+
+/// Something that a call has touched, and that is to be sealed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Key {
+    Slot(PlaceBuf),
+    Object(Id),
+}
+
+/// A name that a call is about to fill. The kernel makes the call, so only a later look shows with what.
+pub(super) struct Awaited {
+    pub(super) thread: u32,
+    pub(super) dir: Obj,
+    pub(super) name: Box<[u8]>,
+    /// What the name held at the call.
+    pub(super) was: Option<Id>,
+    /// A file that is born after this is the recording's own.
+    pub(super) made_after: SystemTime,
+    /// Whether the call makes its object, and does not only move or link it.
+    pub(super) makes: bool,
+    pub(super) is_built: bool,
+    pub(super) appends: bool,
+}
+
+pub(super) struct Open {
+    pub(super) spool: Spool,
+    pub(super) syncer: Arc<Syncer>,
+    /// Its own directory, which is also its shelf.
+    pub(super) dir: Obj,
+    /// `None` for a stretch whose recording has died. Its notes are then only counted.
+    journal: Option<Journal>,
+    pub(super) stretch: Stretch,
+    pub(super) began: SystemTime,
+    pub(super) unsynced: Unsynced,
+    pub(super) awaited: Vec<Awaited>,
+    /// The tick in which each unsealed key was last touched.
+    pub(super) touched: HashMap<Key, u64>,
+    /// The unsealed keys, each with the tick in which it was queued.
+    pub(super) queue: VecDeque<(u64, Key)>,
+    pub(super) ticks: u64,
+    pub(super) written: Written,
+    pub(super) has_appenders: bool,
+}
+
+impl Open {
+    pub(super) fn new(spool: &Spool, syncer: &Arc<Syncer>, dir: Obj, stretch: Stretch, began: SystemTime) -> Open {
+        let (spool, syncer) = (spool.clone(), syncer.clone());
+        let (journal, unsynced, awaited, touched, queue, ticks, written, has_appenders) = Default::default();
+        Open {
+            spool,
+            syncer,
+            dir,
+            journal,
+            stretch,
+            began,
+            unsynced,
+            awaited,
+            touched,
+            queue,
+            ticks,
+            written,
+            has_appenders,
+        }
+    }
+
+    pub(super) fn create(
+        spool: &Spool,
+        syncer: &Arc<Syncer>,
+        name: String,
+        tag: Vec<u8>,
+        began: SystemTime,
+    ) -> Result<Open> {
+        let root = Obj { stat: spool.root.node.stat()?, ..spool.root.clone() };
+        let (facts, dir) = (image::facts(&root)?, spool.dir.own_dir(name.as_bytes())?);
+        let mut open = Open::new(spool, syncer, dir, Stretch::default(), began);
+        spool.touch(syncer, &mut open.unsynced);
+        syncer.touch(&mut open.unsynced, &open.dir);
+        match Journal::create(&open.dir) {
+            Err(error) => return open.delete().and(Err(error)),
+            journal => open.journal = journal.ok(),
+        }
+        open.note(Note::Began(tag, spool.disk.boot()));
+        open.note(Note::Found(Id::ROOT, Box::new(facts)));
+        Ok(open)
+    }
+
+    pub(super) fn note(&mut self, note: Note) {
+        self.stretch.apply(&note);
+        self.journal.iter_mut().zip([note]).for_each(|(journal, note)| journal.push(note));
+    }
+
+    pub(super) fn write(&mut self) -> Result<()> {
+        let Some(journal) = self.journal.as_mut().filter(|journal| !journal.is_written()) else { return Ok(()) };
+        self.syncer.touch_written(&mut self.unsynced, &journal.file);
+        journal.write()
+    }
+
+    pub(super) fn papers(&mut self) -> Result<Obj> {
+        let papers = self.dir.own_dir(PAPERS.as_bytes())?;
+        [&self.dir, &papers].into_iter().for_each(|dir| self.syncer.touch(&mut self.unsynced, dir));
+        Ok(papers)
+    }
+
+    pub(super) fn delete(&mut self) -> Result<()> {
+        crate::entry::clear(&self.dir, |_| Ok(false))?;
+        self.spool.dir.node.remove_dir(&self.dir.trail.name)
+    }
+
+    /// Has `key` sealed once no call has touched it for a tick.
+    pub(super) fn touch(&mut self, key: Key) {
+        if let Key::Object(id) = key
+            && self.stretch.objects.get(&id).is_some_and(|object| object.is_sealed)
+        {
+            self.note(Note::Unsealed(id));
+        }
+        if self.touched.insert(key.clone(), self.ticks).is_none() {
+            self.queue.push_back((self.ticks, key));
+        }
+    }
+
+    pub(super) fn prolong_if_made(&mut self, id: Id) -> bool {
+        let is_free = self.stretch.objects.get(&id).is_some_and(|object| object.is_made() && !object.is_sealed);
+        if is_free {
+            self.touch(Key::Object(id));
+        }
+        is_free
+    }
+
+    pub(super) fn note_opening(&mut self, id: Id, appends: bool) {
+        self.has_appenders |= appends;
+        if self.stretch.objects.get(&id).and_then(|it| it.appends).is_none_or(|always| always && !appends) {
+            self.note(Note::Opening(id, appends));
+        }
+    }
+
+    /// Notes that `obj` has the name that it was looked up by.
+    pub(super) fn note_name(&mut self, obj: &Obj) {
+        let (id, place) = (obj.id(), obj.trail.place());
+        let last = self.stretch.objects.get(&id).and_then(|object| object.places.last());
+        if id != Id::ROOT && last.is_none_or(|last| last.as_place() != place) {
+            self.note(Note::Named(id, place.into()));
+        }
+    }
+
+    /// Notes an object that has come to a name in the stretch. It `is_made` by the recording, or else older.
+    pub(super) fn note_newcomer(&mut self, obj: &Obj, is_made: bool) -> Result<()> {
+        if !self.stretch.objects.contains_key(&obj.id()) {
+            if is_made {
+                self.note(Note::Made(obj.id()));
+            } else {
+                self.note(Note::Found(obj.id(), Box::new(image::facts(obj)?)));
+                self.note(Note::Arrived(obj.id()));
+            }
+        }
+        self.note_name(obj);
+        self.touch(Key::Object(obj.id()));
+        Ok(())
+    }
+
+    /// Looks at the names that calls were about to fill. It gives up on an unchanged one if its call `is_over`.
+    pub(super) fn adopt(&mut self, is_over: impl Fn(&Awaited) -> bool) -> Result<()> {
+        for awaited in std::mem::take(&mut self.awaited) {
+            match if_visible(awaited.dir.lookup(&awaited.name))?.flatten().filter(|obj| Some(obj.id()) != awaited.was) {
+                Some(obj) => self.adopt_one(&awaited, &obj)?,
+                None if is_over(&awaited) => {}
+                None => self.awaited.push(awaited),
+            }
+        }
+        Ok(())
+    }
+
+    fn adopt_one(&mut self, awaited: &Awaited, obj: &Obj) -> Result<()> {
+        let is_new = !self.stretch.objects.contains_key(&obj.id());
+        // What a directory holds when it is moved in is unknown, however young it is.
+        let is_made = obj.stat.born >= (awaited.made_after - CLOCK_LAG).into() && (awaited.makes || !obj.is_dir());
+        self.note_newcomer(obj, is_made)?;
+        if is_new && obj.stat.kind == FileType::File {
+            self.note_opening(obj.id(), awaited.appends);
+            if awaited.is_built {
+                self.note(Note::Built(obj.id()));
+            }
+        }
+        Ok(())
+    }
+}

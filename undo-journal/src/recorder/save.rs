@@ -1,0 +1,368 @@
+//! Saving what a call may displace, before the kernel makes it.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use lru::LruCache;
+use rustix::io::Errno;
+use undo_disk::{Id, Identity, Obj, PlaceBuf, bytes_of, components, path_of};
+use undo_entry::OldBytes;
+use undo_entry::observation::PAPERS;
+use undo_state::FileType;
+
+use super::open::{Awaited, Key, Open};
+use super::{Change, Target, Unsaved};
+use crate::image::{self, SMALL};
+use crate::journal::{Note, Saved};
+use crate::stretch::{Tracked, shelf_name};
+
+type Result<T = (), E = Unsaved> = std::result::Result<T, E>;
+
+/// The old bytes of a file up to this size go into the manifest.
+const MAX_INLINE: u64 = 16 << 10;
+/// The kernel may have yet to write the bytes of a file that is younger than this.
+const WRITEBACK: Duration = Duration::from_secs(60);
+
+pub(super) struct Saving<'a> {
+    pub(super) open: &'a mut Open,
+    pub(super) dirs: &'a mut LruCache<PathBuf, Obj>,
+    pub(super) thread: u32,
+}
+
+/// A name that is about to change.
+struct Name {
+    dir: Obj,
+    name: Box<[u8]>,
+    occupant: Option<Obj>,
+}
+
+/// What becomes of an object that loses its name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Removed,
+    /// It lives on where its changes are not seen.
+    MovedOut,
+}
+
+impl Saving<'_> {
+    pub(super) fn before(&mut self, change: &Change) -> Result {
+        match *change {
+            Change::Make { ref at, is_built, appends } => {
+                let name = self.name(at)?;
+                self.expect(name, |it| (it.makes, it.is_built, it.appends) = (true, is_built, appends));
+            }
+            Change::Link { ref from, ref to } => {
+                let (source, name) = (from.as_ref().map(|from| self.object(from)).transpose()?, self.name(to)?);
+                source.inspect(|source| self.open.touch(Key::Object(source.id())));
+                self.expect(name, |_| {});
+            }
+            Change::Rename { ref from, ref to, is_exchange } => return self.rename([from, to], is_exchange),
+            Change::Remove(ref at) => {
+                return self.name(at)?.occupant.map_or(Ok(()), |victim| self.lose(&victim, Fate::Removed));
+            }
+            Change::Write { ref file, is_built, appends } => {
+                let file = self.object(file)?;
+                self.open.save_bytes(&file, appends, None)?;
+                self.open.note_opening(file.id(), appends);
+                if is_built && self.tracked(file.id()).is_some_and(|it| !it.is_built && !it.is_made()) {
+                    self.open.note(Note::Built(file.id()));
+                }
+            }
+            Change::Alter { ref object, sets_mtime } => {
+                let object = self.object(object)?;
+                self.open.before_altering(&object)?;
+                if sets_mtime {
+                    self.open.note(Note::Redating(object.id()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn tracked(&self, id: Id) -> Option<&Tracked> {
+        self.open.stretch.objects.get(&id)
+    }
+
+    fn rename(&mut self, ends: [&Option<Target>; 2], is_exchange: bool) -> Result {
+        let [from, to] = ends.map(|end| end.as_ref().map(|end| self.name(end)).transpose());
+        let (from, to) = (from?, to?);
+        let occupant = |end: &Option<Name>| end.as_ref().and_then(|it| it.occupant.clone());
+        let (moved, replaced) = (occupant(&from), occupant(&to));
+        if moved.iter().chain(&replaced).any(Obj::is_dir) {
+            self.dirs.clear();
+        }
+        let fate_of_replaced = if is_exchange { from.is_none().then_some(Fate::MovedOut) } else { Some(Fate::Removed) };
+        let losses = [moved.zip(to.is_none().then_some(Fate::MovedOut)), replaced.zip(fate_of_replaced)];
+        [from.filter(|_| is_exchange), to].into_iter().flatten().for_each(|name| self.expect(name, |_| {}));
+        losses.into_iter().flatten().try_for_each(|(obj, fate)| self.lose(&obj, fate))
+    }
+
+    fn expect(&mut self, Name { dir, name, occupant }: Name, complete: impl FnOnce(&mut Awaited)) {
+        let (thread, was, made_after) = (self.thread, occupant.map(|it| it.id()), self.open.began);
+        let mut awaited = Awaited { thread, dir, name, was, made_after, makes: false, is_built: false, appends: false };
+        complete(&mut awaited);
+        if awaited.makes {
+            awaited.made_after = SystemTime::now();
+        }
+        self.open.awaited.push(awaited);
+    }
+
+    /// The directory of `target`, with all that lead to it noted.
+    fn dir(&mut self, target: &Target) -> Result<Obj> {
+        let path = target.path.parent().unwrap_or(Path::new(""));
+        let is_it = |dir: &Obj| target.dir == Some(Identity { ino: dir.stat.ino, born: dir.stat.born });
+        if let Some(dir) = self.dirs.get(path).filter(|dir| is_it(dir)) {
+            return Ok(dir.clone());
+        }
+        let above =
+            path.parent().zip(path.file_name()).and_then(|(above, name)| Some((self.dirs.get(above)?.clone(), name)));
+        let near = above.map(|(above, name)| self.open.child(&above, bytes_of(name.as_ref()))).transpose()?.flatten();
+        let dir = near.filter(is_it).map_or_else(|| self.open.walk(path), Ok)?;
+        self.dirs.put(path.into(), dir.clone());
+        Ok(dir)
+    }
+
+    fn object(&mut self, target: &Target) -> Result<Obj> {
+        let Some(name) = target.path.file_name() else {
+            let root = &self.open.spool.root;
+            let root = Obj { stat: root.node.stat()?, ..root.clone() };
+            return self.open.check_seal(&root).map(|()| root);
+        };
+        let dir = self.dir(target)?;
+        let obj = self.open.child(&dir, bytes_of(name.as_ref()))?.ok_or(io::Error::from(Errno::NOENT))?;
+        self.open.check_seal(&obj).map(|()| obj)
+    }
+
+    fn name(&mut self, target: &Target) -> Result<Name> {
+        let (dir, name) = (self.dir(target)?, target.path.file_name().ok_or(io::Error::from(Errno::INVAL))?);
+        self.open.unseal_name(dir, bytes_of(name.as_ref()))
+    }
+
+    /// Keeps `obj`, and all beneath it if it is moved out.
+    fn lose(&mut self, obj: &Obj, fate: Fate) -> Result {
+        if obj.is_dir() {
+            self.dirs.clear();
+        }
+        self.open.keep(obj, fate)?;
+        let mut way = Vec::new();
+        if obj.is_dir() && fate == Fate::MovedOut {
+            way.push((obj.clone(), obj.names()?));
+        }
+        while let Some((dir, names)) = way.last_mut() {
+            let Some(name) = names.pop() else {
+                way.pop();
+                continue;
+            };
+            let Some(child) = self.open.unseal_name(dir.clone(), &name)?.occupant else { continue };
+            self.open.keep(&child, fate)?;
+            if child.is_dir() {
+                way.pop_if(|(_, names)| names.is_empty());
+                way.push((child.clone(), child.names()?));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Open {
+    fn walk(&mut self, path: &Path) -> Result<Obj> {
+        let root = self.spool.root.clone();
+        let step = |dir: Obj, name| Ok(self.child(&dir, name)?.ok_or(io::Error::from(Errno::NOENT))?);
+        components(bytes_of(path)).try_fold(root, step)
+    }
+
+    /// Whether the stretch can have led to `occupant` being at `place`.
+    fn explains(&self, place: &PlaceBuf, occupant: Option<&Obj>) -> bool {
+        let (id, slot) = (occupant.map(Obj::id), self.stretch.slots.get(place));
+        let places = id.and_then(|id| self.stretch.objects.get(&id)).map(|object| &object.places);
+        match (slot, places) {
+            (Some(slot), _) if slot.left.is_some() => slot.left == Some(id),
+            // A directory has one name, so another program has moved one that is found elsewhere.
+            (_, Some(places)) if occupant.is_some_and(Obj::is_dir) => places.last() == Some(place),
+            (Some(slot), _) => {
+                id.is_none() || id == slot.was || places.is_some_and(|all| all.iter().rev().any(|it| it == place))
+            }
+            (None, _) => true,
+        }
+    }
+
+    /// What `name` holds, which is noted if it is new to the stretch.
+    fn child(&mut self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
+        let (place, mut child) = (PlaceBuf::from(dir.slot(name)), dir.lookup(name)?);
+        if let Some(new) = child.as_ref().filter(|it| !self.stretch.objects.contains_key(&it.id())) {
+            let refused = |error| io::Error::new(ErrorKind::Unsupported, error);
+            undo_home::must_not_be_anothers(self.spool.root(), new).map_err(refused)?;
+            if new.node.pin_identity()? {
+                child = dir.lookup(name)?;
+            }
+        }
+        if !self.explains(&place, child.as_ref()) {
+            self.adopt(|_| false)?;
+            if !self.explains(&place, child.as_ref()) {
+                return Err(Unsaved::NeedsCut);
+            }
+        }
+        if let Some(child) = &child {
+            if !self.stretch.objects.contains_key(&child.id()) {
+                self.note(Note::Found(child.id(), Box::new(image::facts(child)?)));
+            }
+            self.note_name(child);
+        }
+        Ok(child)
+    }
+
+    /// Refuses an object that another program has changed since the stretch sealed it.
+    fn check_seal(&self, obj: &Obj) -> Result {
+        let seal = self.stretch.objects.get(&obj.id()).filter(|it| it.is_sealed).and_then(|it| it.left.as_deref());
+        let is_broken = seal.is_some_and(|seal| {
+            (seal.mode, seal.uid, seal.gid) != (obj.stat.mode, obj.stat.uid, obj.stat.gid)
+                || !obj.is_dir() && (seal.size, seal.mtime) != (obj.stat.size, obj.stat.mtime)
+        });
+        if is_broken { Err(Unsaved::NeedsCut) } else { Ok(()) }
+    }
+
+    fn unseal_name(&mut self, dir: Obj, name: &[u8]) -> Result<Name> {
+        // An entry lists nothing of what came in with a directory, so only the next can keep any of that.
+        if dir.trail.ancestry().any(|step| self.stretch.objects.get(&step.id).is_some_and(|it| it.has_arrived)) {
+            return Err(Unsaved::NeedsCut);
+        }
+        let (place, occupant) = (PlaceBuf::from(dir.slot(name)), self.child(&dir, name)?);
+        occupant.as_ref().map_or(Ok(()), |obj| self.check_seal(obj))?;
+        if self.stretch.slots.get(&place).is_none_or(|slot| slot.left.is_some()) {
+            self.note(Note::Slot(place.clone(), occupant.as_ref().map(Obj::id)));
+        }
+        self.touch(Key::Slot(place));
+        occupant.iter().for_each(|obj| self.touch(Key::Object(obj.id())));
+        Ok(Name { dir, name: name.into(), occupant })
+    }
+
+    /// Keeps an older object that is about to lose a name. A directory is made anew from its facts.
+    fn keep(&mut self, obj: &Obj, fate: Fate) -> Result {
+        let Some(tracked) = self.stretch.objects.get(&obj.id()).filter(|it| !it.is_made() && !obj.is_dir()) else {
+            return Ok(());
+        };
+        let (index, is_file) = (tracked.shelved, obj.stat.kind == FileType::File);
+        if tracked.has_arrived && obj.stat.nlink == 1 && fate == Fate::Removed {
+            return Err(Unsaved::NeedsCut);
+        } else if index >= tracked.old_names {
+            return Ok(());
+        }
+        // A link would follow what is written to a file that lives on elsewhere.
+        if fate == Fate::MovedOut
+            && (obj.stat.kind == FileType::Symlink || is_file && self.save_bytes(obj, false, None).is_ok())
+        {
+            return Ok(());
+        }
+        self.syncer.touch(&mut self.unsynced, &self.dir);
+        match self.dir.node.link(&shelf_name(obj.id(), index), &*obj.node) {
+            Ok(()) => self.note(Note::Shelved(obj.id())),
+            // Another user's file may be removed, and yet not linked.
+            Err(_) if obj.stat.kind == FileType::Symlink => {}
+            Err(_) if is_file => return Ok(self.save_bytes(obj, false, None)?),
+            Err(error) => return Err(error.into()),
+        }
+        if is_file && obj.stat.mtime > (SystemTime::now() - WRITEBACK).into() {
+            self.syncer.touch(&mut self.unsynced, obj);
+        }
+        Ok(())
+    }
+
+    fn before_altering(&mut self, obj: &Obj) -> io::Result<()> {
+        if self.stretch.objects.get(&obj.id()).is_some_and(|it| !it.is_made() && !it.is_altered) {
+            self.note(Note::Altering(obj.id(), Box::new(image::facts(obj)?)));
+        }
+        self.touch(Key::Object(obj.id()));
+        Ok(())
+    }
+
+    /// Saves an older file's bytes, unless they are saved. Of a large one that is only to be appended to, that is its
+    /// length. `bytes` has those of a small one, if they have been read.
+    fn save_bytes(&mut self, obj: &Obj, appends: bool, bytes: Option<&[u8]>) -> io::Result<()> {
+        let Some(tracked) = self.stretch.objects.get(&obj.id()) else { return Ok(()) };
+        // After appends, the old version is the start of the file.
+        let size = tracked.saved.as_ref().and(tracked.found.as_ref()).map_or(obj.stat.size, |found| found.size);
+        if tracked.is_made() || tracked.saved.as_ref().is_some_and(|saved| saved.bytes.is_whole || appends) {
+            return self.before_altering(obj);
+        }
+        let saved = if appends && size > SMALL {
+            let bytes =
+                OldBytes { is_whole: false, data: Vec::new(), digest: Some(image::digest(&[])), ..OldBytes::dense(0) };
+            Saved { digest: None, bytes, ctime: None }
+        } else {
+            let file = image::open(obj)?.ok_or(Errno::ACCESS)?;
+            let read = (size <= SMALL && bytes.is_none()).then(|| image::read(&file)).transpose()?;
+            self.copy(&file, size, bytes.or(read.as_deref()))?
+        };
+        self.before_altering(obj)?;
+        self.note(Note::Saved(obj.id(), Box::new(saved)));
+        Ok(())
+    }
+
+    fn copy(&mut self, file: &Obj, size: u64, bytes: Option<&[u8]>) -> io::Result<Saved> {
+        let (digest, ctime) = (bytes.map(image::digest), image::settled_ctime(&file.stat));
+        let has_holes = || Ok::<_, io::Error>(size > 0 && file.node.next_hole(0)? < size);
+        if let Some((digest, bytes)) = digest.zip(bytes).filter(|_| size <= MAX_INLINE)
+            && !has_holes()?
+        {
+            let data = if size == 0 { Vec::new() } else { OldBytes::dense(size).data };
+            self.note(Note::Bytes(digest, bytes.into()));
+            return Ok(Saved {
+                digest: Some(digest),
+                bytes: OldBytes { data, digest: Some(digest), ..OldBytes::dense(0) },
+                ctime,
+            });
+        }
+        let (papers, name) = (self.papers()?, format!("bytes.{}", file.id()));
+        let copy = papers.node.make_file(0o600)?;
+        self.syncer.touch_written(&mut self.unsynced, &papers.entry(b"", copy.clone(), copy.stat()?));
+        let bytes = image::copy(&*self.spool.disk, &file.node, size, bytes, &copy)?;
+        papers.node.link(name.as_bytes(), &*copy)?;
+        Ok(Saved { digest, bytes: OldBytes { path: format!("{PAPERS}/{name}"), ..bytes }, ctime })
+    }
+
+    /// The file that holds `bytes`, open for reading.
+    pub(super) fn copy_of(&self, bytes: &OldBytes) -> io::Result<Obj> {
+        let copy = self.dir.lookup_path(bytes.path.as_bytes())?.map_or(Ok(None), |copy| image::open(&copy))?;
+        Ok(copy.ok_or(Errno::NOENT)?)
+    }
+}
+
+/// Seals a file that is still open for writing in `old`, and saves it for `next`. Both get the same bytes, so a write
+/// that races the cut is in just one of the two entries. Returns whether it could be saved.
+pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<bool> {
+    let Some(tracked) = old.stretch.objects.get(&file.id()) else { return Ok(true) };
+    let (appends, is_built) = (tracked.appends == Some(true), tracked.is_built);
+    let unchanged = tracked
+        .saved
+        .clone()
+        .filter(|saved| image::is_large(&file.stat) && saved.bytes.is_whole && saved.ctime == Some(file.stat.ctime));
+    let bytes = (file.stat.size <= SMALL).then(|| image::read(file)).transpose()?;
+    let mut save = || {
+        let path = file.trail.path();
+        let dir = next.walk(path.parent().unwrap_or(path_of(b"")))?;
+        next.child(&dir, &file.trail.name)?.filter(|found| found.id() == file.id()).ok_or(Unsaved::NeedsCut)?;
+        match &unchanged {
+            // The copy that the old stretch has serves the next as it is.
+            Some(saved) => {
+                let copy = old.copy_of(&saved.bytes)?;
+                next.papers()?.node.link(&copy.trail.name, &*copy.node)?;
+                next.before_altering(file)?;
+                next.note(Note::Saved(file.id(), saved.clone()));
+            }
+            None => next.save_bytes(file, appends, bytes.as_deref())?,
+        }
+        next.note_opening(file.id(), appends);
+        is_built.then(|| next.note(Note::Built(file.id())));
+        Ok::<_, Unsaved>(())
+    };
+    let is_saved = save().inspect_err(|error| tracing::debug!(%error, "an open file is not saved")).is_ok();
+    old.seal(file, bytes)?;
+    let saved = next.stretch.objects.get(&file.id()).and_then(|it| it.saved.as_deref());
+    match saved.filter(|saved| saved.bytes.is_whole && image::is_large(&file.stat)) {
+        Some(_) if unchanged.is_some() => old.note(Note::Differs(file.id(), None)),
+        Some(saved) => old.compare(file.id(), (&next.copy_of(&saved.bytes)?.node, file.stat.size))?,
+        None => {}
+    }
+    Ok(is_saved)
+}
