@@ -9,7 +9,7 @@ use crate::shell::{self, Run, cmd, workspace};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The crates that are published.
-const CRATES: [&str; 23] = [
+const CRATES: [&str; 26] = [
     "undo-record",
     "undo-wal",
     "undo-txn",
@@ -23,6 +23,7 @@ const CRATES: [&str; 23] = [
     "undo-entry",
     "undo-ignore",
     "undo-cover",
+    "undo-journal",
     "undo-tree",
     "undo-fs",
     "undo-screen",
@@ -31,7 +32,9 @@ const CRATES: [&str; 23] = [
     "undo-mount",
     "undo-rpc",
     "undo-serve",
+    "undo-trap",
     "undo-exec",
+    "undo-recorder",
     "undo-bin",
 ];
 

@@ -248,8 +248,9 @@ impl Open {
         } else if index >= tracked.old_names {
             return Ok(());
         }
-        // A link would follow what is written to a file that lives on elsewhere.
+        // A link would follow what is written to a file that lives on elsewhere. A copy would part it from its other names.
         if fate == Fate::MovedOut
+            && obj.stat.nlink == 1
             && (obj.stat.kind == FileType::Symlink || is_file && self.save_bytes(obj, false, None).is_ok())
         {
             return Ok(());
