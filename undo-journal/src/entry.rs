@@ -232,6 +232,8 @@ impl Shelf for Stock<'_> {
     fn take_stock(&mut self, id: Id, object: &mut Object, is_kept: bool) -> Result<()> {
         let Some(tracked) = self.stretch.objects.get(&id) else { return Ok(()) };
         object.is_built = tracked.is_built;
+        // Each link on the shelf moves the ctime, and so does deleting a spare one.
+        object.after.ctime = object.after.ctime.filter(|_| tracked.shelved == 0);
         if let Some(kept) = is_kept.then(|| self.dir.lookup(&shelf_name(id, 0))).transpose()?.flatten() {
             let (facts, stat) = (&mut object.after, kept.stat);
             // A descriptor that was still open may have written to it, and it is then kept as it is. After a power cut, a

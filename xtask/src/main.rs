@@ -11,6 +11,7 @@ mod pg_install;
 mod pjdfstest;
 mod prometheus;
 mod real_commands;
+mod recording;
 mod server;
 mod shell;
 mod sim;
@@ -39,7 +40,11 @@ enum Task {
     Soak(torture::Soak),
     /// Run tar, git, pip and others natively and under `undo-bin run`, and compare what they leave
     RealCommands,
-    /// Run the pjdfstest suite natively and under `undo-bin run`, and compare the results (needs root)
+    /// Make random changes under `undo-bin record`, with marks, undos, kills and power cuts among them
+    Record(recording::Args),
+    #[command(hide = true)]
+    RecordWorker(recording::Worker),
+    /// Run the pjdfstest suite natively, under `undo-bin run` and under `undo-bin record`, and compare the results (needs root)
     Pjdfstest,
     /// Fuzz the record codec, the segment reader and the protocol
     Fuzz(fuzz::Args),
@@ -56,7 +61,11 @@ enum Task {
 }
 
 fn main() -> anyhow::Result<()> {
-    let task = Task::parse();
+    let task = match Task::parse() {
+        // It is killed, and would leave the directory below behind.
+        Task::RecordWorker(worker) => return recording::work(worker),
+        task => task,
+    };
     let state = tempfile::tempdir()?;
     #[allow(unsafe_code, reason = "every program that a task starts must keep its stores out of the developer's home")]
     // SAFETY: no other thread has been started.
@@ -72,6 +81,8 @@ fn main() -> anyhow::Result<()> {
         Task::PowerCut(args) => torture::power_cut(&args),
         Task::Soak(args) => torture::soak(&args),
         Task::RealCommands => real_commands::run(&shell::undo_bin()?),
+        Task::Record(args) => recording::run(&args),
+        Task::RecordWorker(worker) => recording::work(worker),
         Task::Pjdfstest => pjdfstest::run(),
         Task::Fuzz(args) => fuzz::run(&args),
         Task::PgInstall(args) => pg_install::run(&args),

@@ -1,4 +1,4 @@
-//! Runs the pjdfstest suite of POSIX semantics natively and under `undo-bin run`, and compares the results.
+//! Runs the pjdfstest suite of POSIX semantics natively, under `undo-bin run` and under `undo-bin record`, and compares the results.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -41,15 +41,23 @@ pub(crate) fn run() -> Result<()> {
     let differences = before.differences(&Tree::read(&root)?);
     ensure!(differences.is_empty(), "the rollback is not exact:\n{differences}");
 
+    println!("the run and its exact rollback took {seconds:.1} s");
+    compare(&expected, &seen, "run")?;
+
+    let mut recorded = Command::new(&undo_bin);
+    recorded.args(["record", "--root"]).arg(&root).arg("--").arg(&suite).arg("-c").arg(&config).arg("-p").arg(&root);
+    compare(&expected, &results(&mut recorded)?, "record")
+}
+
+fn compare(expected: &Results, seen: &Results, way: &str) -> Result<()> {
     ensure!(expected.keys().eq(seen.keys()), "the two runs did not have the same tests");
     let passed = |results: &Results| results.values().filter(|result| result.0 == "ok").count();
-    println!("{} tests: {} pass natively, and {} under run", seen.len(), passed(&expected), passed(&seen));
-    println!("the run and its exact rollback took {seconds:.1} s");
+    println!("{} tests: {} pass natively, and {} under {way}", seen.len(), passed(expected), passed(seen));
     let differing: Vec<_> = seen.iter().filter(|(name, result)| expected[*name].0 != result.0).collect();
     for (name, (verdict, message)) in &differing {
         println!("{name}: {verdict}: {message}");
     }
-    ensure!(differing.is_empty(), "{} tests end differently under run", differing.len());
+    ensure!(differing.is_empty(), "{} tests end differently under {way}", differing.len());
     Ok(())
 }
 

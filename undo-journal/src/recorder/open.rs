@@ -55,6 +55,8 @@ pub(super) struct Open {
     /// The unsealed keys, each with the tick in which it was queued.
     pub(super) queue: VecDeque<(u64, Key)>,
     pub(super) ticks: u64,
+    /// The files that were open for writing when the stretch began. A handle finds one that another program has moved.
+    pub(super) carried: HashMap<Id, Obj>,
     pub(super) written: Written,
     pub(super) has_appenders: bool,
 }
@@ -62,7 +64,7 @@ pub(super) struct Open {
 impl Open {
     pub(super) fn new(spool: &Spool, syncer: &Arc<Syncer>, dir: Obj, stretch: Stretch, began: SystemTime) -> Open {
         let (spool, syncer) = (spool.clone(), syncer.clone());
-        let (journal, unsynced, awaited, touched, queue, ticks, written, has_appenders) = Default::default();
+        let (journal, unsynced, awaited, touched, queue, ticks, carried, written, has_appenders) = Default::default();
         Open {
             spool,
             syncer,
@@ -75,6 +77,7 @@ impl Open {
             touched,
             queue,
             ticks,
+            carried,
             written,
             has_appenders,
         }

@@ -1,12 +1,13 @@
 //! Saving what a call may displace, before the kernel makes it.
 
 use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use lru::LruCache;
 use rustix::io::Errno;
-use undo_disk::{Id, Identity, Obj, PlaceBuf, bytes_of, components, path_of};
+use undo_disk::{Id, Identity, Obj, PlaceBuf, bytes_of, components};
 use undo_entry::OldBytes;
 use undo_entry::observation::PAPERS;
 use undo_state::FileType;
@@ -191,6 +192,9 @@ impl Open {
     fn child(&mut self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
         let (place, mut child) = (PlaceBuf::from(dir.slot(name)), dir.lookup(name)?);
         if let Some(new) = child.as_ref().filter(|it| !self.stretch.objects.contains_key(&it.id())) {
+            if dir.id() == Id::ROOT && name == undo_home::STORE_DIR.as_bytes() {
+                return Err(io::Error::from(Errno::XDEV).into());
+            }
             let refused = |error| io::Error::new(ErrorKind::Unsupported, error);
             undo_home::must_not_be_anothers(self.spool.root(), new).map_err(refused)?;
             if new.node.pin_identity()? {
@@ -329,6 +333,12 @@ impl Open {
     }
 }
 
+/// Where the kernel says that `file` is, from `root`.
+fn present_path(file: &Obj, root: &Path) -> io::Result<PathBuf> {
+    let link = format!("/proc/self/fd/{}", file.node.descriptor().ok_or(Errno::BADF)?.as_raw_fd());
+    Ok(std::fs::read_link(link)?.strip_prefix(root).or(Err(Errno::XDEV))?.into())
+}
+
 /// Seals a file that is still open for writing in `old`, and saves it for `next`. Both get the same bytes, so a write
 /// that races the cut is in just one of the two entries. Returns whether it could be saved.
 pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<bool> {
@@ -340,9 +350,12 @@ pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<b
         .filter(|saved| image::is_large(&file.stat) && saved.bytes.is_whole && saved.ctime == Some(file.stat.ctime));
     let bytes = (file.stat.size <= SMALL).then(|| image::read(file)).transpose()?;
     let mut save = || {
-        let path = file.trail.path();
-        let dir = next.walk(path.parent().unwrap_or(path_of(b"")))?;
-        next.child(&dir, &file.trail.name)?.filter(|found| found.id() == file.id()).ok_or(Unsaved::NeedsCut)?;
+        let root = next.spool.root().to_owned();
+        let mut find = |path: &Path| {
+            next.walk(path).and_then(|found| Some(found).filter(|it| it.id() == file.id()).ok_or(Unsaved::NeedsCut))
+        };
+        let found = find(&file.trail.path()).or_else(|_| find(&present_path(file, &root)?))?;
+        next.carried.insert(file.id(), Obj { trail: found.trail, ..file.clone() });
         match &unchanged {
             // The copy that the old stretch has serves the next as it is.
             Some(saved) => {

@@ -128,11 +128,25 @@ impl Open {
                 let is_due = |obj: &Obj| self.touched.get(&Key::Object(obj.id())).is_some_and(|&tick| is_due(tick));
                 occupant.filter(is_due).map_or(Ok(()), |obj| self.seal_in_tree(&obj, with_open))
             }
-            Key::Object(id) => match finder.object(&self.stretch, id)? {
-                Some(obj) => self.seal_in_tree(&obj, with_open),
-                None => self.seal_gone(id),
-            },
+            Key::Object(id) => {
+                match finder.object(&self.stretch, id)?.map_or_else(|| self.find_carried(id), |obj| Ok(Some(obj)))? {
+                    Some(obj) => self.seal_in_tree(&obj, with_open),
+                    None => self.seal_gone(id),
+                }
+            }
         }
+    }
+
+    /// A file that has been open since the last cut, if another program has taken its known names.
+    fn find_carried(&mut self, id: Id) -> Result<Option<Obj>> {
+        let is_ours = self.stretch.objects.get(&id).is_some_and(|it| it.old_names > 0);
+        let Some(file) = self.carried.get(&id).filter(|_| !is_ours) else { return Ok(None) };
+        let file = Obj { stat: file.node.stat()?, ..file.clone() };
+        if file.stat.nlink == 0 {
+            // What was written to it has gone with it.
+            self.note(Note::Differs(id, None));
+        }
+        Ok(Some(file).filter(|file| file.stat.nlink > 0))
     }
 
     fn seal_slot(&mut self, finder: &mut Finder, place: &PlaceBuf) -> Result<Option<Obj>> {
@@ -179,6 +193,7 @@ impl Open {
             self.note(Note::Sealed(id, Box::new(Facts { digest, ..image::facts(&kept)? })));
         }
         self.touched.remove(&Key::Object(id));
+        self.carried.remove(&id);
         Ok(())
     }
 
@@ -197,6 +212,7 @@ impl Open {
         }
         self.note(Note::Sealed(id, Box::new(facts)));
         self.touched.remove(&Key::Object(id));
+        self.carried.remove(&id);
         Ok(())
     }
 

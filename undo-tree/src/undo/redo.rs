@@ -108,6 +108,9 @@ impl Restorer<'_> {
             tree.files.sync(linked)?;
         }
         self.refill(&dir, place.name, Some(&live), wanted.as_ref().map(|(it, data)| (it, *data)), dirty)?;
+        // The link below gives the file a late ctime. If a second crash kept that and lost the replacement, the file would
+        // pass for another program's work.
+        tree.files.sync_now([&dir])?;
         self.keep_displaced(live.id(), *place, dirty).map(|()| true)
     }
 

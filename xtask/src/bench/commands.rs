@@ -23,27 +23,37 @@ pub(super) fn make_tree(dir: &Path, files: usize, size: impl Fn(usize) -> usize)
     Ok(())
 }
 
+/// Gives a tree two branches, between which every file differs.
+pub(super) const BRANCHES: &str =
+    "git init -q -b turn0; git config gc.auto 0; git config user.name b; git config user.email b@b
+        git add .; git commit -qm 0; git checkout -qb turn1; sed -i 1s/^/y/ */*; git commit -qam 1";
+
 /// How a command is run.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Way {
+pub(super) enum Way {
     Bare,
     /// Under a supervisor that does nothing.
     Idle,
     Run,
+    Record,
 }
 
 /// A shell script. `$0` is the workspace, and `$1` the number of the turn.
-struct Case<'a> {
-    name: &'a str,
-    root: &'a Path,
-    script: &'a str,
-    beside: Way,
-    target: &'a str,
+pub(super) struct Case<'a> {
+    pub(super) name: &'a str,
+    pub(super) root: &'a Path,
+    pub(super) script: &'a str,
+    pub(super) beside: Way,
+    pub(super) target: &'a str,
 }
 
-fn time(bench: &Bench, case: &Case, way: Way, turn: usize) -> Result<f64> {
-    let mut command = Command::new(if way == Way::Run { bench.program.as_path() } else { Path::new("sh") });
-    command.args(if way == Way::Run { &["run", "--", "sh", "-c"][..] } else { &["-c"] });
+pub(super) fn time(bench: &Bench, case: &Case, way: Way, turn: usize) -> Result<f64> {
+    let (mut command, args): (_, &[&str]) = match way {
+        Way::Run => (Command::new(&bench.program), &["run", "--", "sh", "-c"]),
+        Way::Record => (Command::new(&bench.program), &["record", "--", "sh", "-c"]),
+        Way::Bare | Way::Idle => (Command::new("sh"), &["-c"]),
+    };
+    command.args(args);
     command.arg(case.script).arg(workspace()).arg(turn.to_string()).current_dir(case.root);
     let sync = || Ok::<_, anyhow::Error>(rustix::fs::syncfs(fs::File::open(case.root)?)?);
     sync()?;
@@ -74,9 +84,6 @@ fn race(bench: &Bench, name: &'static str, cases: &[Case]) -> Result<Table> {
 
 /// Commands that change many files, and `true`.
 pub(super) fn changes(bench: &Bench, scratch: &Path) -> Result<Table> {
-    const BRANCHES: &str =
-        "git init -q -b turn0; git config gc.auto 0; git config user.name b; git config user.email b@b
-        git add .; git commit -qm 0; git checkout -qb turn1; sed -i 1s/^/y/ */*; git commit -qam 1";
     let [work, repository, small] = ["work", "repository", "small"].map(|name| scratch.join(name));
     make_tree(&work.join("source"), 9000, |file| file * 7919 % 16_000)?;
     make_tree(&work.join("tiny"), 5000, |file| 100 + file * 7919 % 500)?;

@@ -9,6 +9,7 @@ mod memory;
 mod mount;
 mod plot;
 mod postgres;
+mod record;
 mod recovery;
 mod resident;
 mod rollback;
@@ -84,6 +85,10 @@ enum Part {
     Commands,
     /// Commands that change little under `undo-bin run`: a build, reads, a pipe, and `true` in a huge tree
     Overhead,
+    /// Commands under `undo-bin record`, beside the bare commands
+    Record,
+    /// A mark in a huge tree, beside git, and after 10,000 others
+    Marks,
     /// Keeping, undoing and listing history, beside a small tree, git and `--no-history`
     History,
     /// Making a large entry beside one of a tenth the size, and a labelled revert beside an unlabelled one
@@ -151,6 +156,12 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     if wants(Part::Commands) {
         report(commands::changes(&bench, scratch.path())?)?;
+    }
+    if wants(Part::Record) {
+        report(record::commands(&bench, scratch.path())?)?;
+    }
+    if wants(Part::Marks) {
+        report(record::marks(&bench, scratch.path())?)?;
     }
     if wants(Part::History) {
         report(history::measure(&bench, scratch.path())?)?;
