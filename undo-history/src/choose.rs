@@ -50,18 +50,28 @@ fn named(ledger: &Ledger, id: u64, direction: Direction) -> Result<u64> {
     }
 }
 
+/// Entry `id`, and the other parts of its work that are in effect, newest first. A recorder splits an entry where it must,
+/// which may be in the middle of a command: the state in between can have a lock file in it, or half a checkout.
+fn with_its_parts(ledger: &Ledger, id: u64) -> Result<Vec<u64>> {
+    let origin = &ledger.row(id)?.tag.origin;
+    let is_part = |(other, row): &(u64, &Row)| *other == id || !row.is_undone() && row.tag.origin.is_same_work(origin);
+    Ok(ledger.rows().filter(is_part).map(|(id, _)| id).collect())
+}
+
 impl History {
-    /// The entries to take back, newest first.
+    /// The entries to take back, newest first. For [`Target::Newest`], the `passed` ones do not count.
     pub(crate) fn choose(
         &self,
         library: &Library,
         ledger: &Ledger,
         direction: Direction,
         request: &Request,
+        passed: &[u64],
     ) -> Result<Vec<u64>> {
         match request.target {
-            Target::Entry(id) => Ok(vec![named(ledger, id, direction)?]),
+            Target::Entry(id) => with_its_parts(ledger, named(ledger, id, direction)?),
             Target::Since(id) if direction == Direction::Undo => {
+                let id = with_its_parts(ledger, id)?.pop().unwrap_or(id);
                 let first = (ledger.row(id)?.kind() != Kind::RolledBack).then_some(id);
                 match ledger.forgotten.range(id..).next() {
                     Some((&gap, _)) if !request.force => Err(Error::Gap(gap)),
@@ -69,12 +79,19 @@ impl History {
                 }
             }
             Target::Since(_) => Err(undo_fs::Error::Invalid("only an undo can go since an entry").into()),
-            Target::Newest => self.newest(library, ledger, direction, request).map(|id| vec![id]),
+            Target::Newest => with_its_parts(ledger, self.newest(library, ledger, direction, request, passed)?),
         }
     }
 
     /// The newest entry that fits `direction`, and that changed the request's paths or else began in its work tree.
-    fn newest(&self, library: &Library, ledger: &Ledger, direction: Direction, request: &Request) -> Result<u64> {
+    fn newest(
+        &self,
+        library: &Library,
+        ledger: &Ledger,
+        direction: Direction,
+        request: &Request,
+        passed: &[u64],
+    ) -> Result<u64> {
         let (paths, root) = (&request.paths, self.store.root());
         let own =
             request.cwd.as_deref().filter(|_| paths.is_empty()).map_or(Ok(None), |cwd| self.work_tree(Some(cwd)))?;
@@ -82,7 +99,7 @@ impl History {
         let (mut unowned, mut anothers) = (None, None);
         for &id in ledger.entries.keys().rev() {
             let row = ledger.row(id)?;
-            if !direction.fits(row) || row.is_undone() {
+            if !direction.fits(row) || row.is_undone() || passed.contains(&id) {
                 continue;
             } else if own.is_none() && (paths.is_empty() || changes_any(&*library.entry(id)?, &row.remaining(), paths)?)
             {

@@ -15,6 +15,9 @@ use crate::{Epilogue, Error, Result};
 /// The most bytes of a label. A longer one is cut short.
 pub const MAX_LABEL: usize = 1024;
 
+/// A disk with less than this free counts as full.
+const NEARLY_NOTHING: u64 = 4 << 20;
+
 /// The history of a store. It holds no state of its own, so any number may exist, in any thread.
 #[derive(Clone, Debug)]
 pub struct History {
@@ -133,7 +136,10 @@ impl History {
     /// Makes entries of all that recordings have changed so far.
     pub(crate) fn catch_up_with_recordings(&self) -> Result<()> {
         let archive = self.store.archive();
-        Ok(archive.cut_recordings().and(archive.take_in_recorded())?)
+        let catch_up = || archive.cut_recordings().and(archive.take_in_recorded());
+        // An undo is most needed when the recorded command has filled the disk.
+        let is_full = || archive.space().is_ok_and(|space| space.is_some_and(|space| space.free < NEARLY_NOTHING));
+        Ok(catch_up().or_else(|error| if is_full() && self.store.make_room() { catch_up() } else { Err(error) })?)
     }
 
     /// For a caller that can do without those entries, and that may be about to make room for them.

@@ -62,6 +62,6 @@ pub use history::{Entry, History, Kind, MAX_LABEL, Usage};
 pub use retention::Retention;
 pub use revert::{Report, Request, Target};
 pub use state::{PastState, Side};
-pub use tag::{Epilogue, tag_of_work};
+pub use tag::{Epilogue, recorded_tag};
 pub use undo_entry::{Counts, Difference, Facts, Scope, Version};
 pub use undo_fs::archive::{Cause, Expiry};

@@ -1,5 +1,6 @@
 //! Undo and redo: choosing the entries, checking them all, and then changing the tree in one transaction.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use undo_entry::Counts;
@@ -78,6 +79,8 @@ pub struct Report {
     pub cwd: Option<PathBuf>,
     /// What the commands of `entries` changed outside the root, which stays as it is.
     pub outside: Vec<PathBuf>,
+    /// The processes whose changes those entries could not record.
+    pub unrecorded: Vec<String>,
     /// The conflicts that it was forced past.
     pub conflicts: Vec<Conflict>,
 }
@@ -132,17 +135,28 @@ impl History {
     ) -> Result<Report> {
         let (archive, library) = (self.store.archive(), Library::new(&self.store));
         let (mut ledger, origin) = (Ledger::load(archive)?, Origin::now(&self.store, request.cwd.as_deref()));
-        let chosen = self.choose(&library, &ledger, direction, request)?;
-        if let Some(&id) =
-            chosen.iter().find(|&&id| !request.force && ledger.row(id).is_ok_and(|row| row.summary.is_incomplete))
-        {
-            return Err(Error::Incomplete(id));
-        }
         let mut bench = Workbench::new(disk, Pool::new(&library, &ledger, request.force), request)?;
-        let (entries, effects) = take_back(&mut bench, &mut ledger, &chosen, &request.paths)?;
+        let mut passed = Vec::new();
+        let (entries, effects) = loop {
+            let chosen = self.choose(&library, &ledger, direction, request, &passed)?;
+            let is_incomplete = |id: &&u64| ledger.row(**id).is_ok_and(|row| row.summary.is_incomplete);
+            if let Some(&id) = chosen.iter().find(is_incomplete).filter(|_| !request.force) {
+                return Err(Error::Incomplete(id));
+            }
+            match take_back(&mut bench, &mut ledger, &chosen, &request.paths)? {
+                // All that the newest entry has left in effect is excluded, so the one before it is meant.
+                (entries, _)
+                    if entries.is_empty() && request.target == Target::Newest && !request.exclude.is_empty() =>
+                {
+                    passed.extend(chosen)
+                }
+                taken => break taken,
+            }
+        };
         let Some(&oldest) = entries.last() else {
-            let place = if request.paths.is_empty() && request.exclude.is_empty() { "there" } else { "at those paths" };
-            return nothing(format!("no change that is in effect lies {place}"));
+            let place = if request.paths.is_empty() { "there" } else { "at those paths" };
+            let but = if request.exclude.is_empty() { "" } else { ", but for what is excluded" };
+            return nothing(format!("no change that is in effect lies {place}{but}"));
         };
         std::mem::take(&mut bench.pool.written)
             .into_iter()
@@ -184,9 +198,9 @@ impl History {
             disk.transaction().map_or(Ok(()), |txn| outputs.mark(txn))?;
         }
         let kind = if tag.role == Role::Undo { Kind::Undo } else { Kind::Redo };
-        let (cwd, outside) =
-            (ledger.row(oldest)?.tag.origin.cwd(self.store.root()), changed_outside(&ledger, &entries)?);
-        Ok(Report { entries, kind, label: tag.label, counts, changes, cwd, outside, conflicts })
+        let (cwd, (outside, unrecorded)) =
+            (ledger.row(oldest)?.tag.origin.cwd(self.store.root()), left_out(&ledger, &entries)?);
+        Ok(Report { entries, kind, label: tag.label, counts, changes, cwd, outside, unrecorded, conflicts })
     }
 }
 
@@ -207,12 +221,15 @@ fn take_back(
     Ok((taken, ledger::condense(effects)))
 }
 
-fn changed_outside(ledger: &Ledger, entries: &[u64]) -> Result<Vec<PathBuf>> {
-    let mut paths = std::collections::BTreeSet::new();
+/// The paths that the commands of `entries` changed unrecorded, and the processes that may have changed others.
+fn left_out(ledger: &Ledger, entries: &[u64]) -> Result<(Vec<PathBuf>, Vec<String>)> {
+    let (mut paths, mut processes) = (BTreeSet::new(), BTreeSet::new());
     for &id in entries {
-        paths.extend(Epilogue::decode(&ledger.row(id)?.summary.epilogue).outside);
+        let epilogue = Epilogue::decode(&ledger.row(id)?.summary.epilogue);
+        paths.extend(epilogue.outside);
+        processes.extend(epilogue.unrecorded);
     }
-    Ok(paths.into_iter().collect())
+    Ok((paths.into_iter().collect(), processes.into_iter().collect()))
 }
 
 /// The tag of the undo's or the redo's own entry. `oldest` is the oldest entry that is taken back.

@@ -56,16 +56,18 @@ pub(crate) struct Origin {
     pub(crate) began: Option<Timestamp>,
     /// The working directory. One beneath the root is relative to it, so that it stays true when the root is moved.
     cwd: Option<Vec<u8>>,
+    is_recorded: bool,
 }
 
 pub(crate) fn encode(value: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
     Ok(postcard::to_stdvec(value).map_err(std::io::Error::other)?)
 }
 
-/// The tag of an entry whose work begins now, in `cwd`. It is for a recording, which has no transaction.
+/// The tag of a recording's entry, whose work `began` then in `cwd`. Entries that share that time are one piece of work,
+/// and are undone together.
 #[doc(hidden)]
-pub fn tag_of_work(root: &Path, label: &str, cwd: Option<&Path>) -> Result<Vec<u8>> {
-    Tag::of_work(label, Origin::at(std::time::SystemTime::now().into(), root, cwd)).encode()
+pub fn recorded_tag(root: &Path, label: &str, cwd: Option<&Path>, began: Timestamp) -> Result<Vec<u8>> {
+    Tag::of_work(label, Origin { is_recorded: true, ..Origin::at(began, root, cwd) }).encode()
 }
 
 impl Tag {
@@ -93,8 +95,14 @@ impl Origin {
     fn at(began: Timestamp, root: &Path, cwd: Option<&Path>) -> Origin {
         Origin {
             began: Some(began),
+            is_recorded: false,
             cwd: cwd.map(|cwd| cwd.strip_prefix(root).unwrap_or(cwd).as_os_str().as_bytes().into()),
         }
+    }
+
+    /// Whether both are parts of one piece of recorded work.
+    pub(crate) fn is_same_work(&self, other: &Origin) -> bool {
+        self.is_recorded && other.is_recorded && self.began == other.began
     }
 
     /// The working directory, as an absolute path.

@@ -63,7 +63,7 @@ pub use reserve::SpaceReserve;
 pub use site::{discarded_dir, find_root, has_store, root_of_store_around, store_dir};
 #[doc(hidden)]
 pub use sweep::sweep_beside;
-pub use unused::remove_unused_store;
+pub use unused::{hide_links_in_empty_root, remove_unused_store};
 #[doc(hidden)]
 pub use watch::Watch;
 pub use work_tree::work_tree_around;

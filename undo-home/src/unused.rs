@@ -32,6 +32,22 @@ pub fn remove_unused_store(root: impl AsRef<Path>) -> Result<bool> {
     RootDir::at(root).map_err(Into::into).and_then(|root| remove(&root)).map_err(|error| error.at(root))
 }
 
+/// Removes the root's `.undo` if that only has links to a store elsewhere, and the root has nothing else. Programs such as
+/// `git clone` refuse a directory that is not empty. The root's xattr still names the store, whose next opening puts the
+/// links back.
+pub fn hide_links_in_empty_root(root: impl AsRef<Path>) -> Result<()> {
+    let hide = |root: RootDir| {
+        let is_empty =
+            fs::read_dir(&root.path)?.take(2).flatten().map(|entry| entry.file_name()).eq([crate::STORE_DIR]);
+        if is_empty && matches!(root.site(None)?, Site::Outside(_)) {
+            links::remove(&root.folder())?;
+            unless(Errno::NOTEMPTY, fs::remove_dir(root.folder()))?;
+        }
+        Ok(())
+    };
+    RootDir::at(root.as_ref()).map_err(Into::into).and_then(hide).map_err(|error: Error| error.at(root.as_ref()))
+}
+
 fn remove(root: &RootDir) -> Result<bool> {
     let store = match root.site(None)? {
         Site::InTree => root.folder(),

@@ -40,7 +40,8 @@ pub(crate) fn clear(dir: &Obj, kept: impl Fn(&[u8]) -> Result<bool>) -> Result<(
     let clear = |dir: &Obj, prefix: &[u8]| {
         dir.all_names(|name| {
             if name != JOURNAL && name != PAPERS.as_bytes() && !kept(&[prefix, name].concat())? {
-                dir.node.unlink(name)?;
+                // A spare link of a file that has become immutable stays, and does no harm.
+                unless(Errno::PERM, dir.node.unlink(name))?;
             }
             Ok::<_, std::io::Error>(true)
         })
@@ -132,6 +133,11 @@ impl Intake<'_> {
         Ok(is_whole)
     }
 
+    /// Keeps for good the stretch `name`, of which no entry can be made.
+    pub fn set_aside(&self, name: &[u8]) -> Result<()> {
+        self.spool.dir.lookup(name)?.map_or(Ok(()), |dir| (self.rescue)(&self.spool.dir, &dir))
+    }
+
     /// Moves the prepared stretch `name` into `archive` under the first free number that it is given, or deletes it if it
     /// has changed nothing. Returns whether it has become an entry.
     pub fn file_away(
@@ -202,7 +208,8 @@ impl Stock<'_> {
         for (&id, object) in &stretch.objects {
             let Some(observed) = self.observe(id, object, is_incomplete) else { continue };
             wanted.extend(observed.live.digest.into_iter().chain(observed.old_bytes.as_ref().and_then(|it| it.digest)));
-            all.add(vec![Observation::Object(id, Box::new(observed))])?;
+            let from_outside = object.is_from_outside.then_some(Observation::FromOutside(id));
+            all.add([Observation::Object(id, Box::new(observed))].into_iter().chain(from_outside).collect())?;
         }
         journal::replay(self.dir, |note| match note {
             Note::Bytes(digest, bytes) if wanted.remove(&digest) => all.add(vec![Observation::Bytes(digest, bytes)]),

@@ -63,6 +63,6 @@ impl Finder {
                 return Ok(Some(found));
             }
         }
-        Ok((id == Id::ROOT).then(|| self.root.clone()))
+        (id == Id::ROOT).then(|| Ok(Obj { stat: self.root.node.stat()?, ..self.root.clone() })).transpose()
     }
 }

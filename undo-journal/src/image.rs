@@ -2,12 +2,12 @@
 
 use std::io::{Error, ErrorKind, Result};
 use std::ops::Range;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use twox_hash::XxHash3_128;
 use undo_disk::{BLOCK, Disk, Handle, Identity, Obj, Stat};
 use undo_entry::{Facts, OldBytes};
-use undo_state::{FileType, Timestamp};
+use undo_state::FileType;
 
 use crate::finder::if_visible;
 
@@ -29,11 +29,6 @@ pub(crate) fn digest(bytes: &[u8]) -> u128 {
 
 pub(crate) fn is_large(stat: &Stat) -> bool {
     stat.kind == FileType::File && stat.size > SMALL
-}
-
-/// The ctime, if any later change is sure to leave another.
-pub(crate) fn settled_ctime(stat: &Stat) -> Option<Timestamp> {
-    Some(stat.ctime).filter(|&ctime| ctime < (SystemTime::now() - CLOCK_LAG).into())
 }
 
 /// The object as of its lookup, with no digest.

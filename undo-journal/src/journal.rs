@@ -20,8 +20,8 @@ pub(crate) enum Note {
     Found(Id, Box<Facts>),
     /// An object that the recording has made.
     Made(Id),
-    /// The object that was just found has come in from outside.
-    Arrived(Id),
+    /// The object that was just found has come in from outside, and whether the command had made it there.
+    Arrived(Id, bool),
     Named(Id, PlaceBuf),
     /// An object that is about to change in place, as it is now.
     Altering(Id, Box<Facts>),
@@ -52,8 +52,6 @@ pub(crate) struct Saved {
     /// The digest for [`Facts`].
     pub(crate) digest: Option<u128>,
     pub(crate) bytes: OldBytes,
-    /// The ctime of a large file, if any later write is sure to leave another.
-    pub(crate) ctime: Option<Timestamp>,
 }
 
 pub(crate) struct Journal {

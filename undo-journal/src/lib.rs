@@ -39,5 +39,5 @@ mod spool;
 mod stretch;
 
 pub use entry::Intake;
-pub use recorder::{Change, Cut, Recorder, Target, Unsaved};
+pub use recorder::{Arrival, Change, Cut, Ended, Recorder, Target, Unsaved};
 pub use spool::Spool;

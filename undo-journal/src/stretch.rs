@@ -29,6 +29,7 @@ pub(crate) struct Tracked {
     pub(crate) shelved: u32,
     pub(crate) is_sealed: bool,
     pub(crate) has_arrived: bool,
+    pub(crate) is_from_outside: bool,
     pub(crate) is_altered: bool,
     pub(crate) is_redated: bool,
     pub(crate) is_built: bool,
@@ -80,7 +81,7 @@ impl Tracked {
         let (saved, found) = self.saved.as_deref().zip(self.found.as_deref())?;
         let is_same = |left: &Facts| match saved.digest.zip(left.digest) {
             Some((old, new)) => old == new,
-            None => (found.size, found.mtime) == (left.size, left.mtime),
+            None => !self.is_redated && (found.size, found.mtime) == (left.size, left.mtime),
         };
         match &self.differs {
             Some(parts) => parts.as_deref(),
@@ -124,7 +125,10 @@ impl Stretch {
             },
             Note::Found(id, ref facts) => self.object(id).found = Some(facts.clone()),
             Note::Made(id) => _ = self.object(id),
-            Note::Arrived(id) => self.object(id).has_arrived = true,
+            Note::Arrived(id, is_own) => {
+                let object = self.object(id);
+                (object.has_arrived, object.is_from_outside) = (true, !is_own);
+            }
             Note::Named(id, ref place) => self.name(id, place),
             Note::Altering(id, ref facts) => {
                 let object = self.object(id);

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use undo_history::Epilogue;
 use undo_trap::stamp::Stamp;
@@ -16,6 +17,8 @@ pub(crate) struct Captions {
     own_label: String,
     label: String,
     cwd: Option<PathBuf>,
+    /// When the present work began. It is several entries if the recorder has had to split it.
+    pub(crate) work: SystemTime,
     /// Whether there has been a mark. The command's status then belongs to no one entry.
     is_marked: bool,
     /// The paths whose changes go unrecorded, and how each looked before.
@@ -29,7 +32,17 @@ impl Captions {
     pub(crate) fn new(root: &Path, label: &str) -> Captions {
         let (watched, processes, is_marked, has_news) = Default::default();
         let (root, cwd) = (root.into(), std::env::current_dir().ok());
-        Captions { root, own_label: label.into(), label: label.into(), cwd, is_marked, watched, processes, has_news }
+        Captions {
+            root,
+            own_label: label.into(),
+            label: label.into(),
+            cwd,
+            work: SystemTime::now(),
+            is_marked,
+            watched,
+            processes,
+            has_news,
+        }
     }
 
     pub(crate) fn mark(&mut self, label: Option<String>, cwd: Option<PathBuf>) {
@@ -37,9 +50,9 @@ impl Captions {
         (self.cwd, self.is_marked) = (cwd, true);
     }
 
-    /// The tag of an entry that begins now.
-    pub(crate) fn tag(&self) -> io::Result<Vec<u8>> {
-        Ok(undo_history::tag_of_work(&self.root, &self.label, self.cwd.as_deref())?)
+    /// The tag of an entry of the `work` that began then.
+    pub(crate) fn tag(&self, work: SystemTime) -> io::Result<Vec<u8>> {
+        Ok(undo_history::recorded_tag(&self.root, &self.label, self.cwd.as_deref(), work.into())?)
     }
 
     /// Call it before a change to `path`, which is absolute, goes through unrecorded.
@@ -56,7 +69,7 @@ impl Captions {
     }
 
     /// `status` is the command's, once it has ended.
-    pub(crate) fn epilogue(&self, status: Option<i32>) -> io::Result<Vec<u8>> {
+    pub(crate) fn epilogue(&self, status: Option<i32>) -> Epilogue {
         let mut epilogue = Epilogue::default();
         epilogue.status = status.filter(|_| !self.is_marked);
         let changed = self.watched.iter().filter(|(path, stamp)| stamp.is_outdated(path));
@@ -64,15 +77,18 @@ impl Captions {
         // The paths beneath the root come first, since a user expects those to be taken back.
         epilogue.outside.sort_by_key(|path| !path.starts_with(&self.root));
         epilogue.unrecorded = self.processes.iter().cloned().collect();
-        Ok(epilogue.encode()?)
+        epilogue
     }
 
     /// The epilogue so far, if it may have grown since the last call.
     pub(crate) fn news(&mut self) -> io::Result<Option<Vec<u8>>> {
-        std::mem::take(&mut self.has_news).then(|| self.epilogue(None)).transpose()
+        std::mem::take(&mut self.has_news).then(|| Ok(self.epilogue(None).encode()?)).transpose()
     }
 
-    pub(crate) fn begin_entry(&mut self) {
-        (self.watched, self.processes, self.has_news) = Default::default();
+    /// If the last stretch has left no entry, the next names what that could not record beneath the root.
+    pub(crate) fn begin_entry(&mut self, work: SystemTime, has_left_entry: bool) {
+        self.watched.retain(|path, stamp| !has_left_entry && path.starts_with(&self.root) && stamp.is_outdated(path));
+        self.processes.retain(|_| !has_left_entry);
+        (self.work, self.has_news) = (work, !self.watched.is_empty() || !self.processes.is_empty());
     }
 }

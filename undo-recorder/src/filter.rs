@@ -66,6 +66,7 @@ pub(crate) fn program(stops_exec: bool) -> Vec<sock_filter> {
         native.extend(when(BPF_JEQ, number, &body));
     }
     native.extend(stops_exec.then(|| when(BPF_JEQ, libc::SYS_execve as u32, &[stop])).into_iter().flatten());
+    native.extend(when(BPF_JEQ, libc::SYS_setpgid as u32, &[stop]));
     let missing = give(SECCOMP_RET_ERRNO | libc::ENOSYS as u32);
     native.extend(table::IO_URING.iter().flat_map(|&number| when(BPF_JEQ, number, &[missing])));
     native.push(allow);

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
@@ -65,9 +66,11 @@ pub(crate) fn stand_in(
                 command = Pid::from_raw(pid).map(|pid| Command { pid, pidfd, listener: None });
                 // A reader of the command's output waits until nobody has that open.
                 recorder::close_standard_streams(false)?;
+                sys::close_inheritable()?;
             }
             (Some((Message::Started(_), listener)), Some(command)) => command.listener = listener,
             (Some((Message::Stopped(signal), _)), Some(command)) => command.follow_stop(signal)?,
+            (Some((Message::Regrouped, _)), Some(command)) => command.follow_into_group()?,
             (Some((Message::Ended(status), _)), _) => return Ok(ExitStatus::from_raw(status)),
             (Some((Message::NotRun(errno), _)), _) => {
                 return Err(Error::Exec { program: program.into(), cause: io::Error::from_raw_os_error(errno) });
@@ -119,6 +122,16 @@ fn replace_recorder(listener: OwnedFd, last_call: u64) -> Result<()> {
     sys::exit(pass_calls().is_err().into())
 }
 
+fn unless_gone(outcome: Result<()>) -> Result<()> {
+    if matches!(outcome, Err(Errno::SRCH | Errno::PERM)) { Ok(()) } else { outcome }
+}
+
+/// The controlling terminal, if `group` is in its foreground.
+fn terminal_of(group: Pid) -> Option<OwnedFd> {
+    let terminal = rustix::fs::open("/dev/tty", OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty());
+    terminal.ok().filter(|terminal| termios::tcgetpgrp(terminal) == Ok(group))
+}
+
 impl Command {
     /// Its process group, if that is not this process's.
     fn own_group(&self) -> Option<Pid> {
@@ -135,7 +148,15 @@ impl Command {
             libc::SIGCONT => is_stopped(self.pid.as_raw_pid() as u32),
             _ => self.own_group().is_some() || !went_to_group(),
         };
-        if is_due { sys::send_signal(&self.pidfd, signal) } else { Ok(()) }
+        match self
+            .own_group()
+            .zip(Signal::from_named_raw(signal))
+            .filter(|_| sender.is_none() || signal == libc::SIGCONT)
+        {
+            Some((group, signal)) if is_due => unless_gone(process::kill_process_group(group, signal)),
+            None if is_due => sys::send_signal(&self.pidfd, signal),
+            _ => Ok(()),
+        }
     }
 
     /// What has become of a command that is this process's own child.
@@ -149,17 +170,35 @@ impl Command {
         if !is_stopped(self.pid.as_raw_pid() as u32) {
             return Ok(());
         }
-        let terminal =
-            rustix::fs::open("/dev/tty", OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty()).ok();
-        let is_in_foreground =
-            |group| terminal.as_ref().is_some_and(|terminal| termios::tcgetpgrp(terminal) == Ok(group));
-        let had_terminal = self.own_group().filter(|&group| is_in_foreground(group));
-        sys::suffer(signal)?;
-        // A shell in the recording has a group of its own, which `fg` knows nothing of.
-        match terminal.as_ref().zip(had_terminal).filter(|_| is_in_foreground(process::getpgrp())) {
-            Some((terminal, group)) => termios::tcsetpgrp(terminal, group)
-                .or_else(|errno| if errno == Errno::PERM { Ok(()) } else { Err(errno) }),
-            None => Ok(()),
+        // Bare, the group of a session's leader ignores Ctrl-Z, since it has no shell to continue it.
+        if signal == libc::SIGTSTP && process::getsid(None)? == process::getpgrp() {
+            return unless_gone(process::kill_process_group(
+                self.own_group().unwrap_or(process::getpgrp()),
+                Signal::CONT,
+            ));
         }
+        let had_terminal = self.own_group().filter(|&group| terminal_of(group).is_some());
+        sys::suffer(signal)?;
+        // `fg` knows nothing of a group that the command has made.
+        terminal_of(process::getpgrp())
+            .zip(had_terminal)
+            .map_or(Ok(()), |(terminal, group)| unless_gone(termios::tcsetpgrp(terminal, group)))
+    }
+
+    /// Bare, a command that leads its job and makes a group of its own stays in the foreground. So its new group gets the
+    /// terminal, and is continued in case it has already tried to read that.
+    fn follow_into_group(&self) -> Result<()> {
+        if process::getpgrp() != process::getpid() {
+            return Ok(());
+        }
+        // The call has been let continue, and may not be over.
+        let mut looks = (0..100).map(|turn| {
+            std::thread::sleep(Duration::from_millis(turn.min(1)));
+            self.own_group()
+        });
+        let Some((group, terminal)) = looks.find_map(|group| group).zip(terminal_of(process::getpgrp())) else {
+            return Ok(());
+        };
+        unless_gone(termios::tcsetpgrp(terminal, group).and_then(|()| process::kill_process_group(group, Signal::CONT)))
     }
 }

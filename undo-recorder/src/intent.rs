@@ -4,11 +4,12 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use foldhash::HashSet;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, Result};
-use undo_disk::RenameFlag;
+use undo_disk::{Identity, RenameFlag};
 use undo_home::STORE_DIR;
-use undo_journal::{Change, Recorder, Target};
+use undo_journal::{Arrival, Change, Recorder, Target};
 use undo_trap::access::Access;
 use undo_trap::builds::Builds;
 use undo_trap::call::{self, At, Call, Open, Subject};
@@ -26,6 +27,15 @@ pub(crate) struct Scope {
     pub(crate) exclusions: Exclusions,
     pub(crate) zones: Zones,
     pub(crate) builds: Builds,
+    /// The names at which the command has made something in this stretch, where changes are not recorded.
+    pub(crate) made_elsewhere: HashSet<(Identity, Vec<u8>)>,
+}
+
+/// So many of those names are remembered. What was made at another counts as older work when it is moved in.
+const MAX_MADE_ELSEWHERE: usize = 50_000;
+
+fn key(entry: &Entry) -> (Identity, Vec<u8>) {
+    (entry.dir.stat.identity(), entry.name.clone())
 }
 
 #[derive(Debug, Default)]
@@ -114,6 +124,18 @@ impl Reading<'_> {
         self.target(place, &entry.dir, Some(&entry.name), is_dir)
     }
 
+    /// [`Reading::name`], for a name that is to get something of the command's own.
+    fn name_to_fill(&mut self, entry: &Entry, is_dir: bool) -> Result<Option<Target>> {
+        let (target, made) = (self.name(entry, is_dir)?, &mut self.scope.made_elsewhere);
+        if target.is_none() && entry.dir.stat.device == self.scope.root.dir.stat.device {
+            if made.len() >= MAX_MADE_ELSEWHERE {
+                made.clear();
+            }
+            made.insert(key(entry));
+        }
+        Ok(target)
+    }
+
     fn object(&mut self, object: &Object) -> Result<Option<Target>> {
         self.target(self.place_of(object)?, object, None, object.stat.is_dir())
     }
@@ -150,7 +172,7 @@ impl Reading<'_> {
             Found::Object(file) if file.stat.kind == FileType::RegularFile && writes && !must_be_new => {
                 self.write(file, appends)?
             }
-            Found::Nothing(entry) if creates => match self.name(entry, false)? {
+            Found::Nothing(entry) if creates => match self.name_to_fill(entry, false)? {
                 Some(at) => Some(Change::Make { at, is_built: self.is_built()?, appends }),
                 None => None,
             },
@@ -170,7 +192,7 @@ impl Reading<'_> {
         if Stat::at(&entry.dir.fd, &entry.name[..])?.is_some() {
             return Err(Errno::EXIST);
         }
-        Ok(self.name(&entry, is_dir)?.map(|at| Change::Make { at, is_built: false, appends: false }))
+        Ok(self.name_to_fill(&entry, is_dir)?.map(|at| Change::Make { at, is_built: false, appends: false }))
     }
 
     fn link(&mut self, from: &Subject, to: &At) -> Result<Option<Change>> {
@@ -182,12 +204,16 @@ impl Reading<'_> {
             }
             _ => None,
         };
-        Ok(Some(Change::Link { from, to }))
+        let is_own = source.stat.links == 0
+            || source.found_at.as_ref().is_some_and(|it| self.scope.made_elsewhere.contains(&key(it)));
+        let arrival = from.is_none().then(|| Arrival { object: source.stat.identity(), is_own });
+        Ok(Some(Change::Link { from, to, arrival }))
     }
 
     fn remove(&mut self, at: &At, is_dir: bool) -> Result<Option<Change>> {
         let entry = Walk::new(self.caller, at).entry()?;
         self.intent.renames.push(entry.name.clone());
+        self.scope.made_elsewhere.remove(&key(&entry));
         Ok(self.name(&entry, is_dir)?.map(Change::Remove))
     }
 
@@ -201,20 +227,32 @@ impl Reading<'_> {
             return Err(Errno::EXIST);
         }
         self.intent.renames.extend([from.name.clone(), to.name.clone()]);
-        let (from, to) = (self.name(&from, moved.is_dir())?, self.name(&to, moved.is_dir())?);
-        let is_exchange = flag == Some(RenameFlag::Exchange);
-        Ok((from.is_some() || to.is_some()).then_some(Change::Rename { from, to, is_exchange }))
+        let [is_own, _] = [&from, &to].map(|entry| self.scope.made_elsewhere.remove(&key(entry)));
+        let (source, is_exchange) = (key(&from), flag == Some(RenameFlag::Exchange));
+        let from = self.name(&from, moved.is_dir())?;
+        let to = if is_own { self.name_to_fill(&to, moved.is_dir()) } else { self.name(&to, moved.is_dir()) }?;
+        let arrival = match (&from, &to, replaced) {
+            (None, Some(_), _) => Some(Arrival { object: moved.identity(), is_own }),
+            (Some(_), None, Some(other)) if is_exchange => Some(Arrival { object: other.identity(), is_own: false }),
+            _ => None,
+        };
+        // The call may be read again.
+        self.scope.made_elsewhere.extend((is_own && to.is_some()).then_some(source));
+        Ok((from.is_some() || to.is_some()).then_some(Change::Rename { from, to, is_exchange, arrival }))
     }
 
     fn alter(&mut self, subject: &Subject, change: &call::Change) -> Result<Option<Change>> {
         let object = self.find(subject)?;
+        let shuts = object.stat.is_dir() && matches!(change, call::Change::Mode(mode) if mode & 0o100 == 0);
         Ok(match change {
             call::Change::Length(_) if object.stat.kind == FileType::RegularFile => self.write(&object, false)?,
             call::Change::Length(_) | call::Change::Irreversible => None,
-            _ if self.is_on_roots_device(&object.stat) && self.recorder.is_free(object.stat.identity()) => None,
+            _ if !shuts && self.is_on_roots_device(&object.stat) && self.recorder.is_free(object.stat.identity()) => {
+                None
+            }
             _ => {
                 let sets_mtime = matches!(change, call::Change::Times { .. });
-                self.object(&object)?.map(|object| Change::Alter { object, sets_mtime })
+                self.object(&object)?.map(|object| Change::Alter { object, sets_mtime, shuts })
             }
         })
     }

@@ -17,7 +17,7 @@
 //! the caller, which stands in for the command ── fork ──▶ the recorder ── fork, filter, exec ──▶ the command
 //! ```
 //!
-//! The recorder has a session of its own, so it goes on while the command is suspended, and outlives a kill of the job.
+//! The recorder has a process group of its own, so it goes on while the command is suspended, and outlives a kill of the job.
 
 mod captions;
 mod filter;
@@ -32,3 +32,4 @@ mod sys;
 pub use front::exit_as;
 pub use marks::{is_inside, mark_all, mark_inside};
 pub use recording::{Error, Recording, VARIABLE};
+pub use sys::exec;

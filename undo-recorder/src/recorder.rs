@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -32,7 +32,7 @@ use undo_trap::zones::{Surroundings, Zones};
 
 use crate::captions::Captions;
 use crate::intent::Scope;
-use crate::serve::{Server, serve};
+use crate::serve::{Next, Server, serve};
 use crate::sys::{self, Inherited};
 use crate::{Recording, filter};
 
@@ -88,7 +88,7 @@ fn become_command(mut command: Command, socket: BorrowedFd, heritage: &Heritage)
         rustix::thread::capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_ADMIN));
     let installed = install(socket, &filter::program(!is_privileged));
     if let Ok(Some(_)) = installed.and_then(|()| channel::receive(socket, RecvFlags::empty())) {
-        let error = heritage.inherited.restore().map_or_else(Into::into, |()| command.exec());
+        let error = heritage.inherited.restore().map_or_else(Into::into, |()| sys::exec(&mut command));
         // If this fails, nobody is left to tell.
         let _told = channel::send(heritage.front, Message::NotRun(error.raw_os_error().unwrap_or(libc::EINVAL)), None);
     }
@@ -97,11 +97,11 @@ fn become_command(mut command: Command, socket: BorrowedFd, heritage: &Heritage)
 
 fn start_server(recording: &Recording, exclusions: Exclusions, around: Surroundings) -> io::Result<Server> {
     let (proc, captions) = (Proc::new()?, Captions::new(&recording.root, &recording.label));
-    let recorder = Recorder::start(Spool::make(&recording.root)?, captions.tag()?)?;
+    let recorder = Recorder::start(Spool::make(&recording.root)?, captions.tag(captions.work)?)?;
     let (root, zones) = (Root::open(&proc, &recording.root)?, Zones::new(&recording.root, around));
     let (others, scope) = (
         Arc::new(Mutex::new(recorder.others(PATIENCE))),
-        Scope { root, exclusions, zones, builds: Default::default() },
+        Scope { root, exclusions, zones, builds: Default::default(), made_elsewhere: Default::default() },
     );
     let (has_others, in_flight, exempt, told, served) = Default::default();
     Ok(Server { proc, scope, recorder, captions, others, has_others, in_flight, exempt, told, served })
@@ -117,7 +117,8 @@ fn record(recording: Recording, exclusions: Exclusions, command: Command, herita
     };
     drop(theirs);
     std::mem::forget(command);
-    process::setsid()?;
+    // It stays in the session. Otherwise a group that the command makes for itself would be orphaned, and not stop.
+    process::setpgid(None, None)?;
     rustix::thread::set_name(c"undo-recorder")?;
     sys::close_inherited(&[front, socket.as_fd()])?;
     close_standard_streams(false)?;
@@ -136,15 +137,16 @@ fn record(recording: Recording, exclusions: Exclusions, command: Command, herita
     };
     let server = start_server(&recording, exclusions, around)?;
     process::chdir("/")?;
-    let (requests, others) = (server.recorder.listen()?, server.others.clone());
+    let (requests, others, mut greeter) =
+        (server.recorder.listen()?, server.others.clone(), server.recorder.others(PATIENCE));
     let (shared, pidfd): (Shared, _) =
         (Arc::new(Mutex::new(Some(server))), process::pidfd_open(pid, PidfdFlags::empty())?);
     let (stop_listening, server) = (requests.try_clone()?, shared.clone());
     let listening = spawn(move || listen(&requests, &server))?;
-    let mut known = others.lock();
-    let (greeted, has_others) = (known.refresh().and_then(|()| known.ask(&Request::Hello)), !known.is_empty());
-    drop(known);
-    drop(others);
+    // The greeting has connections of its own, since one that comes the other way needs the lock on these.
+    let greeted = greeter.refresh().and_then(|()| greeter.ask(&Request::Hello)).and_then(|()| others.lock().refresh());
+    let has_others = !greeter.is_empty();
+    drop((others, greeter));
     shared.lock().iter_mut().zip([greeted]).for_each(|(server, greeted)| {
         server.has_others |= has_others;
         server.report(greeted);
@@ -155,7 +157,8 @@ fn record(recording: Recording, exclusions: Exclusions, command: Command, herita
         .try_for_each(|fd| channel::send(front, Message::Started(pid.as_raw_pid()), Some(fd)))?;
     let (listener, server, last_call) =
         (Listener::new(listener, is_interruptible)?, shared.clone(), heritage.last_call);
-    spawn(move || answer_calls(&listener, &server, last_call))?;
+    let told = front.try_clone_to_owned()?;
+    spawn(move || answer_calls(&listener, &server, last_call, (pid, told.as_fd())))?;
     let ((stop_ticking, ticks), (stop_upkeep, rounds)) = (mpsc::channel(), mpsc::channel());
     let (server, root) = (shared.clone(), recording.root.clone());
     let chores = [spawn(move || tick(&ticks, &server))?, spawn(move || keep_up(&rounds, &root, &*recording.upkeep))?];
@@ -184,7 +187,13 @@ fn record(recording: Recording, exclusions: Exclusions, command: Command, herita
 
 /// Ends the last stretch. Returns the job that makes it durable.
 fn finish(mut server: Server, status: ExitStatus) -> impl FnOnce() -> io::Result<()> {
-    let ended = server.end_stretch(&[], None, Some(shell_status(status))).and(server.recorder.stop_listening());
+    let ended = server.end_stretch(&[], Next::End(shell_status(status))).and(server.recorder.stop_listening());
+    let unnamed = server.captions.epilogue(None);
+    if let Some(path) = unnamed.outside.first().filter(|_| ended.is_ok()) {
+        tracing::warn!("the change to {path:?} could not be recorded");
+    } else if let Some(name) = unnamed.unrecorded.first().filter(|_| ended.is_ok()) {
+        tracing::warn!("what {name:?} may have changed could not be recorded");
+    }
     let sync = server.recorder.sync_job();
     move || ended.and(sync())
 }
@@ -232,7 +241,12 @@ fn kill_with_front(front: &OwnedFd, command: &OwnedFd) -> io::Result<()> {
     Ok(sys::send_signal(command, libc::SIGKILL)?)
 }
 
-fn answer_calls(listener: &Listener, server: &Shared, last_call: &AtomicU64) -> io::Result<()> {
+fn answer_calls(
+    listener: &Listener,
+    server: &Shared,
+    last_call: &AtomicU64,
+    (command, front): (Pid, BorrowedFd),
+) -> io::Result<()> {
     let (mut waiting, mut last_caller) = (VecDeque::new(), 0);
     while let Some(call) = waiting.pop_front().map_or_else(|| listener.wait(), |call| Ok(Some(call)))? {
         // A signal can interrupt a call until it is received, so all are received before any is served. A thread that
@@ -244,6 +258,14 @@ fn answer_calls(listener: &Listener, server: &Shared, last_call: &AtomicU64) -> 
         }
         last_call.store(waiting.back().unwrap_or(&call).id, Ordering::SeqCst);
         serve(&mut server.lock(), listener, &call, waiting.make_contiguous())?;
+        let is_commands = |number: u64| [0, command.as_raw_pid()].contains(&(number as i32));
+        let is_setpgid = !call.is_foreign && i64::from(call.number) == libc::SYS_setpgid;
+        if is_setpgid
+            && Pid::from_raw(call.thread as i32) == Some(command)
+            && call.args[..2].iter().all(|&it| is_commands(it))
+        {
+            tell(front, Message::Regrouped)?;
+        }
     }
     Ok(())
 }

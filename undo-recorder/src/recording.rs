@@ -77,8 +77,8 @@ impl Recording {
     /// Runs `command`, and returns when it has ended and its last entry is durable. Processes that it leaves go on,
     /// unrecorded.
     ///
-    /// This process stands in for the command: it passes signals on, stops when the command does, and gives up its
-    /// standard input and output. It forks, so call it before starting any thread.
+    /// This process stands in for the command: it passes signals on, stops when the command does, and gives it all
+    /// descriptors that a program inherits, but for standard error. It forks, so call it before starting any thread.
     pub fn run(self, mut command: Command) -> Result<ExitStatus, Error> {
         let exclusions = Exclusions::load(&self.root, &self.excluded)?;
         command.env(VARIABLE, &self.root);

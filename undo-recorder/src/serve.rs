@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::{Mutex, MutexGuard};
@@ -50,6 +51,16 @@ pub(crate) struct Server {
 
 /// The server, until the recording ends.
 pub(crate) type Guard<'a> = MutexGuard<'a, Option<Server>>;
+
+/// What follows a cut.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Next {
+    Entry,
+    /// The rest of the same work, which the recorder has had to split in the middle of a command.
+    Rest,
+    /// Nothing, since the command has ended with this status.
+    End(i32),
+}
 
 /// What has come of one reading of a call.
 enum Turn {
@@ -104,10 +115,10 @@ impl Server {
         let caught_up = self.recorder.catch_up(call.thread);
         self.report(caught_up);
         let Some(syscall) = Syscall::from_number(call.number).filter(|_| !call.is_foreign) else {
-            if call.is_foreign {
-                self.name_process(call.thread)
-            } else {
-                self.before_exec(call)
+            match i64::from(call.number) {
+                _ if call.is_foreign => self.name_process(call.thread),
+                libc::SYS_execve => self.before_exec(call),
+                _ => {}
             }
             return Turn::Reply(Reply::Continue);
         };
@@ -123,18 +134,22 @@ impl Server {
         if intent.opens_store {
             self.exempt(call.thread);
         }
-        let Some(change) = intent.change else { return Turn::Reply(Reply::Continue) };
-        if self.has_others && !has_asked {
+        if let Some(change) = intent.change.as_ref().filter(|_| self.has_others && !has_asked) {
             return Turn::Ask(change.targets().map(|target| bytes_of(&target.path).into()).collect());
         }
+        // A call that seems to fail, or to lead elsewhere, may yet change the tree if a name on its way changes first.
         let mut changes = Names::default();
-        changes.add(intent.renames.iter().map(|name| &name[..]));
+        changes.add(intent.renames.iter().filter(|_| intent.change.is_some()).map(|name| &name[..]));
         let is_outdated = self.in_flight.await_conflicts(&Watch { proc: &self.proc, waiting }, &uses, &changes);
         if !is_last && is_outdated == Ok(true) {
             return Turn::Again;
         }
+        let Some(change) = intent.change else {
+            self.in_flight.add(&self.proc, Flight { call: *call, uses, changes });
+            return Turn::Reply(Reply::Continue);
+        };
         match self.recorder.before(&change, call.thread) {
-            Err(Unsaved::NeedsCut) if !is_last => match self.cut(waiting) {
+            Err(Unsaved::NeedsCut) if !is_last => match self.end_stretch(waiting, Next::Rest) {
                 Ok(()) => return Turn::Again,
                 Err(error) => self.let_through(&change, error),
             },
@@ -146,13 +161,13 @@ impl Server {
         Turn::Reply(Reply::Continue)
     }
 
-    /// The call's intent, and the names that its paths go through. `None` if it needs nothing done, or cannot be read.
+    /// The call's intent, and the names that its paths go through. `None` if it can need nothing done.
     fn read(&mut self, syscall: Syscall, call: &Notification) -> Option<(Intent, Names)> {
         // Archivers make up to three calls on the descriptor of each file that they have made.
         let device = self.scope.root.dir.stat.device;
         let stat = |fd| self.proc.follow(call.thread, fd, |dir, link| Stat::following(dir, link)).ok();
         let altered = Call::altered_descriptor(syscall, call.args).and_then(stat);
-        if altered.is_some_and(|it| it.device == device && self.recorder.is_free(it.identity())) {
+        if altered.is_some_and(|it| it.device == device && !it.is_dir() && self.recorder.is_free(it.identity())) {
             return None;
         }
         let caller = Caller::new(&self.proc, call.thread);
@@ -173,7 +188,7 @@ impl Server {
             _ if is_hidden => self.name_process(call.thread),
             _ => {}
         }
-        Some((intent.ok()?, uses))
+        Some((intent.unwrap_or_default(), uses))
     }
 
     /// Has the entry name a change that could not be saved.
@@ -247,23 +262,26 @@ impl Server {
     }
 
     fn cut(&mut self, waiting: &[Notification]) -> io::Result<()> {
-        self.end_stretch(waiting, Some(self.captions.tag()?), None)
+        self.end_stretch(waiting, Next::Entry)
     }
 
-    /// With no `next_tag`, it ends the recording, whose command has ended with `status`.
-    pub(crate) fn end_stretch(
-        &mut self,
-        waiting: &[Notification],
-        next_tag: Option<Vec<u8>>,
-        status: Option<i32>,
-    ) -> io::Result<()> {
+    pub(crate) fn end_stretch(&mut self, waiting: &[Notification], next: Next) -> io::Result<()> {
         self.in_flight.await_all(&Watch { proc: &self.proc, waiting })?;
         let open_files = OnceCell::new();
         let is_open = |inode| open_files.get_or_init(inodes_open_in_command).contains(&inode);
-        let unsaved =
-            self.recorder.cut(Cut { epilogue: self.captions.epilogue(status)?, next_tag, is_open: &is_open })?;
-        self.captions.begin_entry();
-        unsaved.into_iter().for_each(|path| self.captions.watch(self.scope.root.path().join(path)));
+        let (status, work) = match next {
+            Next::Entry => (None, Some(SystemTime::now())),
+            Next::Rest => (None, Some(self.captions.work)),
+            Next::End(status) => (Some(status), None),
+        };
+        let (epilogue, next_tag) =
+            (self.captions.epilogue(status).encode()?, work.map(|work| self.captions.tag(work)).transpose()?);
+        let ended = self.recorder.cut(Cut { epilogue, next_tag, is_open: &is_open })?;
+        self.captions.begin_entry(work.unwrap_or(self.captions.work), ended.leaves_entry);
+        ended.unsaved.into_iter().for_each(|path| self.captions.watch(self.scope.root.path().join(path)));
+        if next == Next::Entry {
+            self.scope.made_elsewhere = HashSet::default();
+        }
         Ok(())
     }
 

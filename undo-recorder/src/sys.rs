@@ -3,7 +3,9 @@
 
 use std::ffi::CString;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::sync::atomic::AtomicU64;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -30,6 +32,45 @@ pub(crate) fn close_inherited(kept: &[BorrowedFd]) -> Result<()> {
     kept.sort_unstable();
     // SAFETY: only forked processes call it, and they never return to the code that owns the other descriptors.
     unsafe { undo_trap::sys::close_all_but(&kept, 0) }
+}
+
+/// Closes what a program inherits beyond its standard streams. Rust's own descriptors are never inherited.
+pub(crate) fn close_inheritable() -> std::io::Result<()> {
+    let names = std::fs::read_dir("/proc/self/fd")?
+        .map(|entry| entry.map(|it| it.file_name()))
+        .collect::<std::io::Result<Vec<_>>>()?;
+    for fd in names.iter().filter_map(|name| name.to_str()?.parse::<RawFd>().ok()).filter(|&fd| fd > 2) {
+        // SAFETY: `Recording::run` says that it gives these descriptors to the command.
+        unsafe {
+            if libc::fcntl(fd, libc::F_GETFD) == 0 {
+                rustix::io::close(fd);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Whether this program was started with SIGPIPE ignored. Rust ignores it before `main`, and never passes that on.
+static IGNORED_SIGPIPE: AtomicBool = AtomicBool::new(false);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = {
+    extern "C" fn look() {
+        let action = set_action(libc::SIGPIPE, libc::SIG_IGN);
+        set_action(libc::SIGPIPE, action);
+        IGNORED_SIGPIPE.store(action == libc::SIG_IGN, Ordering::Relaxed);
+    }
+    look
+};
+
+/// Executes `command` in place of this program, with the signals ignored that this one was started with.
+pub fn exec(command: &mut Command) -> std::io::Error {
+    if IGNORED_SIGPIPE.load(Ordering::Relaxed) {
+        // SAFETY: the closure makes one system call.
+        unsafe { command.pre_exec(|| Ok(_ = set_action(libc::SIGPIPE, libc::SIG_IGN))) };
+    }
+    command.exec()
 }
 
 /// A number that this process shares with those that it forks.
@@ -73,7 +114,7 @@ fn change_mask(how: i32, set: &libc::sigset_t) -> Result<libc::sigset_t> {
 }
 
 fn set_action(signal: i32, action: libc::sighandler_t) -> libc::sighandler_t {
-    // SAFETY: each caller gives the default action, or one that this process had before.
+    // SAFETY: each caller gives the default action, none, or one that this process had before.
     unsafe { libc::signal(signal, action) }
 }
 

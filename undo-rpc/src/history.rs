@@ -191,6 +191,7 @@ impl From<Report> for Reverted {
             cwd: report.cwd.as_deref().map(Into::into),
             outside: from_paths(&report.outside),
             changes: report.changes.into_iter().map(Into::into).collect(),
+            unrecorded: report.unrecorded,
             entries: report.entries,
             label: report.label,
             added,

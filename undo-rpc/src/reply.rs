@@ -77,6 +77,7 @@ replies! {
     Reverted {
         entries: Vec<u64>, kind: EntryKind, label: String, added: u64, modified: u64, renamed: u64, removed: u64,
         changes: Vec<Change>, conflicts: Vec<Conflict>, cwd: Option<Bytes>, #[serde(default)] outside: Vec<Bytes>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")] unrecorded: Vec<String>,
     }
     /// The result of `prepared`.
     Prepared { gids: Vec<String> }

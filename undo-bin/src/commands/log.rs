@@ -1,7 +1,7 @@
 //! `log`: the entries of history, a line each.
 
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Result;
@@ -27,14 +27,14 @@ pub(crate) fn log(global: &Global, paths: &[PathBuf], limit: Option<usize>) -> R
         } else if history.entries.is_empty() && limit != Some(0) {
             note(if paths.is_empty() { "history is empty" } else { "no entry has changed that" });
         } else {
-            print(&history.entries, undo_fs::Timestamp::from(SystemTime::now()).sec, &mut out)?;
+            print(&history.entries, &root.path, undo_fs::Timestamp::from(SystemTime::now()).sec, &mut out)?;
         }
         Ok(out.flush()?)
     };
     root.conclude_reading(work())
 }
 
-fn print(entries: &[Entry], now: i64, out: &mut impl Write) -> io::Result<()> {
+fn print(entries: &[Entry], root: &Path, now: i64, out: &mut impl Write) -> io::Result<()> {
     let labels: Vec<String> = entries.iter().map(|entry| shortened(without_controls(&entry.label, &[]))).collect();
     let label_width = labels.iter().map(|label| label.chars().count()).max().unwrap_or(0);
     let id_width = entries.first().map_or(0, |newest| newest.id.to_string().len());
@@ -48,7 +48,7 @@ fn print(entries: &[Entry], now: i64, out: &mut impl Write) -> io::Result<()> {
                 out,
                 "@{id:<id_width$}  {age:>8}  {label:<label_width$}  {}: {counts}{}",
                 outcome(entry),
-                remarks(entry)
+                remarks(entry, root)
             )?;
         }
     }
@@ -56,14 +56,19 @@ fn print(entries: &[Entry], now: i64, out: &mut impl Write) -> io::Result<()> {
 }
 
 /// A failed status, the directory if it is not the current one, what is missing from it, and a pin.
-fn remarks(entry: &Entry) -> String {
+fn remarks(entry: &Entry, root: &Path) -> String {
     let status = entry.status.filter(|&status| status != 0).map(|status| format!("; status {status}"));
     let dir = paths::elsewhere(entry.cwd.as_ref()).map(|dir| format!("; in {dir}"));
-    let unrecorded = entry.unrecorded.first().map(|name| {
+    let beneath = entry
+        .outside
+        .iter()
+        .filter_map(|path| Some(PathBuf::from(path.clone()).strip_prefix(root).ok()?.display().to_string()));
+    let mut missing = entry.unrecorded.iter().cloned().chain(beneath);
+    let unrecorded = missing.next().map(|first| {
         format!(
             "; not recorded: {}{}",
-            without_controls(name, &[]),
-            if entry.unrecorded.len() > 1 { " and more" } else { "" }
+            without_controls(&first, &[]),
+            if missing.next().is_some() { " and more" } else { "" }
         )
     });
     [status, dir, unrecorded, entry.incomplete.then(|| "; incomplete".into()), entry.pinned.then(|| "; pinned".into())]

@@ -6,13 +6,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use serde_json::Value;
 
 use crate::args::Global;
 use crate::{exit, root};
 
 /// How long a hook outside any recording waits for its event.
 const EVENT_WITHIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+
+/// What the agents' events have in common.
+#[derive(Default, serde::Deserialize)]
+struct Event {
+    /// Bytes, since JavaScript can send half of a surrogate pair.
+    prompt: Option<serde_bytes::ByteBuf>,
+    cwd: Option<PathBuf>,
+}
 
 /// Marks all the recordings of the root that `cwd` lies in. Returns false if there is none.
 fn mark_all(global: &Global, label: Option<&str>, cwd: &Path) -> Result<bool> {
@@ -38,10 +45,11 @@ pub(crate) fn hook(global: &Global) -> u8 {
         }
         // An event that cannot be read still stands for a prompt.
         let event = serde_json::Deserializer::from_reader(input.lock()).into_iter().next().and_then(Result::ok);
-        let event: Value = event.unwrap_or_default();
-        let prompt = event["prompt"].as_str().map(str::trim);
+        let Event { prompt, cwd } = event.unwrap_or_default();
+        let prompt = prompt.as_ref().map(|bytes| String::from_utf8_lossy(bytes));
+        let prompt = prompt.as_deref().map(str::trim);
         if !undo_recorder::mark_inside(prompt)? {
-            let cwd = event["cwd"].as_str().map(PathBuf::from).filter(|cwd| cwd.is_absolute());
+            let cwd = cwd.filter(|cwd| cwd.is_absolute());
             mark_all(global, prompt, &cwd.map_or_else(std::env::current_dir, Ok)?)?;
         }
         anyhow::Ok(())

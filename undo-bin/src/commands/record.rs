@@ -1,7 +1,6 @@
 //! `record`: a command that runs as it would bare, while `undo-recorder` keeps its changes in history.
 
 use std::io::{self, IsTerminal};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitStatus};
 
@@ -47,7 +46,7 @@ fn execute(global: &Global, mut command: Command, label: &str) -> Result<ExitSta
     if let Err(error) = undo_recorder::mark_inside(Some(label)) {
         note(format_args!("cannot end the present entry: {error}"));
     }
-    Err(Error::Exec { cause: command.exec(), program: command.get_program().into() }.into())
+    Err(Error::Exec { cause: undo_recorder::exec(&mut command), program: command.get_program().into() }.into())
 }
 
 fn run(global: &Global, command: Command, label: &str, excluded: &[String]) -> Result<ExitStatus> {
@@ -57,6 +56,7 @@ fn run(global: &Global, command: Command, label: &str, excluded: &[String]) -> R
     if is_new {
         Root::open(global)?;
     }
+    undo_home::hide_links_in_empty_root(&root)?;
     let recording =
         excluded.iter().fold(Recording::new(&root, label)?, |it, given| it.exclude(patterns::from_root(&root, given)));
     if recording.is_first() && io::stderr().is_terminal() {

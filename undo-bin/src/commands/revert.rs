@@ -54,7 +54,7 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
             } else if flags.force {
                 ""
             } else if has(Problem::InUse) {
-                "; stop that program first, since a database is corrupted if it is changed under one"
+                "; stop that program first, since a database is corrupted if it is changed under one; --exclude leaves a log out"
             } else {
                 "; --force goes on, and keeps what it displaces"
             };
@@ -92,6 +92,9 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
     }
     if let Some(more @ 1..) = reverted.outside.len().checked_sub(MAX_NAMED) {
         note(format_args!("changed outside the root, and not taken back: {more} more, which `log --json` lists"));
+    }
+    for name in reverted.unrecorded.iter().take(MAX_NAMED) {
+        note(format_args!("what {name:?} may have changed was not recorded, and is not taken back"));
     }
     if flags.dry_run {
         return Ok(root.conclude(Ok(()))?.max(least_status));

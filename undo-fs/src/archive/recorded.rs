@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use undo_disk::Unsynced;
 use undo_journal::control::{Recordings, Request};
 use undo_journal::{Intake, Spool};
@@ -29,22 +30,36 @@ pub(super) fn cut(files: &Files) -> Result<()> {
     Ok(recordings.ask(&Request::Cut)?)
 }
 
+/// A stretch that fails for a reason of its own is rescued whole, so that it holds up no later one.
+fn unless_stuck<T>(intake: &Intake, name: &[u8], outcome: io::Result<T>) -> io::Result<Option<T>> {
+    const OWN: [Errno; 6] = [Errno::PERM, Errno::ACCESS, Errno::NOENT, Errno::NOTDIR, Errno::ISDIR, Errno::NOTEMPTY];
+    match outcome {
+        Err(error) if Errno::from_io_error(&error).is_some_and(|errno| OWN.contains(&errno)) => {
+            tracing::warn!(%error, "no entry can be made of some recorded changes");
+            intake.set_aside(name).map(|()| None)
+        }
+        outcome => outcome.map(Some),
+    }
+}
+
 /// Makes entries of the stretches that have ended, oldest first.
 pub(crate) fn take_in(engine: &Engine<Files>) -> Result<()> {
     let files = engine.resource();
     let (Some(spool), Some(archive)) = (spool(files)?, files.archive().existing()) else { return Ok(()) };
     let _alone = files.archive().taking_in.lock();
-    let rescue = |dir: &_, obj: &_| {
-        Ok(files.rescue_from_history(dir, obj, "what a recording had saved just before a power cut")?)
-    };
+    let rescue =
+        |dir: &_, obj: &_| Ok(files.rescue_from_history(dir, obj, "what a recording had saved, and no entry holds")?);
     let intake = Intake { spool: &spool, scratch: &files.scratch(), syncer: &files.syncer, rescue: &rescue };
     for stretches in spool.ended()?.chunks(AT_ONCE) {
         let (mut manifests, mut renames) = (Unsynced::default(), Unsynced::default());
-        stretches.iter().try_for_each(|(_, name)| intake.prepare(name, &mut manifests))?;
+        let mut prepared = Vec::new();
+        for (_, name) in stretches {
+            prepared.extend(unless_stuck(&intake, name, intake.prepare(name, &mut manifests))?.map(|()| name));
+        }
         files.syncer.sync(manifests)?;
         let number = || engine.read(|view| files.archive().next_number(view)).map_err(io::Error::from);
-        for (_, name) in stretches {
-            if intake.file_away(name, archive, number, &mut renames)? {
+        for name in prepared {
+            if unless_stuck(&intake, name, intake.file_away(name, archive, number, &mut renames))? == Some(true) {
                 files.archive().note_change();
             }
         }

@@ -43,16 +43,25 @@ pub struct Target {
 pub enum Change {
     /// Put a new object at a free name. It `is_built` if the caller is part of a build.
     Make { at: Target, is_built: bool, appends: bool },
-    /// Give a file a further name. It has no `from` if it lies outside.
-    Link { from: Option<Target>, to: Target },
+    /// Give a file a further name. It has no `from` if it lies outside, or has no name.
+    Link { from: Option<Target>, to: Target, arrival: Option<Arrival> },
     /// Move an object. An end that lies outside is `None`.
-    Rename { from: Option<Target>, to: Option<Target>, is_exchange: bool },
+    Rename { from: Option<Target>, to: Option<Target>, is_exchange: bool, arrival: Option<Arrival> },
     /// Remove a name.
     Remove(Target),
     /// Change a file's bytes, now or through a descriptor.
     Write { file: Target, is_built: bool, appends: bool },
-    /// Change an object's attributes.
-    Alter { object: Target, sets_mtime: bool },
+    /// Change an object's attributes. It `shuts` a directory if its owner can then no longer look into it.
+    Alter { object: Target, sets_mtime: bool, shuts: bool },
+}
+
+/// An object that a call brings in from where changes are not recorded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arrival {
+    /// Which it is.
+    pub object: Identity,
+    /// Whether the command has made it there, in this stretch.
+    pub is_own: bool,
 }
 
 impl Change {
@@ -61,7 +70,7 @@ impl Change {
         match self {
             Change::Make { at, .. } | Change::Remove(at) => [Some(at), None],
             Change::Write { file: at, .. } | Change::Alter { object: at, .. } => [Some(at), None],
-            Change::Link { from, to } => [Some(to), from.as_ref()],
+            Change::Link { from, to, .. } => [Some(to), from.as_ref()],
             Change::Rename { from, to, .. } => [from.as_ref(), to.as_ref()],
         }
         .into_iter()
@@ -102,6 +111,15 @@ pub struct Cut<'a> {
     pub is_open: &'a dyn Fn(u64) -> bool,
 }
 
+/// What has come of a cut.
+#[derive(Debug)]
+pub struct Ended {
+    /// Whether the stretch has changed anything.
+    pub leaves_entry: bool,
+    /// The files that are still open for writing, and could not be saved for the next.
+    pub unsaved: Vec<PathBuf>,
+}
+
 /// One recording. Its caller serves the command's calls one at a time, and lets none be under way at a cut.
 pub struct Recorder {
     spool: Spool,
@@ -109,10 +127,9 @@ pub struct Recorder {
     token: u64,
     /// It bears the lock which shows that the recording lives.
     _lock: OwnedFd,
-    /// The present stretch, once it has noted anything, and what it is to begin with until then.
+    /// The present stretch, once it has noted anything, and its tag.
     open: Option<Open>,
     tag: Vec<u8>,
-    began: SystemTime,
     stretches: u64,
     last_end: u64,
     /// The last few directories, all of which the present stretch has noted.
@@ -124,14 +141,13 @@ pub struct Recorder {
 impl Recorder {
     /// Begins a recording, whose first entry is to have `tag`.
     pub fn start(spool: Spool, tag: Vec<u8>) -> Result<Recorder> {
-        let began = SystemTime::now();
-        let token = (nanoseconds(began.into()) ^ u64::from(std::process::id()) << 40) >> 2;
+        let token = (nanoseconds(SystemTime::now().into()) ^ u64::from(std::process::id()) << 40) >> 2;
         let dir = spool.dir.node.descriptor().ok_or(io::ErrorKind::Unsupported)?;
         let lock = rustix::fs::openat(dir, c".", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
         undo_disk::lock_byte(&lock, token)?;
         let (syncer, dirs) = (Arc::new(Syncer::new(spool.disk.clone())), LruCache::new(MAX_HANDLES));
         let (open, stretches, last_end, unsynced) = Default::default();
-        Ok(Recorder { spool, syncer, token, _lock: lock, open, tag, began, stretches, last_end, dirs, unsynced })
+        Ok(Recorder { spool, syncer, token, _lock: lock, open, tag, stretches, last_end, dirs, unsynced })
     }
 
     /// Where its stretches go.
@@ -156,14 +172,14 @@ impl Recorder {
         others
     }
 
-    fn begin(&mut self, tag: Vec<u8>, began: SystemTime) -> Result<Open> {
+    fn begin(&mut self, tag: Vec<u8>) -> Result<Open> {
         self.stretches += 1;
-        Open::create(&self.spool, &self.syncer, format!("{}.{}.open", self.token, self.stretches), tag, began)
+        Open::create(&self.spool, &self.syncer, format!("{}.{}.open", self.token, self.stretches), tag)
     }
 
     /// Saves what `change` may displace. `thread` is about to make it.
     pub fn before(&mut self, change: &Change, thread: u32) -> std::result::Result<(), Unsaved> {
-        let open = self.open.take().map_or_else(|| self.begin(self.tag.clone(), self.began), Ok)?;
+        let open = self.open.take().map_or_else(|| self.begin(self.tag.clone()), Ok)?;
         let open = self.open.insert(open);
         if open.stretch.slots.len() + open.stretch.objects.len() >= MAX_KEYS {
             return Err(Unsaved::NeedsCut);
@@ -227,36 +243,38 @@ impl Recorder {
         move || syncer.sync(unsynced)
     }
 
-    /// Ends the stretch. Returns the files that are still open for writing, and could not be saved for the next.
-    /// After an error the stretch goes on.
-    pub fn cut(&mut self, Cut { epilogue, next_tag, is_open }: Cut) -> Result<Vec<PathBuf>> {
+    /// Ends the stretch. After an error it goes on.
+    pub fn cut(&mut self, Cut { epilogue, next_tag, is_open }: Cut) -> Result<Ended> {
         let (now, mut next, mut unsaved, mut carried) = (SystemTime::now(), None, Vec::new(), Vec::new());
+        let mut leaves_entry = false;
         self.dirs.clear();
         if let Some(mut open) = self.open.take() {
             let carry = |open: &mut Open, file: &Obj| {
                 carried.push(file.id());
                 let Some(tag) = &next_tag else { return open.seal(file, None) };
-                let begun = next.take().map_or_else(|| self.begin(tag.clone(), now), Ok)?;
+                let begun = next.take().map_or_else(|| self.begin(tag.clone()), Ok)?;
                 if !save::carry(open, next.insert(begun), file)? {
                     unsaved.push(file.trail.path());
                 }
                 Ok(())
             };
             let ended = open.seal_all(is_open, carry).and_then(|()| next.as_mut().map_or(Ok(()), Open::write));
+            leaves_entry = !open.stretch.is_void();
             if let Err(error) = ended.and_then(|()| self.end(&mut open, epilogue, now.into())) {
                 carried.into_iter().for_each(|file| open.touch(Key::Object(file)));
                 self.open = Some(open);
                 return Err(next.and_then(|mut next| next.delete().err()).unwrap_or(error));
             }
         }
-        (self.open, self.began) = (next, now);
+        self.open = next;
         self.tag = next_tag.unwrap_or_default();
-        Ok(unsaved)
+        Ok(Ended { leaves_entry, unsaved })
     }
 
     fn end(&mut self, open: &mut Open, epilogue: Vec<u8>, time: Timestamp) -> Result<()> {
-        if open.stretch.is_void() {
-            return open.delete();
+        // One that cannot be deleted here is left to the store, which can set it aside.
+        if open.stretch.is_void() && open.delete().is_ok() {
+            return Ok(());
         }
         open.note_written();
         open.note(Note::Epilogue(epilogue));

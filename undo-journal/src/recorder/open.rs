@@ -10,6 +10,7 @@ use undo_disk::{Id, Obj, PlaceBuf, Syncer, Unsynced};
 use undo_entry::observation::PAPERS;
 use undo_state::FileType;
 
+use super::Arrival;
 use super::seal::Written;
 use crate::Spool;
 use crate::finder::if_visible;
@@ -31,10 +32,11 @@ pub(super) struct Awaited {
     pub(super) name: Box<[u8]>,
     /// What the name held at the call.
     pub(super) was: Option<Id>,
-    /// A file that is born after this is the recording's own.
-    pub(super) made_after: SystemTime,
-    /// Whether the call makes its object, and does not only move or link it.
-    pub(super) makes: bool,
+    /// The tick of the call.
+    pub(super) tick: u64,
+    /// The time of a call that makes its object, and does not only move or link it.
+    pub(super) made_after: Option<SystemTime>,
+    pub(super) arrival: Option<Arrival>,
     pub(super) is_built: bool,
     pub(super) appends: bool,
 }
@@ -45,9 +47,8 @@ pub(super) struct Open {
     /// Its own directory, which is also its shelf.
     pub(super) dir: Obj,
     /// `None` for a stretch whose recording has died. Its notes are then only counted.
-    journal: Option<Journal>,
+    pub(super) journal: Option<Journal>,
     pub(super) stretch: Stretch,
-    pub(super) began: SystemTime,
     pub(super) unsynced: Unsynced,
     pub(super) awaited: Vec<Awaited>,
     /// The tick in which each unsealed key was last touched.
@@ -55,14 +56,14 @@ pub(super) struct Open {
     /// The unsealed keys, each with the tick in which it was queued.
     pub(super) queue: VecDeque<(u64, Key)>,
     pub(super) ticks: u64,
-    /// The files that were open for writing when the stretch began. A handle finds one that another program has moved.
+    /// The files that are known to have been open for writing. A handle finds one that another program has moved.
     pub(super) carried: HashMap<Id, Obj>,
     pub(super) written: Written,
     pub(super) has_appenders: bool,
 }
 
 impl Open {
-    pub(super) fn new(spool: &Spool, syncer: &Arc<Syncer>, dir: Obj, stretch: Stretch, began: SystemTime) -> Open {
+    pub(super) fn new(spool: &Spool, syncer: &Arc<Syncer>, dir: Obj, stretch: Stretch) -> Open {
         let (spool, syncer) = (spool.clone(), syncer.clone());
         let (journal, unsynced, awaited, touched, queue, ticks, carried, written, has_appenders) = Default::default();
         Open {
@@ -71,7 +72,6 @@ impl Open {
             dir,
             journal,
             stretch,
-            began,
             unsynced,
             awaited,
             touched,
@@ -83,16 +83,10 @@ impl Open {
         }
     }
 
-    pub(super) fn create(
-        spool: &Spool,
-        syncer: &Arc<Syncer>,
-        name: String,
-        tag: Vec<u8>,
-        began: SystemTime,
-    ) -> Result<Open> {
+    pub(super) fn create(spool: &Spool, syncer: &Arc<Syncer>, name: String, tag: Vec<u8>) -> Result<Open> {
         let root = Obj { stat: spool.root.node.stat()?, ..spool.root.clone() };
         let (facts, dir) = (image::facts(&root)?, spool.dir.own_dir(name.as_bytes())?);
-        let mut open = Open::new(spool, syncer, dir, Stretch::default(), began);
+        let mut open = Open::new(spool, syncer, dir, Stretch::default());
         spool.touch(syncer, &mut open.unsynced);
         syncer.touch(&mut open.unsynced, &open.dir);
         match Journal::create(&open.dir) {
@@ -162,14 +156,15 @@ impl Open {
         }
     }
 
-    /// Notes an object that has come to a name in the stretch. It `is_made` by the recording, or else older.
-    pub(super) fn note_newcomer(&mut self, obj: &Obj, is_made: bool) -> Result<()> {
+    /// Notes an object that has come to a name in the stretch. It `is_own` if the command has made it. What a directory
+    /// holds is known only if it `is_made_here`.
+    pub(super) fn note_newcomer(&mut self, obj: &Obj, is_own: bool, is_made_here: bool) -> Result<()> {
         if !self.stretch.objects.contains_key(&obj.id()) {
-            if is_made {
+            if is_made_here || is_own && !obj.is_dir() {
                 self.note(Note::Made(obj.id()));
             } else {
                 self.note(Note::Found(obj.id(), Box::new(image::facts(obj)?)));
-                self.note(Note::Arrived(obj.id()));
+                self.note(Note::Arrived(obj.id(), is_own));
             }
         }
         self.note_name(obj);
@@ -191,9 +186,9 @@ impl Open {
 
     fn adopt_one(&mut self, awaited: &Awaited, obj: &Obj) -> Result<()> {
         let is_new = !self.stretch.objects.contains_key(&obj.id());
-        // What a directory holds when it is moved in is unknown, however young it is.
-        let is_made = obj.stat.born >= (awaited.made_after - CLOCK_LAG).into() && (awaited.makes || !obj.is_dir());
-        self.note_newcomer(obj, is_made)?;
+        let is_made_here = awaited.made_after.is_some_and(|time| obj.stat.born >= (time - CLOCK_LAG).into());
+        let is_own = awaited.arrival.is_some_and(|it| it.is_own && Id::new(it.object.ino, it.object.born) == obj.id());
+        self.note_newcomer(obj, is_own, is_made_here)?;
         if is_new && obj.stat.kind == FileType::File {
             self.note_opening(obj.id(), awaited.appends);
             if awaited.is_built {

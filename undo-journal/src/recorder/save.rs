@@ -13,7 +13,7 @@ use undo_entry::observation::PAPERS;
 use undo_state::FileType;
 
 use super::open::{Awaited, Key, Open};
-use super::{Change, Target, Unsaved};
+use super::{Arrival, Change, Target, Unsaved};
 use crate::image::{self, SMALL};
 use crate::journal::{Note, Saved};
 use crate::stretch::{Tracked, shelf_name};
@@ -22,6 +22,8 @@ type Result<T = (), E = Unsaved> = std::result::Result<T, E>;
 
 /// The old bytes of a file up to this size go into the manifest.
 const MAX_INLINE: u64 = 16 << 10;
+/// More names than this are awaited only when calls keep failing.
+const MAX_AWAITED: usize = 64;
 /// The kernel may have yet to write the bytes of a file that is younger than this.
 const WRITEBACK: Duration = Duration::from_secs(60);
 
@@ -51,14 +53,18 @@ impl Saving<'_> {
         match *change {
             Change::Make { ref at, is_built, appends } => {
                 let name = self.name(at)?;
-                self.expect(name, |it| (it.makes, it.is_built, it.appends) = (true, is_built, appends));
+                self.expect(name, |it| {
+                    (it.made_after, it.is_built, it.appends) = (Some(SystemTime::now()), is_built, appends)
+                });
             }
-            Change::Link { ref from, ref to } => {
+            Change::Link { ref from, ref to, arrival } => {
                 let (source, name) = (from.as_ref().map(|from| self.object(from)).transpose()?, self.name(to)?);
                 source.inspect(|source| self.open.touch(Key::Object(source.id())));
-                self.expect(name, |_| {});
+                self.expect(name, |it| it.arrival = arrival);
             }
-            Change::Rename { ref from, ref to, is_exchange } => return self.rename([from, to], is_exchange),
+            Change::Rename { ref from, ref to, is_exchange, arrival } => {
+                return self.rename([from, to], is_exchange, arrival);
+            }
             Change::Remove(ref at) => {
                 return self.name(at)?.occupant.map_or(Ok(()), |victim| self.lose(&victim, Fate::Removed));
             }
@@ -70,7 +76,10 @@ impl Saving<'_> {
                     self.open.note(Note::Built(file.id()));
                 }
             }
-            Change::Alter { ref object, sets_mtime } => {
+            Change::Alter { ref object, sets_mtime, shuts } => {
+                if shuts && self.open.spool.disk.uid() != 0 {
+                    self.open.seal_closed()?;
+                }
                 let object = self.object(object)?;
                 self.open.before_altering(&object)?;
                 if sets_mtime {
@@ -85,7 +94,13 @@ impl Saving<'_> {
         self.open.stretch.objects.get(&id)
     }
 
-    fn rename(&mut self, ends: [&Option<Target>; 2], is_exchange: bool) -> Result {
+    fn rename(&mut self, ends: [&Option<Target>; 2], is_exchange: bool, arrival: Option<Arrival>) -> Result {
+        // What the stretch knows of an object that comes back may no longer hold.
+        if arrival.is_some_and(|it| {
+            self.tracked(Id::new(it.object.ino, it.object.born)).is_some_and(|it| !it.is_made() || it.is_sealed)
+        }) {
+            return Err(Unsaved::NeedsCut);
+        }
         let [from, to] = ends.map(|end| end.as_ref().map(|end| self.name(end)).transpose());
         let (from, to) = (from?, to?);
         let occupant = |end: &Option<Name>| end.as_ref().and_then(|it| it.occupant.clone());
@@ -95,17 +110,19 @@ impl Saving<'_> {
         }
         let fate_of_replaced = if is_exchange { from.is_none().then_some(Fate::MovedOut) } else { Some(Fate::Removed) };
         let losses = [moved.zip(to.is_none().then_some(Fate::MovedOut)), replaced.zip(fate_of_replaced)];
-        [from.filter(|_| is_exchange), to].into_iter().flatten().for_each(|name| self.expect(name, |_| {}));
+        [from.filter(|_| is_exchange), to]
+            .into_iter()
+            .flatten()
+            .for_each(|name| self.expect(name, |it| it.arrival = arrival));
         losses.into_iter().flatten().try_for_each(|(obj, fate)| self.lose(&obj, fate))
     }
 
     fn expect(&mut self, Name { dir, name, occupant }: Name, complete: impl FnOnce(&mut Awaited)) {
-        let (thread, was, made_after) = (self.thread, occupant.map(|it| it.id()), self.open.began);
-        let mut awaited = Awaited { thread, dir, name, was, made_after, makes: false, is_built: false, appends: false };
+        let (thread, tick, was) = (self.thread, self.open.ticks, occupant.map(|it| it.id()));
+        let (made_after, arrival, is_built, appends) = Default::default();
+        let mut awaited = Awaited { thread, dir, name, was, tick, made_after, arrival, is_built, appends };
         complete(&mut awaited);
-        if awaited.makes {
-            awaited.made_after = SystemTime::now();
-        }
+        self.open.awaited.drain(..self.open.awaited.len().saturating_sub(MAX_AWAITED));
         self.open.awaited.push(awaited);
     }
 
@@ -293,7 +310,7 @@ impl Open {
         let saved = if appends && size > SMALL {
             let bytes =
                 OldBytes { is_whole: false, data: Vec::new(), digest: Some(image::digest(&[])), ..OldBytes::dense(0) };
-            Saved { digest: None, bytes, ctime: None }
+            Saved { digest: None, bytes }
         } else {
             let file = image::open(obj)?.ok_or(Errno::ACCESS)?;
             let read = (size <= SMALL && bytes.is_none()).then(|| image::read(&file)).transpose()?;
@@ -305,7 +322,7 @@ impl Open {
     }
 
     fn copy(&mut self, file: &Obj, size: u64, bytes: Option<&[u8]>) -> io::Result<Saved> {
-        let (digest, ctime) = (bytes.map(image::digest), image::settled_ctime(&file.stat));
+        let digest = bytes.map(image::digest);
         let has_holes = || Ok::<_, io::Error>(size > 0 && file.node.next_hole(0)? < size);
         if let Some((digest, bytes)) = digest.zip(bytes).filter(|_| size <= MAX_INLINE)
             && !has_holes()?
@@ -315,7 +332,6 @@ impl Open {
             return Ok(Saved {
                 digest: Some(digest),
                 bytes: OldBytes { data, digest: Some(digest), ..OldBytes::dense(0) },
-                ctime,
             });
         }
         let (papers, name) = (self.papers()?, format!("bytes.{}", file.id()));
@@ -323,7 +339,7 @@ impl Open {
         self.syncer.touch_written(&mut self.unsynced, &papers.entry(b"", copy.clone(), copy.stat()?));
         let bytes = image::copy(&*self.spool.disk, &file.node, size, bytes, &copy)?;
         papers.node.link(name.as_bytes(), &*copy)?;
-        Ok(Saved { digest, bytes: OldBytes { path: format!("{PAPERS}/{name}"), ..bytes }, ctime })
+        Ok(Saved { digest, bytes: OldBytes { path: format!("{PAPERS}/{name}"), ..bytes } })
     }
 
     /// The file that holds `bytes`, open for reading.
@@ -344,10 +360,10 @@ fn present_path(file: &Obj, root: &Path) -> io::Result<PathBuf> {
 pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<bool> {
     let Some(tracked) = old.stretch.objects.get(&file.id()) else { return Ok(true) };
     let (appends, is_built) = (tracked.appends == Some(true), tracked.is_built);
-    let unchanged = tracked
-        .saved
-        .clone()
-        .filter(|saved| image::is_large(&file.stat) && saved.bytes.is_whole && saved.ctime == Some(file.stat.ctime));
+    // No time shows a write to a page that is mapped and dirty, so only a comparison can tell that there was none.
+    let mut unchanged = tracked.saved.clone().filter(|saved| image::is_large(&file.stat) && saved.bytes.is_whole);
+    old.compare(file.id(), (&file.node, file.stat.size))?;
+    unchanged.take_if(|_| old.stretch.objects.get(&file.id()).is_none_or(|it| it.differs != Some(None)));
     let bytes = (file.stat.size <= SMALL).then(|| image::read(file)).transpose()?;
     let mut save = || {
         let root = next.spool.root().to_owned();
@@ -374,9 +390,10 @@ pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<b
     old.seal(file, bytes)?;
     let saved = next.stretch.objects.get(&file.id()).and_then(|it| it.saved.as_deref());
     match saved.filter(|saved| saved.bytes.is_whole && image::is_large(&file.stat)) {
-        Some(_) if unchanged.is_some() => old.note(Note::Differs(file.id(), None)),
-        Some(saved) => old.compare(file.id(), (&next.copy_of(&saved.bytes)?.node, file.stat.size))?,
-        None => {}
+        Some(saved) if unchanged.is_none() => {
+            old.compare(file.id(), (&next.copy_of(&saved.bytes)?.node, file.stat.size))?
+        }
+        _ => {}
     }
     Ok(is_saved)
 }

@@ -3,7 +3,6 @@
 use std::io::Result;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use foldhash::HashMap;
 use undo_disk::{Handle, Id, Obj, PlaceBuf, Syncer, bytes_of, components};
@@ -56,12 +55,8 @@ impl Open {
     pub(super) fn tick(&mut self, epilogue: Option<Vec<u8>>) -> Result<()> {
         self.ticks += 1;
         epilogue.into_iter().for_each(|epilogue| self.note(Note::Epilogue(epilogue)));
-        let (touched, ticks) = (std::mem::take(&mut self.touched), self.ticks);
-        let is_old = |place: PlaceBuf| touched.get(&Key::Slot(place)).is_none_or(|&tick| tick + 1 < ticks);
-        let over: Vec<u32> =
-            self.awaited.iter().filter(|it| is_old(it.dir.slot(&it.name).into())).map(|it| it.thread).collect();
-        self.touched = touched;
-        self.adopt(|awaited| over.contains(&awaited.thread))?;
+        let now = self.ticks;
+        self.adopt(|awaited| awaited.tick + 1 < now)?;
         self.write()
     }
 
@@ -76,13 +71,28 @@ impl Open {
                 Some(tick) if !is_due(tick) => self.queue.push_back((now - 1, key)),
                 // If the kernel does not say whether a file is open, it waits for the cut.
                 Some(_) => self.seal_key(&mut finder, &key, &is_due, &mut |open, file, is_open| {
-                    is_open.iter().for_each(|_| open.queue.push_back((now, Key::Object(file.id()))));
+                    if is_open.is_some() {
+                        open.queue.push_back((now, Key::Object(file.id())));
+                        open.carried.insert(file.id(), file.clone());
+                    }
                     Ok(())
                 })?,
                 None => {}
             }
         }
         self.write().map(|()| true)
+    }
+
+    /// Seals all but the files that are open for writing, before some of it goes out of sight.
+    pub(super) fn seal_closed(&mut self) -> Result<()> {
+        self.adopt(|_| false)?;
+        let mut finder = Finder::new(&self.spool.root);
+        for key in Vec::from_iter(self.touched.keys().cloned()) {
+            self.seal_key(&mut finder, &key, &|_| false, &mut |open, file, _| {
+                Ok(_ = open.carried.insert(file.id(), file.clone()))
+            })?;
+        }
+        Ok(())
     }
 
     /// Seals everything, and has `carry` seal the files that are still open for writing.
@@ -137,7 +147,7 @@ impl Open {
         }
     }
 
-    /// A file that has been open since the last cut, if another program has taken its known names.
+    /// A file that was open for writing when it was last looked at, if another program has taken its known names.
     fn find_carried(&mut self, id: Id) -> Result<Option<Obj>> {
         let is_ours = self.stretch.objects.get(&id).is_some_and(|it| it.old_names > 0);
         let Some(file) = self.carried.get(&id).filter(|_| !is_ours) else { return Ok(None) };
@@ -162,7 +172,8 @@ impl Open {
         let occupant = found.flatten();
         match &occupant {
             Some(obj) if !self.stretch.objects.contains_key(&obj.id()) => {
-                self.note_newcomer(obj, !obj.is_dir() && obj.stat.born >= self.began.into())?;
+                // A recording that has died could not look at what its last calls had made.
+                self.note_newcomer(obj, self.journal.is_none(), false)?;
                 self.note(Note::Opening(obj.id(), false));
             }
             Some(obj) => self.note_name(obj),
@@ -279,7 +290,7 @@ impl Open {
 /// Seals what a recording that died has left unsealed, as it is now.
 pub(crate) fn seal_abandoned(spool: &Spool, dir: &Obj, stretch: Stretch) -> Result<Stretch> {
     let syncer = Arc::new(Syncer::new(spool.disk.clone()));
-    let mut open = Open::new(spool, &syncer, dir.clone(), stretch, SystemTime::UNIX_EPOCH);
+    let mut open = Open::new(spool, &syncer, dir.clone(), stretch);
     let slots =
         Vec::from_iter(open.stretch.slots.iter().filter(|(_, it)| it.left.is_none()).map(|(place, _)| place.clone()));
     // A directory's last move may not be noted, and then shows only once its new name is sealed. So all names are sealed

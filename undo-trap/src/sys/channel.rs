@@ -20,6 +20,8 @@ pub enum Message {
     Unprotected(i32),
     /// From a recorder: the command has this pid, and its pidfd and then its listener come with two of these.
     Started(i32),
+    /// From a recorder: the command is making a process group of its own.
+    Regrouped,
     /// From a recorded command, in place of `exec`: that has failed with this `errno`.
     NotRun(i32),
     /// From the keeper: the command has ended with this wait status.
@@ -64,6 +66,7 @@ pub fn send(socket: BorrowedFd, message: Message, fd: Option<BorrowedFd>) -> Res
         Message::KillAll => (11, 0),
         Message::Started(pid) => (12, pid),
         Message::NotRun(errno) => (13, errno),
+        Message::Regrouped => (14, 0),
     };
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -103,6 +106,7 @@ pub fn receive(socket: BorrowedFd, flags: RecvFlags) -> Result<Option<(Message, 
         10 => Message::Interruptible,
         12 => Message::Started(value),
         13 => Message::NotRun(value),
+        14 => Message::Regrouped,
         _ => Message::KillAll,
     };
     let fd = control.drain().find_map(|part| match part {
