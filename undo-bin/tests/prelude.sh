@@ -18,5 +18,6 @@ has() { case $1 in *"$2"*) ;; *) echo "expected '$2' in '$1'"; exit 1; esac; }
 exits() { wanted=$1; shift; status=0; said=$("$@" 2>&1) || status=$?; same "$status: $said" "$wanted: $said"; }
 entries() { undo-bin log 2>/dev/null | cut -d' ' -f1 | xargs; }
 run() { undo-bin run -- sh -ec "$1"; }
+record() { undo-bin record -- sh -ec "$1"; }
 # File times lag by up to 10 ms, so history takes what is that young for work done during an entry.
 age() { sleep 0.03; }

@@ -184,6 +184,20 @@ fn redo_leaves_an_edit_after_the_restart_and_rescues_the_commits_bytes() -> Outc
 }
 
 #[test]
+fn redo_rescues_the_bytes_of_a_file_whose_directory_goes_after_the_restart() -> Outcome {
+    let (machine, store) = tree(5)?;
+    store.apply(&[Op::Mkdir { path: "new".into(), mode: None, parents: false }])?;
+    store.apply(&[put("new/f", "new")])?;
+    let machine = machine.image().restart(Crash::LOSE_TREE, 0);
+    let store = machine.open(&Options::default())?;
+    machine.node("new")?.unlink(b"f")?;
+    machine.node("")?.remove_dir(b"new")?;
+    store.drain()?;
+    assert_eq!(rescued(&machine, &store, "new-content")?, ["new"]);
+    Ok(())
+}
+
+#[test]
 fn redo_keeps_the_file_that_it_displaces() -> Outcome {
     let (machine, store) = tree(5)?;
     store.apply(&[put("d0/f0", "new")])?;

@@ -13,6 +13,7 @@ mod outside;
 mod overlay;
 mod owners;
 mod realms;
+mod recording;
 mod sandboxes;
 mod watched;
 

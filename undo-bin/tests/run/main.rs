@@ -1,4 +1,4 @@
-//! `undo-bin run`, as a user meets it.
+//! `undo-bin run` and `undo-bin record`, as a user meets them.
 #![allow(clippy::unwrap_used, reason = "a test's helper fails its test")]
 
 mod deep;
@@ -10,6 +10,7 @@ mod mtimes;
 mod outcomes;
 mod placement;
 mod recipes;
+mod recording;
 mod roots;
 mod secrets;
 mod signals;

@@ -46,7 +46,8 @@ impl Restorer<'_> {
         let late = Timestamp { sec: time.sec.saturating_add(WELL_PAST.as_secs() as i64), ..time };
         for change in &changes {
             let is_settled = match self.redo_change(change, Circumstances { late, has_stayed_up, is_made }, dirty) {
-                Err(error) if super::is_undeletable(&error) => false,
+                // Another program may remove the directory after it has been found.
+                Err(error) if super::is_undeletable(&error) || error.is(Errno::NOENT) => false,
                 redone => redone?,
             };
             if !is_settled {

@@ -1,0 +1,117 @@
+//! What an entry holds.
+
+use super::check;
+
+#[test]
+fn each_kind_of_change_goes_back_and_forth() {
+    check(
+        r#"mkdir -p d/e gone/deep; for f in a b c d/f d/e/g gone/deep/h; do echo $f > $f; done; seq 9000 > long; ln a a2
+        ln -s a link; mkfifo pipe; truncate -s 100K sparse; echo x >> sparse
+        state() { find . -path ./.undo -prune -o -printf '%p %y %m %l\n' -type f -printf '%p %s %T@\n' -exec md5sum {} + | sort; }
+        before=$(state)
+        record 'echo new > a; echo more >> long; sed -i s/b/x/ b; mv c d/c; mv d moved; rm -r gone pipe; ln -sfn b link
+            chmod 700 . moved/e; touch -d 2001-01-01 moved/f; mkdir -p new/dir; echo n > new/dir/n; : > sparse; ln b b2'
+        after=$(state)
+        undo-bin undo --keep-mtimes; same "$(state)" "$before"; [ a -ef a2 ]; [ $(stat -c %b sparse) -lt 100 ]
+        undo-bin redo --keep-mtimes; same "$(state)" "$after""#,
+    );
+}
+
+#[test]
+fn what_changes_nothing_in_the_end_leaves_no_entry_and_no_store() {
+    check(
+        r#"echo 1 > f; record 'touch t; rm t; : >> f; mv f g; mv g f; rm nothing || :'
+        same "$(ls -A)" f; same "$(stat -c %h f)" 1"#,
+    );
+}
+
+#[test]
+fn a_descriptor_that_outlives_marks_writes_into_each_entry() {
+    check(
+        r#"echo 0 > old; record 'exec 3> new 4>> old; for n in 1 2 3; do echo $n >&3; echo $n >&4; undo-bin mark; undo-bin mark; done'
+        same "$(entries)" "@3 @2 @1"
+        undo-bin undo; same "$(cat old new | xargs)" "0 1 2 1 2"
+        undo-bin undo; undo-bin undo; same "$(ls; cat old)" "old
+0""#,
+    );
+}
+
+#[test]
+fn a_large_file_costs_what_is_written() {
+    check(
+        r#"yes | head -c 20M > big; cp big ../out/big
+        record 'echo more >> big; undo-bin mark; printf X | dd of=big bs=1 seek=9000000 conv=notrunc
+            undo-bin mark; exec 3>> big; echo more >&3; truncate -s -5000 big'
+        same "$(entries)" "@3 @2 @1"; [ $(du -sk ../state/undo/*/history* | cut -f1) -lt 500 ]
+        undo-bin undo --since @1; cmp big ../out/big"#,
+    );
+}
+
+#[test]
+fn no_time_is_taken_for_proof_that_a_large_file_is_unchanged() {
+    check(
+        r#"needs python3 -V; yes | head -c 5M > big; cp -p big ../out/big
+        record 'printf X | dd of=big conv=notrunc; touch -r ../out/big big; rm big'
+        undo-bin undo; cmp big ../out/big
+        undo-bin record -- python3 -c "if True:
+            import mmap, os, time
+            file = open('big', 'r+b'); pages = mmap.mmap(file.fileno(), 0)
+            for letter in b'ABC': pages[0] = letter; time.sleep(.05); os.system('undo-bin mark')"
+        for letter in B A y; do undo-bin undo; same "$(head -c1 big)" $letter; done"#,
+    );
+}
+
+#[test]
+fn what_is_moved_out_comes_back_as_it_was() {
+    check(
+        r#"mkdir -p d/e; echo f > f; echo g > d/e/g
+        record 'mv f d ../out; echo later > ../out/f; rm -r ../out/d'
+        undo-bin undo; same "$(cat f d/e/g ../out/f | xargs)" "f g later""#,
+    );
+}
+
+#[test]
+fn what_is_moved_in_is_never_lost_unless_the_command_has_made_it() {
+    check(
+        r#"beside 'touch first'; echo PRECIOUS > ../out/x; mkdir ../out/d; echo DEAR > ../out/d/y
+        go_on 'mv ../out/x ../out/d .; echo new > x; rm -r d x'; finish
+        exits 3 undo-bin undo; same "$(ls)" ""; same "$(grep -Rh . .undo/rescued/ | sort | xargs)" "DEAR PRECIOUS"
+        record 'mkdir ../out/built; echo 1 > ../out/built/f; echo 2 > ../out/t; mv ../out/built ../out/t .'
+        undo-bin undo; same "$(ls)" """#,
+    );
+}
+
+#[test]
+fn a_directory_that_goes_out_and_comes_back_is_taken_back_exactly() {
+    check(
+        r#"mkdir d; echo f > d/f; beside 'mv d ../out/d'; sealed; go_on 'echo n > ../out/d/n; mv ../out/d d'; finish
+        exits 3 undo-bin undo; same "$(ls d; cat d/f)" "f
+f""#,
+    );
+}
+
+#[test]
+fn an_excluded_path_is_not_recorded_unless_its_directory_is_new() {
+    check(
+        r#"echo '*.log' > .undoignore; undo-bin record --exclude /build -- sh -ec 'mkdir build d; touch build/o a.log d/b.log f'
+        same "$(changes @1)" "added d added d/b.log added f""#,
+    );
+}
+
+#[test]
+fn a_tree_deeper_than_a_path_is_recorded() {
+    check(
+        r#"record 'perl -e "for (1..1500) { mkdir q(deep) or die; chdir q(deep); open F, q(>f) }"'
+        record 'rm -r deep'; undo-bin undo; same "$(find deep -name f | wc -l)" 1500; undo-bin undo; same "$(ls)" """#,
+    );
+}
+
+#[test]
+fn a_stretch_that_cannot_become_an_entry_holds_up_no_other() {
+    check(
+        r#"echo 1 > a; echo 2 > b; record 'rm a'; record 'rm b'
+        first=$(ls -dtr ../state/undo/*/history*/recorded/*.ended | head -1); mkdir -p $first/in/the/way
+        exits 3 undo-bin log; undo-bin undo; same "$(cat b; grep -Rhx 1 .undo/rescued/)" "2
+1""#,
+    );
+}

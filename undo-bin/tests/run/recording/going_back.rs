@@ -1,0 +1,51 @@
+//! `diff --since`, `--exclude` and `--merge`.
+
+use super::check;
+
+#[test]
+fn a_diff_since_an_entry_is_what_all_of_them_did_together() {
+    check(
+        r#"needs git --version; mkdir -p d/e; seq 5 > a; echo b > b; echo c > d/e/c; echo same > same; cp -a . ../out/old
+        record 'sed -i s/1/x/ a; touch t; mv d m; echo other > same; undo-bin mark
+            echo 6 >> a; rm t; mv b m/e/b; echo same > same; mkdir n; echo n > n/n'
+        run 'chmod +x a'; run 'rm a; false' || :
+        same "$(changes --since @1 a n same t)" "modified a added n added n/n"
+        same "$(changes --since @3)" "metadata a"; same "$(changes --since @4)" ""; refused "no entry" undo-bin diff --since @9
+        undo-bin diff --patch --since @1 > ../patch; cd ../out/old; git apply ../../patch; diff -r -x .undo . ../../root
+        cd ../../root; undo-bin undo --since @1; same "$(changes --since @1)" """#,
+    );
+}
+
+#[test]
+fn an_exclusion_keeps_its_new_directories_and_passes_over_entries_that_have_nothing_else() {
+    check(
+        r#"echo 1 > a; beside 'mkdir -p logs/old empty; exec 3>> logs/dev.log; echo 2 > a; echo x >&3'
+        touch empty/later.log; undo-bin log; go_on 'echo y >&3'
+        refused "--exclude" undo-bin undo
+        undo-bin undo --exclude '*.log'; same "$(cat a logs/dev.log | xargs; find logs empty | xargs)" "1 x y
+logs logs/dev.log empty empty/later.log"
+        refused "nothing to undo" undo-bin undo --exclude '*.log'; finish"#,
+    );
+}
+
+#[test]
+fn a_merge_keeps_later_edits_of_other_lines() {
+    for edit in ["sed -i s/^2$/THEIRS/ a", "cp a t; sed s/^2$/THEIRS/ t > a; rm t"] {
+        check(&format!(
+            r#"seq 20 > a; record '{edit}; touch new'; echo MINE >> a
+            refused "--merge" undo-bin undo
+            undo-bin undo --merge; same "$(ls; cat a)" "$(echo a; seq 20; echo MINE)"
+            undo-bin redo; same "$(sed -n '2p;$p' a | xargs)" "THEIRS MINE""#
+        ));
+    }
+}
+
+#[test]
+fn a_merge_refuses_edits_that_overlap_and_files_that_are_not_text() {
+    for later in ["sed -i s/THEIRS/MINE/ a", r"printf '\0' >> a"] {
+        check(&format!(
+            r#"seq 20 > a; record 'sed -i s/^2$/THEIRS/ a'; {later}; cp a ../out/a
+            exits 1 undo-bin undo --merge; has "$said" "--force"; cmp a ../out/a"#
+        ));
+    }
+}

@@ -1,0 +1,77 @@
+//! Other programs, recordings and transactions on the same root.
+
+use super::check;
+
+#[test]
+fn another_programs_edit_is_in_no_entry() {
+    check(
+        r#"seq 20 > a; beside 'sed -i s/^2$/x/ a; touch new'; sealed; echo MINE >> a; echo mine > other
+        refused "a has changed since" undo-bin undo
+        undo-bin undo --merge; same "$(ls | xargs; cat a)" "$(echo a other; seq 20; echo MINE)"; finish"#,
+    );
+}
+
+#[test]
+fn work_that_another_programs_edit_has_split_is_undone_as_one() {
+    check(
+        r#"seq 20 > a; beside 'sed -i s/^2$/x/ a'; sealed; echo MINE >> a; go_on 'sed -i s/^9$/y/ a'; finish
+        same "$(labels)" "beside|beside"; refused "--merge" undo-bin undo @2
+        undo-bin undo --merge; same "$(ls; cat a)" "$(echo a; seq 20; echo MINE)""#,
+    );
+}
+
+#[test]
+fn recordings_and_runs_leave_entries_in_the_order_of_their_changes() {
+    check(
+        r#"echo 1 > f; beside 'echo 2 > f'; record 'echo 3 > f'; go_on 'echo 4 > f'
+        run 'echo "echo 5 > f; : > ../done" >&7; until rm ../done; do sleep .01; done; echo 6 > f'
+        for old in 5 4 3 2 1; do undo-bin undo; same "$(cat f)" $old; done; finish"#,
+    );
+}
+
+#[test]
+fn a_daemon_that_began_earlier_takes_the_entries_in() {
+    check(
+        r#"echo 1 > f; undo-bin daemon --metrics off & daemon=$!; trap 'kill $daemon' EXIT; await test -S .undo/socket
+        record 'echo 2 > f; undo-bin mark; echo 3 > f; undo-bin undo'
+        same "$(cat f; entries)" "2
+@3 @2 @1""#,
+    );
+}
+
+#[test]
+fn a_recording_waits_for_no_transaction_and_loses_nothing_to_one() {
+    check(
+        r#"echo old > f; undo-bin run --hold h -- sh -c 'echo held > f'; record 'echo PRECIOUS >> f'
+        exits 3 undo-bin rollback h; same "$(cat f)" old; grep -R PRECIOUS .undo/rescued/"#,
+    );
+}
+
+#[test]
+fn the_stores_own_changes_are_not_recorded_twice() {
+    check(
+        r#"echo 1 > f; echo '{"op": "put", "path": "g", "data": "g"}' > ../plan
+        record 'rm f; undo-bin undo; undo-bin redo; undo-bin apply ../plan'; same "$(entries)" "@4 @3 @2 @1"
+        exits 125 record 'undo-bin run -- touch h'; has "$said" "inside a recording"
+        exits 125 run 'undo-bin record -- touch h'; same "$(ls)" g"#,
+    );
+}
+
+#[test]
+fn an_open_file_is_followed_when_another_program_moves_or_removes_it() {
+    check(
+        r#"mkdir d; beside 'exec 3> d/f 4> g; echo 1 >&3; undo-bin mark'; mv d e; rm g
+        go_on 'undo-bin mark; echo 2 >&3; echo 2 >&4'; finish
+        same "$(entries; changes @2)" "@2 @1
+modified e/f""#,
+    );
+}
+
+#[test]
+fn another_root_beneath_is_left_alone_and_named() {
+    check(
+        r#"mkdir inner; undo-bin --root inner retention; record 'touch inner/f mine'
+        has "$(undo-bin log)" "1 added; not recorded: inner/f"; undo-bin undo; same "$(ls | xargs; ls inner)" "inner
+f""#,
+    );
+}
