@@ -49,6 +49,7 @@ mod links;
 mod loaded;
 mod mtimes;
 mod pool;
+mod rescues;
 mod retention;
 mod revert;
 mod span;

@@ -9,7 +9,6 @@ use undo_fs::{Change, Transaction};
 
 use crate::apply::{self, Attached};
 use crate::choose::{Direction, nothing};
-use crate::draft::path_of;
 use crate::ledger::{self, Ledger};
 use crate::links::load_other_links;
 use crate::loaded::Library;
@@ -179,17 +178,14 @@ impl History {
         mtimes::refresh(&mut draft, &mut disk, &mut outputs, (!request.keep_mtimes).then(|| archive.now().into()))?;
         let attached = Attached::of(&draft)?;
         let (counts, changes) = apply::changes(&draft, &attached, request.limit.unwrap_or(MAX_LISTED))?;
-        let is_idle = counts == Counts::default() && rescues.scan(&()).next().is_none();
+        let is_idle = counts == Counts::default() && rescues.is_empty();
         if is_idle && conflicts.iter().any(|conflict| conflict.problem == Problem::NotRestorable) {
             return Err(Error::Conflicts(conflicts));
         }
         let tag =
             Tag { was_forced: !conflicts.is_empty(), origin, ..tag_for(&ledger, oldest, direction, request, effects)? };
         if !request.dry_run {
-            for row in rescues.scan(&()) {
-                let (path, (as_path, why)) = row?;
-                disk.rescue(path_of(&path), path_of(&as_path), &why)?;
-            }
+            rescues.carry_out(&disk)?;
             // A forced undo does not commit without an entry, since what it displaces may be the only copy of someone's
             // work.
             let (keep, tag) = (if tag.was_forced { Keep::Required } else { Keep::IfCommitted }, tag.encode()?);

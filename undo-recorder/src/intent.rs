@@ -15,6 +15,7 @@ use undo_trap::builds::Builds;
 use undo_trap::call::{self, At, Call, Open, Subject};
 use undo_trap::caller::Caller;
 use undo_trap::exclusions::Exclusions;
+use undo_trap::in_flight::Names;
 use undo_trap::mounts;
 use undo_trap::resolve::{Entry, Found, Last, Walk};
 use undo_trap::root::{Place, Root};
@@ -44,7 +45,9 @@ pub(crate) struct Intent {
     /// The absolute paths that it changes unrecorded, and that a user should hear of.
     pub(crate) unrecorded: Vec<PathBuf>,
     /// The names that it gives another meaning.
-    pub(crate) renames: Vec<Vec<u8>>,
+    pub(crate) renames: Names,
+    /// Those that it gives to something new, through which no older object can be reached.
+    pub(crate) makes: Names,
     /// Whether it opens a file of the store's log for writing, as only a process does that has the store open.
     pub(crate) opens_store: bool,
 }
@@ -61,8 +64,8 @@ impl Reading<'_> {
     pub(crate) fn read(mut self, call: &Call) -> Result<Intent> {
         let change = match call {
             Call::Open(open) | Call::UnknownOpen(open, _) => self.open(open)?,
-            Call::Make(at, new) => self.make(at, matches!(new, call::New::Dir { .. }))?,
-            Call::Bind(_, at) => self.make(at, false)?,
+            Call::Make(at, new) => self.make(at, Some(new))?,
+            Call::Bind(_, at) => self.make(at, None)?,
             Call::Link(from, to) => self.link(from, to)?,
             Call::Rename(from, to, flag) => self.rename(from, to, *flag)?,
             Call::Unlink(at) => self.remove(at, false)?,
@@ -126,6 +129,7 @@ impl Reading<'_> {
 
     /// [`Reading::name`], for a name that is to get something of the command's own.
     fn name_to_fill(&mut self, entry: &Entry, is_dir: bool) -> Result<Option<Target>> {
+        self.intent.makes.add([&entry.name[..]]);
         let (target, made) = (self.name(entry, is_dir)?, &mut self.scope.made_elsewhere);
         if target.is_none() && entry.dir.stat.device == self.scope.root.dir.stat.device {
             if made.len() >= MAX_MADE_ELSEWHERE {
@@ -186,11 +190,13 @@ impl Reading<'_> {
         Ok(change)
     }
 
-    fn make(&mut self, at: &At, is_dir: bool) -> Result<Option<Change>> {
-        let entry = Walk::new(self.caller, at).entry()?;
+    fn make(&mut self, at: &At, new: Option<&call::New>) -> Result<Option<Change>> {
+        let (entry, is_dir) = (Walk::new(self.caller, at).entry()?, matches!(new, Some(call::New::Dir { .. })));
         // `mkdir -p` tries each directory on the way.
         if Stat::at(&entry.dir.fd, &entry.name[..])?.is_some() {
             return Err(Errno::EXIST);
+        } else if matches!(new, Some(call::New::Symlink { .. })) {
+            self.intent.renames.add([&entry.name[..]]);
         }
         Ok(self.name_to_fill(&entry, is_dir)?.map(|at| Change::Make { at, is_built: false, appends: false }))
     }
@@ -198,6 +204,7 @@ impl Reading<'_> {
     fn link(&mut self, from: &Subject, to: &At) -> Result<Option<Change>> {
         let (source, entry) = (self.find(from)?, Walk::new(self.caller, to).entry()?);
         let Some(to) = self.name(&entry, false)? else { return Ok(None) };
+        self.intent.renames.add([&entry.name[..]]);
         let from = match self.place_of(&source)? {
             Place::Inside(path) if self.scope.root.holds(&path, &source.stat) => {
                 self.target(Place::Inside(path), &source, None, false)?
@@ -212,7 +219,7 @@ impl Reading<'_> {
 
     fn remove(&mut self, at: &At, is_dir: bool) -> Result<Option<Change>> {
         let entry = Walk::new(self.caller, at).entry()?;
-        self.intent.renames.push(entry.name.clone());
+        self.intent.renames.add([&entry.name[..]]);
         self.scope.made_elsewhere.remove(&key(&entry));
         Ok(self.name(&entry, is_dir)?.map(Change::Remove))
     }
@@ -226,7 +233,7 @@ impl Reading<'_> {
         } else if flag == Some(RenameFlag::NoReplace) && replaced.is_some() {
             return Err(Errno::EXIST);
         }
-        self.intent.renames.extend([from.name.clone(), to.name.clone()]);
+        self.intent.renames.add([&from.name[..], &to.name[..]]);
         let [is_own, _] = [&from, &to].map(|entry| self.scope.made_elsewhere.remove(&key(entry)));
         let (source, is_exchange) = (key(&from), flag == Some(RenameFlag::Exchange));
         let from = self.name(&from, moved.is_dir())?;

@@ -139,7 +139,10 @@ impl Server {
         }
         // A call that seems to fail, or to lead elsewhere, may yet change the tree if a name on its way changes first.
         let mut changes = Names::default();
-        changes.add(intent.renames.iter().filter(|_| intent.change.is_some()).map(|name| &name[..]));
+        if intent.change.is_some() {
+            changes = intent.renames;
+            changes.add_absent(&intent.makes);
+        }
         let is_outdated = self.in_flight.await_conflicts(&Watch { proc: &self.proc, waiting }, &uses, &changes);
         if !is_last && is_outdated == Ok(true) {
             return Turn::Again;
@@ -179,12 +182,13 @@ impl Server {
             caller: &caller,
             intent: Intent::default(),
         };
-        let (intent, uses) = (decoded.and_then(|decoded| reading.read(&decoded)), caller.names.take());
+        let (intent, mut uses) = (decoded.and_then(|decoded| reading.read(&decoded)), caller.names.take());
         match intent {
             Err(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::IO | Errno::STALE)) => {
                 self.name_process(call.thread);
                 self.report(Err(errno.into()));
             }
+            Err(Errno::NOENT) => uses.add_absent(&uses.clone()),
             _ if is_hidden => self.name_process(call.thread),
             _ => {}
         }

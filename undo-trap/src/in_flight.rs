@@ -31,6 +31,12 @@ impl Names {
         self.0.extend(names.into_iter().map(|name| foldhash::fast::FixedState::default().hash_one(name)));
     }
 
+    /// Adds the absence of each of `names`. A call that has found a name missing uses that, and one that makes the name
+    /// changes it, so calls that have found it there need not wait for its maker.
+    pub fn add_absent(&mut self, names: &Names) {
+        self.0.extend(names.0.iter().map(|name| !name));
+    }
+
     fn meet(&self, other: &Names) -> bool {
         self.0.iter().any(|name| other.0.contains(name))
     }

@@ -163,6 +163,29 @@ impl<'a> Inspector<'a> {
         files.rescue_by_links(&obj, as_path, why).map_err(|error| error.at(as_path))
     }
 
+    /// Like [`Inspector::rescue`], for a new file that is made of `parts`.
+    pub fn rescue_bytes<E: From<Error>>(
+        &self,
+        parts: impl Iterator<Item = std::result::Result<Vec<u8>, E>>,
+        as_path: &Path,
+        why: &str,
+    ) -> std::result::Result<(), E> {
+        let (files, failed) = (self.reader().files(), |error| Error::from(error).at(as_path));
+        let (file, mut size) = (files.home.dir.node.make_file(0o600).map_err(failed)?, 0);
+        for part in parts {
+            let part = part?;
+            // Zeros stay holes.
+            part.iter().any(|&byte| byte != 0).then(|| file.write_at(&part, size)).transpose().map_err(failed)?;
+            size += part.len() as u64;
+        }
+        let stat = file.set_len(size).and_then(|()| file.stat()).map_err(failed)?;
+        let copy = files.home.dir.entry(b"", file, stat);
+        Ok(files
+            .sync_now([&copy])
+            .and_then(|()| files.rescue_by_links(&copy, as_path, why))
+            .map_err(|it| it.at(as_path))?)
+    }
+
     /// Whether a program is known to have the file at `path` open for writing.
     pub fn is_in_use(&self, path: &Path) -> Result<bool> {
         self.look(path, |tree, target| Ok(tree.has_writer(target.regular_file()?)? == Some(true)))

@@ -24,7 +24,6 @@ use std::sync::Arc;
 use undo_entry::{Item, Spot, When};
 use undo_fs::archive::{Hashing, Inspector};
 use undo_ignore::Patterns;
-use undo_table::Table;
 
 use crate::conflicts::Conflicts;
 use crate::draft::{Draft, NodeId, ROOT};
@@ -33,6 +32,7 @@ use crate::git::Restored;
 use crate::ledger::Ledger;
 use crate::loaded::Loaded;
 use crate::pool::Pool;
+use crate::rescues::Rescues;
 use crate::state::State;
 use crate::tag::Items;
 use crate::{Problem, Request, Result};
@@ -50,16 +50,13 @@ pub(crate) struct Workbench<'d> {
     pub(crate) pool: Pool,
     pub(crate) conflicts: Conflicts,
     /// What must be kept for good before the draft is applied.
-    pub(crate) rescues: Table<Vec<u8>, Rescue>,
+    pub(crate) rescues: Rescues,
     /// The refs, reflogs and indexes that the steps have put back.
     pub(crate) restored_in_git: Vec<Restored>,
     removed: Removed,
     excluded: Patterns,
     merges: bool,
 }
-
-/// The name that an object is rescued under, and why. Its key in the table is the object's path on the disk.
-pub(crate) type Rescue = (Vec<u8>, String);
 
 /// The work on one entry.
 pub(crate) struct Step<'w, 'd> {
@@ -88,7 +85,7 @@ impl<'d> Workbench<'d> {
             Patterns::from_lines(&Vec::from_iter(request.exclude.iter().map(|line| line.clone().into_bytes())));
         let excluded = excluded.map_err(|problem| std::io::Error::new(std::io::ErrorKind::InvalidInput, problem))?;
         let scratch = &pool.library.scratch;
-        let (draft, rescues, removed) = (Draft::new(scratch, &mut disk)?, Table::new(scratch), Removed::new(scratch));
+        let (draft, rescues, removed) = (Draft::new(scratch, &mut disk)?, Rescues::new(scratch), Removed::new(scratch));
         Ok(Workbench {
             draft,
             disk,
@@ -134,11 +131,6 @@ impl<'d> Workbench<'d> {
 
     pub(crate) fn conflict_at(&mut self, node: NodeId, problem: Problem) -> Result<()> {
         self.draft.path(node).map(|path| self.conflicts.add(path, problem))
-    }
-
-    fn rescue(&mut self, path: PathBuf, as_path: PathBuf, why: &str) -> Result<()> {
-        let bytes = |path: PathBuf| path.into_os_string().into_encoded_bytes();
-        Ok(self.rescues.insert(&bytes(path), &(bytes(as_path), why.into()))?)
     }
 }
 

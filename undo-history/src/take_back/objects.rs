@@ -141,7 +141,11 @@ impl Step<'_, '_> {
         };
         let mut as_path = self.entry.shown_path(number)?.into_os_string();
         as_path.push(format!(".~@{}.old-blocks", entry.id));
-        self.bench.rescue(entry.within(&parts.path), as_path.into(), "the saved parts of a file that has changed since")
+        self.bench.rescues.add_path(
+            entry.within(&parts.path),
+            as_path.into(),
+            "the saved parts of a file that has changed since",
+        )
     }
 
     /// Takes out of the step each large file whose saved parts no longer fit, so that a later undo can try it again.

@@ -21,10 +21,15 @@ impl Step<'_, '_> {
             if !item.object.was_there && !differs && found.kind != FileType::Dir {
                 step.restore_state(node, number, &step.entry.clone(), &item.object)?;
             }
-            if step.entry.has_brought_in(&item.object) && !step.is_rescued_with_its_directory(item)? {
+            let is_brought_in = step.entry.has_brought_in(&item.object);
+            if is_brought_in && !step.is_rescued_with_its_directory(item)? {
                 step.rescue_if_only_copy(node, number)?;
             }
-            if item.before.is_none() || found.kind != sealed.kind {
+            if is_brought_in && found.kind == FileType::Dir {
+                // An older entry that moved it out must not get it back with what it has gained since.
+                step.bench.draft.detach(node)?;
+                step.set_node(number, None);
+            } else if item.before.is_none() || found.kind != sealed.kind {
                 step.bench.remove(node)?;
                 // A file that an editor has saved anew stands for the one that the entry knew.
                 if !differs && sealed.identity != found.identity {
@@ -50,8 +55,8 @@ impl Step<'_, '_> {
         if found.kind != FileType::Dir && found.nlink > self.entry.manifest.links(found.identity).count() as u64 {
             return Ok(());
         }
-        let (path, as_path) = (self.bench.draft.disk_path(node)?, self.entry.shown_path(number)?);
-        self.bench.rescue(path, as_path, "what a command had moved in from outside the root")
+        let (Workbench { rescues, draft, .. }, as_path) = (&mut *self.bench, self.entry.shown_path(number)?);
+        rescues.add_node(draft, node, as_path, "what a command had moved in from outside the root")
     }
 
     /// Puts back the `wanted` items, from the top down. They are the selected items and their directories.

@@ -115,3 +115,14 @@ fn a_stretch_that_cannot_become_an_entry_holds_up_no_other() {
 1""#,
     );
 }
+
+#[test]
+fn a_call_that_seems_to_fail_cannot_slip_past_the_making_of_its_name() {
+    check(
+        r#"for n in $(seq 300); do echo $n > f$n; done; echo old > old; before=$(grep . *)
+        undo-bin record -- perl -e 'for $first (1..3) { fork and next;
+                for (my $n = $first; $n <= 300; $n += 3) { 1 until rename "c", "f$n" } exit }
+            use POSIX; for ($left = 3; $left; $left -= waitpid(-1, WNOHANG) > 0) { $i++ % 2 ? link "old", "c" : open F, ">>c" }'
+        undo-bin undo; same "$(grep . *)" "$before""#,
+    );
+}

@@ -8,8 +8,8 @@ fn a_diff_since_an_entry_is_what_all_of_them_did_together() {
         r#"needs git --version; mkdir -p d/e; seq 5 > a; echo b > b; echo c > d/e/c; echo same > same; cp -a . ../out/old
         record 'sed -i s/1/x/ a; touch t; mv d m; echo other > same; undo-bin mark
             echo 6 >> a; rm t; mv b m/e/b; echo same > same; mkdir n; echo n > n/n'
-        run 'chmod +x a'; run 'rm a; false' || :
-        same "$(changes --since @1 a n same t)" "modified a added n added n/n"
+        run 'chmod +x a'; exits 1 run 'rm a; false'
+        same "$(changes --since @1 a n same t)" "modified a added n added n/n touched same"
         same "$(changes --since @3)" "metadata a"; same "$(changes --since @4)" ""; refused "no entry" undo-bin diff --since @9
         undo-bin diff --patch --since @1 > ../patch; cd ../out/old; git apply ../../patch; diff -r -x .undo . ../../root
         cd ../../root; undo-bin undo --since @1; same "$(changes --since @1)" """#,

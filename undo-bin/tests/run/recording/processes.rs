@@ -18,8 +18,9 @@ fn the_status_is_the_commands_and_nothing_is_rolled_back() {
 #[test]
 fn a_signal_reaches_the_command_and_so_does_a_kill() {
     check(
-        r#"beside 'trap "echo trapped > f" TERM; trap ": > ../done" HUP'; kill $recording; await test -s f; kill -HUP $recording
-        await rm ../done; go_on 'echo $$ > ../pid'; kill -KILL $recording; await test ! -e /proc/$(cat ../pid)
+        r#"undo-bin record -- perl -e '$SIG{$_} = sub { mkdir $_[0] } for qw(TERM HUP); symlink $$, "../pid"; sleep 1 for 1..60' &
+        await test -L ../pid; kill $!; await test -d TERM; kill -HUP $!; await test -d HUP
+        kill -KILL $!; await test ! -e /proc/$(readlink ../pid)
         undo-bin undo; same "$(ls)" """#,
     );
 }
@@ -30,7 +31,7 @@ fn the_command_inherits_what_it_would_and_nobody_else_keeps_it() {
         r#"look='grep -E "^Sig(Ign|Blk)" /proc/self/status; ls /proc/self/fd; umask; ulimit -n'
         ignoring() { (trap '' PIPE USR2; umask 027; "$@" sh -c "$look" 5< /dev/null); }
         same "$(ignoring undo-bin record --)" "$(ignoring)"; same "$(undo-bin record -- sh -c "$look")" "$(sh -c "$look")"
-        mkfifo ../gate; record 'exec >&- 3>&-; cat ../gate > /dev/null' 3>&1 | { cat; : > ../gate; }"#,
+        mkfifo ../gate; undo-bin record -- sh -c 'exec >&- 3>&-; cat ../gate > /dev/null' 3>&1 | { cat; : > ../gate; }"#,
     );
 }
 
