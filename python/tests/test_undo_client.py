@@ -385,6 +385,17 @@ class ClientTest(unittest.TestCase):
         self.client.forget(one.id)
         self.assertEqual([entry.kind for entry in self.client.history()], ["redo", "undo", "committed"])
 
+    def test_an_undo_can_exclude_and_merge(self) -> None:
+        self.client.put("f", "1\n2\n3\n4\n5\n")
+        with self.client.transaction(label="edit"):
+            self.client.put("f", "one\n2\n3\n4\n5\n")
+            self.client.put("a.log", "")
+        (edit,) = self.client.history()
+        self.assertEqual([it.path for it in self.client.diff(since=edit.id, entry=edit.id)], [b"a.log", b"f"])
+        self.client.put("f", "one\n2\n3\n4\nfive\n")
+        self.client.undo(exclude="*.log", merge=True)
+        self.assertEqual(self.client.read_all("f", "a.log"), [b"1\n2\n3\n4\nfive\n", b""])
+
     def test_a_lost_daemon_never_passes_for_a_commit(self) -> None:
         other = self.enterContext(Client.for_root(self.root))
         with self.assertRaises(ConnectionError), other.transaction():

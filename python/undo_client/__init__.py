@@ -700,11 +700,11 @@ class Client:
             page = self.call("list", path=path, after=page["names"][-1], gid=gid, entry=entry, side=side)
             yield from (as_given(_decode(name)) for name in page["names"])
 
-    def diff(self, *, gid: str | None = None, entry: int | None = None) -> Iterator[Change]:
-        """The changes of the open transaction, of a prepared one, or of an entry of history, by path."""
+    def diff(self, *, gid: str | None = None, entry: int | None = None, since: int | None = None) -> Iterator[Change]:
+        """The changes, by path, of the open transaction, a prepared one, or the entries from `since` to `entry`."""
         page: dict[str, Any] = {"changes": [{"path": None}], "more": True}
         while page["more"]:
-            page = self.call("diff", after=page["changes"][-1]["path"], gid=gid, entry=entry)
+            page = self.call("diff", after=page["changes"][-1]["path"], gid=gid, entry=entry, since=since)
             yield from map(_change, page["changes"])
 
     def history(self, *paths: AnyPath, limit: int | None = None) -> list[Entry]:
@@ -721,6 +721,8 @@ class Client:
         *,
         since: int | None = None,
         paths: Iterable[AnyPath] | None = None,
+        exclude: Iterable[str] = (),
+        merge: bool = False,
         force: bool = False,
         dry_run: bool = False,
         keep_mtimes: bool = False,
@@ -729,26 +731,33 @@ class Client:
 
         Unless `force` is set, a path that has changed since raises `Refused` with its `conflicts`.
         """
-        return self._revert("undo", paths, id=entry, since=since, force=force, dry_run=dry_run, keep_mtimes=keep_mtimes)
+        flags = {"merge": merge, "force": force, "dry_run": dry_run, "keep_mtimes": keep_mtimes}
+        return self._revert("undo", paths, exclude, id=entry, since=since, **flags)
 
     def redo(
         self,
         entry: int | None = None,
         *,
         paths: Iterable[AnyPath] | None = None,
+        exclude: Iterable[str] = (),
+        merge: bool = False,
         force: bool = False,
         dry_run: bool = False,
         keep_mtimes: bool = False,
     ) -> Reverted:
         """Brings back what an undo or a rollback took away, by default the newest."""
-        return self._revert("redo", paths, id=entry, force=force, dry_run=dry_run, keep_mtimes=keep_mtimes)
+        flags = {"merge": merge, "force": force, "dry_run": dry_run, "keep_mtimes": keep_mtimes}
+        return self._revert("redo", paths, exclude, id=entry, **flags)
 
-    def _revert(self, method: str, paths: Iterable[AnyPath] | None, **params: object) -> Reverted:
+    def _revert(
+        self, method: str, paths: Iterable[AnyPath] | None, exclude: Iterable[str], **params: object
+    ) -> Reverted:
         # A string is an iterable of its letters, and to the daemon no paths mean all of them.
         chosen = [paths] if isinstance(paths, (str, bytes, os.PathLike)) else list(paths or ())
         if paths is not None and not chosen:
             raise ValueError("`paths` is empty; pass None for the whole entry")
-        result = self.call(method, paths=[os.fsencode(path) for path in chosen], **params)
+        patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+        result = self.call(method, paths=[os.fsencode(path) for path in chosen], exclude=patterns, **params)
         return Reverted(result["entries"], [_change(it) for it in result["changes"]], _conflicts(result))
 
     def pin(self, *entries: int) -> None:

@@ -78,7 +78,10 @@ impl Intake<'_> {
             return Ok(());
         }
         let mut stretch = Stretch::default();
-        journal::replay(&dir, |note| Ok(stretch.apply(&note)))?;
+        journal::replay(&dir, |note| {
+            stretch.apply(&note);
+            Ok(())
+        })?;
         // Within one boot, all that the recording has written is there, synced or not.
         let is_same_boot = stretch.boot.is_some() && stretch.boot == self.spool.disk.boot();
         let was_killed = is_same_boot && name.ends_with(b".open");

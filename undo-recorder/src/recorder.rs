@@ -313,7 +313,8 @@ fn tick(ticks: &Receiver<()>, shared: &Shared) -> io::Result<()> {
         let (synced, refreshed) =
             MutexGuard::unlocked(&mut guard, || (sync(), others.as_ref().map_or(Ok(()), |it| it.lock().refresh())));
         let Some(server) = guard.as_mut() else {
-            return synced.or_else(|error| Ok(tracing::warn!("some changes may not be in history: {error}")));
+            synced.unwrap_or_else(|error| tracing::warn!("some changes may not be in history: {error}"));
+            return Ok(());
         };
         server.has_others &= others.is_none_or(|others| others.try_lock().is_none_or(|others| !others.is_empty()));
         server.report(has_more.and(synced).and(refreshed));

@@ -190,7 +190,6 @@ fn redo_rescues_the_bytes_of_a_file_whose_directory_goes_after_the_restart() -> 
     store.apply(&[put("new/f", "new")])?;
     let machine = machine.image().restart(Crash::LOSE_TREE, 0);
     let store = machine.open(&Options::default())?;
-    machine.node("new")?.unlink(b"f")?;
     machine.node("")?.remove_dir(b"new")?;
     store.drain()?;
     assert_eq!(rescued(&machine, &store, "new-content")?, ["new"]);

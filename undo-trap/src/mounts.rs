@@ -62,7 +62,7 @@ pub struct Mounts {
 }
 
 impl Mounts {
-    pub fn new() -> Mounts {
+    pub(crate) fn new() -> Mounts {
         let now = clock_gettime(ClockId::RealtimeCoarse);
         Mounts { began: (now.tv_sec, now.tv_nsec as u32), own: Vec::new() }
     }

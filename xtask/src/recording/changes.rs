@@ -65,7 +65,8 @@ impl Changer {
             20 => {
                 let appends = rng.bool();
                 self.open.push(File::options().create(true).truncate(false).append(appends).write(true).open(path)?);
-                Ok(self.open.drain(..self.open.len().saturating_sub(3)).for_each(drop))
+                self.open.drain(..self.open.len().saturating_sub(3));
+                Ok(())
             }
             _ => {
                 // What is written to a file that has left the tree alters the entry that holds it, as the manual says.

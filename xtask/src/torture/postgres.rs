@@ -221,7 +221,10 @@ impl Site {
             return Ok(());
         };
         send(pid, signal)?;
-        retry(Duration::from_millis(1), || Ok(ensure!(!self.cluster.processes()?.contains(&pid), "it is still there")))
+        retry(Duration::from_millis(1), || {
+            ensure!(!self.cluster.processes()?.contains(&pid), "it is still there");
+            Ok(())
+        })
     }
 
     /// Stops every process first, so that none acknowledges anything afterwards.
@@ -245,9 +248,9 @@ impl Site {
         reach(&self.cluster.processes()?[..1], Signal::STOP, "T")?;
         let all = self.cluster.processes()?;
         reach(&all, Signal::STOP, "TZ")?;
-        self.disks
-            .iter()
-            .try_for_each(|disk| Ok::<_, anyhow::Error>(ensure!(disk.shut_down()?, "it has no shutdown")))?;
+        for disk in &self.disks {
+            ensure!(disk.shut_down()?, "it has no shutdown");
+        }
         reach(&all[1..], Signal::KILL, "Z")?;
         self.cluster.stop(Signal::KILL)?;
         self.disks.iter().try_for_each(Image::remount)
