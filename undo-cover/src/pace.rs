@@ -36,11 +36,13 @@ pub struct Budget {
     pub takes_bytes: bool,
     /// Which names come next.
     pub order: Order,
+    /// Whether to go on to other directories.
+    pub roams: bool,
 }
 
 impl Default for Budget {
     fn default() -> Budget {
-        Budget { entries: MIN_ENTRIES, takes_entries: true, takes_bytes: false, order: Order::Listed }
+        Budget { entries: MIN_ENTRIES, takes_entries: true, takes_bytes: false, order: Order::Listed, roams: true }
     }
 }
 
@@ -91,6 +93,11 @@ impl Pace {
         self.has_covered || self.changes >= self.least_wait
     }
 
+    /// The budget of a cover before the first is due: just the directory of a change, for the next few changes there.
+    pub fn early_budget(&self) -> Option<Budget> {
+        (!self.is_under_way()).then(|| Budget { roams: false, ..Budget::default() })
+    }
+
     /// The budget of the next cover, if one is due. Call it for a change that the present cover does not account for.
     pub fn take_budget(&mut self) -> Option<Budget> {
         if self.changes < self.wait {
@@ -105,7 +112,7 @@ impl Pace {
         let entries = (self.changes * ENTRIES_PER_CHANGE).clamp(MIN_ENTRIES, MAX_ENTRIES);
         // Covered bytes have to be erased afterwards, so one write among other changes is no reason to take them.
         let takes_bytes = self.writes > 1 || self.writes == 1 && self.changes <= 2;
-        let budget = Budget { entries, takes_entries: self.has_altered, takes_bytes, order };
+        let budget = Budget { entries, takes_entries: self.has_altered, takes_bytes, order, roams: true };
         let was_wasted = self.has_covered && self.hits * 2 < self.changes;
         let wait = if was_wasted { MAX_WAIT.min(self.wait.max(1) * 2) } else { self.least_wait };
         *self = Pace { wait, has_covered: true, last: self.last.take(), ..Pace::new(self.least_wait) };

@@ -97,7 +97,7 @@ impl Cover {
         let names_left = budget.entries * NAMES_PER_ENTRY;
         let mut survey = Survey { cover: self, guard, budget, lookups: 0, names_left, size_left };
         let (mut dir, mut name) = (dir.clone(), name.to_vec());
-        while survey.visit(&dir, Some(&name), 0)? && !survey.is_spent() && dir.id() != Id::ROOT {
+        while survey.visit(&dir, Some(&name), 0)? && budget.roams && !survey.is_spent() && dir.id() != Id::ROOT {
             let Some(parent) = guard.parent(&dir)? else { break };
             (name, dir) = (dir.trail.name.to_vec(), parent);
         }
@@ -184,7 +184,7 @@ impl<G: Guard> Survey<'_, G> {
         if !self.reserve(ENTRY_SIZE + name.len() + bytes.as_ref().map_or(0, Vec::len)) {
             return Ok(None);
         }
-        if obj.is_dir() && descent < MAX_DESCENT && !self.cover.dirs.contains_key(&obj.id()) {
+        if obj.is_dir() && self.budget.roams && descent < MAX_DESCENT && !self.cover.dirs.contains_key(&obj.id()) {
             self.visit(&obj, None, descent + 1)?;
         }
         let (mode, uid, gid, size, mtime) = (stat.mode, stat.uid, stat.gid, stat.size, stat.mtime);

@@ -208,6 +208,9 @@ impl<S: Shelf> Assembly<'_, S> {
         }
         while let Some((number, Draft { pair, stashed, sighting, .. })) = pending.pop() {
             let kept = match (stashed, pair.nested) {
+                (Some(path), _) if sighting.object.after.kind != FileType::Dir => {
+                    self.manifest.shelf.insert(&path, &true).map(|()| Some(Kept::At(path)))?
+                }
                 (Some(path), _) => self.keep(&path, sighting.is_whole).map(|()| Some(Kept::At(path)))?,
                 (None, Some(place)) => self.kept_within(place, &mut pending)?,
                 (None, None) => None,

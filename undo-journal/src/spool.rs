@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `TOKEN.socket` | Where a recording [listens](crate::control). While it lives, it locks byte `TOKEN` of the directory |
 //! | `TOKEN.N.open/` | Its Nth stretch, which has not ended |
+//! | `durable` | There once the directories above the spool have been synced |
 //! | `TOKEN.TIME.ended/` | A stretch that ended so many nanoseconds after 1970 |
 
 use std::io::{Error, ErrorKind, Result};
@@ -18,6 +19,7 @@ use crate::journal::JOURNAL;
 
 /// Its name among the entries of history.
 const NAME: &[u8] = b"recorded";
+const DURABLE: &[u8] = b"durable";
 
 /// One user's stretches and recordings on one root.
 #[derive(Clone, Debug)]
@@ -25,7 +27,7 @@ pub struct Spool {
     pub(crate) disk: Arc<dyn Disk>,
     pub(crate) root: Obj,
     pub(crate) dir: Obj,
-    /// The store's directory and that of history, if this process has made the spool.
+    /// The store's directory and that of history, unless they are known to hold the spool durably.
     pub(crate) made_in: Vec<Obj>,
 }
 
@@ -74,8 +76,9 @@ impl Spool {
         if archive.stat.uid != disk.uid() {
             return Err(anothers());
         }
-        let is_new = unless(Errno::EXIST, archive.node.make_dir(NAME, 0o700))?.is_some();
+        unless(Errno::EXIST, archive.node.make_dir(NAME, 0o700))?;
         let spool = Spool::within(&disk, &archive)?.ok_or_else(anothers)?;
+        let is_new = spool.dir.lookup(DURABLE)?.is_none();
         Ok(Spool { made_in: if is_new { vec![store, archive] } else { Vec::new() }, ..spool })
     }
 
@@ -84,15 +87,17 @@ impl Spool {
         !self.made_in.is_empty()
     }
 
-    /// Makes a [new](Spool::is_new) spool durable.
-    pub fn sync_if_new(&self) -> Result<()> {
-        let (syncer, mut unsynced) = (Syncer::new(self.disk.clone()), Unsynced::default());
-        self.made_in.iter().for_each(|dir| syncer.touch(&mut unsynced, dir));
-        syncer.sync(unsynced)
+    /// Call it after a sync that has taken in what [`Spool::touch`] noted.
+    pub(crate) fn note_synced(&self) -> Result<()> {
+        let mark = || unless(Errno::EXIST, self.dir.node.make_symlink(DURABLE, b"."));
+        self.is_new().then(mark).transpose().map(drop)
     }
 
     /// Removes the spool if it has neither stretches nor recordings.
     pub fn remove_if_empty(self) -> Result<()> {
+        if self.dir.names()? == [DURABLE] {
+            unless(Errno::NOENT, self.dir.node.unlink(DURABLE))?;
+        }
         unless(Errno::NOTEMPTY, self.dir.node.lookup(b"..")?.0.remove_dir(NAME)).map(drop)
     }
 
@@ -102,7 +107,7 @@ impl Spool {
     }
 
     pub(crate) fn touch(&self, syncer: &Syncer, unsynced: &mut Unsynced) {
-        syncer.touch(unsynced, &self.dir);
+        self.made_in.iter().chain([&self.dir]).for_each(|dir| syncer.touch(unsynced, dir));
     }
 
     pub(crate) fn is_alive(&self, token: u64) -> Result<bool> {

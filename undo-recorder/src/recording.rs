@@ -53,7 +53,6 @@ impl Recording {
     pub fn new(root: impl AsRef<Path>, label: &str) -> Result<Recording, Error> {
         let spool = Spool::make(root.as_ref())?;
         let (root, is_first) = (spool.root().into(), spool.is_new());
-        spool.sync_if_new()?;
         Ok(Recording { root, label: label.into(), excluded: Vec::new(), upkeep: Box::new(|| {}), is_first })
     }
 

@@ -27,7 +27,7 @@ pub(crate) fn load(storage: Arc<dyn Storage>, config: &Config) -> Result<Loaded,
     let mut state = RecoveredState::new(storage, checkpoint, log)?;
     state.configure(config);
     let mut records_replayed = 0;
-    for entry in state.log().entries(tail) {
+    for entry in state.log().written_entries(tail) {
         let (position, bytes) = entry?;
         let len = bytes.len();
         let record = Record::decode(bytes.into()).map_err(|_| undo_wal::Error::Damaged(position))?;

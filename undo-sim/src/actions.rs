@@ -269,8 +269,11 @@ impl Life<'_> {
     }
 
     pub(crate) fn drain(&mut self) -> Outcome {
-        self.machine.note(|| "drain".into());
-        self.is_reverted = self.tolerate("drain", self.store.drain())?.is_some();
+        // A clone's closing leaves the log as the last one's would, so a kill after it stands for the next command.
+        let closes = self.world.chance(0.5);
+        self.machine.note(|| format!("drain; closes: {closes}"));
+        let drained = self.store.drain().and_then(|()| if closes { self.store.clone().close() } else { Ok(()) });
+        self.is_reverted = self.tolerate("drain", drained)?.is_some();
         self.edit_directly()
     }
 

@@ -186,12 +186,12 @@ fn redo_leaves_an_edit_after_the_restart_and_rescues_the_commits_bytes() -> Outc
 #[test]
 fn redo_rescues_the_bytes_of_a_file_whose_directory_goes_after_the_restart() -> Outcome {
     let (machine, store) = tree(5)?;
-    store.apply(&[Op::Mkdir { path: "new".into(), mode: None, parents: false }])?;
-    store.apply(&[put("new/f", "new")])?;
-    let machine = machine.image().restart(Crash::LOSE_TREE, 0);
-    let store = machine.open(&Options::default())?;
-    machine.node("")?.remove_dir(b"new")?;
-    store.drain()?;
+    store.apply(&[put("d0/new", "new")])?;
+    let (machine, store) = recover(&machine, Crash::LOSE_TREE, |machine| {
+        let dir = machine.node("d0")?;
+        (0..5).try_for_each(|number| dir.unlink(format!("f{number}").as_bytes()))?;
+        Ok(machine.node(".")?.remove_dir(b"d0")?)
+    })?;
     assert_eq!(rescued(&machine, &store, "new-content")?, ["new"]);
     Ok(())
 }
@@ -216,5 +216,25 @@ fn bytes_that_a_failed_sync_has_lost_are_written_again() -> Outcome {
     }
     let (_, store) = recover(&machine, Crash::LOSE_ALL, |_| Ok(()))?;
     (0..20).try_for_each(|number| store.read(name(number)).map(|bytes| assert_eq!(bytes, b"new")))?;
+    Ok(())
+}
+
+#[test]
+fn closing_and_opening_take_no_flush_and_no_crash_between_them_loses_a_commit() -> Outcome {
+    let (machine, mut store) = tree(10)?;
+    for number in 0..10 {
+        let mut txn = store.begin();
+        txn.unlink(name(number)).and_then(|()| txn.commit())?;
+        store.drain()?;
+        let (committed, before) = (machine.snapshot(), machine.counts().flushes);
+        store.close()?;
+        store = machine.open(&Options::default())?;
+        assert_eq!(machine.counts().flushes, before);
+        for crash in Crash::ALL {
+            let (_, store) = recover(&machine, crash, |_| Ok(()))?;
+            check_reads(store.reader(), &committed)?;
+            assert!(store.status().transactions.is_empty() && store.rescued()?.is_empty(), "{crash:?}");
+        }
+    }
     Ok(())
 }

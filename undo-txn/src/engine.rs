@@ -15,7 +15,7 @@ use parking_lot::{Condvar, Mutex, RwLock, RwLockWriteGuard};
 use undo_record::{Body, Xid};
 
 use crate::journal::Journal;
-use crate::table::Txn;
+use crate::table::{Table, Txn};
 use crate::view::Latch;
 use crate::{Config, Error, Recovery, ResourceManager, Transaction, View};
 
@@ -127,7 +127,10 @@ impl<R: ResourceManager> Engine<R> {
     /// Readies the engine for a quick next opening, and [erases](Engine::erase_finished) what it can. It stays usable.
     pub fn flush(&self) -> Result<(), R::Error> {
         let (forced, erased, journal) = (self.0.force_promised(), self.backlog().try_erase(), &self.0.journal);
-        journal.wal.flush().map_err(Error::from)?;
+        // With nothing unfinished, a lost record can only make recovery repeat a purge or an erasure.
+        let is_idle = |table: &Table| table.txns.is_empty() && table.system_actions.is_empty();
+        let is_idle = is_idle(&journal.table.lock());
+        if is_idle { journal.wal.park() } else { journal.wal.flush() }.map_err(Error::from)?;
         journal.checkpoint(|| {
             let table = journal.table.lock();
             table.tail_bytes > self.0.config.checkpoint_bytes / 16 || table.soft.weight > 0

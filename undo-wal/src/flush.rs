@@ -81,7 +81,9 @@ impl Wal {
         }
         while !state.has_reached(goal) {
             state.healthy()?;
-            if state.leading.is_some() {
+            if let Err(cause) = state.unpark() {
+                return Err(self.fail(state, cause));
+            } else if state.leading.is_some() {
                 self.sleep(state, None);
             } else if let Some(closing) = state.closing.clone() {
                 self.close_segment(state, closing)?;

@@ -28,6 +28,7 @@ mod frame;
 mod group;
 mod inspect;
 mod open;
+mod park;
 mod position;
 mod read;
 mod rollover;

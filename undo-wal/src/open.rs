@@ -111,9 +111,10 @@ impl Options {
             // A killed process may have named this segment without syncing the name.
             storage.sync().map_err(during("sync the log's directory"))?;
         }
-        seal_tail(&current, &survey)?;
+        let durable = seal_tail(&current, &survey)?;
         let zeroed = current.file.data_end().map_err(during("read the log"))?.min(current.len.into()) as u32;
-        Ok(Wal::new(storage, sizes, &numbers, current, survey.end, zeroed))
+        let wal = Wal::new(storage, sizes, &numbers, current, survey.end, zeroed);
+        wal.note_parked(durable).map(|()| wal)
     }
 }
 
@@ -146,17 +147,18 @@ fn judge(survey: &Survey, next: Next) -> Verdict {
 }
 
 /// Makes the entries that were read durable, and erases what follows them, lest a later append line up with it.
-fn seal_tail(segment: &Segment, survey: &Survey) -> Result<()> {
+/// Returns how far the segment is durable, which is less if it was [parked](Wal::park).
+fn seal_tail(segment: &Segment, survey: &Survey) -> Result<u32> {
     let sealed_end = survey.end + frame::HEADER as u32;
     let is_sealed = survey.marker == Some(Kind::Seal) && survey.written <= sealed_end;
     if is_sealed || survey.written == segment::HEADER {
-        return Ok(());
+        return Ok(survey.durable);
     }
     let write = |bytes: &[u8], offset: u32| segment.file.write_at(bytes, offset.into());
     write(&vec![0; (survey.written - survey.end) as usize], survey.end).map_err(during("erase a torn log tail"))?;
     rewrite(segment, survey.durable, survey.end)?;
     let seal = Frame { kind: Kind::Seal, durable: survey.end }.encode(segment.salt, segment.at(survey.end));
-    write(&seal, survey.end).map_err(during("write the log"))
+    write(&seal, survey.end).map(|()| survey.end).map_err(during("write the log"))
 }
 
 /// Writes a range again, and syncs. A sync alone is not enough: after a failed one the kernel calls the pages clean.

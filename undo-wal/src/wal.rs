@@ -78,6 +78,8 @@ pub(crate) struct State {
     pub(crate) poison: Option<String>,
     /// What a failed leader was writing at `written`. It stays readable.
     pub(crate) unwritten: Option<Arc<Vec<u8>>>,
+    /// The entries that the log was [parked](Wal::park) with, and their segment, until the first write.
+    pub(crate) parked: Option<(Arc<Segment>, Vec<u8>)>,
     /// The size of each segment by number.
     pub(crate) segments: BTreeMap<u32, u32>,
 }
@@ -146,6 +148,7 @@ impl Wal {
             zeroed,
             poison: None,
             unwritten: None,
+            parked: None,
         };
         let (round, durable, mapped) = Default::default();
         Wal { storage, sizes, state: Mutex::new(state), round, durable, mapped }

@@ -164,3 +164,22 @@ fn a_durable_position_outside_its_segment_is_damage() {
     }
     assert_eq!(all(&small().open(&dir).unwrap()), written);
 }
+
+#[test]
+fn a_parked_log_opens_with_its_unflushed_end_and_goes_on() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut written = fill(&small().open(&dir).unwrap(), 1);
+    for turn in 0..100 {
+        let wal = small().open(&dir).unwrap();
+        assert_eq!(wal.written_entries(wal.start()).map(Result::unwrap).collect::<Vec<_>>(), written);
+        if turn % 7 == 6 {
+            assert!(wal.durable_end() <= written[written.len() - 1].0);
+            wal.flush().unwrap();
+            assert_eq!(all(&wal), written);
+        }
+        if turn % 3 > 0 || turn % 7 == 6 {
+            written.push((wal.append(&[turn; 100]).unwrap(), vec![turn; 100]));
+        }
+        wal.park().unwrap();
+    }
+}

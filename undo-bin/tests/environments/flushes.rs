@@ -16,6 +16,7 @@ fn a_command_that_changes_many_files_takes_few_flushes() {
 
             within 0 true
             within 30 'echo new > tree/1/1'
+            within 30 'touch tree/2/new; rm tree/3/1; mv tree/2/new tree/2/1; touch tree/3/1'
             within 150 'sed -i s/^/x/ tree/*/*'
             within 150 'for file in tree/*/*; do echo new > $file; done'
             within 150 'chmod -R o-r tree'

@@ -240,7 +240,10 @@ impl Recorder {
     pub fn sync_job(&mut self) -> impl FnOnce() -> Result<()> + use<> {
         let (syncer, mut unsynced) = (self.syncer.clone(), std::mem::take(&mut self.unsynced));
         self.open.iter_mut().for_each(|open| unsynced.absorb(std::mem::take(&mut open.unsynced)));
-        move || syncer.sync(unsynced)
+        // Whatever is unsynced began with a stretch, which has noted the spool's directories.
+        let spool = (!unsynced.is_empty()).then(|| self.spool.clone());
+        self.spool.made_in.retain(|_| spool.is_none());
+        move || syncer.sync(unsynced).and_then(|()| spool.as_ref().map_or(Ok(()), Spool::note_synced))
     }
 
     /// Ends the stretch. After an error it goes on.

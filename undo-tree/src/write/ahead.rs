@@ -15,8 +15,9 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use rustix::io::Errno;
 use undo_cover::{Cover, Entry, Pace};
-use undo_disk::{BLOCK, Id, Obj, Trail};
+use undo_disk::{BLOCK, Id, Obj, Trail, bytes_of};
 use undo_format::attributes::{Attributes, Extent, Touched};
 use undo_ignore::Patterns;
 use undo_state::{FileType, Timestamp};
@@ -24,11 +25,17 @@ use undo_state::{FileType, Timestamp};
 use super::covers::Covers;
 use super::planner::Planner;
 use crate::Result;
+use crate::error::unless;
 
 /// A step flushes the log if an earlier one has gone without for this long. Workers, if there are any, do so sooner.
 const PATIENCE: Duration = Duration::from_millis(250);
 /// The most new names under one cover. Recovery looks each up.
 const MAX_NEW_NAMES: usize = 4096;
+/// An early cover takes in so many directories of earlier changes.
+const MAX_EARLY_SITES: usize = 3;
+
+/// A directory, and the name from which a cover takes it in.
+type Site = (Arc<Trail>, Vec<u8>);
 
 /// What a transaction knows of its records that are not yet durable.
 #[derive(Debug)]
@@ -43,8 +50,10 @@ pub struct Ahead {
     owes_flush: Cell<bool>,
     has_flushed: Cell<bool>,
     has_covered_bytes: Cell<bool>,
-    /// A directory and a name, if a cover from there would have spared that flush.
-    miss: RefCell<Option<(Arc<Trail>, Vec<u8>)>>,
+    /// Where a cover would have spared that flush.
+    miss: RefCell<Option<Site>>,
+    /// The misses so far of a command that has made only a few changes.
+    early_misses: RefCell<Vec<Site>>,
     /// When the oldest change was made whose records may not be durable.
     unflushed_since: Cell<Option<SystemTime>>,
 }
@@ -52,9 +61,21 @@ pub struct Ahead {
 impl Ahead {
     /// The first cover is taken after so many changes, or never.
     pub fn new(wait: Option<usize>) -> Ahead {
-        let (cover, new_names, owes_flush, has_flushed, has_covered_bytes, miss, unflushed_since) = Default::default();
+        let (cover, new_names, owes_flush, has_flushed, has_covered_bytes) = Default::default();
+        let (miss, early_misses, unflushed_since) = Default::default();
         let (pace, excluded) = (RefCell::new(Pace::new(wait.unwrap_or(usize::MAX))), wait.map(|_| Patterns::default()));
-        Ahead { pace, excluded, cover, new_names, owes_flush, has_flushed, has_covered_bytes, miss, unflushed_since }
+        Ahead {
+            pace,
+            excluded,
+            cover,
+            new_names,
+            owes_flush,
+            has_flushed,
+            has_covered_bytes,
+            miss,
+            early_misses,
+            unflushed_since,
+        }
     }
 
     /// Call it at the start of each plan.
@@ -80,15 +101,27 @@ impl Ahead {
         if is_single {
             pace.note_change(miss.is_none());
         }
+        let early = pace.early_budget().filter(|_| planner.undone.is_some() && is_single);
         if let Some(((dir, name), excluded)) = miss.zip(self.excluded.as_ref())
             && !files.disk.is_short_of_handles()
-            && let Some(budget) = pace.take_budget()
+            && let Some(budget) = early.or_else(|| pace.take_budget())
         {
-            let mut cover = Cover::new(now, planner.plan.config().boot, excluded.clone());
-            let surveyed = planner.tree.directory(dir.id).and_then(|found| {
+            let (mut cover, mut sites) =
+                (Cover::new(now, planner.plan.config().boot, excluded.clone()), self.early_misses.borrow_mut());
+            sites.retain(|site| early.is_some() && site.0.id != dir.id);
+            let mut survey = || {
+                // These directories may have moved since, so they are looked up again.
+                for (dir, name) in sites.iter().rev().take(MAX_EARLY_SITES) {
+                    let found = unless(Errno::ACCESS, planner.tree.root()?.lookup_path(bytes_of(&dir.path())))?;
+                    let found = found.flatten().filter(|found| found.id() == dir.id);
+                    found.map_or(Ok(()), |found| cover.survey(&found, name, budget, planner))?;
+                }
                 // A cached handle may have a trail from before a move.
-                found.map_or(Ok(()), |found| cover.survey(&Obj { trail: dir, ..found }, &name, budget, planner))
-            });
+                let found = planner.tree.directory(dir.id)?.map(|found| Obj { trail: dir.clone(), ..found });
+                found.map_or(Ok(()), |found| cover.survey(&found, &name, budget, planner))
+            };
+            let surveyed = survey();
+            sites.push((dir, name));
             match surveyed {
                 Err(error) => tracing::warn!(%error, "logging ahead has failed, so each change waits for the disk"),
                 Ok(()) if cover.dirs.is_empty() => {}

@@ -7,7 +7,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::supervisor;
+use super::floor::Floor;
+use super::supervisor::{self, Reply};
 use super::table::{Samples, Table, figure, millis};
 use super::workload::Bench;
 use crate::shell::{Run, cmd, workspace};
@@ -34,6 +35,7 @@ pub(super) enum Way {
     Bare,
     /// Under a supervisor that does nothing.
     Idle,
+    Floor,
     Run,
     Record,
 }
@@ -51,33 +53,46 @@ pub(super) fn time(bench: &Bench, case: &Case, way: Way, turn: usize) -> Result<
     let (mut command, args): (_, &[&str]) = match way {
         Way::Run => (Command::new(&bench.program), &["run", "--", "sh", "-c"]),
         Way::Record => (Command::new(&bench.program), &["record", "--", "sh", "-c"]),
-        Way::Bare | Way::Idle => (Command::new("sh"), &["-c"]),
+        Way::Bare | Way::Idle | Way::Floor => (Command::new("sh"), &["-c"]),
     };
     command.args(args);
     command.arg(case.script).arg(workspace()).arg(turn.to_string()).current_dir(case.root);
     let sync = || Ok::<_, anyhow::Error>(rustix::fs::syncfs(fs::File::open(case.root)?)?);
+    let mut floor = (way == Way::Floor).then(|| Floor::new(&case.root.join(".."))).transpose()?;
     sync()?;
     let started = Instant::now();
-    if way == Way::Idle { supervisor::run(&mut command) } else { command.text().map(drop) }?;
-    if way != Way::Run && case.script != "true" {
+    match &mut floor {
+        Some(floor) => floor.run(&mut command),
+        None if way == Way::Idle => supervisor::run(&mut command, &mut |_| Ok(Reply::Continue)),
+        None => command.text().map(drop),
+    }?;
+    if !matches!(way, Way::Run | Way::Floor) && case.script != "true" {
         sync()?;
     }
     Ok(millis(started))
 }
 
-fn race(bench: &Bench, name: &'static str, cases: &[Case]) -> Result<Table> {
+/// With `floors`, each command that changes anything is also run on its [`Floor`].
+fn race(bench: &Bench, name: &'static str, cases: &[Case], floors: bool) -> Result<Table> {
     let title = "Commands under `run`, beside the same followed by a sync";
-    let mut table = Table::new(name, title, &["work", "beside", "beside_ms", "run_ms", "spread", "ratio", "target"]);
+    let header = ["work", "beside", "beside_ms", "run_ms", "spread", "ratio", "target", "floor_ms", "over_floor"];
+    let mut table = Table::new(name, title, &header[..if floors { 9 } else { 7 }]);
     for case in cases {
         cmd!(&bench.program, "retention").current_dir(case.root).text()?;
-        let [mut theirs, mut ours] = <[Samples; 2]>::default();
-        for trial in 0..bench.trials * if case.script == "true" { 20 } else { 1 } {
-            theirs.add(time(bench, case, case.beside, 2 * trial)?);
-            ours.add(time(bench, case, Way::Run, 2 * trial + 1)?);
+        let (is_idle, mut times) = (case.script == "true", <[Samples; 3]>::default());
+        let ways = &[case.beside, Way::Run, Way::Floor][..if floors && !is_idle { 3 } else { 2 }];
+        for turn in 0..ways.len() * bench.trials * if is_idle { 20 } else { 1 } {
+            times[turn % ways.len()].add(time(bench, case, ways[turn % ways.len()], turn)?);
         }
+        let [theirs, ours, floor] = times;
         let beside = if case.beside == Way::Idle { "an idle supervisor" } else { "bare" };
         let figures = [theirs.median(), ours.median(), ours.spread(), figure(ours.middle() / theirs.middle())];
-        table.push([case.name, beside].map(String::from).into_iter().chain(figures).chain([case.target.into()]));
+        let over_floor = match ways.len() {
+            3 => [floor.median(), figure(ours.middle() / floor.middle())],
+            _ => ["-", "-"].map(String::from),
+        };
+        let row = [case.name, beside].map(String::from).into_iter().chain(figures).chain([case.target.into()]);
+        table.push(row.chain(over_floor.into_iter().filter(|_| floors)));
     }
     Ok(table)
 }
@@ -103,7 +118,7 @@ pub(super) fn changes(bench: &Bench, scratch: &Path) -> Result<Table> {
         Case { beside: Way::Idle, ..tiny },
         bare("true (no sync)", &small, "true", "at most 4"),
     ];
-    race(bench, "commands", &cases)
+    race(bench, "commands", &cases, true)
 }
 
 /// Commands that mostly do other things.
@@ -125,5 +140,5 @@ pub(super) fn overhead(bench: &Bench, scratch: &Path) -> Result<Table> {
         bare("a million writes to a pipe", &work, pipe, "at most 1.15"),
         bare("true, in 500,000 files (no sync)", &large, "true", "at most 4"),
     ];
-    race(bench, "overhead", &cases)
+    race(bench, "overhead", &cases, false)
 }

@@ -1,0 +1,235 @@
+//! The floor of a command under `run`: a supervisor that makes the same system calls for each file, and does nothing else.
+//!
+//! It knows only the calls of tar, rm and `git checkout`. It leaves out what `run` does now and then, such as
+//! checkpoints, so it errs on the fast side.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, inotify};
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+
+use super::supervisor::{self, Call, Reply};
+
+const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+/// The size of a record in the log, and of an item in a manifest.
+const RECORD: [u8; 160] = [1; 160];
+const LOG_SIZE: u64 = 4 << 20;
+const FLUSH_BEHIND: Duration = Duration::from_millis(100);
+/// The filesystem is synced in the background after so many new files.
+const WRITE_BEHIND: usize = 2048;
+
+/// What `/proc` has of the last caller.
+struct Caller {
+    thread: u32,
+    tasks: OwnedFd,
+    descriptors: OwnedFd,
+    status: File,
+    name: File,
+}
+
+/// The name of a new file, and its watch.
+type Made = (Vec<u8>, i32);
+
+/// It stands for a store that exists before the command starts.
+pub(super) struct Floor {
+    dir: tempfile::TempDir,
+    home: File,
+    log: File,
+    logged: u64,
+    flushed_at: Instant,
+    watches: OwnedFd,
+    own_descriptors: OwnedFd,
+    caller: Option<Caller>,
+    made: Vec<(PathBuf, Vec<Made>)>,
+    new_files: usize,
+    stashed: usize,
+}
+
+fn stat(dir: impl AsFd, name: impl rustix::path::Arg) -> rustix::io::Result<fs::Statx> {
+    fs::statx(dir, name, AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::BTIME)
+}
+
+fn look_up(dir: impl AsFd, name: &[u8]) -> rustix::io::Result<OwnedFd> {
+    let found = fs::openat(dir, name, HANDLE | OFlags::NOFOLLOW, Mode::empty())?;
+    stat(&found, c"").map(|_| found)
+}
+
+impl Floor {
+    /// Its files lie in `parent`, which must be on the command's filesystem.
+    pub(super) fn new(parent: &Path) -> Result<Floor> {
+        let dir = tempfile::tempdir_in(parent)?;
+        let log = File::create_new(dir.path().join("log"))?;
+        log.write_all_at(&vec![0; LOG_SIZE as usize], 0).and_then(|()| log.sync_all())?;
+        let (logged, caller, made, new_files, stashed) = Default::default();
+        let (home, watches) = (File::open(&dir)?, inotify::init(inotify::CreateFlags::CLOEXEC)?);
+        let (own_descriptors, flushed_at) = (fs::open("/proc/self/fd", HANDLE, Mode::empty())?, Instant::now());
+        Ok(Floor { dir, home, log, logged, flushed_at, watches, own_descriptors, caller, made, new_files, stashed })
+    }
+
+    /// Runs `command`, and commits it.
+    pub(super) fn run(&mut self, command: &mut Command) -> Result<()> {
+        let own_cpus = sched_getaffinity(None)?;
+        let (syncs_due, due) = std::sync::mpsc::sync_channel(0);
+        let home = self.home.try_clone()?;
+        let syncer = std::thread::spawn(move || due.iter().try_for_each(|()| fs::syncfs(&home)));
+        supervisor::run(command, &mut |call| {
+            if self.new_files >= WRITE_BEHIND && syncs_due.try_send(()).is_ok() {
+                self.new_files = 0;
+            }
+            self.answer(call)
+        })?;
+        drop(syncs_due);
+        sched_setaffinity(None, &own_cpus)?;
+        syncer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        self.commit()
+    }
+
+    fn caller(&mut self, thread: u32) -> Result<&Caller> {
+        let (path, known) = (|name| format!("/proc/{thread}/{name}"), self.caller.take());
+        let open = || {
+            let [tasks, descriptors] = ["task", "fd"].map(|name| fs::open(path(name), HANDLE, Mode::empty()));
+            let [status, name] = ["status", "comm"].map(|name| File::open(path(name)));
+            anyhow::Ok(Caller { thread, tasks: tasks?, descriptors: descriptors?, status: status?, name: name? })
+        };
+        Ok(self.caller.insert(known.filter(|it| it.thread == thread).map_or_else(open, Ok)?))
+    }
+
+    fn answer(&mut self, call: &Call) -> Result<Reply> {
+        let caller = self.caller(call.thread())?;
+        stat(&caller.tasks, c"")?;
+        let (start, Some(path)) = call.subject()? else {
+            return Ok(stat(&caller.descriptors, call.argument(0).to_string()).map(|_| Reply::Continue)?);
+        };
+        let mut dir = match start {
+            libc::AT_FDCWD => fs::open(format!("/proc/{}/cwd", call.thread()), HANDLE, Mode::empty()),
+            fd => fs::openat(&caller.descriptors, fd.to_string(), HANDLE, Mode::empty()),
+        }?;
+        caller.status.read_at(&mut [0; 4096], 0)?;
+        let (above, name) = path.split_at(path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1));
+        if !above.is_empty() {
+            let Ok(found) = fs::openat2(&dir, above, HANDLE, Mode::empty(), ResolveFlags::NO_SYMLINKS) else {
+                return Ok(Reply::Continue);
+            };
+            dir = found;
+        }
+        stat(&dir, c"")?;
+        let (found, is_creation) = (stat(&dir, name).ok(), call.creation());
+        if is_creation.is_some() {
+            caller.name.read_at(&mut [0; 16], 0)?;
+        }
+        let place = fs::readlinkat(&self.own_descriptors, dir.as_raw_fd().to_string(), Vec::new())?;
+        let is_dir = |found: &fs::Statx| fs::FileType::from_raw_mode(found.stx_mode.into()).is_dir();
+        let is_empty =
+            || fs::Dir::new(fs::openat(&dir, name, OFlags::DIRECTORY, Mode::empty())?).map(|it| it.take(3).count() < 3);
+        match (is_creation, found) {
+            (Some((flags, mode)), None) => self.create(call, (&dir, place.to_str()?.as_ref()), name, flags, mode),
+            (_, Some(found)) if call.is_removal() && (!is_dir(&found) || is_empty()?) => self.stash(call, &dir, name),
+            _ => self.log_change(call).map(|()| Reply::Continue),
+        }
+    }
+
+    /// Checks that the caller waits and that the store is in place, and writes a record.
+    fn log_change(&mut self, call: &Call) -> Result<()> {
+        call.confirm()?;
+        stat(CWD, self.dir.path())?;
+        [c"", c"log", c"log"].into_iter().try_for_each(|name| {
+            fs::statx(&self.home, name, AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::SIZE).map(drop)
+        })?;
+        self.append()
+    }
+
+    fn append(&mut self) -> Result<()> {
+        self.log.write_all_at(&RECORD, self.logged % LOG_SIZE)?;
+        self.logged += RECORD.len() as u64;
+        Ok(())
+    }
+
+    fn create(
+        &mut self,
+        call: &Call,
+        (dir, path): (&OwnedFd, &Path),
+        name: &[u8],
+        flags: OFlags,
+        mode: Mode,
+    ) -> Result<Reply> {
+        self.log_change(call)?;
+        let file = fs::openat(dir, name, flags | OFlags::CLOEXEC, mode)?;
+        stat(dir, name)?;
+        self.append()?;
+        stat(&file, c"")?;
+        let link = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
+        let watch = inotify::add_watch(&self.watches, link, inotify::WatchFlags::CLOSE_WRITE)?;
+        if self.made.last().is_none_or(|(last, _)| last != path) {
+            self.made.push((path.into(), Vec::new()));
+            sched_setaffinity(None, &only(sched_getcpu()))?;
+        }
+        self.made.last_mut().context("it has just been added")?.1.push((name.into(), watch));
+        self.new_files += 1;
+        let caller = Pid::from_raw(call.thread() as i32);
+        let own_cpus = sched_getaffinity(caller)?;
+        sched_setaffinity(caller, &only(sched_getcpu()))?;
+        let number = call.give(&file)?;
+        Ok(sched_setaffinity(caller, &own_cpus).map(|()| Reply::Return(number))?)
+    }
+
+    fn stash(&mut self, call: &Call, dir: &OwnedFd, name: &[u8]) -> Result<Reply> {
+        fs::accessat(dir, c".", fs::Access::WRITE_OK, AtFlags::EACCESS)?;
+        // Once for the cover, and once for the change.
+        let _looked_up = look_up(dir, name).and_then(|_| look_up(dir, name))?;
+        self.log_change(call)?;
+        if self.flushed_at.elapsed() > FLUSH_BEHIND {
+            self.flushed_at = self.log.sync_data().map(|()| Instant::now())?;
+        }
+        fs::renameat(dir, name, &self.home, self.stashed.to_string())?;
+        self.stashed += 1;
+        Ok(Reply::Return(0))
+    }
+
+    /// Reads what history keeps of an object, and returns its item.
+    fn observe(&self, dir: impl AsFd, name: &[u8], bytes: &mut [u8]) -> Result<[u8; RECORD.len()]> {
+        // The command may have moved what it has made.
+        let Ok(found) = look_up(dir, name) else { return Ok(RECORD) };
+        let file = fs::openat(&self.own_descriptors, found.as_raw_fd().to_string(), OFlags::CLOEXEC, Mode::empty())?;
+        fs::flistxattr(&file, &mut [0u8; 256])?;
+        match File::from(file).read(bytes) {
+            Err(error) if error.kind() != std::io::ErrorKind::IsADirectory => Err(error.into()),
+            _ => Ok(RECORD),
+        }
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        let (mut manifest, mut bytes) = (Vec::new(), vec![0; 64 << 10]);
+        for (path, names) in &self.made {
+            let dir = fs::open(path, HANDLE, Mode::empty())?;
+            for (name, watch) in names {
+                inotify::remove_watch(&self.watches, *watch)?;
+                (0..3).try_for_each(|_| self.log.read_at(&mut [0; 512], 0).map(drop))?;
+                manifest.extend(self.observe(&dir, name, &mut bytes)?);
+            }
+        }
+        for name in (0..self.stashed).map(|number| number.to_string().into_bytes()) {
+            manifest.extend(self.observe(&self.home, &name, &mut bytes)?);
+            look_up(&self.home, &name)?;
+        }
+        std::fs::write(self.dir.path().join("sealed"), &manifest)?;
+        fs::syncfs(&self.home)?;
+        self.append().and_then(|()| Ok(self.log.sync_data()?))?;
+        let file = File::create(self.dir.path().join("manifest"))?;
+        file.write_all_at(&manifest, 0).and_then(|()| file.sync_all())?;
+        Ok(self.home.sync_all()?)
+    }
+}
+
+fn only(cpu: usize) -> CpuSet {
+    let mut set = CpuSet::new();
+    set.set(cpu);
+    set
+}
