@@ -48,6 +48,7 @@ impl Global {
 }
 
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 pub(crate) enum Command {
     /// Run a command as one transaction: keep its changes if it succeeds, else undo them
     Run(Run),

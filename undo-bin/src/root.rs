@@ -50,6 +50,12 @@ pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
     locate(global).and_then(reachable)
 }
 
+/// The root that [`choose`] gives, absolute and free of symlinks.
+pub(crate) fn real_path(global: &Global) -> Result<PathBuf> {
+    let path = choose(global)?;
+    path.canonicalize().with_context(|| format!("{path:?}"))
+}
+
 /// As [`choose`], for a server. It must not offer its clients a whole work tree that nobody has made a root.
 pub(crate) fn choose_to_serve(global: &Global) -> Result<PathBuf> {
     locate_or(global, |_| None).and_then(reachable)
@@ -123,16 +129,6 @@ fn refuse_inside_a_run(root: &Path) -> Result<()> {
 
 /// Waits until the store can be opened, or `is_served` by the process that has it.
 fn open_unless(root: &Path, options: &Options, mut is_served: impl FnMut() -> Result<bool>) -> Result<Option<Store>> {
-    // The run that this process is part of begins to serve a moment after its command has started.
-    let began = Instant::now();
-    while undo_exec::is_supervised(root) {
-        if is_served()? {
-            return Ok(None);
-        } else if began.elapsed() >= SERVED_WITHIN {
-            refuse_inside_a_run(root)?;
-        }
-        std::thread::sleep(Duration::from_millis(10));
-    }
     let mut has_waited = false;
     let mut is_busy = false;
     while !is_served()? {
@@ -145,6 +141,21 @@ fn open_unless(root: &Path, options: &Options, mut is_served: impl FnMut() -> Re
         }
     }
     Ok(None)
+}
+
+/// As [`open_unless`], for a command that only reads, and so may be part of a run.
+fn open_to_read(root: &Path, options: &Options, mut is_served: impl FnMut() -> Result<bool>) -> Result<Option<Store>> {
+    // The run that this process is part of begins to serve a moment after its command has started.
+    let began = Instant::now();
+    while undo_exec::is_supervised(root) {
+        if is_served()? {
+            return Ok(None);
+        } else if began.elapsed() >= SERVED_WITHIN {
+            refuse_inside_a_run(root)?;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    open_unless(root, options, is_served)
 }
 
 /// Says which process this one waits for, and what to do about it.
@@ -175,7 +186,7 @@ impl Visit {
     fn client(self: &Arc<Visit>) -> Result<Client> {
         let (mut opened, mut served) = (self.opened.lock(), None);
         if opened.is_none() {
-            *opened = open_unless(&self.root, &self.options, || {
+            *opened = open_to_read(&self.root, &self.options, || {
                 let visit = self.clone();
                 let successor = move || visit.client().map_err(std::io::Error::other);
                 served = Client::find(&self.root)?.or_else(|| Client::find_reader(&self.root, successor));
@@ -272,7 +283,7 @@ impl Root {
         let path = with_store(global)?;
         let path = path.canonicalize().with_context(|| format!("{path:?}"))?;
         let (options, mut run) = (one_shot(global), None);
-        let store = open_unless(&path, &options, || {
+        let store = open_to_read(&path, &options, || {
             run = running_command(&path);
             Ok(run.is_some() || has_daemon(&path)?)
         })?;
@@ -286,19 +297,23 @@ impl Root {
 
     /// Opens a root, and makes its store if there is none. The directory must exist.
     pub(crate) fn open(global: &Global) -> Result<Root> {
-        let path = choose(global)?;
-        let path = path.canonicalize().with_context(|| format!("{path:?}"))?;
-        refuse_inside_a_run(&path)?;
-        let store = open_unless(&path, &one_shot(global), || has_daemon(&path))?;
+        Root::open_at(global, real_path(global)?)
+    }
+
+    fn open_at(global: &Global, path: PathBuf) -> Result<Root> {
+        let store = match reach(&path, &one_shot(global))? {
+            Access::Opened(store) => Some(store),
+            Access::ServedByDaemon => None,
+        };
         Root::new(path, global, store, None)
     }
 
     /// Like [`Root::open`]. A store that this makes is removed again, unless `--store` has asked for it, it comes to hold
     /// something, or [`Root::keep_store`] is called.
-    pub(crate) fn open_on_trial(global: &Global) -> Result<Root> {
+    pub(crate) fn open_on_trial(global: &Global, path: PathBuf) -> Result<Root> {
         // An error is ignored here, since opening the root reports it.
-        let is_new = undo_home::has_store(&choose(global)?).is_ok_and(|has_store| !has_store);
-        let root = Root::open(global)?;
+        let is_new = undo_home::has_store(&path).is_ok_and(|has_store| !has_store);
+        let root = Root::open_at(global, path)?;
         root.is_on_trial.store(is_new && global.store.is_none() && root.store.is_some(), Ordering::Relaxed);
         Ok(root)
     }

@@ -106,10 +106,15 @@ pub(crate) fn flag() -> Arc<AtomicUsize> {
     CAUGHT.clone()
 }
 
-/// Runs `supervise` with the flag of Ctrl-C and Ctrl-\. Until it returns, they do not count as [`caught`].
-pub(crate) fn lend_keyboard<T>(supervise: impl FnOnce(Arc<AtomicUsize>) -> T) -> T {
+/// The flag of Ctrl-C and Ctrl-\.
+pub(crate) fn keyboard() -> Arc<AtomicUsize> {
+    KEYBOARD.clone()
+}
+
+/// Until `supervise` returns, the signals in [`keyboard`] do not count as [`caught`].
+pub(crate) fn lend_keyboard<T>(supervise: impl FnOnce() -> T) -> T {
     IS_KEYBOARD_LENT.store(true, Ordering::SeqCst);
-    let outcome = supervise(KEYBOARD.clone());
+    let outcome = supervise();
     IS_KEYBOARD_LENT.store(false, Ordering::SeqCst);
     outcome
 }
@@ -139,14 +144,17 @@ pub(crate) fn check() -> io::Result<()> {
 
 /// Catches the signals, and starts the watchdog. A signal unparks the calling thread.
 pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
+    let ignored = ignored()?;
+    let not_ignored =
+        |all: &[i32]| all.iter().copied().filter(|signal| ignored & 1 << (signal - 1) == 0).collect::<Vec<_>>();
     // With a handler, a write past the file size limit fails with EFBIG, and does not end the process.
-    for signal in not_ignored(&[SIGXFSZ])? {
+    for signal in not_ignored(&[SIGXFSZ]) {
         signal_hook::flag::register(signal, Arc::default())?;
     }
     let wanted = if program == Program::Daemon {
         vec![SIGINT, SIGTERM]
     } else {
-        not_ignored(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM])?
+        not_ignored(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM])
     };
     for &signal in &wanted {
         let flag =
@@ -188,9 +196,9 @@ pub(crate) fn catch(program: Program, as_json: bool) -> io::Result<()> {
     thread::Builder::new().name("undo-signals".into()).spawn(watch).map(drop)
 }
 
-/// Those of `signals` to catch. An ignored one, as under `nohup`, is left ignored so that `run`'s command inherits
+/// The mask of the signals that are ignored, as under `nohup`. They are not caught, so that `run`'s command inherits
 /// that: `exec` would reset a handler to the default action.
-fn not_ignored(signals: &[i32]) -> io::Result<Vec<i32>> {
+fn ignored() -> io::Result<u64> {
     let status = match std::fs::read("/proc/self/status") {
         // Without `/proc` the store cannot open, and reports that more clearly.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
@@ -199,7 +207,7 @@ fn not_ignored(signals: &[i32]) -> io::Result<Vec<i32>> {
     let ignored = String::from_utf8_lossy(&status)
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    Ok(signals.iter().copied().filter(|signal| ignored.unwrap_or(0) & 1 << (signal - 1) == 0).collect())
+    Ok(ignored.unwrap_or(0))
 }
 
 fn await_deadline(signal: i32) {

@@ -134,10 +134,10 @@ pub trait Disk: Debug + Send + Sync {
         true
     }
 
-    /// Runs both jobs to their end, `other` on another thread if it can.
+    /// Runs both jobs to their end, `other` on another thread if it can, and else second. So `other` may wait for `own`.
     fn side_by_side(&self, own: &mut dyn FnMut(), other: &mut (dyn FnMut() + Send)) {
-        other();
         own();
+        other();
     }
 
     /// Whether so many handles are open that work should go in smaller steps.

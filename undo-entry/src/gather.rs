@@ -5,6 +5,7 @@
 use std::io::Result;
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 use undo_disk::{Id, Obj, PlaceBuf};
 use undo_table::{Scratch, Table};
 
@@ -24,7 +25,7 @@ pub struct Gathered {
     pub objects: Table<Id, Sighting>,
     pub whole_bytes: Table<Id, OldBytes>,
     pub from_outside: Table<Id, ()>,
-    pub bytes: Table<u128, Vec<u8>>,
+    pub bytes: Table<u128, ByteBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -81,7 +82,7 @@ impl Gathered {
             Observation::Slot { place, logged, live } => self.slots.insert(&key(place), &[live, logged]),
             Observation::Name(id, place) => self.names.insert(&key(place), &id),
             Observation::Object(id, observed) => self.objects.insert(&id, &Sighting::of(*observed, self.outcome)),
-            Observation::Bytes(digest, bytes) => self.bytes.insert(&digest, &bytes),
+            Observation::Bytes(digest, bytes) => self.bytes.insert(&digest, &bytes.into()),
             Observation::WholeBytes(id, bytes) => self.whole_bytes.insert(&id, &bytes),
             Observation::FromOutside(id) => self.from_outside.insert(&id, &()),
         })

@@ -5,6 +5,7 @@
 use std::io::Result;
 use std::path::{Path, PathBuf};
 
+use serde_bytes::ByteBuf;
 use undo_disk::{Identity, bytes_of, components, path_of};
 use undo_table::{Cursor, Scratch, Table, damaged};
 
@@ -31,7 +32,7 @@ pub struct Manifest {
     /// The numbers of the items that name each object.
     pub identities: Table<(Identity, u32), ()>,
     /// Small contents, by their XXH3-128.
-    pub bytes: Table<u128, Vec<u8>>,
+    pub bytes: Table<u128, ByteBuf>,
     /// Each path that the entry keeps of its shelf, and whether all beneath it stays too.
     pub shelf: Table<Vec<u8>, bool>,
 }
@@ -167,7 +168,7 @@ impl Manifest {
     /// The contents that have this XXH3-128, if the manifest holds them: the old bytes of a small file that was written
     /// in place, or a copy of what the transaction left.
     pub fn bytes(&self, digest: u128) -> Result<Option<Vec<u8>>> {
-        self.bytes.get(&digest)
+        Ok(self.bytes.get(&digest)?.map(ByteBuf::into_vec))
     }
 
     /// Reads all of it, and fails if any part is damaged.

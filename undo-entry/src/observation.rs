@@ -32,7 +32,7 @@ pub enum Observation {
     Name(Id, PlaceBuf),
     Object(Id, Box<Observed>),
     /// Contents for the manifest to hold, and their XXH3-128.
-    Bytes(u128, Vec<u8>),
+    Bytes(u128, #[serde(with = "serde_bytes")] Vec<u8>),
     /// See [`Object::whole_bytes`](super::Object::whole_bytes).
     WholeBytes(Id, OldBytes),
     /// A command has brought this older object in from outside the root.

@@ -1,6 +1,6 @@
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::{self, ExitStatus, Stdio};
 use std::sync::Arc;
@@ -15,8 +15,9 @@ use crate::outcome::Paused;
 use crate::policy::Policy;
 use crate::serve::Server;
 use crate::supervise::{End, supervise};
+use crate::sys::Forked;
 use crate::write_behind::WriteBehind;
-use crate::{Error, Leftovers, Notice, Outcome, Outside, filter, sys};
+use crate::{Error, Leftovers, Notice, Outcome, Outside, filter};
 
 /// A program to run in a transaction. Its settings and their defaults are those of [`std::process::Command`].
 #[derive(Debug)]
@@ -152,24 +153,41 @@ impl Command {
 
     /// Like [`Command::status`], but tells more, and can leave processes to be released.
     pub fn run(self, txn: &mut dyn External) -> Result<Outcome, Error> {
-        let Command { inner, policy } = self;
+        self.stand_by()?.run(txn)
+    }
+
+    /// Begins to make the command's processes on another thread, so that the caller can open the store meanwhile. The
+    /// program is not started yet.
+    pub fn stand_by(self) -> Result<Standby, Error> {
+        let (around, policy) = (Surroundings::of(&self.inner), self.policy);
+        Ok(Standby { forked: Forked::new(self.inner, filter::program).map_err(Error::Supervisor)?, around, policy })
+    }
+}
+
+/// A command whose processes are ready. If it is dropped, its program is never started.
+#[derive(Debug)]
+#[must_use = "it does nothing until `run` is called"]
+pub struct Standby {
+    forked: Forked,
+    around: Surroundings,
+    policy: Policy,
+}
+
+impl Standby {
+    /// See [`Command::run`].
+    pub fn run(self, txn: &mut dyn External) -> Result<Outcome, Error> {
+        let Standby { forked, around, policy } = self;
         txn.heartbeat().map_err(Error::Transaction)?;
         // The keeper holds this lock too. It is dropped last, when no process is left and before the caller can roll
         // back.
         let lock = CommandLock::hold(txn.root(), txn.xid()).map_err(Error::Supervisor)?;
-        let connection = txn.connection().map(|fd| fd.as_raw_fd());
         let write_behind = WriteBehind::new(txn.root()).map_err(Error::Supervisor)?;
-        let mut server = Server::new(txn, &policy, Surroundings::of(&inner))?;
-        let files = sys::open_files().map_err(Error::Supervisor)?;
-        let mut held = server.root().locks(files.iter().map(|&(fd, _)| fd)).map_err(Error::Supervisor)?;
-        held.extend(connection.into_iter().chain([lock.as_fd().as_raw_fd()]));
-        let mut outputs = sys::further_outputs(&files);
-        let mut spawned = sys::spawn(inner, filter::program(), held)?;
+        let mut server = Server::new(txn, &policy, around)?;
+        let mut spawned = forked.start(server.connection().into_iter().chain([lock.as_fd()]))?;
         if policy.leftovers == Leftovers::Release {
             spawned.listener.allow_pause().map_err(Error::supervisor)?;
         }
-        outputs.append(&mut spawned.outputs);
-        server.leave_alone(outputs);
+        server.leave_alone(std::mem::take(&mut spawned.outputs));
         policy.audience.tell(Notice::Started);
 
         let server = Mutex::new(server);

@@ -9,7 +9,8 @@ use crate::sys::HANDOVER;
 use crate::table::{self, Syscall};
 use crate::watched::{NUMBERS, RWF_NOAPPEND};
 
-pub(crate) fn program() -> Vec<sock_filter> {
+/// The filter's instructions.
+pub fn program() -> Vec<sock_filter> {
     let (allow, stop) = (give(SECCOMP_RET_ALLOW), give(SECCOMP_RET_USER_NOTIF));
     let fail = |errno: i32| give(SECCOMP_RET_ERRNO | errno as u32);
     let if_changing =

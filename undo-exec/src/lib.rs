@@ -52,9 +52,11 @@ use undo_trap::{
     builds, call, caller, credentials, exclusions, in_flight, mounts, moves, processes, resolve, root, stat, table,
 };
 
-pub use command::Command;
+pub use command::{Command, Standby};
 pub use edge::{OutsideChange, OutsideChanges};
 pub use error::Error;
+#[doc(hidden)]
+pub use filter::program as filter_program;
 pub use notice::Notice;
 pub use outcome::Outcome;
 pub use policy::{Leftovers, Outside};

@@ -125,3 +125,16 @@ fn a_file_is_made_where_its_path_leads_after_a_wait_for_a_lock() {
     assert_eq!(before.differences(&scene.tree()), "");
     assert_eq!(made.unwrap(), b"data\n");
 }
+
+#[test]
+fn a_command_that_stands_by_holds_no_lock_of_its_callers_and_never_starts_if_it_is_dropped() {
+    let dir = tempfile::tempdir().unwrap();
+    let locked = std::fs::File::open(&dir).unwrap();
+    locked.lock().unwrap();
+    let standby = Command::new("touch").arg(dir.path().join("started")).stand_by().unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    drop(locked);
+    std::fs::File::open(&dir).unwrap().lock().unwrap();
+    drop(standby);
+    assert_eq!(std::fs::read_dir(&dir).unwrap().count(), 0);
+}

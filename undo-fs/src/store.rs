@@ -1,5 +1,6 @@
 //! The handle of an open store.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -124,6 +125,16 @@ impl Store {
     /// Opens the store of `root` with default [`Options`], making both if need be.
     pub fn open(root: impl AsRef<Path>) -> Result<Store> {
         Options::default().open(root)
+    }
+
+    pub(crate) fn files(&self) -> &Files {
+        self.0.engine.resource()
+    }
+
+    /// The descriptor that bears the store's lock. No other process can open the store while a copy of it is open.
+    #[doc(hidden)]
+    pub fn lock_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.files().home.watch.as_ref().map(|watch| watch.as_fd())
     }
 
     pub(crate) fn start(engine: Engine<Files>, workers: usize, drain_on_close: bool) -> Result<Store> {

@@ -378,9 +378,12 @@ impl Client {
         }
     }
 
-    /// The connection to the daemon, if the store is not in this process.
+    /// The connection to the daemon, or the lock of a store in this process.
     pub(crate) fn connection(&self) -> Option<BorrowedFd<'_>> {
-        if let Link::Remote { stream, .. } = &self.0 { Some(stream.get_ref().as_fd()) } else { None }
+        match &self.0 {
+            Link::Local(session) => session.store.lock_descriptor(),
+            Link::Remote { stream, .. } | Link::Reader { stream, .. } => Some(stream.get_ref().as_fd()),
+        }
     }
 
     /// Commits.

@@ -37,7 +37,7 @@ pub(crate) struct Session {
     failed_begin: Option<String>,
     /// The upload so far, or the error that lost a part, so that the other parts cannot pass for the whole.
     upload: Option<Result<File>>,
-    store: Store,
+    pub(crate) store: Store,
     pub(crate) browser: Browser,
     cancel: Option<Cancel>,
     /// Its own connection and all of its server's, if it has one.

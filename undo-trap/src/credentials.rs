@@ -40,14 +40,15 @@ pub struct Status {
 }
 
 impl Status {
-    fn read(file: &OwnedFd) -> Result<Status> {
-        let mut text = Vec::with_capacity(4096);
+    fn read(file: &OwnedFd, text: &mut Vec<u8>) -> Result<Status> {
+        text.clear();
+        text.reserve(4096);
         // Each read generates the file's text anew, so the buffer grows until a single read takes all of it.
-        while rustix::io::pread(file, rustix::buffer::spare_capacity(&mut text), 0)? == text.capacity() {
-            text = Vec::with_capacity(4 * text.capacity());
+        while rustix::io::pread(file, rustix::buffer::spare_capacity(text), 0)? == text.capacity() {
+            *text = Vec::with_capacity(4 * text.capacity());
         }
         // A thread that is exiting has no umask.
-        Status::parse(&text).ok_or(Errno::SRCH)
+        Status::parse(text).ok_or(Errno::SRCH)
     }
 
     /// Parses a `status` file in one pass, so the fields must be looked up in the file's order.
@@ -97,6 +98,8 @@ pub struct Proc {
     pub own_descriptors: OwnedFd,
     own_capabilities: CapabilitySets,
     status: Kept,
+    /// The buffer that a status is read into.
+    text: RefCell<Vec<u8>>,
     descriptors: Kept,
     threads: Kept,
     name: Kept,
@@ -111,10 +114,11 @@ impl Proc {
         let open = |path: &str, flags| rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
         Ok(Proc {
             dir: open("/proc", OFlags::PATH)?,
-            own: Status::read(&open("/proc/thread-self/status", OFlags::RDONLY)?)?,
+            own: Status::read(&open("/proc/thread-self/status", OFlags::RDONLY)?, &mut Vec::new())?,
             own_descriptors: open("/proc/thread-self/fd", OFlags::PATH)?,
             own_capabilities: thread::capabilities(None)?,
             status: Kept::new("status", OFlags::RDONLY),
+            text: RefCell::default(),
             descriptors: Kept::new("fd", OFlags::PATH),
             threads: Kept::new("task", OFlags::PATH),
             name: Kept::new("comm", OFlags::RDONLY),
@@ -175,7 +179,7 @@ impl Proc {
     }
 
     pub fn status(&self, thread: u32) -> Result<Status> {
-        let mut status = self.status.with(&self.dir, thread, Status::read)?;
+        let mut status = self.status.with(&self.dir, thread, |file| Status::read(file, &mut self.text.borrow_mut()))?;
         // Capabilities in another user namespace do not count in this one.
         let is_capable = status.credentials != self.own.credentials && !status.credentials.capabilities.is_empty();
         if is_capable && !self.shares_user_namespace(thread) {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::io;
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -131,13 +131,6 @@ impl Root {
         self.log.is_some_and(|log| log.is(dir))
     }
 
-    fn store_path(&self) -> PathBuf {
-        match &self.store {
-            Some(store) => OsStr::from_bytes(&store.path).into(),
-            None => Path::new(OsStr::from_bytes(&self.path)).join(STORE_DIR),
-        }
-    }
-
     fn beneath(&self, path: &[u8]) -> Place {
         Place::beneath(path, self.store.is_none())
     }
@@ -165,25 +158,6 @@ impl Root {
         }
         let path = mounts::path_of(proc, thread, object)?;
         Ok(path.and_then(|path| Some(self.beneath(strip(path.as_os_str().as_bytes(), &self.path)?))).unwrap_or(place))
-    }
-
-    /// Those of `descriptors` that are for the store's directory and its entries. One of them bears its lock.
-    pub fn locks(&self, descriptors: impl Iterator<Item = RawFd>) -> io::Result<Vec<RawFd>> {
-        let (home, mut locks) = (self.store_path(), Vec::new());
-        for fd in descriptors {
-            match std::fs::read_link(format!("/proc/self/fd/{fd}")) {
-                // The stash bears the locks of other commands, whose undo must not wait for this one.
-                Ok(path) if path == home.join("stash") => {}
-                Ok(path) if path.ancestors().take(2).any(|dir| dir == home) => locks.push(fd),
-                // Two errors are harmless: another thread has closed the descriptor, or its path is too long to be in
-                // the store's directory.
-                Err(error) if !matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENAMETOOLONG)) => {
-                    return Err(error);
-                }
-                _ => {}
-            }
-        }
-        Ok(locks)
     }
 
     /// Whether `object` ends with a nested sandbox. Its path may be that of something real, also beneath the root.

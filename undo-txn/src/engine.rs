@@ -193,7 +193,9 @@ impl<R: ResourceManager> Core<R> {
         view.undo_system_actions(0)?;
         let result = work(&view);
         let undone = view.undo_system_actions(0);
-        if view.is_contended() {
+        // Work that has given way would take the latch again before a waiter woke. Handing it over after short work too
+        // would leave it idle for the time of each wake-up.
+        if view.is_giving_way.get() {
             RwLockWriteGuard::unlock_fair(latch);
         }
         result.and_then(|value| undone.map(|()| value))

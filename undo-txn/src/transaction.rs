@@ -263,7 +263,10 @@ impl<R: ResourceManager> Transaction<R> {
     ) -> Result<T, R::Error> {
         self.guarded(|this| {
             this.heartbeat()?;
-            this.core.journal.wal.write_out().map_err(Error::from)?;
+            // A promise has flushed the images. Writing what others have logged since would wait for their flush.
+            if !this.is_promised {
+                this.core.journal.wal.write_out().map_err(Error::from)?;
+            }
             this.change_latched(change)
         })
     }

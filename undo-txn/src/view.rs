@@ -3,7 +3,7 @@
 //! A view is only ever lent to a closure or a method, for one hold of the latch. So what it says of a key cannot go out
 //! of date before the resource has acted on it.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
@@ -51,6 +51,10 @@ pub struct View<'a, R> {
     pub(crate) wants_exclusive: Cell<bool>,
     /// [`View::defer`] has been called.
     pub(crate) has_deferred: Cell<bool>,
+    /// [`View::is_contended`] has said so.
+    pub(crate) is_giving_way: Cell<bool>,
+    /// The image that was read last. A resource often asks several questions of one key in a row.
+    last_image: RefCell<Option<(Lsn, Bytes)>>,
 }
 
 impl<R> std::fmt::Debug for View<'_, R> {
@@ -62,7 +66,8 @@ impl<R> std::fmt::Debug for View<'_, R> {
 /// # Reading a key
 impl<'a, R: ResourceManager> View<'a, R> {
     pub(crate) fn new(core: &'a Core<R>, xid: Xid, latch: Latch) -> Self {
-        View { core, xid, latch, wants_exclusive: Cell::new(false), has_deferred: Cell::new(false) }
+        let (wants_exclusive, has_deferred, is_giving_way, last_image) = Default::default();
+        View { core, xid, latch, wants_exclusive, has_deferred, is_giving_way, last_image }
     }
 
     /// The transaction whose own changes this view sees, or [`Xid::NONE`].
@@ -88,6 +93,12 @@ impl<'a, R: ResourceManager> View<'a, R> {
 
     /// Whether other callers are waiting, so that long work should give up the latch and go on in a new call.
     pub fn is_contended(&self) -> bool {
+        self.is_giving_way.set(self.is_giving_way.get() || self.has_waiters());
+        self.has_waiters()
+    }
+
+    /// Like [`View::is_contended`], for work that does not come straight back for the latch.
+    pub fn has_waiters(&self) -> bool {
         self.core.waiting.load(Ordering::Relaxed) > 0
     }
 }
@@ -105,8 +116,12 @@ impl<R: ResourceManager> View<'_, R> {
 
     /// What the key held before `owner` first changed it. `owner` must come from this view, and [`Owner::has_image`].
     pub fn image(&self, owner: &Owner) -> Result<Bytes, R::Error> {
+        let mut last = self.last_image.borrow_mut();
+        if let Some((_, image)) = last.as_ref().filter(|(lsn, _)| *lsn == owner.lsn) {
+            return Ok(image.clone());
+        }
         match self.core.journal.read_link(owner.xid, owner.lsn)? {
-            (Body::Change(change), _) => Ok(change.image),
+            (Body::Change(change), _) => Ok(last.insert((owner.lsn, change.image)).1.clone()),
             _ => Err(Error::Damaged(format!("the index entry for transaction {}", owner.xid)).into()),
         }
     }

@@ -62,3 +62,12 @@ fn a_nearly_full_disk_spares_an_entrys_first_day() {
         undo-bin forget --all; undo-bin run -- rm a; undo-bin run -- touch b; undo-bin undo @5; same "$(tail -c 5 a)" mine"#,
     );
 }
+
+#[test]
+fn a_commit_that_is_observed_on_two_threads_has_every_file_whatever_its_mode() {
+    check(
+        r#"round 'mkdir many; for i in $(seq 900); do echo $i > many/$i; done; chmod 0 many/*7; rm -r src'
+        user undo-bin redo; echo 901 > many/500
+        refused many/500 user undo-bin undo"#,
+    );
+}

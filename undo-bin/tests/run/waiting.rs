@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::process::Stdio;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use undo_rpc::Client;
 
@@ -129,4 +130,20 @@ fn a_run_serves_no_changes_and_a_reader_outlives_it() {
     run.wait().unwrap();
     assert_eq!(outcome(second.wait_with_output().unwrap()).0, 0);
     assert!(reader.stat("conf", None).is_ok() && reader.stat("log", None).is_err());
+}
+
+#[test]
+fn a_run_that_is_stopped_while_it_waits_for_the_store_leaves_no_process_and_starts_nothing() {
+    for signal in [Signal::TERM, Signal::KILL] {
+        let site = Site::new();
+        let (mut holder, _) = site.start("echo; read line");
+        let mut waiter = site.run_with("", "echo started");
+        let mut waiter = waiter.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        read_until(waiter.stderr.as_mut().unwrap(), "side by side\n");
+        kill_process(Pid::from_child(&waiter), signal).unwrap();
+        // The output ends only when every process that has it is gone.
+        assert_eq!(waiter.wait_with_output().unwrap().stdout, b"");
+        holder.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+        assert!(holder.wait().unwrap().success());
+    }
 }

@@ -22,6 +22,7 @@ mod testify;
 mod write;
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -190,8 +191,8 @@ impl<'a> Server<'a> {
         self.scope.edge.crossings
     }
 
-    pub(crate) fn root(&self) -> &Root {
-        &self.root
+    pub(crate) fn connection(&self) -> Option<BorrowedFd<'_>> {
+        self.txn.connection()
     }
 
     pub(crate) fn heartbeat(&mut self) -> Result<(), Error> {

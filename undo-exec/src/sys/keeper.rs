@@ -60,11 +60,11 @@ impl Inherited {
     }
 }
 
-/// Runs the keeper until it exits. `held` lists the descriptors to keep open: it is sorted, and includes `socket`.
-pub(super) fn keep(command: i32, socket: BorrowedFd, signals: OwnedFd, held: &[RawFd]) -> ! {
+/// Runs the keeper until it exits.
+pub(super) fn keep(command: i32, socket: BorrowedFd, signals: OwnedFd) -> ! {
     // The keeper takes its own group and name, so that killing the supervisor by group or by name spares it.
     let detached = process::setpgid(None, None).and(rustix::thread::set_name(NAME));
-    let closed = close_all_but(held, signals.as_raw_fd());
+    let closed = close_all_but(&[socket.as_raw_fd()], signals.as_raw_fd());
     let mut state = State {
         command: Pid::from_raw(command),
         is_command_stopped: false,
@@ -135,6 +135,7 @@ impl State<'_> {
                     let signal = Signal::from_named_raw(signal).ok_or(Errno::INVAL)?;
                     self.command.map_or(Ok(()), |command| process::kill_process(command, signal))?;
                 }
+                Some((Message::Hold, Some(held))) => std::mem::forget(held),
                 Some((Message::Suspending, _)) => self.suspended = process::getppid(),
                 Some((Message::Resumed, _)) => self.suspended = None,
                 Some((Message::Release, Some(listener))) => return Ok(Step::Release(listener)),

@@ -4,5 +4,5 @@
 mod keeper;
 mod spawn;
 
-pub(crate) use spawn::{Keeper, Spawned, further_outputs, open_files, spawn};
+pub(crate) use spawn::{Forked, Keeper, Spawned};
 pub(crate) use undo_trap::sys::*;

@@ -1,7 +1,9 @@
 //! Finding out the [`Facts`] of an object.
 
+use std::io;
+
 use rustix::io::Errno;
-use undo_disk::{Identity, Obj};
+use undo_disk::{Disk, Identity, Obj};
 use undo_entry::Facts;
 use undo_format::attributes::Attributes;
 use undo_format::image::{CLOCK_LAG, MAX_HASHED};
@@ -32,6 +34,34 @@ pub(super) fn with_attributes(facts: &Facts, Attributes { mode, uid, gid, size, 
     Facts { mode, uid, gid, size, mtime, xattrs, ctime: None, target: facts.target.clone(), ..*facts }
 }
 
+/// All the facts but the digest.
+fn undigested(disk: &dyn Disk, obj: &Obj, attributes: Attributes, is_as_on_disk: bool) -> io::Result<Facts> {
+    let (stat, Attributes { mode, uid, gid, size, mtime, xattrs }) = (&obj.stat, attributes);
+    // Until the clock has ticked, an edit could leave the same ctime, so a recent ctime proves nothing.
+    let is_settled = is_as_on_disk && stat.ctime < (disk.now() - CLOCK_LAG).into();
+    Ok(Facts {
+        kind: stat.kind,
+        identity: Identity { ino: stat.ino, born: stat.born },
+        nlink: stat.nlink,
+        ctime: (is_settled || size > MAX_HASHED && stat.kind == FileType::File).then_some(stat.ctime),
+        target: if stat.kind == FileType::Symlink { obj.node.target()? } else { Vec::new() },
+        digest: None,
+        mode,
+        uid,
+        gid,
+        size,
+        mtime,
+        xattrs,
+    })
+}
+
+/// A small file as the disk has it. This needs no view, and fails if the file's mode forbids reading.
+pub(super) fn facts_on_disk(disk: &dyn Disk, file: &Obj) -> io::Result<Facts> {
+    let open = Obj { node: file.node.open(false)?, ..file.clone() };
+    let facts = undigested(disk, file, Attributes::new(&file.stat, open.node.xattrs()?), true)?;
+    Ok(Facts { digest: Some(open.hash()?), ..facts })
+}
+
 /// The object as a reader of `tree` sees it, whatever its mode.
 pub(super) fn facts_of(tree: &Tree, obj: &Obj, hashing: Hashing) -> Result<Facts> {
     let (reader, stat) = (Committed { tree }, &obj.stat);
@@ -45,26 +75,11 @@ pub(super) fn facts_of(tree: &Tree, obj: &Obj, hashing: Hashing) -> Result<Facts
     };
     let logged = reader.committed_with(obj, live_xattrs)?;
     let is_as_on_disk = logged.is_none() && !tree.view.has_aborted();
-    let Attributes { mode, uid, gid, size, mtime, xattrs } = match logged {
+    let attributes = match logged {
         Some(logged) => logged,
         None => Attributes::new(stat, live_xattrs()?.unwrap_or_default()),
     };
-    // Until the clock has ticked, an edit could leave the same ctime, so a recent ctime proves nothing.
-    let is_settled = is_as_on_disk && stat.ctime < (tree.files.disk.now() - CLOCK_LAG).into();
-    let mut facts = Facts {
-        kind: stat.kind,
-        identity: Identity { ino: stat.ino, born: stat.born },
-        nlink: stat.nlink,
-        ctime: (is_settled || size > MAX_HASHED && stat.kind == FileType::File).then_some(stat.ctime),
-        target: if stat.kind == FileType::Symlink { obj.node.target()? } else { Vec::new() },
-        digest: None,
-        mode,
-        uid,
-        gid,
-        size,
-        mtime,
-        xattrs,
-    };
+    let (size, mut facts) = (attributes.size, undigested(&*tree.files.disk, obj, attributes, is_as_on_disk)?);
     let key = |facts: &Facts| (facts.identity, facts.ctime, facts.size, facts.mtime);
     facts.digest = match hashing {
         _ if stat.kind != FileType::File || size > MAX_HASHED => None,

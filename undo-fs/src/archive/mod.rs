@@ -32,6 +32,7 @@ mod expiry;
 mod file_away;
 mod handle;
 pub(crate) mod hook;
+mod in_parallel;
 mod inspect;
 mod observe;
 pub(crate) mod recorded;

@@ -15,6 +15,7 @@ use undo_format::key::{self, Key, Role, decode_key, passing_name};
 use undo_table::{Cursor, Scratch, Table};
 use undo_tree::error::unless;
 use undo_tree::namespace::dirty::Dirty;
+use undo_tree::namespace::stash::Bin;
 use undo_tree::namespace::tree::Tree;
 use undo_tree::read::committed::Committed;
 use undo_tree::undo::Edits;
@@ -23,6 +24,7 @@ use undo_txn::ChangeCursor;
 use super::complete::{Completion, Progress};
 use super::copy::{Copied, Copying};
 use super::examine::{attributes, facts_of, with_attributes};
+use super::in_parallel::{Examined, HANDFUL, MAX_PLAIN};
 use super::written::{Reason, Written};
 use super::{Hashing, inspect};
 use crate::{Error, FileType, Result};
@@ -50,6 +52,10 @@ impl Purpose {
 enum Task {
     /// Observe this object, which is likely to be at this place.
     Object(Id, Option<PlaceBuf>),
+    /// Observe this object, which is likely to be in the transaction's stash.
+    Stashed(Id),
+    /// Observe this plain file, which the second thread could not read.
+    Unread(Obj),
     /// Observe these names of a directory that has left or entered the tree whole.
     Walk(Id, Box<Listing>),
     Copy(Id, Box<(Observed, Copying)>),
@@ -69,6 +75,10 @@ pub(super) struct Observer {
     walked: Table<Id, ()>,
     tasks: Vec<Task>,
     written: Written,
+    /// How many objects it has met.
+    pub(super) objects: usize,
+    /// The files that are left to [another thread](super::in_parallel), while there is one.
+    pub(super) plain: Option<Vec<Obj>>,
     pub(super) observations: Vec<Observation>,
     /// What must be synced with the observations: the copies, and for a rollback every observed object. A power cut
     /// must not take back what an entry says it holds.
@@ -77,9 +87,9 @@ pub(super) struct Observer {
 
 impl Observer {
     pub(super) fn new(scratch: &Scratch, purpose: Purpose) -> Observer {
-        let (records, tasks, written, observations, dirty) = Default::default();
+        let (records, tasks, written, objects, plain, observations, dirty) = Default::default();
         let (seen, walked, scratch) = (Table::new(scratch), Table::new(scratch), scratch.clone());
-        Observer { purpose, scratch, records, seen, walked, tasks, written, observations, dirty }
+        Observer { purpose, scratch, records, seen, walked, tasks, written, objects, plain, observations, dirty }
     }
 
     pub(super) fn has_seen(&self, key: Key) -> Result<bool> {
@@ -96,6 +106,17 @@ impl Observer {
             }
         }
         self.work(tree).map(|()| false)
+    }
+
+    pub(super) fn note_examined(&mut self, file: Examined) {
+        match file {
+            Ok(live) => {
+                let id = Id::new(live.identity.ino, live.identity.born);
+                let observed = Observed { live, logged: None, old_bytes: None, is_whole: false };
+                self.observations.push(Observation::Object(id, Box::new(observed)));
+            }
+            Err(file) => self.tasks.push(Task::Unread(file)),
+        }
     }
 
     fn keep_written(&mut self) {
@@ -179,7 +200,10 @@ impl Observer {
             }
             _ => {}
         }
-        self.tasks.extend(logged.map(|id| Task::Object(id, moves_to.map(Into::into))));
+        self.tasks.extend(logged.map(|id| match moves_to {
+            None if self.purpose == Purpose::Commit => Task::Stashed(id),
+            place => Task::Object(id, place.map(Into::into)),
+        }));
         self.want_directory(place.dir)?;
         self.observations.push(Observation::Slot { place: place.into(), logged, live: live.map(|obj| obj.id()) });
         if is_rollback { Ok(self.seen.insert(&Key::Slot(place).encode(), &())?) } else { Ok(()) }
@@ -220,7 +244,12 @@ impl Observer {
             if let Some(Observation::Bytes(_, kept)) = self.observations.last() {
                 bytes += kept.len();
             }
-            if bytes > BURST_BYTES || tree.view.is_contended() || self.dirty.is_crowded(&*tree.files.disk) {
+            let has_handful = self.plain.as_ref().is_some_and(|files| files.len() == HANDFUL);
+            if bytes > BURST_BYTES
+                || has_handful
+                || tree.view.is_contended()
+                || self.dirty.is_crowded(&*tree.files.disk)
+            {
                 break;
             }
         }
@@ -230,7 +259,15 @@ impl Observer {
     /// Returns whether the task is finished.
     fn advance(&mut self, tree: &Tree, task: &mut Task) -> Result<bool> {
         match task {
-            Task::Object(id, _) if self.has_seen(Key::Object(*id))? => {}
+            Task::Object(id, _) | Task::Stashed(id) if self.has_seen(Key::Object(*id))? => {}
+            Task::Stashed(id) => match tree.files.stash.fetch(tree.view.xid(), *id, Bin::find)? {
+                Some((_, file)) if !file.is_dir() => self.object(tree, &file)?,
+                _ => self.tasks.push(Task::Object(*id, None)),
+            },
+            Task::Unread(file) => {
+                let file = Obj { stat: file.node.stat()?, ..file.clone() };
+                self.note_examined(Ok(facts_of(tree, &file, Hashing::Read)?));
+            }
             Task::Object(id, hint) => match tree.locate_along(*id, hint.as_ref().map(PlaceBuf::as_place).as_slice())? {
                 Some(obj) => self.object(tree, &obj)?,
                 None => self.seen.insert(&Key::Object(*id).encode(), &())?,
@@ -318,6 +355,14 @@ impl Observer {
             State::Was(was, touched) => Some((image.place, was, *touched)),
             State::Made { .. } => None,
         });
+        self.objects += 1;
+        let is_plain = change.is_none() && obj.stat.kind == FileType::File && obj.stat.size <= MAX_PLAIN;
+        let has_room = |files: &&mut Vec<Obj>| files.len() < HANDFUL && !tree.files.disk.is_short_of_handles();
+        if let Some(files) = self.plain.as_mut().filter(|files| is_plain && has_room(files)) {
+            self.seen.insert(&Key::Object(id).encode(), &())?;
+            files.push(obj.clone());
+            return Ok(());
+        }
         let changed_at = change.map(|(place, ..)| place);
         let may_be_written = |(_, _, touched): (_, _, Option<Touched>)| {
             Ok::<_, Error>(touched.is_none_or(Touched::has_contents) || tree.log.has_later_attributes(xid)?)

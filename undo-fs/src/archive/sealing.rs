@@ -56,7 +56,7 @@ impl Sealing {
     fn advance(&mut self, tree: &Tree) -> Result<bool> {
         let Sealing { decision, room, written, observer, sealed, is_observed } = self;
         if !*is_observed {
-            let is_last = observer.advance_all(tree)?;
+            let is_last = super::in_parallel::advance(observer, tree)?;
             if !observer.observations.is_empty() {
                 sealed.push(&observer.observations)?;
                 let copies = || observer.observations.iter().filter_map(old_bytes);

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::time::Duration;
 
@@ -120,5 +121,9 @@ impl External for Transaction {
             self.inner.heartbeat()
         };
         beat().map_err(io::Error::other)
+    }
+
+    fn connection(&self) -> Option<BorrowedFd<'_>> {
+        self.store.lock_descriptor()
     }
 }

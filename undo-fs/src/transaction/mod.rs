@@ -279,12 +279,29 @@ impl Transaction {
     /// Makes the changes durable and visible. After any error but [`crate::ErrorKind::OutcomeUnknown`] they are
     /// rolled back.
     pub fn commit(mut self) -> Result<()> {
+        let disk = self.inner.resource().disk.clone();
+        // Observing waits for no disk, so a sync of the whole filesystem goes on beside it.
+        let syncs_early = matches!(self.archiving, Archiving::Logged)
+            && self.writer.exposed.is_everything()
+            && disk.syncfs_reports_errors();
+        let mut early = syncs_early.then(|| std::mem::take(&mut self.writer.exposed));
         self.sync_exposed()?;
         if let Archiving::Logged = self.archiving {
             archive::recorded::take_in_earlier(self.store.archive().0);
             let logs_only_old_bytes = !self.has_had_savepoint && !self.writer.ahead.has_covered_bytes();
             let decision = Decision::Commit { logs_only_old_bytes };
-            archive::sealing::before_deciding(&mut self.inner, decision, self.writer.ahead.has_flushed())?;
+            let (files, mut observed, mut synced) = (self.store.files(), Ok(()), Ok(()));
+            let mut observe = || {
+                observed =
+                    archive::sealing::before_deciding(&mut self.inner, decision, self.writer.ahead.has_flushed());
+            };
+            let mut sync = || synced = early.take().map_or(Ok(()), |exposed| files.sync(exposed));
+            if syncs_early {
+                disk.side_by_side(&mut observe, &mut sync)
+            } else {
+                observe()
+            }
+            observed.and(synced)?;
             self.inner.plan(|plan| archive::tag::number(plan))?;
         }
         let announcement = Announcement::of(self.reader(), self.xid());

@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 use std::time::Duration;
 
-use undo_fs::{ErrorKind, Result, Transaction};
+use undo_fs::{ErrorKind, Op, Result, Transaction};
 
 use crate::support::{Fixture, assert_same, through};
 
@@ -106,5 +106,32 @@ fn those_that_wait_to_lock_a_directory_hold_up_neither_its_writer_nor_each_other
             writer.put("d/b", "new").and_then(|()| writer.commit()).unwrap();
             assert_eq!(lockers.map(|locker| locker.join().unwrap()), [[b"new"; 2]; 2]);
         });
+    }
+}
+
+#[test]
+fn puts_from_many_threads_keep_each_files_mode_while_others_change_it_and_roll_back() {
+    let paths: Vec<String> = (0..8).map(|number| format!("d{}/f{number}", number % 2)).collect();
+    let fixture = Fixture::new(&paths.iter().map(String::as_str).collect::<Vec<_>>());
+    let (store, mode_of) = (&fixture.store, |number: usize| 0o600 | number as u32);
+    fixture.commit(|txn| paths.iter().enumerate().try_for_each(|(number, path)| txn.chmod(path, mode_of(number))));
+    let begin = || {
+        let mut txn = store.begin();
+        txn.set_lock_timeout(Duration::MAX);
+        txn
+    };
+    let put_each_time = |number: usize| {
+        for round in 0..25 {
+            let put = Op::Put { path: paths[number].clone().into(), data: vec![round], mode: None };
+            begin().commit_with(&[put]).unwrap();
+            begin().chmod(&paths[(number + 1) % paths.len()], 0o777).unwrap();
+        }
+    };
+    std::thread::scope(|scope| (0..paths.len()).for_each(|number| _ = scope.spawn(move || put_each_time(number))));
+    store.drain().unwrap();
+    let tree = fixture.on_disk();
+    for (number, path) in paths.iter().enumerate() {
+        let file = &tree[std::path::Path::new(path)];
+        assert_eq!((file.mode, &file.data[..]), (mode_of(number), &[24][..]), "{path}");
     }
 }

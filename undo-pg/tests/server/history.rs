@@ -56,5 +56,6 @@ fn what_another_program_holds_is_left_alone() {
     client.begin().and_then(|_| client.apply([undo_rpc::Op::Unlink { path: "f".into() }])).unwrap();
     client.prepare("postgres:theirs").unwrap();
     site.crash();
-    assert_eq!(site.session().sql("SELECT gid, error FROM undo.transactions"), "postgres:theirs|null");
+    let held = site.session().sql("SELECT gid, error FROM undo.transactions WHERE state = 'prepared'");
+    assert_eq!(held, "postgres:theirs|null");
 }

@@ -30,6 +30,10 @@ pub enum Message {
     Stopped(i32),
     /// From the keeper: no descendant is left.
     AllGone,
+    /// To the keeper: keep the descriptor that comes with this.
+    Hold,
+    /// To the command, before `exec`: go on.
+    Go,
     /// To the keeper: send the command this signal.
     Signal(i32),
     /// To the keeper: the supervisor is about to stop itself. Continue it whenever the command is not stopped.
@@ -67,6 +71,8 @@ pub fn send(socket: BorrowedFd, message: Message, fd: Option<BorrowedFd>) -> Res
         Message::Started(pid) => (12, pid),
         Message::NotRun(errno) => (13, errno),
         Message::Regrouped => (14, 0),
+        Message::Hold => (15, 0),
+        Message::Go => (16, 0),
     };
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -107,6 +113,8 @@ pub fn receive(socket: BorrowedFd, flags: RecvFlags) -> Result<Option<(Message, 
         12 => Message::Started(value),
         13 => Message::NotRun(value),
         14 => Message::Regrouped,
+        15 => Message::Hold,
+        16 => Message::Go,
         _ => Message::KillAll,
     };
     let fd = control.drain().find_map(|part| match part {

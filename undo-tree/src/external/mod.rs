@@ -69,11 +69,9 @@ pub trait External: Send {
     /// a few times a second, and before the first request. It fails if the transaction has failed.
     fn heartbeat(&mut self) -> io::Result<()>;
 
-    /// The descriptor whose closing rolls the transaction back, if the store is in another process. Keep it open for
-    /// as long as the process may write.
-    fn connection(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
+    /// The descriptor that keeps others from ending the transaction: the connection to the daemon, or the store's lock.
+    /// Keep a copy of it open for as long as the process may write.
+    fn connection(&self) -> Option<BorrowedFd<'_>>;
 }
 
 /// What a supervisor asks of the store.

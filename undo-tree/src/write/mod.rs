@@ -18,10 +18,12 @@ mod parents;
 pub mod planner;
 pub mod redo;
 mod refusals;
+mod staging;
 mod stash;
 pub mod step;
 pub mod wanted;
 
+use std::cell::Cell;
 use std::io::Read;
 use std::sync::Arc;
 
@@ -37,6 +39,7 @@ use crate::write::direct_readers::Undone;
 use crate::{Error, Op, Result};
 pub use parents::Parents;
 use planner::{Cursor, Planned, Planner};
+use staging::Staging;
 pub use stash::papers;
 use step::{Failed, Step};
 
@@ -115,7 +118,8 @@ impl Writer {
         source: Option<&mut dyn Read>,
         pace: Pace,
     ) -> Result<Option<Cursor>> {
-        Driver { txn, source: source.map(|source| source as &mut dyn Read), kept: self, is_untouched: false }
+        let staging = Cell::new(if ops.len() == 1 { Staging::Allowed } else { Staging::Off });
+        Driver { txn, source: source.map(|source| source as &mut dyn Read), kept: self, staging, is_untouched: false }
             .run(ops, pace)
     }
 }
@@ -125,6 +129,7 @@ struct Driver<'a> {
     txn: &'a mut Transaction<Files>,
     source: Option<&'a mut dyn Read>,
     kept: &'a mut Writer,
+    staging: Cell<Staging>,
     /// Set when the call fails before it has changed anything.
     is_untouched: bool,
 }
@@ -172,6 +177,7 @@ impl Driver<'_> {
             (planner.parents, planner.undone) =
                 (parents.take().unwrap_or_default().into(), self.kept.undone.as_deref());
             (planner.copier, planner.ahead) = (Some(&self.kept.copier), Some(&self.kept.ahead));
+            planner.staging = Some(&self.staging);
             self.kept.ahead.begin(&planner);
             let mut batch = plan_batch(&planner, ops, from)?;
             if batch.refusal.is_none() && !matches!(batch.steps[..], [] | [(_, Step::Copy(..))]) {
@@ -190,6 +196,8 @@ impl Driver<'_> {
         if let Some(refusal) = refusal {
             self.is_untouched = is_first_batch;
             return Err(refusal);
+        } else if Staging::advance(&self.staging) {
+            return Ok((from, false));
         } else if steps.is_empty() {
             self.kept.promises = false;
             return Ok((next, false));

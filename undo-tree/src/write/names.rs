@@ -99,6 +99,11 @@ impl Planner<'_> {
             Some(old) if old.is_dir() => return errno(Errno::ISDIR),
             old => old.as_ref(),
         };
+        let old_mode = old.filter(|old| old.stat.kind == FileType::File).map(|old| old.stat.mode);
+        let mode = mode.or(old_mode).unwrap_or(0o644);
+        if self.awaits_file(&target.dir, mode & 0o777) {
+            return Ok(None);
+        }
         old.map_or(Ok(()), |old| self.uproot(old, None))?;
         self.note_arrival(&target)?;
         if self.plan.is_blocked() {
@@ -106,8 +111,7 @@ impl Planner<'_> {
         }
         let inherited =
             old.filter(|old| old.stat.kind == FileType::File).map(|old| self.tree.attributes(old)).transpose()?;
-        let mode = mode.or(inherited.as_ref().map(|old| old.mode)).unwrap_or(0o644);
-        let node = target.dir.node.make_file(mode & 0o777)?;
+        let node = self.new_file(&target.dir, mode & 0o777)?;
         let file = target.dir.entry(&target.name, node.clone(), node.stat()?);
         self.log_made(&file)?;
         self.save_slot(target.place(), old, None, None)?;

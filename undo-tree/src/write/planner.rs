@@ -14,6 +14,7 @@ use undo_state::FileType;
 use undo_txn::{Owner, Plan};
 
 use super::parents::Parents;
+use super::staging::Staging;
 use super::step::{Change, Step};
 use crate::namespace::files::Files;
 use crate::namespace::tree::{Permissions, Tree};
@@ -52,6 +53,7 @@ pub struct Planner<'a> {
     pub copier: Option<&'a Copier>,
     /// What decides whether the next change waits for a flush, if the plan is for changes.
     pub ahead: Option<&'a Ahead>,
+    pub(super) staging: Option<&'a Cell<Staging>>,
     /// Whether a path that starts with `/` leads into the archive.
     pub reaches_archive: Cell<bool>,
     /// Whether modes can stop a lookup.
@@ -100,6 +102,7 @@ impl<'a> Planner<'a> {
             undone: None,
             copier: None,
             ahead: None,
+            staging: None,
             reaches_archive: Cell::new(false),
             permissions: Cell::new(Permissions::Checked),
         }

@@ -12,6 +12,7 @@ use anyhow::Result;
 use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags, StatxFlags};
 
 const LOG_SIZE: u64 = 4 << 20;
+const CHECKPOINT: u64 = 1 << 20;
 /// What the store logs for a file, beside its bytes.
 const RECORDS: usize = 400;
 /// The store forces its commits after this long, and then deletes what they have replaced.
@@ -32,8 +33,9 @@ pub struct Floor {
     log: Mutex<Log>,
     flushed: Condvar,
     numbers: AtomicU64,
-    /// The names in the stash.
-    replaced: Mutex<Vec<String>>,
+    checkpoints: AtomicU64,
+    /// The paths in the stash, and how to remove each.
+    replaced: Mutex<Vec<(String, AtFlags)>>,
 }
 
 impl Floor {
@@ -41,7 +43,7 @@ impl Floor {
         std::fs::create_dir(root.join("stash"))?;
         let segment = File::create(root.join("log"))?;
         segment.write_all_at(&vec![0; 2 * LOG_SIZE as usize], 0).and_then(|()| segment.sync_all())?;
-        let (log, flushed, numbers, replaced) = Default::default();
+        let (log, flushed, numbers, checkpoints, replaced) = Default::default();
         Ok(Floor {
             root: File::open(root)?,
             stash: File::open(root.join("stash"))?,
@@ -49,6 +51,7 @@ impl Floor {
             log,
             flushed,
             numbers,
+            checkpoints,
             replaced,
         })
     }
@@ -87,13 +90,24 @@ impl Floor {
         };
         stat(&self.root)?;
         let staged = names.iter().map(stage).collect::<Result<Vec<File>>>()?;
+        // The store checks that its directory and its log are in place.
+        ["stash", "", "log", "log"].into_iter().try_for_each(|name| {
+            fs::statx(&self.root, name, AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::SIZE).map(drop)
+        })?;
         self.flush(&vec![1; names.len() * (data.len() + RECORDS)])?;
+        // A commit of several files has a directory in the stash.
+        let number = self.numbers.fetch_add(1, Ordering::Relaxed).to_string();
+        let shelf = (names.len() > 1).then(|| number.clone());
+        shelf.iter().try_for_each(|shelf| fs::mkdirat(&self.stash, shelf, 0o700.into()))?;
+        let mut replaced = Vec::new();
         for (name, new) in names.iter().zip(staged) {
-            let stashed = self.numbers.fetch_add(1, Ordering::Relaxed).to_string();
+            let stashed = shelf.as_ref().map_or(number.clone(), |shelf| format!("{shelf}/{name}"));
             fs::linkat(fs::CWD, link_to(&new), &self.stash, &stashed, AtFlags::SYMLINK_FOLLOW)?;
             fs::renameat_with(&self.stash, &stashed, &self.root, name, RenameFlags::EXCHANGE)?;
-            self.replaced.lock().expect("no thread panics").push(stashed);
+            replaced.push((stashed, AtFlags::empty()));
         }
+        replaced.extend(shelf.map(|shelf| (shelf, AtFlags::REMOVEDIR)));
+        self.replaced.lock().expect("no thread panics").extend(replaced);
         Ok(())
     }
 
@@ -101,8 +115,25 @@ impl Floor {
     fn purge(&self) -> Result<()> {
         let replaced = std::mem::take(&mut *self.replaced.lock().expect("no thread panics"));
         fs::syncfs(&self.root)?;
-        replaced.iter().try_for_each(|name| fs::unlinkat(&self.stash, name, AtFlags::empty()))?;
-        Ok(self.stash.sync_all()?)
+        replaced.iter().try_for_each(|(path, flags)| fs::unlinkat(&self.stash, path, *flags))?;
+        self.stash.sync_all()?;
+        self.checkpoint()
+    }
+
+    /// After each so many bytes of log, replaces the two files of a checkpoint.
+    fn checkpoint(&self) -> Result<()> {
+        let due = self.log.lock().expect("no thread panics").durable / CHECKPOINT;
+        if self.checkpoints.swap(due, Ordering::Relaxed) == due {
+            return Ok(());
+        }
+        for name in ["index", "checkpoint"] {
+            let flags = OFlags::CREATE | OFlags::WRONLY;
+            let file = File::from(fs::openat(&self.stash, "new", flags, 0o600.into())?);
+            file.write_all_at(&[1; RECORDS], 0).and_then(|()| file.sync_all())?;
+            fs::renameat(&self.stash, "new", &self.stash, name)?;
+            self.stash.sync_all()?;
+        }
+        Ok(())
     }
 
     /// Runs `work` beside a thread that purges. `work` gets the call that waits for the last purge.

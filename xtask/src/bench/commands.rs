@@ -1,7 +1,7 @@
 //! What `undo-bin run` adds to a command.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
@@ -11,7 +11,7 @@ use super::floor::Floor;
 use super::supervisor::{self, Reply};
 use super::table::{Samples, Table, figure, millis};
 use super::workload::Bench;
-use crate::shell::{Run, cmd, workspace};
+use crate::shell::{self, Run, cmd, workspace};
 
 pub(super) fn make_tree(dir: &Path, files: usize, size: impl Fn(usize) -> usize) -> Result<()> {
     for file in 0..files {
@@ -28,6 +28,9 @@ pub(super) fn make_tree(dir: &Path, files: usize, size: impl Fn(usize) -> usize)
 pub(super) const BRANCHES: &str =
     "git init -q -b turn0; git config gc.auto 0; git config user.name b; git config user.email b@b
         git add .; git commit -qm 0; git checkout -qb turn1; sed -i 1s/^/y/ */*; git commit -qam 1";
+
+/// More than any command writes.
+const WARM_BYTES: usize = 256 << 20;
 
 /// How a command is run.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,17 +52,32 @@ pub(super) struct Case<'a> {
     pub(super) target: &'a str,
 }
 
+/// The program that is the floor of `true`.
+fn idle_run() -> PathBuf {
+    shell::target_dir().join("release/idle-run")
+}
+
 pub(super) fn time(bench: &Bench, case: &Case, way: Way, turn: usize) -> Result<f64> {
     let (mut command, args): (_, &[&str]) = match way {
         Way::Run => (Command::new(&bench.program), &["run", "--", "sh", "-c"]),
         Way::Record => (Command::new(&bench.program), &["record", "--", "sh", "-c"]),
+        Way::Floor if case.script == "true" => {
+            let mut command = Command::new(idle_run());
+            command.arg(undo_home::store_dir(case.root)?);
+            (command, &["sh", "-c"])
+        }
         Way::Bare | Way::Idle | Way::Floor => (Command::new("sh"), &["-c"]),
     };
     command.args(args);
     command.arg(case.script).arg(workspace()).arg(turn.to_string()).current_dir(case.root);
     let sync = || Ok::<_, anyhow::Error>(rustix::fs::syncfs(fs::File::open(case.root)?)?);
-    let mut floor = (way == Way::Floor).then(|| Floor::new(&case.root.join(".."))).transpose()?;
+    let mut floor =
+        (way == Way::Floor && case.script != "true").then(|| Floor::new(&case.root.join(".."))).transpose()?;
     sync()?;
+    // A virtual machine's first use of a page is dear, so each trial gets pages that have just been used.
+    if case.script != "true" {
+        memmap2::MmapMut::map_anon(WARM_BYTES)?.fill(1);
+    }
     let started = Instant::now();
     match &mut floor {
         Some(floor) => floor.run(&mut command),
@@ -72,33 +90,31 @@ pub(super) fn time(bench: &Bench, case: &Case, way: Way, turn: usize) -> Result<
     Ok(millis(started))
 }
 
-/// With `floors`, each command that changes anything is also run on its [`Floor`].
+/// With `floors`, each command is also run on its [`Floor`], or by [`idle_run`] if it changes nothing.
 fn race(bench: &Bench, name: &'static str, cases: &[Case], floors: bool) -> Result<Table> {
     let title = "Commands under `run`, beside the same followed by a sync";
     let header = ["work", "beside", "beside_ms", "run_ms", "spread", "ratio", "target", "floor_ms", "over_floor"];
     let mut table = Table::new(name, title, &header[..if floors { 9 } else { 7 }]);
     for case in cases {
-        cmd!(&bench.program, "retention").current_dir(case.root).text()?;
+        cmd!(&bench.program, "run", "--", "touch", "used").current_dir(case.root).text()?;
         let (is_idle, mut times) = (case.script == "true", <[Samples; 3]>::default());
-        let ways = &[case.beside, Way::Run, Way::Floor][..if floors && !is_idle { 3 } else { 2 }];
+        let ways = &[case.beside, Way::Run, Way::Floor][..if floors { 3 } else { 2 }];
         for turn in 0..ways.len() * bench.trials * if is_idle { 20 } else { 1 } {
             times[turn % ways.len()].add(time(bench, case, ways[turn % ways.len()], turn)?);
         }
         let [theirs, ours, floor] = times;
         let beside = if case.beside == Way::Idle { "an idle supervisor" } else { "bare" };
         let figures = [theirs.median(), ours.median(), ours.spread(), figure(ours.middle() / theirs.middle())];
-        let over_floor = match ways.len() {
-            3 => [floor.median(), figure(ours.middle() / floor.middle())],
-            _ => ["-", "-"].map(String::from),
-        };
+        let over_floor = floors.then(|| [floor.median(), figure(ours.middle() / floor.middle())]);
         let row = [case.name, beside].map(String::from).into_iter().chain(figures).chain([case.target.into()]);
-        table.push(row.chain(over_floor.into_iter().filter(|_| floors)));
+        table.push(row.chain(over_floor.into_iter().flatten()));
     }
     Ok(table)
 }
 
 /// Commands that change many files, and `true`.
 pub(super) fn changes(bench: &Bench, scratch: &Path) -> Result<Table> {
+    shell::cargo().args(["build", "--quiet", "--release", "-p", "xtask", "--bin", "idle-run"]).run()?;
     let [work, repository, small] = ["work", "repository", "small"].map(|name| scratch.join(name));
     make_tree(&work.join("source"), 9000, |file| file * 7919 % 16_000)?;
     make_tree(&work.join("tiny"), 5000, |file| 100 + file * 7919 % 500)?;

@@ -1,7 +1,7 @@
 //! The floor of a command under `run`: a supervisor that makes the same system calls for each file, and does nothing else.
 //!
-//! It knows only the calls of tar, rm and `git checkout`. It leaves out what `run` does now and then, such as
-//! checkpoints, so it errs on the fast side.
+//! It knows only the calls of tar, rm and `git checkout`. It leaves out some of what `run` does now and then, such as
+//! listing directories for covers, so it errs on the fast side.
 
 use std::fs::File;
 use std::io::Read;
@@ -21,10 +21,20 @@ use super::supervisor::{self, Call, Reply};
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 /// The size of a record in the log, and of an item in a manifest.
 const RECORD: [u8; 160] = [1; 160];
-const LOG_SIZE: u64 = 4 << 20;
-const FLUSH_BEHIND: Duration = Duration::from_millis(100);
+/// An idle store's log is one small segment. The next ones have the second size.
+const SEGMENTS: [u64; 2] = [256 << 10, 4 << 20];
+/// A change flushes the log if the last flush is so long ago.
+const PATIENCE: Duration = Duration::from_millis(250);
 /// The filesystem is synced in the background after so many new files.
 const WRITE_BEHIND: usize = 2048;
+
+/// The index is written out after so many records, and every few times it is synced.
+const CHECKPOINT: u64 = 1024;
+const SOFT_PER_DURABLE: u64 = 8;
+/// The events of the watches are read after so many new files.
+const ROUND: usize = 512;
+/// An entry keeps the bytes of so many new files.
+const COPIES: usize = 1000;
 
 /// What `/proc` has of the last caller.
 struct Caller {
@@ -43,7 +53,10 @@ pub(super) struct Floor {
     dir: tempfile::TempDir,
     home: File,
     log: File,
+    /// How much of the present segment is used, and its size.
     logged: u64,
+    segment_size: u64,
+    records: u64,
     flushed_at: Instant,
     watches: OwnedFd,
     own_descriptors: OwnedFd,
@@ -62,16 +75,40 @@ fn look_up(dir: impl AsFd, name: &[u8]) -> rustix::io::Result<OwnedFd> {
     stat(&found, c"").map(|_| found)
 }
 
+/// Puts a new segment in the place of the last, which keeps another name.
+fn new_segment(dir: &Path, size: u64) -> Result<File> {
+    let segment = File::create_new(dir.join("new"))?;
+    fs::fallocate(&segment, fs::FallocateFlags::empty(), 0, size)?;
+    segment.write_all_at(&RECORD, 0).and_then(|()| segment.sync_all())?;
+    std::fs::hard_link(dir.join("new"), dir.join(format!("{}.seg", fs::fstat(&segment)?.st_ino)))?;
+    std::fs::rename(dir.join("new"), dir.join("log"))?;
+    Ok(File::open(dir)?.sync_all().map(|()| segment)?)
+}
+
 impl Floor {
     /// Its files lie in `parent`, which must be on the command's filesystem.
     pub(super) fn new(parent: &Path) -> Result<Floor> {
         let dir = tempfile::tempdir_in(parent)?;
-        let log = File::create_new(dir.path().join("log"))?;
-        log.write_all_at(&vec![0; LOG_SIZE as usize], 0).and_then(|()| log.sync_all())?;
-        let (logged, caller, made, new_files, stashed) = Default::default();
-        let (home, watches) = (File::open(&dir)?, inotify::init(inotify::CreateFlags::CLOEXEC)?);
+        let (log, segment_size) = (new_segment(dir.path(), SEGMENTS[0])?, SEGMENTS[0]);
+        let (logged, records, caller, made, new_files, stashed) = Default::default();
+        let (home, watches) =
+            (File::open(&dir)?, inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?);
         let (own_descriptors, flushed_at) = (fs::open("/proc/self/fd", HANDLE, Mode::empty())?, Instant::now());
-        Ok(Floor { dir, home, log, logged, flushed_at, watches, own_descriptors, caller, made, new_files, stashed })
+        Ok(Floor {
+            dir,
+            home,
+            log,
+            logged,
+            segment_size,
+            records,
+            flushed_at,
+            watches,
+            own_descriptors,
+            caller,
+            made,
+            new_files,
+            stashed,
+        })
     }
 
     /// Runs `command`, and commits it.
@@ -105,6 +142,9 @@ impl Floor {
     fn answer(&mut self, call: &Call) -> Result<Reply> {
         let caller = self.caller(call.thread())?;
         stat(&caller.tasks, c"")?;
+        if !call.is_known() {
+            return Ok(Reply::Continue);
+        }
         let (start, Some(path)) = call.subject()? else {
             return Ok(stat(&caller.descriptors, call.argument(0).to_string()).map(|_| Reply::Continue)?);
         };
@@ -121,7 +161,13 @@ impl Floor {
             dir = found;
         }
         stat(&dir, c"")?;
-        let (found, is_creation) = (stat(&dir, name).ok(), call.creation());
+        let is_creation = call.creation();
+        let found = match is_creation {
+            Some(_) => {
+                fs::openat(&dir, name, HANDLE | OFlags::NOFOLLOW, Mode::empty()).and_then(|it| stat(it, c"")).ok()
+            }
+            None => stat(&dir, name).ok(),
+        };
         if is_creation.is_some() {
             caller.name.read_at(&mut [0; 16], 0)?;
         }
@@ -143,13 +189,50 @@ impl Floor {
         [c"", c"log", c"log"].into_iter().try_for_each(|name| {
             fs::statx(&self.home, name, AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::SIZE).map(drop)
         })?;
-        self.append()
+        self.append()?;
+        if self.flushed_at.elapsed() > PATIENCE {
+            self.flushed_at = self.log.sync_data().map(|()| Instant::now())?;
+        }
+        Ok(())
     }
 
     fn append(&mut self) -> Result<()> {
-        self.log.write_all_at(&RECORD, self.logged % LOG_SIZE)?;
+        if self.logged >= self.segment_size {
+            self.log.sync_data()?;
+            (self.logged, self.segment_size) = (0, SEGMENTS[1]);
+            self.log = new_segment(self.dir.path(), self.segment_size)?;
+        }
+        self.log.write_all_at(&RECORD, self.logged)?;
         self.logged += RECORD.len() as u64;
         Ok(())
+    }
+
+    /// Counts so many records of the store's, and takes a checkpoint if they make one due.
+    fn count_records(&mut self, records: u64) -> Result<()> {
+        self.records += records;
+        let is_durable = (self.records / CHECKPOINT).is_multiple_of(SOFT_PER_DURABLE);
+        if self.records % CHECKPOINT < records { self.checkpoint(is_durable) } else { Ok(()) }
+    }
+
+    fn checkpoint(&self, is_durable: bool) -> Result<()> {
+        let sync = |file: &File| if is_durable { file.sync_data() } else { Ok(()) };
+        sync(&self.log)?;
+        for (name, len) in [("index", 48 * CHECKPOINT as usize), ("checkpoint", RECORD.len())] {
+            let file = File::create(self.dir.path().join("new"))?;
+            file.write_all_at(&vec![1; len], 0).and_then(|()| sync(&file))?;
+            fs::renameat(&self.home, "new", &self.home, format!("{name}{}", self.records))?;
+            sync(&self.home)?;
+        }
+        Ok(())
+    }
+
+    fn read_events(&self) -> Result<()> {
+        loop {
+            match rustix::io::read(&self.watches, &mut [0u8; 8192]) {
+                Err(rustix::io::Errno::AGAIN) => return Ok(()),
+                read => read?,
+            };
+        }
     }
 
     fn create(
@@ -165,14 +248,20 @@ impl Floor {
         stat(dir, name)?;
         self.append()?;
         stat(&file, c"")?;
-        let link = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
-        let watch = inotify::add_watch(&self.watches, link, inotify::WatchFlags::CLOSE_WRITE)?;
+        self.count_records(4)?;
+        let watch = |fd: &OwnedFd, events| {
+            let link = format!("/proc/thread-self/fd/{}", fd.as_raw_fd());
+            inotify::add_watch(&self.watches, link, inotify::WatchFlags::CLOSE_WRITE | events)
+        };
+        let own_watch = watch(&file, inotify::WatchFlags::OPEN)?;
         if self.made.last().is_none_or(|(last, _)| last != path) {
+            watch(dir, inotify::WatchFlags::empty())?;
             self.made.push((path.into(), Vec::new()));
             sched_setaffinity(None, &only(sched_getcpu()))?;
         }
-        self.made.last_mut().context("it has just been added")?.1.push((name.into(), watch));
+        self.made.last_mut().context("it has just been added")?.1.push((name.into(), own_watch));
         self.new_files += 1;
+        self.new_files.is_multiple_of(ROUND).then(|| self.read_events()).transpose()?;
         let caller = Pid::from_raw(call.thread() as i32);
         let own_cpus = sched_getaffinity(caller)?;
         sched_setaffinity(caller, &only(sched_getcpu()))?;
@@ -185,46 +274,58 @@ impl Floor {
         // Once for the cover, and once for the change.
         let _looked_up = look_up(dir, name).and_then(|_| look_up(dir, name))?;
         self.log_change(call)?;
-        if self.flushed_at.elapsed() > FLUSH_BEHIND {
-            self.flushed_at = self.log.sync_data().map(|()| Instant::now())?;
-        }
+        self.count_records(2)?;
         fs::renameat(dir, name, &self.home, self.stashed.to_string())?;
         self.stashed += 1;
         Ok(Reply::Return(0))
     }
 
-    /// Reads what history keeps of an object, and returns its item.
-    fn observe(&self, dir: impl AsFd, name: &[u8], bytes: &mut [u8]) -> Result<[u8; RECORD.len()]> {
+    /// Reads what history keeps of an object, and returns how many bytes it has.
+    fn observe(&self, dir: impl AsFd, name: &[u8], bytes: &mut [u8]) -> Result<usize> {
         // The command may have moved what it has made.
-        let Ok(found) = look_up(dir, name) else { return Ok(RECORD) };
+        let Ok(found) = look_up(dir, name) else { return Ok(0) };
         let file = fs::openat(&self.own_descriptors, found.as_raw_fd().to_string(), OFlags::CLOEXEC, Mode::empty())?;
         fs::flistxattr(&file, &mut [0u8; 256])?;
         match File::from(file).read(bytes) {
-            Err(error) if error.kind() != std::io::ErrorKind::IsADirectory => Err(error.into()),
-            _ => Ok(RECORD),
+            Err(error) if error.kind() == std::io::ErrorKind::IsADirectory => Ok(0),
+            read => Ok(read?),
         }
     }
 
     fn commit(&mut self) -> Result<()> {
         let (mut manifest, mut bytes) = (Vec::new(), vec![0; 64 << 10]);
+        let mut copies = 0..COPIES;
         for (path, names) in &self.made {
             let dir = fs::open(path, HANDLE, Mode::empty())?;
             for (name, watch) in names {
                 inotify::remove_watch(&self.watches, *watch)?;
-                (0..3).try_for_each(|_| self.log.read_at(&mut [0; 512], 0).map(drop))?;
-                manifest.extend(self.observe(&dir, name, &mut bytes)?);
+                self.log.read_at(&mut [0; 512], 0)?;
+                self.observe(&dir, name, &mut bytes)?;
+                manifest.extend(RECORD);
+                let len = copies.next().map_or(Ok(0), |_| self.observe(&dir, name, &mut bytes))?;
+                manifest.extend(&bytes[..len]);
             }
         }
         for name in (0..self.stashed).map(|number| number.to_string().into_bytes()) {
-            manifest.extend(self.observe(&self.home, &name, &mut bytes)?);
+            self.observe(&self.home, &name, &mut bytes)?;
+            manifest.extend(RECORD);
             look_up(&self.home, &name)?;
         }
         std::fs::write(self.dir.path().join("sealed"), &manifest)?;
         fs::syncfs(&self.home)?;
         self.append().and_then(|()| Ok(self.log.sync_data()?))?;
+        let manifest = std::fs::read(self.dir.path().join("sealed"))?;
         let file = File::create(self.dir.path().join("manifest"))?;
         file.write_all_at(&manifest, 0).and_then(|()| file.sync_all())?;
-        Ok(self.home.sync_all()?)
+        self.home.sync_all()?;
+
+        // The store is left as small as it was.
+        let is_spent = |name: &str| ["seg", "sealed", "index", "checkpoint"].iter().any(|part| name.contains(part));
+        let names = std::fs::read_dir(&self.dir)?.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
+        self.log = new_segment(self.dir.path(), SEGMENTS[0])?;
+        let mut spent = names.iter().filter(|name| name.to_str().is_some_and(is_spent));
+        spent.try_for_each(|name| fs::unlinkat(&self.home, name, AtFlags::empty()))?;
+        self.checkpoint(true)
     }
 }
 

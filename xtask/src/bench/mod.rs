@@ -3,6 +3,7 @@
 mod commands;
 mod databases;
 mod entries;
+mod filter;
 mod floor;
 mod history;
 mod large_files;

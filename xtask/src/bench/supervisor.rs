@@ -2,18 +2,19 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags};
 
+use super::filter::install;
 use crate::shell::Run;
 
-/// What the benchmarks' commands change files with, beside `openat`.
-const STOPPED: [libc::c_long; 10] = [
+/// What the benchmarks' commands change files with.
+const KNOWN: [libc::c_long; 11] = [
+    libc::SYS_openat,
     libc::SYS_mkdirat,
     libc::SYS_symlinkat,
     libc::SYS_linkat,
@@ -30,36 +31,6 @@ const STOPPED: [libc::c_long; 10] = [
 const BY_PATH: &[libc::c_long] = &[libc::SYS_unlink, libc::SYS_rmdir, libc::SYS_mkdir, libc::SYS_rename];
 #[cfg(not(target_arch = "x86_64"))]
 const BY_PATH: &[libc::c_long] = &[];
-/// `SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP`, as `run` sets it.
-const SYNC_WAKE_UP: libc::c_ulong = 1;
-
-fn filter() -> Vec<sock_filter> {
-    const NUMBER: u32 = 0;
-    const THIRD_ARGUMENT: u32 = 32;
-    let step = |code: u32, k: u32, jf: u8| sock_filter { code: code as u16, jt: 0, jf, k };
-    let (load, stop) = (|at| step(BPF_LD | BPF_W | BPF_ABS, at, 0), step(BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0));
-    let changing = (libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC) as u32;
-    let always = STOPPED.iter().chain(BY_PATH).flat_map(|&number| [step(BPF_JMP | BPF_JEQ, number as u32, 1), stop]);
-    let open = [step(BPF_JMP | BPF_JEQ, libc::SYS_openat as u32, 3), load(THIRD_ARGUMENT)];
-    let end = [step(BPF_JMP | BPF_JSET, changing, 1), stop, step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0)];
-    [load(NUMBER)].into_iter().chain(always).chain(open).chain(end).collect()
-}
-
-/// Puts this thread, and what it starts, under the filter. Returns the listener.
-fn install() -> io::Result<OwnedFd> {
-    let mut filter = filter();
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-    rustix::thread::set_no_new_privs(true)?;
-    // SAFETY: the kernel only reads the program, and the descriptor that it returns is new.
-    unsafe {
-        match libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) as i32 {
-            -1 => Err(io::Error::last_os_error()),
-            // Before Linux 6.6 the request fails, and `run` does without it too.
-            fd => Ok((libc::ioctl(fd, libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP), OwnedFd::from_raw_fd(fd)).1),
-        }
-    }
-}
 
 pub(super) enum Reply {
     Continue,
@@ -94,6 +65,11 @@ impl Call<'_> {
 
     fn number(&self) -> libc::c_long {
         self.raw.data.nr.into()
+    }
+
+    /// Whether the other methods can decode it.
+    pub(super) fn is_known(&self) -> bool {
+        KNOWN.iter().chain(BY_PATH).any(|&number| number == self.number())
     }
 
     pub(super) fn is_removal(&self) -> bool {
@@ -171,7 +147,7 @@ pub(super) fn run(command: &mut Command, answer: Answer) -> Result<()> {
     let (give, take) = std::sync::mpsc::channel();
     std::thread::scope(|scope| {
         let parent = scope.spawn(move || {
-            give.send(install()?)?;
+            give.send(install(&undo_exec::filter_program())?)?;
             command.text().map(drop)
         });
         let answered = take.recv().context("the filter cannot be installed").and_then(|it| answer_all(it, answer));

@@ -50,28 +50,27 @@ struct Saving {
 #[derive(Clone, Default)]
 pub(super) struct Companion(Arc<(Mutex<State>, Condvar)>);
 
-/// Runs `work`, which is the whole of transaction `xid`, with a companion.
-pub(super) fn accompany<T>(root: &Root, xid: Xid, work: impl FnOnce(Companion) -> T) -> T {
-    /// Ends the thread also if `work` panics.
-    struct Farewell<'a>(&'a Companion);
-    impl Drop for Farewell<'_> {
-        fn drop(&mut self) {
-            self.0.state().is_over = true;
-            self.0.0.1.notify_all();
-        }
-    }
-    let companion = Companion::default();
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().name("undo-companion".into());
-        if let Err(error) = thread.spawn_scoped(scope, || companion.watch(root, xid)) {
-            tracing::debug!(%error, "the run goes on without a companion");
-        }
-        let _farewell = Farewell(&companion);
-        work(companion.clone())
-    })
-}
-
 impl Companion {
+    /// Runs `work`, which is the whole of transaction `xid`, beside the companion's thread.
+    pub(super) fn accompany<T>(&self, root: &Root, xid: Xid, work: impl FnOnce() -> T) -> T {
+        /// Ends the thread also if `work` panics.
+        struct Farewell<'a>(&'a Companion);
+        impl Drop for Farewell<'_> {
+            fn drop(&mut self) {
+                self.0.state().is_over = true;
+                self.0.0.1.notify_all();
+            }
+        }
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().name("undo-companion".into());
+            if let Err(error) = thread.spawn_scoped(scope, || self.watch(root, xid)) {
+                tracing::debug!(%error, "the run goes on without a companion");
+            }
+            let _farewell = Farewell(self);
+            work()
+        })
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.0.lock()
     }

@@ -14,6 +14,7 @@ use std::os::fd::BorrowedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use undo_exec::Standby;
 use undo_fs::Xid;
 use undo_fs::external::{External, Failure, Request, Subject};
 use undo_rpc::{Compared, ErrorKind, Supervised};
@@ -92,10 +93,13 @@ pub(crate) fn run(global: &Global, flags: &Run) -> u8 {
             "the command was not run: Linux allows a process one supervisor, and inside a recording that is the recorder; \
              run the command as it is, and `undo-bin undo` takes it back"
         );
-        let root = Root::open_on_trial(global)?;
+        let (path, companion) = (crate::root::real_path(global)?, Companion::default());
+        let standby = command(&path, flags, companion.clone())?.stand_by()?;
+        let root = Root::open_on_trial(global, path)?;
         let txn = begin(&root, flags)?;
-        Ok(companion::accompany(&root, txn.xid(), |companion| {
-            conclude(&root, Open { txn, companion, requests: 0, recordings: Neighbours::of(&root.path) }, flags)
+        Ok(companion.accompany(&root, txn.xid(), || {
+            let txn = Open { txn, companion: companion.clone(), requests: 0, recordings: Neighbours::of(&root.path) };
+            conclude(&root, txn, standby, flags)
         }))
     };
     work().unwrap_or_else(|error| failure(&error, global.json))
@@ -125,9 +129,9 @@ fn begin(root: &Root, flags: &Run) -> Result<Supervised> {
 }
 
 /// Runs the command, decides its transaction, and returns the exit status.
-fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
+fn conclude(root: &Root, mut txn: Open, standby: Standby, flags: &Run) -> u8 {
     let began = undo_fs::Timestamp::from(std::time::SystemTime::now()).sec;
-    let outcome = transact(&mut txn, flags).inspect_err(|_| roll_back_quietly(txn.txn.client()));
+    let outcome = transact(&mut txn, standby, flags).inspect_err(|_| roll_back_quietly(txn.txn.client()));
     let was_stopped =
         outcome.as_ref().is_err_and(|error| matches!(error.downcast_ref(), Some(undo_exec::Error::Transaction(_))));
     let outcome = outcome.map_err(|error| failure(&error, root.json));
@@ -163,7 +167,7 @@ fn conclude(root: &Root, mut txn: Open, flags: &Run) -> u8 {
     status
 }
 
-fn command(root: &Path, flags: &Run) -> Result<undo_exec::Command> {
+fn command(root: &Path, flags: &Run, companion: Companion) -> Result<undo_exec::Command> {
     let (program, args) = flags.command.split_first().context("no command was given")?;
     let leftovers = match flags.leftovers {
         Leftovers::Wait => undo_exec::Leftovers::Wait,
@@ -177,6 +181,7 @@ fn command(root: &Path, flags: &Run) -> Result<undo_exec::Command> {
     };
     let command = undo_exec::Command::new(program).args(args).leftovers(leftovers).outside(outside);
     let command = command.protect_temporary_files(flags.dry_run).keep_mtimes(flags.mtimes.keep_mtimes);
+    let command = command.as_job(signals::keyboard()).on_notice(move |notice| companion.tell(notice));
     let excluded = flags.exclude.iter().map(|given| patterns::from_root(root, given));
     Ok(excluded.fold(command, undo_exec::Command::exclude).stop_on(signals::flag()))
 }
@@ -197,10 +202,8 @@ fn wanted_fate(flags: &Run, ending: Ending) -> Fate<'_> {
     }
 }
 
-fn transact<'a>(txn: &mut Open, flags: &'a Run) -> Result<Summary<'a>> {
-    let companion = txn.companion.clone();
-    let command = command(txn.root(), flags)?.on_notice(move |notice| companion.tell(notice));
-    let mut outcome = signals::lend_keyboard(|keyboard| command.as_job(keyboard).run(txn))?;
+fn transact<'a>(txn: &mut Open, standby: Standby, flags: &'a Run) -> Result<Summary<'a>> {
+    let mut outcome = signals::lend_keyboard(|| standby.run(txn))?;
     let client = txn.txn.client();
     signals::enter(Phase::Working);
     let is_kept =
