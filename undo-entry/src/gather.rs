@@ -16,6 +16,7 @@ use crate::{Facts, Object, OldBytes, Outcome};
 /// A name in a directory, as a key.
 pub type Name = (Id, Vec<u8>);
 
+#[derive(Debug)]
 pub struct Gathered {
     pub outcome: Outcome,
     /// What each name that the transaction has changed held on the side before, and on the side after.
@@ -28,7 +29,7 @@ pub struct Gathered {
     pub bytes: Table<u128, ByteBuf>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Sighting {
     pub object: Object,
     /// See [`Observed::is_whole`].

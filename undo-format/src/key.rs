@@ -332,6 +332,12 @@ pub fn after(key: &[u8]) -> Vec<u8> {
     [key, &[0]].concat()
 }
 
+/// The lock that announces every free name in the directories that transaction `xid` has made.
+pub fn blanket_announcement(xid: Xid) -> Vec<u8> {
+    let place = Place { dir: Id::ROOT, name: b"" };
+    Key::Intention { id: Id::announced(None), xid, role: Role::Announced, place }.encode()
+}
+
 /// The name under which a supervisor brings an object into the root, before it has that renamed. Whatever undo finds
 /// there is taken out.
 pub fn passing_name(xid: Xid) -> String {

@@ -151,3 +151,27 @@ fn a_copy_that_reaches_past_the_old_end_is_rescued_only_if_the_file_has_been_cut
     }
     Ok(())
 }
+
+#[test]
+fn an_empty_file_in_a_new_directory_is_rescued_unless_the_command_may_just_have_made_it() -> Outcome {
+    for (has_paused, data, rescues) in [(false, "", 0), (false, "theirs", 1), (true, "", 1)] {
+        let (machine, store) = small_tree()?;
+        let (before, mut txn) = (machine.snapshot(), store.begin());
+        txn.mkdir("new")?;
+        make(&machine, &mut txn, "new", "adopted")?;
+        if has_paused {
+            machine.wait(std::time::Duration::from_secs(1));
+            txn.heartbeat()?;
+        }
+        txn.request(&Request::Flush)?;
+        let dir = machine.node("new")?;
+        dir.link(b"unknown", &*dir.make_file(0o644)?)?;
+        machine.node("new/unknown")?.write_at(data.as_bytes(), 0)?;
+        let machine = machine.image().restart(Crash::Kill, 0);
+        let store = machine.open(&Options::default())?;
+        store.drain()?;
+        assert_eq!((machine.snapshot().paths(), store.rescued()?.len()), (before.paths(), rescues), "{data:?}");
+        assert_eq!(common::discarded_for_a_day(&machine).len(), 2 - rescues);
+    }
+    Ok(())
+}

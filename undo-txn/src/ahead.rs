@@ -32,7 +32,7 @@ impl<R: ResourceManager> Plan<'_, R> {
 
 /// # Logging ahead
 impl<R: ResourceManager> View<'_, R> {
-    /// Takes back what any transaction has [logged ahead](Plan::log_ahead) under `key`.
+    /// Takes back what any transaction has [logged ahead](Plan::log_ahead) under `key`, or its bare lock on that.
     ///
     /// It needs no flush. A crash that keeps this record keeps all the images before it too.
     pub fn withdraw(&self, key: &[u8]) -> Result<(), R::Error> {

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::{Errno, Result};
@@ -63,12 +63,19 @@ impl Request<'_> {
     /// Call it only for a name that has just been seen to be free, and then call [`Request::end_announcement`].
     pub(super) fn announce(&mut self, entry: &Entry, path: &Path, target: Option<&[u8]>) -> Served<()> {
         self.identify_caller()?;
+        let (dir, is_shared) = (entry.dir.stat.identity(), target.is_none() && self.saved(&entry.dir.stat).is_made);
+        let stands = |(known, at): &(Identity, PathBuf)| *known == dir && Some(&**at) == path.parent();
+        if is_shared && self.scope.announced.as_ref().is_some_and(stands) {
+            return Ok(self.listener.confirm(self.notification)?);
+        }
         let target = target.map(|text| OsStr::from_bytes(text).into());
         let name = Name { path: path.into(), parent: entry.dir.stat.ino };
         match self.ask(external::Request::Announce { name, target }) {
-            Err(Stop::Fail(Errno::STALE)) => Err(Stop::Again),
-            announced => announced,
+            Err(Stop::Fail(Errno::STALE)) => return Err(Stop::Again),
+            announced => announced?,
         }
+        self.scope.announced = path.parent().filter(|_| is_shared).map(|at| (dir, at.into()));
+        Ok(())
     }
 
     /// Like [`Request::announce`], for a name that is to get an object which exists already.

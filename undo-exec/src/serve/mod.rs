@@ -162,6 +162,7 @@ impl<'a> Server<'a> {
                 untruncatable: HashSet::default(),
                 disposal: Disposal::default(),
                 outputs: Vec::new(),
+                announced: None,
                 edge: Edge::new(root.path(), policy, around),
             },
             txn,
@@ -198,6 +199,7 @@ impl<'a> Server<'a> {
     pub(crate) fn heartbeat(&mut self) -> Result<(), Error> {
         self.root.ancestry.get_mut().doubt();
         self.scope.builds.forget();
+        self.scope.announced = None;
         self.scope.disposal.let_go();
         self.repeats.forget_ended(&self.proc);
         self.txn.heartbeat().map_err(Error::Transaction)?;
@@ -337,6 +339,7 @@ impl Request<'_> {
     /// Has the store do something for a caller that is still waiting.
     fn ask(&mut self, request: external::Request) -> Served<()> {
         self.listener.confirm(self.notification)?;
+        self.scope.announced = None;
         Ok(self.txn.request(&request)?)
     }
 

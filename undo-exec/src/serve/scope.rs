@@ -23,6 +23,8 @@ use crate::stat::{Object, Stat};
 pub(super) struct Scope {
     pub(super) exclusions: Exclusions,
     pub(super) outputs: Vec<Stat>,
+    /// The new directory, and its path, in which the last announcement stands for further names.
+    pub(super) announced: Option<(Identity, PathBuf)>,
     pub(super) edge: Edge,
     pub(super) mtimes: Mtimes,
     pub(super) builds: Builds,

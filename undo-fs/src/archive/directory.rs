@@ -47,6 +47,8 @@ pub(crate) struct Directory {
     pub(super) captures: Captures,
     /// The transactions whose manifests are synced with their commits, and whether each keeps all the bytes it has logged.
     pub(super) made_early: Mutex<foldhash::HashMap<Xid, bool>>,
+    /// A large commit's observations, from its sealing to its purge.
+    pub(super) gathered: Mutex<Option<(Xid, undo_entry::gather::Gathered)>>,
 }
 
 fn number_in(name: &[u8]) -> Option<u64> {
@@ -87,6 +89,7 @@ impl Directory {
             ctimes,
             captures,
             made_early,
+            gathered: Mutex::default(),
         };
         directory.find(home, disk)?;
         Ok(directory)

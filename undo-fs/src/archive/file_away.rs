@@ -43,10 +43,12 @@ pub(super) fn try_to_keep(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bo
     if !is_committed {
         files.archive().made_early.lock().remove(&xid);
     }
+    let gathered = files.archive().gathered.lock().take_if(|(own, _)| *own == xid);
+    let mut gathered = gathered.filter(|_| is_committed).map(|(_, all)| all);
     let outcome = if is_committed { Outcome::Committed } else { Outcome::RolledBack };
     let Some(tag) = tag::read(tree.view, outcome)? else { return Ok(None) };
     loop {
-        match file_away(tree, &tag, outcome, dirty, go_on) {
+        match file_away(tree, (&tag, outcome), gathered.take(), dirty, go_on) {
             Err(error) if !files.is_out_of_space(&error) => return Err(error),
             Err(_) if is_committed && (files.reserve.release() || files.archive().give_way(files, Need::Room)) => {
                 continue;
@@ -67,7 +69,13 @@ enum Filed {
     Wholly,
 }
 
-fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<Filed> {
+fn file_away(
+    tree: &Tree,
+    (tag, outcome): (&[u8], Outcome),
+    gathered: Option<Gathered>,
+    dirty: &mut Dirty,
+    go_on: &dyn Fn() -> bool,
+) -> Result<Filed> {
     let (files, xid) = (tree.files, tree.view.xid());
     let made_early = files.archive().made_early.lock().remove(&xid);
     files.shelve_single(xid, dirty)?;
@@ -86,7 +94,7 @@ fn file_away(tree: &Tree, tag: &[u8], outcome: Outcome, dirty: &mut Dirty, go_on
             files.touch_written(&mut written, &file);
             Some(manifest)
         }
-        None => match Gathered::read(&scratch, &papers, outcome)? {
+        None => match gathered.map_or_else(|| Gathered::read(&scratch, &papers, outcome), |all| Ok(Some(all)))? {
             Some(all) => make_manifest(tree, &scratch, all, [&shelf, &papers], (time, outcome, tag), &mut written)?,
             None => return rescue(tree, written).map(|()| Filed::Nothing),
         },

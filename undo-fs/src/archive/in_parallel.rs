@@ -15,8 +15,10 @@ use crate::Result;
 
 /// The most files that are handed over at a time.
 pub(super) const HANDFUL: usize = 128;
+/// So many handfuls can wait while the second thread is busy.
+const QUEUED: usize = 4;
 /// The largest plain file. A thread that wants the latch waits until the files in hand are read.
-pub(super) const MAX_PLAIN: u64 = 64 << 10;
+pub(super) const MAX_PLAIN: u64 = 32 << 10;
 /// A hold of the latch takes so many of the observer's steps, or fewer if their observations take this many bytes.
 const STEPS: usize = 16;
 const MAX_WEIGHT: usize = 1 << 20;
@@ -30,20 +32,24 @@ fn examine(disk: &dyn Disk, files: Vec<Obj>) -> impl Iterator<Item = Examined> {
     files.into_iter().map(move |file| facts_on_disk(disk, &file).map_err(|_| file))
 }
 
-/// Does as [`Observer::advance_all`], on two threads if that is worth it.
-pub(super) fn advance(observer: &mut Observer, tree: &Tree) -> Result<bool> {
+/// Does as [`Observer::advance_all`], on two threads if that is worth it. The second one then does `chore` first.
+pub(super) fn advance(observer: &mut Observer, tree: &Tree, chore: &mut (dyn FnMut() + Send)) -> Result<bool> {
     let disk = &*tree.files.disk;
     // Beside another transaction, a reader may have to see that one's before-image of a file.
     if observer.objects < tree.view.config().revert_slice / LEAST_PART
         || !disk.has_second_core()
         || !tree.view.is_alone()
     {
+        chore();
         return observer.advance_all(tree);
     }
-    let (queue, handfuls) = sync_channel(1);
+    let (queue, handfuls) = sync_channel(QUEUED);
     let (mut queue, mut examined, mut outcome) = (Some(queue), Vec::new(), Ok(false));
     let (found, mut find) = (&mut examined, || outcome = queue.take().map_or(Ok(false), |it| lead(observer, tree, it)));
-    disk.side_by_side(&mut find, &mut move || found.extend(handfuls.iter().flat_map(|files| examine(disk, files))));
+    disk.side_by_side(&mut find, &mut move || {
+        chore();
+        found.extend(handfuls.iter().flat_map(|files| examine(disk, files)));
+    });
     examined.into_iter().for_each(|file| observer.note_examined(file));
     outcome.map(|is_last| is_last && observer.is_idle())
 }

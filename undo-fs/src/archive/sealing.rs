@@ -1,9 +1,10 @@
 //! Observing a kept transaction that is about to commit or prepare. The observations are forced with its changes.
 
 use rustix::io::Errno;
-use undo_entry::OldBytes;
 use undo_entry::framing::Writer;
+use undo_entry::gather::Gathered;
 use undo_entry::observation::{Observation, SEALED};
+use undo_entry::{OldBytes, Outcome};
 use undo_tree::error::errno;
 use undo_tree::namespace::files::Files;
 use undo_tree::namespace::history::Need;
@@ -48,22 +49,34 @@ struct Sealing {
     written: usize,
     observer: Observer,
     sealed: Writer,
+    /// A commit's observations so far, which spare its purge reading them back, and those that are yet to join them.
+    gathered: Option<Gathered>,
+    unsorted: Vec<Observation>,
     is_observed: bool,
+}
+
+/// After a failure the purge reads the observations back from their file.
+fn sort(gathered: &mut Option<Gathered>, unsorted: &mut Vec<Observation>) {
+    let batch = std::mem::take(unsorted);
+    if let Some(Err(error)) = gathered.as_mut().map(|all| all.add(batch)) {
+        tracing::debug!(%error, "a commit's observations are sorted later");
+        *gathered = None;
+    }
 }
 
 impl Sealing {
     /// Returns whether all is written. After an error it can be called again.
     fn advance(&mut self, tree: &Tree) -> Result<bool> {
-        let Sealing { decision, room, written, observer, sealed, is_observed } = self;
+        let Sealing { decision, room, written, observer, sealed, gathered, unsorted, is_observed } = self;
         if !*is_observed {
-            let is_last = super::in_parallel::advance(observer, tree)?;
+            let is_last = super::in_parallel::advance(observer, tree, &mut || sort(gathered, unsorted))?;
             if !observer.observations.is_empty() {
                 sealed.push(&observer.observations)?;
                 let copies = || observer.observations.iter().filter_map(old_bytes);
                 let are_small = copies().all(|copy| copy.path.is_empty());
                 *room = room.filter(|_| are_small).and_then(|room| room.checked_sub(observer.observations.len()));
                 *written += copies().count();
-                observer.observations.clear();
+                unsorted.append(&mut observer.observations);
             }
             if is_last {
                 sealed.push(&[] as &[Observation])?;
@@ -83,7 +96,11 @@ impl Sealing {
             return errno(Errno::NOSPC);
         }
         sealed.write(&tree.files.syncer, &papers, SEALED, &mut observer.dirty)?;
-        if let (Decision::Commit { logs_only_old_bytes }, Some(_)) = (*decision, room.take())
+        if room.is_none() {
+            sort(gathered, unsorted);
+            // Only the latest commit's are kept, which bounds the memory however far the purges lag.
+            *tree.files.archive().gathered.lock() = gathered.take().map(|all| (tree.view.xid(), all));
+        } else if let (Decision::Commit { logs_only_old_bytes }, Some(_)) = (*decision, room.take())
             && tree.view.is_alone()
         {
             match super::file_away::make_early(tree, logs_only_old_bytes.then_some(*written), &mut observer.dirty) {
@@ -104,9 +121,18 @@ pub(crate) fn before_deciding(txn: &mut Transaction<Files>, decision: Decision, 
     if !has_flushed {
         txn.apply(|_, _| Ok(()))?;
     }
-    let observer = Observer::new(&txn.resource().scratch(), Purpose::Commit);
-    let (mut sealing, mut is_finished) =
-        (Sealing { decision, room: Some(FEW), written: 0, observer, sealed: Writer::new(), is_observed: false }, false);
+    let scratch = txn.resource().scratch();
+    let mut sealing = Sealing {
+        decision,
+        room: Some(FEW),
+        written: 0,
+        observer: Observer::new(&scratch, Purpose::Commit),
+        sealed: Writer::new(),
+        gathered: (decision != Decision::Prepare).then(|| Gathered::new(&scratch, Outcome::Committed)),
+        unsorted: Vec::new(),
+        is_observed: false,
+    };
+    let mut is_finished = false;
     while !is_finished {
         is_finished = txn.plan(|plan| {
             let tree = Tree::new(plan);

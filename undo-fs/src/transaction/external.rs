@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use undo_disk::{Id, Identity};
 use undo_format::attributes::Extent;
-use undo_format::key::Mtimes;
+use undo_format::key::{Mtimes, blanket_announcement};
 use undo_ignore::Patterns;
 use undo_tree::external::contents::SaveAhead;
 use undo_tree::external::{External, Failure, Request, Subject};
@@ -101,7 +101,13 @@ impl External for Transaction {
             _ => {}
         }
         self.has_partial_files |= matches!(request, Request::Expose(_, Extent::Bytes(_)));
-        self.serve(Pace::Wait, request).map(drop)
+        let served = self.serve(Pace::Wait, request).map(drop);
+        self.is_making = match request {
+            Request::Announce { .. } => self.is_making || served.is_ok(),
+            Request::Adopt { .. } | Request::Retract(_) => served.is_err(),
+            _ => self.is_making,
+        };
+        served
     }
 
     fn save_ahead(&mut self, file: &Subject, range: Range<u64>) -> Result<u64, Failure> {
@@ -118,6 +124,9 @@ impl External for Transaction {
             self.inner.resource().home.must_exist().inspect_err(|error| self.inner.fail(error))?;
             // There may be no worker to do this.
             self.inner.read(|view| view.resource().part::<Covers>().withdraw_lapsed(view))?;
+            if !self.is_making {
+                self.inner.read(|view| view.withdraw(&blanket_announcement(view.xid())))?;
+            }
             self.inner.heartbeat()
         };
         beat().map_err(io::Error::other)

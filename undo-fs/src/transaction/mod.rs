@@ -45,6 +45,8 @@ pub struct Transaction {
     writer: Writer,
     /// Whether the transaction has let another process write to a file that was saved only in part.
     has_partial_files: bool,
+    /// Whether another process may have made an object that is not yet adopted.
+    is_making: bool,
     has_had_savepoint: bool,
     origin: Option<Registration>,
     archiving: Archiving,
@@ -74,6 +76,7 @@ impl Transaction {
             writer: Writer::new(&inner),
             inner,
             has_partial_files: false,
+            is_making: false,
             has_had_savepoint: false,
             origin: None,
             archiving: Archiving::No,

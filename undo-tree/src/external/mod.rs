@@ -86,6 +86,9 @@ pub enum Request {
     /// Hold a new file open until the clock has passed its birth time. The next one could otherwise get its identity.
     Discard(Op, Identity),
     /// The caller has just seen that a name is free, and is about to make something empty there.
+    ///
+    /// In a directory that the process has made, one announcement with no `target` also stands for the next such names
+    /// there, until a heartbeat or a change of any other kind.
     Announce {
         /// The name.
         name: Name,

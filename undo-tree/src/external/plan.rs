@@ -80,10 +80,16 @@ impl Planner<'_> {
         }
     }
 
-    fn announce<'o>(&self, split: Split, parent: u64, text: Option<&[u8]>) -> Planned<'o> {
-        let dir = self.callers_directory(split, parent)?;
+    /// [`Planner::is_fresh`], remembered from one request to the next.
+    fn is_fresh_directory(&self, dir: &Obj) -> Result<bool> {
         let is_fresh = self.parents.borrow().fresh == Some(dir.id()) || self.is_fresh(dir.id())?;
         self.parents.borrow_mut().fresh = is_fresh.then(|| dir.id());
+        Ok(is_fresh)
+    }
+
+    fn announce<'o>(&self, split: Split, parent: u64, text: Option<&[u8]>) -> Planned<'o> {
+        let dir = self.callers_directory(split, parent)?;
+        let is_fresh = self.is_fresh_directory(&dir)?;
         // No other transaction can enter a fresh directory, so the name is still as the caller has seen it.
         if !is_fresh || split.name.is_empty() {
             free(split.finish(self, Parent::Found(dir.clone()))?, true)?;
@@ -91,27 +97,39 @@ impl Planner<'_> {
         if !is_fresh {
             self.plan.lock(&Key::Command(self.plan.xid()).encode())?;
         }
-        self.log_announcement(&dir, split.name, text)?;
+        match text {
+            None if is_fresh => self.plan.lock(&key::blanket_announcement(self.plan.xid()))?,
+            _ => self.log_announcement(&dir, split.name, text)?,
+        }
         Ok(Some(Step::Allow { obj: dir, name: Some(split.name.into()) }))
     }
 
     fn adopt<'o>(&self, split: Split, parent: u64, id: Id, is_dir: bool) -> Planned<'o> {
         let dir = self.callers_directory(split, parent)?;
-        let place = dir.slot(split.name);
-        // An object that was not announced may be an older one, whose past undo must keep.
-        if self.plan.owner(&self.announcement(place))?.is_none() {
+        // The identity comes first. Without it, undo would take the occupant of a logged name for another program's.
+        if !self.end_announcement(&dir, split.name, || self.log_made_at(dir.slot(split.name), id, is_dir))? {
+            // An object that was not announced may be an older one, whose past undo must keep.
             return Err(crate::Error::Invalid("it was not announced"));
-        }
-        self.log_made_at(place, id, is_dir)?;
-        self.withdraw_announcement(place)?;
-        if !is_dir {
+        } else if !is_dir {
             self.tree.note_made_by_command(id);
         }
         Ok(Some(Step::Adopt(dir, split.name.into())))
     }
 
     fn retract(&self, split: Split, parent: u64) -> Result<()> {
-        self.withdraw_announcement(self.callers_directory(split, parent)?.slot(split.name))
+        self.end_announcement(&self.callers_directory(split, parent)?, split.name, || Ok(())).map(drop)
+    }
+
+    /// Returns whether `name` was announced. If so it calls `first`, and leaves the name logged as one that was free.
+    fn end_announcement(&self, dir: &Obj, name: &[u8], first: impl FnOnce() -> Result<()>) -> Result<bool> {
+        let place = dir.slot(name);
+        if self.plan.owner(&self.announcement(place))?.is_some() {
+            first().and_then(|()| self.withdraw_announcement(place)).map(|()| true)
+        } else if !name.is_empty() && self.is_fresh_directory(dir)? {
+            first().and_then(|()| self.save_slot(place, None, None, None)).map(|()| true)
+        } else {
+            Ok(false)
+        }
     }
 
     /// An object that this transaction has stashed, under the name that it was removed from.

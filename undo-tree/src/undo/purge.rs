@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use rustix::io::Errno;
 use undo_disk::{Id, Obj, RenameFlag, path_of};
 use undo_format::image::Finding;
-use undo_format::key::Role;
+use undo_format::key::{self, Role};
 use undo_state::FileType;
 use undo_table::Table;
 use undo_txn::Phase;
@@ -253,7 +253,7 @@ impl<'a> Purge<'a> {
         match rule {
             Rule::All => self.directory(dir, &obj, Rule::All, depth),
             Rule::OnlyMade => {
-                let fate = self.fate_of_made(&obj)?.unwrap_or(Fate::Rescue);
+                let fate = self.fate_of_made(&obj)?.map_or_else(|| self.fate_of_unknown(dir, &obj), Ok)?;
                 self.carry_out(fate, dir, &obj, depth)
             }
             Rule::Stashed if is_papers => self.directory(dir, &obj, Rule::All, depth),
@@ -300,6 +300,24 @@ impl<'a> Purge<'a> {
             _ if is_still_written => Fate::Discard(Life::Day),
             finding => Fate::Discard(Life::of(finding)),
         }))
+    }
+
+    /// The fate of an object in `dir` of which the log knows nothing. It is another program's, unless a command was
+    /// stopped between making it and logging that.
+    fn fate_of_unknown(&self, dir: &Obj, obj: &Obj) -> Result<Fate> {
+        let tree = self.tree;
+        let is_announced = self.is_undone
+            && tree.view.owner(&key::blanket_announcement(tree.view.xid()))?.is_some()
+            && tree.log.has_made(dir.id())?
+            && (Edits { tree }).is_born_in_time(obj)?;
+        let is_empty = is_announced
+            && match obj.stat.kind {
+                FileType::File => obj.stat.size == 0,
+                FileType::Dir => obj.stat.mode & 0o200 != 0 && unless(Errno::ACCESS, obj.is_empty())? == Some(true),
+                FileType::Symlink => false,
+                FileType::Other => true,
+            };
+        Ok(if is_empty { Fate::Discard(Life::Day) } else { Fate::Rescue })
     }
 
     /// Whether another program has a command's file open for writing. Only a close would have shown its edit.

@@ -206,8 +206,8 @@ impl Driver<'_> {
         for (index, step) in &mut steps {
             step.fill(self.source.take()).map_err(|error| Fault(*index, error))?;
         }
-        // An adoption skips the check that the store exists: its object is made already, and its announcement has just
-        // passed the same check.
+        // An adoption skips the check that the store exists: its object is made already, and is either just
+        // announced or in a new directory, where it can have harmed nothing.
         if !matches!(steps[0].1, Step::Adopt(..)) {
             self.txn
                 .resource()

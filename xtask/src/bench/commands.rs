@@ -96,7 +96,9 @@ fn race(bench: &Bench, name: &'static str, cases: &[Case], floors: bool) -> Resu
     let header = ["work", "beside", "beside_ms", "run_ms", "spread", "ratio", "target", "floor_ms", "over_floor"];
     let mut table = Table::new(name, title, &header[..if floors { 9 } else { 7 }]);
     for case in cases {
-        cmd!(&bench.program, "run", "--", "touch", "used").current_dir(case.root).text()?;
+        // The store lies outside the tree, as it does by default, on whichever filesystem is measured.
+        let store = case.root.with_extension("store");
+        cmd!(&bench.program, "run", "--store", store, "--", "touch", "used").current_dir(case.root).text()?;
         let (is_idle, mut times) = (case.script == "true", <[Samples; 3]>::default());
         let ways = &[case.beside, Way::Run, Way::Floor][..if floors { 3 } else { 2 }];
         for turn in 0..ways.len() * bench.trials * if is_idle { 20 } else { 1 } {

@@ -62,6 +62,8 @@ pub(super) struct Floor {
     own_descriptors: OwnedFd,
     caller: Option<Caller>,
     made: Vec<(PathBuf, Vec<Made>)>,
+    /// Whether the command makes its directories, as tar does. One announcement then serves each.
+    fills_new_directories: bool,
     new_files: usize,
     stashed: usize,
 }
@@ -106,6 +108,7 @@ impl Floor {
             own_descriptors,
             caller,
             made,
+            fills_new_directories: false,
             new_files,
             stashed,
         })
@@ -140,6 +143,7 @@ impl Floor {
     }
 
     fn answer(&mut self, call: &Call) -> Result<Reply> {
+        self.fills_new_directories |= call.is_at_mkdir();
         let caller = self.caller(call.thread())?;
         stat(&caller.tasks, c"")?;
         if !call.is_known() {
@@ -189,11 +193,7 @@ impl Floor {
         [c"", c"log", c"log"].into_iter().try_for_each(|name| {
             fs::statx(&self.home, name, AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::SIZE).map(drop)
         })?;
-        self.append()?;
-        if self.flushed_at.elapsed() > PATIENCE {
-            self.flushed_at = self.log.sync_data().map(|()| Instant::now())?;
-        }
-        Ok(())
+        self.append()
     }
 
     fn append(&mut self) -> Result<()> {
@@ -204,6 +204,9 @@ impl Floor {
         }
         self.log.write_all_at(&RECORD, self.logged)?;
         self.logged += RECORD.len() as u64;
+        if self.flushed_at.elapsed() > PATIENCE {
+            self.flushed_at = self.log.sync_data().map(|()| Instant::now())?;
+        }
         Ok(())
     }
 
@@ -243,18 +246,20 @@ impl Floor {
         flags: OFlags,
         mode: Mode,
     ) -> Result<Reply> {
-        self.log_change(call)?;
+        let is_again = self.made.last().is_some_and(|(last, _)| last == path);
+        let is_announced = is_again && self.fills_new_directories;
+        if is_announced { Ok(call.confirm()?) } else { self.log_change(call) }?;
         let file = fs::openat(dir, name, flags | OFlags::CLOEXEC, mode)?;
         stat(dir, name)?;
         self.append()?;
         stat(&file, c"")?;
-        self.count_records(4)?;
+        self.count_records(if is_announced { 2 } else { 4 })?;
         let watch = |fd: &OwnedFd, events| {
             let link = format!("/proc/thread-self/fd/{}", fd.as_raw_fd());
             inotify::add_watch(&self.watches, link, inotify::WatchFlags::CLOSE_WRITE | events)
         };
         let own_watch = watch(&file, inotify::WatchFlags::OPEN)?;
-        if self.made.last().is_none_or(|(last, _)| last != path) {
+        if !is_again {
             watch(dir, inotify::WatchFlags::empty())?;
             self.made.push((path.into(), Vec::new()));
             sched_setaffinity(None, &only(sched_getcpu()))?;
@@ -314,7 +319,6 @@ impl Floor {
         std::fs::write(self.dir.path().join("sealed"), &manifest)?;
         fs::syncfs(&self.home)?;
         self.append().and_then(|()| Ok(self.log.sync_data()?))?;
-        let manifest = std::fs::read(self.dir.path().join("sealed"))?;
         let file = File::create(self.dir.path().join("manifest"))?;
         file.write_all_at(&manifest, 0).and_then(|()| file.sync_all())?;
         self.home.sync_all()?;

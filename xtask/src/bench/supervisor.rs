@@ -72,6 +72,11 @@ impl Call<'_> {
         KNOWN.iter().chain(BY_PATH).any(|&number| number == self.number())
     }
 
+    /// Whether it is a `mkdirat`, which of the benchmarks' commands only tar makes.
+    pub(super) fn is_at_mkdir(&self) -> bool {
+        self.number() == libc::SYS_mkdirat
+    }
+
     pub(super) fn is_removal(&self) -> bool {
         self.number() == libc::SYS_unlinkat || BY_PATH.iter().take(2).any(|&number| number == self.number())
     }
