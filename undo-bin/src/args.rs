@@ -418,6 +418,9 @@ pub(crate) struct Record {
     /// Record no changes to what matches this line of a .gitignore, as with .undoignore; may be repeated
     #[arg(long, value_name = "PATTERN")]
     pub(crate) exclude: Vec<String>,
+    /// Record nothing, and only make entries of what has been recorded. A recorder runs this
+    #[arg(long, hide = true)]
+    pub(crate) upkeep: bool,
     /// The program and its arguments [default: $SHELL]
     #[arg(trailing_var_arg = true)]
     pub(crate) command: Vec<OsString>,

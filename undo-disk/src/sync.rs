@@ -92,6 +92,13 @@ impl Unsynced {
         self.allowance.is_some()
     }
 
+    /// Closes the handles if there are many. The sync then takes in the whole filesystem.
+    pub fn close_if_many(&mut self) {
+        if self.everything || self.few.len() > FEW {
+            (self.everything, self.few) = (true, Vec::new());
+        }
+    }
+
     /// Takes on the changes of `other`.
     pub fn absorb(&mut self, other: impl Into<Unsynced>) {
         let other = other.into();

@@ -157,7 +157,8 @@ impl Command {
     }
 
     /// Begins to make the command's processes on another thread, so that the caller can open the store meanwhile. The
-    /// program is not started yet.
+    /// program is not started yet. Until it is, a process that the caller spawns may have to wait for it.
+    #[doc(hidden)]
     pub fn stand_by(self) -> Result<Standby, Error> {
         let (around, policy) = (Surroundings::of(&self.inner), self.policy);
         Ok(Standby { forked: Forked::new(self.inner, filter::program).map_err(Error::Supervisor)?, around, policy })

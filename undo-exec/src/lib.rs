@@ -52,7 +52,9 @@ use undo_trap::{
     builds, call, caller, credentials, exclusions, in_flight, mounts, moves, processes, resolve, root, stat, table,
 };
 
-pub use command::{Command, Standby};
+pub use command::Command;
+#[doc(hidden)]
+pub use command::Standby;
 pub use edge::{OutsideChange, OutsideChanges};
 pub use error::Error;
 #[doc(hidden)]

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use pgrx::pg_sys;
 
@@ -37,6 +38,22 @@ pub(crate) fn is_interrupted() -> bool {
         (&raw const pg_sys::QueryCancelPending).read_volatile() | (&raw const pg_sys::ProcDiePending).read_volatile()
             != 0
     }
+}
+
+pub(crate) fn statement_timeout() -> Option<Duration> {
+    // SAFETY: only this thread writes the variable.
+    let millis = unsafe { pg_sys::StatementTimeout };
+    (millis > 0).then(|| Duration::from_millis(millis.unsigned_abs().into()))
+}
+
+/// Runs `work`, within which PostgreSQL turns no cancel or timeout into an error. [`is_interrupted`] still shows them.
+pub(crate) fn holding_interrupts(work: impl FnOnce()) {
+    let count = &raw mut pg_sys::InterruptHoldoffCount;
+    // SAFETY: only this thread writes the variable, and PostgreSQL resets it if `work` raises an error.
+    unsafe { count.write_volatile(count.read_volatile() + 1) };
+    work();
+    // SAFETY: as above.
+    unsafe { count.write_volatile(count.read_volatile() - 1) };
 }
 
 pub(crate) fn is_standby() -> bool {

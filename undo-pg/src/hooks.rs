@@ -79,7 +79,12 @@ unsafe extern "C-unwind" fn on_utility(
         }
         decides
     };
-    if decides && let Some(Err(error)) = session::try_with(Session::settle_if_served) {
-        error.warn();
+    // The rows are decided, so the statement must not fail now.
+    if decides {
+        crate::backend::holding_interrupts(|| {
+            if let Some(Err(error)) = session::try_with(Session::settle_if_served) {
+                error.warn();
+            }
+        });
     }
 }

@@ -1,8 +1,9 @@
 //! A backend's connections to the store. Every wait on them ends when PostgreSQL interrupts the backend.
 //!
-//! Closing a connection ends any wait, and also rolls back the whole transaction over files. A cancel must cost no more
-//! than the present subtransaction. So the store is first asked, on a second connection, to fail just that call.
+//! Closing a connection ends any wait, and also rolls back the whole transaction over files. Cancelling a change must cost
+//! no more than the present subtransaction. So the store is first asked, on a second connection, to fail just that call.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -21,6 +22,27 @@ const MOST_REQUESTS: u32 = 10;
 /// The store's number for the transaction whose change is under way, or zero.
 static CHANGING: AtomicU64 = AtomicU64::new(0);
 static REQUESTS: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// While it lives, `statement_timeout` ends the main connection's waits. PostgreSQL turns its own timer off before it ends
+/// a transaction.
+pub(crate) struct Deadline;
+
+impl Deadline {
+    pub(crate) fn start() -> Deadline {
+        DEADLINE.set(backend::statement_timeout().map(|timeout| Instant::now() + timeout));
+        Deadline
+    }
+}
+
+impl Drop for Deadline {
+    fn drop(&mut self) {
+        DEADLINE.set(None);
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Link {
@@ -43,7 +65,7 @@ fn gives_up(root: &Path) -> bool {
         let ask = || find_spare(root)?.map(|mut spare| spare.cancel(xid)).transpose();
         xid != 0 && REQUESTS.fetch_add(1, Ordering::Relaxed) < MOST_REQUESTS && matches!(ask(), Ok(Some(())))
     };
-    backend::is_interrupted() && !is_being_cancelled()
+    backend::is_interrupted() && !is_being_cancelled() || DEADLINE.get().is_some_and(|due| Instant::now() >= due)
 }
 
 impl Link {

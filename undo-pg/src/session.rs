@@ -6,7 +6,7 @@ use pgrx::PgSqlErrorCode as Code;
 use undo_rpc::{Client, Op};
 
 use crate::error::{Error, Result};
-use crate::link::Link;
+use crate::link::{Deadline, Link};
 use crate::name::{Name, Start};
 use crate::savepoints::{Debt, Savepoints};
 use crate::settings::{self, Limits};
@@ -31,6 +31,8 @@ enum Phase {
 struct Open {
     xid: u64,
     limits: Limits,
+    /// Whether the last change was for a role that is no superuser.
+    is_restricted: bool,
     savepoints: Savepoints,
 }
 
@@ -137,7 +139,13 @@ impl Session {
 
     pub(crate) fn change(&mut self, mut ops: Vec<Op>) -> Result<()> {
         let xid = self.retrying(Session::enter)?;
-        let link = self.link.as_mut().ok_or_else(lost)?;
+        let (link, is_restricted) = (self.link.as_mut().ok_or_else(lost)?, !backend::is_superuser());
+        if let Phase::Open(open) = &mut self.phase
+            && open.is_restricted != is_restricted
+        {
+            link.client.restrict(is_restricted)?;
+            open.is_restricted = is_restricted;
+        }
         let large = match &mut ops[..] {
             [Op::Put { data, .. } | Op::Create { data, .. } | Op::Write { data, .. }] if data.len() > MAX_IN_LINE => {
                 Some(std::mem::take(data))
@@ -161,7 +169,8 @@ impl Session {
             // A `begin` that is refused leaves a connection which takes nothing but a rollback.
             let is_lost = client.is_lost();
             let xid = begun.inspect_err(|_| _ = self.link.take_if(|_| !is_lost))?;
-            self.phase = Phase::Open(Open { xid, limits, savepoints: Savepoints::new(subtransaction) });
+            let savepoints = Savepoints::new(subtransaction);
+            self.phase = Phase::Open(Open { xid, limits, is_restricted: false, savepoints });
             return Ok(xid);
         };
         match open.savepoints.missing(subtransaction) {
@@ -196,6 +205,7 @@ impl Session {
     /// P1. It comes just before the commit record, or that of `PREPARE TRANSACTION`.
     pub(crate) fn prepare(&mut self) -> Result<()> {
         let Phase::Open(_) = self.phase else { return Ok(()) };
+        let _deadline = Deadline::start();
         self.catch_up()?;
         let ((cluster, timeline), (id, position)) = (backend::cluster_and_timeline(), backend::claim_id());
         let gid = Name { cluster, timeline, start: backend::start_time(), position, id }.to_string();
@@ -218,6 +228,7 @@ impl Session {
     pub(crate) fn finish(&mut self, is_committed: bool) {
         let (phase, link) = (std::mem::take(&mut self.phase), self.link.as_mut().filter(|it| !it.client.is_lost()));
         let Some(Link { client, .. }) = link else { return };
+        let _deadline = Deadline::start();
         let failure = match phase {
             Phase::Idle => None,
             // A connection that is lost has rolled back too.

@@ -386,6 +386,11 @@ impl Client {
         }
     }
 
+    /// See [`undo_fs::Transaction::restrict`].
+    pub fn restrict(&mut self, is_restricted: bool) -> Result<()> {
+        self.tell(Request::Restrict { is_restricted })
+    }
+
     /// Commits.
     pub fn commit(&mut self) -> Result<()> {
         self.tell(Request::Commit {})

@@ -1,6 +1,6 @@
 //! The handle for another process's changes, over the protocol: see [`undo_fs::external`].
 //!
-//! Its methods, `attend`, `attempt`, `save_ahead`, `keep_alive` and `limit_undo`, are private to this crate, and both ends must be of
+//! Its methods, `attend`, `attempt`, `save_ahead`, `keep_alive`, `limit_undo` and `restrict`, are private to this crate, and both ends must be of
 //! one version.
 
 use std::io;

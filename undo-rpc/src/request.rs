@@ -159,6 +159,9 @@ pub(crate) enum Request {
         range: std::ops::Range<u64>,
     },
     KeepAlive {},
+    Restrict {
+        is_restricted: bool,
+    },
     LimitUndo {
         bytes: u64,
     },

@@ -347,6 +347,7 @@ impl Session {
             Request::SaveAhead { file, range } => {
                 return Ok(json!(Saved { offset: self.txn()?.save_ahead(&file.into(), range).map_err(unwrapped)? }));
             }
+            Request::Restrict { is_restricted } => self.txn()?.restrict(is_restricted),
             Request::LimitUndo { bytes } => self.txn()?.limit_undo_bytes(bytes),
             Request::KeepAlive {} => self.txn()?.heartbeat().map_err(unwrapped)?,
             Request::Attend { xid, rights } => {

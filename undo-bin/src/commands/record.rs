@@ -9,13 +9,16 @@ use undo_fs::{ErrorKind, Options};
 use undo_recorder::{Error, Recording};
 
 use crate::args::{self, Global, Record};
-use crate::exit::{CANNOT_EXECUTE, NOT_FOUND, RUN_FAILED};
+use crate::exit::{CANNOT_EXECUTE, DONE, NOT_FOUND, RUN_FAILED};
 use crate::output::{self, note};
 use crate::patterns;
 use crate::root::{self, Root};
 
 pub(crate) fn record(global: &Global, mut flags: Record) -> u8 {
-    if flags.command.is_empty() {
+    if let Some(root) = global.root.as_ref().filter(|_| flags.upkeep) {
+        keep_up(root);
+        return DONE;
+    } else if flags.command.is_empty() {
         flags.command.push(std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("sh".into()));
     }
     let label = flags.label.take().unwrap_or_else(|| args::command_line(&flags.command));
@@ -65,8 +68,14 @@ fn run(global: &Global, command: Command, label: &str, excluded: &[String]) -> R
         ));
         note("inside, setuid programs such as sudo gain no rights, and io_uring and `undo-bin run` are not available");
     }
+    // Upkeep has a process of its own, so that the recorder neither grows by it nor dies of it.
     let tended = root.clone();
-    let status = recording.with_upkeep(move || keep_up(&tended)).run(command);
+    let upkeep = move || {
+        let status = Command::new("/proc/self/exe").args(["record", "--upkeep", "--root"]).arg(&tended).status();
+        // The recorder's main thread may reap the process first.
+        tracing::debug!(?status, "upkeep has ended");
+    };
+    let status = recording.with_upkeep(upkeep).run(command);
     // A directory in which nothing was recorded does not stay a root.
     if is_new && global.store.is_none() {
         let removed = undo_journal::Spool::find(&root)

@@ -142,7 +142,9 @@ fn a_run_that_is_stopped_while_it_waits_for_the_store_leaves_no_process_and_star
         read_until(waiter.stderr.as_mut().unwrap(), "side by side\n");
         kill_process(Pid::from_child(&waiter), signal).unwrap();
         // The output ends only when every process that has it is gone.
-        assert_eq!(waiter.wait_with_output().unwrap().stdout, b"");
+        let output = waiter.wait_with_output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(output.stdout.is_empty() && said.lines().all(|line| line.starts_with("undo-bin: ")), "{said}");
         holder.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
         assert!(holder.wait().unwrap().success());
     }

@@ -105,21 +105,40 @@ impl Drop for Dismissal<'_> {
     }
 }
 
-/// The regular files that a command inherits for writing only, beyond its standard streams, as after `3> trace`.
-fn further_outputs() -> io::Result<Vec<Stat>> {
-    let mut outputs = Vec::new();
-    for entry in std::fs::read_dir("/proc/self/fd")? {
-        let entry = entry?;
-        let Some(fd) = entry.file_name().to_str().and_then(|name| name.parse::<RawFd>().ok()) else { continue };
-        // SAFETY: it only reads flags, and fails if another thread has closed the descriptor.
-        let flags = |kind| unsafe { libc::fcntl(fd, kind) };
-        if fd > 2 && flags(libc::F_GETFD) == 0 && flags(libc::F_GETFL) & libc::O_ACCMODE == libc::O_WRONLY {
-            let file = Stat::following(rustix::fs::CWD, entry.path()).ok();
-            outputs.extend(file.filter(|file| file.kind == FileType::RegularFile));
-        }
-    }
-    Ok(outputs)
+/// What this process has open, beyond its standard streams.
+#[derive(Default)]
+struct OpenFiles {
+    /// The regular files that a command inherits for writing only, as after `3> trace`.
+    outputs: Vec<Stat>,
+    /// The inode numbers of the sockets and pipes that it does not inherit.
+    channels: Vec<u64>,
 }
+
+impl OpenFiles {
+    fn but_for(own: [RawFd; 2]) -> io::Result<OpenFiles> {
+        let mut all = OpenFiles::default();
+        for entry in std::fs::read_dir("/proc/self/fd")? {
+            let entry = entry?;
+            let number = entry.file_name().to_str().and_then(|name| name.parse::<RawFd>().ok());
+            let Some(fd) = number.filter(|fd| *fd > 2 && !own.contains(fd)) else { continue };
+            // Another thread may have closed the descriptor.
+            let Ok(file) = Stat::following(rustix::fs::CWD, entry.path()) else { continue };
+            // SAFETY: it only reads flags.
+            let flags = |kind| unsafe { libc::fcntl(fd, kind) };
+            match (file.kind, flags(libc::F_GETFD) == 0) {
+                (FileType::RegularFile, true) if flags(libc::F_GETFL) & libc::O_ACCMODE == libc::O_WRONLY => {
+                    all.outputs.push(file);
+                }
+                (FileType::Socket | FileType::Fifo, false) => all.channels.push(file.ino),
+                _ => {}
+            }
+        }
+        Ok(all)
+    }
+}
+
+/// The keeper, and the [outputs](OpenFiles::outputs) that the command has inherited.
+type Spawning = io::Result<(Child, Vec<Stat>)>;
 
 /// A keeper, and its child, which waits under the filter for leave to become the command. Dropping it ends both.
 #[derive(Debug)]
@@ -129,26 +148,27 @@ pub(crate) struct Forked {
     socket: Option<OwnedFd>,
     gate: OwnedFd,
     /// It ends once the child has called `exec` or has failed, and the keeper has closed what it has inherited.
-    spawning: Option<JoinHandle<io::Result<(Child, Vec<Stat>)>>>,
+    spawning: Option<JoinHandle<Spawning>>,
 }
 
 impl Forked {
     /// Forks on another thread, and returns at once.
     pub(crate) fn new(mut command: Command, filter: fn() -> Vec<sock_filter>) -> io::Result<Forked> {
         let ((socket, keepers), (gate, childs)) = (channel::pair()?, channel::pair()?);
-        let (program, own_gate) = (command.get_program().to_owned(), gate.as_raw_fd());
+        let program = command.get_program().to_owned();
         let spawn = move || {
-            let (outputs, filter) = (further_outputs()?, filter());
+            let OpenFiles { outputs, channels } = OpenFiles::but_for([keepers.as_raw_fd(), childs.as_raw_fd()])?;
+            let filter = filter();
             // SAFETY: `split` runs in the child of a process with threads, so it and all that it calls only make system
             // calls: they neither allocate nor lock.
-            unsafe { command.pre_exec(move || Ok(split(keepers.as_fd(), (childs.as_fd(), own_gate), &filter)?)) };
+            unsafe { command.pre_exec(move || Ok(split(keepers.as_fd(), childs.as_fd(), &channels, &filter)?)) };
             Ok((command.spawn()?, outputs))
         };
         let spawning = std::thread::Builder::new().name("undo-spawn".into()).spawn(spawn)?;
         Ok(Forked { program, socket: Some(socket), gate, spawning: Some(spawning) })
     }
 
-    fn join(&mut self) -> Option<(io::Result<(Child, Vec<Stat>)>, OwnedFd)> {
+    fn join(&mut self) -> Option<(Spawning, OwnedFd)> {
         let spawned = self.spawning.take()?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         Some((spawned, self.socket.take()?))
     }
@@ -187,7 +207,7 @@ fn tell(socket: &OwnedFd, message: Message, fd: Option<BorrowedFd>) -> io::Resul
 }
 
 /// Reads what the child has said before its `exec`, or in place of it.
-fn judge(program: OsString, spawned: io::Result<(Child, Vec<Stat>)>, socket: OwnedFd) -> Result<Spawned, Error> {
+fn judge(program: OsString, spawned: Spawning, socket: OwnedFd) -> Result<Spawned, Error> {
     let (mut outputs, mut is_interruptible) = (Vec::new(), false);
     let verdict = loop {
         match channel::receive(socket.as_fd(), RecvFlags::DONTWAIT) {
@@ -218,12 +238,7 @@ fn judge(program: OsString, spawned: io::Result<(Child, Vec<Stat>)>, socket: Own
 }
 
 /// Forks. The parent becomes the keeper, and never returns; the child returns under the filter, once it may go on.
-///
-/// `gates` are the child's end of the gate, and the supervisor's.
-fn split(socket: BorrowedFd, gates: (BorrowedFd, RawFd), filter: &[sock_filter]) -> rustix::io::Result<()> {
-    // SAFETY: this process never returns to the code that owns the descriptor. With it closed, the supervisor's death
-    // ends the wait below.
-    unsafe { libc::close(gates.1) };
+fn split(socket: BorrowedFd, gate: BorrowedFd, channels: &[u64], filter: &[sock_filter]) -> rustix::io::Result<()> {
     let keeper = rustix::process::getpid();
     rustix::process::set_child_subreaper(Some(keeper))?;
     let (signals, inherited) = keeper::take_signals()?;
@@ -237,22 +252,23 @@ fn split(socket: BorrowedFd, gates: (BorrowedFd, RawFd), filter: &[sock_filter])
     if rustix::process::getppid() != Some(keeper) {
         return Err(Errno::SRCH);
     }
-    close_own_files()?;
+    close_early(channels)?;
     for output in [rustix::stdio::stdout(), rustix::stdio::stderr()] {
         if rustix::fs::fstat(output).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_file()) {
             channel::send(socket, Message::Output, Some(output))?;
         }
     }
     install(socket, filter)?;
-    match channel::receive(gates.0, RecvFlags::empty())? {
-        Some((Message::Go, _)) => inherited.restore(),
-        _ => Err(Errno::CANCELED),
+    match channel::receive(gate, RecvFlags::empty()) {
+        Ok(Some((Message::Go, _))) => inherited.restore(),
+        // SAFETY: it runs none of the supervisor's exit handlers. An error would go to a supervisor that may be dead.
+        _ => unsafe { libc::_exit(1) },
     }
 }
 
-/// Closes the files and directories that `exec` would. One may bear a lock that the supervisor had at the fork, which
-/// would stay taken for as long as the child waits.
-fn close_own_files() -> rustix::io::Result<()> {
+/// Closes the files, the directories and those of `channels` that `exec` would. For as long as the child waits, they would
+/// keep a lock taken, or hide the supervisor's death from it.
+fn close_early(channels: &[u64]) -> rustix::io::Result<()> {
     let listing = rustix::fs::open(c"/proc/self/fd", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     let mut buffer = [MaybeUninit::uninit(); 2048];
     let mut entries = RawDir::new(&listing, &mut buffer);
@@ -261,8 +277,10 @@ fn close_own_files() -> rustix::io::Result<()> {
         let Some(fd) = number.filter(|&fd| fd != listing.as_raw_fd()) else { continue };
         // SAFETY: this process has one thread, and never returns to the code that owns the descriptor.
         unsafe {
-            let kind = || rustix::fs::fstat(BorrowedFd::borrow_raw(fd)).map(|it| FileType::from_raw_mode(it.st_mode));
-            if libc::fcntl(fd, libc::F_GETFD) > 0 && kind().is_ok_and(|kind| kind.is_file() || kind.is_dir()) {
+            let is_due = |file: Stat| {
+                matches!(file.kind, FileType::RegularFile | FileType::Directory) || channels.contains(&file.ino)
+            };
+            if libc::fcntl(fd, libc::F_GETFD) > 0 && Stat::of(BorrowedFd::borrow_raw(fd)).is_ok_and(is_due) {
                 libc::close(fd);
             }
         }

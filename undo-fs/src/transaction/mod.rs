@@ -112,6 +112,12 @@ impl Transaction {
         self.inner.limit_undo_bytes(bytes);
     }
 
+    /// Says whether the next changes are for someone with fewer rights than this process. A `put` then drops the old
+    /// file's setuid and setgid bits, and the root's own mode, owner and xattrs cannot be changed.
+    pub fn restrict(&mut self, is_restricted: bool) {
+        self.writer.is_restricted = is_restricted;
+    }
+
     /// Says which process works in the transaction, for [`crate::Store::origin`].
     pub fn set_origin(&mut self, pid: u32, command: &str) {
         let files = self.inner.resource();

@@ -289,6 +289,8 @@ impl Recorder {
         spool.rename(&open.dir.trail.name, &**spool, name.as_bytes(), RenameFlag::NoReplace)?;
         self.spool.touch(&self.syncer, &mut self.unsynced);
         self.unsynced.absorb(std::mem::take(&mut open.unsynced));
+        // Many stretches can end between two syncs, and each would keep its descriptors open.
+        self.unsynced.close_if_many();
         Ok(())
     }
 }

@@ -86,3 +86,19 @@ fn a_read_only_transaction_a_parallel_query_and_a_standby_change_nothing() {
     db.fails("SELECT undo.read('f')", "55000 standby");
     assert_eq!(site.on_disk("f"), "old");
 }
+
+#[test]
+fn a_writer_gets_neither_a_setuid_file_nor_the_roots_own_permissions() {
+    let site = Site::new();
+    let mut db = site.session();
+    db.sql("CREATE ROLE writer IN ROLE undo_write; SELECT undo.chmod('f', '6755')");
+    db.sql("BEGIN; SELECT undo.put('f', 'trusted')");
+    assert_eq!(db.sql("SELECT (undo.stat('f')).mode"), "6755");
+    db.sql(r#"SET ROLE writer; SELECT undo.apply('[{"op": "rename", "from": "f", "to": "g"}, {"op": "put", "path": "g", "data": "x"}]')"#);
+    db.sql("COMMIT");
+    assert_eq!(db.sql("SELECT (undo.stat('g')).mode"), "0755");
+    for call in ["chmod('.', '0')", "chmod('./', '0777')", "setxattr('.', 'user.a', 'b')"] {
+        db.fails(&format!("SELECT undo.{call}"), "42501");
+    }
+    db.sql("RESET ROLE; SELECT undo.chmod('.', '0750')");
+}

@@ -102,5 +102,12 @@ impl Site {
     pub(crate) fn signal_worker(&self, signal: Signal) {
         let pid = self.session().sql("SELECT pid FROM pg_stat_activity WHERE backend_type = 'undo worker'");
         self.cluster.signal(pid.parse().unwrap(), signal).unwrap();
+        // The other threads go on until one of them has taken the signal.
+        let is_stopped = |task: std::fs::DirEntry| {
+            std::fs::read_to_string(task.path().join("status")).is_ok_and(|status| status.contains("(stopped)"))
+        };
+        eventually(|| {
+            signal != Signal::STOP || std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(is_stopped)
+        });
     }
 }

@@ -52,3 +52,15 @@ fn a_worker_that_does_not_answer_holds_nobody_past_the_statement_timeout() {
     db.sql("RESET statement_timeout");
     assert_eq!(db.text("f"), "old");
 }
+
+#[test]
+fn a_timeout_ends_a_commits_wait_for_a_stopped_worker() {
+    let site = Site::new();
+    let mut db = site.session();
+    db.sql("BEGIN; INSERT INTO t VALUES (77); SELECT undo.put('f', 'new')");
+    db.sql("SET LOCAL statement_timeout = 200");
+    site.signal_worker(Signal::STOP);
+    db.fails("COMMIT", "40000");
+    site.signal_worker(Signal::CONT);
+    assert_eq!((db.text("f"), db.sql("TABLE t").contains("77")), ("old".into(), false));
+}

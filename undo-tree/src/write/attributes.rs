@@ -19,6 +19,10 @@ impl Planner<'_> {
     pub fn alter<'o>(&self, target: Target, change: Change<'o>) -> Result<Option<Step<'o>>> {
         let obj = target.existing()?;
         let extents = match change {
+            // Whoever may write to the root's own directory can take the store away.
+            Change::Mode(_) | Change::Owner(..) | Change::Xattr(..) if self.is_restricted && obj.id() == Id::ROOT => {
+                return errno(Errno::PERM);
+            }
             Change::Mode(_) if obj.stat.kind == FileType::Symlink => return errno(Errno::LOOP),
             Change::Owner(_, Some(gid)) if gid != obj.stat.gid && !self.files().disk.may_use_group(obj.stat.gid) => {
                 self.access(Key::Object(obj.id()))?;

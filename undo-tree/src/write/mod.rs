@@ -89,6 +89,8 @@ pub struct Writer {
     /// Whether the next call is to commit with one flush, if it can. Afterwards, whether it has promised to.
     #[doc(hidden)]
     pub promises: bool,
+    /// See `undo_fs::Transaction::restrict`.
+    pub is_restricted: bool,
     /// Present from when another process first works in the transaction.
     pub undone: Option<Arc<Undone>>,
     /// How many syncs had failed when the transaction began. A later failure may have been a lost write of its own.
@@ -100,7 +102,7 @@ impl Writer {
     pub fn new(txn: &Transaction<Files>) -> Writer {
         let (files, (parents, exposed, copier, undone)) = (txn.resource(), Default::default());
         let (ahead, failed_syncs) = (Ahead::new(files.log_ahead_after), files.syncer.failures());
-        Writer { ahead, parents, exposed, copier, promises: false, undone, failed_syncs }
+        Writer { ahead, parents, exposed, copier, promises: false, is_restricted: false, undone, failed_syncs }
     }
 
     /// Applies operations in order.
@@ -177,7 +179,7 @@ impl Driver<'_> {
             (planner.parents, planner.undone) =
                 (parents.take().unwrap_or_default().into(), self.kept.undone.as_deref());
             (planner.copier, planner.ahead) = (Some(&self.kept.copier), Some(&self.kept.ahead));
-            planner.staging = Some(&self.staging);
+            (planner.staging, planner.is_restricted) = (Some(&self.staging), self.kept.is_restricted);
             self.kept.ahead.begin(&planner);
             let mut batch = plan_batch(&planner, ops, from)?;
             if batch.refusal.is_none() && !matches!(batch.steps[..], [] | [(_, Step::Copy(..))]) {

@@ -15,6 +15,8 @@ use crate::error::errno;
 use crate::namespace::walk::Target;
 use crate::{Error, Result};
 
+const SET_IDS: u32 = 0o6000;
+
 pub fn free(target: Target, is_for_dir: bool) -> Result<Target> {
     match target.reached()? {
         Target { found: Some(_), .. } => errno(Errno::EXIST),
@@ -100,7 +102,7 @@ impl Planner<'_> {
             old => old.as_ref(),
         };
         let old_mode = old.filter(|old| old.stat.kind == FileType::File).map(|old| old.stat.mode);
-        let mode = mode.or(old_mode).unwrap_or(0o644);
+        let mode = mode.or(old_mode.map(|old| if self.is_restricted { old & !SET_IDS } else { old })).unwrap_or(0o644);
         if self.awaits_file(&target.dir, mode & 0o777) {
             return Ok(None);
         }

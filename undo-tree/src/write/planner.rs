@@ -54,6 +54,7 @@ pub struct Planner<'a> {
     /// What decides whether the next change waits for a flush, if the plan is for changes.
     pub ahead: Option<&'a Ahead>,
     pub(super) staging: Option<&'a Cell<Staging>>,
+    pub(super) is_restricted: bool,
     /// Whether a path that starts with `/` leads into the archive.
     pub reaches_archive: Cell<bool>,
     /// Whether modes can stop a lookup.
@@ -103,6 +104,7 @@ impl<'a> Planner<'a> {
             copier: None,
             ahead: None,
             staging: None,
+            is_restricted: false,
             reaches_archive: Cell::new(false),
             permissions: Cell::new(Permissions::Checked),
         }

@@ -81,3 +81,13 @@ fn each_command_line_of_a_shell_is_an_entry() {
         assert_eq!([&log["entries"][2]["label"], &log["entries"][1]["label"]], [typed[0], typed[2]], "{shell}");
     }
 }
+
+#[test]
+fn many_waiting_stretches_become_entries_with_no_reader_and_keep_few_descriptors_open() {
+    check(
+        r#"touch f; most=$(record 'for i in $(seq 80); do echo $i > f; undo-bin mark $i; ls /proc/$PPID/fd | wc -l; done' | sort -n | tail -1)
+        test $most -lt 110; spool=$(echo "$(dirname "$(realpath .undo/log)")"/history*/recorded)
+        same "$(ls $spool | grep -c ended)" 80
+        record "while ls $spool | grep -q ended; do sleep 0.05; done"; same "$(undo-bin log --json | grep -o '"label"' | wc -l)" 80"#,
+    );
+}

@@ -70,7 +70,8 @@ fn job_control_works_and_history_does_while_the_job_is_suspended() {
             "42",
         );
         terminal.enter("\x1a", "Stopped");
-        terminal.enter("undo-bin undo\n", "1 added");
+        // A `read` that has yet to stop may take one more byte.
+        terminal.enter(" undo-bin undo\n", "1 added");
         terminal.enter("fg\n", "exit $b'\r\n");
         terminal.enter("3\n", "outer> ");
         terminal.enter("expr $? + 50; exit\n", "53");
