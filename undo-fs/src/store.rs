@@ -143,7 +143,7 @@ impl Store {
         engine.resource().disk.hold_descriptors();
         let pool = Some(Pool::start(&engine, workers)?);
         let store = Store(Arc::new(Shared { engine, pool, drain_on_close, is_closed: false }));
-        store.0.engine.resource().home.note_root(store.root());
+        store.files().home.note_root(store.root());
         store.mend_links();
         store.replenish();
         Ok(store)
@@ -166,7 +166,7 @@ impl Store {
     /// Sets aside space and descriptors for undo, unless undo is pending and may need them now. Also drops the listings
     /// and diffs that readers have left.
     fn replenish(&self) {
-        let (files, undo_is_pending) = (self.0.engine.resource(), || !self.0.engine.backlog().is_empty());
+        let (files, undo_is_pending) = (self.files(), || !self.0.engine.backlog().is_empty());
         files.reserve.replenish(undo_is_pending);
         if !undo_is_pending() {
             files.disk.hold_descriptors();
@@ -181,12 +181,12 @@ impl Store {
 
     /// The root's absolute path.
     pub fn root(&self) -> &Path {
-        self.0.engine.resource().disk.path()
+        self.files().disk.path()
     }
 
     /// The absolute path of the store's own directory: the root's `.undo`, or one outside the root.
     pub fn dir(&self) -> PathBuf {
-        self.0.engine.resource().home.path(self.root())
+        self.files().home.path(self.root())
     }
 
     /// For a store outside its tree: puts back the links in `.undo` and the root's xattr, if another program has
@@ -262,7 +262,7 @@ impl Store {
 
     /// Commits the transaction that is prepared as `gid`.
     pub fn commit_prepared(&self, gid: &str) -> Result<()> {
-        self.0.engine.resource().home.must_exist()?;
+        self.files().home.must_exist()?;
         crate::archive::recorded::take_in_earlier(&self.0.engine);
         let xid = self.0.engine.read_prepared(gid, |view| {
             tag::read(view, Outcome::Committed)?.map(|_| tag::assign_number(view)).transpose().map(|_| view.xid())
@@ -273,10 +273,10 @@ impl Store {
 
     /// Rolls back the transaction that is prepared as `gid`. With `wait`, the directory is restored on return.
     pub fn rollback_prepared(&self, gid: &str, wait: bool) -> Result<Rollback> {
-        self.0.engine.resource().home.must_exist()?;
+        self.files().home.must_exist()?;
         let rollback = self.0.engine.rollback_prepared(gid, wait);
         // Observers are told even after an error, which may mean only that the revert is still pending.
-        self.0.engine.resource().part::<Arc<Observers>>().announce_rollback(gid);
+        self.files().part::<Arc<Observers>>().announce_rollback(gid);
         rollback
     }
 
@@ -335,7 +335,7 @@ impl Store {
 
     /// What is in `.undo/rescued/`, relative to the root: the newest 10,000. The store never removes these.
     pub fn rescued(&self) -> Result<Vec<PathBuf>> {
-        self.0.engine.resource().rescued(MAX_RESCUED)
+        self.files().rescued(MAX_RESCUED)
     }
 
     /// Deletes what rollbacks displaced over a day ago: see [`undo_home::discarded_dir`]. [`Store::drain`], closing and
@@ -346,14 +346,14 @@ impl Store {
 
     /// Durably deletes all that the rollbacks of finished transactions have displaced.
     pub fn forget_discarded(&self) -> Result<()> {
-        let files = self.0.engine.resource();
+        let files = self.files();
         files.part::<Discards>().forget(files, &|xid| self.0.is_purged(xid))
     }
 
     /// Frees the space that is set aside for undo, for a caller that cannot start on a full disk without some.
     /// Returns whether there was any. The store sets it aside again when it can.
     pub fn make_room(&self) -> bool {
-        let files = self.0.engine.resource();
+        let files = self.files();
         files.part::<Discards>().give_way(files) | files.reserve.release()
     }
 

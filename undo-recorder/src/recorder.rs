@@ -178,7 +178,7 @@ fn record(recording: Recording, exclusions: Exclusions, command: Command, herita
     }
     chores.into_iter().chain([listening]).for_each(|thread| drop(thread.join()));
     close_standard_streams(true)?;
-    tell(front, Message::Ended(status.into_raw()))?;
+    channel::tell(front, Message::Ended(status.into_raw()), None)?;
     wake(front, stand_in)?;
     // No descendant is left when there is no child.
     while retry_on_intr(|| process::wait(WaitOptions::empty())).is_ok() {}
@@ -196,13 +196,6 @@ fn finish(mut server: Server, status: ExitStatus) -> impl FnOnce() -> io::Result
     }
     let sync = server.recorder.sync_job();
     move || ended.and(sync())
-}
-
-fn tell(front: BorrowedFd, message: Message) -> io::Result<()> {
-    match channel::send(front, message, None) {
-        Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
-        sent => Ok(sent?),
-    }
 }
 
 /// Continues the process that stands in for the command, unless it is gone.
@@ -228,7 +221,7 @@ fn follow(command: Pid, front: BorrowedFd, stand_in: Option<Pid>) -> io::Result<
         let event = retry_on_intr(|| process::wait(WaitOptions::UNTRACED | WaitOptions::CONTINUED))?;
         let Some((_, status)) = event.filter(|&(pid, _)| pid == command) else { continue };
         match status.stopping_signal() {
-            Some(signal) => tell(front, Message::Stopped(signal))?,
+            Some(signal) => channel::tell(front, Message::Stopped(signal), None)?,
             None if status.continued() => continue_front(stand_in)?,
             None => return Ok(ExitStatus::from_raw(status.as_raw())),
         }
@@ -264,7 +257,7 @@ fn answer_calls(
             && Pid::from_raw(call.thread as i32) == Some(command)
             && call.args[..2].iter().all(|&it| is_commands(it))
         {
-            tell(front, Message::Regrouped)?;
+            channel::tell(front, Message::Regrouped, None)?;
         }
     }
     Ok(())

@@ -378,6 +378,11 @@ impl Client {
         }
     }
 
+    /// Whether the store is open in this process.
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(self.0, Link::Local(_))
+    }
+
     /// The connection to the daemon, or the lock of a store in this process.
     pub(crate) fn connection(&self) -> Option<BorrowedFd<'_>> {
         match &self.0 {

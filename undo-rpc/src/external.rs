@@ -34,7 +34,7 @@ impl Supervised {
     /// `attendance` is a second connection, which no child may inherit. Its closing tells the daemon that this process
     /// has died, and a `drain` then waits for the transaction to end.
     pub fn new(root: impl Into<PathBuf>, xid: u64, client: Client, mut attendance: Client) -> Result<Supervised> {
-        if attendance.connection().is_some() {
+        if !attendance.is_local() {
             attendance.tell(Request::Attend { xid, rights: Rights::own()? })?;
         }
         Ok(Supervised { root: root.into(), xid, client, _attendance: attendance })

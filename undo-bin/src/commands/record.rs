@@ -53,8 +53,7 @@ fn execute(global: &Global, mut command: Command, label: &str) -> Result<ExitSta
 }
 
 fn run(global: &Global, command: Command, label: &str, excluded: &[String]) -> Result<ExitStatus> {
-    let root = root::choose(global)?;
-    let root = root.canonicalize().with_context(|| format!("{root:?}"))?;
+    let root = root::real_path(global)?;
     let is_new = !undo_home::has_store(&root).with_context(|| format!("{root:?}"))?;
     if is_new {
         Root::open(global)?;

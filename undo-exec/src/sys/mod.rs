@@ -2,7 +2,9 @@
 #![allow(unsafe_code)]
 
 mod keeper;
+mod keeper_handle;
 mod spawn;
 
-pub(crate) use spawn::{Forked, Keeper, Spawned};
+pub(crate) use keeper_handle::Keeper;
+pub(crate) use spawn::{Forked, Spawned};
 pub(crate) use undo_trap::sys::*;

@@ -13,26 +13,16 @@ use std::process::{Child, Command};
 use std::thread::JoinHandle;
 
 use libc::sock_filter;
-use parking_lot::Mutex;
 use rustix::fs::{FileType, Mode, OFlags, RawDir};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustix::process::Signal;
 
 use super::channel::{self, Message};
-use super::{Listener, check, install, keeper};
+use super::{Keeper, Listener, check, install, keeper};
 use crate::Error;
 use crate::processes::has_ancestor_named;
 use crate::stat::Stat;
-
-/// The supervisor's handle on the keeper. Dropping it kills all descendants, and waits until they are gone.
-#[derive(Debug)]
-pub(crate) struct Keeper {
-    /// The keeper's process, until it has been waited for.
-    process: Mutex<Option<Child>>,
-    pub(crate) pid: u32,
-    socket: OwnedFd,
-}
 
 /// A command that has been started.
 pub(crate) struct Spawned {
@@ -41,68 +31,6 @@ pub(crate) struct Spawned {
     pub(crate) pid: u32,
     /// The regular files that its standard output and error go to.
     pub(crate) outputs: Vec<Stat>,
-}
-
-impl Keeper {
-    fn new(process: Child, socket: OwnedFd) -> Keeper {
-        Keeper { pid: process.id(), process: Some(process).into(), socket }
-    }
-
-    /// Sends `message`. A keeper that has ended is no error here, since [`Keeper::receive`] reports that.
-    pub(crate) fn send(&self, message: Message) -> io::Result<()> {
-        tell(&self.socket, message, None)
-    }
-
-    /// `None` once the keeper has ended.
-    pub(crate) fn receive(&self) -> io::Result<Option<Message>> {
-        Ok(channel::receive(self.socket.as_fd(), RecvFlags::empty())?.map(|received| received.0))
-    }
-
-    /// Hands the descendants and their `listener` to the keeper, and returns once that holds nothing of the store.
-    pub(crate) fn release(self, listener: &Listener) -> io::Result<()> {
-        tell(&self.socket, Message::Release, Some(listener.as_fd()))?;
-        while self.receive()?.is_some() {}
-        if let Some(mut process) = self.process.lock().take() {
-            // Without this thread, the keeper is a zombie from its end to that of this process.
-            let _reaper = std::thread::Builder::new().name("undo-reaper".into()).spawn(move || process.wait());
-        }
-        Ok(())
-    }
-
-    /// Does what dropping the keeper does, when the result is dropped.
-    pub(crate) fn dismiss_on_drop(&self) -> impl Drop {
-        Dismissal(self)
-    }
-}
-
-impl AsFd for Keeper {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-}
-
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        drop(Dismissal(self));
-    }
-}
-
-struct Dismissal<'a>(&'a Keeper);
-
-impl Drop for Dismissal<'_> {
-    fn drop(&mut self) {
-        // The lock is held to the end, so that a second dismissal waits too.
-        let mut slot = self.0.process.lock();
-        let Some(mut process) = slot.take() else { return };
-        let told = rustix::net::shutdown(&self.0.socket, rustix::net::Shutdown::Write).map_err(io::Error::from);
-        match told.and_then(|()| process.wait()) {
-            // Where SIGCHLD is ignored, a wait ends with `ECHILD`, which is no failure.
-            Err(error) if error.raw_os_error() != Some(libc::ECHILD) => {
-                tracing::warn!(%error, "cannot wait for the command's processes");
-            }
-            _ => {}
-        }
-    }
 }
 
 /// What this process has open, beyond its standard streams.
@@ -144,11 +72,11 @@ type Spawning = io::Result<(Child, Vec<Stat>)>;
 #[derive(Debug)]
 pub(crate) struct Forked {
     program: OsString,
-    /// The sockets to the keeper, and to its child.
-    socket: Option<OwnedFd>,
+    /// The socket to the keeper's child.
     gate: OwnedFd,
-    /// It ends once the child has called `exec` or has failed, and the keeper has closed what it has inherited.
-    spawning: Option<JoinHandle<Spawning>>,
+    /// The socket to the keeper, and the thread that forks. That ends once the child has called `exec` or has failed, and
+    /// the keeper has closed what it has inherited.
+    under_way: Option<(OwnedFd, JoinHandle<Spawning>)>,
 }
 
 impl Forked {
@@ -165,22 +93,23 @@ impl Forked {
             Ok((command.spawn()?, outputs))
         };
         let spawning = std::thread::Builder::new().name("undo-spawn".into()).spawn(spawn)?;
-        Ok(Forked { program, socket: Some(socket), gate, spawning: Some(spawning) })
+        Ok(Forked { program, gate, under_way: Some((socket, spawning)) })
     }
 
     fn join(&mut self) -> Option<(Spawning, OwnedFd)> {
-        let spawned = self.spawning.take()?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        Some((spawned, self.socket.take()?))
+        let (socket, spawning) = self.under_way.take()?;
+        Some((spawning.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), socket))
     }
 
     /// Starts the command. The keeper keeps a copy of each of `held` for as long as it lives.
     pub(crate) fn start<'a>(mut self, held: impl IntoIterator<Item = BorrowedFd<'a>>) -> Result<Spawned, Error> {
         // A descriptor stays open while it is in the socket, so the keeper need not have taken these yet.
-        let hold = |fd| self.socket.iter().try_for_each(|socket| tell(socket, Message::Hold, Some(fd)));
+        let hold =
+            |fd| self.under_way.iter().try_for_each(|(socket, _)| channel::tell(socket, Message::Hold, Some(fd)));
         held.into_iter()
             .try_for_each(hold)
-            .and_then(|()| tell(&self.gate, Message::Go, None))
-            .map_err(Error::Supervisor)?;
+            .and_then(|()| channel::tell(&self.gate, Message::Go, None))
+            .map_err(Error::supervisor)?;
         let (spawned, socket) = self.join().expect("only this and the drop join the thread");
         judge(std::mem::take(&mut self.program), spawned, socket)
     }
@@ -189,20 +118,12 @@ impl Forked {
 impl Drop for Forked {
     fn drop(&mut self) {
         // Without a shutdown the child would wait for as long as any process has a copy of the gate.
-        if self.spawning.is_some()
+        if self.under_way.is_some()
             && rustix::net::shutdown(&self.gate, rustix::net::Shutdown::Write).is_ok()
             && let Some((Ok((process, _)), socket)) = self.join()
         {
             drop(Keeper::new(process, socket));
         }
-    }
-}
-
-/// Sends a message to a process that may have gone.
-fn tell(socket: &OwnedFd, message: Message, fd: Option<BorrowedFd>) -> io::Result<()> {
-    match channel::send(socket.as_fd(), message, fd) {
-        Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
-        sent => Ok(sent?),
     }
 }
 

@@ -123,10 +123,10 @@ impl External for Transaction {
             self.inner.check()?;
             self.inner.resource().home.must_exist().inspect_err(|error| self.inner.fail(error))?;
             // There may be no worker to do this.
-            self.inner.read(|view| view.resource().part::<Covers>().withdraw_lapsed(view))?;
-            if !self.is_making {
-                self.inner.read(|view| view.withdraw(&blanket_announcement(view.xid())))?;
-            }
+            self.inner.read(|view| {
+                view.resource().part::<Covers>().withdraw_lapsed(view)?;
+                if self.is_making { Ok(()) } else { view.withdraw(&blanket_announcement(view.xid())) }
+            })?;
             self.inner.heartbeat()
         };
         beat().map_err(io::Error::other)

@@ -84,6 +84,14 @@ pub fn send(socket: BorrowedFd, message: Message, fd: Option<BorrowedFd>) -> Res
     retry_on_intr(|| net::sendmsg(socket, &parts, &mut control, HANDOVER)).map(drop)
 }
 
+/// As [`send`], to a process that may have gone, which is no error.
+pub fn tell(socket: impl std::os::fd::AsFd, message: Message, fd: Option<BorrowedFd>) -> Result<()> {
+    match send(socket.as_fd(), message, fd) {
+        Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
+        sent => sent,
+    }
+}
+
 /// `None` once the other end is closed.
 pub fn receive(socket: BorrowedFd, flags: RecvFlags) -> Result<Option<(Message, Option<OwnedFd>)>> {
     let (mut bytes, mut space) = ([0; 5], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);

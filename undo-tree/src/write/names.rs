@@ -101,7 +101,8 @@ impl Planner<'_> {
             Some(old) if old.is_dir() => return errno(Errno::ISDIR),
             old => old.as_ref(),
         };
-        let old_mode = old.filter(|old| old.stat.kind == FileType::File).map(|old| old.stat.mode);
+        let old_file = old.filter(|old| old.stat.kind == FileType::File);
+        let old_mode = old_file.map(|old| old.stat.mode);
         let mode = mode.or(old_mode.map(|old| if self.is_restricted { old & !SET_IDS } else { old })).unwrap_or(0o644);
         if self.awaits_file(&target.dir, mode & 0o777) {
             return Ok(None);
@@ -111,8 +112,7 @@ impl Planner<'_> {
         if self.plan.is_blocked() {
             return Ok(None);
         }
-        let inherited =
-            old.filter(|old| old.stat.kind == FileType::File).map(|old| self.tree.attributes(old)).transpose()?;
+        let inherited = old_file.map(|old| self.tree.attributes(old)).transpose()?;
         let node = self.new_file(&target.dir, mode & 0o777)?;
         let file = target.dir.entry(&target.name, node.clone(), node.stat()?);
         self.log_made(&file)?;

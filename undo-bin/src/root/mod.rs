@@ -1,201 +1,32 @@
-//! Which root a command means, and reaching its store: through the daemon, or by opening it.
+//! A root's store, as a command holds it.
 //!
-//! Only one process has a store open at a time. If that is a daemon, a command connects to it. Otherwise the command
-//! opens the store itself, and talks to it through the same [`Client`]. Either way the command *drains* before it
-//! exits: it waits until every aborted transaction is undone on disk, so that the next program finds the files right.
-//!
-//! A `run` may keep the store for hours, so it serves reads meanwhile, and commands that only read connect to it.
+//! A command *drains* before it exits: it waits until every aborted transaction is undone on disk, so that the next program
+//! finds the files right.
+
+mod locate;
+mod reach;
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use undo_fs::{ErrorKind, Options, Store};
-use undo_home::STORE_DIR;
+use undo_fs::{Options, Store};
 use undo_rpc::reply::Status;
-use undo_rpc::{Bytes, Client, Peer};
+use undo_rpc::{Bytes, Client};
 use undo_screen::shown;
 
 use crate::args::Global;
 use crate::exit;
 use crate::output::{self, note};
 use crate::signals::{self, Phase};
-
-/// How long a command inside a run waits for the run to serve reads.
-const SERVED_WITHIN: Duration = Duration::from_secs(10);
-
-/// The root that `--root` names, else the nearest directory upward that has a store, else the top of the git work tree,
-/// else the current directory.
-pub(crate) fn locate(global: &Global) -> Result<PathBuf> {
-    locate_or(global, undo_home::work_tree_around)
-}
-
-/// `new_root` chooses among the current directory and those above it, if none of them has a store.
-fn locate_or(global: &Global, new_root: fn(&Path) -> Option<&Path>) -> Result<PathBuf> {
-    let nearest = |here: PathBuf| {
-        let existing = undo_home::root_of_store_around(&here).or_else(|| undo_home::find_root(&here));
-        existing.unwrap_or_else(|| new_root(&here).unwrap_or(&here).into())
-    };
-    let root = global.root.clone().map_or_else(|| std::env::current_dir().map(nearest), Ok);
-    root.context("cannot find the current directory")
-}
-
-/// The root that [`locate`] gives, if this user may reach its store.
-pub(crate) fn choose(global: &Global) -> Result<PathBuf> {
-    locate(global).and_then(reachable)
-}
-
-/// The root that [`choose`] gives, absolute and free of symlinks.
-pub(crate) fn real_path(global: &Global) -> Result<PathBuf> {
-    let path = choose(global)?;
-    path.canonicalize().with_context(|| format!("{path:?}"))
-}
-
-/// As [`choose`], for a server. It must not offer its clients a whole work tree that nobody has made a root.
-pub(crate) fn choose_to_serve(global: &Global) -> Result<PathBuf> {
-    locate_or(global, |_| None).and_then(reachable)
-}
-
-fn reachable(root: PathBuf) -> Result<PathBuf> {
-    // A root that cannot be examined is reported when it is opened.
-    let is_mount = |dir: &Path| undo_mount::is_mounted(dir).unwrap_or(false);
-    ensure!(
-        !root.canonicalize().is_ok_and(|root| root.ancestors().any(is_mount)),
-        "{root:?} is in the read-only mount of a root; work in that root, or name it with --root"
-    );
-    match Client::socket_of(&root) {
-        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(explained(&root, error)),
-        _ => Ok(root),
-    }
-}
-
-/// Explains a failure to reach the store of `root`. If a permission is missing, it names that instead of `error`.
-pub(crate) fn explained(root: &Path, error: impl Into<anyhow::Error>) -> anyhow::Error {
-    match undo_home::explain_denial(root) {
-        Some(cause) => anyhow::Error::new(cause).context(format!("{root:?}")),
-        None => error.into().context(format!("{:?}", undo_home::store_dir(root).unwrap_or(root.join(STORE_DIR)))),
-    }
-}
-
-/// The root, for a command that must not make a store.
-pub(crate) fn with_store(global: &Global) -> Result<PathBuf> {
-    let root = choose(global)?;
-    ensure!(undo_home::has_store(&root).with_context(|| format!("{root:?}"))?, "{root:?} has no store");
-    Ok(root)
-}
-
-/// How a store was reached.
-pub(crate) enum Access {
-    /// This process has it open.
-    Opened(Store),
-    /// A daemon has it open.
-    ServedByDaemon,
-}
-
-/// Opens the store, unless a daemon serves it. Waits for any other command that has it open.
-pub(crate) fn reach(root: &Path, options: &Options) -> Result<Access> {
-    refuse_inside_a_run(root)?;
-    let store = open_unless(root, options, || has_daemon(root))?;
-    Ok(store.map_or(Access::ServedByDaemon, Access::Opened))
-}
-
-fn has_daemon(root: &Path) -> Result<bool> {
-    Ok(Client::find(root).map_err(|error| explained(root, error))?.is_some())
-}
-
-/// The `run` that has the store open, if it serves reads.
-fn running_command(root: &Path) -> Option<Client> {
-    Client::find_reader(root, || Err(std::io::Error::other("the run has ended")))
-}
-
-/// Such as "undo-bin run make (pid 7)", with what to do if it is suspended.
-fn name_of(run: &Peer) -> String {
-    let remedy = if undo_exec::is_stopped(run.pid) { ", which is suspended: continue it, as with `fg`" } else { "" };
-    format!("`{}` (pid {}){remedy}", run.command, run.pid)
-}
-
-fn refuse_inside_a_run(root: &Path) -> Result<()> {
-    ensure!(
-        !undo_exec::is_supervised(root),
-        "this is inside `undo-bin run` on {root:?}, whose transaction is open until its command ends"
-    );
-    Ok(())
-}
-
-/// Waits until the store can be opened, or `is_served` by the process that has it.
-fn open_unless(root: &Path, options: &Options, mut is_served: impl FnMut() -> Result<bool>) -> Result<Option<Store>> {
-    let mut has_waited = false;
-    let mut is_busy = false;
-    while !is_served()? {
-        if is_busy && !std::mem::replace(&mut has_waited, true) {
-            name_the_holder(root);
-        }
-        match options.open(root) {
-            Err(error) if error.kind() == ErrorKind::Busy => is_busy = true,
-            opened => return Ok(Some(opened?)),
-        }
-    }
-    Ok(None)
-}
-
-/// As [`open_unless`], for a command that only reads, and so may be part of a run.
-fn open_to_read(root: &Path, options: &Options, mut is_served: impl FnMut() -> Result<bool>) -> Result<Option<Store>> {
-    // The run that this process is part of begins to serve a moment after its command has started.
-    let began = Instant::now();
-    while undo_exec::is_supervised(root) {
-        if is_served()? {
-            return Ok(None);
-        } else if began.elapsed() >= SERVED_WITHIN {
-            refuse_inside_a_run(root)?;
-        }
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    open_unless(root, options, is_served)
-}
-
-/// Says which process this one waits for, and what to do about it.
-fn name_the_holder(root: &Path) {
-    note(format_args!("waiting for another process to finish with {root:?}"));
-    if let Some(run) = running_command(root).and_then(|run| run.server()) {
-        return note(format_args!(
-            "it is {}; let it end, or start a daemon to run commands side by side",
-            name_of(&run)
-        ));
-    } else if let Some(holder) = undo_home::holder(root) {
-        note(format_args!("it is {}", name_of(&Peer::with_pid(holder))));
-    }
-    match Client::socket_of(root).ok().filter(|socket| !socket.exists()) {
-        Some(socket) => note(format_args!("if that is a daemon, restart it: its socket {socket:?} has been removed")),
-        None => note("a program that embeds the library answers if it calls `undo_rpc::Server::start_read_only`"),
-    }
-}
-
-/// Reading a store that a `run` has open. The run may end at any time, and this process then takes its turn.
-struct Visit {
-    root: PathBuf,
-    options: Options,
-    opened: Mutex<Option<Store>>,
-}
-
-impl Visit {
-    fn client(self: &Arc<Visit>) -> Result<Client> {
-        let (mut opened, mut served) = (self.opened.lock(), None);
-        if opened.is_none() {
-            *opened = open_to_read(&self.root, &self.options, || {
-                let visit = self.clone();
-                let successor = move || visit.client().map_err(std::io::Error::other);
-                served = Client::find(&self.root)?.or_else(|| Client::find_reader(&self.root, successor));
-                Ok(served.is_some())
-            })?;
-        }
-        served.or(opened.as_ref().map(Client::local)).context("the store cannot be reached")
-    }
-}
+pub(crate) use locate::{choose, choose_to_serve, explained, locate, real_path, with_store};
+pub(crate) use reach::{Access, reach};
+use reach::{Visit, has_daemon, name_of, open_to_read, running_command};
 
 /// Begins a command's transaction. Without a `label`, the user has asked that nothing of it be kept.
 pub(crate) fn begin(client: &mut Client, label: Option<&str>, lock_timeout: Option<Duration>) -> Result<u64> {
@@ -275,13 +106,12 @@ fn one_shot(global: &Global) -> Options {
 impl Root {
     /// Opens a root that already has a store.
     pub(crate) fn existing(global: &Global) -> Result<Root> {
-        with_store(global).and_then(|_| Root::open(global))
+        Root::open_at(global, with_store(global).and_then(locate::real)?)
     }
 
     /// Like [`Root::existing`], for a command that only reads. It does not wait for a `run`.
     pub(crate) fn for_reading(global: &Global) -> Result<Root> {
-        let path = with_store(global)?;
-        let path = path.canonicalize().with_context(|| format!("{path:?}"))?;
+        let path = with_store(global).and_then(locate::real)?;
         let (options, mut run) = (one_shot(global), None);
         let store = open_to_read(&path, &options, || {
             run = running_command(&path);
@@ -291,7 +121,7 @@ impl Root {
             // Waiting for a suspended run would block the very shell that can continue it.
             anyhow::bail!("the store is open in {}", name_of(&run));
         }
-        let visit = run.map(|_| Arc::new(Visit { root: path.clone(), options, opened: Mutex::default() }));
+        let visit = run.map(|_| Visit::new(path.clone(), options));
         Root::new(path, global, store, visit)
     }
 
@@ -434,7 +264,7 @@ impl Root {
 
     /// Whether this process has the store open, so that nobody else would finish pending undo.
     pub(crate) fn is_owner(&self) -> bool {
-        self.store.is_some() || self.visit.as_ref().is_some_and(|visit| visit.opened.lock().is_some())
+        self.store.is_some() || self.visit.as_ref().is_some_and(|visit| visit.has_opened())
     }
 
     /// As [`Root::conclude`], for a command that only reads. It leaves pending undo to the store's owner.
