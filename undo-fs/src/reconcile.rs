@@ -107,6 +107,9 @@ impl Reconciler<'_> {
         }
         if let Some(obj) = in_place.as_ref().or(stashed.as_ref()) {
             self.object(obj, entry, in_place.is_some())?;
+        } else if self.planner.tree.log.has_role(entry.id, xid, Role::Moved)? {
+            // The power cut may have lost the move that gave the object this name, and kept a later change to it.
+            self.planner.tree.locate(entry.id)?.map_or(Ok(()), |obj| self.object(&obj, entry, true))?;
         }
         match live {
             Some(live) if in_place.is_none() && self.is_own(Key::Slot(place))? => self.newcomer(&live, true),

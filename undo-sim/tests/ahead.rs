@@ -171,6 +171,17 @@ fn a_small_batch_flushes_once_and_outlives_every_crash() -> Outcome {
 }
 
 #[test]
+fn a_small_batch_keeps_a_mode_that_hides_the_xattrs_from_their_owner() -> Outcome {
+    let store = Machine::new(1000).open(&Options::default())?;
+    let mut txn = store.begin();
+    txn.put("f", "old").and_then(|()| txn.set_xattr("f", "user.a", "1")).and_then(|()| txn.chmod("f", 0o200))?;
+    txn.commit()?;
+    store.apply(&[put("f", "new")])?;
+    assert_eq!(store.stat("f")?.mode, 0o200);
+    Ok(())
+}
+
+#[test]
 fn redo_leaves_an_edit_after_the_restart_and_rescues_the_commits_bytes() -> Outcome {
     let (machine, store) = tree(5)?;
     store.apply(&[put("d0/f0", "new")])?;

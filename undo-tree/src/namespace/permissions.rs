@@ -20,11 +20,12 @@ impl Tree<'_> {
             Err(error) if error.is(Errno::ACCESS) => error,
             result => return result,
         };
-        let mut first_mark = None;
+        let (mut first_mark, mut nameless) = (None, Vec::new());
         let mut lift = |obj: &&Obj| -> Result<()> {
             let (stat, needed) = (obj.node.stat()?, if obj.is_dir() { 0o700 } else { 0o600 });
             if stat.uid == self.files.disk.uid() && stat.mode & needed != needed {
                 first_mark.get_or_insert(self.begin_system_action(obj, stat.mode, None)?);
+                nameless.extend((stat.nlink == 0).then(|| (obj.node.clone(), stat.mode)));
                 obj.node.chmod(stat.mode | needed)?;
             }
             Ok(())
@@ -32,7 +33,9 @@ impl Tree<'_> {
         let lifted = objs.iter().try_for_each(&mut lift);
         let Some(mark) = first_mark else { return lifted.and(Err(denied)) };
         let result = lifted.and_then(|()| call());
-        self.view.undo_system_actions(mark).and(result)
+        // A system action is undone by name, and a staged file has none yet.
+        let lowered = nameless.iter().try_for_each(|(node, mode)| node.chmod(*mode));
+        self.view.undo_system_actions(mark).and(lowered.map_err(Into::into)).and(result)
     }
 
     pub fn begin_system_action(&self, obj: &Obj, mode: u32, rest: Option<Attributes>) -> Result<usize> {

@@ -18,7 +18,7 @@ use crate::namespace::dirty::Dirty;
 use crate::namespace::stash::Bin;
 use crate::namespace::tree::Permissions;
 use crate::read::old_copy::OldCopy;
-use crate::undo::Discards;
+use crate::undo::{Discards, Seen};
 use crate::{Error, Result};
 
 /// What a range of a file held.
@@ -203,7 +203,9 @@ impl Restorer<'_> {
         };
         let put_back =
             file.node.stat().map_err(Error::from).and_then(|stat| self.tree.put_back(&file, stat, &present, false));
-        put_back.and(self.tree.note_undone(&file))?;
+        // After a failure the system action may yet put the mtime back, unseen.
+        put_back.inspect_err(|_| self.tree.files.part::<Seen>().lose_track(id))?;
+        self.tree.note_undone(&file)?;
         dirty.last_written = Some(file);
         written
     }

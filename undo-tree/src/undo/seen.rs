@@ -116,7 +116,7 @@ impl Seen {
     }
 
     /// Call it when the store has changed `file`, and cannot note the result.
-    fn lose_track(&self, file: Id) {
+    pub(super) fn lose_track(&self, file: Id) {
         let all: Vec<Xid> = self.0.lock().keys().copied().collect();
         all.into_iter().for_each(|xid| self.revise(xid, file, |note| Note { expected: Expected::Lost, ..note }));
     }
