@@ -58,6 +58,7 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         1_153_417, // Another program's directory with the transaction's work in it, at a name that a writer needs first.
         4_294_975_556, // A block's restore that fails before it has put the mtime back.
         4_298_968_194, // A covered change to a file whose earlier move is lost.
+        4_298_971_230, // One undo that brings a link back, and then moves it while it looks for another.
     ];
     seeds.into_iter().try_for_each(|seed| run_seed(seed).map(drop))
 }

@@ -37,6 +37,7 @@ impl Step<'_, '_> {
                 }
                 step.set_node(number, None);
             } else if item.before != item.after {
+                step.bench.removed.note_move(node);
                 step.bench.draft.detach(node)?;
             }
             Ok(())

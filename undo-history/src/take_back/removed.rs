@@ -6,22 +6,30 @@ use undo_table::{Cursor, Scratch, Table};
 
 use crate::Result;
 use crate::draft::{Draft, NodeId};
+use crate::flags::Flags;
 use crate::pool::MANY_LINKS;
 
 pub(super) struct Removed {
     nodes: Table<(Identity, NodeId), ()>,
     /// For a file with many links: the node to search from, since all earlier ones are back in the draft.
     used_up_to: HashMap<Identity, NodeId>,
+    /// The nodes that were last detached in order to be moved. They have no place for a moment, and are not spare.
+    moved: Flags,
 }
 
 impl Removed {
     pub(super) fn new(scratch: &Scratch) -> Removed {
-        Removed { nodes: Table::new(scratch), used_up_to: HashMap::default() }
+        Removed { nodes: Table::new(scratch), used_up_to: HashMap::default(), moved: Flags::default() }
     }
 
     pub(super) fn add(&mut self, identity: Identity, node: NodeId) -> Result<()> {
         self.used_up_to.remove(&identity);
+        self.moved.remove(node);
         Ok(self.nodes.insert(&(identity, node), &())?)
+    }
+
+    pub(super) fn note_move(&mut self, node: NodeId) {
+        self.moved.insert(node);
     }
 
     /// A link to the object that is still out of the draft.
@@ -32,7 +40,7 @@ impl Removed {
             if passed >= MANY_LINKS {
                 self.used_up_to.insert(identity, node);
             }
-            if draft.node(node)?.place.is_none() {
+            if draft.node(node)?.place.is_none() && !self.moved.has(node) {
                 return Ok(Some(node));
             }
             passed += 1;
