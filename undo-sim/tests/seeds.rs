@@ -59,6 +59,7 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         4_294_975_556, // A block's restore that fails before it has put the mtime back.
         4_298_968_194, // A covered change to a file whose earlier move is lost.
         4_298_971_230, // One undo that brings a link back, and then moves it while it looks for another.
+        4_298_972_780, // Two power cuts after a small batch, whose new file its owner may not read.
     ];
     seeds.into_iter().try_for_each(|seed| run_seed(seed).map(drop))
 }
