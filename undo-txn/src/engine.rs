@@ -7,7 +7,7 @@
 //!
 //! Locks are taken in this order: a transaction's restore gate or the lock of forcing, the latch, the journal's locks, the table.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
@@ -38,6 +38,8 @@ pub(crate) struct Core<R> {
     pub(crate) backlog_changed: Condvar,
     /// Held while promised commits are forced. Transactions below this number may have lost writes.
     pub(crate) forcing: Mutex<u64>,
+    /// The flush of a [durable mark](View::mark_durably) has failed, though the index has the mark.
+    pub(crate) has_lost_mark: AtomicBool,
 }
 
 impl<R: ResourceManager> Clone for Engine<R> {
@@ -141,9 +143,9 @@ impl<R: ResourceManager> Engine<R> {
 
 impl<R: ResourceManager> Core<R> {
     pub(crate) fn new(resource: R, config: Config, journal: Journal) -> Self {
-        let (recovery, latch, waiting, begun, released, backlog_changed) = Default::default();
+        let (recovery, latch, waiting, begun, released, backlog_changed, has_lost_mark) = Default::default();
         let forcing = Mutex::new(journal.table.lock().next_xid);
-        Core { resource, config, journal, forcing, recovery, latch, waiting, begun, released, backlog_changed }
+        Core { resource, config, journal, forcing, recovery, latch, waiting, begun, released, backlog_changed, has_lost_mark }
     }
 
     /// Makes workers give way while `acquire` blocks.

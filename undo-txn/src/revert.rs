@@ -129,6 +129,7 @@ impl<R: ResourceManager> Core<R> {
                     if view.owner(key)?.is_some_and(|owner| owner.xid == xid) {
                         let undo =
                             Undo { xid, key: Bytes::copy_from_slice(key), image, unattended: unattended.clone() };
+                        view.mend()?;
                         if let Err(error) = self.resource.reclaim(view, &undo, &mut dirty) {
                             tracing::warn!(%xid, %error, "some space cannot be freed ahead of its turn");
                             view.undo_system_actions(0)?;

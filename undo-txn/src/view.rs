@@ -53,6 +53,8 @@ pub struct View<'a, R> {
     pub(crate) has_deferred: Cell<bool>,
     /// [`View::is_contended`] has said so.
     pub(crate) is_giving_way: Cell<bool>,
+    /// A failure may have left a system action in force.
+    has_failed: Cell<bool>,
     /// The image that was read last. A resource often asks several questions of one key in a row.
     last_image: RefCell<Option<(Lsn, Bytes)>>,
 }
@@ -66,8 +68,8 @@ impl<R> std::fmt::Debug for View<'_, R> {
 /// # Reading a key
 impl<'a, R: ResourceManager> View<'a, R> {
     pub(crate) fn new(core: &'a Core<R>, xid: Xid, latch: Latch) -> Self {
-        let (wants_exclusive, has_deferred, is_giving_way, last_image) = Default::default();
-        View { core, xid, latch, wants_exclusive, has_deferred, is_giving_way, last_image }
+        let (wants_exclusive, has_deferred, is_giving_way, has_failed, last_image) = Default::default();
+        View { core, xid, latch, wants_exclusive, has_deferred, is_giving_way, has_failed, last_image }
     }
 
     /// The transaction whose own changes this view sees, or [`Xid::NONE`].
@@ -261,7 +263,8 @@ impl<R: ResourceManager> View<'_, R> {
     /// Like [`View::mark`], and no crash loses it. It costs a flush of the log while others wait.
     pub fn mark_durably(&self, key: &[u8]) -> Result<(), R::Error> {
         self.mark(key)?;
-        Ok(self.core.journal.wal.flush().map_err(Error::from)?)
+        let flushed = self.core.journal.wal.flush();
+        Ok(flushed.inspect_err(|_| self.core.has_lost_mark.store(true, Ordering::Relaxed)).map_err(Error::from)?)
     }
 
     /// Has [`ResourceManager::purge`] run when this view's transaction has ended, for a restore that leaves something to
@@ -279,15 +282,28 @@ impl<R: ResourceManager> View<'_, R> {
         Error::Again.into()
     }
 
-    /// [`Core::with_room`]. The first try's system actions are undone before the second, whose work they would spoil.
+    /// [`Core::with_room`], for work that can be repeated. A system action that is undone late would spoil it, so it
+    /// starts with none left from a failure, and starts again if it has gone on past one.
     pub(crate) fn with_room(&self, mut attempt: impl FnMut() -> Result<(), R::Error>) -> Result<(), R::Error> {
-        let mut has_tried = false;
+        const MAX_TRIES: usize = 3;
         self.core.with_room(|| {
-            if std::mem::replace(&mut has_tried, true) {
-                self.undo_system_actions(0)?;
+            for _ in 0..MAX_TRIES {
+                self.mend()?;
+                attempt().inspect_err(|_| self.has_failed.set(true))?;
+                if !self.has_failed.get() {
+                    return Ok(());
+                }
             }
-            attempt()
+            Err(Error::Again.into())
         })
+    }
+
+    /// Call it before a restore. It fails if that could act on something that an earlier failure has left.
+    pub(crate) fn mend(&self) -> Result<(), R::Error> {
+        if self.core.has_lost_mark.load(Ordering::Relaxed) {
+            self.core.journal.wal.flush().map_err(Error::from)?;
+        }
+        if self.has_failed.take() { self.undo_system_actions(0) } else { Ok(()) }
     }
 }
 
@@ -321,6 +337,10 @@ impl<R: ResourceManager> View<'_, R> {
 
     /// Undoes the system action that returned `mark`, and all later ones, newest first. A mark of 0 undoes them all.
     pub fn undo_system_actions(&self, mark: usize) -> Result<(), R::Error> {
+        self.undo_back_to(mark).inspect_err(|_| self.has_failed.set(true))
+    }
+
+    fn undo_back_to(&self, mark: usize) -> Result<(), R::Error> {
         loop {
             let (image, depth) = match &self.core.journal.table.lock().system_actions[..] {
                 [rest @ .., image] if rest.len() >= mark => (image.clone(), rest.len() as u32),
