@@ -209,8 +209,11 @@ impl Reconciler<'_> {
     /// The blocks of `old` that `file` no longer has, and of which there is no image.
     fn lost_blocks<'b>(&self, file: &Obj, old: &'b [u8]) -> Result<Vec<(u64, &'b [u8])>> {
         let (mut live, mut lost) = (vec![0; old.len()], Vec::new());
-        // Lifting the mode of a file that cannot be read would change its ctime, so all its blocks count as lost.
-        let open = undo_disk::unless(Errno::ACCESS, file.node.open(false))?;
+        // Lifting the mode of a file that cannot be read makes its ctime late. Unless that is late already, all its
+        // blocks count as lost instead.
+        let lifted = if self.cover.is_late(file.stat.ctime) { &[file][..] } else { &[] };
+        let open =
+            unless(Errno::ACCESS, self.planner.tree.with_permissions_lifted(lifted, || Ok(file.node.open(false)?)))?;
         let len = open.map_or(Ok(0), |open| open.read_at(&mut live, 0))?;
         for (offset, bytes) in (0..).step_by(BLOCK as usize).zip(old.chunks(BLOCK as usize)) {
             let differs = live[..len].get(offset as usize..offset as usize + bytes.len()) != Some(bytes);

@@ -173,7 +173,7 @@ impl Server {
         if altered.is_some_and(|it| it.device == device && !it.is_dir() && self.recorder.is_free(it.identity())) {
             return None;
         }
-        let caller = Caller::new(&self.proc, call.thread);
+        let caller = Caller::watched(&self.proc, call.thread);
         let decoded = Call::decode(&caller, syscall, call.args);
         let is_hidden = matches!(decoded, Err(Errno::PERM) | Ok(Call::ByHandle));
         let reading = Reading {
@@ -234,7 +234,7 @@ impl Server {
 
     /// Tells the user why a setuid program is about to fail.
     fn before_exec(&mut self, call: &Notification) {
-        let path = Caller::new(&self.proc, call.thread).path(call.args[0]).map(into_path).unwrap_or_default();
+        let path = Caller::watched(&self.proc, call.thread).path(call.args[0]).map(into_path).unwrap_or_default();
         let program = path.is_absolute().then(|| Stat::following(rustix::fs::CWD, &path).ok()).flatten();
         if program.is_some_and(|it| it.mode & SETUID != 0 && it.uid != self.proc.own.credentials.uid) {
             self.warn(format!(
@@ -245,7 +245,7 @@ impl Server {
 
     /// Answers a process that has reached the recorder through the filter. A mark returns 0, or an `errno`.
     fn answer_from_inside(&mut self, call: &Notification, waiting: &[Notification]) -> Reply {
-        let caller = Caller::new(&self.proc, call.thread);
+        let caller = Caller::watched(&self.proc, call.thread);
         let (Ok(target), Ok(name)) = (caller.path(call.args[0]), caller.path(call.args[2])) else {
             return Reply::Continue;
         };

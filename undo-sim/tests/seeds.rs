@@ -36,27 +36,31 @@ fn a_seed_replays_exactly_on_any_thread() -> Result<(), Failure> {
 #[test]
 fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
     let seeds = [
-        904, 2988, 1032, 2898,      // A lost write that is told late, and a power cut while undo empties a new file.
-        810,       // A symlink that is made halfway, and taken back to a savepoint.
-        965,       // Another program's directory in a kept rollback.
-        10_439,    // A checkpoint after a drain, whose failed flush closes the log.
-        100_289,   // A held file that is out of sight when it is sealed.
-        103_321,   // A ring of directories that another program has closed.
-        110_032,   // A link that a power cut has doubled, while a later transaction has the file in its stash.
-        113_797,   // A file whose only other link is in history.
-        133_561,   // An edit soon after an earlier writer, in a file that a held transaction has handed over.
-        139_085,   // An old, empty file that is moved to a name which was announced before a crash.
-        200_044,   // A link that a crash has kept a later transaction from making, to a file that a third removes.
-        212_983,   // A copy that reaches past the old end of a file, whose size a later writer has had restored.
-        221_536,   // A heartbeat after an idle spell, which a power cut loses once undo has relied on it.
-        240_374,   // A `put` that fails halfway, in a transaction that goes back to a savepoint and is then held.
-        240_466,   // Undo that begins promptly and fails, goes on a minute later, and is killed.
-        241_758,   // One undo of two entries: a link to a file, and a write through it before its removal.
-        242_910,   // The same for the owner of a symlink.
-        1_049_715, // A held file that is edited, with its mtime kept, and moved into a new directory.
-        1_080_961, // A displaced file whose only other link is one that a savepoint has taken back.
+        904,
+        2988,
+        1032,
+        2898,          // A lost write that is told late, and a power cut while undo empties a new file.
+        810,           // A symlink that is made halfway, and taken back to a savepoint.
+        965,           // Another program's directory in a kept rollback.
+        10_439,        // A checkpoint after a drain, whose failed flush closes the log.
+        100_289,       // A held file that is out of sight when it is sealed.
+        103_321,       // A ring of directories that another program has closed.
+        110_032,       // A link that a power cut has doubled, while a later transaction has the file in its stash.
+        113_797,       // A file whose only other link is in history.
+        133_561,       // An edit soon after an earlier writer, in a file that a held transaction has handed over.
+        139_085,       // An old, empty file that is moved to a name which was announced before a crash.
+        200_044,       // A link that a crash has kept a later transaction from making, to a file that a third removes.
+        212_983,       // A copy that reaches past the old end of a file, whose size a later writer has had restored.
+        221_536,       // A heartbeat after an idle spell, which a power cut loses once undo has relied on it.
+        240_374,       // A `put` that fails halfway, in a transaction that goes back to a savepoint and is then held.
+        240_466,       // Undo that begins promptly and fails, goes on a minute later, and is killed.
+        241_758,       // One undo of two entries: a link to a file, and a write through it before its removal.
+        242_910,       // The same for the owner of a symlink.
+        1_049_715,     // A held file that is edited, with its mtime kept, and moved into a new directory.
+        1_080_961,     // A displaced file whose only other link is one that a savepoint has taken back.
         1_153_417, // Another program's directory with the transaction's work in it, at a name that a writer needs first.
         4_294_975_556, // A block's restore that fails before it has put the mtime back.
+        4_294_993_202, // A file that its owner may not read, under a cover that has lapsed long before the power cut.
         4_298_968_194, // A covered change to a file whose earlier move is lost.
         4_298_971_230, // One undo that brings a link back, and then moves it while it looks for another.
         4_298_972_780, // Two power cuts after a small batch, whose new file its owner may not read.

@@ -30,15 +30,24 @@ pub struct Caller<'a> {
     /// The symlinks outside `/proc` that the call's paths have followed. `None` for one whose path is too long to tell.
     pub symlinks: RefCell<Vec<Option<PathBuf>>>,
     status: OnceCell<Status>,
+    /// Whether its paths are followed with this thread's access, and not with its own.
+    uses_own_access: bool,
 }
 
 impl<'a> Caller<'a> {
     pub fn new(proc: &'a Proc, thread: u32) -> Self {
         let is_alone = proc.threads_beside(thread) == Ok(0);
+        Caller { is_alone, uses_own_access: false, ..Caller::watched(proc, thread) }
+    }
+
+    /// For a supervisor that changes nothing itself, and leaves each call for the kernel to judge. It need not know who
+    /// the caller is if it can follow any path, and does not find out whether the caller is alone.
+    pub fn watched(proc: &'a Proc, thread: u32) -> Self {
         Caller {
             proc,
             thread,
-            is_alone,
+            is_alone: false,
+            uses_own_access: proc.may_search_all(),
             names: RefCell::default(),
             has_followed_proc: Cell::new(false),
             has_relative_path: Cell::new(false),
@@ -140,6 +149,6 @@ impl<'a> Caller<'a> {
 
     /// Runs `call` with the caller's access to files.
     pub fn act<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.proc.act_as(self.credentials()?, call)
+        if self.uses_own_access { call() } else { self.proc.act_as(self.credentials()?, call) }
     }
 }

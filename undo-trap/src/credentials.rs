@@ -192,6 +192,11 @@ impl Proc {
         !self.own_capabilities.permitted.is_empty()
     }
 
+    /// Whether no directory's mode stops this thread.
+    pub fn may_search_all(&self) -> bool {
+        self.own_capabilities.effective.intersects(CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH)
+    }
+
     /// Whether the thread has failed to get its own credentials back, and so cannot go on.
     pub fn is_stuck(&self) -> bool {
         self.is_stuck.get()

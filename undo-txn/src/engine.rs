@@ -145,7 +145,19 @@ impl<R: ResourceManager> Core<R> {
     pub(crate) fn new(resource: R, config: Config, journal: Journal) -> Self {
         let (recovery, latch, waiting, begun, released, backlog_changed, has_lost_mark) = Default::default();
         let forcing = Mutex::new(journal.table.lock().next_xid);
-        Core { resource, config, journal, forcing, recovery, latch, waiting, begun, released, backlog_changed, has_lost_mark }
+        Core {
+            resource,
+            config,
+            journal,
+            forcing,
+            recovery,
+            latch,
+            waiting,
+            begun,
+            released,
+            backlog_changed,
+            has_lost_mark,
+        }
     }
 
     /// Makes workers give way while `acquire` blocks.

@@ -68,7 +68,8 @@ impl Planner<'_> {
     /// The directory of a name that the caller fills itself. It must be the very one that the caller has open.
     fn callers_directory(&self, split: Split, ino: u64) -> Result<Obj> {
         // Locks bind only transactions. Another program may have replaced the directory since it was last resolved.
-        if let Parent::Found(dir) = self.find_parent(split)?
+        // The inode number shows that, so any shortcut is safe.
+        if let Parent::Found(dir) = self.find_parent_sharing(split, 1)?
             && dir.stat.ino == ino
         {
             return Ok(dir);

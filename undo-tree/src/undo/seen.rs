@@ -145,7 +145,13 @@ impl Tree<'_> {
         let (seen, xid) = (self.files.part::<Seen>(), self.view.xid());
         let mut all = seen.0.lock();
         if !all.contains_key(&xid) {
-            all.retain(|&other, _| self.view.transaction(other).is_some());
+            // A transaction that needs no purge leaves its notes behind. Sweeping them out only when the table is
+            // full keeps the cost constant, however many wait for their purge.
+            if all.len() == all.capacity() {
+                all.retain(|&other, _| self.view.transaction(other).is_some());
+                let left = all.len();
+                all.reserve(left);
+            }
             let scratch = self.files.scratch();
             all.insert(xid, Notes { table: Table::new(&scratch), scratch, baseline: Finding::Own });
         }

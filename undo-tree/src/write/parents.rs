@@ -8,8 +8,9 @@ use undo_disk::{Id, Obj, components};
 
 use crate::Result;
 
-/// A path that shares fewer components than this with the last one is resolved from the root.
-const WORTH_SHARING: usize = 8;
+/// A path that shares fewer components than this with the last one is resolved from the root, where another program's
+/// moves show.
+pub(super) const WORTH_SHARING: usize = 8;
 
 #[derive(Debug, Default)]
 pub struct Parents {
@@ -47,17 +48,22 @@ impl Parents {
     pub fn insert(&mut self, path: &[u8], dir: &Obj) {
         self.by_path.insert(path.into(), dir.clone());
         let names = dir.trail.ancestry().take(dir.trail.depth).map(|step| &*step.name);
-        if dir.trail.depth >= WORTH_SHARING && !path.starts_with(b"/") && names.eq(components(path).rev()) {
+        if !path.starts_with(b"/") && names.eq(components(path).rev()) {
             self.last = Some((path.into(), dir.clone()));
         }
     }
 
     /// A directory that the first components of `path` name, if one is nearer than the root.
     pub fn nearest(&self, path: &[u8]) -> Result<Option<Obj>> {
+        self.nearest_from(WORTH_SHARING, path)
+    }
+
+    /// [`Parents::nearest`], among the directories that are at `least` so deep.
+    pub(super) fn nearest_from(&self, least: usize, path: &[u8]) -> Result<Option<Obj>> {
         let Some((known, last)) = &self.last else { return Ok(None) };
         let shared = components(path).zip(components(known)).take_while(|(a, b)| a == b).count();
         let climbs = last.trail.depth - shared;
-        let start = (shared >= WORTH_SHARING.max(climbs)).then(|| last.clone());
+        let start = (shared >= least.max(climbs)).then(|| last.clone());
         Ok((0..climbs).try_fold(start, |dir, _| dir.map_or(Ok(None), |dir| dir.climb()))?)
     }
 }

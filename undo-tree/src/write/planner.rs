@@ -13,7 +13,7 @@ use undo_format::key::{self, Key, Role};
 use undo_state::FileType;
 use undo_txn::{Owner, Plan};
 
-use super::parents::Parents;
+use super::parents::{Parents, WORTH_SHARING};
 use super::staging::Staging;
 use super::step::{Change, Step};
 use crate::namespace::files::Files;
@@ -170,11 +170,16 @@ impl<'a> Planner<'a> {
 
     /// [`Split::find_parent`], unless the parent is already among [`Planner::parents`].
     pub fn find_parent(&self, split: Split) -> Result<Parent> {
+        self.find_parent_sharing(split, WORTH_SHARING)
+    }
+
+    /// [`Planner::find_parent`], which goes on from the last path if that has `least` components in common with this one.
+    pub fn find_parent_sharing(&self, split: Split, least: usize) -> Result<Parent> {
         if let Some(dir) = self.parents.borrow().get(split.parent) {
             self.note_flags(dir)?;
             return Ok(Parent::Found(dir.clone()));
         }
-        let nearest = self.parents.borrow().nearest(split.parent)?;
+        let nearest = self.parents.borrow().nearest_from(least, split.parent)?;
         let parent = split.find_parent(self, nearest)?;
         match &parent {
             Parent::Found(dir) => {

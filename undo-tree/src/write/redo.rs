@@ -43,7 +43,8 @@ pub(super) fn promise(txn: &mut Transaction<Files>, steps: &[(usize, Step)]) -> 
     let is_sure = |dir: &Obj| is_own(&dir.stat) && (disk.uid() == 0 || dir.stat.mode & 0o300 == 0o300);
     let are_all_sure = parts.iter().all(|(dir, _, old, _)| is_sure(dir) && old.iter().all(is_own));
     // Redo must read a new file without lifting its mode. After a second crash, that ctime would pass for an edit.
-    let is_hidden = |(_, step): &(_, Step)| matches!(step, Step::Place(new) if new.mode & 0o400 == 0 && disk.uid() != 0);
+    let is_hidden =
+        |(_, step): &(_, Step)| matches!(step, Step::Place(new) if new.mode & 0o400 == 0 && disk.uid() != 0);
     let can_be_redone = are_all_sure && !steps.iter().any(is_hidden) && disk.syncfs_reports_errors();
     if parts.len() > MAX_CHANGES || bytes > MAX_BYTES || !can_be_redone {
         return Ok(false);

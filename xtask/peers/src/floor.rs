@@ -38,6 +38,10 @@ pub struct Floor {
     replaced: Mutex<Vec<(String, AtFlags)>>,
 }
 
+fn stat(file: &File) -> rustix::io::Result<()> {
+    fs::statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::ALL).map(drop)
+}
+
 impl Floor {
     pub fn new(root: &Path) -> Result<Floor> {
         std::fs::create_dir(root.join("stash"))?;
@@ -76,24 +80,25 @@ impl Floor {
     }
 
     pub fn put(&self, names: &[String], data: &[u8]) -> Result<()> {
-        let stat = |fd| fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::ALL);
         let link_to = |fd: &dyn AsRawFd| format!("/proc/self/fd/{}", fd.as_raw_fd());
         let stage = |name: &String| -> Result<File> {
             let old = File::from(fs::openat(&self.root, name, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?);
             let new = File::from(fs::openat(&self.root, c".", OFlags::TMPFILE | OFlags::RDWR, 0o644.into())?);
-            fs::statx(&old, c"", AtFlags::EMPTY_PATH, StatxFlags::ALL)?;
+            stat(&old)?;
             fs::listxattr(link_to(&old), &mut [0u8; 256])?;
-            fs::statx(&new, c"", AtFlags::EMPTY_PATH, StatxFlags::ALL)?;
+            stat(&new)?;
             new.write_all_at(data, 0)?;
             fs::flistxattr(&new, &mut [0u8; 256])?;
             Ok(new)
         };
-        stat(&self.root)?;
+        (0..3).try_for_each(|_| stat(&self.root))?;
         let staged = names.iter().map(stage).collect::<Result<Vec<File>>>()?;
         // The store checks that its directory and its log are in place.
         ["stash", "", "log", "log"].into_iter().try_for_each(|name| {
             fs::statx(&self.root, name, AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::SIZE).map(drop)
         })?;
+        // The record has the attributes that each file has got.
+        staged.iter().try_for_each(|new| stat(new).and_then(|()| fs::flistxattr(new, &mut [0u8; 256]).map(drop)))?;
         self.flush(&vec![1; names.len() * (data.len() + RECORDS)])?;
         // A commit of several files has a directory in the stash.
         let number = self.numbers.fetch_add(1, Ordering::Relaxed).to_string();
@@ -102,6 +107,7 @@ impl Floor {
         let mut replaced = Vec::new();
         for (name, new) in names.iter().zip(staged) {
             let stashed = shelf.as_ref().map_or(number.clone(), |shelf| format!("{shelf}/{name}"));
+            stat(&new)?;
             fs::linkat(fs::CWD, link_to(&new), &self.stash, &stashed, AtFlags::SYMLINK_FOLLOW)?;
             fs::renameat_with(&self.stash, &stashed, &self.root, name, RenameFlags::EXCHANGE)?;
             replaced.push((stashed, AtFlags::empty()));
@@ -115,7 +121,10 @@ impl Floor {
     fn purge(&self) -> Result<()> {
         let replaced = std::mem::take(&mut *self.replaced.lock().expect("no thread panics"));
         fs::syncfs(&self.root)?;
-        replaced.iter().try_for_each(|(path, flags)| fs::unlinkat(&self.stash, path, *flags))?;
+        for (path, flags) in &replaced {
+            let old = File::from(fs::openat(&self.stash, path, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?);
+            stat(&old).and_then(|()| fs::unlinkat(&self.stash, path, *flags))?;
+        }
         self.stash.sync_all()?;
         self.checkpoint()
     }

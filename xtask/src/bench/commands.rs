@@ -52,6 +52,13 @@ pub(super) struct Case<'a> {
     pub(super) target: &'a str,
 }
 
+impl Case<'_> {
+    /// Whether the script changes nothing, and so is followed by no sync.
+    fn is_idle(&self) -> bool {
+        self.script == "true"
+    }
+}
+
 /// The program that is the floor of `true`.
 fn idle_run() -> PathBuf {
     shell::target_dir().join("release/idle-run")
@@ -61,7 +68,7 @@ pub(super) fn time(bench: &Bench, case: &Case, way: Way, turn: usize) -> Result<
     let (mut command, args): (_, &[&str]) = match way {
         Way::Run => (Command::new(&bench.program), &["run", "--", "sh", "-c"]),
         Way::Record => (Command::new(&bench.program), &["record", "--", "sh", "-c"]),
-        Way::Floor if case.script == "true" => {
+        Way::Floor if case.is_idle() => {
             let mut command = Command::new(idle_run());
             command.arg(undo_home::store_dir(case.root)?);
             (command, &["sh", "-c"])
@@ -71,11 +78,10 @@ pub(super) fn time(bench: &Bench, case: &Case, way: Way, turn: usize) -> Result<
     command.args(args);
     command.arg(case.script).arg(workspace()).arg(turn.to_string()).current_dir(case.root);
     let sync = || Ok::<_, anyhow::Error>(rustix::fs::syncfs(fs::File::open(case.root)?)?);
-    let mut floor =
-        (way == Way::Floor && case.script != "true").then(|| Floor::new(&case.root.join(".."))).transpose()?;
+    let mut floor = (way == Way::Floor && !case.is_idle()).then(|| Floor::new(&case.root.join(".."))).transpose()?;
     sync()?;
     // A virtual machine's first use of a page is dear, so each trial gets pages that have just been used.
-    if case.script != "true" {
+    if !case.is_idle() {
         memmap2::MmapMut::map_anon(WARM_BYTES)?.fill(1);
     }
     let started = Instant::now();
@@ -84,7 +90,7 @@ pub(super) fn time(bench: &Bench, case: &Case, way: Way, turn: usize) -> Result<
         None if way == Way::Idle => supervisor::run(&mut command, &mut |_| Ok(Reply::Continue)),
         None => command.text().map(drop),
     }?;
-    if !matches!(way, Way::Run | Way::Floor) && case.script != "true" {
+    if !matches!(way, Way::Run | Way::Floor) && !case.is_idle() {
         sync()?;
     }
     Ok(millis(started))
@@ -99,7 +105,7 @@ fn race(bench: &Bench, name: &'static str, cases: &[Case], floors: bool) -> Resu
         // The store lies outside the tree, as it does by default, on whichever filesystem is measured.
         let store = case.root.with_extension("store");
         cmd!(&bench.program, "run", "--store", store, "--", "touch", "used").current_dir(case.root).text()?;
-        let (is_idle, mut times) = (case.script == "true", <[Samples; 3]>::default());
+        let (is_idle, mut times) = (case.is_idle(), <[Samples; 3]>::default());
         let ways = &[case.beside, Way::Run, Way::Floor][..if floors { 3 } else { 2 }];
         for turn in 0..ways.len() * bench.trials * if is_idle { 20 } else { 1 } {
             times[turn % ways.len()].add(time(bench, case, ways[turn % ways.len()], turn)?);

@@ -1,7 +1,7 @@
 //! The floor of a command under `run`: a supervisor that makes the same system calls for each file, and does nothing else.
 //!
-//! It knows only the calls of tar, rm and `git checkout`. It leaves out some of what `run` does now and then, such as
-//! listing directories for covers, so it errs on the fast side.
+//! It knows only the calls of tar, rm and `git checkout`. It leaves out most of what `run` does once for each directory, so
+//! it errs on the fast side.
 
 use std::fs::File;
 use std::io::Read;
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, inotify};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
@@ -248,8 +248,17 @@ impl Floor {
     ) -> Result<Reply> {
         let is_again = self.made.last().is_some_and(|(last, _)| last == path);
         let is_announced = is_again && self.fills_new_directories;
+        if !self.fills_new_directories {
+            // The store looks at the name too, and reads what it has logged of that.
+            ensure!(look_up(dir, name).is_err(), "another program is at work");
+            self.log.read_at(&mut [0; 512], 0)?;
+        }
         if is_announced { Ok(call.confirm()?) } else { self.log_change(call) }?;
         let file = fs::openat(dir, name, flags | OFlags::CLOEXEC, mode)?;
+        if !self.fills_new_directories {
+            // The next cover meets the new file.
+            look_up(dir, name)?;
+        }
         stat(dir, name)?;
         self.append()?;
         stat(&file, c"")?;
@@ -312,6 +321,10 @@ impl Floor {
             }
         }
         for name in (0..self.stashed).map(|number| number.to_string().into_bytes()) {
+            // A name that was not filled again is found to be free.
+            if self.made.is_empty() {
+                self.observe(&self.home, &[b"free", &name[..]].concat(), &mut bytes)?;
+            }
             self.observe(&self.home, &name, &mut bytes)?;
             manifest.extend(RECORD);
             look_up(&self.home, &name)?;

@@ -42,7 +42,7 @@ fn look_up(dir: &File, name: &str) -> Result<()> {
     Ok(statx(found, "", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS).map(drop)?)
 }
 
-/// Locks the log and reads its end. Returns the descriptors that stay open.
+/// Locks the log and reads its last segment. Returns the descriptors that stay open.
 fn open_store(store: &Path) -> Result<Vec<File>> {
     let (home, log) = (File::open(store)?, File::open(store.join("log"))?);
     log.lock()?;
@@ -56,8 +56,34 @@ fn open_store(store: &Path) -> Result<Vec<File>> {
         ["format", "stash"].into_iter().try_for_each(|name| look_up(&home, name))?;
     }
     let segment = File::open(segment.unwrap_or_default())?;
-    [32, 512, 512, 2048, 8192, 32768].into_iter().try_for_each(|len| segment.read_exact_at(&mut vec![0; len], 0))?;
+    let mut window = vec![0; 32 << 10];
+    for offset in (0..segment.metadata()?.len()).step_by(window.len()) {
+        segment.read_at(&mut window, offset)?;
+    }
     (0..32).map(|_| home.try_clone()).chain([Ok(log), Ok(segment)]).collect()
+}
+
+/// Looks for rescued files, and reads the head of an entry of history.
+fn read_status(store: &Path) -> Result<()> {
+    for _ in 0..2 {
+        look_up(&File::open(store)?, "rescued")?;
+        fs::read_dir(store.join("rescued"))?.try_for_each(|entry| entry.map(drop))?;
+    }
+    let history =
+        File::open(store.join(if rustix::process::geteuid().is_root() { "history.root" } else { "history" }))?;
+    ["1", "1/papers", "1/papers/manifest"].into_iter().try_for_each(|path| look_up(&history, path))?;
+    let manifest = File::from(openat(&history, "1/papers/manifest", OFlags::RDONLY, Mode::empty())?);
+    (0..5).try_for_each(|_| manifest.read_exact_at(&mut [0; 12], 0))
+}
+
+/// Looks at each open descriptor.
+fn scan_descriptors() -> Result<()> {
+    let dir = File::open("/proc/self/fd")?;
+    for entry in rustix::fs::Dir::new(dir.try_clone()?)? {
+        // Another thread may have closed it.
+        let _found = statx(&dir, entry?.file_name(), AtFlags::empty(), StatxFlags::BASIC_STATS);
+    }
+    Ok(())
 }
 
 /// Forks. The parent waits for the child, which returns under the filter.
@@ -86,9 +112,11 @@ fn main() -> Result<()> {
     let (store, root) = (PathBuf::from(args.next().unwrap_or_default()), std::env::current_dir()?);
     fs::read("/proc/self/status")?;
     let _for_signals = waiting_thread()?;
-    fs::read_dir("/proc/self/fd")?.next();
+    scan_descriptors()?;
     (0..11).try_for_each(|_| find_store(&root, &store))?;
     let (_held, top) = (open_store(&store)?, File::open(&root)?);
+    read_status(&store)?;
+    let _for_callers = ["/proc", "/proc/thread-self/fd", "/proc/self/cmdline"].map(File::open);
     let _ring = undo_wal::storage::Ring::new()?;
     let [companion, spawning] = [waiting_thread()?, waiting_thread()?];
 
