@@ -45,7 +45,10 @@ pub(super) fn promise(txn: &mut Transaction<Files>, steps: &[(usize, Step)]) -> 
     // Redo must read a new file without lifting its mode. After a second crash, that ctime would pass for an edit.
     let is_hidden =
         |(_, step): &(_, Step)| matches!(step, Step::Place(new) if new.mode & 0o400 == 0 && disk.uid() != 0);
-    let can_be_redone = are_all_sure && !steps.iter().any(is_hidden) && disk.syncfs_reports_errors();
+    // So would a later transaction's change to a displaced object, through another of its names.
+    let is_linked = |(_, _, old, _): &Parts| old.is_some_and(|old| old.nlink > 1);
+    let can_be_redone =
+        are_all_sure && !parts.iter().any(is_linked) && !steps.iter().any(is_hidden) && disk.syncfs_reports_errors();
     if parts.len() > MAX_CHANGES || bytes > MAX_BYTES || !can_be_redone {
         return Ok(false);
     }
