@@ -22,7 +22,15 @@ use tracing::Level;
 
 use args::{Cli, Command};
 
+/// Grows the table of descriptors while the process has one thread. With more, each doubling waits some 10 ms for them
+/// all to let go of the old table.
+fn make_room_for_descriptors() {
+    // Under a lower limit the table grows as it is needed.
+    let _closed_at_once = rustix::io::fcntl_dupfd_cloexec(io::stderr(), 1023);
+}
+
 fn main() -> ExitCode {
+    make_room_for_descriptors();
     let Cli { global, command } = Cli::parse();
     let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).log_internal_errors(false);
     match command {

@@ -127,7 +127,10 @@ impl External for Transaction {
                 view.resource().part::<Covers>().withdraw_lapsed(view)?;
                 if self.is_making { Ok(()) } else { view.withdraw(&blanket_announcement(view.xid())) }
             })?;
-            self.inner.heartbeat()
+            self.inner.heartbeat()?;
+            // The caller may start a sync of the filesystem next, and a change that had to flush would wait for that.
+            let is_due = self.writer.ahead.take_due_flush(self.inner.resource().disk.now());
+            if is_due { self.inner.apply(|_, _| Ok(())) } else { Ok(()) }
         };
         beat().map_err(io::Error::other)
     }

@@ -141,6 +141,13 @@ impl Ahead {
         self.has_flushed.set(true);
     }
 
+    /// Whether the time for a flush is near. The caller must then make one, and no change has to.
+    pub fn take_due_flush(&self, now: SystemTime) -> bool {
+        let is_due = self.unflushed_since.get().is_some_and(|since| !(since..since + PATIENCE / 2).contains(&now));
+        self.unflushed_since.update(|since| since.filter(|_| !is_due));
+        is_due
+    }
+
     /// Whether any change has waited for a flush, so that the records before the first change are durable.
     pub fn has_flushed(&self) -> bool {
         self.has_flushed.get()

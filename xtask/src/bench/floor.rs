@@ -31,6 +31,8 @@ const WRITE_BEHIND: usize = 2048;
 /// The index is written out after so many records, and every few times it is synced.
 const CHECKPOINT: u64 = 1024;
 const SOFT_PER_DURABLE: u64 = 8;
+/// For so long after a checkpoint, the ctime of the log's directory proves nothing, and each of its names is checked.
+const CLOCK_TICK: Duration = Duration::from_millis(25);
 /// The events of the watches are read after so many new files.
 const ROUND: usize = 512;
 /// An entry keeps the bytes of so many new files.
@@ -58,6 +60,7 @@ pub(super) struct Floor {
     segment_size: u64,
     records: u64,
     flushed_at: Instant,
+    checkpointed_at: Instant,
     watches: OwnedFd,
     own_descriptors: OwnedFd,
     caller: Option<Caller>,
@@ -104,6 +107,7 @@ impl Floor {
             segment_size,
             records,
             flushed_at,
+            checkpointed_at: flushed_at,
             watches,
             own_descriptors,
             caller,
@@ -190,7 +194,8 @@ impl Floor {
     fn log_change(&mut self, call: &Call) -> Result<()> {
         call.confirm()?;
         stat(CWD, self.dir.path())?;
-        [c"", c"log", c"log"].into_iter().try_for_each(|name| {
+        let names = if self.checkpointed_at.elapsed() < CLOCK_TICK { 6 } else { 1 };
+        std::iter::repeat_n(c"log", names).chain([c""]).try_for_each(|name| {
             fs::statx(&self.home, name, AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::SIZE).map(drop)
         })?;
         self.append()
@@ -217,7 +222,7 @@ impl Floor {
         if self.records % CHECKPOINT < records { self.checkpoint(is_durable) } else { Ok(()) }
     }
 
-    fn checkpoint(&self, is_durable: bool) -> Result<()> {
+    fn checkpoint(&mut self, is_durable: bool) -> Result<()> {
         let sync = |file: &File| if is_durable { file.sync_data() } else { Ok(()) };
         sync(&self.log)?;
         for (name, len) in [("index", 48 * CHECKPOINT as usize), ("checkpoint", RECORD.len())] {
@@ -226,6 +231,7 @@ impl Floor {
             fs::renameat(&self.home, "new", &self.home, format!("{name}{}", self.records))?;
             sync(&self.home)?;
         }
+        self.checkpointed_at = Instant::now();
         Ok(())
     }
 
@@ -309,6 +315,8 @@ impl Floor {
     fn commit(&mut self) -> Result<()> {
         let (mut manifest, mut bytes) = (Vec::new(), vec![0; 64 << 10]);
         let mut copies = 0..COPIES;
+        // The command's files are synced first, and what is observed of them later.
+        fs::syncfs(&self.home)?;
         for (path, names) in &self.made {
             let dir = fs::open(path, HANDLE, Mode::empty())?;
             for (name, watch) in names {
