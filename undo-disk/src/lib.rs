@@ -50,7 +50,7 @@ pub use linux::Linux;
 pub use node::{MountId, stat_path};
 pub use object::{Obj, Trail, bytes_of, components, components_path, into_path, path_of};
 pub use raw::has_writer;
-pub use sync::{Syncer, Unsynced, batch_size};
+pub use sync::{Syncer, Unsynced, batch_size, is_worth_a_syncfs};
 use undo_state::{FileType, Timestamp, Xattrs};
 pub use undo_wal::storage::Backend;
 

@@ -192,18 +192,22 @@ impl Disk for Linux {
         if self.root.mount.anchored.is_some() { SIDE_BY_SIDE } else { crate::SEVERAL }
     }
 
-    /// The count is for all filesystems together, since the kernel gives no other.
     fn unsynced_bytes(&self) -> Option<u64> {
-        // `/proc/meminfo` reports no size, so without a buffer of this size it would be read a few bytes at a time.
-        let mut info = String::with_capacity(4096);
-        std::fs::File::open("/proc/meminfo").ok()?.read_to_string(&mut info).ok()?;
-        let kib = |name| info.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB")?.trim().parse().ok());
-        Some(kib("Dirty:").zip(kib("Writeback:")).map(|(dirty, writeback): (u64, u64)| dirty + writeback)? << 10)
+        unsynced_bytes()
     }
 
     fn syncfs_reports_errors(&self) -> bool {
         self.syncfs_reports_errors
     }
+}
+
+/// The count is for all filesystems together, since the kernel gives no other.
+pub(crate) fn unsynced_bytes() -> Option<u64> {
+    // `/proc/meminfo` reports no size, so without a buffer of this size it would be read a few bytes at a time.
+    let mut info = String::with_capacity(4096);
+    std::fs::File::open("/proc/meminfo").ok()?.read_to_string(&mut info).ok()?;
+    let kib = |name| info.lines().find_map(|line| line.strip_prefix(name)?.strip_suffix("kB")?.trim().parse().ok());
+    Some(kib("Dirty:").zip(kib("Writeback:")).map(|(dirty, writeback): (u64, u64)| dirty + writeback)? << 10)
 }
 
 #[cfg(test)]

@@ -23,6 +23,11 @@ const FEW: usize = 32;
 /// Syncing one more object takes about as long as writing this many bytes.
 const BYTES_PER_SYNC: u64 = 256 << 10;
 
+/// Whether a `syncfs` would now be cheaper than a sync of each of so many `objects`.
+pub fn is_worth_a_syncfs(objects: usize) -> bool {
+    objects > FEW && crate::linux::unsynced_bytes().unwrap_or(0) / BYTES_PER_SYNC < objects as u64
+}
+
 /// What has been changed and not yet synced.
 #[derive(Debug, Default)]
 pub struct Unsynced {

@@ -6,8 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-/// How many more changed objects make a sync due. It is far more than a commit syncs one by one, so such a sync writes
-/// nothing that the commit would have left alone.
+/// How many changed objects make the first sync due. Each later one waits for as many more as there are, up to the second
+/// number. Below that, a sync is made only if it writes nothing that the commit would have left alone.
+const FIRST: usize = 512;
 const BATCH: usize = 2048;
 
 /// Syncs the root's filesystem in the background. The commit still makes its own sync. A failed sync stops the command,
@@ -20,14 +21,15 @@ pub(crate) struct WriteBehind {
 
 impl WriteBehind {
     pub(crate) fn new(root: &Path) -> io::Result<WriteBehind> {
-        Ok(WriteBehind { filesystem: Arc::new(File::open(root)?), due_at: BATCH, syncing: None })
+        Ok(WriteBehind { filesystem: Arc::new(File::open(root)?), due_at: FIRST, syncing: None })
     }
 
     /// Starts a sync if one is due now that so many `objects` have been changed. Fails if the last one has.
     pub(crate) fn advance(&mut self, objects: usize) -> io::Result<()> {
-        if objects >= self.due_at && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
+        let is_due = objects >= self.due_at && (objects >= BATCH || undo_disk::is_worth_a_syncfs(objects));
+        if is_due && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
             self.finish()?;
-            self.due_at = objects + BATCH;
+            self.due_at = objects + objects.min(BATCH);
             let (filesystem, thread) = (self.filesystem.clone(), std::thread::Builder::new().name("undo-sync".into()));
             // The command may have used up the user's threads, and can do without this one.
             self.syncing = thread.spawn(move || Ok(rustix::fs::syncfs(filesystem)?)).ok();

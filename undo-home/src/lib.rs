@@ -209,8 +209,13 @@ impl Home {
 
     /// Fails if recovery would not find the log or the stash. Call it before a change or an acknowledgement.
     pub fn must_exist(&self) -> Result<()> {
+        self.must_have_existed(std::time::Duration::ZERO)
+    }
+
+    /// [`Home::must_exist`], unless that has passed within `grace`.
+    pub fn must_have_existed(&self, grace: std::time::Duration) -> Result<()> {
         match &self.watch {
-            Some(watch) => watch.check(),
+            Some(watch) => watch.check(grace),
             None if self.dir.node.stat()?.nlink == 0 => Err(Error::Missing(STORE_DIR.into())),
             None => Ok(()),
         }

@@ -11,7 +11,7 @@ use std::ops::Bound;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use rustix::fs::{self, AtFlags, Mode, OFlags, Statx, StatxFlags};
@@ -47,6 +47,8 @@ struct Expected {
     is_round_finished: bool,
     /// The last name in the log that the round has checked.
     cursor: String,
+    /// When the last check began, if it succeeded.
+    passed_at: Option<Instant>,
 }
 
 /// The inode number and, but for a directory, the birth time and size. The store keeps its directories open, so
@@ -125,9 +127,19 @@ impl Watch {
         Ok(())
     }
 
-    /// Fails with the name of something that recovery needs and would not find.
-    pub(super) fn check(&self) -> Result<()> {
-        let expected = &mut *self.expected.lock();
+    /// Fails with the name of something that recovery needs and would not find. A check that has passed within `grace`
+    /// stands for this one.
+    pub(super) fn check(&self, grace: Duration) -> Result<()> {
+        let (expected, now) = (&mut *self.expected.lock(), Instant::now());
+        if expected.passed_at.is_none_or(|then| now >= then + grace) {
+            expected.passed_at = None;
+            self.look(expected)?;
+            expected.passed_at = Some(now);
+        }
+        Ok(())
+    }
+
+    fn look(&self, expected: &mut Expected) -> Result<()> {
         let home = match stamp(&self.root, &self.home_path) {
             // A transaction may take search permission from the root, so the store is then examined through its own
             // descriptor.

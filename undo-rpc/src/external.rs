@@ -106,6 +106,7 @@ pub(crate) enum Attempt {
     Announce { path: Bytes, parent: u64, target: Option<Bytes> },
     Adopt { path: Bytes, parent: u64, made: WireIdentity, is_dir: bool },
     Retract { path: Bytes, parent: u64 },
+    Vacate(Bytes),
     Await(WireSubject),
     Expose(WireSubject, WireExtent),
     Share(WireIdentity),
@@ -163,6 +164,7 @@ impl Attempt {
                 Attempt::Adopt { path: bytes(&name.path), parent: name.parent, made: made.into(), is_dir }
             }
             external::Request::Retract(name) => Attempt::Retract { path: bytes(&name.path), parent: name.parent },
+            external::Request::Vacate(path) => Attempt::Vacate(bytes(path)),
             external::Request::Await(subject) => Attempt::Await(subject.into()),
             external::Request::Expose(subject, extent) => Attempt::Expose(subject.into(), WireExtent::of(extent)?),
             external::Request::Share(file) => Attempt::Share(file.into()),
@@ -193,6 +195,7 @@ impl Attempt {
                 external::Request::Adopt { name: name(path, parent), made: made.into(), is_dir }
             }
             Attempt::Retract { path, parent } => external::Request::Retract(name(path, parent)),
+            Attempt::Vacate(path) => external::Request::Vacate(name(path, 0).path),
             Attempt::Await(subject) => external::Request::Await(subject.into()),
             Attempt::Expose(subject, extent) => external::Request::Expose(subject.into(), extent.into()),
             Attempt::Share(file) => external::Request::Share(file.into()),

@@ -106,7 +106,7 @@ impl Scene<'_> {
     fn change(&mut self, txn: &mut Transaction) -> Outcome {
         let (dir, name) =
             (self.pick(FileType::Dir).unwrap_or_default(), one_of(&mut self.world.rng, &["a", "b", "c", "t"]));
-        let (place, file, kind) = (join(&dir, name), self.pick(FileType::File), self.world.rng.u8(..14));
+        let (place, file, kind) = (join(&dir, name), self.pick(FileType::File), self.world.rng.u8(..17));
         self.machine.note(|| format!("the command does {kind} with {file:?} and {place}"));
         self.world.report.operations += 1;
         let (Some(file), 4..) = (file, kind) else { return self.make(txn, &dir, name, kind == 0).map(drop) };
@@ -126,6 +126,15 @@ impl Scene<'_> {
                 Op::Rename { from: file.into(), to: place.clone().into(), flag: RenameFlag::Replace },
                 &place,
             ),
+            // As git does. The command may also leave the name free.
+            14.. if !self.made.contains(&node.stat()?.born) => {
+                let (dir, name) = file.rsplit_once('/').unwrap_or((".", &file));
+                txn.request(&Request::Vacate(file.clone().into()))?;
+                match kind {
+                    14 => txn.request(&Request::Retract(self.name(dir, name)?))?,
+                    _ => self.fill(txn, dir, name, false)?,
+                }
+            }
             // As an editor saves a file.
             _ if self.make(txn, &dir, "t", false)? => {
                 let op =
@@ -151,23 +160,31 @@ impl Scene<'_> {
         self.machine.note(|| format!("  {outcome:?}"));
     }
 
+    fn name(&self, dir: &str, name: &str) -> Outcome<Name> {
+        Ok(Name { path: join(dir, name).into(), parent: self.machine.node(dir)?.stat()?.ino })
+    }
+
     /// Returns whether the name was free.
     fn make(&mut self, txn: &mut Transaction, dir: &str, name: &str, is_dir: bool) -> Outcome<bool> {
-        let (path, parent) = (join(dir, name), self.machine.node(dir)?);
-        if self.machine.node(&path).is_ok() {
+        if self.machine.node(&join(dir, name)).is_ok() {
             return Ok(false);
         }
-        let announced = Name { path: path.clone().into(), parent: parent.stat()?.ino };
-        txn.request(&Request::Announce { name: announced.clone(), target: None })?;
+        txn.request(&Request::Announce { name: self.name(dir, name)?, target: None })?;
+        self.fill(txn, dir, name, is_dir).map(|()| true)
+    }
+
+    /// Makes something at a name that is announced.
+    fn fill(&mut self, txn: &mut Transaction, dir: &str, name: &str, is_dir: bool) -> Outcome {
+        let (path, parent) = (join(dir, name), self.machine.node(dir)?);
         match is_dir {
             true => parent.make_dir(name.as_bytes(), 0o755),
             false => parent.link(name.as_bytes(), &*parent.make_file(0o644)?),
         }?;
         let node = self.machine.node(&path)?;
         let made = node.stat().map(|stat| Identity { ino: stat.ino, born: stat.born })?;
-        txn.request(&Request::Adopt { name: announced, made, is_dir })?;
+        txn.request(&Request::Adopt { name: self.name(dir, name)?, made, is_dir })?;
         self.made.insert(made.born);
-        Ok(if is_dir { Ok(()) } else { node.write_at(&self.bytes(), 0) }.map(|()| true)?)
+        Ok(if is_dir { Ok(()) } else { node.write_at(&self.bytes(), 0) }?)
     }
 
     /// Each crash since the last call must give one of `wanted`, and one now the first.

@@ -27,6 +27,20 @@ fn sed_redirection_mmap_and_a_static_binary_are_undone() {
 }
 
 #[test]
+fn names_that_are_removed_and_made_again_are_undone_whatever_follows_each_removal() {
+    for site in Site::alone_and_with_a_daemon() {
+        let again = "rm conf; echo 1 > conf; rm log; echo 2 > log";
+        for last in
+            ["echo 3 > mapped", "mkdir mapped", "ln -s log mapped", "mv log mapped", "sleep 0.3; : > mapped", ":"]
+        {
+            let (status, _, err) = site.sh(&format!("{again}; rm mapped; {last}; exit 7"));
+            assert_eq!(status, 7, "{last}: {err}");
+            site.assert_unchanged();
+        }
+    }
+}
+
+#[test]
 fn a_background_child_cannot_write_after_rollback() {
     for site in Site::alone_and_with_a_daemon() {
         let (mut run, writer) = site.start(&format!("{WRITER} read line; exit 1"));

@@ -68,6 +68,10 @@ impl Request<'_> {
         if is_shared && self.scope.announced.as_ref().is_some_and(stands) {
             return Ok(self.listener.confirm(self.notification)?);
         }
+        self.listener.confirm(self.notification)?;
+        if target.is_none() && self.scope.refills.claim(dir, path) {
+            return Ok(());
+        }
         let target = target.map(|text| OsStr::from_bytes(text).into());
         let name = Name { path: path.into(), parent: entry.dir.stat.ino };
         match self.ask(external::Request::Announce { name, target }) {

@@ -15,6 +15,7 @@ mod mtimes;
 mod names;
 mod open;
 mod pass;
+mod refills;
 mod save;
 mod saved;
 mod scope;
@@ -163,6 +164,7 @@ impl<'a> Server<'a> {
                 disposal: Disposal::default(),
                 outputs: Vec::new(),
                 announced: None,
+                refills: Default::default(),
                 edge: Edge::new(root.path(), policy, around),
             },
             txn,
@@ -202,6 +204,7 @@ impl<'a> Server<'a> {
         self.scope.announced = None;
         self.scope.disposal.let_go();
         self.repeats.forget_ended(&self.proc);
+        self.scope.refills.withdraw(self.txn).map_err(|cause| Error::Transaction(cause.into()))?;
         self.txn.heartbeat().map_err(Error::Transaction)?;
         self.report_writers()
     }
@@ -340,6 +343,7 @@ impl Request<'_> {
     fn ask(&mut self, request: external::Request) -> Served<()> {
         self.listener.confirm(self.notification)?;
         self.scope.announced = None;
+        self.scope.refills.withdraw(self.txn)?;
         Ok(self.txn.request(&request)?)
     }
 

@@ -268,11 +268,15 @@ impl Request<'_> {
         } else {
             self.scope.disposal.is_further_link(entry, victim)
         };
-        self.ask(if is_disposable {
-            external::Request::Discard(op, victim.identity())
-        } else {
-            external::Request::Apply(op)
-        })?;
+        match op {
+            _ if is_disposable => self.ask(external::Request::Discard(op, victim.identity()))?,
+            Op::Unlink { path } => {
+                self.scope.refills.withdraw(self.txn)?;
+                self.ask(self.scope.refills.removal(path.clone()))?;
+                self.scope.refills.note_vacated(entry.dir.stat.identity(), path);
+            }
+            _ => self.apply(op)?,
+        }
         self.scope.disposal.note_removal(entry);
         if is_disposable {
             self.scope.disposal.note_deletion(victim);

@@ -25,6 +25,7 @@ pub(super) struct Scope {
     pub(super) outputs: Vec<Stat>,
     /// The new directory, and its path, in which the last announcement stands for further names.
     pub(super) announced: Option<(Identity, PathBuf)>,
+    pub(super) refills: super::refills::Refills,
     pub(super) edge: Edge,
     pub(super) mtimes: Mtimes,
     pub(super) builds: Builds,

@@ -95,6 +95,9 @@ pub enum Request {
         /// Where the new object will point, if it is to be a symlink.
         target: Option<PathBuf>,
     },
+    /// Unlinks this path and announces it, for a process that is likely to make a file there next. Adopt or retract the
+    /// name before any other change, and before a heartbeat.
+    Vacate(PathBuf),
     /// The caller has made what it announced. The process may now change that in any way.
     Adopt {
         /// The name that was announced.

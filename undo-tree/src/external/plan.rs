@@ -3,13 +3,14 @@
 use rustix::io::Errno;
 use undo_disk::{Id, Obj, bytes_of};
 use undo_format::attributes::Extent;
+use undo_format::image::Image;
 use undo_format::key::{self, Key, Mtimes, Role};
 use undo_state::FileType;
 
 use super::contents::Leave;
 use super::{Request, Subject};
 use crate::error::errno;
-use crate::namespace::walk::{Parent, Split};
+use crate::namespace::walk::{Parent, Split, Target};
 use crate::write::Plannable;
 use crate::write::names::free;
 use crate::write::planner::{Cursor, Planned, Planner};
@@ -28,6 +29,7 @@ impl Plannable for Request {
             Request::Announce { name, target } => {
                 planner.announce(Split::new(&name.path)?, name.parent, target.as_deref().map(bytes_of))
             }
+            Request::Vacate(path) => planner.vacate(planner.resolve(path)?),
             Request::Adopt { name, made, is_dir } => {
                 planner.note_birth(made.born);
                 planner.adopt(Split::new(&name.path)?, name.parent, Id::new(made.ino, made.born), *is_dir)
@@ -49,7 +51,9 @@ impl Plannable for Request {
             Request::Announce { name, .. } | Request::Adopt { name, .. } | Request::Retract(name) => {
                 cause.at(&name.path)
             }
-            Request::Await(Subject::Path(path)) | Request::Expose(Subject::Path(path), _) => cause.at(path),
+            Request::Vacate(path) | Request::Await(Subject::Path(path)) | Request::Expose(Subject::Path(path), _) => {
+                cause.at(path)
+            }
             Request::Await(_)
             | Request::Expose(..)
             | Request::Share(_)
@@ -103,6 +107,15 @@ impl Planner<'_> {
             _ => self.log_announcement(&dir, split.name, text)?,
         }
         Ok(Some(Step::Allow { obj: dir, name: Some(split.name.into()) }))
+    }
+
+    /// The name's image is that of the removal. Undo empties the name before it puts the older object back.
+    fn vacate<'o>(&self, target: Target) -> Planned<'o> {
+        let (dir, name) = (target.dir.clone(), target.name.clone());
+        let step = self.unlink(target)?;
+        self.plan.lock(&Key::Command(self.plan.xid()).encode())?;
+        self.note_filling(&dir, &name)?;
+        self.plan.annotate(&self.announcement(dir.slot(&name)), Id::announced(None).encode()).map(|()| step)
     }
 
     fn adopt<'o>(&self, split: Split, parent: u64, id: Id, is_dir: bool) -> Planned<'o> {

@@ -26,6 +26,7 @@ pub mod wanted;
 use std::cell::Cell;
 use std::io::Read;
 use std::sync::Arc;
+use std::time::Duration;
 
 use undo_format::key::Key;
 use undo_txn::{Plan, Transaction};
@@ -47,6 +48,9 @@ const MAX_OPS: usize = 512;
 const MAX_LOGGED: u64 = 256 << 10;
 /// At [`Pace::Yield`], the caller gets its turn back after so many batches.
 const BATCHES_PER_TURN: usize = 8;
+
+/// A command cannot touch the store, so a quick run of its changes shares one check that the store is in place.
+const GRACE: Duration = Duration::from_millis(1);
 
 /// An operation of the API, or a request for another process.
 pub trait Plannable {
@@ -214,7 +218,7 @@ impl Driver<'_> {
             self.txn
                 .resource()
                 .home
-                .must_exist()
+                .must_have_existed(if P::IS_EXTERNAL { GRACE } else { Duration::ZERO })
                 .map_err(Error::from)
                 .inspect_err(|error| self.txn.fail(error))
                 .map_err(first)?;

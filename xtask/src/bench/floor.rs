@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, inotify};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
@@ -25,14 +25,17 @@ const RECORD: [u8; 160] = [1; 160];
 const SEGMENTS: [u64; 2] = [256 << 10, 4 << 20];
 /// A change flushes the log if the last flush is so long ago.
 const PATIENCE: Duration = Duration::from_millis(250);
-/// The filesystem is synced in the background after so many new files.
-const WRITE_BEHIND: usize = 2048;
+/// The filesystem is synced in the background after the first number of new files, and then after as many more as there
+/// are, up to the second.
+const WRITE_BEHIND: [usize; 2] = [512, 2048];
 
 /// The index is written out after so many records, and every few times it is synced.
 const CHECKPOINT: u64 = 1024;
 const SOFT_PER_DURABLE: u64 = 8;
 /// For so long after a checkpoint, the ctime of the log's directory proves nothing, and each of its names is checked.
 const CLOCK_TICK: Duration = Duration::from_millis(25);
+/// One check that the store is in place serves for so long.
+const GRACE: Duration = Duration::from_millis(1);
 /// The events of the watches are read after so many new files.
 const ROUND: usize = 512;
 /// An entry keeps the bytes of so many new files.
@@ -61,6 +64,7 @@ pub(super) struct Floor {
     records: u64,
     flushed_at: Instant,
     checkpointed_at: Instant,
+    checked_at: Instant,
     watches: OwnedFd,
     own_descriptors: OwnedFd,
     caller: Option<Caller>,
@@ -108,6 +112,7 @@ impl Floor {
             records,
             flushed_at,
             checkpointed_at: flushed_at,
+            checked_at: flushed_at,
             watches,
             own_descriptors,
             caller,
@@ -124,9 +129,10 @@ impl Floor {
         let (syncs_due, due) = std::sync::mpsc::sync_channel(0);
         let home = self.home.try_clone()?;
         let syncer = std::thread::spawn(move || due.iter().try_for_each(|()| fs::syncfs(&home)));
+        let mut due_at = WRITE_BEHIND[0];
         supervisor::run(command, &mut |call| {
-            if self.new_files >= WRITE_BEHIND && syncs_due.try_send(()).is_ok() {
-                self.new_files = 0;
+            if self.new_files >= due_at && syncs_due.try_send(()).is_ok() {
+                due_at = self.new_files + self.new_files.min(WRITE_BEHIND[1]);
             }
             self.answer(call)
         })?;
@@ -193,12 +199,20 @@ impl Floor {
     /// Checks that the caller waits and that the store is in place, and writes a record.
     fn log_change(&mut self, call: &Call) -> Result<()> {
         call.confirm()?;
+        if self.checked_at.elapsed() >= GRACE {
+            self.checked_at = Instant::now();
+            self.check_store()?;
+        }
+        self.append()
+    }
+
+    fn check_store(&self) -> Result<()> {
         stat(CWD, self.dir.path())?;
         let names = if self.checkpointed_at.elapsed() < CLOCK_TICK { 6 } else { 1 };
         std::iter::repeat_n(c"log", names).chain([c""]).try_for_each(|name| {
             fs::statx(&self.home, name, AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::SIZE).map(drop)
         })?;
-        self.append()
+        Ok(())
     }
 
     fn append(&mut self) -> Result<()> {
@@ -253,12 +267,8 @@ impl Floor {
         mode: Mode,
     ) -> Result<Reply> {
         let is_again = self.made.last().is_some_and(|(last, _)| last == path);
-        let is_announced = is_again && self.fills_new_directories;
-        if !self.fills_new_directories {
-            // The store looks at the name too, and reads what it has logged of that.
-            ensure!(look_up(dir, name).is_err(), "another program is at work");
-            self.log.read_at(&mut [0; 512], 0)?;
-        }
+        // git's names are announced along with their removal.
+        let is_announced = is_again || !self.fills_new_directories;
         if is_announced { Ok(call.confirm()?) } else { self.log_change(call) }?;
         let file = fs::openat(dir, name, flags | OFlags::CLOEXEC, mode)?;
         if !self.fills_new_directories {
@@ -268,7 +278,7 @@ impl Floor {
         stat(dir, name)?;
         self.append()?;
         stat(&file, c"")?;
-        self.count_records(if is_announced { 2 } else { 4 })?;
+        self.count_records(if is_announced && self.fills_new_directories { 2 } else { 3 })?;
         let watch = |fd: &OwnedFd, events| {
             let link = format!("/proc/thread-self/fd/{}", fd.as_raw_fd());
             inotify::add_watch(&self.watches, link, inotify::WatchFlags::CLOSE_WRITE | events)

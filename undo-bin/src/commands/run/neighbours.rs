@@ -52,7 +52,9 @@ impl Neighbours {
                 _ => return,
             },
             Request::Announce { name, .. } => vec![&name.path],
-            Request::Await(Subject::Path(path)) | Request::Expose(Subject::Path(path), _) => vec![path],
+            Request::Vacate(path) | Request::Await(Subject::Path(path)) | Request::Expose(Subject::Path(path), _) => {
+                vec![path]
+            }
             _ => return,
         };
         let paths = paths.into_iter().map(|path| path.as_os_str().as_encoded_bytes().into());
