@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal};
 
@@ -74,7 +74,13 @@ pub(crate) fn answer_calls(
         // While the listener is open, a process that is about to be killed waits in its call, and reports no error.
         let dismissal = keeper.dismiss_on_drop();
         while let Some(call) = calls.next().map_err(Error::supervisor)? {
-            let serve = || server.lock().serve(listener, &call, calls.waiting.make_contiguous());
+            let serve = || {
+                let mut server = server.lock();
+                let turn = server.serve(listener, &call, calls.waiting.make_contiguous());
+                // The next call is there at once, and the heartbeat would never get its turn.
+                MutexGuard::unlock_fair(server);
+                turn
+            };
             match (!is_over.load(Ordering::SeqCst)).then(serve).transpose() {
                 Ok(Some(Turn::Answered)) => {}
                 Ok(Some(Turn::PutOff)) => calls.put_off.push_back((Instant::now() + RETRY, call)),

@@ -40,7 +40,7 @@ struct Open {
 }
 
 /// After so many requests, the changes of a commit are counted only once, for its entry.
-const MANY: u64 = 4096;
+const MANY: u64 = 256;
 
 impl Open {
     fn ask<T>(&mut self, request: impl FnOnce(&mut Supervised) -> T) -> T {
