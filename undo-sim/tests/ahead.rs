@@ -177,7 +177,7 @@ fn a_small_batch_keeps_a_mode_that_hides_the_xattrs_from_their_owner() -> Outcom
     txn.put("f", "old").and_then(|()| txn.set_xattr("f", "user.a", "1")).and_then(|()| txn.chmod("f", 0o200))?;
     txn.commit()?;
     store.apply(&[put("f", "new")])?;
-    assert_eq!(store.stat("f")?.mode, 0o200);
+    assert_eq!(store.reader().stat("f")?.mode, 0o200);
     Ok(())
 }
 

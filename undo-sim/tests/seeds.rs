@@ -66,6 +66,7 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         4_298_972_780, // Two power cuts after a small batch, whose new file its owner may not read.
         4_294_982_408, // A restore that goes on after it has failed to lower a lifted mode.
         4_298_984_020, // A change through another link, to what a small batch has replaced and not yet forced.
+        4_298_995_494, // A small batch that fails after its changes, and whose promise cannot be taken back.
         4_298_973_127, // A verdict whose flush fails on a full disk, and a second try once there is room.
     ];
     seeds.into_iter().try_for_each(|seed| run_seed(seed).map(drop))

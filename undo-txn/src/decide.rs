@@ -42,7 +42,14 @@ impl<R: ResourceManager> Transaction<R> {
     /// After any error but [`Error::OutcomeUnknown`] the transaction is rolled back.
     pub fn commit(mut self) -> Result<(), R::Error> {
         let started = Instant::now();
-        if self.is_promised { self.keep_promise() } else { self.decide(Body::Commit, Phase::Committed) }?;
+        if !self.is_promised {
+            self.decide(Body::Commit, Phase::Committed)?;
+        } else if let Err(error) = self.keep_promise() {
+            // The promise stands until it is durably broken, and dropping the handle could not report a failure at that.
+            self.break_promise().inspect_err(|_| self.health = Health::Ended)?;
+            self.is_promised = false;
+            return Err(error);
+        }
         metrics::histogram!("undo_commit_duration_seconds").record(started.elapsed());
         Ok(())
     }

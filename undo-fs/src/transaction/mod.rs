@@ -288,6 +288,10 @@ impl Transaction {
     /// Makes the changes durable and visible. After any error but [`crate::ErrorKind::OutcomeUnknown`] they are
     /// rolled back.
     pub fn commit(mut self) -> Result<()> {
+        self.before_committing().and_then(|()| self.decide())
+    }
+
+    fn before_committing(&mut self) -> Result<()> {
         let disk = self.inner.resource().disk.clone();
         // Observing waits for no disk, so a sync of the whole filesystem goes on beside it.
         let syncs_early = matches!(self.archiving, Archiving::Logged)
@@ -313,6 +317,10 @@ impl Transaction {
             observed.and(synced)?;
             self.inner.plan(|plan| archive::tag::number(plan))?;
         }
+        Ok(())
+    }
+
+    fn decide(self) -> Result<()> {
         let announcement = Announcement::of(self.reader(), self.xid());
         self.inner.commit().map(|()| announcement.make())
     }
@@ -321,7 +329,14 @@ impl Transaction {
     pub fn commit_with(mut self, ops: &[Op]) -> Result<()> {
         self.writer.promises = !self.has_begun && matches!(self.archiving, Archiving::No | Archiving::NotEvenDiscards);
         let began = self.inner.resource().disk.now();
-        if let Err(error) = self.apply(ops) {
+        let ready = self.apply(ops).and_then(|()| {
+            // Redo takes a change that comes long after its record for another program's.
+            let is_slow =
+                self.writer.promises && !(began..began + WELL_PAST / 2).contains(&self.inner.resource().disk.now());
+            if is_slow { self.inner.force() } else { Ok(()) }.and_then(|()| self.before_committing())
+        });
+        // The batch may be promised, and only an explicit rollback says whether that is taken back.
+        if let Err(error) = ready {
             return match self.rollback() {
                 Err(unknown) if unknown.kind() == ErrorKind::OutcomeUnknown => Err(unknown),
                 Err(pending) if error.kind() != ErrorKind::OutcomeUnknown => {
@@ -331,10 +346,7 @@ impl Transaction {
                 _ => Err(error),
             };
         }
-        // Redo takes a change that comes long after its record for another program's.
-        let is_slow =
-            self.writer.promises && !(began..began + WELL_PAST / 2).contains(&self.inner.resource().disk.now());
-        if is_slow { self.inner.force() } else { Ok(()) }.and_then(|()| self.commit())
+        self.decide()
     }
 
     /// Makes the changes durable, and leaves the decision to [`crate::Store::commit_prepared`] or

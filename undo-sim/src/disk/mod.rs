@@ -108,7 +108,7 @@ impl Image {
     pub fn restart(&self, crash: Crash, seed: u64) -> Machine {
         let (mut rng, history) = (Rng::with_seed(seed), self.history.clone());
         let mut image = match crash {
-            Crash::Kill => self.clone(),
+            Crash::Kill => Image { has_lost_power: self.has_lost_power || self.boot.is_none(), ..self.clone() },
             Crash::PowerCut { log, tree, doubles } => {
                 let (log, tree) = (self.log.cut(log, false, &mut rng), self.tree.cut(tree, doubles, &mut rng));
                 let untold = self.untold.as_ref().map(|_| BTreeSet::new());
@@ -333,7 +333,7 @@ impl Machine {
         self.lock().image.boot = None;
     }
 
-    /// Whether any crash so far has been a power cut.
+    /// Whether any crash so far has been a power cut, or a kill that the store cannot tell from one.
     pub(crate) fn has_lost_power(&self) -> bool {
         self.lock().image.has_lost_power
     }
