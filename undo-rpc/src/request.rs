@@ -315,6 +315,7 @@ impl Request {
             Request::Upload { .. } => Class::Upload,
             Stat { .. }
             | Read { .. }
+            | Request::ReadAll { .. }
             | List { .. }
             | Diff { .. }
             | Request::History { .. }

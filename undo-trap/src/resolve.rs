@@ -178,8 +178,12 @@ impl<'a> Walk<'a> {
                 return self.caller.own_directory(name != b"self").map(Found::Object);
             }
         } else if dir.stat.mode & STICKY != 0 {
-            // With `fs.protected_symlinks` the kernel does not follow a stranger's link here.
-            let followed = self.caller.act(|| rustix::fs::statat(&dir.fd, name, AtFlags::empty()));
+            // With `fs.protected_symlinks` the kernel does not follow a stranger's link here. No capability gets past
+            // that, so only the caller's own credentials show it.
+            let followed = self
+                .caller
+                .proc
+                .act_as(self.caller.credentials()?, || rustix::fs::statat(&dir.fd, name, AtFlags::empty()));
             if matches!(followed, Err(Errno::ACCESS)) {
                 return Err(Errno::ACCESS);
             }

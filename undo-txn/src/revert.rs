@@ -156,6 +156,7 @@ impl<R: ResourceManager> Core<R> {
             let gate = gate.lock();
             let unattended = self.begin_undo(xid)?;
             let restored = self.with_latch(self.latch.write(), xid, |view| {
+                view.mend()?;
                 if self.revert_stretch(view, &mut log, &unattended, progress, slice)? {
                     return Ok(Restored::Done);
                 }

@@ -270,10 +270,15 @@ impl Request<'_> {
         };
         match op {
             _ if is_disposable => self.ask(external::Request::Discard(op, victim.identity()))?,
-            Op::Unlink { path } => {
+            Op::Unlink { path } if !self.saved(&entry.dir.stat).is_made => {
                 self.scope.refills.withdraw(self.txn)?;
-                self.ask(self.scope.refills.removal(path.clone()))?;
+                let removed = self.ask(self.scope.refills.removal(path.clone()));
                 self.scope.refills.note_vacated(entry.dir.stat.identity(), path);
+                if let Err(super::Stop::Fail(_) | super::Stop::TimedOut(_)) = removed {
+                    // The name may be announced though the removal is refused.
+                    self.scope.refills.withdraw(self.txn)?;
+                }
+                removed?;
             }
             _ => self.apply(op)?,
         }

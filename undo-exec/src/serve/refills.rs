@@ -20,7 +20,7 @@ impl Refills {
         if self.is_expected { Request::Vacate(path) } else { Request::Apply(undo_fs::Op::Unlink { path }) }
     }
 
-    /// Call it when that request has succeeded.
+    /// Call it after that request.
     pub(super) fn note_vacated(&mut self, dir: Identity, path: PathBuf) {
         self.vacated = Some((dir, path));
     }
@@ -37,8 +37,8 @@ impl Refills {
             return Ok(());
         };
         match txn.request(&Request::Retract(Name { path, parent: dir.ino })) {
-            // Another program has moved the directory. Undo would then discard an empty file there, and not rescue it.
-            Err(Failure::Refused(_)) => Ok(()),
+            // The directory is out of reach. Undo would at worst discard an empty file there, and not rescue it.
+            Err(Failure::Refused(_) | Failure::TimedOut(_)) => Ok(()),
             retracted => retracted,
         }
     }

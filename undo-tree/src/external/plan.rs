@@ -73,10 +73,10 @@ impl Planner<'_> {
     fn callers_directory(&self, split: Split, ino: u64) -> Result<Obj> {
         // Locks bind only transactions. Another program may have replaced the directory since it was last resolved.
         // The inode number shows that, so any shortcut is safe.
-        if let Parent::Found(dir) = self.find_parent_sharing(split, 1)?
-            && dir.stat.ino == ino
-        {
-            return Ok(dir);
+        match self.find_parent_sharing(split, 1) {
+            Ok(Parent::Found(dir)) if dir.stat.ino == ino => return Ok(dir),
+            Err(error @ Error::Engine(_)) => return Err(error),
+            _ => {}
         }
         self.parents.borrow_mut().clear();
         match self.find_parent(split)? {

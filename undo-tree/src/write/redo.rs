@@ -42,13 +42,9 @@ pub(super) fn promise(txn: &mut Transaction<Files>, steps: &[(usize, Step)]) -> 
     let is_own = |stat: &Stat| [0, stat.uid].contains(&disk.uid());
     let is_sure = |dir: &Obj| is_own(&dir.stat) && (disk.uid() == 0 || dir.stat.mode & 0o300 == 0o300);
     let are_all_sure = parts.iter().all(|(dir, _, old, _)| is_sure(dir) && old.iter().all(is_own));
-    // Redo must read a new file without lifting its mode. After a second crash, that ctime would pass for an edit.
-    let is_hidden =
-        |(_, step): &(_, Step)| matches!(step, Step::Place(new) if new.mode & 0o400 == 0 && disk.uid() != 0);
-    // So would a later transaction's change to a displaced object, through another of its names.
+    // A later transaction could change a displaced object through another name, and redo would take that for an edit.
     let is_linked = |(_, _, old, _): &Parts| old.is_some_and(|old| old.nlink > 1);
-    let can_be_redone =
-        are_all_sure && !parts.iter().any(is_linked) && !steps.iter().any(is_hidden) && disk.syncfs_reports_errors();
+    let can_be_redone = are_all_sure && !parts.iter().any(is_linked) && disk.syncfs_reports_errors();
     if parts.len() > MAX_CHANGES || bytes > MAX_BYTES || !can_be_redone {
         return Ok(false);
     }
@@ -64,6 +60,10 @@ pub(super) fn promise(txn: &mut Transaction<Files>, steps: &[(usize, Step)]) -> 
             };
             let old = old.map(|old| (Id::of(&old), old.size, old.mtime));
             changes.push(NameChange { place: obj.trail.place(), old, new: data.map(staged).transpose()? });
+        }
+        // Redo must read a new file without lifting its mode. After a second crash, that ctime would pass for an edit.
+        if disk.uid() != 0 && changes.iter().flat_map(|change| &change.new).any(|(_, new, _)| new.mode & 0o400 == 0) {
+            return Ok(None);
         }
         let image = Redo { time: disk.now().into(), boot: plan.config().boot, changes }.encode();
         // Large xattrs can take it past the limit.

@@ -23,7 +23,7 @@ const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 const RECORD: [u8; 160] = [1; 160];
 /// An idle store's log is one small segment. The next ones have the second size.
 const SEGMENTS: [u64; 2] = [256 << 10, 4 << 20];
-/// A change flushes the log if the last flush is so long ago.
+/// A change flushes the log if the last flush is so long ago. A sync in the background can start as often.
 const PATIENCE: Duration = Duration::from_millis(250);
 /// The filesystem is synced in the background after the first number of new files, and then after as many more as there
 /// are, up to the second.
@@ -129,9 +129,13 @@ impl Floor {
         let (syncs_due, due) = std::sync::mpsc::sync_channel(0);
         let home = self.home.try_clone()?;
         let syncer = std::thread::spawn(move || due.iter().try_for_each(|()| fs::syncfs(&home)));
-        let mut due_at = WRITE_BEHIND[0];
+        let (mut due_at, mut ticked_at) = (WRITE_BEHIND[0], Instant::now());
         supervisor::run(command, &mut |call| {
-            if self.new_files >= due_at && syncs_due.try_send(()).is_ok() {
+            let is_tick = ticked_at.elapsed() >= PATIENCE;
+            if is_tick {
+                ticked_at = Instant::now();
+            }
+            if is_tick && self.new_files >= due_at && syncs_due.try_send(()).is_ok() {
                 due_at = self.new_files + self.new_files.min(WRITE_BEHIND[1]);
             }
             self.answer(call)
@@ -326,7 +330,7 @@ impl Floor {
         let (mut manifest, mut bytes) = (Vec::new(), vec![0; 64 << 10]);
         let mut copies = 0..COPIES;
         // The command's files are synced first, and what is observed of them later.
-        fs::syncfs(&self.home)?;
+        (!self.made.is_empty()).then(|| fs::syncfs(&self.home)).transpose()?;
         for (path, names) in &self.made {
             let dir = fs::open(path, HANDLE, Mode::empty())?;
             for (name, watch) in names {

@@ -40,7 +40,7 @@ struct Open {
 }
 
 /// After so many requests, the changes of a commit are counted only once, for its entry.
-const MANY: u64 = 256;
+const MANY: u64 = 4096;
 
 impl Open {
     fn ask<T>(&mut self, request: impl FnOnce(&mut Supervised) -> T) -> T {
@@ -64,6 +64,8 @@ impl External for Open {
 
     fn request(&mut self, request: &Request) -> Result<(), Failure> {
         self.recordings.before(request);
+        // This one stands for a removal and an announcement.
+        self.requests += u64::from(matches!(request, Request::Vacate(_)));
         self.ask(|txn| txn.request(request))
     }
 
