@@ -305,6 +305,12 @@ impl Store {
         self.0.engine.abandon(xid)
     }
 
+    /// Has another thread take the checkpoints of a large transaction, until the result is dropped.
+    #[doc(hidden)]
+    pub fn checkpoint_behind(&self) -> std::io::Result<undo_worker::Checkpointer<Files>> {
+        undo_worker::Checkpointer::start(&self.0.engine)
+    }
+
     /// Takes a checkpoint now. The store also takes them by itself.
     pub fn checkpoint(&self) -> Result<()> {
         self.0.engine.checkpoint()

@@ -31,6 +31,15 @@ fn a_pipeline_may_be_written_whole_before_any_answer_is_read() {
     }
 }
 
+#[test]
+fn a_failed_read_of_several_files_leaves_the_transaction_working() {
+    let root = tempfile::tempdir().unwrap();
+    let mut client = Client::local(&Store::open(&root).unwrap());
+    client.begin_keeping_nothing(None, None).unwrap();
+    client.read_all(["../outside"], None).unwrap_err();
+    client.commit().unwrap();
+}
+
 /// Answers as a daemon of protocol 1 does.
 fn serve_as_released(stream: UnixStream) {
     for line in BufReader::new(&stream).lines() {

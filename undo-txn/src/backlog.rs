@@ -171,6 +171,12 @@ impl<'a, R: ResourceManager> Backlog<'a, R> {
         result
     }
 
+    /// Says whether a thread waits here to take each checkpoint as soon as it is due. A large transaction then wakes that
+    /// thread, and takes one itself only if the tail has grown twice as long.
+    pub fn take_over_checkpoints(&self, takes_them: bool) {
+        self.0.has_checkpointer.store(takes_them, Ordering::Relaxed);
+    }
+
     /// How many transactions have begun. While it grows, background work competes with someone.
     pub fn transactions_begun(&self) -> u64 {
         self.0.begun.load(Ordering::Relaxed)

@@ -40,6 +40,8 @@ pub(crate) struct Core<R> {
     pub(crate) forcing: Mutex<u64>,
     /// The flush of a [durable mark](View::mark_durably) has failed, though the index has the mark.
     pub(crate) has_lost_mark: AtomicBool,
+    /// See [`Backlog::take_over_checkpoints`](crate::backlog::Backlog::take_over_checkpoints).
+    pub(crate) has_checkpointer: AtomicBool,
 }
 
 impl<R: ResourceManager> Clone for Engine<R> {
@@ -143,7 +145,8 @@ impl<R: ResourceManager> Engine<R> {
 
 impl<R: ResourceManager> Core<R> {
     pub(crate) fn new(resource: R, config: Config, journal: Journal) -> Self {
-        let (recovery, latch, waiting, begun, released, backlog_changed, has_lost_mark) = Default::default();
+        let (recovery, latch, waiting, begun, released, backlog_changed) = Default::default();
+        let (has_lost_mark, has_checkpointer) = Default::default();
         let forcing = Mutex::new(journal.table.lock().next_xid);
         Core {
             resource,
@@ -157,6 +160,7 @@ impl<R: ResourceManager> Core<R> {
             released,
             backlog_changed,
             has_lost_mark,
+            has_checkpointer,
         }
     }
 

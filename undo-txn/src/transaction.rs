@@ -6,6 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use undo_record::{Body, Lsn, Xid};
@@ -339,7 +340,11 @@ impl<R: ResourceManager> Transaction<R> {
             self.force()?;
         }
         let journal = &self.core.journal;
-        let due_at = if bytes >= budget / 16 { budget } else { budget.saturating_mul(2) };
+        let has_checkpointer = self.core.has_checkpointer.load(Ordering::Relaxed);
+        if has_checkpointer && journal.table.lock().urgency() >= budget {
+            self.core.backlog().wake();
+        }
+        let due_at = if bytes >= budget / 16 && !has_checkpointer { budget } else { budget.saturating_mul(2) };
         let is_due = || journal.table.lock().urgency() >= due_at;
         if is_due() {
             journal.bound_tail(budget, is_due)?;

@@ -28,6 +28,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod checkpointer;
 mod pool;
 mod retry;
 mod schedule;
@@ -39,6 +40,7 @@ use std::time::Instant;
 
 use undo_txn::{Engine, ResourceManager};
 
+pub use crate::checkpointer::Checkpointer;
 pub use crate::pool::Pool;
 use crate::schedule::Agenda;
 

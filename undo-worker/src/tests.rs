@@ -259,3 +259,20 @@ fn without_workers_begin_keeps_the_backlog_bounded() {
     let counts = fixture.counts();
     assert_eq!((counts.restored.len(), counts.syncs), (128, 2));
 }
+
+#[test]
+fn a_checkpointer_takes_the_checkpoint_that_a_large_transaction_leaves_to_it() {
+    let fixture = Fixture::new();
+    let (engine, _checkpointer) = (&fixture.engine, crate::Checkpointer::start(&fixture.engine).unwrap());
+    let mut txn = engine.begin();
+    // That makes a checkpoint due, and is too little for the transaction to take it.
+    for key in 0..=engine.config().checkpoint_bytes / 4096 {
+        txn.plan(|plan| plan.save(&key.to_be_bytes(), || Ok(vec![1; 4096]))).unwrap();
+    }
+    txn.plan(|plan| plan.lock(b"last")).unwrap();
+    let deadline = Instant::now() + HUNG;
+    while engine.status().index_bytes == 0 {
+        assert!(Instant::now() < deadline, "the index has not been written out");
+        std::thread::yield_now();
+    }
+}

@@ -1,7 +1,8 @@
 //! Saying what is going on while a command runs.
 //!
 //! The threads of `undo-exec` may both be waiting for the store. So a third one names the transaction that they wait
-//! for, and shows how far a long save has got. If no daemon has the store, it also serves reads to other commands, such as `status`.
+//! for, and shows how far a long save has got. If no daemon has the store, it also serves reads to other
+//! commands, such as `status`, and has checkpoints taken in the background.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -129,7 +130,9 @@ impl Companion {
         let serve = |store| {
             Server::start_read_only(store).inspect_err(|error| tracing::debug!(%error, "readers must wait for the run"))
         };
-        let _server = root.store.as_ref().filter(|_| !self.state().is_over).map(serve);
+        let store = root.store.as_ref().filter(|_| !self.state().is_over);
+        // Without a thread for them, the transaction takes its own checkpoints.
+        let (_server, _checkpointer) = (store.map(serve), store.map(undo_fs::Store::checkpoint_behind));
         let (mut named, mut bar) = (None, None);
         while self.pause(TICK) {
             self.show_progress(&mut bar);
