@@ -50,7 +50,7 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         133_561,       // An edit soon after an earlier writer, in a file that a held transaction has handed over.
         139_085,       // An old, empty file that is moved to a name which was announced before a crash.
         200_044,       // A link that a crash has kept a later transaction from making, to a file that a third removes.
-        212_983,       // A copy that reaches past the old end of a file, whose size a later writer has had restored.
+        212_983,       // A kill before a file is adopted, at a name in a new directory that has been used before.
         221_536,       // A heartbeat after an idle spell, which a power cut loses once undo has relied on it.
         240_374,       // A `put` that fails halfway, in a transaction that goes back to a savepoint and is then held.
         240_466,       // Undo that begins promptly and fails, goes on a minute later, and is killed.
