@@ -1,6 +1,7 @@
 //! A client that upgrades a directory from version to version with `undo-bin run`.
 
 use std::path::Path;
+use std::process::Output;
 
 use anyhow::{Result, ensure};
 use undo_rpc::Client;
@@ -27,6 +28,16 @@ fn tree(version: u64) -> Tree {
     files.into_iter().chain([(dir.join(format!("v{version}")), Entry::Dir)]).collect()
 }
 
+/// Checks how a `run` has ended. One that rolls back exits with 125 if the undo of the last crash has rescued something
+/// meanwhile. The next round judges each rescued file.
+pub(super) fn expect_status(output: &Output, status: i32) -> Result<()> {
+    let said = String::from_utf8_lossy(&output.stderr);
+    let names_a_rescue = said.contains("undo-bin: rescued ") && said.contains("rolled back, but see above");
+    let wanted = if status != 0 && names_a_rescue && !said.contains("pending") { 125 } else { status };
+    ensure!(output.status.code() == Some(wanted), "run: {said}");
+    Ok(())
+}
+
 impl Runner {
     pub(super) fn new(root: &Path) -> Result<Runner> {
         let set_up = "umask 022; mkdir -p by-command/v0; cd by-command; echo 0 | tee in-place replaced > v0/file";
@@ -45,7 +56,7 @@ impl Runner {
             .args(args)
             .current_dir(root)
             .output()?;
-        ensure!(output.status.code() == Some(status as i32), "run: {}", String::from_utf8_lossy(&output.stderr));
+        expect_status(&output, status as i32)?;
         self.version += u64::from(std::mem::take(&mut self.is_in_doubt));
         Ok(())
     }

@@ -89,7 +89,7 @@ impl Streak {
                     .args([format!("{:o}", mode(self.version + 1)), status.to_string()])
                     .current_dir(root)
                     .output()?;
-                ensure!(output.status.code() == Some(status), "run: {}", String::from_utf8_lossy(&output.stderr));
+                super::runner::expect_status(&output, status)?;
             }
         }
         self.version += u64::from(std::mem::take(&mut self.is_in_doubt));
