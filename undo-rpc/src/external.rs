@@ -195,7 +195,7 @@ impl Attempt {
                 external::Request::Adopt { name: name(path, parent), made: made.into(), is_dir }
             }
             Attempt::Retract { path, parent } => external::Request::Retract(name(path, parent)),
-            Attempt::Vacate(path) => external::Request::Vacate(name(path, 0).path),
+            Attempt::Vacate(path) => external::Request::Vacate(path.into()),
             Attempt::Await(subject) => external::Request::Await(subject.into()),
             Attempt::Expose(subject, extent) => external::Request::Expose(subject.into(), extent.into()),
             Attempt::Share(file) => external::Request::Share(file.into()),

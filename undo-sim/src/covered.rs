@@ -184,7 +184,10 @@ impl Scene<'_> {
         let made = node.stat().map(|stat| Identity { ino: stat.ino, born: stat.born })?;
         txn.request(&Request::Adopt { name: self.name(dir, name)?, made, is_dir })?;
         self.made.insert(made.born);
-        Ok(if is_dir { Ok(()) } else { node.write_at(&self.bytes(), 0) }?)
+        if !is_dir {
+            node.write_at(&self.bytes(), 0)?;
+        }
+        Ok(())
     }
 
     /// Each crash since the last call must give one of `wanted`, and one now the first.

@@ -65,16 +65,14 @@ impl Request<'_> {
         self.identify_caller()?;
         let (dir, is_shared) = (entry.dir.stat.identity(), target.is_none() && self.saved(&entry.dir.stat).is_made);
         let stands = |(known, at): &(Identity, PathBuf)| *known == dir && Some(&**at) == path.parent();
-        if is_shared && self.scope.announced.as_ref().is_some_and(stands) {
-            return Ok(self.listener.confirm(self.notification)?);
-        }
         self.listener.confirm(self.notification)?;
-        if target.is_none() && self.scope.refills.claim(dir, path) {
+        let is_announced = is_shared && self.scope.announced.as_ref().is_some_and(stands);
+        if is_announced || target.is_none() && self.scope.refills.claim(dir, path) {
             return Ok(());
         }
         let target = target.map(|text| OsStr::from_bytes(text).into());
         let name = Name { path: path.into(), parent: entry.dir.stat.ino };
-        match self.ask(external::Request::Announce { name, target }) {
+        match self.ask_confirmed(external::Request::Announce { name, target }) {
             Err(Stop::Fail(Errno::STALE)) => return Err(Stop::Again),
             announced => announced?,
         }

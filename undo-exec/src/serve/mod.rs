@@ -342,6 +342,11 @@ impl Request<'_> {
     /// Has the store do something for a caller that is still waiting.
     fn ask(&mut self, request: external::Request) -> Served<()> {
         self.listener.confirm(self.notification)?;
+        self.ask_confirmed(request)
+    }
+
+    /// Like [`Request::ask`], for a caller that has just been seen to wait.
+    fn ask_confirmed(&mut self, request: external::Request) -> Served<()> {
         self.scope.announced = None;
         self.scope.refills.withdraw(self.txn)?;
         Ok(self.txn.request(&request)?)

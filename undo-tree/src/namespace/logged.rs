@@ -236,6 +236,12 @@ impl Logged<'_> {
         }
     }
 
+    /// Whether a command of this view's transaction has announced every name in directory `dir`. In a new directory one
+    /// announcement stands for them all, also for a name that has been used before.
+    pub fn has_announced_all_in(&self, dir: Id) -> Result<bool> {
+        Ok(self.view.owner(&key::blanket_announcement(self.view.xid()))?.is_some() && self.has_made(dir)?)
+    }
+
     /// Whether the rollback of this view's transaction gives the present time to files whose bytes it changes.
     pub fn gives_new_mtimes(&self) -> Result<bool> {
         if let Some(profile) = self.profile {

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use rustix::io::Errno;
 use undo_disk::{Id, Obj, RenameFlag, path_of};
 use undo_format::image::Finding;
-use undo_format::key::{self, Role};
+use undo_format::key::Role;
 use undo_state::FileType;
 use undo_table::Table;
 use undo_txn::Phase;
@@ -306,10 +306,8 @@ impl<'a> Purge<'a> {
     /// stopped between making it and logging that.
     fn fate_of_unknown(&self, dir: &Obj, obj: &Obj) -> Result<Fate> {
         let tree = self.tree;
-        let is_announced = self.is_undone
-            && tree.view.owner(&key::blanket_announcement(tree.view.xid()))?.is_some()
-            && tree.log.has_made(dir.id())?
-            && (Edits { tree }).is_born_in_time(obj)?;
+        let is_announced =
+            self.is_undone && tree.log.has_announced_all_in(dir.id())? && (Edits { tree }).is_born_in_time(obj)?;
         let is_empty = is_announced
             && match obj.stat.kind {
                 FileType::File => obj.stat.size == 0,

@@ -299,11 +299,7 @@ impl Restorer<'_> {
             // Format 1 has the expected identity in the key, and no image.
             None => self.tree.view.owner(&announcement(expected).encode())?.is_some(),
         };
-        // In a new directory one announcement stands for every name, also for one that has been used before.
-        let is_announced = is_announced
-            || target.is_none()
-                && self.tree.view.owner(&key::blanket_announcement(xid))?.is_some()
-                && self.tree.log.has_made(place.dir)?;
+        let is_announced = is_announced || target.is_none() && self.tree.log.has_announced_all_in(place.dir)?;
         let is_empty = || -> Result<bool> {
             Ok(match obj.stat.kind {
                 FileType::File => obj.stat.size == 0,

@@ -69,8 +69,7 @@ fn read_status(store: &Path) -> Result<()> {
         look_up(&File::open(store)?, "rescued")?;
         fs::read_dir(store.join("rescued"))?.try_for_each(|entry| entry.map(drop))?;
     }
-    let history =
-        File::open(store.join(if rustix::process::geteuid().is_root() { "history.root" } else { "history" }))?;
+    let history = File::open(store.join(undo_home::history_of(rustix::process::geteuid().as_raw())))?;
     ["1", "1/papers", "1/papers/manifest"].into_iter().try_for_each(|path| look_up(&history, path))?;
     let manifest = File::from(openat(&history, "1/papers/manifest", OFlags::RDONLY, Mode::empty())?);
     (0..5).try_for_each(|_| manifest.read_exact_at(&mut [0; 12], 0))
