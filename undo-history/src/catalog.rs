@@ -24,7 +24,12 @@ pub(crate) fn load(archive: Archive) -> Result<Vec<(u64, Option<Summary>)>> {
             archive.summary(number).inspect(|summary| misses += usize::from(summary.is_some())).map(|it| (number, it))
         }
     };
-    let all = numbers.into_iter().map(summary).collect::<Result<Vec<_>, _>>()?;
+    let mut all = numbers.into_iter().map(summary).collect::<Result<Vec<_>, _>>()?;
+    if all.iter().any(|(_, summary)| summary.is_none()) {
+        // An entry that another thread has deleted since the listing is not damaged.
+        let left = archive.numbers()?;
+        all.retain(|(number, _)| left.binary_search(number).is_ok());
+    }
     if let Some(lock) = (misses > SLACK).then(|| archive.try_lock()).flatten() {
         cache(&lock, &all);
     }

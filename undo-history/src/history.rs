@@ -184,7 +184,8 @@ impl History {
             let is_wanted =
                 || Ok(paths.is_empty() || changes_any(&*Library::new(&self.store).entry(id)?, &everything, paths)?);
             let row = match is_wanted() {
-                Ok(false) => continue,
+                // Another thread may have let the entry expire by now.
+                Ok(false) | Err(Error::UnknownEntry(_)) => continue,
                 Err(Error::Damaged { .. }) => None,
                 listed => listed.map(|_| row)?,
             };

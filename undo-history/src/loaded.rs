@@ -54,7 +54,9 @@ impl Library {
         }
         let archive = self.store.archive();
         let read = archive.summary(id)?.zip(archive.manifest(&self.scratch, id)?);
-        let (summary, manifest) = read.ok_or_else(|| Error::unreadable(id))?;
+        let Some((summary, manifest)) = read else {
+            return Err(if archive.numbers()?.contains(&id) { Error::unreadable(id) } else { Error::UnknownEntry(id) });
+        };
         let (tag, ended) = (Tag::decode(&summary.tag).unwrap_or_default(), earliest_file_time(summary.time));
         let horizon = tag.origin.began.map_or(ended, |began| began.min(ended));
         let is_committed_work = tag.role == Role::Work && summary.outcome == Outcome::Committed;

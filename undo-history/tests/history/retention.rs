@@ -45,3 +45,21 @@ fn a_sparse_file_counts_for_what_it_holds() {
     site.commit(|txn| txn.unlink("image"));
     assert!(site.history.usage().unwrap().bytes < 1 << 20);
 }
+
+#[test]
+fn a_listing_passes_over_entries_that_expire_meanwhile() {
+    let site = Site::new(&[]);
+    limit(&site, |limits| limits.entries = 6);
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            for turn in 0..200 {
+                let mut txn = site.history.begin("put").unwrap();
+                txn.put("file", turn.to_string()).and_then(|()| txn.commit()).unwrap();
+            }
+        });
+        while !writer.is_finished() {
+            let entries = site.history.entries(&["file".into()]).unwrap();
+            assert!(entries.iter().all(|entry| !entry.is_damaged), "{entries:?}");
+        }
+    });
+}
