@@ -151,6 +151,11 @@ pub fn has_outsider(seed: u64) -> bool {
     seed % 2 == 1 && seed % 8 != 7
 }
 
+/// Whether a command writes parts of a large file in the workload of `seed`.
+pub fn has_large_file(seed: u64) -> bool {
+    seed % 32 == 7
+}
+
 fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
     let run = || {
         let mut world = World::new(seed);
@@ -172,8 +177,8 @@ fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
         }
         let promised = Promised { tree: Layer::root(&machine.snapshot()), prepared: Default::default() };
         match seed % 16 {
-            7 if seed % 32 == 23 => covered::run(&mut world, machine),
-            7 => watched::run(&mut world, machine),
+            _ if has_large_file(seed) => watched::run(&mut world, machine),
+            7 => covered::run(&mut world, machine),
             14 => kept::run(&mut world, machine),
             15 => shapes::run(&mut world, machine),
             _ if has_outsider(seed) => meddled::run(&mut world, machine),
