@@ -1,4 +1,4 @@
-//! A revert in two lanes. The simulated disk runs the second lane first, so any reliance on their order shows.
+//! A revert in two lanes. The simulated disk runs one after the other, so any reliance on the order of the log shows.
 
 mod common;
 

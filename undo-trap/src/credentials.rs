@@ -53,7 +53,8 @@ impl Status {
 
     /// Parses a `status` file in one pass, so the fields must be looked up in the file's order.
     fn parse(text: &[u8]) -> Option<Status> {
-        let mut lines = text.split(|&byte| byte == b'\n');
+        let ends = memchr::memchr_iter(b'\n', text);
+        let mut lines = ends.scan(0, |start, end| Some(&text[std::mem::replace(start, end + 1)..end]));
         let mut field = |name: &str| {
             let value = lines.find_map(|line| line.strip_prefix(name.as_bytes()))?;
             Some(str::from_utf8(value).ok()?.split_ascii_whitespace())

@@ -70,8 +70,8 @@ impl ResourceManager for Files {
         Ok(view.is_alone() && !needs_order()? && self.disk.has_second_core())
     }
 
-    fn lane(&self, key: &[u8], image: &[u8]) -> Option<u64> {
-        undo::lane(key, image)
+    fn is_independent(&self, key: &[u8], image: &[u8]) -> bool {
+        undo::is_independent(key, image)
     }
 
     fn side_by_side(&self, own: &mut dyn FnMut(), other: &mut (dyn FnMut() + Send)) {

@@ -1,13 +1,15 @@
-//! Reverting on two threads.
+//! Reverting on two threads, or *lanes*.
 //!
-//! A *stretch* is a run of consecutive records whose keys the resource has each given a lane. Its two lanes are restored
-//! side by side, each in the order of the log. Any other key ends the stretch, and so keeps its place in that order.
+//! A *stretch* is a run of consecutive records whose keys the resource calls independent. It is cut into *parts*, and
+//! the lanes take alternate ones. The lane that is done first takes over the other's last parts. Any other key ends the
+//! stretch, and so keeps its place in the order of the log.
 //!
 //! The revert holds the latch for both lanes, and lends each a view that cannot begin a system action. A lane stops at
 //! its first error, and when someone waits for the latch. Progress then counts up to the first record that is not done.
 //! The records after it are restored again, which is harmless (I4), and an error comes again where it can be dealt with.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use undo_record::{Body, Change, Lsn};
@@ -20,14 +22,33 @@ use crate::view::Latch;
 use crate::{ResourceManager, Undo, View};
 
 const LONGEST_STRETCH: usize = 1024;
-/// A stretch that is shorter than this part of a slice is not worth a thread.
-const LEAST_PART: usize = 128;
+/// A stretch that is shorter than this fraction of a slice is not worth a thread.
+const LEAST_FRACTION: usize = 128;
+/// The most parts of a stretch.
+const PARTS: usize = 32;
 
-struct Record {
+pub(crate) struct Record {
     lsn: Lsn,
     change: Change,
-    /// `None` if there is nothing to restore.
-    lane: Option<usize>,
+}
+
+impl Record {
+    fn needs_restoring(&self) -> bool {
+        self.change.first && !self.change.bare
+    }
+}
+
+struct Part<'a> {
+    records: &'a [Record],
+    is_taken: AtomicBool,
+    /// How many of the records are done.
+    done: AtomicUsize,
+}
+
+/// The parts that `lane` gets, each at the moment when it asks for it.
+fn parts_for<'a>(lane: usize, parts: &'a [Part<'a>]) -> impl Iterator<Item = &'a Part<'a>> {
+    let (own, late) = (parts.iter().skip(lane).step_by(2), parts.iter().skip(parts.len().div_ceil(2)).rev());
+    own.chain(late).filter(|part| !part.is_taken.swap(true, Relaxed))
 }
 
 impl<R: ResourceManager> Core<R> {
@@ -40,43 +61,68 @@ impl<R: ResourceManager> Core<R> {
         progress: &mut Progress,
         slice: &mut Slice<R>,
     ) -> Result<bool, R::Error> {
+        let mut stretch = std::mem::take(&mut slice.next_stretch);
         if slice.has_failed_lane || !self.resource.has_lanes(view)? {
             return Ok(false);
+        } else if stretch.first().map(|record| record.lsn) != progress.next {
+            stretch = self.read_stretch(view, log, progress.next, slice.budget);
         }
-        let stretch = self.read_stretch(view, log, progress.next, slice.budget);
-        if stretch.iter().flat_map(|record| record.lane).count() < (self.config.revert_slice / LEAST_PART).max(2) {
+        if stretch.iter().filter(|it| it.needs_restoring()).count() < (self.config.revert_slice / LEAST_FRACTION).max(2)
+        {
             return Ok(false);
         }
 
-        let xid = view.xid();
+        let part = |records| Part { records, is_taken: AtomicBool::new(false), done: AtomicUsize::new(0) };
+        let (xid, parts) = (view.xid(), Vec::from_iter(stretch.chunks(stretch.len().div_ceil(PARTS)).map(part)));
+        // Returns whether the lane has failed.
         let run = |lane: usize, dirty: &mut R::Dirty| {
             let view = View::new(self, xid, Latch::Shared);
-            for (done, record) in stretch.iter().enumerate().filter(|(_, record)| record.lane == Some(lane)) {
-                let (key, image) = (record.change.key.clone(), record.change.image.clone());
-                let undo = Undo { xid, key, image, unattended: Some(unattended.clone()) };
-                // I5, as for any other record.
-                let restore = |owner: Option<crate::Owner>| match owner.filter(|owner| owner.lsn == record.lsn) {
-                    Some(_) => self.resource.restore(&view, &undo, dirty),
-                    None => Ok(()),
-                };
-                if view.owner(&undo.key).and_then(restore).is_err() || view.wants_exclusive.get() {
-                    return (done, true);
-                } else if view.is_contended() {
-                    return (done + 1, false);
+            for (part, record) in parts_for(lane, &parts).flat_map(|it| it.records.iter().map(move |one| (it, one))) {
+                if record.needs_restoring() && !self.restore_in_lane(&view, record, unattended, dirty) {
+                    return true;
+                }
+                part.done.store(part.done.load(Relaxed) + 1, Relaxed);
+                if view.is_contended() {
+                    break;
                 }
             }
-            (stretch.len(), false)
+            false
         };
-        let (mut first, mut second) = Default::default();
+        let (after, cost) =
+            (stretch.last().and_then(|it| it.change.prev), stretch.iter().map(|it| cost_of(&it.change)));
+        let (budget, mut failures) = (slice.budget.saturating_sub(cost.sum()), (false, false));
         let (own, other) = (&mut slice.dirty, slice.other_dirty.get_or_insert_default());
-        self.resource.side_by_side(&mut || first = run(0, own), &mut || second = run(1, other));
+        let mut lead = || {
+            slice.next_stretch = self.read_stretch(view, log, after, budget);
+            failures.0 = run(0, own);
+        };
+        self.resource.side_by_side(&mut lead, &mut || failures.1 = run(1, other));
 
-        slice.has_failed_lane = first.1 || second.1;
-        for Record { change, .. } in &stretch[..first.0.min(second.0)] {
+        slice.has_failed_lane = failures.0 || failures.1;
+        let are_done = parts.iter().flat_map(|part| (0..part.records.len()).map(|nth| nth < part.done.load(Relaxed)));
+        for (Record { change, .. }, _) in stretch.iter().zip(are_done).take_while(|&(_, is_done)| is_done) {
             (progress.next, progress.applied) = (change.prev, progress.applied + 1);
             slice.budget = slice.budget.saturating_sub(cost_of(change));
         }
         Ok(true)
+    }
+
+    /// Returns whether that has worked.
+    fn restore_in_lane(
+        &self,
+        view: &View<R>,
+        Record { lsn, change }: &Record,
+        unattended: &Range<SystemTime>,
+        dirty: &mut R::Dirty,
+    ) -> bool {
+        let (key, image) = (change.key.clone(), change.image.clone());
+        let undo = Undo { xid: view.xid(), key, image, unattended: Some(unattended.clone()) };
+        // I5, as for any other record.
+        let restore = |owner: Option<crate::Owner>| match owner.filter(|owner| owner.lsn == *lsn) {
+            Some(_) => self.resource.restore(view, &undo, dirty),
+            None => Ok(()),
+        };
+        view.owner(&undo.key).and_then(restore).is_ok() && !view.wants_exclusive.get()
     }
 
     /// A record that cannot be read ends the stretch. The revert meets the error when it gets there.
@@ -85,11 +131,11 @@ impl<R: ResourceManager> Core<R> {
         while let Some(lsn) = next.filter(|_| stretch.len() < budget.min(LONGEST_STRETCH) && !view.is_contended())
             && let Ok((Body::Change(change), prev)) = Journal::follow_link(log, view.xid(), lsn)
         {
-            let lane = match (change.first && !change.bare).then(|| self.resource.lane(&change.key, &change.image)) {
-                Some(None) => break,
-                lane => lane.flatten().map(|lane| (lane % 2) as usize),
-            };
-            stretch.push(Record { lsn, change, lane });
+            let record = Record { lsn, change };
+            if record.needs_restoring() && !self.resource.is_independent(&record.change.key, &record.change.image) {
+                break;
+            }
+            stretch.push(record);
             next = prev;
         }
         stretch

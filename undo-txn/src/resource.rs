@@ -9,19 +9,19 @@ use crate::View;
 
 /// Something that transactions change in place. Start with the [guide](crate::guide).
 ///
-/// | implement                                   | if                                                    |
-/// |---------------------------------------------|-------------------------------------------------------|
-/// | `restore`, `sync`                           | always                                                |
-/// | `purge`                                     | a transaction leaves something to free when it ends   |
-/// | `undo_system_action`                        | the resource calls [`View::begin_system_action`]      |
-/// | `run_deferred`                              | `restore` calls [`View::defer`]                       |
-/// | `is_in_use`, `now`                          | other processes change the resource                   |
-/// | `make_room`, `is_out_of_space`, `reclaim`   | undo needs space, and must work on a full disk        |
-/// | `redo`, `defer_sync`, `sync_promised`       | transactions call [`crate::Transaction::promise`]     |
-/// | `has_lanes`, `lane`, `side_by_side`         | two threads may share a revert                        |
-/// | `remind`                                    | the resource calls [`View::remind_at`]                |
-/// | `reverted`                                  | something caches what readers see                     |
-/// | `salvage`, `salvage_rest`                   | users can get something out of an abandoned revert    |
+/// | implement                                     | if                                                    |
+/// |-----------------------------------------------|-------------------------------------------------------|
+/// | `restore`, `sync`                             | always                                                |
+/// | `purge`                                       | a transaction leaves something to free when it ends   |
+/// | `undo_system_action`                          | the resource calls [`View::begin_system_action`]      |
+/// | `run_deferred`                                | `restore` calls [`View::defer`]                       |
+/// | `is_in_use`, `now`                            | other processes change the resource                   |
+/// | `make_room`, `is_out_of_space`, `reclaim`     | undo needs space, and must work on a full disk        |
+/// | `redo`, `defer_sync`, `sync_promised`         | transactions call [`crate::Transaction::promise`]     |
+/// | `has_lanes`, `is_independent`, `side_by_side` | two threads may share a revert                        |
+/// | `remind`                                      | the resource calls [`View::remind_at`]                |
+/// | `reverted`                                    | something caches what readers see                     |
+/// | `salvage`, `salvage_rest`                     | users can get something out of an abandoned revert    |
 pub trait ResourceManager: Send + Sync + Sized + 'static {
     /// The error of this resource, and of every engine call on it. [`crate::Error`] itself will do for a simple one.
     type Error: std::error::Error + From<crate::Error> + Send + 'static;
@@ -62,11 +62,11 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
         Ok(false)
     }
 
-    /// The lane of a key that can be restored beside, before or after any key of another lane. With `None` the key is
-    /// restored by itself, in the order of the log.
-    fn lane(&self, key: &[u8], image: &[u8]) -> Option<u64> {
+    /// Whether a key can be restored beside, before or after any other such key. The rest are restored one by one, in
+    /// the order of the log.
+    fn is_independent(&self, key: &[u8], image: &[u8]) -> bool {
         let _ = (key, image);
-        None
+        false
     }
 
     /// Runs both jobs to their end, `other` on another thread if it can.

@@ -16,6 +16,7 @@ use undo_wal::Backwards;
 use crate::backlog::Task;
 use crate::engine::{Core, time_of};
 use crate::journal::Journal;
+use crate::lanes::Record;
 use crate::lease::{OnError, Setback, Setbacks};
 use crate::restore::{IN_USE_RETRY, Restored, SliceWork};
 use crate::view::BURST;
@@ -53,6 +54,8 @@ pub(crate) struct Slice<'a, R: ResourceManager> {
     pub(crate) other_dirty: Option<R::Dirty>,
     /// Once a lane has failed, the slice goes on record by record.
     pub(crate) has_failed_lane: bool,
+    /// What the first lane has read ahead, while the second was at work.
+    pub(crate) next_stretch: Vec<Record>,
     /// The transactions whose keys are still in use.
     postponed: Setbacks,
 }
@@ -62,8 +65,8 @@ impl<R: ResourceManager> Core<R> {
     /// resource reclaim what its own changes take, and gets another try. Only then is room made at a cost.
     pub(crate) fn revert_slice(&self, xids: &[Xid], go_on: &dyn Fn() -> bool, on_error: OnError) -> Setbacks {
         let budget = self.config.revert_slice.max(1);
-        let (dirty, other_dirty, has_failed_lane, postponed) = Default::default();
-        let mut slice = Slice { budget, go_on, on_error, dirty, other_dirty, has_failed_lane, postponed };
+        let (dirty, other_dirty, has_failed_lane, next_stretch, postponed) = Default::default();
+        let mut slice = Slice { budget, go_on, on_error, dirty, other_dirty, has_failed_lane, next_stretch, postponed };
         let (mut out_of_space, mut failures): (Vec<_>, Vec<_>) =
             self.try_slice(xids, &mut slice).into_iter().partition(|failure| failure.is_out_of_space);
         while !out_of_space.is_empty() {

@@ -45,12 +45,11 @@ pub use purge::{is_undeletable, max_depth, open_up, purge, purge_around};
 pub use rescue::rescued_from;
 pub use seen::Seen;
 
-/// Attributes are restored in lanes, by object. Names and bytes keep the order of the log.
-pub fn lane(key: &[u8], image: &[u8]) -> Option<u64> {
-    let Key::Object(id) = decode_key(key).ok()? else { return None };
-    let State::Was(_, Some(touched)) = ObjectImage::decode(image).ok()?.state else { return None };
-    // Neighbours share a block of the inode table, so they share a lane too.
-    (!touched.has_contents()).then_some(id.inode() / 16)
+/// Objects' attributes can be restored in any order. Names and bytes keep the order of the log.
+pub fn is_independent(key: &[u8], image: &[u8]) -> bool {
+    let has_only_attributes =
+        |image: ObjectImage| matches!(image.state, State::Was(_, Some(touched)) if !touched.has_contents());
+    matches!(decode_key(key), Ok(Key::Object(_))) && ObjectImage::decode(image).is_ok_and(has_only_attributes)
 }
 
 /// Restores the keys of the transaction whose view `tree` has.

@@ -225,7 +225,7 @@ impl<'a> Planner<'a> {
 
     /// Waits for the open transactions that use `obj`. Returns the others that have used it.
     pub fn outwait_users(&self, obj: &Obj) -> Result<Vec<Owner>> {
-        let mut users = self.tree.log.lockers(obj.id())?;
+        let mut users = if self.plan.is_alone() { Vec::new() } else { self.tree.log.lockers(obj.id())? };
         users.retain(|user| user.xid != self.plan.xid());
         users.iter().try_for_each(|user| self.plan.wait_for(user))?;
         Ok(users)
