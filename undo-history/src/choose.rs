@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use undo_entry::Counts;
 use undo_fs::archive::Hashing;
 
 use crate::draft::if_reachable;
@@ -9,7 +10,7 @@ use crate::ledger::{Ledger, Row};
 use crate::loaded::Library;
 use crate::tag::Role;
 use crate::take_back::changes_any;
-use crate::{Error, History, Kind, Request, Result, Target};
+use crate::{Error, History, Kind, Request, Result, Target, git};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -99,7 +100,14 @@ impl History {
         let (mut unowned, mut anothers) = (None, None);
         for &id in ledger.entries.keys().rev() {
             let row = ledger.row(id)?;
-            if !direction.fits(row) || row.is_undone() || passed.contains(&id) {
+            // Nobody means `git status` by "the last change".
+            let is_trifle = || -> Result<bool> {
+                let is_lone_edit = row.summary.counts == Counts { modified: 1, ..Counts::default() };
+                Ok(direction == Direction::Undo
+                    && is_lone_edit
+                    && git::has_refreshed_an_index(&self.store.archive().inspector(), &*library.entry(id)?)?)
+            };
+            if !direction.fits(row) || row.is_undone() || passed.contains(&id) || paths.is_empty() && is_trifle()? {
                 continue;
             } else if own.is_none() && (paths.is_empty() || changes_any(&*library.entry(id)?, &row.remaining(), paths)?)
             {

@@ -79,6 +79,9 @@ impl History {
             ledger.row(id).map(|row| State::new(&library, &ledger, id, row.summary.outcome.found_and_made()[side]))
         };
         let mut states = [state(first, 0)?, state(last, 1)?];
+        if let Some((&gap, _)) = ledger.forgotten.range(first..last).next() {
+            return Err(Error::GapInDiff(gap));
+        }
         // A rollback leaves the tree as it found it, so its changes count only if they are the last state.
         let mut entries: BTreeSet<u64> = ledger.later(first).into_iter().filter(|&id| id < last).collect();
         entries.extend([first, last]);

@@ -21,6 +21,9 @@ pub enum Error {
     /// An undo of all since some entry would miss the changes of this one. [`crate::Request::force`] undoes the rest.
     #[error("entry @{0} has been forgotten, so its changes would stay; --force undoes the rest")]
     Gap(u64),
+    /// A diff of several entries would miss the changes of this one.
+    #[error("entry @{0} has been forgotten, so a diff across it would miss its changes")]
+    GapInDiff(u64),
     /// A power cut may have kept a recording's last changes out of this entry. [`crate::Request::force`] undoes the rest.
     #[error("entry @{0} is incomplete, since the power failed while it was recorded; --force undoes what it has")]
     Incomplete(u64),
@@ -107,9 +110,11 @@ impl From<Error> for io::Error {
     fn from(error: Error) -> io::Error {
         let kind = match error {
             Error::Store(cause) => return cause.into(),
-            Error::UnknownEntry(_) | Error::Gap(_) | Error::NothingToDo(_) | Error::NotKept(_) => {
-                io::ErrorKind::NotFound
-            }
+            Error::UnknownEntry(_)
+            | Error::Gap(_)
+            | Error::GapInDiff(_)
+            | Error::NothingToDo(_)
+            | Error::NotKept(_) => io::ErrorKind::NotFound,
             Error::Damaged { .. } | Error::Incomplete(_) => io::ErrorKind::InvalidData,
             Error::Conflicts(_) => io::ErrorKind::ResourceBusy,
         };

@@ -129,7 +129,7 @@ impl From<undo_history::Error> for Error {
             From::Conflicts(ref all) => {
                 return Error { conflicts: conflicts(all), ..Error::new(ErrorKind::Conflict, &error) };
             }
-            From::UnknownEntry(_) | From::Gap(_) => ErrorKind::UnknownEntry,
+            From::UnknownEntry(_) | From::Gap(_) | From::GapInDiff(_) => ErrorKind::UnknownEntry,
             From::Incomplete(_) => ErrorKind::Conflict,
             From::Damaged { .. } => ErrorKind::DamagedEntry,
             From::NothingToDo(_) => ErrorKind::NothingToDo,

@@ -9,13 +9,14 @@ mod pointers;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use undo_entry::When;
+use undo_entry::{Kept, When};
 use undo_fs::FileType;
-use undo_fs::archive::Hashing;
+use undo_fs::archive::{Hashing, Inspector};
 
 use crate::content::Content;
-use crate::draft::{NodeId, if_reachable};
+use crate::draft::{NodeId, if_reachable, path_of};
 use crate::ledger::Ledger;
+use crate::loaded::Loaded;
 use crate::take_back::Workbench;
 use crate::{Conflict, Error, Problem, Result};
 use objects::ObjectStore;
@@ -28,6 +29,24 @@ pub(crate) struct Restored {
     /// The git directory.
     pub(crate) repository: NodeId,
     pub(crate) node: NodeId,
+}
+
+/// Whether `entry` has replaced an index with one that stages the same, as `git status` does.
+pub(crate) fn has_refreshed_an_index(disk: &Inspector, entry: &Loaded) -> Result<bool> {
+    let (mut old, mut new) = (None, None);
+    for row in entry.items() {
+        let (_, item) = row?;
+        match (item.before, item.after, item.kept) {
+            (Some(spot), None, Some(Kept::At(path))) if spot.name == b"index" => {
+                let path = entry.within(path_of(&path));
+                let size = disk.glance(&path, Hashing::Skip)?.map(|facts| facts.size);
+                old = size.map(|size| Content { base: Some(path), patches: Vec::new(), size });
+            }
+            (None, Some(spot), _) if spot.name == b"index" => new = Content::inline(entry, &item.object.after)?,
+            _ => {}
+        }
+    }
+    old.zip(new).map_or(Ok(false), |(old, new)| stage_the_same(disk, &old, &new))
 }
 
 /// Refuses a draft in which a restored ref, reflog or index points to an object that is gone. `ledger` must have the
