@@ -47,8 +47,11 @@ struct Shared {
 
 impl Shared {
     fn mend_links(&self) {
-        if let Some(outside) = &self.engine.resource().home.outside {
-            outside.mend(self.engine.status().transactions.iter().any(undo_home::is_unfinished));
+        let files = self.engine.resource();
+        if let Some(outside) = &files.home.outside {
+            // In doubt the links are put back.
+            let is_recorded = || crate::archive::recorded::is_under_way(files).unwrap_or(false);
+            outside.mend(self.engine.status().transactions.iter().any(undo_home::is_unfinished), is_recorded);
         }
     }
 

@@ -65,10 +65,16 @@ impl Outside {
     }
 
     /// Puts back the xattr and the links. The store works without them, so a failure is only logged.
-    pub fn mend(&self, has_unfinished_work: bool) {
+    ///
+    /// While the root `is_recorded`, a folder that is gone stays gone unless it is needed. The recorded command has removed
+    /// it, and may bring it back itself, as `git stash pop` does after `git stash --all`.
+    pub fn mend(&self, has_unfinished_work: bool, is_recorded: impl FnOnce() -> bool) {
         let _alone = self.mending.lock();
-        for mended in [self.pointer.set_on_root(&self.root).map_err(Error::from), self.mend_folder(has_unfinished_work)]
-        {
+        let pointed = self.pointer.set_on_root(&self.root).map_err(Error::from);
+        if pointed.is_ok() && !has_unfinished_work && self.can_do_without_folder() && is_recorded() {
+            return;
+        }
+        for mended in [pointed, self.mend_folder(has_unfinished_work)] {
             match mended {
                 // The user may close the root to changes on purpose, so that is not worth a warning.
                 Err(error) if error.is(Errno::ACCESS) => tracing::debug!(%error, "the root is closed to changes"),
@@ -76,6 +82,14 @@ impl Outside {
                 Ok(()) => {}
             }
         }
+    }
+
+    /// Whether the folder is gone, and would lead to no daemon and no rescued file.
+    fn can_do_without_folder(&self) -> bool {
+        let is_missing = |dir, name| fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW).err() == Some(Errno::NOENT);
+        is_missing(&self.root, STORE_DIR)
+            && DAEMONS.iter().all(|name| is_missing(&self.store, name))
+            && self.path().join(RESCUED).read_dir().is_ok_and(|mut names| names.next().is_none())
     }
 
     fn mend_folder(&self, has_unfinished_work: bool) -> Result<()> {

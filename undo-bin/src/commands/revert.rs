@@ -54,7 +54,7 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
             } else if flags.force {
                 ""
             } else if has(Problem::InUse) {
-                "; stop that program first, since a database is corrupted if it is changed under one; --exclude leaves a log out"
+                "; stop that program first (`fuser PATH` names it), or leave out mere output with --exclude"
             } else {
                 "; --force goes on, and keeps what it displaces"
             };

@@ -23,11 +23,19 @@ fn spool(files: &Files) -> Result<Option<Spool>> {
     Ok(archive.map_or(Ok(None), |archive| Spool::within(&files.disk, archive))?)
 }
 
+fn recordings(files: &Files) -> Result<Option<Recordings>> {
+    let mut recordings = spool(files)?.map(|spool| Recordings::new(spool, PATIENCE));
+    Ok(recordings.as_mut().map_or(Ok(()), Recordings::refresh).map(|()| recordings)?)
+}
+
+/// Whether the root has a recording that has not ended.
+pub(crate) fn is_under_way(files: &Files) -> Result<bool> {
+    Ok(recordings(files)?.is_some_and(|recordings| !recordings.is_empty()))
+}
+
 /// Has each recording end its stretch.
 pub(super) fn cut(files: &Files) -> Result<()> {
-    let Some(mut recordings) = spool(files)?.map(|spool| Recordings::new(spool, PATIENCE)) else { return Ok(()) };
-    recordings.refresh()?;
-    Ok(recordings.ask(&Request::Cut)?)
+    Ok(recordings(files)?.map_or(Ok(()), |mut recordings| recordings.ask(&Request::Cut))?)
 }
 
 /// A stretch that fails for a reason of its own is rescued whole, so that it holds up no later one.

@@ -49,3 +49,32 @@ fn a_merge_refuses_edits_that_overlap_and_files_that_are_not_text() {
         ));
     }
 }
+
+#[test]
+fn a_diff_across_a_forgotten_entry_is_refused() {
+    check(
+        r#"record 'for name in a b c; do undo-bin mark; touch $name; done'; undo-bin forget @2
+        refused "@2 has been forgotten" undo-bin diff --since @1; same "$(changes --since @3)" "added c""#,
+    );
+}
+
+const REPOSITORY: &str = "needs git --version; git init -q; git config user.name a; git config user.email a@b; echo 1 > a; git add a; git commit -qm a";
+
+#[test]
+fn an_undo_passes_over_a_refresh_of_the_index_and_takes_a_change_of_it() {
+    check(&format!(
+        r#"{REPOSITORY}; touch -d 2020-01-01 a
+        record 'undo-bin mark edit; echo b > b; undo-bin mark status; git status'
+        same "$(labels)" "edit|status"; undo-bin undo; same "$(ls)" a
+        record 'git rm -q --cached a'; undo-bin undo; same "$(git status -s)" """#
+    ));
+}
+
+#[test]
+fn a_stash_of_everything_can_be_popped_after_a_look_at_history() {
+    check(&format!(
+        r#"{REPOSITORY}; echo b > b
+        record 'git stash -aq; undo-bin log; undo-bin diff --since @1; git stash pop -q'; same "$(cat b; git stash list)" b
+        record 'rm -r .undo'; undo-bin log; test -d .undo/log"#
+    ));
+}
