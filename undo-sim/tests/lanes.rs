@@ -2,6 +2,8 @@
 
 mod common;
 
+use std::cell::Cell;
+
 use undo_fs::{Op, Options, Store, Transaction};
 use undo_sim::{Crash, Fault, Machine, Snapshot, check_disk, check_reads};
 
@@ -61,5 +63,29 @@ fn a_failure_in_either_lane_leaves_nothing_out() -> Outcome {
             assert!(machine.counts().log_faults > 0, "after {after} calls");
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_key_that_a_writer_takes_between_two_stretches_keeps_its_new_mode() -> Outcome {
+    let machine = Machine::new(0);
+    let store = machine.open(&Options::default().instant_abort_threshold(0))?;
+    let each = |op: fn(std::path::PathBuf) -> Op| Vec::from_iter((0..3000).map(|file| op(file.to_string().into())));
+    store.apply(&each(|path| Op::Put { path, data: Vec::new(), mode: None })).and_then(|_| store.drain())?;
+    let mut txn = store.begin();
+    txn.apply(&each(|path| Op::Chmod { path, mode: 0o600 }))?;
+    txn.rollback()?;
+    let (is_restored, has_written) = (|| Some(machine.node("2999").ok()?.stat().ok()?.mode != 0o600), Cell::new(false));
+    store.work(0, &|| {
+        if is_restored() == Some(true) && !has_written.replace(true) {
+            let mut writer = store.begin();
+            writer.chmod("1500", 0o700).and_then(|()| writer.commit()).unwrap();
+            store.work(0, &|| true);
+        }
+        true
+    });
+    store.drain()?;
+    assert!(has_written.get());
+    assert_eq!([machine.node("1499")?.stat()?.mode, machine.node("1500")?.stat()?.mode], [0o644, 0o700]);
     Ok(())
 }

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use undo_record::{Body, Change, Lsn};
-use undo_wal::Backwards;
+use undo_wal::{Backwards, Position};
 
 use crate::engine::Core;
 use crate::journal::Journal;
@@ -27,15 +27,18 @@ const LEAST_FRACTION: usize = 128;
 /// The most parts of a stretch.
 const PARTS: usize = 32;
 
-pub(crate) struct Record {
+struct Record {
     lsn: Lsn,
     change: Change,
+    /// Whether it has the oldest image of a key that the transaction still owns (I5).
+    is_due: bool,
 }
 
-impl Record {
-    fn needs_restoring(&self) -> bool {
-        self.change.first && !self.change.bare
-    }
+#[derive(Default)]
+pub(crate) struct Stretch {
+    records: Vec<Record>,
+    /// Where the log ended when they were read. Only a later record can take a key from the transaction.
+    log_end: Option<Position>,
 }
 
 struct Part<'a> {
@@ -64,11 +67,13 @@ impl<R: ResourceManager> Core<R> {
         let mut stretch = std::mem::take(&mut slice.next_stretch);
         if slice.has_failed_lane || !self.resource.has_lanes(view)? {
             return Ok(false);
-        } else if stretch.first().map(|record| record.lsn) != progress.next {
+        }
+        let is_current = stretch.log_end == Some(self.journal.wal.end());
+        if !is_current || stretch.records.first().map(|record| record.lsn) != progress.next {
             stretch = self.read_stretch(view, log, progress.next, slice.budget);
         }
-        if stretch.iter().filter(|it| it.needs_restoring()).count() < (self.config.revert_slice / LEAST_FRACTION).max(2)
-        {
+        let stretch = stretch.records;
+        if stretch.iter().filter(|it| it.is_due).count() < (self.config.revert_slice / LEAST_FRACTION).max(2) {
             return Ok(false);
         }
 
@@ -78,8 +83,12 @@ impl<R: ResourceManager> Core<R> {
         let run = |lane: usize, dirty: &mut R::Dirty| {
             let view = View::new(self, xid, Latch::Shared);
             for (part, record) in parts_for(lane, &parts).flat_map(|it| it.records.iter().map(move |one| (it, one))) {
-                if record.needs_restoring() && !self.restore_in_lane(&view, record, unattended, dirty) {
-                    return true;
+                if record.is_due {
+                    let (key, image) = (record.change.key.clone(), record.change.image.clone());
+                    let undo = Undo { xid, key, image, unattended: Some(unattended.clone()) };
+                    if self.resource.restore(&view, &undo, dirty).is_err() || view.wants_exclusive.get() {
+                        return true;
+                    }
                 }
                 part.done.store(part.done.load(Relaxed) + 1, Relaxed);
                 if view.is_contended() {
@@ -107,37 +116,22 @@ impl<R: ResourceManager> Core<R> {
         Ok(true)
     }
 
-    /// Returns whether that has worked.
-    fn restore_in_lane(
-        &self,
-        view: &View<R>,
-        Record { lsn, change }: &Record,
-        unattended: &Range<SystemTime>,
-        dirty: &mut R::Dirty,
-    ) -> bool {
-        let (key, image) = (change.key.clone(), change.image.clone());
-        let undo = Undo { xid: view.xid(), key, image, unattended: Some(unattended.clone()) };
-        // I5, as for any other record.
-        let restore = |owner: Option<crate::Owner>| match owner.filter(|owner| owner.lsn == *lsn) {
-            Some(_) => self.resource.restore(view, &undo, dirty),
-            None => Ok(()),
-        };
-        view.owner(&undo.key).and_then(restore).is_ok() && !view.wants_exclusive.get()
-    }
-
-    /// A record that cannot be read ends the stretch. The revert meets the error when it gets there.
-    fn read_stretch(&self, view: &View<R>, log: &mut Backwards, mut next: Option<Lsn>, budget: usize) -> Vec<Record> {
-        let mut stretch = Vec::new();
-        while let Some(lsn) = next.filter(|_| stretch.len() < budget.min(LONGEST_STRETCH) && !view.is_contended())
+    /// It also looks the keys up, since two threads that share the index's cache slow each other down.
+    ///
+    /// A record or a key that cannot be read ends the stretch. The revert meets the error when it gets there.
+    fn read_stretch(&self, view: &View<R>, log: &mut Backwards, mut next: Option<Lsn>, budget: usize) -> Stretch {
+        let (mut records, log_end) = (Vec::new(), Some(self.journal.wal.end()));
+        while let Some(lsn) = next.filter(|_| records.len() < budget.min(LONGEST_STRETCH) && !view.is_contended())
             && let Ok((Body::Change(change), prev)) = Journal::follow_link(log, view.xid(), lsn)
         {
-            let record = Record { lsn, change };
-            if record.needs_restoring() && !self.resource.is_independent(&record.change.key, &record.change.image) {
+            let has_image = change.first && !change.bare;
+            if has_image && !self.resource.is_independent(&change.key, &change.image) {
                 break;
             }
-            stretch.push(record);
+            let Ok(owner) = has_image.then(|| view.owner(&change.key)).transpose() else { break };
+            records.push(Record { lsn, change, is_due: owner.flatten().is_some_and(|owner| owner.lsn == lsn) });
             next = prev;
         }
-        stretch
+        Stretch { records, log_end }
     }
 }

@@ -16,7 +16,7 @@ use undo_wal::Backwards;
 use crate::backlog::Task;
 use crate::engine::{Core, time_of};
 use crate::journal::Journal;
-use crate::lanes::Record;
+use crate::lanes::Stretch;
 use crate::lease::{OnError, Setback, Setbacks};
 use crate::restore::{IN_USE_RETRY, Restored, SliceWork};
 use crate::view::BURST;
@@ -55,7 +55,7 @@ pub(crate) struct Slice<'a, R: ResourceManager> {
     /// Once a lane has failed, the slice goes on record by record.
     pub(crate) has_failed_lane: bool,
     /// What the first lane has read ahead, while the second was at work.
-    pub(crate) next_stretch: Vec<Record>,
+    pub(crate) next_stretch: Stretch,
     /// The transactions whose keys are still in use.
     postponed: Setbacks,
 }
