@@ -70,7 +70,8 @@ impl<R: ResourceManager> Backlog<'_, R> {
         }
         let view = View::new(self.0, Xid::NONE, Latch::NotHeld);
         let forced = self.0.force_promised().and_then(|()| view.flush_log());
-        if let Err(error) = forced.and(self.0.resource.remind(&view)) {
+        let reminded = self.0.read(Xid::NONE, |view| self.0.resource.remind(view)).and_then(|()| view.flush_log());
+        if let Err(error) = forced.and(reminded) {
             tracing::error!(%error, "work in the background has failed, and will be retried");
             view.remind_at(Instant::now() + RETRY);
         }

@@ -167,8 +167,8 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
         Ok(())
     }
 
-    /// Does what the resource has put off with [`View::remind_at`]. The view holds no latch, and belongs to no
-    /// transaction. Without workers it is never called.
+    /// Does what the resource has put off with [`View::remind_at`]. The view belongs to no transaction, and no plan is
+    /// under way. What it logs is flushed afterwards. Without workers it is never called.
     fn remind(&self, view: &View<Self>) -> Result<(), Self::Error> {
         let _ = view;
         Ok(())

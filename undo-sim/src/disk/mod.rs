@@ -370,6 +370,12 @@ impl Machine {
         }
     }
 
+    /// Has the kernel fail to write the log's unsynced pages, at a time when there is nobody to tell.
+    pub fn lose_log_writes(&self) {
+        let state = &mut *self.lock();
+        while !state.image.log.lose_writes(None, &mut state.rng).is_empty() {}
+    }
+
     /// The work done since the machine started.
     pub fn counts(&self) -> Counts {
         self.lock().counts

@@ -88,13 +88,12 @@ impl Ahead {
     /// logs a new cover if one is due. `is_single` says that the caller gives one operation at a time.
     pub(super) fn conclude(&self, planner: &Planner, is_single: bool) -> Result<bool> {
         let (files, now) = (planner.tree.files, planner.tree.files.disk.now());
-        // A worker may have withdrawn the cover since the plan began, so ahead of some of the plan's records.
-        let is_withdrawn = self.cover.take().is_some() && files.part::<Covers>().of(planner.plan.xid()).is_none();
+        self.cover.take();
         let since = self.unflushed_since.get().unwrap_or(now);
         let is_overdue = !(since..since + PATIENCE).contains(&now);
         // A short transaction flushes each step, so that a power cut leaves nothing of it to rescue.
         let is_short = planner.undone.is_none() && !self.pace.borrow().is_under_way() || !self.has_flushed();
-        let must_flush = self.owes_flush.get() || is_withdrawn || is_overdue || is_short;
+        let must_flush = self.owes_flush.get() || is_overdue || is_short;
         self.unflushed_since.set((!must_flush).then_some(since));
         self.owes_flush.set(must_flush);
         let (miss, mut pace) = (self.miss.take(), self.pace.borrow_mut());

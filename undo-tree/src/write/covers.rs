@@ -63,19 +63,20 @@ impl Covers {
         self.0.lock().remove(&xid);
     }
 
-    /// Withdraws the covers that have lapsed. The next flush makes that durable.
+    /// Withdraws the covers that have lapsed. The next flush makes that durable. The view must hold the latch, so that no
+    /// plan which relies on one of them logs its records after this.
     pub fn withdraw_lapsed(&self, view: &View<Files>) -> Result<()> {
         let now = view.resource().disk.now();
         withdraw(view, &mut self.0.lock(), |_, logged| !logged.cover.stands_at(now)).map(drop)
     }
 
-    /// Withdraws the covers that have lapsed, and makes the changes under the others durable.
+    /// Withdraws the covers that have lapsed, and asks for the next flush behind the others.
     pub fn flush_behind(&self, view: &View<Files>) -> Result<()> {
         self.withdraw_lapsed(view)?;
         if !self.0.lock().is_empty() {
             view.remind_at(Instant::now() + FLUSH_BEHIND);
         }
-        view.flush_log()
+        Ok(())
     }
 
     fn is_in_anothers(&self, xid: Xid, id: Id) -> bool {

@@ -1,0 +1,248 @@
+//! Changes under a cover.
+
+use std::time::Duration;
+
+use undo_disk::Disk;
+use undo_fs::external::{External, Identity, Name, Request};
+use undo_fs::{Options, RenameFlag, Store, Timestamp, Transaction};
+use undo_sim::{Crash, Fault, Machine, check_reads};
+
+use crate::common::Outcome;
+use crate::{name, recover, rescued, tree};
+
+/// A transaction that has written to the first ten files, the last few under a cover.
+fn under_a_cover(store: &Store) -> Outcome<Transaction> {
+    let mut txn = store.begin();
+    (0..10).try_for_each(|number| txn.write_at(name(number), "new", 0))?;
+    Ok(txn)
+}
+
+#[test]
+fn a_loop_of_single_calls_takes_few_flushes_and_a_power_cut_takes_it_back() -> Outcome {
+    type Call = fn(&mut Transaction, String) -> undo_fs::Result<()>;
+    let calls: [Call; 5] = [
+        |txn, path| txn.put(path, "new"),
+        |txn, path| txn.write_at(path, "new", 1),
+        |txn, path| txn.chmod(path, 0o600),
+        |txn, path| txn.unlink(path),
+        |txn, path| txn.create(path + ".new", "new"),
+    ];
+    for (index, call) in calls.into_iter().enumerate() {
+        let (machine, store) = tree(300)?;
+        let (old, before, mut txn) = (machine.snapshot(), machine.counts().flushes, store.begin());
+        (0..300).try_for_each(|number| call(&mut txn, name(number)))?;
+        let flushes = machine.counts().flushes - before;
+        assert!(flushes <= 15, "call {index}: {flushes}");
+        let (_, store) = recover(&machine, Crash::LOSE_LOG, |_| Ok(()))?;
+        check_reads(store.reader(), &old)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn without_logging_ahead_each_call_flushes() -> Outcome {
+    let (machine, _) = tree(50)?;
+    let store = machine.open(&Options::default().log_ahead_after(None))?;
+    let (before, mut txn) = (machine.counts().flushes, store.begin());
+    (0..50).try_for_each(|number| txn.chmod(name(number), 0o600))?;
+    assert!(machine.counts().flushes - before >= 50);
+    Ok(())
+}
+
+#[test]
+fn another_programs_edit_under_a_cover_outlives_a_kill_and_is_rescued_after_a_power_cut() -> Outcome {
+    let (machine, store) = tree(20)?;
+    let _open = under_a_cover(&store)?;
+    machine.node(&name(12))?.write_at(b"theirs", 0)?;
+    assert_eq!(recover(&machine, Crash::Kill, |_| Ok(()))?.1.read(name(12))?, b"theirs");
+
+    let (machine, store) = recover(&machine, Crash::LOSE_LOG, |_| Ok(()))?;
+    assert_eq!(store.read(name(12))?, b"old");
+    assert_eq!(rescued(&machine, &store, "d2%f2")?, ["theirs"]);
+    Ok(())
+}
+
+#[test]
+fn an_edit_after_the_restart_stays_and_the_older_bytes_are_rescued() -> Outcome {
+    let (machine, store) = tree(20)?;
+    let _open = under_a_cover(&store)?;
+    let (machine, store) = recover(&machine, Crash::LOSE_LOG, |machine| {
+        machine.wait(Duration::from_secs(60));
+        Ok(machine.node(&name(12))?.write_at(b"theirs", 0)?)
+    })?;
+    assert_eq!((store.read(name(9))?, store.read(name(12))?), (b"old".into(), b"theirs".into()));
+    assert_eq!(rescued(&machine, &store, ".left.")?, ["old"]);
+    Ok(())
+}
+
+#[test]
+fn a_kill_after_a_failed_write_of_the_log_is_taken_for_a_power_cut() -> Outcome {
+    let (machine, store) = tree(20)?;
+    let _open = under_a_cover(&store)?;
+    machine.node(&name(12))?.write_at(b"theirs", 0)?;
+    machine.fail(Some(Fault { after: 0, times: 1, is_full: false }));
+    assert!(store.checkpoint().is_err());
+    let (machine, store) = recover(&machine, Crash::Kill, |_| Ok(()))?;
+    assert_eq!(rescued(&machine, &store, "d2%f2")?, ["theirs"]);
+    assert!(undo_wal::storage::Storage::open(&machine, undo_wal::FAILED).is_err());
+    Ok(())
+}
+
+#[test]
+fn a_heartbeat_withdraws_a_cover_that_has_lapsed() -> Outcome {
+    let (machine, store) = tree(20)?;
+    let mut open = under_a_cover(&store)?;
+    machine.node(&name(12))?.write_at(b"theirs", 0)?;
+    machine.wait(Duration::from_secs(3));
+    undo_fs::external::External::heartbeat(&mut open)?;
+    let (_, store) = recover(&machine, Crash::LOSE_LOG, |_| Ok(()))?;
+    assert_eq!((store.read(name(9))?, store.read(name(12))?), (b"old".into(), b"theirs".into()));
+    Ok(())
+}
+
+#[test]
+fn a_commit_beneath_anothers_cover_stands() -> Outcome {
+    let (machine, store) = tree(20)?;
+    let (_open, mut other) = (under_a_cover(&store)?, store.begin());
+    other.write_at(name(12), "own", 0).and_then(|()| other.create("d2/new", "own")).and_then(|()| other.commit())?;
+    store.drain()?;
+    let (_, store) = recover(&machine, Crash::LOSE_LOG, |_| Ok(()))?;
+    assert_eq!([store.read(name(9))?, store.read(name(12))?, store.read("d2/new")?], [b"old", b"own", b"own"]);
+    Ok(())
+}
+
+/// Another program durably puts a new file at `d2/NAME`.
+fn put_directly(machine: &Machine, name: &str) -> Outcome {
+    let dir = machine.node("d2")?;
+    let file = dir.make_file(0o644)?;
+    file.write_at(b"theirs", 0).and_then(|()| dir.link(b"temporary", &*file))?;
+    dir.rename(b"temporary", &*dir, name.as_bytes(), RenameFlag::Replace)?;
+    Ok(machine.sync_everything()?)
+}
+
+#[test]
+fn a_change_that_the_cover_does_not_account_for_waits_for_its_record() -> Outcome {
+    type Meddling = fn(&Machine) -> Outcome;
+    type Change = fn(&mut Transaction, &Machine) -> undo_fs::Result<()>;
+    let nothing: Meddling = |_| Ok(());
+    let cases: [(&str, Meddling, Change); 7] = [
+        ("an xattr", nothing, |txn, _| txn.set_xattr("d2/f2", "user.a", "1")),
+        ("a move", nothing, |txn, _| txn.rename("d2/f2", "d2/moved")),
+        ("a link", nothing, |txn, _| txn.link("d2/f2", "d2/linked")),
+        ("another mode", |machine| Ok(machine.node("d2/f2")?.chmod(0o600)?), |txn, _| txn.chmod("d2/f2", 0o755)),
+        ("another file", |machine| put_directly(machine, "f2"), |txn, _| txn.unlink("d2/f2")),
+        (
+            "other bytes, of the same size and time",
+            |machine| {
+                let file = machine.node("d2/f2")?;
+                let mtime = file.stat()?.mtime;
+                Ok(file.write_at(b"own", 0).and_then(|()| file.set_mtime(mtime))?)
+            },
+            |txn, _| txn.write_at("d2/f2", "new", 0),
+        ),
+        ("a cover that has lapsed", nothing, |txn, machine| {
+            machine.wait(Duration::from_secs(60));
+            txn.write_at("d2/f1", "new", 0).and_then(|()| txn.write_at("d2/f2", "new", 0))
+        }),
+    ];
+    for (case, meddle, change) in cases {
+        let (machine, store) = tree(20)?;
+        let mut txn = under_a_cover(&store)?;
+        meddle(&machine)?;
+        let facts = |store: &Store| -> Outcome<_> {
+            let stat = store.reader().stat("d2/f2")?;
+            Ok((store.reader().list("d2")?, store.read("d2/f2")?, stat.ino, stat.mode, stat.xattrs))
+        };
+        let old = facts(&store)?;
+        change(&mut txn, &machine)?;
+        let (_, recovered) = recover(&machine, Crash::LOSE_LOG, |_| Ok(()))?;
+        assert_eq!(facts(&recovered).ok(), Some(old), "{case}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_new_mtime_waits_for_its_record_unless_the_cover_has_the_bytes() -> Outcome {
+    let (machine, _) = tree(20)?;
+    let (store, old) = (machine.open(&Options::default())?, machine.snapshot());
+    let mut txn = store.begin();
+    (0..10).try_for_each(|number| txn.chmod(name(number), 0o600))?;
+    txn.set_mtime(name(12), Timestamp { sec: 1, nsec: 0 })?;
+    Ok(check_reads(recover(&machine, Crash::LOSE_LOG, |_| Ok(()))?.1.reader(), &old)?)
+}
+
+#[test]
+fn a_commands_first_change_waits_for_a_flush_whatever_it_is() -> Outcome {
+    use undo_fs::external::{Extent, Subject};
+    let (machine, store) = tree(5)?;
+    let (before, mut txn) = (machine.counts().flushes, store.begin());
+    txn.request(&Request::Expose(Subject::Path("d0".into()), Extent::Time))?;
+    assert_eq!(machine.counts().flushes - before, 1);
+    Ok(())
+}
+
+#[test]
+fn what_no_covered_change_can_have_made_stays_after_a_power_cut() -> Outcome {
+    let (machine, store) = tree(20)?;
+    let (dir, mut txn) = (machine.node("d2")?, store.begin());
+    let older = dir.make_file(0o644)?;
+    older.write_at(b"theirs", 0)?;
+    machine.wait(Duration::from_secs(1));
+    txn.request(&Request::LogAhead { excluded: vec!["*.log".into()] })?;
+    (0..10).try_for_each(|number| txn.write_at(name(number), "new", 0))?;
+    dir.link(b"older", &*older)?;
+    ["db-journal", "out.log", "edited", "suspect"].into_iter().try_for_each(|name| put_directly(&machine, name))?;
+    let (_, store) = recover(&machine, Crash::LOSE_LOG, |machine| {
+        machine.wait(Duration::from_secs(60));
+        Ok(machine.node("d2/edited")?.write_at(b"theirs", 0)?)
+    })?;
+    for name in ["older", "db-journal", "out.log", "edited"] {
+        assert_eq!(store.read(format!("d2/{name}")).ok(), Some(b"theirs".into()), "{name}");
+    }
+    assert!(!store.exists("d2/suspect")?);
+    Ok(())
+}
+
+/// Announces `d2/made`, and returns what is to be adopted there once it is linked.
+fn announce(machine: &Machine, txn: &mut Transaction) -> Outcome<Name> {
+    let name = Name { path: "d2/made".into(), parent: machine.node("d2")?.stat()?.ino };
+    Ok(txn.request(&Request::Announce { name: name.clone(), target: None }).map(|()| name)?)
+}
+
+fn adopt(machine: &Machine, txn: &mut Transaction, name: Name, file: &dyn undo_disk::Node) -> Outcome {
+    machine.node("d2")?.link(b"made", file)?;
+    let made = file.stat().map(|stat| Identity { ino: stat.ino, born: stat.born })?;
+    txn.request(&Request::Adopt { name, made, is_dir: false })?;
+    Ok(file.write_at(b"own", 0)?)
+}
+
+#[test]
+fn a_file_whose_birth_time_is_before_the_cover_waits_for_its_record() -> Outcome {
+    let (machine, store) = tree(20)?;
+    let file = machine.node("d2")?.make_file(0o644)?;
+    machine.wait(Duration::from_secs(1));
+    let mut txn = under_a_cover(&store)?;
+    announce(&machine, &mut txn).and_then(|name| adopt(&machine, &mut txn, name, &*file))?;
+    assert!(!recover(&machine, Crash::LOSE_LOG, |_| Ok(()))?.1.exists("d2/made")?);
+    Ok(())
+}
+
+#[test]
+fn a_cover_leaves_out_what_another_transaction_may_change_with_no_new_record() -> Outcome {
+    for is_new in [false, true] {
+        let (machine, _) = tree(20)?;
+        let store = machine.open(&Options::default().log_contents_ahead(true))?;
+        let mut other = store.begin();
+        let announced = is_new.then(|| announce(&machine, &mut other)).transpose()?;
+        (!is_new).then(|| other.write_at("d2/f2", "one", 0)).transpose()?;
+        let _open = under_a_cover(&store)?;
+        match announced {
+            Some(name) => adopt(&machine, &mut other, name, &*machine.node("d2")?.make_file(0o644)?)?,
+            None => other.write_at("d2/f2", "own", 0)?,
+        }
+        other.commit().and_then(|()| store.drain()).and_then(|()| store.checkpoint())?;
+        let (_, store) = recover(&machine, Crash::LOSE_ALL, |_| Ok(()))?;
+        assert_eq!(store.read(if is_new { "d2/made" } else { "d2/f2" })?, b"own");
+    }
+    Ok(())
+}

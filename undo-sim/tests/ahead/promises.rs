@@ -1,0 +1,149 @@
+//! Commits with one flush.
+
+use std::time::Duration;
+
+use undo_fs::{Op, Options};
+use undo_sim::{Crash, Fault, Machine};
+
+use crate::common::{self, Outcome};
+use crate::{name, put, recover, rescued, tree};
+
+#[test]
+fn a_small_batch_flushes_once_and_outlives_every_crash() -> Outcome {
+    let (machine, store) = tree(10)?;
+    let before = machine.counts().flushes;
+    store.apply(&[put("d0/f0", "new"), put("d1/new", "new"), Op::Unlink { path: "d1/f0".into() }])?;
+    assert_eq!(machine.counts().flushes - before, 1);
+    for crash in Crash::ALL {
+        let (machine, store) = recover(&machine, crash, |_| Ok(()))?;
+        // The drain has made the files themselves durable.
+        for store in [store, machine.image().restart(Crash::LOSE_ALL, 0).open(&Options::default())?] {
+            assert_eq!([store.read("d0/f0")?, store.read("d1/new")?], [b"new"; 2], "{crash:?}");
+            assert!(!store.exists("d1/f0")? && store.rescued()?.is_empty(), "{crash:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_small_batch_keeps_a_mode_that_hides_the_xattrs_from_their_owner() -> Outcome {
+    let store = Machine::new(1000).open(&Options::default())?;
+    let mut txn = store.begin();
+    txn.put("f", "old").and_then(|()| txn.set_xattr("f", "user.a", "1")).and_then(|()| txn.chmod("f", 0o200))?;
+    txn.commit()?;
+    store.apply(&[put("f", "new")])?;
+    assert_eq!(store.reader().stat("f")?.mode, 0o200);
+    Ok(())
+}
+
+#[test]
+fn redo_leaves_an_edit_after_the_restart_and_rescues_the_commits_bytes() -> Outcome {
+    let (machine, store) = tree(5)?;
+    store.apply(&[put("d0/f0", "new")])?;
+    let (machine, store) = recover(&machine, Crash::LOSE_TREE, |machine| {
+        machine.wait(Duration::from_secs(60));
+        Ok(machine.node("d0/f0")?.write_at(b"theirs", 0)?)
+    })?;
+    assert_eq!(store.read("d0/f0")?, b"theirs");
+    assert_eq!(rescued(&machine, &store, "new-content")?, ["new"]);
+    Ok(())
+}
+
+#[test]
+fn redo_rescues_the_bytes_of_a_file_whose_directory_goes_after_the_restart() -> Outcome {
+    let (machine, store) = tree(5)?;
+    store.apply(&[put("d0/new", "new")])?;
+    let (machine, store) = recover(&machine, Crash::LOSE_TREE, |machine| {
+        let dir = machine.node("d0")?;
+        (0..5).try_for_each(|number| dir.unlink(format!("f{number}").as_bytes()))?;
+        Ok(machine.node(".")?.remove_dir(b"d0")?)
+    })?;
+    assert_eq!(rescued(&machine, &store, "new-content")?, ["new"]);
+    Ok(())
+}
+
+#[test]
+fn redo_keeps_the_file_that_it_displaces() -> Outcome {
+    let (machine, store) = tree(5)?;
+    store.apply(&[put("d0/f0", "new")])?;
+    let (machine, store) = recover(&machine, Crash::LOSE_TREE, |_| Ok(()))?;
+    assert_eq!((store.read("d0/f0")?, store.rescued()?.len()), (b"new".into(), 0));
+    assert_eq!(common::discarded_for_a_day(&machine).len(), 1);
+    Ok(())
+}
+
+#[test]
+fn bytes_that_a_failed_sync_has_lost_are_written_again() -> Outcome {
+    let (machine, store) = tree(20)?;
+    for number in 0..20 {
+        store.apply(&[put(&name(number), "new")])?;
+        machine.fail(Some(Fault { after: 0, times: 1, is_full: false }));
+        store.drain()?;
+    }
+    let (_, store) = recover(&machine, Crash::LOSE_ALL, |_| Ok(()))?;
+    (0..20).try_for_each(|number| store.read(name(number)).map(|bytes| assert_eq!(bytes, b"new")))?;
+    Ok(())
+}
+
+#[test]
+fn the_first_read_after_a_crash_has_the_batch() -> Outcome {
+    let (machine, store) = tree(5)?;
+    store.apply(&[put("d0/f0", "new")])?;
+    let machine = machine.image().restart(Crash::LOSE_TREE, 0);
+    assert_eq!(machine.open(&Options::default())?.read("d0/f0")?, b"new");
+    Ok(())
+}
+
+#[test]
+fn redo_leaves_a_later_edit_of_the_new_file() -> Outcome {
+    let (machine, store) = tree(5)?;
+    store.apply(&[put("d0/f0", "new")])?;
+    machine.wait(Duration::from_millis(1));
+    machine.node("d0/f0")?.write_at(b"theirs", 0)?;
+    assert_eq!(recover(&machine, Crash::Kill, |_| Ok(()))?.1.read("d0/f0")?, b"theirs");
+    Ok(())
+}
+
+#[test]
+fn redo_rescues_a_file_that_another_program_may_have_written_just_before_a_power_cut() -> Outcome {
+    let (machine, store) = tree(5)?;
+    store.apply(&[put("d0/f0", "new")])?;
+    machine.node("d0/f0")?.write_at(b"theirs", 0)?;
+    let (machine, store) = recover(&machine, Crash::LOSE_LOG, |_| Ok(()))?;
+    assert_eq!((store.read("d0/f0")?, rescued(&machine, &store, "f0")?), (b"new".into(), vec!["theirs".into()]));
+    Ok(())
+}
+
+#[test]
+fn a_second_power_cut_long_after_the_first_leaves_the_batch() -> Outcome {
+    let (machine, store) = tree(5)?;
+    store.apply(&[put("d0/f0", "new")])?;
+    let machine = machine.image().restart(Crash::LOSE_TREE, 0);
+    machine.wait(Duration::from_secs(60));
+    let _store = machine.open(&Options::default())?;
+    for seed in 0..100 {
+        let again = machine.image().restart(Crash::LOSE_HALF, seed);
+        assert_eq!(again.open(&Options::default())?.read("d0/f0")?, b"new", "seed {seed}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_batch_that_redo_could_get_wrong_commits_in_the_usual_way() -> Outcome {
+    for case in ["another link", "no right to read", "syncs that hide errors"] {
+        let machine = Machine::new(1000);
+        let store = machine.open(&Options::default())?;
+        let mut txn = store.begin();
+        txn.put("f", "old")?;
+        match case {
+            "another link" => txn.link("f", "g")?,
+            "no right to read" => txn.chmod("f", 0o200)?,
+            _ => machine.hide_sync_errors(),
+        }
+        txn.commit().and_then(|()| store.drain())?;
+        let before = machine.counts().flushes;
+        store.apply(&[put("f", "new")])?;
+        assert!(machine.counts().flushes - before >= 3, "{case}");
+    }
+    Ok(())
+}
