@@ -25,7 +25,7 @@ fn locked_out(uid: u32) -> Outcome<(Machine, Store, Transaction, Snapshot)> {
         txn.chmod(format!("d/{file}"), 0)?;
         if file == FILES / 2 {
             txn.rename("d/0", format!("d/{FILES}"))?;
-            txn.rename("d/1", "d/0")?;
+            (0..20).try_for_each(|to| txn.rename(format!("d/{}", to + 1), format!("d/{to}")))?;
         }
     }
     txn.chmod("d", 0)?;
@@ -36,7 +36,7 @@ fn locked_out(uid: u32) -> Outcome<(Machine, Store, Transaction, Snapshot)> {
 fn it_is_exact_through_a_crash_at_any_point() -> Outcome {
     for uid in [0, 1000] {
         let (machine, store, txn, old) = locked_out(uid)?;
-        machine.capture(0.1);
+        machine.capture(0.05);
         txn.rollback_and_wait()?;
         check_disk(&machine.image().restart(Crash::LOSE_ALL, 0), &old)?;
         drop(store);
@@ -66,15 +66,34 @@ fn a_failure_in_either_lane_leaves_nothing_out() -> Outcome {
     Ok(())
 }
 
-#[test]
-fn a_key_that_a_writer_takes_between_two_stretches_keeps_its_new_mode() -> Outcome {
+/// A store in which the undo of so many chmods is pending, and its committed state.
+fn chmods(files: usize) -> Outcome<(Machine, Store, Snapshot)> {
     let machine = Machine::new(0);
     let store = machine.open(&Options::default().instant_abort_threshold(0))?;
-    let each = |op: fn(std::path::PathBuf) -> Op| Vec::from_iter((0..3000).map(|file| op(file.to_string().into())));
+    let each = |op: fn(std::path::PathBuf) -> Op| Vec::from_iter((0..files).map(|file| op(file.to_string().into())));
     store.apply(&each(|path| Op::Put { path, data: Vec::new(), mode: None })).and_then(|_| store.drain())?;
-    let mut txn = store.begin();
-    txn.apply(&each(|path| Op::Chmod { path, mode: 0o600 }))?;
-    txn.rollback()?;
+    let (old, mut txn) = (machine.snapshot(), store.begin());
+    txn.apply(&each(|path| Op::Chmod { path, mode: 0o600 })).and_then(|_| txn.rollback())?;
+    Ok((machine, store, old))
+}
+
+#[test]
+fn a_reader_that_stops_the_lanes_leaves_nothing_out() -> Outcome {
+    let (machine, store, old) = chmods(3000)?;
+    std::thread::scope(|scope| {
+        let drain = scope.spawn(|| store.drain());
+        while !drain.is_finished() {
+            assert_eq!(store.reader().stat("0")?.mode, 0o644);
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
+        drain.join().expect("the drain does not panic")
+    })?;
+    Ok(check_disk(&machine, &old)?)
+}
+
+#[test]
+fn a_key_that_a_writer_takes_between_two_stretches_keeps_its_new_mode() -> Outcome {
+    let (machine, store, _) = chmods(3000)?;
     let (is_restored, has_written) = (|| Some(machine.node("2999").ok()?.stat().ok()?.mode != 0o600), Cell::new(false));
     store.work(0, &|| {
         if is_restored() == Some(true) && !has_written.replace(true) {
@@ -87,5 +106,31 @@ fn a_key_that_a_writer_takes_between_two_stretches_keeps_its_new_mode() -> Outco
     store.drain()?;
     assert!(has_written.get());
     assert_eq!([machine.node("1499")?.stat()?.mode, machine.node("1500")?.stat()?.mode], [0o644, 0o700]);
+    Ok(())
+}
+
+#[test]
+fn the_work_of_both_lanes_is_durable_before_the_revert_ends() -> Outcome {
+    let (machine, store, old) = chmods(100)?;
+    undo_disk::Disk::sync_everything(&machine)?;
+    // Beside so much, each object is synced by itself.
+    machine.set_foreign_bytes(1 << 40);
+    let before = machine.counts().full_syncs;
+    store.drain()?;
+    assert_eq!(machine.counts().full_syncs, before);
+    Ok(check_disk(&machine.image().restart(Crash::LOSE_TREE, 0), &old)?)
+}
+
+#[test]
+fn names_go_back_in_the_order_of_the_log() -> Outcome {
+    let machine = Machine::new(0);
+    let (store, names) = (machine.open(&Options::default())?, Vec::from_iter((100..300).map(|it| it.to_string())));
+    let mut txn = store.begin();
+    names.iter().try_for_each(|name| txn.create(name, ""))?;
+    machine.capture(0.1);
+    txn.rollback_and_wait()?;
+    for image in machine.captured() {
+        assert!(names.starts_with(&image.restart(Crash::Kill, 0).list(".")[1..]));
+    }
     Ok(())
 }

@@ -370,10 +370,17 @@ impl Machine {
         }
     }
 
+    /// Whether all that has been written to the log's files is synced, but for the seal that follows a flush.
+    pub fn is_log_durable(&self) -> bool {
+        self.lock().image.log.unsynced_writes() <= 1
+    }
+
     /// Has the kernel fail to write the log's unsynced pages, at a time when there is nobody to tell.
     pub fn lose_log_writes(&self) {
         let state = &mut *self.lock();
-        while !state.image.log.lose_writes(None, &mut state.rng).is_empty() {}
+        while state.image.log.unsynced_writes() > 0 {
+            state.image.log.lose_writes(None, &mut state.rng);
+        }
     }
 
     /// The work done since the machine started.

@@ -156,6 +156,10 @@ impl Volume {
         }
     }
 
+    pub(super) fn unsynced_writes(&self) -> usize {
+        self.unsynced.iter().filter(|it| matches!(it.change, Change::Object(_, Update::Write(..)))).count()
+    }
+
     /// After a failed sync the kernel may call pages clean that it never wrote. Returns whose they are.
     pub(super) fn lose_writes(&mut self, only: Option<NodeId>, rng: &mut Rng) -> Vec<NodeId> {
         let mut losers = Vec::new();

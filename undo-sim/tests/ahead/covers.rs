@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use undo_disk::Disk;
-use undo_fs::external::{External, Identity, Name, Request};
-use undo_fs::{Options, RenameFlag, Store, Timestamp, Transaction};
+use undo_fs::external::{Extent, External, Identity, Name, Request, Subject};
+use undo_fs::{Op, Options, RenameFlag, Store, Timestamp, Transaction};
 use undo_sim::{Crash, Fault, Machine, check_reads};
 
 use crate::common::Outcome;
@@ -111,6 +111,10 @@ fn a_commit_beneath_anothers_cover_stands() -> Outcome {
     Ok(())
 }
 
+fn expose(path: &str, extent: Extent) -> Request {
+    Request::Expose(Subject::Path(path.into()), extent)
+}
+
 /// Another program durably puts a new file at `d2/NAME`.
 fn put_directly(machine: &Machine, name: &str) -> Outcome {
     let dir = machine.node("d2")?;
@@ -173,11 +177,12 @@ fn a_new_mtime_waits_for_its_record_unless_the_cover_has_the_bytes() -> Outcome 
 
 #[test]
 fn a_commands_first_change_waits_for_a_flush_whatever_it_is() -> Outcome {
-    use undo_fs::external::{Extent, Subject};
     let (machine, store) = tree(5)?;
-    let (before, mut txn) = (machine.counts().flushes, store.begin());
-    txn.request(&Request::Expose(Subject::Path("d0".into()), Extent::Time))?;
-    assert_eq!(machine.counts().flushes - before, 1);
+    let mut txn = store.begin();
+    txn.lock("d0/f0")?;
+    txn.heartbeat()?;
+    txn.request(&expose("d0", Extent::Time))?;
+    assert!(machine.is_log_durable());
     Ok(())
 }
 
@@ -234,15 +239,59 @@ fn a_cover_leaves_out_what_another_transaction_may_change_with_no_new_record() -
         let store = machine.open(&Options::default().log_contents_ahead(true))?;
         let mut other = store.begin();
         let announced = is_new.then(|| announce(&machine, &mut other)).transpose()?;
-        (!is_new).then(|| other.write_at("d2/f2", "one", 0)).transpose()?;
+        (!is_new).then(|| other.request(&expose("d2/f2", Extent::Content))).transpose()?;
         let _open = under_a_cover(&store)?;
         match announced {
             Some(name) => adopt(&machine, &mut other, name, &*machine.node("d2")?.make_file(0o644)?)?,
-            None => other.write_at("d2/f2", "own", 0)?,
+            None => machine.node("d2/f2")?.write_at(b"own", 0)?,
         }
         other.commit().and_then(|()| store.drain()).and_then(|()| store.checkpoint())?;
         let (_, store) = recover(&machine, Crash::LOSE_ALL, |_| Ok(()))?;
         assert_eq!(store.read(if is_new { "d2/made" } else { "d2/f2" })?, b"own");
     }
+    Ok(())
+}
+
+#[test]
+fn a_write_to_a_large_file_waits_for_its_record() -> Outcome {
+    const SIZE: u64 = 6 << 20;
+    // The first is saved already, and the second goes to a copy.
+    for extent in [Extent::Bytes(0..3), Extent::Content] {
+        let (machine, store) = tree(20)?;
+        store.apply(&[Op::Put { path: "large".into(), data: vec![1; SIZE as usize], mode: None }])?;
+        let mut txn = under_a_cover(&store)?;
+        txn.write_at("large", "new", 0)?;
+        if extent == Extent::Content {
+            // Otherwise the image of the hole past its end would bring the flush.
+            txn.request(&expose("large", Extent::Bytes(SIZE..u64::MAX)))?;
+        }
+        txn.request(&expose("large", extent.clone()))?;
+        assert!(machine.is_log_durable(), "{extent:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn removing_a_directory_that_a_pending_undo_has_to_pass_waits_for_its_record() -> Outcome {
+    let (machine, store) = tree(20)?;
+    let mut aborted = store.begin();
+    aborted.set_instant_abort_threshold(0);
+    aborted.chmod("d2/f2", 0o600).and_then(|()| aborted.rollback())?;
+    let mut txn = store.begin();
+    (0..10).try_for_each(|number| txn.mkdir(format!("new{number}")))?;
+    ["d0", "d1"].into_iter().try_for_each(|dir| txn.remove_tree(dir))?;
+    assert!(!machine.is_log_durable(), "a cover stands");
+    txn.remove_tree("d2")?;
+    assert!(machine.is_log_durable());
+    Ok(())
+}
+
+#[test]
+fn recovery_leaves_a_covered_name_that_a_held_transaction_has_locked() -> Outcome {
+    let (machine, store) = tree(20)?;
+    let (_open, mut other) = (under_a_cover(&store)?, store.begin());
+    other.lock("d2/locked").and_then(|()| other.prepare("held"))?;
+    put_directly(&machine, "locked")?;
+    assert_eq!(recover(&machine, Crash::LOSE_LOG, |_| Ok(()))?.1.read("d2/locked")?, b"theirs");
     Ok(())
 }

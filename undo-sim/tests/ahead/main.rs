@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod covers;
+mod engine;
 mod promises;
 
 use std::time::Duration;
@@ -90,10 +91,35 @@ fn closing_with_work_unfinished_flushes_the_log() -> Outcome {
 #[test]
 fn records_that_were_left_unflushed_are_written_again_before_a_commit_relies_on_them() -> Outcome {
     let (machine, store) = tree(5)?;
-    store.apply(&[put("d0/f0", "new")]).and_then(|_| store.close())?;
+    let mut txn = store.begin();
+    txn.unlink("d0/f0").and_then(|()| txn.commit())?;
+    store.work(0, &|| true);
+    store.close()?;
+    assert!(!machine.is_log_durable());
     machine.lose_log_writes();
     let store = machine.open(&Options::default())?;
     store.apply(&[put("d0/f1", "new")])?;
     assert_eq!(recover(&machine, Crash::LOSE_ALL, |_| Ok(()))?.1.read("d0/f1")?, b"new");
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_that_is_due_for_space_or_for_a_rebuilt_index_is_durable() -> Outcome {
+    for is_damaged in [false, true] {
+        let (machine, store) = tree(2000)?;
+        store.apply(&[put("large", &"x".repeat(2 << 20))])?;
+        let mut txn = store.begin();
+        txn.apply(&Vec::from_iter((0..2000).map(|number| Op::Chmod { path: name(number).into(), mode: 0o600 })))?;
+        (0..2 << 20).step_by(8192).try_for_each(|offset| txn.write_at("large", [1; 8192], offset))?;
+        store.checkpoint()?;
+        if is_damaged {
+            (0..20).for_each(|_| machine.damage_index());
+            (0..2000).try_for_each(|number| store.read(name(number)).map(drop))?;
+        } else {
+            txn.commit()?;
+        }
+        // A soft one would leave the next due at once.
+        assert!((0..100).any(|_| !store.work(0, &|| true)), "damaged: {is_damaged}");
+    }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use undo_fs::{Op, Options};
+use undo_fs::{ErrorKind, Op, Options};
 use undo_sim::{Crash, Fault, Machine};
 
 use crate::common::{self, Outcome};
@@ -118,11 +118,12 @@ fn redo_rescues_a_file_that_another_program_may_have_written_just_before_a_power
 fn a_second_power_cut_long_after_the_first_leaves_the_batch() -> Outcome {
     let (machine, store) = tree(5)?;
     store.apply(&[put("d0/f0", "new")])?;
-    let machine = machine.image().restart(Crash::LOSE_TREE, 0);
-    machine.wait(Duration::from_secs(60));
-    let _store = machine.open(&Options::default())?;
-    for seed in 0..100 {
-        let again = machine.image().restart(Crash::LOSE_HALF, seed);
+    let power_cut = Crash::PowerCut { log: 0.0, tree: 0.7, doubles: false };
+    for seed in 0..1000 {
+        let machine = machine.image().restart(power_cut, seed);
+        machine.wait(Duration::from_secs(60));
+        let _store = machine.open(&Options::default())?;
+        let again = machine.image().restart(power_cut, seed + 1000);
         assert_eq!(again.open(&Options::default())?.read("d0/f0")?, b"new", "seed {seed}");
     }
     Ok(())
@@ -145,5 +146,65 @@ fn a_batch_that_redo_could_get_wrong_commits_in_the_usual_way() -> Outcome {
         store.apply(&[put("f", "new")])?;
         assert!(machine.counts().flushes - before >= 3, "{case}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_batch_that_fails_is_gone_for_good_unless_it_says_that_its_outcome_is_unknown() -> Outcome {
+    for after in 0..60 {
+        let (machine, store) = tree(5)?;
+        machine.fail(Some(Fault { after, times: 1, is_full: false }));
+        let wanted = match store.apply(&[put("d0/f0", "new")]) {
+            Ok(_) => b"new",
+            Err(error) if error.kind() == ErrorKind::OutcomeUnknown => continue,
+            Err(_) => b"old",
+        };
+        for crash in Crash::ALL {
+            assert_eq!(recover(&machine, crash, |_| Ok(()))?.1.read("d0/f0")?, wanted, "{after}, {crash:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_batch_is_forced_before_it_is_purged_and_before_another_transaction_takes_its_file() -> Outcome {
+    for wanted in ["new", "own"] {
+        let (machine, store) = tree(5)?;
+        store.apply(&[put("d0/f0", "new")])?;
+        if wanted == "new" {
+            store.work(0, &|| true);
+        } else {
+            let mut txn = store.begin();
+            txn.write_at("d0/f0", "own", 0).and_then(|()| txn.commit())?;
+        }
+        assert_eq!(recover(&machine, Crash::LOSE_TREE, |_| Ok(()))?.1.read("d0/f0")?, wanted.as_bytes());
+    }
+    Ok(())
+}
+
+#[test]
+fn after_a_failed_sync_a_file_is_read_back_again_once_its_pages_are_clean() -> Outcome {
+    const SIZE: usize = 100_000;
+    let (machine, store) = tree(5)?;
+    store.apply(&[put("d0/f0", &"x".repeat(SIZE))])?;
+    machine.fail(Some(Fault { after: 0, times: 1, is_full: false }));
+    let before = machine.counts().bytes_read;
+    store.drain()?;
+    // Each look reads the record and the file.
+    assert!(machine.counts().bytes_read - before >= 4 * SIZE as u64, "{}", machine.counts().bytes_read - before);
+    Ok(())
+}
+
+#[test]
+fn redo_rescues_the_bytes_of_a_file_whose_directory_goes_while_it_is_open() -> Outcome {
+    let (machine, store) = tree(5)?;
+    store.apply(&[put("d0/new", "new")])?;
+    let machine = machine.image().restart(Crash::LOSE_TREE, 0);
+    let (store, dir) = (machine.open(&Options::default())?, machine.node("d0")?);
+    machine.list("d0").iter().try_for_each(|name| dir.unlink(name.as_bytes()))?;
+    machine.node(".")?.remove_dir(b"d0")?;
+    machine.fail(Some(Fault { after: 0, times: 1, is_full: false }));
+    store.drain()?;
+    assert_eq!(rescued(&machine, &store, "new-content")?, ["new"]);
     Ok(())
 }
