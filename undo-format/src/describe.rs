@@ -33,6 +33,7 @@ fn describe_known(key: Key, image: &[u8]) -> Option<String> {
         Key::Tag(_) => "the transaction is kept in history".into(),
         Key::Numbered { number, .. } => format!("its entry in history is @{number}"),
         Key::Epilogue(_) => "the epilogue of its entry in history".into(),
+        Key::Unchanged(_) => "the transaction has changed nothing in the end".into(),
         Key::Unkept(_) => "no copy of the transaction's work is kept".into(),
         Key::Attributes { id, .. } => format!("{id} later had {}", Attributes::decode(image).ok()?),
         Key::Origin(_) => {

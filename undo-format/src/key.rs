@@ -141,6 +141,8 @@ pub enum Key<'a> {
     Numbered { xid: Xid, number: u64, time: Timestamp },
     /// A lock or a mark: none of the transaction's own work is to be kept, in an entry or among the discards.
     Unkept(Xid),
+    /// A mark: the transaction has changed nothing in the end, and so leaves no entry.
+    Unchanged(Xid),
     /// What the transaction has logged ahead, and whether that holds bytes of files.
     Cover(Xid, bool),
     /// How to [redo](crate::redo) the changes of a transaction that commits with one flush.
@@ -191,6 +193,7 @@ impl<'a> Key<'a> {
                 own(b'E', Id::ROOT, xid, &[&number.to_be_bytes(), &time.sec.to_be_bytes(), &time.nsec.to_be_bytes()])
             }
             Key::Unkept(xid) => own(b'U', Id::ROOT, xid, &[]),
+            Key::Unchanged(xid) => own(b'Y', Id::ROOT, xid, &[]),
             Key::Cover(xid, has_bytes) => own(COVERS[0], Id::ROOT, xid, &[&[has_bytes.into()]]),
             Key::Redo(xid) => own(b'J', Id::ROOT, xid, &[]),
             Key::Applied(xid) => own(b'K', Id::ROOT, xid, &[]),
@@ -249,6 +252,7 @@ impl<'a> Key<'a> {
                 number(rest).and_then(|(number, rest)| Some(Key::Numbered { xid, number, time: time(rest)? }))?
             }
             (b'U', []) => Key::Unkept(xid),
+            (b'Y', []) => Key::Unchanged(xid),
             (b'R', [has_bytes @ (0 | 1)]) => Key::Cover(xid, *has_bytes == 1),
             (b'J', []) => Key::Redo(xid),
             (b'K', []) => Key::Applied(xid),

@@ -56,6 +56,7 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         240_466,       // Undo that begins promptly and fails, goes on a minute later, and is killed.
         241_758,       // One undo of two entries: a link to a file, and a write through it before its removal.
         242_910,       // The same for the owner of a symlink.
+        1_001_638,     // A power cut while the observations of a rollback that leaves no entry are deleted.
         1_049_715,     // A held file that is edited, with its mtime kept, and moved into a new directory.
         1_080_961,     // A displaced file whose only other link is one that a savepoint has taken back.
         1_153_417, // Another program's directory with the transaction's work in it, at a name that a writer needs first.

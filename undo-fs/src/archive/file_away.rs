@@ -15,6 +15,7 @@ use undo_entry::gather::Gathered;
 use undo_entry::manifest_file::{self, MANIFEST, Opened};
 use undo_entry::observation::PAPERS;
 use undo_entry::{Manifest, Outcome, Summary, changes};
+use undo_format::key::Key;
 use undo_table::Scratch;
 use undo_tree::error::unless;
 use undo_tree::namespace::built;
@@ -46,7 +47,9 @@ pub(super) fn try_to_keep(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bo
     let gathered = files.archive().gathered.lock().take_if(|(own, _)| *own == xid);
     let mut gathered = gathered.filter(|_| is_committed).map(|(_, all)| all);
     let outcome = if is_committed { Outcome::Committed } else { Outcome::RolledBack };
-    let Some(tag) = tag::read(tree.view, outcome)? else { return Ok(None) };
+    // The purge deletes the observations one by one. No entry must be made of those that a crash leaves.
+    let without_entry = || tag::has_waived_entry(tree.view)?.then(|| tree.view.flush_log()).transpose().map(|_| None);
+    let Some(tag) = tag::read(tree.view, outcome)? else { return without_entry() };
     loop {
         match file_away(tree, (&tag, outcome), gathered.take(), dirty, go_on) {
             Err(error) if !files.is_out_of_space(&error) => return Err(error),
@@ -57,7 +60,7 @@ pub(super) fn try_to_keep(tree: &Tree, dirty: &mut Dirty, go_on: &dyn Fn() -> bo
             Ok(Filed::Nothing) => {}
             filed => return filed.map(|filed| Some(filed == Filed::Wholly)),
         }
-        return Ok(None);
+        return without_entry();
     }
 }
 
@@ -99,7 +102,11 @@ fn file_away(
             None => return rescue(tree, written).map(|()| Filed::Nothing),
         },
     };
-    let Some(Manifest { shelf: mut kept, .. }) = manifest else { return Ok(Filed::Nothing) };
+    let Some(Manifest { shelf: mut kept, .. }) = manifest else {
+        // A commit needs no mark, since its observations are one file.
+        (outcome == Outcome::RolledBack).then(|| tree.view.mark(&Key::Unchanged(xid).encode())).transpose()?;
+        return Ok(Filed::Nothing);
+    };
     files.touch(&mut written, [&shelf, &papers]);
     kept.settle()?;
     match keeps_all_bytes {

@@ -35,8 +35,14 @@ pub(crate) fn read(view: &View<Files>, outcome: Outcome) -> Result<Option<Bytes>
     let Some(owner) = view.owner(&Key::Tag(view.xid()).encode())? else { return Ok(None) };
     let image = view.image(&owner)?;
     let is_kept = image.first().is_some_and(|&keep| outcome == Outcome::Committed || keep == Keep::Always as u8)
-        && view.owner(&Key::Unkept(view.xid()).encode())?.is_none();
+        && !has_waived_entry(view)?;
     Ok(is_kept.then(|| image.slice(1..)))
+}
+
+/// Whether the view's transaction is marked as leaving no entry, whatever its tag says.
+pub(super) fn has_waived_entry(view: &View<Files>) -> Result<bool> {
+    let has = |key: Key| view.owner(&key.encode()).map(|owner| owner.is_some());
+    Ok(has(Key::Unkept(view.xid()))? || has(Key::Unchanged(view.xid()))?)
 }
 
 /// Whether the view's transaction may commit without an entry, when making one has failed with `error`.
