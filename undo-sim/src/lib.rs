@@ -30,4 +30,4 @@ mod workload;
 pub use check::{check_disk, check_reads};
 pub use disk::{Counts, Crash, Fault, Image, Machine};
 pub use object::Snapshot;
-pub use seed::{FIRST_BRIEF_SEED, Failure, Report, has_large_file, has_outsider, run_seed};
+pub use seed::{FIRST_BRIEF_SEED, Failure, Report, has_outsider, is_large, run_seed};

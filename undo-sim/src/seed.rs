@@ -151,9 +151,9 @@ pub fn has_outsider(seed: u64) -> bool {
     seed % 2 == 1 && seed % 8 != 7
 }
 
-/// Whether a command writes parts of a large file in the workload of `seed`.
-pub fn has_large_file(seed: u64) -> bool {
-    seed % 32 == 7
+/// Whether the workload of `seed` has a large file or a large shape. Its size then decides how long it takes.
+pub fn is_large(seed: u64) -> bool {
+    seed % 32 == 7 || seed % 16 == 15
 }
 
 fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
@@ -177,7 +177,7 @@ fn attempt(seed: u64, keeps_history: bool) -> Result<Report, Failure> {
         }
         let promised = Promised { tree: Layer::root(&machine.snapshot()), prepared: Default::default() };
         match seed % 16 {
-            _ if has_large_file(seed) => watched::run(&mut world, machine),
+            7 if is_large(seed) => watched::run(&mut world, machine),
             7 => covered::run(&mut world, machine),
             14 => kept::run(&mut world, machine),
             15 => shapes::run(&mut world, machine),

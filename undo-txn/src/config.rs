@@ -23,7 +23,7 @@ pub struct Config {
     /// The size that segments start at, and that [`crate::Engine::shrink`] leaves. Default: the same.
     pub least_segment_size: Option<u32>,
     /// How many records a revert undoes before it syncs and logs its progress. It bounds the work that a crash makes
-    /// it repeat. Default 8192.
+    /// it repeat. A record counts half while two threads share the revert. Default 8192.
     pub revert_slice: usize,
     /// Whether the image of a key must not stay in the log once its transaction is finished. The engine then overwrites
     /// it, if it has at least four bytes: see [`crate::Engine::erase_finished`]. The answer must follow from the key and

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::SystemTime;
 
-use undo_record::{Body, Change, Lsn};
+use undo_record::{Body, Lsn};
 use undo_wal::{Backwards, Position};
 
 use crate::engine::Core;
@@ -29,9 +29,15 @@ const PARTS: usize = 32;
 
 struct Record {
     lsn: Lsn,
-    change: Change,
-    /// Whether it has the oldest image of a key that the transaction still owns (I5).
-    is_due: bool,
+    prev: Option<Lsn>,
+    cost: usize,
+    /// Present if it has the oldest image of a key that the transaction still owns (I5).
+    undo: Option<Undo>,
+}
+
+/// How much of a slice's budget `records` take. Two threads do twice as much in a slice's time.
+fn cost_in_lanes(records: &[Record]) -> usize {
+    records.iter().map(|record| record.cost).sum::<usize>().div_ceil(2)
 }
 
 #[derive(Default)]
@@ -70,10 +76,10 @@ impl<R: ResourceManager> Core<R> {
         }
         let is_current = stretch.log_end == Some(self.journal.wal.end());
         if !is_current || stretch.records.first().map(|record| record.lsn) != progress.next {
-            stretch = self.read_stretch(view, log, progress.next, slice.budget);
+            stretch = self.read_stretch(view, log, unattended, progress.next, slice.budget);
         }
         let stretch = stretch.records;
-        if stretch.iter().filter(|it| it.is_due).count() < (self.config.revert_slice / LEAST_FRACTION).max(2) {
+        if stretch.iter().filter(|it| it.undo.is_some()).count() < (self.config.revert_slice / LEAST_FRACTION).max(2) {
             return Ok(false);
         }
 
@@ -83,12 +89,10 @@ impl<R: ResourceManager> Core<R> {
         let run = |lane: usize, dirty: &mut R::Dirty| {
             let view = View::new(self, xid, Latch::Shared);
             for (part, record) in parts_for(lane, &parts).flat_map(|it| it.records.iter().map(move |one| (it, one))) {
-                if record.is_due {
-                    let (key, image) = (record.change.key.clone(), record.change.image.clone());
-                    let undo = Undo { xid, key, image, unattended: Some(unattended.clone()) };
-                    if self.resource.restore(&view, &undo, dirty).is_err() || view.wants_exclusive.get() {
-                        return true;
-                    }
+                if let Some(undo) = &record.undo
+                    && (self.resource.restore(&view, undo, dirty).is_err() || view.wants_exclusive.get())
+                {
+                    return true;
                 }
                 part.done.store(part.done.load(Relaxed) + 1, Relaxed);
                 if view.is_contended() {
@@ -97,31 +101,38 @@ impl<R: ResourceManager> Core<R> {
             }
             false
         };
-        let (after, cost) =
-            (stretch.last().and_then(|it| it.change.prev), stretch.iter().map(|it| cost_of(&it.change)));
-        let (budget, mut failures) = (slice.budget.saturating_sub(cost.sum()), (false, false));
+        let (after, mut failures) = (stretch.last().and_then(|it| it.prev), (false, false));
+        let budget = slice.budget.saturating_sub(cost_in_lanes(&stretch));
         let (own, other) = (&mut slice.dirty, slice.other_dirty.get_or_insert_default());
         let mut lead = || {
-            slice.next_stretch = self.read_stretch(view, log, after, budget);
+            slice.next_stretch = self.read_stretch(view, log, unattended, after, budget);
             failures.0 = run(0, own);
         };
         self.resource.side_by_side(&mut lead, &mut || failures.1 = run(1, other));
 
         slice.has_failed_lane = failures.0 || failures.1;
         let are_done = parts.iter().flat_map(|part| (0..part.records.len()).map(|nth| nth < part.done.load(Relaxed)));
-        for (Record { change, .. }, _) in stretch.iter().zip(are_done).take_while(|&(_, is_done)| is_done) {
-            (progress.next, progress.applied) = (change.prev, progress.applied + 1);
-            slice.budget = slice.budget.saturating_sub(cost_of(change));
-        }
+        let done = &stretch[..are_done.take_while(|&is_done| is_done).count()];
+        progress.next = done.last().map_or(progress.next, |last| last.prev);
+        progress.applied += done.len() as u64;
+        slice.budget = slice.budget.saturating_sub(cost_in_lanes(done));
         Ok(true)
     }
 
     /// It also looks the keys up, since two threads that share the index's cache slow each other down.
     ///
     /// A record or a key that cannot be read ends the stretch. The revert meets the error when it gets there.
-    fn read_stretch(&self, view: &View<R>, log: &mut Backwards, mut next: Option<Lsn>, budget: usize) -> Stretch {
+    fn read_stretch(
+        &self,
+        view: &View<R>,
+        log: &mut Backwards,
+        unattended: &Range<SystemTime>,
+        mut next: Option<Lsn>,
+        budget: usize,
+    ) -> Stretch {
         let (mut records, log_end) = (Vec::new(), Some(self.journal.wal.end()));
-        while let Some(lsn) = next.filter(|_| records.len() < budget.min(LONGEST_STRETCH) && !view.is_contended())
+        while let Some(lsn) =
+            next.filter(|_| records.len() < budget.saturating_mul(2).min(LONGEST_STRETCH) && !view.is_contended())
             && let Ok((Body::Change(change), prev)) = Journal::follow_link(log, view.xid(), lsn)
         {
             let has_image = change.first && !change.bare;
@@ -129,7 +140,10 @@ impl<R: ResourceManager> Core<R> {
                 break;
             }
             let Ok(owner) = has_image.then(|| view.owner(&change.key)).transpose() else { break };
-            records.push(Record { lsn, change, is_due: owner.flatten().is_some_and(|owner| owner.lsn == lsn) });
+            let (cost, is_due) = (cost_of(&change), owner.flatten().is_some_and(|owner| owner.lsn == lsn));
+            let undo =
+                Undo { xid: view.xid(), key: change.key, image: change.image, unattended: Some(unattended.clone()) };
+            records.push(Record { lsn, prev, cost, undo: is_due.then_some(undo) });
             next = prev;
         }
         Stretch { records, log_end }

@@ -41,8 +41,8 @@ impl Args {
 fn seeds(args: &Args, seed: u64) -> impl Iterator<Item = u64> {
     let is_alone = args.is_replay() || seed >= FIRST_BRIEF_SEED;
     let brief = (0..if is_alone { 0 } else { BRIEF_SEEDS }).map(move |nth| FIRST_BRIEF_SEED + seed * BRIEF_SEEDS + nth);
-    // Most of the time of a large file's workload goes into writing the file, so a brief one saves none.
-    let brief = brief.filter(|&seed| !undo_sim::has_large_file(seed));
+    // A large workload takes about as long with few crashes as with many.
+    let brief = brief.filter(|&seed| !undo_sim::is_large(seed));
     let own = (is_alone || !args.brief).then_some(seed);
     own.into_iter().chain(brief).filter(|&seed| !args.outsider || undo_sim::has_outsider(seed))
 }

@@ -52,7 +52,7 @@ fn raw(root: &Path, n: usize, mode: u32) -> Result<()> {
 
 /// The system calls of a revert, on two threads, with its sync after each slice.
 fn floor(root: &Path, n: usize, mode: u32) -> Result<()> {
-    const SLICE: usize = 8192;
+    const SLICE: usize = 2 * 8192;
     const FCHMODAT2: libc::c_long = 452;
     let dirs = (0..n).step_by(1000).map(|file| fs::File::open(root.join(path(file).with_file_name(""))));
     let dirs = dirs.collect::<Result<Vec<_>, _>>()?;
