@@ -193,7 +193,8 @@ impl Store {
     }
 
     /// For a store outside its tree: puts back the links in `.undo` and the root's xattr, if another program has
-    /// changed them. Opening, [`Store::drain`] and closing do so too.
+    /// changed them. Opening, [`Store::drain`] and closing do so too. During a recording, a `.undo` that is gone stays
+    /// gone unless it is needed.
     pub fn mend_links(&self) {
         self.0.mend_links();
     }

@@ -101,12 +101,7 @@ impl History {
         for &id in ledger.entries.keys().rev() {
             let row = ledger.row(id)?;
             // Nobody means `git status` by "the last change".
-            let is_trifle = || -> Result<bool> {
-                let is_lone_edit = row.summary.counts == Counts { modified: 1, ..Counts::default() };
-                Ok(direction == Direction::Undo
-                    && is_lone_edit
-                    && git::has_refreshed_an_index(&self.store.archive().inspector(), &*library.entry(id)?)?)
-            };
+            let is_trifle = || Ok::<_, Error>(direction == Direction::Undo && self.is_mere_refresh(library, id, row)?);
             if !direction.fits(row) || row.is_undone() || passed.contains(&id) || paths.is_empty() && is_trifle()? {
                 continue;
             } else if own.is_none() && (paths.is_empty() || changes_any(&*library.entry(id)?, &row.remaining(), paths)?)
@@ -130,6 +125,18 @@ impl History {
             },
             Ok,
         )
+    }
+
+    /// Whether entry `id` has done nothing but refresh a git index. That is not known of a damaged one.
+    fn is_mere_refresh(&self, library: &Library, id: u64, row: &Row) -> Result<bool> {
+        if row.summary.counts != (Counts { modified: 1, ..Counts::default() }) {
+            return Ok(false);
+        }
+        match library.entry(id).and_then(|entry| git::has_refreshed_an_index(&self.store.archive().inspector(), &entry))
+        {
+            Err(Error::Damaged { .. }) => Ok(false),
+            verdict => verdict,
+        }
     }
 
     /// The git work tree that a working directory lies in, if its top is the root or beneath. A directory that is

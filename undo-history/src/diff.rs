@@ -68,7 +68,8 @@ impl History {
         Ok(Diff { history: self.clone(), changes: Changes::new(entry.manifest.clone()), entry, states })
     }
 
-    /// What differs between the state that entry `first` found and the one that entry `last` made, as one diff.
+    /// What differs between the state that entry `first` found and the one that entry `last` made, as one diff. It is
+    /// refused if an entry between them has been forgotten.
     pub fn diff_between(&self, first: u64, last: u64) -> Result<Diff> {
         self.try_to_catch_up_with_recordings();
         let (ledger, library) = (self.ledger()?, Library::new(&self.store));

@@ -76,10 +76,10 @@ impl Pool {
         self.relatives.contains_key(&id)
     }
 
-    /// The sound entries that affect entry `id`, newest first.
+    /// The entries that affect entry `id`, newest first, but for the damaged and the forgotten.
     fn relatives_of(&self, id: u64) -> Result<Vec<Arc<Loaded>>> {
         let relatives = self.relatives.get(&id).into_iter().flatten().map(|&id| self.library.entry(id));
-        relatives.filter(|relative| !matches!(relative, Err(Error::Damaged { .. }))).collect()
+        relatives.filter(|relative| !matches!(relative, Err(Error::Damaged { .. } | Error::UnknownEntry(_)))).collect()
     }
 
     /// Takes the object of a removed item, if a later entry holds it.

@@ -25,7 +25,8 @@ const MAX_LISTED: usize = 100_000;
 #[non_exhaustive]
 pub enum Target {
     /// For an undo, the newest commit or redone rollback that is in effect. For a redo, the newest undo or rollback
-    /// that is. So repeating either goes further.
+    /// that is. So repeating either goes further. Without paths, an undo passes over an entry that has only refreshed
+    /// a git index.
     #[default]
     Newest,
     /// The entry of this number. A redo of a commit takes back the undo of it, and an undo of a rollback its redo.

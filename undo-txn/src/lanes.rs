@@ -6,7 +6,8 @@
 //!
 //! The revert holds the latch for both lanes, and lends each a view that cannot begin a system action. A lane stops at
 //! its first error, and when someone waits for the latch. Progress then counts up to the first record that is not done.
-//! The records after it are restored again, which is harmless (I4), and an error comes again where it can be dealt with.
+//! The rest of the slice goes record by record: so an error comes again where it can be dealt with, and a steady reader
+//! wastes no more than one stretch. Some records are then restored twice, which is harmless (I4).
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -71,7 +72,7 @@ impl<R: ResourceManager> Core<R> {
         slice: &mut Slice<R>,
     ) -> Result<bool, R::Error> {
         let mut stretch = std::mem::take(&mut slice.next_stretch);
-        if slice.has_failed_lane || !self.resource.has_lanes(view)? {
+        if slice.is_serial || !self.resource.has_lanes(view)? {
             return Ok(false);
         }
         let is_current = stretch.log_end == Some(self.journal.wal.end());
@@ -85,34 +86,32 @@ impl<R: ResourceManager> Core<R> {
 
         let part = |records| Part { records, is_taken: AtomicBool::new(false), done: AtomicUsize::new(0) };
         let (xid, parts) = (view.xid(), Vec::from_iter(stretch.chunks(stretch.len().div_ceil(PARTS)).map(part)));
-        // Returns whether the lane has failed.
         let run = |lane: usize, dirty: &mut R::Dirty| {
             let view = View::new(self, xid, Latch::Shared);
             for (part, record) in parts_for(lane, &parts).flat_map(|it| it.records.iter().map(move |one| (it, one))) {
                 if let Some(undo) = &record.undo
                     && (self.resource.restore(&view, undo, dirty).is_err() || view.wants_exclusive.get())
                 {
-                    return true;
+                    break;
                 }
                 part.done.store(part.done.load(Relaxed) + 1, Relaxed);
                 if view.is_contended() {
                     break;
                 }
             }
-            false
         };
-        let (after, mut failures) = (stretch.last().and_then(|it| it.prev), (false, false));
+        let after = stretch.last().and_then(|it| it.prev);
         let budget = slice.budget.saturating_sub(cost_in_lanes(&stretch));
         let (own, other) = (&mut slice.dirty, slice.other_dirty.get_or_insert_default());
         let mut lead = || {
             slice.next_stretch = self.read_stretch(view, log, unattended, after, budget);
-            failures.0 = run(0, own);
+            run(0, own);
         };
-        self.resource.side_by_side(&mut lead, &mut || failures.1 = run(1, other));
+        self.resource.side_by_side(&mut lead, &mut || run(1, other));
 
-        slice.has_failed_lane = failures.0 || failures.1;
         let are_done = parts.iter().flat_map(|part| (0..part.records.len()).map(|nth| nth < part.done.load(Relaxed)));
         let done = &stretch[..are_done.take_while(|&is_done| is_done).count()];
+        slice.is_serial = done.len() < stretch.len();
         progress.next = done.last().map_or(progress.next, |last| last.prev);
         progress.applied += done.len() as u64;
         slice.budget = slice.budget.saturating_sub(cost_in_lanes(done));

@@ -45,15 +45,15 @@ struct Failure {
 
 /// One slice of revert work, shared by one or more transactions.
 pub(crate) struct Slice<'a, R: ResourceManager> {
-    /// How many more records it may revert.
+    /// How many more records it may revert one by one.
     pub(crate) budget: usize,
     go_on: &'a dyn Fn() -> bool,
     on_error: OnError,
     pub(crate) dirty: R::Dirty,
     /// What the second [lane](crate::lanes) has changed, if it has run.
     pub(crate) other_dirty: Option<R::Dirty>,
-    /// Once a lane has failed, the slice goes on record by record.
-    pub(crate) has_failed_lane: bool,
+    /// Once a lane has stopped early, the slice goes on record by record.
+    pub(crate) is_serial: bool,
     /// What the first lane has read ahead, while the second was at work.
     pub(crate) next_stretch: Stretch,
     /// The transactions whose keys are still in use.
@@ -65,8 +65,8 @@ impl<R: ResourceManager> Core<R> {
     /// resource reclaim what its own changes take, and gets another try. Only then is room made at a cost.
     pub(crate) fn revert_slice(&self, xids: &[Xid], go_on: &dyn Fn() -> bool, on_error: OnError) -> Setbacks {
         let budget = self.config.revert_slice.max(1);
-        let (dirty, other_dirty, has_failed_lane, next_stretch, postponed) = Default::default();
-        let mut slice = Slice { budget, go_on, on_error, dirty, other_dirty, has_failed_lane, next_stretch, postponed };
+        let (dirty, other_dirty, is_serial, next_stretch, postponed) = Default::default();
+        let mut slice = Slice { budget, go_on, on_error, dirty, other_dirty, is_serial, next_stretch, postponed };
         let (mut out_of_space, mut failures): (Vec<_>, Vec<_>) =
             self.try_slice(xids, &mut slice).into_iter().partition(|failure| failure.is_out_of_space);
         while !out_of_space.is_empty() {

@@ -39,7 +39,7 @@ pub(crate) fn has_refreshed_an_index(disk: &Inspector, entry: &Loaded) -> Result
         match (item.before, item.after, item.kept) {
             (Some(spot), None, Some(Kept::At(path))) if spot.name == b"index" => {
                 let path = entry.within(path_of(&path));
-                let size = disk.glance(&path, Hashing::Skip)?.map(|facts| facts.size);
+                let size = disk.glance(&path, Hashing::Skip)?.filter(|it| it.kind == FileType::File).map(|it| it.size);
                 old = size.map(|size| Content { base: Some(path), patches: Vec::new(), size });
             }
             (None, Some(spot), _) if spot.name == b"index" => new = Content::inline(entry, &item.object.after)?,

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use undo_history::{Error, Retention};
+use undo_history::{Error, Retention, Target};
 
-use crate::support::Site;
+use crate::support::{Site, request};
 
 fn limit(site: &Site, change: impl FnOnce(&mut Retention)) {
     let mut retention = Retention::default();
@@ -62,4 +62,16 @@ fn a_listing_passes_over_entries_that_expire_meanwhile() {
             assert!(entries.iter().all(|entry| !entry.is_damaged), "{entries:?}");
         }
     });
+}
+
+#[test]
+fn forgetting_an_undo_that_was_redone_leaves_the_commit_to_be_undone_again() {
+    let site = Site::new(&["a"]);
+    let old = site.read("a");
+    site.commit(|txn| txn.unlink("a"));
+    site.undo();
+    site.redo();
+    site.history.forget(&[2]).unwrap();
+    site.history.undo(&request(Target::Entry(1), &[])).unwrap();
+    assert_eq!(site.read("a"), old);
 }

@@ -66,7 +66,8 @@ fn an_undo_passes_over_a_refresh_of_the_index_and_takes_a_change_of_it() {
         r#"{REPOSITORY}; touch -d 2020-01-01 a
         record 'undo-bin mark edit; echo b > b; undo-bin mark status; git status'
         same "$(labels)" "edit|status"; undo-bin undo; same "$(ls)" a
-        record 'git rm -q --cached a'; undo-bin undo; same "$(git status -s)" """#
+        record 'git rm -q --cached a'; undo-bin undo; same "$(git status -s)" ""
+        ln -s a index; record 'sed -i s/1/2/ index'; undo-bin undo; test -L index"#
     ));
 }
 
