@@ -46,6 +46,8 @@ pub(crate) struct Node {
     pub(crate) origin: Origin,
     /// Whether the node's origin lies in the tree, and not in the archive.
     pub(crate) is_live: bool,
+    /// Whether an earlier node has the same origin. This one then comes into the tree as a new hard link.
+    pub(crate) shares_origin: bool,
     /// Once the node is taken from an entry, that entry's time. Anything younger within it is another program's.
     pub(crate) kept_since: Option<Timestamp>,
     /// Where it is in the draft.
@@ -262,7 +264,7 @@ impl Draft {
                 self.add_object(Some((self.node_count, facts.clone())), facts)?
             }
         };
-        let mut node = Node { object, kind, origin, is_live, kept_since: None, place: None };
+        let mut node = Node { object, kind, origin, is_live, shares_origin: false, kept_since: None, place: None };
         node.place = node.disk_place().filter(|_| is_live).cloned();
         self.add_node(&node).map(Some)
     }
@@ -270,7 +272,21 @@ impl Draft {
     /// Makes a node, with no place, for a new object.
     pub(crate) fn make(&mut self, facts: Facts) -> Result<NodeId> {
         let (kind, object) = (facts.kind, self.add_object(None, facts)?);
-        self.add_node(&Node { object, kind, origin: Origin::New, is_live: false, kept_since: None, place: None })
+        let origin = Origin::New;
+        self.add_node(&Node {
+            object,
+            kind,
+            origin,
+            is_live: false,
+            shares_origin: false,
+            kept_since: None,
+            place: None,
+        })
+    }
+
+    /// Makes a node, with no place, for a further name of the kept file that `first` was loaded from.
+    pub(crate) fn share(&mut self, first: NodeId) -> Result<NodeId> {
+        self.add_node(&Node { shares_origin: true, kept_since: None, place: None, ..self.node(first)? })
     }
 
     /// What the draft has at `place`, if that has been asked for.

@@ -35,6 +35,9 @@ pub(crate) struct Pool {
     relatives: HashMap<u64, Vec<u64>>,
     /// The node of each item that has been looked for in its own entry.
     nodes: Table<(u64, u32), Option<NodeId>>,
+    /// The first node of each path at which a file with several names is kept. An entry can have fewer links to such a
+    /// file than names, if the rollback that left it has put one elsewhere, or a power cut has lost one.
+    linked: Table<Vec<u8>, NodeId>,
     /// For a file with many links in an entry, the items that have not been tried. The next is last.
     untried: HashMap<(u64, Identity), Vec<u32>>,
     is_forced: bool,
@@ -65,6 +68,7 @@ impl Pool {
             library: library.clone(),
             relatives,
             nodes: Table::new(&library.scratch),
+            linked: Table::new(&library.scratch),
             untried: HashMap::default(),
             is_forced,
             written: Vec::new(),
@@ -181,21 +185,36 @@ impl Pool {
                 node = known;
                 break;
             }
-            let kept = entry.item(number)?.kept;
+            let Item { kept, object, .. } = entry.item(number)?;
             next = if let Some(Kept::In(spot)) = &kept { Some(spot.parent) } else { None };
-            way.push((number, kept));
+            way.push((number, kept, object.after.kind != FileType::Dir && object.after.nlink > 1));
         }
-        for (number, kept) in way.into_iter().rev() {
-            let origin = match (kept, node) {
+        for (number, kept, has_links) in way.into_iter().rev() {
+            node = match (kept, node) {
                 (Some(Kept::At(path)), _) => {
-                    Some(Origin::Kept(entry.within(path_of(&path)).into_os_string().into_vec()))
+                    let path = entry.within(path_of(&path)).into_os_string().into_vec();
+                    match has_links {
+                        true => self.link(draft, disk, path)?,
+                        false => draft.load(disk, Origin::Kept(path), Hashing::Read)?,
+                    }
                 }
-                (Some(Kept::In(spot)), Some(dir)) if draft.node(dir)?.is_dir() => Some(Origin::Child((dir, spot.name))),
+                (Some(Kept::In(spot)), Some(dir)) if draft.node(dir)?.is_dir() => {
+                    draft.load(disk, Origin::Child((dir, spot.name)), Hashing::Read)?
+                }
                 _ => None,
             };
-            node = origin.map_or(Ok(None), |origin| draft.load(disk, origin, Hashing::Read))?;
             self.nodes.insert(&(entry.id, number), &node)?;
         }
         Ok(node)
+    }
+
+    /// A node for one more name of the file that is kept at `path`.
+    fn link(&mut self, draft: &mut Draft, disk: &mut Inspector, path: Vec<u8>) -> Result<Option<NodeId>> {
+        if let Some(first) = self.linked.get(&path)? {
+            return draft.share(first).map(Some);
+        }
+        let first = draft.load(disk, Origin::Kept(path.clone()), Hashing::Read)?;
+        first.map_or(Ok(()), |first| self.linked.insert(&path, &first))?;
+        Ok(first)
     }
 }

@@ -159,7 +159,7 @@ impl Life<'_> {
         let len = one_of(&mut world.rng, &[1, 1, 2, 3]);
         let (ops, _) = Mix::redoable().batch(&mut world.rng, &mut editor, len, false);
         editor.learn_inos(|_| Some(ANY_INO));
-        let next = Promised { tree: editor.view, ..self.promised.clone() };
+        let next = Promised { tree: editor.view.clone(), ..self.promised.clone() };
         self.machine.note(|| format!("one batch commits {}", describe(&ops)));
         self.is_reverted = false;
         match self.store.apply(&ops) {
@@ -168,11 +168,11 @@ impl Life<'_> {
                 self.promise(next);
             }
             Err(error) => {
-                let (is_crowded, uid) = (self.open.len() + self.promised.prepared.len() > 0, self.world.uid);
-                let is_denied = |tree: &Layer| uid != 0 && is_due_denial(&error, &tree.snapshot());
+                let (is_crowded, uid) = (self.open.len() + self.promised.prepared.len() > 0, editor.uid);
+                editor.view = self.promised.tree.clone();
+                ops[..error.index().unwrap_or(0)].iter().for_each(|op| _ = editor.apply(op));
                 let is_due = error.kind() == ErrorKind::LockTimeout && is_crowded
-                    || is_denied(&self.promised.tree)
-                    || is_denied(&next.tree);
+                    || uid != 0 && is_due_denial(&error, &editor.view.snapshot());
                 // A crash before the batch was taken back may keep it.
                 *if error.kind() == ErrorKind::OutcomeUnknown { &mut self.in_doubt } else { &mut self.earlier } =
                     Some(next);

@@ -204,6 +204,8 @@ impl Scene<'_> {
     fn recover(&mut self, machine: &Machine, wanted: &[&Snapshot], depth: usize) -> Outcome {
         machine.capture(if depth == 1 { 0.01 } else { 0.0 });
         let store = machine.open(&self.world.options())?;
+        // Until the store is open it has promised nothing, and a power cut may lose a commit that a kill left unflushed.
+        let while_opening = machine.captured();
         self.world.report.recoveries += 1;
         self.world.report.nested += u64::from(depth > 1);
         let found = wanted.iter().find(|tree| check_reads(store.reader(), tree).is_ok()).unwrap_or(&wanted[0]);
@@ -211,9 +213,10 @@ impl Scene<'_> {
         drain_past_faults(machine, &store)?;
         let excused = if machine.has_lost_power() { Excused::Suspects } else { Excused::Copies };
         check_drained(machine, found, excused)?;
-        for image in machine.captured() {
+        let later = machine.captured().into_iter().map(|image| (image, std::slice::from_ref(found)));
+        for (image, wanted) in while_opening.into_iter().map(|image| (image, wanted)).chain(later) {
             let again = self.world.restart(&image);
-            self.recover(&again, &[found], depth + 1).inspect_err(|_| machine.adopt_history(&again))?;
+            self.recover(&again, wanted, depth + 1).inspect_err(|_| machine.adopt_history(&again))?;
         }
         machine.switch_off();
         Ok(())

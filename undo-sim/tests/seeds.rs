@@ -69,6 +69,10 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         4_298_984_020, // A change through another link, to what a small batch has replaced and not yet forced.
         4_298_995_494, // A small batch that fails after its changes, and whose promise cannot be taken back.
         4_298_973_127, // A verdict whose flush fails on a full disk, and a second try once there is room.
+        4_374_986_263, // A kill before a commit's flush, and a power cut while the store opens.
+        4_375_040_462, // A redo of two names of a symlink, for which the rollback's entry has one link.
+        4_455_009_854, // The same for a file that a power cut has left empty.
+        4_375_073_350, // A small batch that closes a directory, and then puts a file in it.
     ];
     seeds.into_iter().try_for_each(|seed| run_seed(seed).map(drop))
 }

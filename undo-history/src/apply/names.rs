@@ -26,6 +26,8 @@ pub(super) struct Layout {
     leaving: Flags,
     /// The nodes in the archive that can come back with all that they hold.
     importable: Flags,
+    /// The nodes that come back as new links to a kept file.
+    sharing: Flags,
 }
 
 impl Layout {
@@ -48,6 +50,8 @@ impl Applier<'_, '_> {
                 } else if parent.is_none_or(|parent| layout.still.has(parent)) {
                     layout.still.insert(id);
                 }
+            } else if self.attached.all.has(id) && node.shares_origin {
+                layout.sharing.insert(id);
             } else if self.attached.all.has(id) && node.origin != Origin::New {
                 if !node.is_dir() || self.holds_only_what_stays(id, &node)? {
                     layout.importable.insert(id);
@@ -123,6 +127,10 @@ impl Applier<'_, '_> {
             (self.draft, self.attached, Flags::default(), Flags::default());
         let xid = self.disk.transaction().map(|txn| txn.xid().get()).unwrap_or_default();
         let waiting_room = |node: NodeId| PathBuf::from(format!("/waiting-{xid}-{node}"));
+        for id in layout.sharing.iter() {
+            waiting.insert(id);
+            self.op(Op::Link { from: draft.disk_path(id)?, to: waiting_room(id) })?;
+        }
         for id in layout.leaving.iter().rev() {
             let node = draft.node(id)?;
             let Some(origin) = node.disk_place() else { continue };
