@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use undo_disk::{Obj, Stat};
 use undo_format::attributes::{Attributes, Touched};
 use undo_format::image::{Image, SystemActionImage, WELL_PAST};
+use undo_state::FileType;
 
 use crate::Result;
 use crate::namespace::tree::Tree;
@@ -22,11 +23,11 @@ impl Tree<'_> {
         };
         let (mut first_mark, mut nameless) = (None, Vec::new());
         let mut lift = |obj: &&Obj| -> Result<()> {
-            let (stat, needed) = (obj.node.stat()?, if obj.is_dir() { 0o700 } else { 0o600 });
-            if stat.uid == self.files.disk.uid() && stat.mode & needed != needed {
+            let stat = obj.node.stat()?;
+            if let Some(lifted) = self.lifted_mode(&stat) {
                 first_mark.get_or_insert(self.begin_system_action(obj, stat.mode, None)?);
                 nameless.extend((stat.nlink == 0).then(|| (obj.node.clone(), stat.mode)));
-                obj.node.chmod(stat.mode | needed)?;
+                obj.node.chmod(lifted)?;
             }
             Ok(())
         };
@@ -36,6 +37,12 @@ impl Tree<'_> {
         // A system action is undone by name, and a staged file has none yet.
         let lowered = nameless.iter().try_for_each(|(node, mode)| node.chmod(*mode));
         self.view.undo_system_actions(mark).and(lowered.map_err(Into::into)).and(result)
+    }
+
+    /// The mode that [`Tree::with_permissions_lifted`] would give an object, if it would change it.
+    pub fn lifted_mode(&self, stat: &Stat) -> Option<u32> {
+        let lifted = stat.mode | if stat.kind == FileType::Dir { 0o700 } else { 0o600 };
+        (stat.uid == self.files.disk.uid() && lifted != stat.mode).then_some(lifted)
     }
 
     pub fn begin_system_action(&self, obj: &Obj, mode: u32, rest: Option<Attributes>) -> Result<usize> {

@@ -96,7 +96,7 @@ impl Edits<'_> {
     /// ctime shows an older object that another program has moved here since, unless undo may have lifted its mode.
     pub(super) fn is_born_in_time(&self, obj: &Obj) -> Result<bool> {
         let late = Timestamp::from(self.own()?.last_active + WELL_PAST);
-        let may_be_lifted = obj.stat.mode & 0o400 == 0 && self.tree.files.disk.uid() != 0;
+        let may_be_lifted = self.tree.files.disk.uid() != 0 && self.tree.lifted_mode(&obj.stat).is_some();
         Ok(obj.stat.born <= late && (obj.stat.ctime <= late || may_be_lifted))
     }
 
