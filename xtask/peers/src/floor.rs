@@ -42,6 +42,11 @@ fn stat(file: &File) -> rustix::io::Result<()> {
     fs::statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::ALL).map(drop)
 }
 
+fn look_up(dir: &File, name: &str) -> rustix::io::Result<File> {
+    let found = File::from(fs::openat(dir, name, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?);
+    stat(&found).map(|()| found)
+}
+
 impl Floor {
     pub fn new(root: &Path) -> Result<Floor> {
         std::fs::create_dir(root.join("stash"))?;
@@ -73,6 +78,8 @@ impl Floor {
         (log.has_leader, log.written) = (true, at + bytes.len() as u64);
         drop(log);
         let flushed = self.segment.write_all_at(&bytes, at % LOG_SIZE).and_then(|()| self.segment.sync_data());
+        // The store notes each flush in the log, after it.
+        let flushed = flushed.and_then(|()| self.segment.write_all_at(&[1; 16], at % LOG_SIZE + bytes.len() as u64));
         let mut log = self.log.lock().expect("no thread panics");
         (log.has_leader, log.durable) = (false, log.written);
         self.flushed.notify_all();
@@ -82,19 +89,20 @@ impl Floor {
     pub fn put(&self, names: &[String], data: &[u8]) -> Result<()> {
         let link_to = |fd: &dyn AsRawFd| format!("/proc/self/fd/{}", fd.as_raw_fd());
         let stage = |name: &String| -> Result<File> {
-            let old = File::from(fs::openat(&self.root, name, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?);
+            // The store plans twice: before it has the new file, and after.
+            look_up(&self.root, name)?;
             let new = File::from(fs::openat(&self.root, c".", OFlags::TMPFILE | OFlags::RDWR, 0o644.into())?);
-            stat(&old)?;
+            let old = look_up(&self.root, name)?;
             fs::listxattr(link_to(&old), &mut [0u8; 256])?;
             stat(&new)?;
             new.write_all_at(data, 0)?;
             fs::flistxattr(&new, &mut [0u8; 256])?;
             Ok(new)
         };
-        (0..3).try_for_each(|_| stat(&self.root))?;
+        (0..6).try_for_each(|_| stat(&self.root))?;
         let staged = names.iter().map(stage).collect::<Result<Vec<File>>>()?;
         // The store checks that its directory and its log are in place.
-        ["stash", "", "log", "log"].into_iter().try_for_each(|name| {
+        ["stash", "", "log"].into_iter().try_for_each(|name| {
             fs::statx(&self.root, name, AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::SIZE).map(drop)
         })?;
         // The record has the attributes that each file has got.
@@ -110,6 +118,8 @@ impl Floor {
             stat(&new)?;
             fs::linkat(fs::CWD, link_to(&new), &self.stash, &stashed, AtFlags::SYMLINK_FOLLOW)?;
             fs::renameat_with(&self.stash, &stashed, &self.root, name, RenameFlags::EXCHANGE)?;
+            // The store holds the file until it is forced, but not for writing.
+            File::open(link_to(&new))?;
             replaced.push((stashed, AtFlags::empty()));
         }
         replaced.extend(shelf.map(|shelf| (shelf, AtFlags::REMOVEDIR)));
@@ -122,8 +132,8 @@ impl Floor {
         let replaced = std::mem::take(&mut *self.replaced.lock().expect("no thread panics"));
         fs::syncfs(&self.root)?;
         for (path, flags) in &replaced {
-            let old = File::from(fs::openat(&self.stash, path, OFlags::PATH | OFlags::NOFOLLOW, Mode::empty())?);
-            stat(&old).and_then(|()| fs::unlinkat(&self.stash, path, *flags))?;
+            let _old = look_up(&self.stash, path)?;
+            fs::unlinkat(&self.stash, path, *flags)?;
         }
         self.stash.sync_all()?;
         self.checkpoint()

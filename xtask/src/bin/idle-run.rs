@@ -8,7 +8,7 @@
 mod filter;
 
 use std::fs::{self, File};
-use std::io::{Read, Result};
+use std::io::{Read, Result, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -27,6 +27,13 @@ fn find_store(root: &Path, store: &Path) -> Result<()> {
     File::from(tree).read_to_end(&mut Vec::with_capacity(4200)).map(drop)
 }
 
+/// Makes sure that the root lies in no store and beneath no other root.
+fn search_above(root: &Path) {
+    for dir in root.ancestors() {
+        let _found = (fs::metadata(dir.join("format")), fs::metadata(dir));
+    }
+}
+
 /// Checks the links in the root's `.undo`.
 fn check_links(root: &File) -> Result<()> {
     rustix::fs::fgetxattr(root, "user.undo.store", &mut [0u8; 4200])?;
@@ -34,6 +41,9 @@ fn check_links(root: &File) -> Result<()> {
     folder.metadata()?;
     File::from(openat(&folder, ".gitignore", OFlags::RDONLY, Mode::empty())?).read_exact(&mut [0])?;
     ["format", "log", "stash", "rescued"].into_iter().try_for_each(|name| readlinkat(&folder, name, []).map(drop))?;
+    for name in ["daemon", "socket", "unfinished"] {
+        let _absent = readlinkat(&folder, name, []);
+    }
     Ok(())
 }
 
@@ -81,6 +91,7 @@ fn scan_descriptors() -> Result<()> {
     for entry in rustix::fs::Dir::new(dir.try_clone()?)? {
         // Another thread may have closed it.
         let _found = statx(&dir, entry?.file_name(), AtFlags::empty(), StatxFlags::BASIC_STATS);
+        rustix::io::fcntl_getfd(&dir)?;
     }
     Ok(())
 }
@@ -100,6 +111,12 @@ fn split(filter: &[libc::sock_filter]) -> Result<()> {
     }
 }
 
+/// Passes the messages that start the command, hand over its descriptors and report its end.
+fn exchange_messages() -> Result<()> {
+    let (mut own, mut theirs) = UnixStream::pair()?;
+    (0..8).try_for_each(|_| own.write_all(&[0]).and_then(|()| theirs.read_exact(&mut [0])))
+}
+
 /// A thread that waits until the returned socket is closed.
 fn waiting_thread() -> Result<(UnixStream, thread::JoinHandle<Result<usize>>)> {
     let (own, mut theirs) = UnixStream::pair()?;
@@ -112,6 +129,7 @@ fn main() -> Result<()> {
     fs::read("/proc/self/status")?;
     let _for_signals = waiting_thread()?;
     scan_descriptors()?;
+    search_above(&root);
     (0..11).try_for_each(|_| find_store(&root, &store))?;
     let (_held, top) = (open_store(&store)?, File::open(&root)?);
     read_status(&store)?;
@@ -122,6 +140,7 @@ fn main() -> Result<()> {
     let (mut command, filter) = (Command::new(args.next().unwrap_or_default()), undo_exec::filter_program());
     // SAFETY: see `split`.
     let mut keeper = unsafe { command.args(args).pre_exec(move || split(&filter)) }.spawn()?;
+    exchange_messages()?;
     let answering = waiting_thread()?;
     keeper.wait()?;
     for (socket, thread) in [spawning, answering, companion] {
