@@ -62,8 +62,9 @@ fn ours_on(backend: Backend, dir: &Path, work: Work, threads: usize, op: fn(&str
 
 fn floor(dir: &Path, work: Work, threads: usize) -> Result<f64> {
     let (floor, names) = (Floor::new(dir)?, make_files(dir, work.files * work.sets)?);
-    let commit =
-        |thread: usize, count: u64| floor.put(work.names(&names, count * threads as u64 + thread as u64), &data(count));
+    let commit = |thread: usize, count: u64| {
+        floor.put(work.names(&names, count * threads as u64 + thread as u64), &data(count), threads > 1)
+    };
     floor.with_worker(|finish| rate(threads, commit, finish))
 }
 

@@ -86,11 +86,9 @@ impl Floor {
         Ok(flushed?)
     }
 
-    pub fn put(&self, names: &[String], data: &[u8]) -> Result<()> {
+    pub fn put(&self, names: &[String], data: &[u8], has_company: bool) -> Result<()> {
         let link_to = |fd: &dyn AsRawFd| format!("/proc/self/fd/{}", fd.as_raw_fd());
         let stage = |name: &String| -> Result<File> {
-            // The store plans twice: before it has the new file, and after.
-            look_up(&self.root, name)?;
             let new = File::from(fs::openat(&self.root, c".", OFlags::TMPFILE | OFlags::RDWR, 0o644.into())?);
             let old = look_up(&self.root, name)?;
             fs::listxattr(link_to(&old), &mut [0u8; 256])?;
@@ -99,7 +97,12 @@ impl Floor {
             fs::flistxattr(&new, &mut [0u8; 256])?;
             Ok(new)
         };
-        (0..6).try_for_each(|_| stat(&self.root))?;
+        let check_root = || (0..3).try_for_each(|_| stat(&self.root));
+        // Beside other threads the store plans a lone put twice: before it has the new file, and after.
+        if let ([name], true) = (names, has_company) {
+            check_root().and_then(|()| look_up(&self.root, name))?;
+        }
+        check_root()?;
         let staged = names.iter().map(stage).collect::<Result<Vec<File>>>()?;
         // The store checks that its directory and its log are in place.
         ["stash", "", "log"].into_iter().try_for_each(|name| {
