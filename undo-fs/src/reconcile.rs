@@ -6,15 +6,17 @@
 //! | the disk has | it is taken for |
 //! |---|---|
 //! | A covered object in the transaction's stash | Removed or replaced by the transaction |
-//! | A covered name that is missing or replaced, and its object is not in the stash | Another program's work, which stays |
+//! | A covered name that is missing or replaced, and its object is not in the stash | Another program's work, which stays. The transaction may have changed the object first, so what the cover has of it is rescued |
 //! | An object that was born within the cover's life, at a name that was free | Made by the transaction |
 //! | Other attributes, or other bytes | Changed by the transaction |
 //! | Either of the last two, with a ctime well past the cover's life | Another program's work since the restart. It stays, and what the cover has of the older state is rescued |
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use rustix::io::Errno;
 use undo_cover::{Cover, Dir, Entry};
-use undo_disk::{BLOCK, Id, Obj, Place};
-use undo_format::attributes::{Attributes, Extent};
+use undo_disk::{BLOCK, Id, Obj, Place, Stat};
+use undo_format::attributes::{Attributes, Extent, Touched};
 use undo_format::image::{BlockImage, Image, ObjectImage, SlotImage, State};
 use undo_format::key::{self, Key, Role, decode_key};
 use undo_state::{FileType, Xattrs};
@@ -51,18 +53,30 @@ impl Reconciler<'_> {
     fn run(&self) -> Result<()> {
         let mut dirs: Vec<_> = self.cover.dirs.iter().collect();
         dirs.sort_by_key(|(_, dir)| dir.depth);
+        let mut settled = BTreeSet::new();
         for (&id, covered) in dirs {
             // The lock is how the directory is found again, here and by undo, also if it is in the stash.
             self.planner.lock_intention(id, Role::Traversed, covered.place.as_place())?;
-            self.planner.tree.directory(id)?.map_or(Ok(()), |dir| self.directory(&dir, covered))?;
+            self.planner.tree.directory(id)?.map_or(Ok(()), |dir| self.directory(&dir, covered, &mut settled))?;
         }
-        Ok(())
+        let mut unfound = BTreeMap::new();
+        for (&dir, covered) in &self.cover.dirs {
+            for (name, entry) in &covered.entries {
+                if !settled.contains(&entry.id) && self.may_have_changed(entry.id)? {
+                    let known = unfound.entry(entry.id).or_insert((Place { dir, name }, entry));
+                    // The cover may have a file's bytes under only one of its names.
+                    *known = if entry.bytes.is_some() { (Place { dir, name }, entry) } else { *known };
+                }
+            }
+        }
+        self.keep_unfound(&Vec::from_iter(unfound.into_values()))
     }
 
-    fn directory(&self, dir: &Obj, covered: &Dir) -> Result<()> {
+    /// Adds to `settled` the covered objects that need nothing more.
+    fn directory(&self, dir: &Obj, covered: &Dir, settled: &mut BTreeSet<Id>) -> Result<()> {
         let tree = &self.planner.tree;
         for (name, entry) in &covered.entries {
-            self.older_name(dir, name, entry)?;
+            settled.extend(self.older_name(dir, name, entry)?.then_some(entry.id));
         }
         let names = unless(Errno::ACCESS, tree.with_permissions_lifted(&[dir], || Ok(dir.names()?)))?;
         for name in names.iter().flatten().filter(|name| self.cover.takes_for_new(dir.slot(name))) {
@@ -86,10 +100,16 @@ impl Reconciler<'_> {
         Ok(self.planner.tree.log.own_change(key)?.is_some())
     }
 
-    fn older_name(&self, dir: &Obj, name: &[u8], entry: &Entry) -> Result<()> {
+    /// Whether `id` is an older object that this transaction may have changed.
+    fn may_have_changed(&self, id: Id) -> Result<bool> {
+        Ok(!self.is_anothers(Key::Object(id))? && !self.planner.tree.log.has_made(id)?)
+    }
+
+    /// Returns false if the object of the `entry` cannot be found.
+    fn older_name(&self, dir: &Obj, name: &[u8], entry: &Entry) -> Result<bool> {
         let (place, xid, stash) = (dir.slot(name), self.planner.plan.xid(), &self.planner.tree.files.stash);
         if self.is_anothers(Key::Slot(place))? {
-            return Ok(());
+            return Ok(true);
         }
         let live = self.lookup(dir, name)?;
         let in_place = live.clone().filter(|live| live.id() == entry.id);
@@ -105,16 +125,19 @@ impl Reconciler<'_> {
                 self.log_slot(place, Some(old.id()))?;
             }
         }
-        if let Some(obj) = in_place.as_ref().or(stashed.as_ref()) {
-            self.object(obj, entry, in_place.is_some())?;
-        } else if self.planner.tree.log.has_role(entry.id, xid, Role::Moved)? {
-            // The power cut may have lost the move that gave the object this name, and kept a later change to it.
-            self.planner.tree.locate(entry.id)?.map_or(Ok(()), |obj| self.object(&obj, entry, true))?;
+        let is_stashed = in_place.is_none() && stashed.is_some();
+        let mut found = in_place.clone().or(stashed);
+        // The power cut may have lost the move that gave the object this name, and kept a later change to it.
+        if found.is_none() && self.planner.tree.log.has_role(entry.id, xid, Role::Moved)? {
+            found = self.planner.tree.locate(entry.id)?;
         }
-        match live {
-            Some(live) if in_place.is_none() && self.is_own(Key::Slot(place))? => self.newcomer(&live, true),
-            _ => Ok(()),
+        found.as_ref().map_or(Ok(()), |obj| self.object(obj, entry, !is_stashed))?;
+        if let Some(live) = live.filter(|_| in_place.is_none())
+            && self.is_own(Key::Slot(place))?
+        {
+            self.newcomer(&live, true)?;
         }
+        Ok(found.is_some())
     }
 
     fn log_slot(&self, place: Place, occupant: Option<Id>) -> Result<()> {
@@ -145,8 +168,8 @@ impl Reconciler<'_> {
 
     /// Logs what undo lacks to give `obj` the attributes and the bytes of its `entry`.
     fn object(&self, obj: &Obj, entry: &Entry, is_in_place: bool) -> Result<()> {
-        let (planner, id, xid) = (&self.planner, obj.id(), self.planner.plan.xid());
-        if self.is_anothers(Key::Object(id))? || planner.tree.log.has_made(id)? {
+        let (planner, id) = (&self.planner, obj.id());
+        if !self.may_have_changed(id)? {
             return Ok(());
         }
         let old = entry.attributes();
@@ -174,7 +197,19 @@ impl Reconciler<'_> {
                 return Ok(());
             }
         }
-        let place = obj.trail.place();
+        self.suspect(id, obj.trail.place(), is_written)?;
+        let as_it_was = Obj { stat: Stat { mode: old.mode, ..obj.stat }, ..obj.clone() };
+        for (extent, _) in differences.into_iter().filter(|(_, differs)| *differs) {
+            let first = planner.tree.log.own_image(Key::Object(id))?;
+            let first = first.as_deref().map(ObjectImage::decode).transpose()?.map(|first| first.state);
+            planner.save_attributes(&as_it_was, first, &[extent], || Ok(old.clone()))?;
+        }
+        self.log_blocks(id, blocks)
+    }
+
+    /// Logs that only the cover shows the transaction to have changed object `id`.
+    fn suspect(&self, id: Id, place: Place, is_written: bool) -> Result<()> {
+        let (planner, xid) = (&self.planner, self.planner.plan.xid());
         planner.plan.lock(&Key::HasSuspects(xid).encode())?;
         planner.lock_intention(id, Role::Suspect, place)?;
         if is_written {
@@ -185,15 +220,40 @@ impl Reconciler<'_> {
             planner.plan.annotate(&Key::WatchedName(xid, place).encode(), id.encode())?;
             planner.lock_intention(id, Role::Watched, place)?;
         }
-        let as_it_was = Obj { stat: undo_disk::Stat { mode: old.mode, ..obj.stat }, ..obj.clone() };
-        for (extent, _) in differences.into_iter().filter(|(_, differs)| *differs) {
-            let first = planner.tree.log.own_image(Key::Object(id))?;
-            let first = first.as_deref().map(ObjectImage::decode).transpose()?.map(|first| first.state);
-            planner.save_attributes(&as_it_was, first, &[extent], || Ok(old.clone()))?;
-        }
+        Ok(())
+    }
+
+    fn log_blocks<'b>(&self, id: Id, blocks: impl IntoIterator<Item = (u64, &'b [u8])>) -> Result<()> {
         blocks.into_iter().try_for_each(|(offset, bytes)| {
-            planner.plan.save(&Key::Block(id, offset).encode(), || Ok(BlockImage(Some(bytes)).encode()))
+            self.planner.plan.save(&Key::Block(id, offset).encode(), || Ok(BlockImage(Some(bytes)).encode()))
         })
+    }
+
+    /// Keeps what the cover has of objects that another program has moved or removed. Nothing shows whether the
+    /// transaction had changed them, and if it had, that is the only copy of their older state.
+    fn keep_unfound(&self, unfound: &[(Place, &Entry)]) -> Result<()> {
+        let attributes = Vec::from_iter(unfound.iter().map(|(_, entry)| entry.attributes().to_string()));
+        let parts = unfound.iter().zip(&attributes).flat_map(|(&(place, entry), attributes)| {
+            let content = entry.bytes.as_deref().map(|bytes| ("old-content", bytes));
+            let parts = content.into_iter().chain([("old-metadata", attributes.as_bytes())]);
+            parts.map(move |(ending, text)| ((entry.id, place), ending, text))
+        });
+        if unfound.is_empty() || self.rescue_all(parts)? {
+            return Ok(());
+        }
+        // Undo rescues the images of what it cannot find.
+        for &(place, entry) in unfound {
+            self.suspect(entry.id, place, entry.bytes.is_some())?;
+            if !self.is_own(Key::Object(entry.id))? {
+                let extents = [Extent::Mode, Extent::User, Extent::Group, Extent::Content];
+                let extents = &extents[..3 + usize::from(entry.bytes.is_some())];
+                let touched = Touched::by(extents, &Stat { mode: entry.mode, ..self.planner.tree.root()?.stat });
+                let image = ObjectImage { place, state: State::Was(entry.attributes(), Some(touched)) };
+                self.planner.plan.save_step(&Key::Object(entry.id).encode(), image.encode())?;
+            }
+            self.log_blocks(entry.id, blocks_of(entry.bytes.as_deref().unwrap_or_default()))?;
+        }
+        Ok(())
     }
 
     /// What undo would make of these `attributes` of object `id`, by the images that it has.
@@ -215,7 +275,7 @@ impl Reconciler<'_> {
         let open =
             unless(Errno::ACCESS, self.planner.tree.with_permissions_lifted(lifted, || Ok(file.node.open(false)?)))?;
         let len = open.map_or(Ok(0), |open| open.read_at(&mut live, 0))?;
-        for (offset, bytes) in (0..).step_by(BLOCK as usize).zip(old.chunks(BLOCK as usize)) {
+        for (offset, bytes) in blocks_of(old) {
             let differs = live[..len].get(offset as usize..offset as usize + bytes.len()) != Some(bytes);
             if differs && !self.is_own(Key::Block(file.id(), offset))? {
                 lost.push((offset, bytes));
@@ -224,15 +284,29 @@ impl Reconciler<'_> {
         Ok(lost)
     }
 
-    /// Rescues what the cover knows of `obj`, which stays as it is. Returns false if the disk is full. The change is then
-    /// left to undo, which can wait for space.
     fn rescue(&self, obj: &Obj, ending: &str, text: &[u8]) -> Result<bool> {
-        const WHY: &str = "the older state of something that has changed since a power cut, and is left as it is";
+        self.rescue_all([((obj.id(), obj.trail.place()), ending, text)])
+    }
+
+    /// Rescues what the cover knows of objects that stay as they are. Returns false if the disk is full. The change is
+    /// then left to undo, which can wait for space.
+    fn rescue_all<'p>(&self, parts: impl IntoIterator<Item = ((Id, Place<'p>), &'p str, &'p [u8])>) -> Result<bool> {
+        const WHY: &str = "the older state of something that another program has changed, and that is left as it is";
         let (tree, mut dirty) = (&self.planner.tree, Dirty::default());
-        let written = Restorer { tree }.rescue_left((obj.id(), obj.trail.place()), ending, text, WHY, &mut dirty);
+        let written = parts.into_iter().try_for_each(|(of, ending, text)| {
+            if dirty.is_crowded(&*tree.files.disk) {
+                tree.files.sync(dirty.take_written())?;
+            }
+            Restorer { tree }.rescue_left(of, ending, text, WHY, &mut dirty)
+        });
         match written.and_then(|()| tree.files.sync(dirty)) {
             Err(error) if tree.files.is_out_of_space(&error) => Ok(false),
             rescued => rescued.map(|()| true),
         }
     }
+}
+
+/// The blocks of a whole file, each with its offset.
+fn blocks_of(bytes: &[u8]) -> impl Iterator<Item = (u64, &[u8])> {
+    (0..).step_by(BLOCK as usize).zip(bytes.chunks(BLOCK as usize))
 }

@@ -75,6 +75,57 @@ fn an_edit_after_the_restart_stays_and_the_older_bytes_are_rescued() -> Outcome 
     Ok(())
 }
 
+/// Changes `d2/f2` under a cover, cuts the power, and has another program `meddle` before the store opens.
+fn change_and_lose_the_record(meddle: impl FnOnce(&Machine) -> Outcome) -> Outcome<(Machine, Store)> {
+    let (machine, store) = tree(20)?;
+    let mut open = under_a_cover(&store)?;
+    open.write_at("d2/f2", "new", 0).and_then(|()| open.chmod("d2/f2", 0o666))?;
+    assert!(!machine.is_log_durable());
+    recover(&machine, Crash::LOSE_LOG, meddle)
+}
+
+fn rename(machine: &Machine, (from, old): (&str, &str), (to, new): (&str, &str)) -> Outcome {
+    Ok(machine.node(from)?.rename(old.as_bytes(), &*machine.node(to)?, new.as_bytes(), RenameFlag::Replace)?)
+}
+
+#[test]
+fn the_older_state_of_a_covered_file_is_rescued_if_another_program_has_taken_it_away() -> Outcome {
+    type Meddling = fn(&Machine) -> Outcome;
+    let cases: [(&str, Meddling); 4] = [
+        ("moved", |machine| rename(machine, ("d2", "f2"), ("d0", "moved"))),
+        ("moved with its directory", |machine| rename(machine, (".", "d2"), ("d0", "moved"))),
+        ("replaced", |machine| put_directly(machine, "f2")),
+        ("removed", |machine| Ok(machine.node("d2")?.unlink(b"f2")?)),
+    ];
+    for (case, meddle) in cases {
+        let (machine, store) = change_and_lose_the_record(meddle)?;
+        let kept = rescued(&machine, &store, "d2%f2.~")?;
+        assert!(kept.len() == 2 && kept.contains(&"old".into()), "{case}: {kept:?}");
+        assert!(kept.iter().any(|text| text.contains("644")), "{case}: {kept:?}");
+        assert_eq!(rescued(&machine, &store, "d3%")?.len(), 0, "{case}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_older_bytes_of_a_covered_file_that_is_gone_outlast_a_full_disk_in_recovery() -> Outcome {
+    let mut left_to_undo = 0;
+    for after in 0..60 {
+        let (machine, store) = change_and_lose_the_record(|machine| {
+            rename(machine, ("d2", "f2"), ("d0", "moved"))?;
+            machine.fail(Some(Fault { after, times: 1, is_full: true }));
+            // The fault may fail this opening. The next one goes on.
+            _ = machine.open(&Options::default());
+            machine.fail(None);
+            Ok(())
+        })?;
+        assert!(rescued(&machine, &store, "d2%f2.~")?.contains(&"old".into()), "after {after}");
+        left_to_undo += rescued(&machine, &store, ".old-blocks")?.len();
+    }
+    assert!(left_to_undo > 0);
+    Ok(())
+}
+
 #[test]
 fn a_kill_after_a_failed_write_of_the_log_is_taken_for_a_power_cut() -> Outcome {
     let (machine, store) = tree(20)?;
