@@ -62,21 +62,25 @@ impl Reconciler<'_> {
         let mut unfound = BTreeMap::new();
         for (&dir, covered) in &self.cover.dirs {
             for (name, entry) in &covered.entries {
-                if !settled.contains(&entry.id) && self.may_have_changed(entry.id)? {
-                    let known = unfound.entry(entry.id).or_insert((Place { dir, name }, entry));
-                    // The cover may have a file's bytes under only one of its names.
-                    *known = if entry.bytes.is_some() { (Place { dir, name }, entry) } else { *known };
+                if settled.contains(&(entry.id, entry.bytes.is_some())) || !self.may_have_changed(entry.id)? {
+                    continue;
+                }
+                // The power cut may have lost the name or its directory, and kept a later change to the object.
+                match self.planner.tree.locate(entry.id)? {
+                    Some(obj) => self.object(&obj, entry, true)?,
+                    None => _ = unfound.insert((entry.id, entry.bytes.is_some()), (Place { dir, name }, entry)),
                 }
             }
         }
         self.keep_unfound(&Vec::from_iter(unfound.into_values()))
     }
 
-    /// Adds to `settled` the covered objects that need nothing more.
-    fn directory(&self, dir: &Obj, covered: &Dir, settled: &mut BTreeSet<Id>) -> Result<()> {
+    /// Adds to `settled` each covered object that it has compared, and whether with its bytes: a cover may have those
+    /// under only one of a file's names.
+    fn directory(&self, dir: &Obj, covered: &Dir, settled: &mut BTreeSet<(Id, bool)>) -> Result<()> {
         let tree = &self.planner.tree;
         for (name, entry) in &covered.entries {
-            settled.extend(self.older_name(dir, name, entry)?.then_some(entry.id));
+            settled.extend(self.older_name(dir, name, entry)?.then_some((entry.id, entry.bytes.is_some())));
         }
         let names = unless(Errno::ACCESS, tree.with_permissions_lifted(&[dir], || Ok(dir.names()?)))?;
         for name in names.iter().flatten().filter(|name| self.cover.takes_for_new(dir.slot(name))) {
@@ -105,7 +109,7 @@ impl Reconciler<'_> {
         Ok(!self.is_anothers(Key::Object(id))? && !self.planner.tree.log.has_made(id)?)
     }
 
-    /// Returns false if the object of the `entry` cannot be found.
+    /// Returns false if the object of the `entry` is neither at the name nor in the stash.
     fn older_name(&self, dir: &Obj, name: &[u8], entry: &Entry) -> Result<bool> {
         let (place, xid, stash) = (dir.slot(name), self.planner.plan.xid(), &self.planner.tree.files.stash);
         if self.is_anothers(Key::Slot(place))? {
@@ -125,13 +129,8 @@ impl Reconciler<'_> {
                 self.log_slot(place, Some(old.id()))?;
             }
         }
-        let is_stashed = in_place.is_none() && stashed.is_some();
-        let mut found = in_place.clone().or(stashed);
-        // The power cut may have lost the move that gave the object this name, and kept a later change to it.
-        if found.is_none() && self.planner.tree.log.has_role(entry.id, xid, Role::Moved)? {
-            found = self.planner.tree.locate(entry.id)?;
-        }
-        found.as_ref().map_or(Ok(()), |obj| self.object(obj, entry, !is_stashed))?;
+        let found = in_place.as_ref().or(stashed.as_ref());
+        found.map_or(Ok(()), |obj| self.object(obj, entry, in_place.is_some()))?;
         if let Some(live) = live.filter(|_| in_place.is_none())
             && self.is_own(Key::Slot(place))?
         {
