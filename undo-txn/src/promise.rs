@@ -22,6 +22,11 @@ const FORCE_AFTER: Duration = Duration::from_millis(50);
 const MOST_UNFORCED: u64 = 4;
 
 impl<R: ResourceManager> Transaction<R> {
+    /// Hold this from the plan to the end of a commit that may be promised. Other such commits then share its flush.
+    pub fn committer(&self) -> undo_wal::Committer {
+        self.core.journal.wal.committer()
+    }
+
     /// Durably commits the changes that are planned, before they are made. The plan must have logged all that
     /// [`ResourceManager::redo`] needs, and `weight` is what that would cost, in bytes.
     ///

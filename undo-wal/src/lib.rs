@@ -39,6 +39,7 @@ mod wal;
 
 pub use error::{Error, Result};
 pub use frame::MAX_ENTRY;
+pub use group::Committer;
 pub use inspect::inspect;
 pub use open::Options;
 pub use position::Position;

@@ -19,7 +19,7 @@ use undo_tree::read::versions::Versions;
 use undo_tree::write::copier::Pace;
 use undo_tree::write::covers::Covers;
 use undo_tree::write::planner::{Cursor, Planner};
-use undo_tree::write::{Plannable, Writer};
+use undo_tree::write::{Plannable, Writer, may_be_promised};
 use undo_txn::{Rollback, Xid};
 
 use crate::archive::sealing::Decision;
@@ -328,6 +328,7 @@ impl Transaction {
     /// Applies `ops` and commits. See [`Store::apply`], which this is if the transaction has done nothing else.
     pub fn commit_with(mut self, ops: &[Op]) -> Result<()> {
         self.writer.promises = !self.has_begun && matches!(self.archiving, Archiving::No | Archiving::NotEvenDiscards);
+        let _committer = (self.writer.promises && may_be_promised(ops)).then(|| self.inner.committer());
         let began = self.inner.resource().disk.now();
         let ready = self.apply(ops).and_then(|()| {
             // Redo takes a change that comes long after its record for another program's.

@@ -40,6 +40,7 @@ use crate::write::direct_readers::Undone;
 use crate::{Error, Op, Result};
 pub use parents::Parents;
 use planner::{Cursor, Planned, Planner};
+pub use redo::may_be_promised;
 use staging::Staging;
 pub use stash::papers;
 use step::{Failed, Step};

@@ -11,6 +11,7 @@ use super::step::{NewFile, Step};
 use crate::Result;
 use crate::namespace::files::Files;
 use crate::namespace::tree::Tree;
+use crate::op::Op;
 
 const MAX_CHANGES: usize = 32;
 /// Beyond this, writing the bytes twice costs more than the two flushes that it saves.
@@ -19,6 +20,12 @@ const MAX_BYTES: usize = 256 << 10;
 /// The changes of the promised commits, which are not yet synced.
 #[derive(Debug, Default)]
 pub struct Promised(pub Mutex<Unsynced>);
+
+/// Whether a batch of `ops` is of the kind and the size that can commit with one flush.
+pub fn may_be_promised(ops: &[Op]) -> bool {
+    ops.len() <= MAX_CHANGES
+        && ops.iter().all(|op| matches!(op, Op::Put { .. } | Op::Create { .. } | Op::Unlink { .. }))
+}
 
 /// A step's directory, its object, what it displaces, and the bytes of the file that it puts there.
 type Parts<'s> = (&'s Obj, &'s Obj, Option<Stat>, Option<&'s [u8]>);
