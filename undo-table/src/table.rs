@@ -32,7 +32,9 @@ enum Winner {
 pub struct Table<K, V> {
     scratch: Scratch,
     winner: Winner,
-    memory: BTreeMap<Vec<u8>, Vec<u8>>,
+    memory: BTreeMap<Box<[u8]>, Box<[u8]>>,
+    /// Where a row is encoded, so that it is allocated once and at its size.
+    buffer: Vec<u8>,
     memory_bytes: usize,
     spill_at: usize,
     /// Oldest first.
@@ -53,6 +55,7 @@ impl<K: Key, V: Serialize + DeserializeOwned> Table<K, V> {
             scratch: scratch.clone(),
             winner: Winner::Last,
             memory: BTreeMap::new(),
+            buffer: Vec::new(),
             memory_bytes: 0,
             spill_at: scratch.budget(),
             runs: Vec::new(),
@@ -84,14 +87,19 @@ impl<K: Key, V: Serialize + DeserializeOwned> Table<K, V> {
     /// Adds a row. If spilling to the disk then fails, the row is in the table all the same.
     pub fn insert(&mut self, key: &K, value: &V) -> Result<()> {
         assert!(!self.is_stored, "a stored table is only read");
-        let (key, value) = (key.encode(), postcard::to_stdvec(value).map_err(std::io::Error::other)?);
-        let size = key.len() + value.capacity() + ROW_OVERHEAD;
+        let mut row = std::mem::take(&mut self.buffer);
+        row.clear();
+        key.put(&mut row);
+        let key_len = row.len();
+        self.buffer = postcard::to_extend(value, row).map_err(std::io::Error::other)?;
+        let (key, value) = self.buffer.split_at(key_len);
+        let (key, value, size) = (Box::from(key), Box::<[u8]>::from(value), self.buffer.len() + ROW_OVERHEAD);
         match self.memory.entry(key) {
             std::collections::btree_map::Entry::Vacant(free) => {
                 (_, self.memory_bytes) = (free.insert(value), self.memory_bytes + size)
             }
             std::collections::btree_map::Entry::Occupied(mut taken) if self.winner == Winner::Last => {
-                self.memory_bytes = (self.memory_bytes + value.capacity()).saturating_sub(taken.get().capacity());
+                self.memory_bytes = self.memory_bytes + value.len() - taken.get().len();
                 taken.insert(value);
             }
             _ => {}
@@ -154,12 +162,15 @@ impl<K: Key, V: Serialize + DeserializeOwned> Table<K, V> {
                 Winner::First => oldest_first.min_by_key(|row| row.0),
                 Winner::Last => oldest_first.rev().min_by_key(|row| row.0),
             };
-            let Some((next, value)) = next.filter(|(key, _)| key.starts_with(prefix)) else { return Ok(()) };
+            // Some processors are slow to compare an empty slice, whose pointer leads to no page.
+            let Some((next, value)) = next.filter(|(key, _)| prefix.is_empty() || key.starts_with(prefix)) else {
+                return Ok(());
+            };
             if visit(next, value)?.is_break() {
                 return Ok(());
             }
             next.clone_into(&mut key);
-            memory.next_if(|(other, _)| **other == key);
+            memory.next_if(|(other, _)| other[..] == key[..]);
             for position in positions.iter_mut().filter(|it| it.row().is_some_and(|(other, _)| other == key)) {
                 position.advance()?;
             }
@@ -169,7 +180,7 @@ impl<K: Key, V: Serialize + DeserializeOwned> Table<K, V> {
     /// The value of `key`.
     pub fn get(&self, key: &K) -> Result<Option<V>> {
         let key = key.encode();
-        let in_memory = || self.memory.get(&key).map(|value| decode(value));
+        let in_memory = || self.memory.get(&key[..]).map(|value| decode(value));
         let in_run = |run: &Run| match run.overlaps(&key, &key).then(|| run.seek(&self.scratch, &key))? {
             Ok(position) => position.row().filter(|(found, _)| *found == key).map(|(_, value)| decode(value)),
             Err(error) => Some(Err(error)),

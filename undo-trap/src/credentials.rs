@@ -9,6 +9,7 @@ use rustix::fs::{Gid, Mode, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::path::{Arg, DecInt};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use smallvec::SmallVec;
 
 use crate::stat::Stat;
 use crate::sys;
@@ -18,7 +19,7 @@ use crate::sys;
 pub struct Credentials {
     pub uid: u32,
     gid: u32,
-    groups: Vec<u32>,
+    groups: SmallVec<[u32; 16]>,
     capabilities: CapabilitySet,
 }
 
@@ -241,7 +242,7 @@ mod tests {
         let Status { process, umask, credentials } = Status::parse(text).unwrap();
         assert_eq!((process, umask), (41, 0o27));
         let capabilities = CapabilitySet::CHOWN | CapabilitySet::FOWNER;
-        assert_eq!(credentials, Credentials { uid: 4, gid: 8, groups: vec![10, 11], capabilities });
+        assert_eq!(credentials, Credentials { uid: 4, gid: 8, groups: [10, 11][..].into(), capabilities });
         assert!(Status::parse(&text[..40]).is_none());
     }
 }

@@ -190,11 +190,12 @@ impl Observer {
         if let Some(live) = &live {
             self.object(tree, live)?;
         }
-        let is_left = live.as_ref().map_or(Ok(false), |live| tree.is_anothers(live, logged))?
+        let is_made = live.as_ref().map_or(Ok(false), |live| tree.log.has_made(live.id()))?;
+        let is_left = live.as_ref().filter(|_| !is_made).map_or(Ok(false), |live| tree.is_anothers(live, logged))?
             || is_rollback && (Edits { tree }).decide_to_leave_name(place, logged)?;
         let logged = if is_left { live.as_ref().map(Obj::id) } else { logged };
         match (self.purpose, live.as_ref().filter(|live| Some(live.id()) != logged), logged) {
-            (Purpose::Commit, Some(live), _) => self.arrival(tree, live, logged.is_some())?,
+            (Purpose::Commit, Some(live), _) => self.arrival(tree, live, is_made, logged.is_some())?,
             (Purpose::Rollback, Some(_), Some(old)) if !self.written.is_full() || place.name == b"index" => {
                 self.tasks.push(Task::Offer(old, place.into()));
             }
@@ -210,8 +211,8 @@ impl Observer {
     }
 
     /// Observes the arrival of an object that a committing transaction has put at a name.
-    fn arrival(&mut self, tree: &Tree, obj: &Obj, replaces: bool) -> Result<()> {
-        let (is_made, xid) = (tree.log.has_made(obj.id())?, tree.view.xid());
+    fn arrival(&mut self, tree: &Tree, obj: &Obj, is_made: bool, replaces: bool) -> Result<()> {
+        let xid = tree.view.xid();
         let is_passing = |place: Place, _: &_| Ok((place.name == passing_name(xid).as_bytes()).then_some(()));
         if !is_made && tree.log.find_location(&key::intentions_by(obj.id(), xid, Role::Moved), is_passing)?.is_some() {
             self.observations.push(Observation::FromOutside(obj.id()));
