@@ -11,6 +11,7 @@
 //! | Other attributes, or other bytes | Changed by the transaction |
 //! | Either of the last two, with a ctime well past the cover's life | Another program's work since the restart. It stays, and what the cover has of the older state is rescued |
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rustix::io::Errno;
@@ -37,7 +38,8 @@ pub(crate) fn settle_covers(engine: &Engine<Files>) -> Result<()> {
         let cover = cover.ok_or_else(|| undo_txn::Error::Damaged("a cover".into()))?;
         let has_lost_nothing = cover.boot.is_some() && cover.boot == engine.config().boot;
         if !has_lost_nothing {
-            engine.amend(xid, |plan| Reconciler { planner: Planner::new(plan), cover: &cover }.run())?;
+            let is_disk_full = &Cell::new(false);
+            engine.amend(xid, |plan| Reconciler { planner: Planner::new(plan), cover: &cover, is_disk_full }.run())?;
         }
         engine.withdraw(&key)?;
     }
@@ -47,6 +49,8 @@ pub(crate) fn settle_covers(engine: &Engine<Files>) -> Result<()> {
 struct Reconciler<'a> {
     planner: Planner<'a>,
     cover: &'a Cover,
+    /// Set by a rescue that has found no space. If the plan runs again, the reserve is then left to the log and to undo.
+    is_disk_full: &'a Cell<bool>,
 }
 
 impl Reconciler<'_> {
@@ -57,7 +61,8 @@ impl Reconciler<'_> {
         for (&id, covered) in dirs {
             // The lock is how the directory is found again, here and by undo, also if it is in the stash.
             self.planner.lock_intention(id, Role::Traversed, covered.place.as_place())?;
-            self.planner.tree.directory(id)?.map_or(Ok(()), |dir| self.directory(&dir, covered, &mut settled))?;
+            let dir = unless(Errno::ACCESS, self.planner.tree.directory(id))?.flatten();
+            dir.map_or(Ok(()), |dir| self.directory(&dir, covered, &mut settled))?;
         }
         let mut unfound = BTreeMap::new();
         for (&dir, covered) in &self.cover.dirs {
@@ -66,13 +71,14 @@ impl Reconciler<'_> {
                     continue;
                 }
                 // The power cut may have lost the name or its directory, and kept a later change to the object.
-                match self.planner.tree.locate(entry.id)? {
+                match unless(Errno::ACCESS, self.planner.tree.locate(entry.id))?.flatten() {
                     Some(obj) => self.object(&obj, entry, true)?,
                     None => _ = unfound.insert((entry.id, entry.bytes.is_some()), (Place { dir, name }, entry)),
                 }
             }
         }
-        self.keep_unfound(&Vec::from_iter(unfound.into_values()))
+        // Of a file's names, one that has its bytes comes first.
+        self.keep_unfound(&Vec::from_iter(unfound.into_values().rev()))
     }
 
     /// Adds to `settled` each covered object that it has compared, and whether with its bytes: a cover may have those
@@ -290,7 +296,10 @@ impl Reconciler<'_> {
     /// Rescues what the cover knows of objects that stay as they are. Returns false if the disk is full. The change is
     /// then left to undo, which can wait for space.
     fn rescue_all<'p>(&self, parts: impl IntoIterator<Item = ((Id, Place<'p>), &'p str, &'p [u8])>) -> Result<bool> {
-        const WHY: &str = "the older state of something that another program has changed, and that is left as it is";
+        const WHY: &str = "the older state of something that has changed or gone around a power cut, and is left so";
+        if self.is_disk_full.get() {
+            return Ok(false);
+        }
         let (tree, mut dirty) = (&self.planner.tree, Dirty::default());
         let written = parts.into_iter().try_for_each(|(of, ending, text)| {
             if dirty.is_crowded(&*tree.files.disk) {
@@ -299,9 +308,10 @@ impl Reconciler<'_> {
             Restorer { tree }.rescue_left(of, ending, text, WHY, &mut dirty)
         });
         match written.and_then(|()| tree.files.sync(dirty)) {
-            Err(error) if tree.files.is_out_of_space(&error) => Ok(false),
-            rescued => rescued.map(|()| true),
+            Err(error) if tree.files.is_out_of_space(&error) => self.is_disk_full.set(true),
+            rescued => rescued?,
         }
+        Ok(!self.is_disk_full.get())
     }
 }
 

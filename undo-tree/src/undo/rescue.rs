@@ -281,7 +281,13 @@ impl Restorer<'_> {
         dirty: &mut Dirty,
     ) -> Result<()> {
         let path = self.tree.log.logged_path(place.dir)?.join(path_of(place.name));
-        Ok(self.salvage_file(&path, &format!("{id}.left.{ending}"), why, dirty)?.node.write_at(text, 0)?)
+        let file = self.salvage_file(&path, &format!("{id}.left.{ending}"), why, dirty)?;
+        let written = file.node.write_at(text, 0);
+        // A file that is cut short would pass for the whole text.
+        if written.is_err() {
+            self.tree.files.rescue_dir(self.tree.view.xid(), dirty)?.node.unlink(&file.trail.name)?;
+        }
+        Ok(written?)
     }
 
     /// Opens for writing the rescued file for `path` and `suffix`, and makes it if need be. All the blocks of an object

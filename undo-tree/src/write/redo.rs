@@ -23,8 +23,12 @@ pub struct Promised(pub Mutex<Unsynced>);
 
 /// Whether a batch of `ops` is of the kind and the size that can commit with one flush.
 pub fn may_be_promised(ops: &[Op]) -> bool {
-    ops.len() <= MAX_CHANGES
-        && ops.iter().all(|op| matches!(op, Op::Put { .. } | Op::Create { .. } | Op::Unlink { .. }))
+    let size = |op: &Op| match op {
+        Op::Put { data, .. } | Op::Create { data, .. } => Some(data.len()),
+        Op::Unlink { .. } => Some(0),
+        _ => None,
+    };
+    ops.len() <= MAX_CHANGES && ops.iter().map(size).sum::<Option<usize>>().is_some_and(|bytes| bytes <= MAX_BYTES)
 }
 
 /// A step's directory, its object, what it displaces, and the bytes of the file that it puts there.
