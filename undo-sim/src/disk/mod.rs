@@ -35,7 +35,7 @@ pub enum Crash {
         log: f32,
         /// The same for the tree.
         tree: f32,
-        /// Whether a renamed file can be left under both names, as on btrfs.
+        /// Whether a renamed file can be left under both names, and an exchange can lose a new file, as on btrfs.
         doubles: bool,
     },
 }

@@ -181,6 +181,16 @@ impl Volume {
         self.live.object_mut(id).content = disk.get(id).object.content.clone();
     }
 
+    /// If `edits` exchange an older file with one that has never had a durable name, what btrfs can leave of that: the
+    /// older file has moved, and the new one is gone.
+    fn torn_exchange(&self, edits: &[Edit]) -> Option<Change> {
+        let [Edit(_, _, Some(first)), Edit(_, _, Some(second))] = edits else { return None };
+        let is_new = |id: &NodeId| self.durable.get(*id).links == 0;
+        let are_files = [first, second].iter().all(|&&id| self.durable.get(id).object.kind == FileType::File);
+        let torn = edits.iter().map(|Edit(dir, name, id)| Edit(*dir, name.clone(), id.filter(|id| !is_new(id))));
+        (are_files && is_new(first) != is_new(second)).then(|| Change::Names(torn.collect()))
+    }
+
     /// What a power cut leaves, if each unsynced change survives with the chance `keep`.
     pub(super) fn cut(&self, keep: f32, doubles: bool, rng: &mut Rng) -> Volume {
         let (mut disk, mut lost) = (self.durable.clone(), BTreeSet::new());
@@ -195,6 +205,12 @@ impl Volume {
                 _ if rng.f32() >= keep || needs.iter().any(|fact| lost.contains(fact)) => lost.extend(gives),
                 Change::Names(edits) if doubles && is_file_move(&disk, edits) && rng.u8(..3) == 0 => {
                     disk.edit(&edits[0], *time);
+                    lost.extend(gives);
+                }
+                Change::Names(edits)
+                    if let Some(torn) = self.torn_exchange(edits).filter(|_| doubles && rng.u8(..3) == 0) =>
+                {
+                    disk.apply(&torn, *time);
                     lost.extend(gives);
                 }
                 _ => disk.apply(change, *time),

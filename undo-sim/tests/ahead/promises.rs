@@ -63,6 +63,20 @@ fn redo_rescues_the_bytes_of_a_file_whose_directory_goes_after_the_restart() -> 
 }
 
 #[test]
+fn a_power_cut_that_tears_the_exchange_loses_no_commit() -> Outcome {
+    let (machine, store) = tree(5)?;
+    store.apply(&[put("d0/f0", "new")])?;
+    let mut torn = 0;
+    for seed in 0..20 {
+        let machine = machine.image().restart(Crash::PowerCut { log: 1.0, tree: 1.0, doubles: true }, seed);
+        torn += usize::from(machine.node("d0/f0").is_err());
+        assert_eq!(machine.open(&Options::default())?.read("d0/f0")?, b"new");
+    }
+    assert!(torn > 0);
+    Ok(())
+}
+
+#[test]
 fn redo_keeps_the_file_that_it_displaces() -> Outcome {
     let (machine, store) = tree(5)?;
     store.apply(&[put("d0/f0", "new")])?;

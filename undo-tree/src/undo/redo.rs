@@ -3,7 +3,7 @@
 //! | a name holds | redo |
 //! |---|---|
 //! | The staged file, as it was logged | Has nothing to do |
-//! | The staged file, empty or torn; the old object; or nothing, if it was free | Makes the change. What it displaces is discarded for a day, and rescued if another program may have written it |
+//! | The staged file, empty or torn; the old object; or nothing, if it was free or the power was cut | Makes the change. What it displaces is discarded for a day, and rescued if another program may have written it |
 //! | One of those two, which another program has provably written since | Leaves it, and rescues the commit's bytes if they may be lost |
 //! | Anything else | Leaves it: another program has replaced it, or redo itself has |
 //!
@@ -67,7 +67,8 @@ impl Restorer<'_> {
         let Some(dir) = tree.directory(place.dir)? else { return Ok(known.is_made) };
         tree.files.touch_slot(dirty, &dir, place.name);
         let Some(live) = tree.lookup_own(&dir, place.name)? else {
-            let is_due = new.as_ref().filter(|_| old.is_none() && !known.is_made);
+            // On btrfs a power cut can keep half of the exchange: the old file has left, and the new one is lost.
+            let is_due = new.as_ref().filter(|_| !known.is_made && (old.is_none() || !known.has_stayed_up));
             return is_due
                 .map_or(Ok(()), |(_, wanted, data)| self.refill(&dir, place.name, None, Some((wanted, data)), dirty))
                 .map(|()| true);
