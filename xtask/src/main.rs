@@ -16,6 +16,7 @@ mod server;
 mod shell;
 mod sim;
 mod slow_disk;
+mod startup;
 mod torture;
 
 use clap::Parser;
@@ -56,6 +57,8 @@ enum Task {
     Prometheus,
     /// Run the examples of the last release's manual against today's code
     Api,
+    /// List anew the functions that the linker puts side by side for a quick start (needs perf)
+    Startup,
     /// Pack the program and the crates into target/dist, and check that the crates work by themselves
     Dist,
 }
@@ -89,6 +92,7 @@ fn main() -> anyhow::Result<()> {
         Task::Postgres(args) => torture::postgres::run(&args),
         Task::Prometheus => prometheus::run(),
         Task::Api => api::run(),
+        Task::Startup => startup::run(),
         Task::Dist => dist::run(),
     }
 }
