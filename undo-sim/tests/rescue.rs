@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use undo_disk::Disk;
 use undo_fs::{RenameFlag, Store, Timestamp};
-use undo_sim::{Machine, check_disk};
+use undo_sim::{Crash, Machine, check_disk};
 
 use common::{Outcome, options, recovers_to, restarts, small_tree};
 
@@ -154,4 +154,26 @@ fn undo_that_begins_promptly_and_goes_on_late_does_not_take_its_own_work_for_an_
         machine.wait(Duration::from_secs(60));
         recovers_to(&machine, &old)
     })
+}
+
+#[test]
+fn every_old_xattr_of_a_file_that_cannot_be_found_is_rescued() -> Outcome {
+    let (machine, store) = small_tree()?;
+    let mut txn = store.begin();
+    txn.set_xattr("other", "user.a", "first").and_then(|()| txn.set_xattr("other", "user.b", "second"))?;
+    txn.commit()?;
+    let mut txn = store.begin();
+    txn.remove_xattr("other", "user.a").and_then(|()| txn.remove_xattr("other", "user.b"))?;
+    let machine = machine.image().restart(Crash::Kill, 0);
+    let root = machine.node(".")?;
+    root.rename(b"other", &*root, b"elsewhere", RenameFlag::Replace)?;
+
+    let store = machine.open(&options())?;
+    store.drain()?;
+    let [path] = &store.rescued()?[..] else { panic!("{:?}", store.rescued()) };
+    let mut text = vec![0; 999];
+    machine.node(&path.to_string_lossy())?.read_at(&mut text, 0)?;
+    let text = String::from_utf8(text)?;
+    assert!(text.contains(r#"user.a="first", user.b="second""#), "{text}");
+    Ok(())
 }

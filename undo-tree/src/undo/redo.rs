@@ -3,7 +3,7 @@
 //! | a name holds | redo |
 //! |---|---|
 //! | The staged file, as it was logged | Has nothing to do |
-//! | The staged file, empty or torn; the old object; or nothing, if it was free or the power was cut | Makes the change. What it displaces is discarded for a day, and rescued if another program may have written it |
+//! | The staged file, empty or torn; the old object; or nothing, if it was free or the power may have been cut | Makes the change. What it displaces is discarded for a day, and rescued if another program may have written it |
 //! | One of those two, which another program has provably written since | Leaves it, and rescues the commit's bytes if they may be lost |
 //! | Anything else | Leaves it: another program has replaced it, or redo itself has |
 //!

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 use undo_disk::{Id, Obj, Place, RenameFlag, bytes_of, path_of};
-use undo_format::image::{Image, ObjectImage, SlotImage};
+use undo_format::image::{Image, ObjectImage, SlotImage, State};
 use undo_format::key::{Key, decode_key};
 use undo_txn::{Undo, Xid};
 
@@ -241,24 +241,31 @@ impl Restorer<'_> {
         self.tree.files.part::<Arc<Observers>>().note_unrestored(undo.xid);
         let key = decode_key(&undo.key)?;
         let path = self.path_for(key, undo);
-        let suffix = match key {
+        let (suffix, image) = match key {
             Key::Slot(place) => {
                 if let Some(id) = SlotImage::decode(&undo.image)?.occupant
                     && let Some((bin, obj)) = self.tree.files.stash.fetch(undo.xid, id, Bin::find)?
                 {
                     return self.move_out(&bin, &obj, &path, "a file that cannot be put back", dirty);
                 }
-                format!("{}-{:08x}.unrestored", place.dir, crc32fast::hash(place.name))
+                (format!("{}-{:08x}.unrestored", place.dir, crc32fast::hash(place.name)), undo.image.to_vec())
             }
             Key::Block(id, _) | Key::Span(id, _) => {
                 return self
                     .salvage_range(id, undo, || self.salvage_file(&path, &format!("{id}.old-blocks"), WHY, dirty));
             }
-            Key::Object(id) => format!("{id}.old-metadata"),
+            Key::Object(id) => {
+                let mut image = ObjectImage::decode(&undo.image)?;
+                // The old values of xattrs that were changed later are in images of their own.
+                if let State::Was(first, touched) = &mut image.state {
+                    *first = self.tree.log.undone(undo.xid, id, first, *touched, first.clone())?;
+                }
+                (format!("{id}.old-metadata"), image.encode())
+            }
             _ => return Ok(()),
         };
         let file = self.salvage_file(&path, &suffix, WHY, dirty)?;
-        Ok(file.node.write_at(undo_format::describe(&undo.key, &undo.image).as_bytes(), 0)?)
+        Ok(file.node.write_at(undo_format::describe(&undo.key, &image).as_bytes(), 0)?)
     }
 
     /// Writes the old bytes of a block or a span, if it had any, at their offsets in the file that `to` opens.
