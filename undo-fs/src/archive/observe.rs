@@ -190,7 +190,9 @@ impl Observer {
         if let Some(live) = &live {
             self.object(tree, live)?;
         }
-        let is_made = live.as_ref().map_or(Ok(false), |live| tree.log.has_made(live.id()))?;
+        // Only a commit needs this answer twice. For the other purposes `is_anothers` asks, if it has to.
+        let arrived = live.as_ref().filter(|_| self.purpose == Purpose::Commit);
+        let is_made = arrived.map_or(Ok(false), |live| tree.log.has_made(live.id()))?;
         let is_left = live.as_ref().filter(|_| !is_made).map_or(Ok(false), |live| tree.is_anothers(live, logged))?
             || is_rollback && (Edits { tree }).decide_to_leave_name(place, logged)?;
         let logged = if is_left { live.as_ref().map(Obj::id) } else { logged };
