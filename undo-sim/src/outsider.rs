@@ -5,10 +5,10 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
-use undo_disk::Disk;
+use undo_disk::{Disk, Id};
 use undo_fs::{FileType, RenameFlag};
 use undo_home::STORE_DIR;
 
@@ -169,11 +169,16 @@ impl Outsider {
         let mut objects = machine.objects(".");
         let is_uncommitted = |bytes: Vec<u8>| bytes.contains(&UNCOMMITTED);
         // If it has touched, long after a power cut, something of which only a cover knows, that stays and is named.
-        let has_named_a_late_change = reported
-            .iter()
-            .any(|path| path.to_string_lossy().contains(".left.") && !path.to_string_lossy().ends_with("new-content"));
-        let may_leave_some = self.moves || has_named_a_late_change;
-        if let Some((path, ..)) = objects.iter().find(|(.., it)| !may_leave_some && is_uncommitted(it.content.bytes()))
+        let is_named = |id: Id| {
+            let mut names = reported.iter().map(|path| path.to_string_lossy());
+            names.any(|name| name.contains(&format!("~{id}.left.")) && !name.ends_with("new-content"))
+        };
+        let may_stay = |path: &str| {
+            let mut holders = objects.iter().filter(|(above, ..)| Path::new(path).starts_with(above));
+            self.moves || holders.any(|(_, born, object)| is_named(Id::new(object.ino, *born)))
+        };
+        if let Some((path, ..)) =
+            objects.iter().find(|(path, _, it)| is_uncommitted(it.content.bytes()) && !may_stay(path))
         {
             return Err(format!("{path} holds bytes that were never committed"));
         }

@@ -194,6 +194,8 @@ impl Volume {
     /// What a power cut leaves, if each unsynced change survives with the chance `keep`.
     pub(super) fn cut(&self, keep: f32, doubles: bool, rng: &mut Rng) -> Volume {
         let (mut disk, mut lost) = (self.durable.clone(), BTreeSet::new());
+        // With a stream of their own, exchanges that are not torn leave the other choices of a seed as they are.
+        let mut tears = rng.clone().fork();
         for Unsynced { change, time, needs, gives } in self.unsynced.iter().map(|it| &**it) {
             match change {
                 Change::Object(id, Update::Write(offset, Data(bytes))) if rng.bool() => {
@@ -208,7 +210,7 @@ impl Volume {
                     lost.extend(gives);
                 }
                 Change::Names(edits)
-                    if let Some(torn) = self.torn_exchange(edits).filter(|_| doubles && rng.u8(..3) == 0) =>
+                    if let Some(torn) = self.torn_exchange(edits).filter(|_| doubles && tears.u8(..3) == 0) =>
                 {
                     disk.apply(&torn, *time);
                     lost.extend(gives);
