@@ -75,7 +75,6 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         4_375_040_462, // A redo of two names of a symlink, for which the rollback's entry has one link.
         4_455_009_854, // The same for a file that a power cut has left empty.
         4_375_073_350, // A small batch that closes a directory, and then puts a file in it.
-        4_535_607_894, // A power cut while undo moves a read-only directory, whose making an earlier one left unconfirmed.
     ];
     seeds.into_iter().try_for_each(|seed| run_seed(seed).map(drop))
 }

@@ -175,3 +175,23 @@ fn an_empty_file_in_a_new_directory_is_rescued_unless_the_command_may_just_have_
     }
     Ok(())
 }
+
+#[test]
+fn an_unconfirmed_directory_with_a_late_ctime_is_rescued_unless_undo_may_have_lifted_its_mode() -> Outcome {
+    for (mode, rescues) in [(0o555, 0), (0o755, 1)] {
+        let machine = Machine::new(1000);
+        let store = machine.open(&Options::default())?;
+        let (root, mut txn) = (machine.node(".")?, store.begin());
+        txn.request(&Request::Announce { name: Name { path: "new".into(), parent: root.stat()?.ino }, target: None })?;
+        root.make_dir(b"new", mode)?;
+
+        let machine = machine.image().restart(Crash::Kill, 0);
+        machine.wait(std::time::Duration::from_secs(60));
+        // An undo that lifts the mode, lowers it again and is then cut short leaves the same trace.
+        machine.node("new")?.chmod(mode)?;
+        let store = machine.open(&Options::default())?;
+        store.drain()?;
+        assert_eq!((store.exists("new")?, store.rescued()?.len()), (false, rescues), "{mode:o}");
+    }
+    Ok(())
+}

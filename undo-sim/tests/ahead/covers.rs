@@ -120,7 +120,7 @@ fn the_older_bytes_of_a_covered_file_that_is_gone_outlast_a_full_disk_in_recover
             Ok(())
         })?;
         assert!(rescued(&machine, &store, "d2%f2.~")?.contains(&"old".into()), "after {after}");
-        assert!(!rescued(&machine, &store, "old-content")?.contains(&String::new()), "after {after}");
+        assert!(rescued(&machine, &store, "old-content")?.iter().all(|text| text == "old"), "after {after}");
         left_to_undo += rescued(&machine, &store, ".old-blocks")?.len();
     }
     assert!(left_to_undo > 0);
