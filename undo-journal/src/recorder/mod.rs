@@ -3,6 +3,7 @@
 mod open;
 mod save;
 mod seal;
+mod strays;
 
 use std::io::{self, Result};
 use std::os::fd::OwnedFd;
@@ -24,6 +25,7 @@ use crate::spool::nanoseconds;
 use crate::stretch::Tracked;
 use open::{Key, Open};
 pub(crate) use seal::seal_abandoned;
+use strays::Stray;
 
 /// A stretch is cut once it has this many names and objects, since they are kept in memory.
 const MAX_KEYS: usize = 500_000;
@@ -136,6 +138,7 @@ pub struct Recorder {
     dirs: LruCache<PathBuf, Obj>,
     /// What the stretches that have ended have left unsynced.
     unsynced: Unsynced,
+    strays: Vec<Stray>,
 }
 
 impl Recorder {
@@ -146,8 +149,8 @@ impl Recorder {
         let lock = rustix::fs::openat(dir, c".", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
         undo_disk::lock_byte(&lock, token)?;
         let (syncer, dirs) = (Arc::new(Syncer::new(spool.disk.clone())), LruCache::new(MAX_HANDLES));
-        let (open, stretches, last_end, unsynced) = Default::default();
-        Ok(Recorder { spool, syncer, token, _lock: lock, open, tag, stretches, last_end, dirs, unsynced })
+        let (open, stretches, last_end, unsynced, strays) = Default::default();
+        Ok(Recorder { spool, syncer, token, _lock: lock, open, tag, stretches, last_end, dirs, unsynced, strays })
     }
 
     /// Where its stretches go.
@@ -268,6 +271,7 @@ impl Recorder {
                 self.open = Some(open);
                 return Err(next.and_then(|mut next| next.delete().err()).unwrap_or(error));
             }
+            self.strays.append(&mut open.strays);
         }
         self.open = next;
         self.tag = next_tag.unwrap_or_default();

@@ -12,6 +12,7 @@ use undo_state::FileType;
 
 use super::Arrival;
 use super::seal::Written;
+use super::strays::Stray;
 use crate::Spool;
 use crate::finder::if_visible;
 use crate::image::{self, CLOCK_LAG};
@@ -58,6 +59,8 @@ pub(super) struct Open {
     pub(super) ticks: u64,
     /// The files that are known to have been open for writing. A handle finds one that another program has moved.
     pub(super) carried: HashMap<Id, Obj>,
+    /// The files that may be open for writing, and that have left the tree and live on.
+    pub(super) strays: Vec<Stray>,
     pub(super) written: Written,
     pub(super) has_appenders: bool,
 }
@@ -78,6 +81,7 @@ impl Open {
             queue,
             ticks,
             carried,
+            strays: Vec::new(),
             written,
             has_appenders,
         }

@@ -13,6 +13,7 @@ use undo_entry::observation::PAPERS;
 use undo_state::FileType;
 
 use super::open::{Awaited, Key, Open};
+use super::strays::Stray;
 use super::{Arrival, Change, Target, Unsaved};
 use crate::image::{self, SMALL};
 use crate::journal::{Note, Saved};
@@ -269,13 +270,19 @@ impl Open {
         } else if index >= tracked.old_names {
             return Ok(());
         }
-        // A link would follow what is written to a file that lives on elsewhere. A copy would part it from its other names.
-        if fate == Fate::MovedOut
+        let appends = tracked.appends;
+        let has_writer = if appends.is_some() { image::open(obj)?.map(|file| file.node.has_writer()) } else { None };
+        let may_be_open = has_writer.transpose()?.is_some_and(|has| has != Some(false));
+        let is_own = [0, obj.stat.uid].contains(&self.spool.disk.uid());
+        // A link would follow what is written to a file that lives on, elsewhere or behind a descriptor. A copy would part
+        // it from its other names, or from its owner.
+        if (fate == Fate::MovedOut || may_be_open && is_own)
             && obj.stat.nlink == 1
             && (obj.stat.kind == FileType::Symlink || is_file && self.save_bytes(obj, false, None).is_ok())
         {
             return Ok(());
         }
+        self.strays.extend(appends.filter(|_| may_be_open).map(|appends| Stray { file: obj.clone(), appends }));
         self.syncer.touch(&mut self.unsynced, &self.dir);
         match self.dir.node.link(&shelf_name(obj.id(), index), &*obj.node) {
             Ok(()) => self.note(Note::Shelved(obj.id())),
@@ -387,6 +394,9 @@ pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<b
         Ok::<_, Unsaved>(())
     };
     let is_saved = save().inspect_err(|error| tracing::debug!(%error, "an open file is not saved")).is_ok();
+    if !next.carried.contains_key(&file.id()) {
+        old.strays.push(Stray { file: file.clone(), appends });
+    }
     old.seal(file, bytes)?;
     let saved = next.stretch.objects.get(&file.id()).and_then(|it| it.saved.as_deref());
     match saved.filter(|saved| saved.bytes.is_whole && image::is_large(&file.stat)) {

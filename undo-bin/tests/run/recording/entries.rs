@@ -37,6 +37,43 @@ fn a_descriptor_that_outlives_marks_writes_into_each_entry() {
 }
 
 #[test]
+fn a_file_that_goes_while_it_is_open_comes_back_as_it_was_and_without_its_writer() {
+    for (size, removal) in [("9", "rm f"), ("9", "echo new > g; mv g f"), ("5M", "rm f")] {
+        // The second round removes a file that an undo has made.
+        check(&format!(
+            r#"yes | head -c {size} > f; chmod 640 f; cp f ../out/f
+            record 'for round in 1 2; do exec 3>> f; undo-bin mark; {removal}; undo-bin mark
+                echo while gone >&3; undo-bin undo; echo when back >&3; cmp f ../out/f; done'
+            same "$(stat -c '%n %a' *)" "f 640""#
+        ));
+    }
+}
+
+#[test]
+fn writes_are_recorded_again_when_an_open_file_itself_comes_back() {
+    for away_and_back in [
+        "echo old > f; ln f g; undo-bin mark; exec 3<> f; rm f; undo-bin undo",
+        "exec 3> f; echo old >&3; undo-bin undo --force; undo-bin mark; undo-bin mark; undo-bin redo",
+    ] {
+        check(
+            &format!(
+                r#"record '{away_and_back}; undo-bin mark; echo new >&3'
+            has "$(cat f)" new; undo-bin undo; same "$(cat f)" old"#
+            )
+            .replace("", ""),
+        );
+    }
+}
+
+#[test]
+fn a_file_that_is_closed_before_it_goes_comes_back_itself() {
+    check(
+        r#"echo old > f; inode=$(stat -c %i f); record 'echo more >> f; rm f; touch spare'
+        undo-bin undo; same "$(cat f; stat -c %i f)" "$(echo old; echo $inode)""#,
+    );
+}
+
+#[test]
 fn a_large_file_costs_what_is_written() {
     check(
         r#"yes | head -c 20M > big; cp big ../out/big
