@@ -114,8 +114,8 @@ impl Spool {
         self.dir.node.has_byte_lock(token)
     }
 
-    /// The stretches that have ended, or whose recordings have died: when, in nanoseconds, and their names. The oldest
-    /// is first.
+    /// The stretches that have ended, or whose recordings have died: the times of their last changes, in nanoseconds, and
+    /// their names. The oldest is first.
     pub fn ended(&self) -> Result<Vec<(u64, Vec<u8>)>> {
         let mut ended = Vec::new();
         for name in self.dir.names()? {

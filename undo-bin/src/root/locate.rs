@@ -21,7 +21,7 @@ fn locate_or(global: &Global, new_root: fn(&Path) -> Option<&Path>) -> Result<Pa
         existing.unwrap_or_else(|| new_root(&here).unwrap_or(&here).into())
     };
     let root = global.root.clone().map_or_else(|| std::env::current_dir().map(nearest), Ok);
-    root.context("cannot find the current directory")
+    root.context("cannot find the current directory; if it has been removed, change to another or give --root")
 }
 
 /// The root that [`locate`] gives, if this user may reach its store.

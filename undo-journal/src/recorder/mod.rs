@@ -187,6 +187,7 @@ impl Recorder {
         if open.stretch.slots.len() + open.stretch.objects.len() >= MAX_KEYS {
             return Err(Unsaved::NeedsCut);
         }
+        open.last_call = SystemTime::now();
         let saved = save::Saving { open, dirs: &mut self.dirs, thread }.before(change);
         open.write()?;
         saved
@@ -287,8 +288,9 @@ impl Recorder {
         open.note(Note::Epilogue(epilogue));
         open.note(Note::Ended(time));
         open.write()?;
-        // The clock may be set back, and the entries must stay in order.
-        self.last_end = nanoseconds(time).max(self.last_end + 1);
+        // Entries are numbered by this time, so an idle recording's work must not come after what others have done since.
+        // The clock may be set back, and one recording's entries must stay in order.
+        self.last_end = nanoseconds(open.last_change().min(time)).max(self.last_end + 1);
         let (spool, name) = (&self.spool.dir.node, format!("{}.{}.ended", self.token, self.last_end));
         spool.rename(&open.dir.trail.name, &**spool, name.as_bytes(), RenameFlag::NoReplace)?;
         self.spool.touch(&self.syncer, &mut self.unsynced);

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use foldhash::HashMap;
 use undo_disk::{Id, Obj, PlaceBuf, Syncer, Unsynced};
 use undo_entry::observation::PAPERS;
-use undo_state::FileType;
+use undo_state::{FileType, Timestamp};
 
 use super::Arrival;
 use super::seal::Written;
@@ -57,6 +57,8 @@ pub(super) struct Open {
     /// The unsealed keys, each with the tick in which it was queued.
     pub(super) queue: VecDeque<(u64, Key)>,
     pub(super) ticks: u64,
+    /// When it began, or was last told of a change.
+    pub(super) last_call: SystemTime,
     /// The files that are known to have been open for writing. A handle finds one that another program has moved.
     pub(super) carried: HashMap<Id, Obj>,
     /// The files that may be open for writing, and that have left the tree and live on.
@@ -80,6 +82,7 @@ impl Open {
             touched,
             queue,
             ticks,
+            last_call: SystemTime::now(),
             carried,
             strays: Vec::new(),
             written,
@@ -139,9 +142,17 @@ impl Open {
     pub(super) fn prolong_if_made(&mut self, id: Id) -> bool {
         let is_free = self.stretch.objects.get(&id).is_some_and(|object| object.is_made() && !object.is_sealed);
         if is_free {
+            self.last_call = SystemTime::now();
             self.touch(Key::Object(id));
         }
         is_free
+    }
+
+    /// When the stretch, which is sealed, last changed anything. A write through a descriptor shows only in the file's mtime.
+    pub(super) fn last_change(&self) -> Timestamp {
+        let written =
+            self.stretch.objects.values().filter(|it| it.appends.is_some() && (it.is_made() || it.is_changed()));
+        written.filter_map(|it| Some(it.left.as_ref()?.mtime)).fold(self.last_call.into(), Timestamp::max)
     }
 
     pub(super) fn note_opening(&mut self, id: Id, appends: bool) {

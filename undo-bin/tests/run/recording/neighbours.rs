@@ -21,6 +21,16 @@ fn work_that_another_programs_edit_has_split_is_undone_as_one() {
 }
 
 #[test]
+fn an_idle_recordings_entry_comes_before_later_work_on_other_files() {
+    check(
+        r#"beside 'exec 3>> log; touch older'; age; undo-bin record --label second -- touch newer
+        same "$(labels)" "beside|second"; undo-bin undo; same "$(ls | xargs)" "log older"
+        age; undo-bin record --label third -- touch newest; age; go_on 'echo line >&3'
+        same "$(labels | grep -o '[^|]*|[^|]*$')" "third|beside"; finish"#,
+    );
+}
+
+#[test]
 fn recordings_and_runs_leave_entries_in_the_order_of_their_changes() {
     check(
         r#"echo 1 > f; beside 'echo 2 > f'; record 'echo 3 > f'; go_on 'echo 4 > f'
