@@ -12,11 +12,10 @@ use undo_rpc::Bytes;
 
 use crate::output::Usage;
 
-/// A directory that an entry began in, unless it is the current one: from there if it lies beneath, and else whole.
-pub(crate) fn elsewhere(dir: Option<&Bytes>) -> Option<String> {
-    let (dir, here) = (PathBuf::from(dir?.clone()), cwd());
-    let shown = here.and_then(|here| dir.strip_prefix(here).ok()).unwrap_or(&dir);
-    (shown != "").then(|| undo_screen::shown_path(shown))
+/// A directory that an entry began in, unless it is the current one, `here`: from there if it lies beneath, and else whole.
+pub(crate) fn elsewhere(dir: Option<&Bytes>, here: Option<&Path>) -> Option<String> {
+    let dir = Some(PathBuf::from(dir?.clone())).filter(|dir| Some(&**dir) != here)?;
+    Some(undo_screen::shown_path(here.and_then(|here| dir.strip_prefix(here).ok()).unwrap_or(&dir)))
 }
 
 /// The current directory, for history. There is none if it has been removed.

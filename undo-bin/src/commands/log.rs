@@ -38,6 +38,7 @@ fn print(entries: &[Entry], root: &Path, now: i64, out: &mut impl Write) -> io::
     let labels: Vec<String> = entries.iter().map(|entry| shortened(without_controls(&entry.label, &[]))).collect();
     let label_width = labels.iter().map(|label| label.chars().count()).max().unwrap_or(0);
     let id_width = entries.first().map_or(0, |newest| newest.id.to_string().len());
+    let here = paths::cwd();
     for (entry, label) in entries.iter().zip(labels) {
         let Entry { id, added, modified, renamed, removed, .. } = *entry;
         if entry.damaged {
@@ -48,7 +49,7 @@ fn print(entries: &[Entry], root: &Path, now: i64, out: &mut impl Write) -> io::
                 out,
                 "@{id:<id_width$}  {age:>8}  {label:<label_width$}  {}: {counts}{}",
                 outcome(entry),
-                remarks(entry, root)
+                remarks(entry, root, here.as_deref())
             )?;
         }
     }
@@ -56,9 +57,9 @@ fn print(entries: &[Entry], root: &Path, now: i64, out: &mut impl Write) -> io::
 }
 
 /// A failed status, the directory if it is not the current one, what is missing from it, and a pin.
-fn remarks(entry: &Entry, root: &Path) -> String {
+fn remarks(entry: &Entry, root: &Path, here: Option<&Path>) -> String {
     let status = entry.status.filter(|&status| status != 0).map(|status| format!("; status {status}"));
-    let dir = paths::elsewhere(entry.cwd.as_ref()).map(|dir| format!("; in {dir}"));
+    let dir = paths::elsewhere(entry.cwd.as_ref(), here).map(|dir| format!("; in {dir}"));
     let beneath = entry
         .outside
         .iter()

@@ -83,7 +83,9 @@ fn revert(root: &Root, since: Option<u64>, flags: &Revert, call: Call) -> Result
         print_changes(reverted.changes.iter().cloned().map(Ok))?;
     }
     let (verb, label) = (if flags.dry_run { would } else { did }, without_controls(&reverted.label, &[]));
-    let began = paths::elsewhere(reverted.cwd.as_ref()).map(|dir| format!(" (in {dir})")).unwrap_or_default();
+    let began = paths::elsewhere(reverted.cwd.as_ref(), paths::cwd().as_deref())
+        .map(|dir| format!(" (in {dir})"))
+        .unwrap_or_default();
     let counts = counted([added, modified, renamed, removed]);
     say(root.json, json!(reverted), format_args!("{verb} {label}{began}: {counts}"));
     for path in reverted.outside.iter().take(MAX_NAMED) {
