@@ -55,13 +55,10 @@ fn writes_are_recorded_again_when_an_open_file_itself_comes_back() {
         "echo old > f; ln f g; undo-bin mark; exec 3<> f; rm f; undo-bin undo",
         "exec 3> f; echo old >&3; undo-bin undo --force; undo-bin mark; undo-bin mark; undo-bin redo",
     ] {
-        check(
-            &format!(
-                r#"record '{away_and_back}; undo-bin mark; echo new >&3'
+        check(&format!(
+            r#"record '{away_and_back}; undo-bin mark; echo new >&3'
             has "$(cat f)" new; undo-bin undo; same "$(cat f)" old"#
-            )
-            .replace("", ""),
-        );
+        ));
     }
 }
 
