@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use rustix::io::Errno;
-use undo_disk::{BLOCK, Id, Obj, PlaceBuf, RenameFlag, Syncer, Unsynced, unless};
+use undo_disk::{BLOCK, Id, Identity, Obj, PlaceBuf, RenameFlag, Syncer, Unsynced, unless};
 use undo_entry::assemble::{Shelf, assemble};
 use undo_entry::gather::Gathered;
 use undo_entry::manifest_file::{self, MANIFEST, Opened};
 use undo_entry::observation::{Observation, Observed, PAPERS};
 use undo_entry::{Manifest, Object, OldBytes, Outcome, Summary, changes};
-use undo_state::FileType;
+use undo_state::{FileType, Timestamp};
 use undo_table::Scratch;
 
 use crate::Spool;
@@ -33,6 +33,8 @@ pub struct Intake<'a> {
     pub syncer: &'a Syncer,
     /// Keeps for good an object that lies in this directory, and that no journal accounts for.
     pub rescue: &'a dyn Fn(&Obj, &Obj) -> Result<()>,
+    /// Is told the ctimes that a stretch has found and left on a large file whose bytes it has not changed.
+    pub note_ctimes: &'a dyn Fn(Identity, [Timestamp; 2]),
 }
 
 /// Deletes what the stretch `dir` holds, but for the paths that are to be `kept`. Its journal goes last.
@@ -93,6 +95,7 @@ impl Intake<'_> {
         } else {
             seal_abandoned(self.spool, &dir, stretch)?
         };
+        stretch.moved_ctimes().for_each(|(file, found_and_left)| (self.note_ctimes)(file, found_and_left));
 
         let mut stock = Stock { dir: &dir, stretch: &stretch, lost: HashMap::default(), is_same_boot, bytes: 0 };
         let gathered = stock.gather(self.scratch, is_incomplete)?;

@@ -1,7 +1,7 @@
 //! What the notes of one stretch add up to. The recorder and the reader of a journal keep the same books.
 
 use foldhash::{HashMap, HashSet};
-use undo_disk::{Id, PlaceBuf};
+use undo_disk::{Id, Identity, PlaceBuf};
 use undo_entry::{Facts, OldBytes};
 use undo_state::Timestamp;
 
@@ -19,6 +19,8 @@ pub(crate) struct Slot {
 pub(crate) struct Tracked {
     /// Its state when it was first met, or first changed in place. One that the stretch has made has none.
     pub(crate) found: Option<Box<Facts>>,
+    /// The ctime of a large file when it was first met.
+    first_ctime: Option<Timestamp>,
     pub(crate) left: Option<Box<Facts>>,
     pub(crate) saved: Option<Box<Saved>>,
     pub(crate) differs: Option<Option<Box<OldBytes>>>,
@@ -123,7 +125,10 @@ impl Stretch {
                     was.into_iter().for_each(|id| self.object(id).old_names += 1);
                 }
             },
-            Note::Found(id, ref facts) => self.object(id).found = Some(facts.clone()),
+            Note::Found(id, ref facts) => {
+                let object = self.object(id);
+                (object.found, object.first_ctime) = (Some(facts.clone()), facts.ctime);
+            }
             Note::Made(id) => _ = self.object(id),
             Note::Arrived(id, is_own) => {
                 let object = self.object(id);
@@ -163,6 +168,15 @@ impl Stretch {
     /// Whether it is known to have left all as it was.
     pub(crate) fn is_void(&self) -> bool {
         !self.slots.values().any(Slot::is_changed) && !self.objects.values().any(Tracked::is_changed)
+    }
+
+    /// The large files that have their old bytes and another ctime, each with the ctimes that were found and left. The store
+    /// must learn of these even if nothing has changed, or it would take them for another program's writes.
+    pub(crate) fn moved_ctimes(&self) -> impl Iterator<Item = (Identity, [Timestamp; 2])> {
+        self.objects.values().filter(|it| it.old_bytes().is_none()).filter_map(|it| {
+            let left = it.left.as_deref()?;
+            Some((left.identity, [it.first_ctime?, left.ctime?])).filter(|(_, [found, left])| found != left)
+        })
     }
 
     /// Whether the name `place`, at which the object `id` has been seen, is still that object's as far as is known.

@@ -284,8 +284,7 @@ impl Server {
         self.captions.begin_entry(work.unwrap_or(self.captions.work), ended.leaves_entry);
         ended.unsaved.into_iter().for_each(|path| self.captions.watch(self.scope.root.path().join(path)));
         if status.is_none() {
-            let saved = self.recorder.save_returned(&is_open);
-            self.report(saved);
+            self.save_returned(&is_open);
         }
         if next == Next::Entry {
             self.scope.made_elsewhere = HashSet::default();
@@ -326,7 +325,11 @@ impl Server {
         // A call that was let continue so long ago is over, and a thread that computes since would be waited for.
         self.in_flight.forget_before(self.served[2]);
         self.served = [self.served[0], self.served[0].wrapping_add(1), self.served[1]];
-        self.recorder.tick(self.captions.news()?).and_then(|()| self.recorder.save_returned(&|_| true))
+        self.recorder.tick(self.captions.news()?).map(|()| self.save_returned(&|_| true))
+    }
+
+    fn save_returned(&mut self, is_open: &dyn Fn(u64) -> bool) {
+        self.recorder.save_returned(is_open).into_iter().for_each(|(change, error)| self.let_through(&change, error));
     }
 }
 

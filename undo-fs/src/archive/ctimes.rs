@@ -2,8 +2,9 @@
 //!
 //! Old parts of a large file fit only the very version that their transaction left. A program can write to the file and
 //! keep its size and mtime, but not its ctime. So history takes a ctime for a change, unless the store has caused it.
-//! A commit seals the ctime in its entry. A rollback may leave no entry, so the ctime that it leaves is noted here.
-//! And since the store's own work wipes out another program's ctime, so is the ctime that such work finds.
+//! An entry seals the ctime of each file that it lists. But work that leaves a file as it was, such as a rollback or a move
+//! there and back, does not list it, so the ctime that work leaves is noted here. And since the store's own work wipes out
+//! another program's ctime, so is the ctime that it finds.
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -24,9 +25,9 @@ const MAX_NOTES: usize = 4096;
 /// What the store knows of a large file's ctimes, besides the seals of entries.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NotedCtimes {
-    /// The ctime that the latest rollback has left.
+    /// The ctime that the latest work has left.
     pub left: Option<Timestamp>,
-    /// The ctimes that transactions have found, except those that a rollback had left.
+    /// The ctimes that transactions have found, except those that such work had left.
     pub found: Vec<Timestamp>,
 }
 
@@ -43,7 +44,8 @@ pub(crate) struct Ctimes(Mutex<Vec<Note>>);
 
 fn add(notes: &mut Vec<Note>, note: Note) {
     if !note.is_found {
-        notes.retain(|old| old.file != note.file || old.is_found);
+        // A recording's work is noted late, and other work may have found its ctime by then.
+        notes.retain(|old| old.file != note.file || old.is_found && old.ctime != note.ctime);
     } else if notes.iter().any(|old| (old.file, old.ctime) == (note.file, note.ctime)) {
         return;
     }
@@ -63,7 +65,7 @@ fn is_large(obj: &Obj, size: u64) -> bool {
 }
 
 impl Ctimes {
-    /// Notes the ctime that undo has left by changing or moving `obj`, if its `size` makes it a large file.
+    /// Notes the ctime that the store has left by changing or moving `obj`, if its `size` makes it a large file.
     pub(crate) fn note(&self, obj: &Obj, size: u64) -> Result<()> {
         if is_large(obj, size) {
             let stat = obj.node.stat()?;
@@ -71,6 +73,13 @@ impl Ctimes {
             add(&mut self.0.lock(), Note { file, ctime: stat.ctime, is_found: false });
         }
         Ok(())
+    }
+
+    /// Notes the ctimes that a recording has found and left on a large file.
+    pub(super) fn note_recorded(&self, file: Identity, [found, left]: [Timestamp; 2]) {
+        let mut notes = self.0.lock();
+        add(&mut notes, Note { file, ctime: found, is_found: true });
+        add(&mut notes, Note { file, ctime: left, is_found: false });
     }
 
     /// Notes the ctime of a large file that a writer has looked up. A file that an unfinished transaction uses is
@@ -109,7 +118,7 @@ impl Ctimes {
             .and_then(|notes| Ok(Writer::new().value(&notes)?.write(&files.syncer, dir, FILE, dirty)?))
         {
             Ok(()) => unsaved.clear(),
-            Err(error) => tracing::warn!(%error, "history may take a large file that was rolled back for changed"),
+            Err(error) => tracing::warn!(%error, "history may take a large file for changed that is not"),
         }
     }
 }

@@ -10,7 +10,7 @@ use undo_disk::{Id, Obj, Place, PlaceBuf};
 use undo_entry::observation::{Observation, Observed};
 use undo_entry::{Listing, Outcome};
 use undo_format::attributes::Touched;
-use undo_format::image::{Image, ObjectImage, SlotImage, State};
+use undo_format::image::{Image, MAX_HASHED, ObjectImage, SlotImage, State};
 use undo_format::key::{self, Key, Role, decode_key, passing_name};
 use undo_table::{Cursor, Scratch, Table};
 use undo_tree::error::unless;
@@ -24,6 +24,7 @@ use undo_txn::ChangeCursor;
 use super::complete::{Completion, Progress};
 use super::copy::{Copied, Copying};
 use super::examine::{attributes, facts_of, with_attributes};
+use super::hook::HasArchive;
 use super::in_parallel::{Examined, HANDFUL, MAX_PLAIN};
 use super::written::{Reason, Written};
 use super::{Hashing, inspect};
@@ -381,6 +382,9 @@ impl Observer {
         let has_only_attributes = is_rollback && !is_written && changed_at == Some(obj.trail.place());
         let hashing = if self.purpose == Purpose::Diff || has_only_attributes { Hashing::Skip } else { Hashing::Read };
         let live = facts_of(tree, obj, hashing)?;
+        if self.purpose == Purpose::Commit && live.size > MAX_HASHED && !tree.log.has_made(id)? {
+            tree.files.archive().ctimes.note(obj, live.size)?;
+        }
         let logged = match change {
             Some(_) if is_written => Some(facts_of(&tree.without_own_changes(), obj, hashing)?),
             Some((_, was, touched)) => {

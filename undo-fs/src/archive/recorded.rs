@@ -57,13 +57,17 @@ pub(crate) fn take_in(engine: &Engine<Files>) -> Result<()> {
     let _alone = files.archive().taking_in.lock();
     let rescue =
         |dir: &_, obj: &_| Ok(files.rescue_from_history(dir, obj, "what a recording had saved, and no entry holds")?);
-    let intake = Intake { spool: &spool, scratch: &files.scratch(), syncer: &files.syncer, rescue: &rescue };
+    let (scratch, ctimes) = (files.scratch(), &files.archive().ctimes);
+    let note_ctimes = |file, found_and_left| ctimes.note_recorded(file, found_and_left);
+    let intake =
+        Intake { spool: &spool, scratch: &scratch, syncer: &files.syncer, rescue: &rescue, note_ctimes: &note_ctimes };
     for stretches in spool.ended()?.chunks(AT_ONCE) {
         let (mut manifests, mut renames) = (Unsynced::default(), Unsynced::default());
         let mut prepared = Vec::new();
         for (_, name) in stretches {
             prepared.extend(unless_stuck(&intake, name, intake.prepare(name, &mut manifests))?.map(|()| name));
         }
+        ctimes.save(files, &mut manifests);
         files.syncer.sync(manifests)?;
         let number = || engine.read(|view| files.archive().next_number(view)).map_err(io::Error::from);
         for name in prepared {

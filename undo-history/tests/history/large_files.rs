@@ -1,7 +1,7 @@
 //! The saved parts of a large file go only into the very version that they were taken from.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
 use undo_fs::State;
@@ -29,7 +29,7 @@ fn write_unseen(site: &Site) {
 }
 
 /// Each moves the ctime, and leaves the file as it was.
-const OWN_WORK: [fn(&Site); 7] = [
+const OWN_WORK: [fn(&Site); 10] = [
     |_| {},
     |site| (site.undo(), site.redo()).1,
     |site| (site.commit(|txn| txn.write_at("big", [4], 2 << 20)), site.undo()).1,
@@ -37,12 +37,21 @@ const OWN_WORK: [fn(&Site); 7] = [
     |site| (site.commit(|txn| txn.unlink("big")), site.undo()).1,
     |site| site.history.begin("dry run").unwrap().write_at("big", [4], 2 << 20).unwrap(),
     |site| site.store.begin().rename("big", "moved").unwrap(),
+    |site| _ = site.commit(|txn| txn.rename("big", "moved").and_then(|()| txn.rename("moved", "big"))),
+    |site| _ = site.commit(|txn| txn.chmod("big", fs::metadata(site.path("big")).unwrap().mode() & 0o777)),
+    |site| {
+        site.commit(|txn| txn.write_at("big", [4], 2 << 20));
+        site.undo();
+        site.history.undo(&request(Target::Since(2), &[])).unwrap();
+    },
 ];
 
 #[test]
 fn a_ctime_that_the_store_has_caused_is_no_conflict() {
     for (number, work) in OWN_WORK.iter().enumerate() {
         let site = site();
+        // File times move in ticks of up to 10 ms.
+        std::thread::sleep(Duration::from_millis(20));
         work(&site);
         site.store.drain().unwrap();
         fs::write(site.path("small"), "edited").unwrap();
@@ -63,6 +72,17 @@ fn a_write_that_keeps_size_and_mtime_is_a_conflict() {
         // With reflinks the entry has the whole file.
         let read = site.history.state(1, Side::Before).unwrap().part("big".as_ref(), 1 << 20, 1, None);
         assert!(matches!(&read, Err(Error::NotKept(_))) || read.unwrap().data == [1]);
+    }
+}
+
+#[test]
+fn work_that_changes_nothing_does_not_hide_such_a_write() {
+    for work in &OWN_WORK[5..] {
+        let site = site();
+        write_unseen(&site);
+        work(&site);
+        site.store.drain().unwrap();
+        assert_eq!(site.conflicts(&request(Target::Entry(1), &[])), [("big".into(), Problem::Changed)]);
     }
 }
 

@@ -281,7 +281,7 @@ impl Recorder {
 
     fn end(&mut self, open: &mut Open, epilogue: Vec<u8>, time: Timestamp) -> Result<()> {
         // One that cannot be deleted here is left to the store, which can set it aside.
-        if open.stretch.is_void() && open.delete().is_ok() {
+        if open.stretch.is_void() && open.stretch.moved_ctimes().next().is_none() && open.delete().is_ok() {
             return Ok(());
         }
         open.note_written();

@@ -270,7 +270,7 @@ impl Open {
         } else if index >= tracked.old_names {
             return Ok(());
         }
-        let appends = tracked.appends;
+        let (appends, is_built) = (tracked.appends, tracked.is_built);
         let has_writer = if appends.is_some() { image::open(obj)?.map(|file| file.node.has_writer()) } else { None };
         let may_be_open = has_writer.transpose()?.is_some_and(|has| has != Some(false));
         let is_own = [0, obj.stat.uid].contains(&self.spool.disk.uid());
@@ -282,7 +282,11 @@ impl Open {
         {
             return Ok(());
         }
-        self.strays.extend(appends.filter(|_| may_be_open).map(|appends| Stray { file: obj.clone(), appends }));
+        self.strays.extend(appends.filter(|_| may_be_open).map(|appends| Stray {
+            file: obj.clone(),
+            appends,
+            is_built,
+        }));
         self.syncer.touch(&mut self.unsynced, &self.dir);
         match self.dir.node.link(&shelf_name(obj.id(), index), &*obj.node) {
             Ok(()) => self.note(Note::Shelved(obj.id())),
@@ -395,7 +399,7 @@ pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<b
     };
     let is_saved = save().inspect_err(|error| tracing::debug!(%error, "an open file is not saved")).is_ok();
     if !next.carried.contains_key(&file.id()) {
-        old.strays.push(Stray { file: file.clone(), appends });
+        old.strays.push(Stray { file: file.clone(), appends, is_built });
     }
     old.seal(file, bytes)?;
     let saved = next.stretch.objects.get(&file.id()).and_then(|it| it.saved.as_deref());

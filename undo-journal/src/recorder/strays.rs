@@ -1,7 +1,7 @@
 //! Files that have left the tree while the command had them open for writing. An undo or a rollback can put one back, and
 //! no call would then announce the writes to it.
 
-use std::io::Result;
+use std::io::Error;
 
 use undo_disk::{Obj, bytes_of, unless};
 
@@ -13,33 +13,37 @@ pub(super) struct Stray {
     /// Its trail is where it was.
     pub(super) file: Obj,
     pub(super) appends: bool,
+    pub(super) is_built: bool,
 }
 
 impl Recorder {
     /// Saves each file that has come back to its name and is still open for writing, as at its opening. `is_open` is as
-    /// in [`Cut`](super::Cut).
-    pub fn save_returned(&mut self, is_open: &dyn Fn(u64) -> bool) -> Result<()> {
-        for index in (0..self.strays.len()).rev() {
-            let stray = self.strays.swap_remove(index);
-            let has_writer = image::open(&stray.file)?.map_or(Ok(None), |file| file.node.has_writer())?;
-            if has_writer.unwrap_or_else(|| is_open(stray.file.stat.ino)) && !self.save_if_back(&stray)? {
-                self.strays.push(stray);
+    /// in [`Cut`](super::Cut). Returns those for which that has failed, each with the cause. They are not tried again.
+    #[must_use]
+    pub fn save_returned(&mut self, is_open: &dyn Fn(u64) -> bool) -> Vec<(Change, Error)> {
+        let mut unsaved = Vec::new();
+        for stray in std::mem::take(&mut self.strays) {
+            let Stray { ref file, appends, is_built } = stray;
+            let write = Change::Write { file: Target { path: file.trail.path(), dir: None }, is_built, appends };
+            match self.save_if_back(file, &write, is_open) {
+                Ok(true) => {}
+                Ok(false) | Err(Unsaved::NeedsCut) => self.strays.push(stray),
+                Err(Unsaved::Failed(error)) => unsaved.push((write, error)),
             }
         }
-        Ok(())
+        unsaved
     }
 
-    /// Returns false if that has to wait.
-    fn save_if_back(&mut self, &Stray { ref file, appends }: &Stray) -> Result<bool> {
-        let path = file.trail.path();
-        let look = unless(rustix::io::Errno::NOTDIR, self.spool.root.lookup_path(bytes_of(&path)));
+    /// Returns false if the file is still away, and still open.
+    fn save_if_back(&mut self, file: &Obj, write: &Change, is_open: &dyn Fn(u64) -> bool) -> Result<bool, Unsaved> {
+        let has_writer = image::open(file)?.map_or(Ok(None), |file| file.node.has_writer())?;
+        if !has_writer.unwrap_or_else(|| is_open(file.stat.ino)) {
+            return Ok(true);
+        }
+        let look = unless(rustix::io::Errno::NOTDIR, self.spool.root.lookup_path(bytes_of(&file.trail.path())));
         if if_visible(look)?.flatten().flatten().is_none_or(|found| found.id() != file.id()) {
             return Ok(false);
         }
-        match self.before(&Change::Write { file: Target { path, dir: None }, is_built: false, appends }, 0) {
-            Ok(()) => Ok(true),
-            Err(Unsaved::NeedsCut) => Ok(false),
-            Err(Unsaved::Failed(error)) => Err(error),
-        }
+        self.before(write, 0).map(|()| true)
     }
 }

@@ -82,6 +82,20 @@ fn a_large_file_costs_what_is_written() {
 }
 
 #[test]
+fn work_that_leaves_a_large_file_as_it_was_is_no_conflict_and_hides_none() {
+    for work in ["chmod 644 big", "mv big x; mv x big; touch other", "ln big x; rm x", "chmod 600 big; undo-bin undo"] {
+        check(&format!(
+            r#"yes | head -c 5M > big; chmod 644 big; cp big ../out/big
+            record 'echo more >> big; undo-bin mark; sleep .02; {work}; undo-bin mark; sleep .02; {work}'
+            undo-bin undo @1; cmp big ../out/big; undo-bin forget --all
+            record 'echo more >> big'; entry=$(entries); touch -r big ../out/time; sleep .02
+            printf X | dd of=big conv=notrunc; touch -r ../out/time big; record 'sleep .02; {work}'
+            exits 1 undo-bin undo $entry"#
+        ));
+    }
+}
+
+#[test]
 fn no_time_is_taken_for_proof_that_a_large_file_is_unchanged() {
     check(
         r#"needs python3 -V; yes | head -c 5M > big; cp -p big ../out/big
