@@ -20,7 +20,7 @@ use undo_trap::sys::{Listener, Message, Notification, Reply, channel};
 use crate::{Error, recorder, sys};
 
 /// More calls than a recorder has received and not answered.
-const MAX_UNANSWERED: u64 = 1 << 16;
+const MAX_UNANSWERED: i64 = 1 << 16;
 
 struct Command {
     pid: Pid,
@@ -104,8 +104,8 @@ fn replace_recorder(listener: OwnedFd, last_call: u64) -> Result<()> {
         sys::close_inherited(&[listener.as_fd()])?;
         recorder::close_standard_streams(true)?;
         let listener = Listener::plain(listener);
-        for back in 0..MAX_UNANSWERED {
-            let id = last_call.wrapping_add(1).wrapping_sub(back);
+        // It may have died between receiving some calls and noting that.
+        for id in (-MAX_UNANSWERED..MAX_UNANSWERED).map(|offset| last_call.wrapping_add_signed(offset)) {
             match listener
                 .reply(&Notification { id, thread: 0, is_foreign: false, number: 0, args: [0; 6] }, Reply::Continue)
             {

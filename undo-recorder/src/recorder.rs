@@ -27,7 +27,7 @@ use undo_journal::{Recorder, Spool};
 use undo_trap::credentials::Proc;
 use undo_trap::exclusions::Exclusions;
 use undo_trap::root::Root;
-use undo_trap::sys::{Listener, Message, channel, install};
+use undo_trap::sys::{Listener, Message, Reply, channel, install};
 use undo_trap::zones::{Surroundings, Zones};
 
 use crate::captions::Captions;
@@ -51,7 +51,7 @@ type Shared = Arc<Mutex<Option<Server>>>;
 pub(crate) struct Heritage<'a> {
     pub(crate) front: BorrowedFd<'a>,
     pub(crate) inherited: Inherited,
-    /// The last call that the recorder has received.
+    /// The number of a call that the recorder has lately received. Those that it leaves unanswered are near that.
     pub(crate) last_call: &'static AtomicU64,
 }
 
@@ -88,7 +88,10 @@ fn become_command(mut command: Command, socket: BorrowedFd, heritage: &Heritage)
         rustix::thread::capabilities(None).is_ok_and(|it| it.effective.contains(CapabilitySet::SYS_ADMIN));
     let installed = install(socket, &filter::program(!is_privileged));
     if let Ok(Some(_)) = installed.and_then(|()| channel::receive(socket, RecvFlags::empty())) {
-        let error = heritage.inherited.restore().map_or_else(Into::into, |()| sys::exec(&mut command));
+        // Calls are numbered from a random start. This one, which does nothing, shows the recorder where that is.
+        let is_answered = rustix::fs::rmdir("") != Err(Errno::NOSYS);
+        let ready = if is_answered { heritage.inherited.restore() } else { Err(Errno::NOSYS) };
+        let error = ready.map_or_else(Into::into, |()| sys::exec(&mut command));
         // If this fails, nobody is left to tell.
         let _told = channel::send(heritage.front, Message::NotRun(error.raw_os_error().unwrap_or(libc::EINVAL)), None);
     }
@@ -152,9 +155,7 @@ fn record(recording: Recording, exclusions: Exclusions, command: Command, herita
         server.report(greeted);
     });
 
-    [pidfd.as_fd(), listener.as_fd()]
-        .into_iter()
-        .try_for_each(|fd| channel::send(front, Message::Started(pid.as_raw_pid()), Some(fd)))?;
+    channel::send(front, Message::Started(pid.as_raw_pid()), Some(pidfd.as_fd()))?;
     let (listener, server, last_call) =
         (Listener::new(listener, is_interruptible)?, shared.clone(), heritage.last_call);
     let told = front.try_clone_to_owned()?;
@@ -240,6 +241,12 @@ fn answer_calls(
     last_call: &AtomicU64,
     (command, front): (Pid, BorrowedFd),
 ) -> io::Result<()> {
+    // The first call is that of `become_command`. Only with its number can the front find what a killed recorder has left.
+    let Some(first) = listener.wait()? else { return Ok(()) };
+    last_call.store(first.id, Ordering::SeqCst);
+    channel::tell(front, Message::Started(command.as_raw_pid()), Some(listener.as_fd()))?;
+    listener.reply(&first, Reply::Continue)?;
+
     let (mut waiting, mut last_caller) = (VecDeque::new(), 0);
     while let Some(call) = waiting.pop_front().map_or_else(|| listener.wait(), |call| Ok(Some(call)))? {
         // A signal can interrupt a call until it is received, so all are received before any is served. A thread that

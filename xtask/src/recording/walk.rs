@@ -136,6 +136,9 @@ impl Walk<'_> {
         })?;
         std::mem::replace(&mut self.recordings[which], self.site.record("")?).finish()?;
         self.close_files()?;
+        // What the recorder had saved for its last call, and not yet noted, is rescued.
+        let (status, said) = self.site.call(&["log"])?;
+        ensure!(status == Some(0) || status == Some(3) && said.contains("no entry holds"), "log: {said}");
         self.states = vec![(self.site.newest()?, tree(&self.site.root)?)];
         self.tally.kills += 1;
         Ok(())

@@ -51,6 +51,18 @@ fn the_command_goes_on_if_the_recorder_is_killed() {
 }
 
 #[test]
+fn the_command_goes_on_if_the_recorder_is_killed_as_it_receives_the_first_call() {
+    check(
+        r#"needs strace -V; needs test $(id -u) = 0; mkfifo ../gate
+        undo-bin record -- sh -c 'echo $PPID; read go < ../gate; exec touch f' > ../pid & front=$!
+        exec 8> ../gate; recorder=$(cat ../pid)
+        strace -f -p $recorder -e trace=ioctl -e inject=ioctl:delay_exit=2s 2> ../trace &
+        await grep -q attached ../trace; echo >&8; await grep -q DELAYED ../trace
+        kill -KILL $recorder; await test -e f; wait $front"#,
+    );
+}
+
+#[test]
 fn a_process_that_is_left_goes_on_unrecorded() {
     check(
         r#"mkfifo ../gate; record 'touch f; (cat ../gate; touch later) > /dev/null 2>&1 &'
