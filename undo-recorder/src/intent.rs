@@ -94,6 +94,8 @@ impl Reading<'_> {
                 let is_excluded = self.scope.exclusions.cover(&path, is_dir)
                     && !dir.is_some_and(|dir| self.recorder.has_made(dir))
                     && !self.recorder.has_made(object.stat.identity());
+                // The recorder goes by this path, also if the call goes by a descriptor or from a working directory.
+                self.caller.names.borrow_mut().add(path.iter().map(OsStr::as_bytes));
                 return Ok((!is_excluded).then_some(Target { path, dir }));
             }
             Place::Outside if !self.scope.root.is_private(self.caller.proc, object)? => {
@@ -258,8 +260,15 @@ impl Reading<'_> {
                 None
             }
             _ => {
-                let sets_mtime = matches!(change, call::Change::Times { .. });
-                self.object(&object)?.map(|object| Change::Alter { object, sets_mtime, shuts })
+                let (sets_mtime, identity) = (matches!(change, call::Change::Times { .. }), object.stat.identity());
+                let target = self.object(&object)?;
+                let is_held = self.is_on_roots_device(&object.stat) && self.recorder.holds(identity);
+                // The kernel gives a removed file's descriptor a path too.
+                if is_held && target.as_ref().is_none_or(|it| !self.scope.root.holds(&it.path, &object.stat)) {
+                    Some(Change::AlterRemoved { object: identity, sets_mtime })
+                } else {
+                    target.map(|object| Change::Alter { object, sets_mtime, shuts })
+                }
             }
         })
     }

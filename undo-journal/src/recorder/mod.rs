@@ -55,6 +55,8 @@ pub enum Change {
     Write { file: Target, is_built: bool, appends: bool },
     /// Change an object's attributes. It `shuts` a directory if its owner can then no longer look into it.
     Alter { object: Target, sets_mtime: bool, shuts: bool },
+    /// The same for an object that the stretch [holds](Recorder::holds), through a descriptor or a name outside.
+    AlterRemoved { object: Identity, sets_mtime: bool },
 }
 
 /// An object that a call brings in from where changes are not recorded.
@@ -74,6 +76,7 @@ impl Change {
             Change::Write { file: at, .. } | Change::Alter { object: at, .. } => [Some(at), None],
             Change::Link { from, to, .. } => [Some(to), from.as_ref()],
             Change::Rename { from, to, .. } => [from.as_ref(), to.as_ref()],
+            Change::AlterRemoved { .. } => [None, None],
         }
         .into_iter()
         .flatten()
@@ -206,6 +209,11 @@ impl Recorder {
     /// Whether the stretch has made this object.
     pub fn has_made(&self, object: Identity) -> bool {
         self.tracked(object).is_some_and(Tracked::is_made)
+    }
+
+    /// Whether the stretch has kept a link to this object, for a name that was about to go.
+    pub fn holds(&self, object: Identity) -> bool {
+        self.tracked(object).is_some_and(|it| it.shelved > 0)
     }
 
     fn tracked(&self, object: Identity) -> Option<&Tracked> {

@@ -82,11 +82,20 @@ impl Saving<'_> {
                     self.open.seal_closed()?;
                 }
                 let object = self.object(object)?;
-                self.open.before_altering(&object)?;
-                if sets_mtime {
-                    self.open.note(Note::Redating(object.id()));
-                }
+                self.alter(&object, sets_mtime)?;
             }
+            Change::AlterRemoved { object, sets_mtime } => {
+                let link = self.open.dir.lookup(&shelf_name(Id::new(object.ino, object.born), 0))?;
+                self.alter(&link.ok_or(io::Error::from(Errno::NOENT))?, sets_mtime)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn alter(&mut self, object: &Obj, sets_mtime: bool) -> io::Result<()> {
+        self.open.before_altering(object)?;
+        if sets_mtime {
+            self.open.note(Note::Redating(object.id()));
         }
         Ok(())
     }

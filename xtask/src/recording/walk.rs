@@ -152,6 +152,10 @@ impl Walk<'_> {
         let present = tree(&self.site.root)?;
         if undo_to(&self.site, &self.states[state], may_be_open || self.is_tangled, self.tally)? && self.rng.bool() {
             let (status, said) = self.site.call(&["redo", "--keep-mtimes"])?;
+            // The undo may have put back a file that is still open.
+            if may_be_open && status == Some(1) && said.contains("is in use") {
+                return must_be(&self.states[state].1, &tree(&self.site.root)?, "a refused redo has changed the tree");
+            }
             ensure!(status == Some(0), "redo: {said}");
             must_be(&present, &tree(&self.site.root)?, "the redo is not exact")?;
         }

@@ -71,6 +71,17 @@ fn a_file_that_is_closed_before_it_goes_comes_back_itself() {
 }
 
 #[test]
+fn a_removed_file_comes_back_without_what_a_descriptor_has_since_done_to_its_attributes() {
+    for removal in ["rm f", "rm f; sleep 1.1", "echo new > g; mv g f"] {
+        check(&format!(
+            r#"echo old > f; was=$(stat -c '%i %a %y' f)
+            record 'exec 3< f; {removal}; chmod 600 /dev/fd/3; touch -c -d @5 /dev/fd/3'
+            undo-bin undo --keep-mtimes; same "$(stat -c '%i %a %y' f)" "$was""#
+        ));
+    }
+}
+
+#[test]
 fn a_large_file_costs_what_is_written() {
     check(
         r#"yes | head -c 20M > big; cp big ../out/big
