@@ -16,7 +16,7 @@ use foldhash::{HashMap, HashSet};
 use undo_disk::{Id, Obj, Place, PlaceBuf};
 use undo_format::image::{Image, ObjectImage};
 use undo_format::key::{self, Key};
-use undo_txn::Xid;
+use undo_txn::{Standing, Xid};
 
 use crate::Result;
 use crate::namespace::locations::Location;
@@ -30,7 +30,7 @@ enum Source {
     Memory,
     /// Where each transaction last moved the object.
     LastMoves,
-    /// Every place that has been logged.
+    /// Every place that has been logged, and the stash of each aborted transaction that has a cover.
     AllLocations,
 }
 
@@ -154,6 +154,9 @@ impl Tree<'_> {
         // crash that has cost the object its latest moves.
         notes.sort_unstable_by_key(|&(sequence, _)| std::cmp::Reverse(sequence));
         locations.extend(notes.pop().into_iter().chain(notes).map(|(_, location)| location));
+        // Redo comes before covers are reconciled, and a removal under one may have lost its record.
+        let covers = self.view.scan(key::COVERS, &[], usize::MAX, |owner| owner.standing == Standing::Aborted)?;
+        locations.extend(covers.into_iter().map(|(_, owner)| Location::Stashed(owner.xid)));
         Ok(locations)
     }
 }
