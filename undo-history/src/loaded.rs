@@ -73,7 +73,7 @@ impl Library {
         }
         let noted = self.store.archive().ctimes(found.identity)?;
         let mut open = Vec::from_iter(noted.found.into_iter().map(Some).filter(|&ctime| ctime > sealed.ctime));
-        open.extend((noted.left != found.ctime).then_some(found.ctime));
+        open.extend(found.ctime.is_none_or(|ctime| !noted.left.contains(&ctime)).then_some(found.ctime));
         for &id in later.iter().rev() {
             if open.is_empty() {
                 break;

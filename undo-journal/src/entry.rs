@@ -34,16 +34,23 @@ pub struct Intake<'a> {
     /// Keeps for good an object that lies in this directory, and that no journal accounts for.
     pub rescue: &'a dyn Fn(&Obj, &Obj) -> Result<()>,
     /// Is told the ctimes that a stretch has found and left on a large file whose bytes it has not changed.
-    pub note_ctimes: &'a dyn Fn(Identity, [Timestamp; 2]),
+    pub note_ctimes: NoteCtimes<'a>,
 }
 
+type NoteCtimes<'a> = &'a dyn Fn(Identity, [Timestamp; 2]);
+
 /// Deletes what the stretch `dir` holds, but for the paths that are to be `kept`. Its journal goes last.
-pub(crate) fn clear(dir: &Obj, kept: impl Fn(&[u8]) -> Result<bool>) -> Result<()> {
+pub(crate) fn clear(dir: &Obj, kept: impl Fn(&[u8]) -> Result<bool>, note_ctimes: NoteCtimes) -> Result<()> {
     let clear = |dir: &Obj, prefix: &[u8]| {
         dir.all_names(|name| {
             if name != JOURNAL && name != PAPERS.as_bytes() && !kept(&[prefix, name].concat())? {
+                let link = prefix.is_empty().then(|| dir.lookup(name)).transpose()?.flatten();
+                let large = link.filter(|it| image::is_large(&it.stat) && it.stat.nlink > 1);
                 // A spare link of a file that has become immutable stays, and does no harm.
                 unless(Errno::PERM, dir.node.unlink(name))?;
+                if let Some(Obj { stat, node, .. }) = large {
+                    note_ctimes(Identity { ino: stat.ino, born: stat.born }, [stat.ctime, node.stat()?.ctime]);
+                }
             }
             Ok::<_, std::io::Error>(true)
         })
@@ -155,7 +162,9 @@ impl Intake<'_> {
     ) -> Result<bool> {
         let (spool, dir) = (&self.spool.dir, self.spool.dir.lookup(name)?.ok_or(Errno::NOENT)?);
         let Some((manifest, _)) = self.manifest(&dir)? else {
-            return clear(&dir, |_| Ok(false)).and_then(|()| spool.node.remove_dir(name)).map(|()| false);
+            return clear(&dir, |_| Ok(false), self.note_ctimes)
+                .and_then(|()| spool.node.remove_dir(name))
+                .map(|()| false);
         };
         for row in manifest.items() {
             let object = row?.1.object;
@@ -166,7 +175,7 @@ impl Intake<'_> {
             }
         }
         let manifest_path = [PAPERS.as_bytes(), b"/", MANIFEST].concat();
-        clear(&dir, |path| Ok(path == manifest_path || manifest.shelf.get(&path.into())?.is_some()))?;
+        clear(&dir, |path| Ok(path == manifest_path || manifest.shelf.get(&path.into())?.is_some()), self.note_ctimes)?;
         [spool, archive, &dir].into_iter().for_each(|dir| self.syncer.touch(unsynced, dir));
         let rename =
             |to: u64| spool.node.rename(name, &*archive.node, to.to_string().as_bytes(), RenameFlag::NoReplace);

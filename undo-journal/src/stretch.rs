@@ -175,7 +175,9 @@ impl Stretch {
     pub(crate) fn moved_ctimes(&self) -> impl Iterator<Item = (Identity, [Timestamp; 2])> {
         self.objects.values().filter(|it| it.old_bytes().is_none()).filter_map(|it| {
             let left = it.left.as_deref()?;
-            Some((left.identity, [it.first_ctime?, left.ctime?])).filter(|(_, [found, left])| found != left)
+            // Deleting a link on the shelf is going to move it.
+            let has_moved = it.first_ctime != left.ctime || it.shelved > 0;
+            Some((left.identity, [it.first_ctime?, left.ctime?])).filter(|_| has_moved)
         })
     }
 

@@ -25,8 +25,8 @@ const MAX_NOTES: usize = 4096;
 /// What the store knows of a large file's ctimes, besides the seals of entries.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NotedCtimes {
-    /// The ctime that the latest work has left.
-    pub left: Option<Timestamp>,
+    /// The ctime that the latest work has left, last, and any later ones that were noted before it.
+    pub left: Vec<Timestamp>,
     /// The ctimes that transactions have found, except those that such work had left.
     pub found: Vec<Timestamp>,
 }
@@ -44,8 +44,9 @@ pub(crate) struct Ctimes(Mutex<Vec<Note>>);
 
 fn add(notes: &mut Vec<Note>, note: Note) {
     if !note.is_found {
-        // A recording's work is noted late, and other work may have found its ctime by then.
-        notes.retain(|old| old.file != note.file || old.is_found && old.ctime != note.ctime);
+        // A recording's work is noted late. By then other work may have found its ctime, and left a later one.
+        let is_outdated = |old: &Note| old.ctime == note.ctime || !old.is_found && old.ctime < note.ctime;
+        notes.retain(|old| old.file != note.file || !is_outdated(old));
     } else if notes.iter().any(|old| (old.file, old.ctime) == (note.file, note.ctime)) {
         return;
     }
@@ -104,7 +105,7 @@ impl Ctimes {
         for note in all(files, &self.0.lock())?.into_iter().filter(|note| note.file == file) {
             match note.is_found {
                 true => noted.found.push(note.ctime),
-                false => noted.left = Some(note.ctime),
+                false => noted.left.push(note.ctime),
             }
         }
         Ok(noted)

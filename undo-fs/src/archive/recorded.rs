@@ -75,6 +75,7 @@ pub(crate) fn take_in(engine: &Engine<Files>) -> Result<()> {
                 files.archive().note_change();
             }
         }
+        ctimes.save(files, &mut renames);
         files.syncer.sync(renames)?;
     }
     Ok(())

@@ -133,7 +133,8 @@ impl Stock<'_> {
             }
             // The object was observed before its restore, which has moved its ctime.
             if object.after.size > MAX_HASHED {
-                object.after.ctime = self.tree.files.archive().ctimes.get(self.tree.files, object.after.identity)?.left;
+                object.after.ctime =
+                    self.tree.files.archive().ctimes.get(self.tree.files, object.after.identity)?.left.pop();
             }
         }
         object.note_if_whole();

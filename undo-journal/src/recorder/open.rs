@@ -123,7 +123,7 @@ impl Open {
     }
 
     pub(super) fn delete(&mut self) -> Result<()> {
-        crate::entry::clear(&self.dir, |_| Ok(false))?;
+        crate::entry::clear(&self.dir, |_| Ok(false), &|_, _| {})?;
         self.spool.dir.node.remove_dir(&self.dir.trail.name)
     }
 

@@ -94,7 +94,14 @@ fn a_large_file_costs_what_is_written() {
 
 #[test]
 fn work_that_leaves_a_large_file_as_it_was_is_no_conflict_and_hides_none() {
-    for work in ["chmod 644 big", "mv big x; mv x big; touch other", "ln big x; rm x", "chmod 600 big; undo-bin undo"] {
+    for work in [
+        "chmod 644 big",
+        "mv big x; mv x big; touch other",
+        "ln big x; rm x",
+        "ln big x; rm big; mv x big",
+        "! rmdir big",
+        "chmod 600 big; undo-bin undo",
+    ] {
         check(&format!(
             r#"yes | head -c 5M > big; chmod 644 big; cp big ../out/big
             record 'echo more >> big; undo-bin mark; sleep .02; {work}; undo-bin mark; sleep .02; {work}'
