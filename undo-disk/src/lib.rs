@@ -292,6 +292,13 @@ pub trait Node: Any + Debug + Send + Sync {
         Ok(false)
     }
 
+    /// Makes this directory durable where that must come before something moves or is linked into it; [`Node::rename`]
+    /// calls it. On btrfs, a sync of a new file at the old name would otherwise save that name's loss without the
+    /// destination, and a power cut would then lose the object.
+    fn anchor(&self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Drops the clean pages of the file from the cache, so that a read shows what the disk has of them.
     fn drop_cache(&self) -> io::Result<()> {
         Ok(())

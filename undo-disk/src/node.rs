@@ -42,7 +42,7 @@ pub(super) struct Mount {
     pub(super) overlay: Option<Overlay>,
     /// Whether single directories can be set to ignore case.
     pub(super) may_fold_case: bool,
-    /// On btrfs: the root, and the directories that [`Object::anchor`] has found or made durable.
+    /// On btrfs: the root, and the directories that [`Node::anchor`] has found or made durable.
     pub(super) anchored: Option<(OwnedFd, Mutex<Identities>)>,
 }
 
@@ -135,25 +135,6 @@ impl Object {
 
     pub(super) fn reopen(&self, flags: OFlags) -> io::Result<OwnedFd> {
         Ok(fs::openat(&self.mount.descriptors, DecInt::from_fd(&self.file), flags | OFlags::CLOEXEC, Mode::empty())?)
-    }
-
-    /// Makes this directory durable before something moves into it. Otherwise, on btrfs, a sync of a new file at
-    /// the old name saves the move without its destination, and a power cut then loses what was moved.
-    fn anchor(&self) -> io::Result<()> {
-        let Some((root, anchored)) = &self.mount.anchored else { return Ok(()) };
-        let (stat, mut anchored) = (self.stat()?, anchored.lock());
-        if !anchored.contains(&(stat.ino, stat.born)) {
-            match self.reopen(OFlags::RDONLY) {
-                Ok(dir) if super::raw::is_committed_on_btrfs(dir.as_fd())? => {}
-                Ok(dir) => fs::fsync(dir)?,
-                Err(_) => fs::syncfs(root)?,
-            }
-            if anchored.len() == MAX_KNOWN_DURABLE {
-                anchored.clear();
-            }
-            anchored.insert((stat.ino, stat.born));
-        }
-        Ok(())
     }
 
     pub(super) fn path(&self) -> String {
@@ -401,6 +382,23 @@ impl Node for Object {
 
     fn reflink(&self, from: &dyn Node, range: Range<u64>) -> io::Result<bool> {
         super::raw::reflink(Object::of(from)?.file.as_fd(), self.file.as_fd(), range)
+    }
+
+    fn anchor(&self) -> io::Result<()> {
+        let Some((root, anchored)) = &self.mount.anchored else { return Ok(()) };
+        let (stat, mut anchored) = (self.stat()?, anchored.lock());
+        if !anchored.contains(&(stat.ino, stat.born)) {
+            match self.reopen(OFlags::RDONLY) {
+                Ok(dir) if super::raw::is_committed_on_btrfs(dir.as_fd())? => {}
+                Ok(dir) => fs::fsync(dir)?,
+                Err(_) => fs::syncfs(root)?,
+            }
+            if anchored.len() == MAX_KNOWN_DURABLE {
+                anchored.clear();
+            }
+            anchored.insert((stat.ino, stat.born));
+        }
+        Ok(())
     }
 
     fn drop_cache(&self) -> io::Result<()> {

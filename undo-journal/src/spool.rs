@@ -3,7 +3,7 @@
 //! | name | is |
 //! |---|---|
 //! | `TOKEN.socket` | Where a recording [listens](crate::control). While it lives, it locks byte `TOKEN` of the directory |
-//! | `TOKEN.N.open/` | Its Nth stretch, which has not ended |
+//! | `TOKEN.N.open/` | Its Nth stretch, which has not ended, and may not have begun |
 //! | `durable` | There once the directories above the spool have been synced |
 //! | `TOKEN.TIME.ended/` | A stretch that ended so many nanoseconds after 1970 |
 

@@ -135,6 +135,8 @@ pub struct Recorder {
     /// The present stretch, once it has noted anything, and its tag.
     open: Option<Open>,
     tag: Vec<u8>,
+    /// The next stretch's directory. It is made ahead, so that no call waits for it to be [anchored](undo_disk::Node::anchor).
+    spare: Option<Obj>,
     stretches: u64,
     last_end: u64,
     /// The last few directories, all of which the present stretch has noted.
@@ -152,8 +154,23 @@ impl Recorder {
         let lock = rustix::fs::openat(dir, c".", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
         undo_disk::lock_byte(&lock, token)?;
         let (syncer, dirs) = (Arc::new(Syncer::new(spool.disk.clone())), LruCache::new(MAX_HANDLES));
-        let (open, stretches, last_end, unsynced, strays) = Default::default();
-        Ok(Recorder { spool, syncer, token, _lock: lock, open, tag, stretches, last_end, dirs, unsynced, strays })
+        let (open, spare, stretches, last_end, unsynced, strays) = Default::default();
+        let mut recorder = Recorder {
+            spool,
+            syncer,
+            token,
+            _lock: lock,
+            open,
+            tag,
+            spare,
+            stretches,
+            last_end,
+            dirs,
+            unsynced,
+            strays,
+        };
+        recorder.make_spare()?.node.anchor()?;
+        Ok(recorder)
     }
 
     /// Where its stretches go.
@@ -178,9 +195,16 @@ impl Recorder {
         others
     }
 
-    fn begin(&mut self, tag: Vec<u8>) -> Result<Open> {
+    fn make_spare(&mut self) -> Result<Obj> {
         self.stretches += 1;
-        Open::create(&self.spool, &self.syncer, format!("{}.{}.open", self.token, self.stretches), tag)
+        let dir = self.spool.dir.own_dir(format!("{}.{}.open", self.token, self.stretches).as_bytes())?;
+        Ok(self.spare.insert(dir).clone())
+    }
+
+    fn begin(&mut self, tag: Vec<u8>) -> Result<Open> {
+        let dir = self.spare.clone().map_or_else(|| self.make_spare(), Ok)?;
+        self.spare = None;
+        Open::create(&self.spool, &self.syncer, dir, tag)
     }
 
     /// Saves what `change` may displace. `thread` is about to make it.
@@ -240,7 +264,8 @@ impl Recorder {
     pub fn tick(&mut self, epilogue: Option<Vec<u8>>) -> Result<()> {
         // A handle of a removed directory would hold up its watchers' events.
         self.dirs.clear();
-        self.open.as_mut().map_or(Ok(()), |open| open.tick(epilogue))
+        self.open.as_mut().map_or(Ok(()), |open| open.tick(epilogue))?;
+        if self.spare.is_none() { self.make_spare().map(drop) } else { Ok(()) }
     }
 
     /// Seals a little of what is due. Returns whether more is.
@@ -255,7 +280,12 @@ impl Recorder {
         // Whatever is unsynced began with a stretch, which has noted the spool's directories.
         let spool = (!unsynced.is_empty()).then(|| self.spool.clone());
         self.spool.made_in.retain(|_| spool.is_none());
-        move || syncer.sync(unsynced).and_then(|()| spool.as_ref().map_or(Ok(()), Spool::note_synced))
+        let spare = self.spare.clone();
+        move || {
+            syncer.sync(unsynced)?;
+            spool.as_ref().map_or(Ok(()), Spool::note_synced)?;
+            spare.map_or(Ok(()), |dir| dir.node.anchor())
+        }
     }
 
     /// Ends the stretch. After an error it goes on.
@@ -283,6 +313,9 @@ impl Recorder {
             self.strays.append(&mut open.strays);
         }
         self.open = next;
+        if let Some(spare) = self.spare.take_if(|_| next_tag.is_none()) {
+            self.spool.dir.node.remove_dir(&spare.trail.name)?;
+        }
         self.tag = next_tag.unwrap_or_default();
         Ok(Ended { leaves_entry, unsaved })
     }

@@ -52,6 +52,8 @@ pub(super) struct Open {
     pub(super) stretch: Stretch,
     pub(super) unsynced: Unsynced,
     pub(super) awaited: Vec<Awaited>,
+    /// What it has found at the names that it has not changed. An entry has one object at each, before and after.
+    pub(super) met: HashMap<PlaceBuf, Id>,
     /// The tick in which each unsealed key was last touched.
     pub(super) touched: HashMap<Key, u64>,
     /// The unsealed keys, each with the tick in which it was queued.
@@ -79,6 +81,7 @@ impl Open {
             stretch,
             unsynced,
             awaited,
+            met: HashMap::default(),
             touched,
             queue,
             ticks,
@@ -90,9 +93,9 @@ impl Open {
         }
     }
 
-    pub(super) fn create(spool: &Spool, syncer: &Arc<Syncer>, name: String, tag: Vec<u8>) -> Result<Open> {
+    pub(super) fn create(spool: &Spool, syncer: &Arc<Syncer>, dir: Obj, tag: Vec<u8>) -> Result<Open> {
         let root = Obj { stat: spool.root.node.stat()?, ..spool.root.clone() };
-        let (facts, dir) = (image::facts(&root)?, spool.dir.own_dir(name.as_bytes())?);
+        let facts = image::facts(&root)?;
         let mut open = Open::new(spool, syncer, dir, Stretch::default());
         spool.touch(syncer, &mut open.unsynced);
         syncer.touch(&mut open.unsynced, &open.dir);

@@ -15,6 +15,7 @@ use undo_state::FileType;
 use super::open::{Awaited, Key, Open};
 use super::strays::Stray;
 use super::{Arrival, Change, Target, Unsaved};
+use crate::finder::Finder;
 use crate::image::{self, SMALL};
 use crate::journal::{Note, Saved};
 use crate::stretch::{Tracked, shelf_name};
@@ -211,8 +212,17 @@ impl Open {
             (Some(slot), _) => {
                 id.is_none() || id == slot.was || places.is_some_and(|all| all.iter().rev().any(|it| it == place))
             }
-            (None, _) => true,
+            (None, _) => self.met.get(place).is_none_or(|&met| Some(met) == id),
         }
+    }
+
+    /// Whether `file`, which is met at a new name, has lost the last one that the stretch counts on it still having.
+    fn has_been_moved(&self, file: &Obj) -> io::Result<bool> {
+        let places = self.stretch.objects.get(&file.id()).map_or(&[][..], |it| &it.places);
+        let last = places.iter().rev().find(|&place| self.met.contains_key(place));
+        let Some(last) = last.filter(|last| last.as_place() != file.trail.place()) else { return Ok(false) };
+        let occupant = Finder::new(&self.spool.root).occupant(&self.stretch, last)?;
+        Ok(occupant.is_some_and(|it| it.is_none_or(|it| it.id() != file.id())))
     }
 
     /// What `name` holds, which is noted if it is new to the stretch.
@@ -235,6 +245,12 @@ impl Open {
             }
         }
         if let Some(child) = &child {
+            if !self.stretch.slots.contains_key(&place) && !self.met.contains_key(&place) {
+                if self.has_been_moved(child)? {
+                    return Err(Unsaved::NeedsCut);
+                }
+                self.met.insert(place, child.id());
+            }
             if !self.stretch.objects.contains_key(&child.id()) {
                 self.note(Note::Found(child.id(), Box::new(image::facts(child)?)));
             }
@@ -263,6 +279,7 @@ impl Open {
         if self.stretch.slots.get(&place).is_none_or(|slot| slot.left.is_some()) {
             self.note(Note::Slot(place.clone(), occupant.as_ref().map(Obj::id)));
         }
+        self.met.remove(&place);
         self.touch(Key::Slot(place));
         occupant.iter().for_each(|obj| self.touch(Key::Object(obj.id())));
         Ok(Name { dir, name: name.into(), occupant })

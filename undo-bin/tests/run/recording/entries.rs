@@ -82,6 +82,29 @@ fn a_removed_file_comes_back_without_what_a_descriptor_has_since_done_to_its_att
 }
 
 #[test]
+fn a_name_that_another_program_has_changed_is_taken_as_it_now_is() {
+    // Which of two objects an entry kept for one name depended on their hashes, so there are several.
+    for first in [": >> $f", "chmod 644 $f", "echo first >> $f"] {
+        for others in ["echo theirs > new; mv new $f", "echo theirs > $f; mv $f g$f; echo theirs > $f"] {
+            check(&format!(
+                r#"for f in $(seq 8); do echo old > $f; chmod 644 $f; done
+                beside 'for f in $(seq 8); do {first}; done'; for f in $(seq 8); do {others}; done
+                go_on 'for f in *; do echo last >> $f; done'; echo exit >&7; finish
+                undo-bin undo --force; for f in *; do case $(cat $f) in *last*) exit 1; esac; done"#
+            ));
+        }
+    }
+}
+
+#[test]
+fn a_file_that_another_program_has_moved_is_listed_only_where_it_is() {
+    check(
+        r#"echo old > f; beside ': >> f'; sealed; mv f g; go_on 'echo new >> g'; echo exit >&7; finish
+        same "$(changes @1)" "modified g"; undo-bin undo; same "$(ls) $(cat g)" "g old""#,
+    );
+}
+
+#[test]
 fn a_large_file_costs_what_is_written() {
     check(
         r#"yes | head -c 20M > big; cp big ../out/big
