@@ -5,8 +5,9 @@ use std::io::Result;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use undo_disk::{Id, Obj, PlaceBuf, Syncer, Unsynced};
+use undo_entry::Facts;
 use undo_entry::observation::PAPERS;
 use undo_state::{FileType, Timestamp};
 
@@ -65,6 +66,9 @@ pub(super) struct Open {
     pub(super) carried: HashMap<Id, Obj>,
     /// The files that may be open for writing, and that have left the tree and live on.
     pub(super) strays: Vec<Stray>,
+    /// The older objects whose attributes a call may have set.
+    pub(super) attributed: HashSet<Id>,
+    began: SystemTime,
     pub(super) written: Written,
     pub(super) has_appenders: bool,
 }
@@ -88,6 +92,8 @@ impl Open {
             last_call: SystemTime::now(),
             carried,
             strays: Vec::new(),
+            attributed: HashSet::default(),
+            began: SystemTime::now(),
             written,
             has_appenders,
         }
@@ -156,6 +162,26 @@ impl Open {
         let written =
             self.stretch.objects.values().filter(|it| it.appends.is_some() && (it.is_made() || it.is_changed()));
         written.filter_map(|it| Some(it.left.as_ref()?.mtime)).fold(self.last_call.into(), Timestamp::max)
+    }
+
+    /// The old state of a file whose bytes are saved, if no call has set its attributes. Of a recording that has died, that
+    /// is not known.
+    pub(super) fn only_written(&self, id: Id) -> Option<&Facts> {
+        let is_due = self.journal.is_some() && !self.attributed.contains(&id);
+        self.stretch.objects.get(&id).filter(|it| is_due && it.saved.is_some())?.found.as_deref()
+    }
+
+    /// Takes the `present` attributes of such a file for its old ones, except for what a write does to them. A file can stay
+    /// open for hours, and the entry would otherwise claim what another program sets, or an undo.
+    pub(super) fn leave_out_others_attributes(&mut self, id: Id, present: &Facts) {
+        let Some(found) = self.only_written(id) else { return };
+        let (mode, mut xattrs) = (present.mode | found.mode & 0o6000, present.xattrs.clone());
+        xattrs.extend(found.xattrs.get_key_value(&b"security.capability"[..]).map(|(k, v)| (k.clone(), v.clone())));
+        let mtime = if present.mtime < (self.began - CLOCK_LAG).into() { present.mtime } else { found.mtime };
+        let old = Facts { mode, uid: present.uid, gid: present.gid, xattrs, mtime, ..found.clone() };
+        if old != *found {
+            self.note(Note::Altering(id, Box::new(old)));
+        }
     }
 
     pub(super) fn note_opening(&mut self, id: Id, appends: bool) {

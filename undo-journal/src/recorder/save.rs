@@ -95,6 +95,7 @@ impl Saving<'_> {
 
     fn alter(&mut self, object: &Obj, sets_mtime: bool) -> io::Result<()> {
         self.open.before_altering(object)?;
+        self.open.attributed.insert(object.id());
         if sets_mtime {
             self.open.note(Note::Redating(object.id()));
         }
@@ -219,7 +220,7 @@ impl Open {
     /// Whether `file`, which is met at a new name, has lost the last one that the stretch counts on it still having.
     fn has_been_moved(&self, file: &Obj) -> io::Result<bool> {
         let places = self.stretch.objects.get(&file.id()).map_or(&[][..], |it| &it.places);
-        let last = places.iter().rev().find(|&place| self.met.contains_key(place));
+        let last = places.iter().rev().find(|&place| self.stretch.still_holds(place, file.id()));
         let Some(last) = last.filter(|last| last.as_place() != file.trail.place()) else { return Ok(false) };
         let occupant = Finder::new(&self.spool.root).occupant(&self.stretch, last)?;
         Ok(occupant.is_some_and(|it| it.is_none_or(|it| it.id() != file.id())))
@@ -330,6 +331,8 @@ impl Open {
     fn before_altering(&mut self, obj: &Obj) -> io::Result<()> {
         if self.stretch.objects.get(&obj.id()).is_some_and(|it| !it.is_made() && !it.is_altered) {
             self.note(Note::Altering(obj.id(), Box::new(image::facts(obj)?)));
+        } else if self.only_written(obj.id()).is_some() {
+            self.leave_out_others_attributes(obj.id(), &image::facts(obj)?);
         }
         self.touch(Key::Object(obj.id()));
         Ok(())

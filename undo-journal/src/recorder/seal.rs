@@ -211,6 +211,7 @@ impl Open {
     /// Seals an object in the tree. `bytes` has those of a small file, if they have been read.
     pub(super) fn seal(&mut self, obj: &Obj, bytes: Option<Vec<u8>>) -> Result<()> {
         let (id, mut facts) = (obj.id(), image::facts(obj)?);
+        self.leave_out_others_attributes(id, &facts);
         let is_readable = !obj.is_dir() && obj.node.is_open() && obj.stat.size <= SMALL;
         if let Some(bytes) = bytes.map(Ok).or_else(|| is_readable.then(|| image::read(obj))).transpose()? {
             let (digest, place) = (image::digest(&bytes), PlaceBuf::from(obj.trail.place()));

@@ -1,7 +1,8 @@
 //! Power cuts under a recording.
 //!
 //! The early work lies over a second back, so history must have it all, and take it back exactly. The late work is under
-//! way at the cut. Opening the store must not change the tree, and no older file that it has removed may be lost.
+//! way at the cut. Opening the store must not change the tree, and no older file that it has removed may be lost. The
+//! exception is btrfs, which can save a removal of the last second without the link that came before it.
 
 use std::fs;
 use std::ops::Range;
@@ -16,6 +17,7 @@ use crate::image::Image;
 use crate::shell::{Run, cmd};
 
 const OLDER_FILES: usize = 300;
+const A_GOOD_SECOND: Duration = Duration::from_millis(1100);
 
 pub(super) fn run(program: &Path, seeds: Range<u64>) -> Result<()> {
     for filesystem in ["ext4", "xfs", "btrfs"] {
@@ -26,7 +28,8 @@ pub(super) fn run(program: &Path, seeds: Range<u64>) -> Result<()> {
         }
         let mut incomplete = 0;
         for seed in seeds.clone() {
-            let outcome = cut(program, &image, seed).with_context(|| format!("{filesystem}, seed {seed}"));
+            let outcome =
+                cut(program, &image, seed, filesystem == "btrfs").with_context(|| format!("{filesystem}, seed {seed}"));
             incomplete += u64::from(outcome.map_err(|error| image.keep_for(error))?);
         }
         println!(
@@ -38,7 +41,7 @@ pub(super) fn run(program: &Path, seeds: Range<u64>) -> Result<()> {
 }
 
 /// Returns whether it has left an incomplete entry.
-fn cut(program: &Path, image: &Image, seed: u64) -> Result<bool> {
+fn cut(program: &Path, image: &Image, seed: u64, reorders: bool) -> Result<bool> {
     let (dir, mut rng) = (image.mount_point().join("site"), Rng::with_seed(seed));
     let site = Site::new(program, &dir, seed)?;
     let [early, late] = ["early", "late"].map(|name| site.root.join(name));
@@ -54,7 +57,7 @@ fn cut(program: &Path, image: &Image, seed: u64) -> Result<bool> {
     }
     cmd!("sh", "-c", "sync . *").current_dir(&late).run()?;
     site.command(&["mark", "late"]).run()?;
-    std::thread::sleep(Duration::from_millis(1100));
+    std::thread::sleep(A_GOOD_SECOND);
 
     let script = r#"for f in *; do case $f in *1) sed -i s/older/newer/ $f;; *2) mv $f moved$f;; *) rm $f;; esac; sleep .003; done"#;
     let remover = site
@@ -62,7 +65,12 @@ fn cut(program: &Path, image: &Image, seed: u64) -> Result<bool> {
         .current_dir(&late)
         .stderr(std::process::Stdio::null())
         .start()?;
-    std::thread::sleep(Duration::from_millis(rng.u64(..1500)));
+    let until_cut = Duration::from_millis(rng.u64(..1500));
+    std::thread::sleep(until_cut.saturating_sub(A_GOOD_SECOND));
+    let is_at_risk =
+        |file: &usize| reorders && file % 10 != 1 && file % 10 != 2 && late.join(file.to_string()).exists();
+    let at_risk: Vec<_> = (0..OLDER_FILES).filter(is_at_risk).collect();
+    std::thread::sleep(until_cut.min(A_GOOD_SECOND));
     if rng.bool() {
         // This commits the filesystem's journal, and with it changes whose notes are not yet durable.
         fs::File::create(dir.join("neighbour"))?.sync_all()?;
@@ -95,7 +103,7 @@ fn cut(program: &Path, image: &Image, seed: u64) -> Result<bool> {
     }
     must_be(&states[0], &tree(&early)?, "history lacks some of the early work")?;
     let kept = cmd!("sh", "-c", "grep -rhs 'older file' late .undo/rescued; true").current_dir(&site.root).text()?;
-    let lost = (0..OLDER_FILES).find(|file| !kept.contains(&format!("older file {file}\n")));
+    let lost = (0..OLDER_FILES).find(|file| !at_risk.contains(file) && !kept.contains(&format!("older file {file}\n")));
     ensure!(lost.is_none(), "the older file {lost:?} is lost");
     fs::remove_dir_all(dir)?;
     Ok(log.contains("; incomplete"))

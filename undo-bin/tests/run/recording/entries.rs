@@ -98,10 +98,24 @@ fn a_name_that_another_program_has_changed_is_taken_as_it_now_is() {
 
 #[test]
 fn a_file_that_another_program_has_moved_is_listed_only_where_it_is() {
-    check(
-        r#"echo old > f; beside ': >> f'; sealed; mv f g; go_on 'echo new >> g'; echo exit >&7; finish
-        same "$(changes @1)" "modified g"; undo-bin undo; same "$(ls) $(cat g)" "g old""#,
-    );
+    for first in [": >> f", "mv f g; mv g f"] {
+        check(&format!(
+            r#"echo old > f; beside '{first}'; sealed; mv f h; go_on 'echo new >> h'; echo exit >&7; finish
+            same "$(changes @1)" "modified h"; undo-bin undo; same "$(ls) $(cat h)" "h old""#
+        ));
+    }
+}
+
+#[test]
+fn an_undo_of_an_open_files_attributes_is_not_the_recordings_work() {
+    for change in ["chmod 600 f", "touch -c f"] {
+        check(&format!(
+            r#"echo old > f; touch -d @5 f; was=$(stat -c '%a %y' f)
+            record 'exec 3>> f; touch g; undo-bin mark; {change}; undo-bin undo; undo-bin undo; echo new >&3'
+            same "$(entries) $(ls)" "@5 @4 @3 @2 @1 f"
+            undo-bin undo --keep-mtimes --since @1; same "$(stat -c '%a %y' f; cat f)" "$(echo "$was"; echo old)""#
+        ));
+    }
 }
 
 #[test]
