@@ -80,12 +80,13 @@ old""#,
 
 #[test]
 fn each_filesystem_takes_few_flushes_and_undoes_a_large_file() {
-    for filesystem in ["ext4", "xfs", "btrfs"] {
+    // On btrfs the first entry's directory is synced before the command starts, and a sync there is two flushes.
+    for (filesystem, at_start) in [("ext4", 0), ("xfs", 0), ("btrfs", 2)] {
         check(&format!(
             r#"truncate -s 400M image; needs mkfs.{filesystem} -q image; mkdir m; needs mount -o loop image m; cd m
             flushes() {{ awk '{{print $16}}' /sys/block/$(basename "$(findmnt -no SOURCE .)")/stat; }}
             mkdir tree; (cd tree; seq 600 | xargs touch); yes | head -c 9M | tee big > ../big; record 'touch first'; sync -f .
-            before=$(flushes); record true; same $(flushes) $before
+            before=$(flushes); record true; same $(($(flushes) - before)) {at_start}
             began=$(date +%s); record 'rm -r tree; printf X | dd of=big bs=1 seek=5000000 conv=notrunc'
             # The journal is synced twice a second, however much is in it.
             [ $(($(flushes) - before)) -le $((20 * ($(date +%s) - began + 2))) ]
