@@ -62,13 +62,16 @@ pub struct Pace {
     last: Option<Arc<Trail>>,
     /// How many steps have led from one older object to another, and how many of those forward in each sorted order.
     steps: [usize; 3],
+    /// The depth at which those steps have parted. Deeper ones do not count: a small directory is covered whole in any
+    /// order, and the same few names in each may happen to be listed in a sorted one.
+    depth: usize,
 }
 
 impl Pace {
     /// The first cover is due after so many changes.
     pub fn new(wait: usize) -> Pace {
         let (changes, hits, has_covered, has_altered, writes, last, steps) = Default::default();
-        Pace { least_wait: wait, wait, changes, hits, has_covered, has_altered, writes, last, steps }
+        Pace { least_wait: wait, wait, changes, hits, has_covered, has_altered, writes, last, steps, depth: usize::MAX }
     }
 
     /// Counts a change. `is_hit` says that it has needed no flush.
@@ -82,7 +85,11 @@ impl Pace {
         let is_another = last.as_ref().is_none_or(|last| last.id != trail.id);
         (self.has_altered, self.writes) =
             (true, self.writes + usize::from(is_written && (is_another || self.writes == 0)));
-        if let Some((from, to)) = last.as_ref().and_then(|last| parting(last, trail)) {
+        let step = last.as_ref().and_then(|last| parting(last, trail));
+        if let Some((depth, from, to)) = step.filter(|&(depth, ..)| depth <= self.depth) {
+            if std::mem::replace(&mut self.depth, depth) > depth {
+                self.steps = [0; 3];
+            }
             let is_forward = [true, from < to, (from.len(), from) < (to.len(), to)];
             self.steps.iter_mut().zip(is_forward).for_each(|(count, is)| *count += usize::from(is));
         }
@@ -120,11 +127,11 @@ impl Pace {
     }
 }
 
-/// The two names at which the paths of `a` and `b` part, unless one leads to the other.
-fn parting<'a>(a: &'a Trail, b: &'a Trail) -> Option<(&'a [u8], &'a [u8])> {
+/// The depth and the two names at which the paths of `a` and `b` part, unless one leads to the other.
+fn parting<'a>(a: &'a Trail, b: &'a Trail) -> Option<(usize, &'a [u8], &'a [u8])> {
     let level = |own: &'a Trail, other: &Trail| own.ancestry().skip(own.depth.saturating_sub(other.depth));
     let (a, b) = level(a, b).zip(level(b, a)).find(|(a, b)| a.place().dir == b.place().dir)?;
-    (a.name != b.name).then_some((&a.name, &b.name))
+    (a.name != b.name).then_some((a.depth, &a.name, &b.name))
 }
 
 #[cfg(test)]
@@ -147,6 +154,28 @@ mod tests {
             }
         }
         sizes
+    }
+
+    /// The order that is guessed after the files of each of `dirs` have changed.
+    fn order(dirs: &str, files: &str) -> Option<Order> {
+        let child = |parent: &Arc<Trail>, name: u8| {
+            let (id, depth) = (undo_disk::Id::new(name.into(), Default::default()), parent.depth + 1);
+            Arc::new(Trail { id, name: [name].into(), parent: Some(parent.clone()), depth })
+        };
+        let root = Arc::new(Trail { id: undo_disk::Id::ROOT, name: [].into(), parent: None, depth: 0 });
+        let mut pace = Pace::new(0);
+        for dir in dirs.bytes().map(|name| child(&root, name)) {
+            files.bytes().for_each(|name| pace.note_older(&child(&dir, name), false));
+        }
+        pace.take_budget().map(|budget| budget.order)
+    }
+
+    #[test]
+    fn the_order_among_directories_outweighs_that_within_them() {
+        assert_eq!(order("DBEAC", "abcde"), Some(Order::Listed));
+        assert_eq!(order("ABCDE", "dbeac"), Some(Order::Sorted));
+        assert_eq!(order("A", "abcde"), Some(Order::Sorted));
+        assert_eq!(order("A", "dbeac"), Some(Order::Listed));
     }
 
     #[test]
