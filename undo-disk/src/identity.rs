@@ -15,6 +15,13 @@ pub struct Identity {
     pub born: Timestamp,
 }
 
+impl Identity {
+    /// That of the object that `stat` describes.
+    pub fn of(stat: &Stat) -> Identity {
+        Identity { ino: stat.ino, born: stat.born }
+    }
+}
+
 /// An [`Identity`] in 16 bytes, which sort by inode number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Id(pub [u8; 16]);

@@ -49,7 +49,7 @@ pub(crate) fn clear(dir: &Obj, kept: impl Fn(&[u8]) -> Result<bool>, note_ctimes
                 // A spare link of a file that has become immutable stays, and does no harm.
                 unless(Errno::PERM, dir.node.unlink(name))?;
                 if let Some(Obj { stat, node, .. }) = large {
-                    note_ctimes(Identity { ino: stat.ino, born: stat.born }, [stat.ctime, node.stat()?.ctime]);
+                    note_ctimes(Identity::of(&stat), [stat.ctime, node.stat()?.ctime]);
                 }
             }
             Ok::<_, std::io::Error>(true)

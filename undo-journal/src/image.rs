@@ -33,10 +33,10 @@ pub(crate) fn is_large(stat: &Stat) -> bool {
 
 /// The object as of its lookup, with no digest.
 pub(crate) fn facts(obj: &Obj) -> Result<Facts> {
-    let Stat { kind, mode, uid, gid, size, nlink, mtime, ino, born, ctime } = obj.stat;
+    let Stat { kind, mode, uid, gid, size, nlink, mtime, ctime, .. } = obj.stat;
     let (ctime, xattrs) = (is_large(&obj.stat).then_some(ctime), if_visible(obj.node.xattrs())?.unwrap_or_default());
     let target = if kind == FileType::Symlink { obj.node.target()? } else { Vec::new() };
-    let identity = Identity { ino, born };
+    let identity = Identity::of(&obj.stat);
     Ok(Facts { kind, identity, mode, uid, gid, size, nlink, mtime, ctime, xattrs, target, digest: None })
 }
 

@@ -151,9 +151,7 @@ impl Scene<'_> {
         let victim = self.machine.node(victim).and_then(|node| node.stat()).ok();
         let own = victim.filter(|stat| self.made.contains(&stat.born) && stat.kind == FileType::File);
         let request = match own {
-            Some(stat) if !matches!(op, Op::Link { .. }) => {
-                Request::Discard(op, Identity { ino: stat.ino, born: stat.born })
-            }
+            Some(stat) if !matches!(op, Op::Link { .. }) => Request::Discard(op, Identity::of(&stat)),
             _ => Request::Apply(op),
         };
         let outcome = txn.request(&request);
@@ -181,7 +179,7 @@ impl Scene<'_> {
             false => parent.link(name.as_bytes(), &*parent.make_file(0o644)?),
         }?;
         let node = self.machine.node(&path)?;
-        let made = node.stat().map(|stat| Identity { ino: stat.ino, born: stat.born })?;
+        let made = node.stat().map(|stat| Identity::of(&stat))?;
         txn.request(&Request::Adopt { name: self.name(dir, name)?, made, is_dir })?;
         self.made.insert(made.born);
         if !is_dir {

@@ -70,8 +70,7 @@ impl Ctimes {
     pub(crate) fn note(&self, obj: &Obj, size: u64) -> Result<()> {
         if is_large(obj, size) {
             let stat = obj.node.stat()?;
-            let file = Identity { ino: stat.ino, born: stat.born };
-            add(&mut self.0.lock(), Note { file, ctime: stat.ctime, is_found: false });
+            add(&mut self.0.lock(), Note { file: Identity::of(&stat), ctime: stat.ctime, is_found: false });
         }
         Ok(())
     }
@@ -94,8 +93,7 @@ impl Ctimes {
         };
         let owner = tree.view.owner(&Key::Object(obj.id()).encode())?;
         if !owner.iter().chain(&tree.log.lockers(obj.id())?).any(is_at_work) {
-            let file = Identity { ino: obj.stat.ino, born: obj.stat.born };
-            add(&mut self.0.lock(), Note { file, ctime: obj.stat.ctime, is_found: true });
+            add(&mut self.0.lock(), Note { file: Identity::of(&obj.stat), ctime: obj.stat.ctime, is_found: true });
         }
         Ok(())
     }

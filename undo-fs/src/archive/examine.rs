@@ -41,7 +41,7 @@ fn undigested(disk: &dyn Disk, obj: &Obj, attributes: Attributes, is_as_on_disk:
     let is_settled = is_as_on_disk && stat.ctime < (disk.now() - CLOCK_LAG).into();
     Ok(Facts {
         kind: stat.kind,
-        identity: Identity { ino: stat.ino, born: stat.born },
+        identity: Identity::of(stat),
         nlink: stat.nlink,
         ctime: (is_settled || size > MAX_HASHED && stat.kind == FileType::File).then_some(stat.ctime),
         target: if stat.kind == FileType::Symlink { obj.node.target()? } else { Vec::new() },

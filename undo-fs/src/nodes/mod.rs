@@ -50,7 +50,7 @@ pub struct Node(Obj);
 impl Node {
     /// The object's inode number and birth time.
     pub fn identity(&self) -> Identity {
-        Identity { ino: self.0.stat.ino, born: self.0.stat.born }
+        Identity::of(&self.0.stat)
     }
 
     /// Its kind.

@@ -1,5 +1,7 @@
 //! The writer of one recording's stretches.
 
+mod carry;
+mod names;
 mod open;
 mod save;
 mod seal;
@@ -169,7 +171,8 @@ impl Recorder {
             unsynced,
             strays,
         };
-        recorder.make_spare()?.node.anchor()?;
+        let spare = recorder.next_dir()?;
+        recorder.spare.insert(spare).node.anchor()?;
         Ok(recorder)
     }
 
@@ -195,15 +198,17 @@ impl Recorder {
         others
     }
 
-    fn make_spare(&mut self) -> Result<Obj> {
+    /// The directory for the next stretch: the spare one, or else a new one.
+    fn next_dir(&mut self) -> Result<Obj> {
+        if let Some(spare) = self.spare.take() {
+            return Ok(spare);
+        }
         self.stretches += 1;
-        let dir = self.spool.dir.own_dir(format!("{}.{}.open", self.token, self.stretches).as_bytes())?;
-        Ok(self.spare.insert(dir).clone())
+        self.spool.dir.own_dir(format!("{}.{}.open", self.token, self.stretches).as_bytes())
     }
 
     fn begin(&mut self, tag: Vec<u8>) -> Result<Open> {
-        let dir = self.spare.clone().map_or_else(|| self.make_spare(), Ok)?;
-        self.spare = None;
+        let dir = self.next_dir()?;
         Open::create(&self.spool, &self.syncer, dir, tag)
     }
 
@@ -265,7 +270,8 @@ impl Recorder {
         // A handle of a removed directory would hold up its watchers' events.
         self.dirs.clear();
         self.open.as_mut().map_or(Ok(()), |open| open.tick(epilogue))?;
-        if self.spare.is_none() { self.make_spare().map(drop) } else { Ok(()) }
+        self.spare = Some(self.next_dir()?);
+        Ok(())
     }
 
     /// Seals a little of what is due. Returns whether more is.
@@ -298,7 +304,7 @@ impl Recorder {
                 carried.push(file.id());
                 let Some(tag) = &next_tag else { return open.seal(file, None) };
                 let begun = next.take().map_or_else(|| self.begin(tag.clone()), Ok)?;
-                if !save::carry(open, next.insert(begun), file)? {
+                if !carry::carry(open, next.insert(begun), file)? {
                     unsaved.push(file.trail.path());
                 }
                 Ok(())

@@ -1,21 +1,20 @@
 //! Saving what a call may displace, before the kernel makes it.
 
-use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use lru::LruCache;
 use rustix::io::Errno;
-use undo_disk::{Id, Identity, Obj, PlaceBuf, bytes_of, components};
+use undo_disk::{Id, Identity, Obj, bytes_of};
 use undo_entry::OldBytes;
 use undo_entry::observation::PAPERS;
 use undo_state::FileType;
 
+use super::names::Name;
 use super::open::{Awaited, Key, Open};
 use super::strays::Stray;
 use super::{Arrival, Change, Target, Unsaved};
-use crate::finder::Finder;
 use crate::image::{self, SMALL};
 use crate::journal::{Note, Saved};
 use crate::stretch::{Tracked, shelf_name};
@@ -33,13 +32,6 @@ pub(super) struct Saving<'a> {
     pub(super) open: &'a mut Open,
     pub(super) dirs: &'a mut LruCache<PathBuf, Obj>,
     pub(super) thread: u32,
-}
-
-/// A name that is about to change.
-struct Name {
-    dir: Obj,
-    name: Box<[u8]>,
-    occupant: Option<Obj>,
 }
 
 /// What becomes of an object that loses its name.
@@ -141,7 +133,7 @@ impl Saving<'_> {
     /// The directory of `target`, with all that lead to it noted.
     fn dir(&mut self, target: &Target) -> Result<Obj> {
         let path = target.path.parent().unwrap_or(Path::new(""));
-        let is_it = |dir: &Obj| target.dir == Some(Identity { ino: dir.stat.ino, born: dir.stat.born });
+        let is_it = |dir: &Obj| target.dir == Some(Identity::of(&dir.stat));
         if let Some(dir) = self.dirs.get(path).filter(|dir| is_it(dir)) {
             return Ok(dir.clone());
         }
@@ -196,96 +188,6 @@ impl Saving<'_> {
 }
 
 impl Open {
-    fn walk(&mut self, path: &Path) -> Result<Obj> {
-        let root = self.spool.root.clone();
-        let step = |dir: Obj, name| Ok(self.child(&dir, name)?.ok_or(io::Error::from(Errno::NOENT))?);
-        components(bytes_of(path)).try_fold(root, step)
-    }
-
-    /// Whether the stretch can have led to `occupant` being at `place`.
-    fn explains(&self, place: &PlaceBuf, occupant: Option<&Obj>) -> bool {
-        let (id, slot) = (occupant.map(Obj::id), self.stretch.slots.get(place));
-        let places = id.and_then(|id| self.stretch.objects.get(&id)).map(|object| &object.places);
-        match (slot, places) {
-            (Some(slot), _) if slot.left.is_some() => slot.left == Some(id),
-            // A directory has one name, so another program has moved one that is found elsewhere.
-            (_, Some(places)) if occupant.is_some_and(Obj::is_dir) => places.last() == Some(place),
-            (Some(slot), _) => {
-                id.is_none() || id == slot.was || places.is_some_and(|all| all.iter().rev().any(|it| it == place))
-            }
-            (None, _) => self.met.get(place).is_none_or(|&met| Some(met) == id),
-        }
-    }
-
-    /// Whether `file`, which is met at a new name, has lost the last one that the stretch counts on it still having.
-    fn has_been_moved(&self, file: &Obj) -> io::Result<bool> {
-        let places = self.stretch.objects.get(&file.id()).map_or(&[][..], |it| &it.places);
-        let last = places.iter().rev().find(|&place| self.stretch.still_holds(place, file.id()));
-        let Some(last) = last.filter(|last| last.as_place() != file.trail.place()) else { return Ok(false) };
-        let occupant = Finder::new(&self.spool.root).occupant(&self.stretch, last)?;
-        Ok(occupant.is_some_and(|it| it.is_none_or(|it| it.id() != file.id())))
-    }
-
-    /// What `name` holds, which is noted if it is new to the stretch.
-    fn child(&mut self, dir: &Obj, name: &[u8]) -> Result<Option<Obj>> {
-        let (place, mut child) = (PlaceBuf::from(dir.slot(name)), dir.lookup(name)?);
-        if let Some(new) = child.as_ref().filter(|it| !self.stretch.objects.contains_key(&it.id())) {
-            if dir.id() == Id::ROOT && name == undo_home::STORE_DIR.as_bytes() {
-                return Err(io::Error::from(Errno::XDEV).into());
-            }
-            let refused = |error| io::Error::new(ErrorKind::Unsupported, error);
-            undo_home::must_not_be_anothers(self.spool.root(), new).map_err(refused)?;
-            if new.node.pin_identity()? {
-                child = dir.lookup(name)?;
-            }
-        }
-        if !self.explains(&place, child.as_ref()) {
-            self.adopt(|_| false)?;
-            if !self.explains(&place, child.as_ref()) {
-                return Err(Unsaved::NeedsCut);
-            }
-        }
-        if let Some(child) = &child {
-            if !self.stretch.slots.contains_key(&place) && !self.met.contains_key(&place) {
-                if self.has_been_moved(child)? {
-                    return Err(Unsaved::NeedsCut);
-                }
-                self.met.insert(place, child.id());
-            }
-            if !self.stretch.objects.contains_key(&child.id()) {
-                self.note(Note::Found(child.id(), Box::new(image::facts(child)?)));
-            }
-            self.note_name(child);
-        }
-        Ok(child)
-    }
-
-    /// Refuses an object that another program has changed since the stretch sealed it.
-    fn check_seal(&self, obj: &Obj) -> Result {
-        let seal = self.stretch.objects.get(&obj.id()).filter(|it| it.is_sealed).and_then(|it| it.left.as_deref());
-        let is_broken = seal.is_some_and(|seal| {
-            (seal.mode, seal.uid, seal.gid) != (obj.stat.mode, obj.stat.uid, obj.stat.gid)
-                || !obj.is_dir() && (seal.size, seal.mtime) != (obj.stat.size, obj.stat.mtime)
-        });
-        if is_broken { Err(Unsaved::NeedsCut) } else { Ok(()) }
-    }
-
-    fn unseal_name(&mut self, dir: Obj, name: &[u8]) -> Result<Name> {
-        // An entry lists nothing of what came in with a directory, so only the next can keep any of that.
-        if dir.trail.ancestry().any(|step| self.stretch.objects.get(&step.id).is_some_and(|it| it.has_arrived)) {
-            return Err(Unsaved::NeedsCut);
-        }
-        let (place, occupant) = (PlaceBuf::from(dir.slot(name)), self.child(&dir, name)?);
-        occupant.as_ref().map_or(Ok(()), |obj| self.check_seal(obj))?;
-        if self.stretch.slots.get(&place).is_none_or(|slot| slot.left.is_some()) {
-            self.note(Note::Slot(place.clone(), occupant.as_ref().map(Obj::id)));
-        }
-        self.met.remove(&place);
-        self.touch(Key::Slot(place));
-        occupant.iter().for_each(|obj| self.touch(Key::Object(obj.id())));
-        Ok(Name { dir, name: name.into(), occupant })
-    }
-
     /// Keeps an older object that is about to lose a name. A directory is made anew from its facts.
     fn keep(&mut self, obj: &Obj, fate: Fate) -> Result {
         let Some(tracked) = self.stretch.objects.get(&obj.id()).filter(|it| !it.is_made() && !obj.is_dir()) else {
@@ -328,7 +230,7 @@ impl Open {
         Ok(())
     }
 
-    fn before_altering(&mut self, obj: &Obj) -> io::Result<()> {
+    pub(super) fn before_altering(&mut self, obj: &Obj) -> io::Result<()> {
         if self.stretch.objects.get(&obj.id()).is_some_and(|it| !it.is_made() && !it.is_altered) {
             self.note(Note::Altering(obj.id(), Box::new(image::facts(obj)?)));
         } else if self.only_written(obj.id()).is_some() {
@@ -340,7 +242,7 @@ impl Open {
 
     /// Saves an older file's bytes, unless they are saved. Of a large one that is only to be appended to, that is its
     /// length. `bytes` has those of a small one, if they have been read.
-    fn save_bytes(&mut self, obj: &Obj, appends: bool, bytes: Option<&[u8]>) -> io::Result<()> {
+    pub(super) fn save_bytes(&mut self, obj: &Obj, appends: bool, bytes: Option<&[u8]>) -> io::Result<()> {
         let Some(tracked) = self.stretch.objects.get(&obj.id()) else { return Ok(()) };
         // After appends, the old version is the start of the file.
         let size = tracked.saved.as_ref().and(tracked.found.as_ref()).map_or(obj.stat.size, |found| found.size);
@@ -387,56 +289,4 @@ impl Open {
         let copy = self.dir.lookup_path(bytes.path.as_bytes())?.map_or(Ok(None), |copy| image::open(&copy))?;
         Ok(copy.ok_or(Errno::NOENT)?)
     }
-}
-
-/// Where the kernel says that `file` is, from `root`.
-fn present_path(file: &Obj, root: &Path) -> io::Result<PathBuf> {
-    let link = format!("/proc/self/fd/{}", file.node.descriptor().ok_or(Errno::BADF)?.as_raw_fd());
-    Ok(std::fs::read_link(link)?.strip_prefix(root).or(Err(Errno::XDEV))?.into())
-}
-
-/// Seals a file that is still open for writing in `old`, and saves it for `next`. Both get the same bytes, so a write
-/// that races the cut is in just one of the two entries. Returns whether it could be saved.
-pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<bool> {
-    let Some(tracked) = old.stretch.objects.get(&file.id()) else { return Ok(true) };
-    let (appends, is_built) = (tracked.appends == Some(true), tracked.is_built);
-    // No time shows a write to a page that is mapped and dirty, so only a comparison can tell that there was none.
-    let mut unchanged = tracked.saved.clone().filter(|saved| image::is_large(&file.stat) && saved.bytes.is_whole);
-    old.compare(file.id(), (&file.node, file.stat.size))?;
-    unchanged.take_if(|_| old.stretch.objects.get(&file.id()).is_none_or(|it| it.differs != Some(None)));
-    let bytes = (file.stat.size <= SMALL).then(|| image::read(file)).transpose()?;
-    let mut save = || {
-        let root = next.spool.root().to_owned();
-        let mut find = |path: &Path| {
-            next.walk(path).and_then(|found| Some(found).filter(|it| it.id() == file.id()).ok_or(Unsaved::NeedsCut))
-        };
-        let found = find(&file.trail.path()).or_else(|_| find(&present_path(file, &root)?))?;
-        next.carried.insert(file.id(), Obj { trail: found.trail, ..file.clone() });
-        match &unchanged {
-            // The copy that the old stretch has serves the next as it is.
-            Some(saved) => {
-                let copy = old.copy_of(&saved.bytes)?;
-                next.papers()?.node.link(&copy.trail.name, &*copy.node)?;
-                next.before_altering(file)?;
-                next.note(Note::Saved(file.id(), saved.clone()));
-            }
-            None => next.save_bytes(file, appends, bytes.as_deref())?,
-        }
-        next.note_opening(file.id(), appends);
-        is_built.then(|| next.note(Note::Built(file.id())));
-        Ok::<_, Unsaved>(())
-    };
-    let is_saved = save().inspect_err(|error| tracing::debug!(%error, "an open file is not saved")).is_ok();
-    if !next.carried.contains_key(&file.id()) {
-        old.strays.push(Stray { file: file.clone(), appends, is_built });
-    }
-    old.seal(file, bytes)?;
-    let saved = next.stretch.objects.get(&file.id()).and_then(|it| it.saved.as_deref());
-    match saved.filter(|saved| saved.bytes.is_whole && image::is_large(&file.stat)) {
-        Some(saved) if unchanged.is_none() => {
-            old.compare(file.id(), (&next.copy_of(&saved.bytes)?.node, file.stat.size))?
-        }
-        _ => {}
-    }
-    Ok(is_saved)
 }

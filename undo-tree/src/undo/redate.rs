@@ -124,7 +124,7 @@ impl Restorer<'_> {
     }
 
     fn is_built(&self, file: &Obj) -> Result<bool> {
-        built::is_built(self.tree, Identity { ino: file.stat.ino, born: file.stat.born })
+        built::is_built(self.tree, Identity::of(&file.stat))
     }
 
     /// Whether another unfinished transaction has changed `file`. Its undo would take a new mtime for an edit.

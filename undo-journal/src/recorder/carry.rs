@@ -1,0 +1,66 @@
+//! Carrying a file that is open for writing from one stretch to the next.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+use undo_disk::Obj;
+
+use super::Unsaved;
+use super::open::Open;
+use super::strays::Stray;
+use crate::image::{self, SMALL};
+use crate::journal::Note;
+
+/// Where the kernel says that `file` is, from `root`.
+fn present_path(file: &Obj, root: &Path) -> io::Result<PathBuf> {
+    let link = format!("/proc/self/fd/{}", file.node.descriptor().ok_or(Errno::BADF)?.as_raw_fd());
+    Ok(std::fs::read_link(link)?.strip_prefix(root).or(Err(Errno::XDEV))?.into())
+}
+
+/// Seals a file that is still open for writing in `old`, and saves it for `next`. Both get the same bytes, so a write
+/// that races the cut is in just one of the two entries. Returns whether it could be saved.
+pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<bool> {
+    let Some(tracked) = old.stretch.objects.get(&file.id()) else { return Ok(true) };
+    let (appends, is_built) = (tracked.appends == Some(true), tracked.is_built);
+    // No time shows a write to a page that is mapped and dirty, so only a comparison can tell that there was none.
+    let mut unchanged = tracked.saved.clone().filter(|saved| image::is_large(&file.stat) && saved.bytes.is_whole);
+    old.compare(file.id(), (&file.node, file.stat.size))?;
+    unchanged.take_if(|_| old.stretch.objects.get(&file.id()).is_none_or(|it| it.differs != Some(None)));
+    let bytes = (file.stat.size <= SMALL).then(|| image::read(file)).transpose()?;
+    let mut save = || {
+        let root = next.spool.root().to_owned();
+        let mut find = |path: &Path| {
+            next.walk(path).and_then(|found| Some(found).filter(|it| it.id() == file.id()).ok_or(Unsaved::NeedsCut))
+        };
+        let found = find(&file.trail.path()).or_else(|_| find(&present_path(file, &root)?))?;
+        next.carried.insert(file.id(), Obj { trail: found.trail, ..file.clone() });
+        match &unchanged {
+            // The copy that the old stretch has serves the next as it is.
+            Some(saved) => {
+                let copy = old.copy_of(&saved.bytes)?;
+                next.papers()?.node.link(&copy.trail.name, &*copy.node)?;
+                next.before_altering(file)?;
+                next.note(Note::Saved(file.id(), saved.clone()));
+            }
+            None => next.save_bytes(file, appends, bytes.as_deref())?,
+        }
+        next.note_opening(file.id(), appends);
+        is_built.then(|| next.note(Note::Built(file.id())));
+        Ok::<_, Unsaved>(())
+    };
+    let is_saved = save().inspect_err(|error| tracing::debug!(%error, "an open file is not saved")).is_ok();
+    if !next.carried.contains_key(&file.id()) {
+        old.strays.push(Stray { file: file.clone(), appends, is_built });
+    }
+    old.seal(file, bytes)?;
+    let saved = next.stretch.objects.get(&file.id()).and_then(|it| it.saved.as_deref());
+    match saved.filter(|saved| saved.bytes.is_whole && image::is_large(&file.stat)) {
+        Some(saved) if unchanged.is_none() => {
+            old.compare(file.id(), (&next.copy_of(&saved.bytes)?.node, file.stat.size))?
+        }
+        _ => {}
+    }
+    Ok(is_saved)
+}
