@@ -1,6 +1,7 @@
 //! The program among other users, in containers, and on filesystems that lack something. These tests need root.
 #![allow(clippy::unwrap_used)]
 
+mod covers;
 mod discards;
 mod filesystems;
 mod flushes;
