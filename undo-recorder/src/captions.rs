@@ -11,6 +11,22 @@ use undo_trap::stamp::Stamp;
 /// More paths than an entry lists, since some turn out to be unchanged.
 const MAX_WATCHED: usize = 4000;
 
+/// The paths whose changes go unrecorded.
+type Watched = BTreeMap<PathBuf, Watch>;
+
+pub(crate) struct Watch {
+    /// How the path looked before.
+    stamp: Stamp,
+    /// The inode number of an open file, if only the changes to that one go unrecorded.
+    only: Option<u64>,
+}
+
+impl Watch {
+    fn shows_change(&self, path: &Path) -> bool {
+        self.stamp.is_outdated(path) && self.only.is_none_or(|file| Stamp::of(path).inode_of_file() == Some(file))
+    }
+}
+
 pub(crate) struct Captions {
     root: PathBuf,
     /// The recording's own label, for a mark that gives none.
@@ -21,8 +37,7 @@ pub(crate) struct Captions {
     pub(crate) work: SystemTime,
     /// Whether there has been a mark. The command's status then belongs to no one entry.
     is_marked: bool,
-    /// The paths whose changes go unrecorded, and how each looked before.
-    watched: BTreeMap<PathBuf, Stamp>,
+    watched: Watched,
     processes: BTreeSet<String>,
     /// Whether there is anything that [`Captions::news`] has not given.
     has_news: bool,
@@ -57,9 +72,11 @@ impl Captions {
 
     /// Call it before a change to `path`, which is absolute, goes through unrecorded.
     pub(crate) fn watch(&mut self, path: PathBuf) {
-        if self.watched.len() < MAX_WATCHED && !self.watched.contains_key(&path) {
+        if let Some(watch) = self.watched.get_mut(&path) {
+            watch.only = None;
+        } else if self.watched.len() < MAX_WATCHED {
             let stamp = Stamp::of(&path);
-            self.watched.insert(path, stamp);
+            self.watched.insert(path, Watch { stamp, only: None });
             self.has_news = true;
         }
     }
@@ -72,7 +89,7 @@ impl Captions {
     pub(crate) fn epilogue(&self, status: Option<i32>) -> Epilogue {
         let mut epilogue = Epilogue::default();
         epilogue.status = status.filter(|_| !self.is_marked);
-        let changed = self.watched.iter().filter(|(path, stamp)| stamp.is_outdated(path));
+        let changed = self.watched.iter().filter(|(path, watch)| watch.shows_change(path));
         epilogue.outside = changed.map(|(path, _)| path.clone()).collect();
         // The paths beneath the root come first, since a user expects those to be taken back.
         epilogue.outside.sort_by_key(|path| !path.starts_with(&self.root));
@@ -85,9 +102,27 @@ impl Captions {
         std::mem::take(&mut self.has_news).then(|| Ok(self.epilogue(None).encode()?)).transpose()
     }
 
-    /// If the last stretch has left no entry, the next names what that could not record beneath the root.
-    pub(crate) fn begin_entry(&mut self, work: SystemTime, has_left_entry: bool) {
-        self.watched.retain(|path, stamp| !has_left_entry && path.starts_with(&self.root) && stamp.is_outdated(path));
+    /// The watched files that the command has open, as they look now. No call will announce further writes to them. One
+    /// that has left its name counts too, since an undo may put it back.
+    pub(crate) fn still_open(&self, is_open: &dyn Fn(u64) -> bool) -> Watched {
+        let renew = |(path, old): (&PathBuf, &Watch)| {
+            let stamp = Stamp::of(path);
+            let files = match old.only {
+                None => [stamp.inode_of_file(), old.stamp.inode_of_file()],
+                only => [only, None],
+            };
+            let file = files.into_iter().flatten().find(|&inode| is_open(inode))?;
+            Some((path.clone(), Watch { stamp, only: Some(file) }))
+        };
+        self.watched.iter().filter_map(renew).collect()
+    }
+
+    /// The next entry watches the files that are `still_open`. If the last stretch has left no entry, the next also names
+    /// what that could not record beneath the root.
+    pub(crate) fn begin_entry(&mut self, work: SystemTime, has_left_entry: bool, still_open: Watched) {
+        let mut unnamed = std::mem::replace(&mut self.watched, still_open);
+        unnamed.retain(|path, watch| !has_left_entry && path.starts_with(&self.root) && watch.shows_change(path));
+        self.watched.append(&mut unnamed);
         self.processes.retain(|_| !has_left_entry);
         (self.work, self.has_news) = (work, !self.watched.is_empty() || !self.processes.is_empty());
     }

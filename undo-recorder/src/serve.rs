@@ -278,10 +278,12 @@ impl Server {
             Next::Rest => (None, Some(self.captions.work)),
             Next::End(status) => (Some(status), None),
         };
+        // This comes before the epilogue, so that a write between the two is not missed by both entries.
+        let still_open = self.captions.still_open(&is_open);
         let (epilogue, next_tag) =
             (self.captions.epilogue(status).encode()?, work.map(|work| self.captions.tag(work)).transpose()?);
         let ended = self.recorder.cut(Cut { epilogue, next_tag, is_open: &is_open })?;
-        self.captions.begin_entry(work.unwrap_or(self.captions.work), ended.leaves_entry);
+        self.captions.begin_entry(work.unwrap_or(self.captions.work), ended.leaves_entry, still_open);
         ended.unsaved.into_iter().for_each(|path| self.captions.watch(self.scope.root.path().join(path)));
         if status.is_none() {
             self.save_returned(&is_open);

@@ -36,6 +36,14 @@ impl Stamp {
         }
     }
 
+    /// The inode number, if it is of a regular file.
+    pub fn inode_of_file(self) -> Option<u64> {
+        match self {
+            Stamp::Present { ino, mode, .. } if mode & libc::S_IFMT == libc::S_IFREG => Some(ino),
+            _ => None,
+        }
+    }
+
     /// Whether `path`, which had this stamp, may have changed since.
     pub fn is_outdated(self, path: &Path) -> bool {
         self == Stamp::Unknown || self != Stamp::of(path)

@@ -29,6 +29,27 @@ fn what_cannot_be_recorded_goes_through_and_is_named() {
 }
 
 #[test]
+fn an_open_file_that_is_not_recorded_is_named_by_each_entry_that_writes_to_it() {
+    // The disk is too small to spare a copy of `large`.
+    for opening in [
+        "exec 3<> large",
+        "ln large twin; undo-bin mark; exec 3<> large; rm large; undo-bin mark; undo-bin mark; undo-bin undo --force",
+        "exec 3> new; cat large >&3; undo-bin undo --force; undo-bin mark; undo-bin redo",
+        "exec 3> other/f",
+        "exec 3>> /mnt/outside",
+    ] {
+        check(&format!(
+            r#"truncate -s 60M image; needs mkfs.ext4 -q image; mkdir m; needs mount -o loop image m; mkdir m/app; cd m/app
+            head -c 5M /dev/urandom > large; mkdir other; mount -t tmpfs none other; mount -t tmpfs none /mnt; touch /mnt/outside
+            record '{opening}; touch a; undo-bin mark; touch b; undo-bin mark writes; sleep 0.03; echo new >&3; touch c
+                undo-bin mark idle; touch d'
+            names() {{ undo-bin log --json | grep -o "\"label\":\"$1\"[^}}]*" | grep -o '"outside":[^]]*'; }}
+            has "$(names writes)" /; same "$(names idle)" '"outside":['"#
+        ));
+    }
+}
+
+#[test]
 fn a_32_bit_program_runs_and_is_named() {
     check(
         r#"needs test "$(uname -m)" = x86_64
