@@ -38,6 +38,8 @@ pub(crate) struct Captions {
     /// Whether there has been a mark. The command's status then belongs to no one entry.
     is_marked: bool,
     watched: Watched,
+    /// The paths of files that are known to have changed unrecorded.
+    changed: BTreeSet<PathBuf>,
     processes: BTreeSet<String>,
     /// Whether there is anything that [`Captions::news`] has not given.
     has_news: bool,
@@ -45,7 +47,7 @@ pub(crate) struct Captions {
 
 impl Captions {
     pub(crate) fn new(root: &Path, label: &str) -> Captions {
-        let (watched, processes, is_marked, has_news) = Default::default();
+        let (watched, changed, processes, is_marked, has_news) = Default::default();
         let (root, cwd) = (root.into(), std::env::current_dir().ok());
         Captions {
             root,
@@ -55,6 +57,7 @@ impl Captions {
             work: SystemTime::now(),
             is_marked,
             watched,
+            changed,
             processes,
             has_news,
         }
@@ -81,6 +84,11 @@ impl Captions {
         }
     }
 
+    /// `path` is from the root.
+    pub(crate) fn name_file(&mut self, path: &Path) {
+        self.has_news |= self.changed.insert(self.root.join(path));
+    }
+
     pub(crate) fn name_process(&mut self, name: String) {
         self.has_news |= self.processes.len() < MAX_WATCHED && self.processes.insert(name);
     }
@@ -90,7 +98,8 @@ impl Captions {
         let mut epilogue = Epilogue::default();
         epilogue.status = status.filter(|_| !self.is_marked);
         let changed = self.watched.iter().filter(|(path, watch)| watch.shows_change(path));
-        epilogue.outside = changed.map(|(path, _)| path.clone()).collect();
+        epilogue.outside =
+            BTreeSet::from_iter(changed.map(|(path, _)| path).chain(&self.changed)).into_iter().cloned().collect();
         // The paths beneath the root come first, since a user expects those to be taken back.
         epilogue.outside.sort_by_key(|path| !path.starts_with(&self.root));
         epilogue.unrecorded = self.processes.iter().cloned().collect();
@@ -123,7 +132,9 @@ impl Captions {
         let mut unnamed = std::mem::replace(&mut self.watched, still_open);
         unnamed.retain(|path, watch| !has_left_entry && path.starts_with(&self.root) && watch.shows_change(path));
         self.watched.append(&mut unnamed);
+        self.changed.retain(|_| !has_left_entry);
         self.processes.retain(|_| !has_left_entry);
-        (self.work, self.has_news) = (work, !self.watched.is_empty() || !self.processes.is_empty());
+        (self.work, self.has_news) =
+            (work, !self.watched.is_empty() || !self.changed.is_empty() || !self.processes.is_empty());
     }
 }

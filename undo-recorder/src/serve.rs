@@ -278,6 +278,7 @@ impl Server {
             Next::Rest => (None, Some(self.captions.work)),
             Next::End(status) => (Some(status), None),
         };
+        self.name_written_strays()?;
         // This comes before the epilogue, so that a write between the two is not missed by both entries.
         let still_open = self.captions.still_open(&is_open);
         let (epilogue, next_tag) =
@@ -327,7 +328,12 @@ impl Server {
         // A call that was let continue so long ago is over, and a thread that computes since would be waited for.
         self.in_flight.forget_before(self.served[2]);
         self.served = [self.served[0], self.served[0].wrapping_add(1), self.served[1]];
+        self.name_written_strays()?;
         self.recorder.tick(self.captions.news()?).map(|()| self.save_returned(&|_| true))
+    }
+
+    fn name_written_strays(&mut self) -> io::Result<()> {
+        self.recorder.written_strays().map(|paths| paths.iter().for_each(|path| self.captions.name_file(path)))
     }
 
     fn save_returned(&mut self, is_open: &dyn Fn(u64) -> bool) {

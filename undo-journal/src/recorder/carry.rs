@@ -1,5 +1,6 @@
 //! Carrying a file that is open for writing from one stretch to the next.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use undo_disk::Obj;
 use super::Unsaved;
 use super::open::Open;
 use super::strays::Stray;
+use crate::finder::Finder;
 use crate::image::{self, SMALL};
 use crate::journal::Note;
 
@@ -17,6 +19,17 @@ use crate::journal::Note;
 fn present_path(file: &Obj, root: &Path) -> io::Result<PathBuf> {
     let link = format!("/proc/self/fd/{}", file.node.descriptor().ok_or(Errno::BADF)?.as_raw_fd());
     Ok(std::fs::read_link(link)?.strip_prefix(root).or(Err(Errno::XDEV))?.into())
+}
+
+/// The further paths at which the stretch has met `file`, and which it still has.
+fn other_names(open: &Open, file: &Obj) -> io::Result<Vec<PathBuf>> {
+    let (mut finder, mut paths) = (Finder::new(&open.spool.root), Vec::new());
+    let places = open.stretch.objects.get(&file.id()).filter(|_| file.stat.nlink > 1).map_or(&[][..], |it| &it.places);
+    for place in BTreeSet::from_iter(places).into_iter().filter(|place| place.as_place() != file.trail.place()) {
+        let link = finder.occupant(&open.stretch, place)?.flatten().filter(|it| it.id() == file.id());
+        paths.extend(link.map(|link| link.trail.path()));
+    }
+    Ok(paths)
 }
 
 /// Seals a file that is still open for writing in `old`, and saves it for `next`. Both get the same bytes, so a write
@@ -28,12 +41,15 @@ pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<b
     let mut unchanged = tracked.saved.clone().filter(|saved| image::is_large(&file.stat) && saved.bytes.is_whole);
     old.compare(file.id(), (&file.node, file.stat.size))?;
     unchanged.take_if(|_| old.stretch.objects.get(&file.id()).is_none_or(|it| it.differs != Some(None)));
+    let other_names = other_names(old, file)?;
     let bytes = (file.stat.size <= SMALL).then(|| image::read(file)).transpose()?;
     let mut save = || {
         let root = next.spool.root().to_owned();
         let mut find = |path: &Path| {
             next.walk(path).and_then(|found| Some(found).filter(|it| it.id() == file.id()).ok_or(Unsaved::NeedsCut))
         };
+        // The command may yet remove any one of the file's names, and go on writing.
+        other_names.iter().for_each(|path| _ = find(path));
         let found = find(&file.trail.path()).or_else(|_| find(&present_path(file, &root)?))?;
         next.carried.insert(file.id(), Obj { trail: found.trail, ..file.clone() });
         match &unchanged {

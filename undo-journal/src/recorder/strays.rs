@@ -2,6 +2,7 @@
 //! no call would then announce the writes to it.
 
 use std::io::Error;
+use std::path::PathBuf;
 
 use undo_disk::{Obj, bytes_of, unless};
 
@@ -10,13 +11,29 @@ use crate::finder::if_visible;
 use crate::image;
 
 pub(super) struct Stray {
-    /// Its trail is where it was.
+    /// Its trail is where it was, and its `stat` is from the last look.
     pub(super) file: Obj,
     pub(super) appends: bool,
     pub(super) is_built: bool,
 }
 
 impl Recorder {
+    /// The last paths of the files that have been written unrecorded since the last call. Such a file may well be in the
+    /// tree, under a name that no call has shown.
+    pub fn written_strays(&mut self) -> std::io::Result<Vec<PathBuf>> {
+        let mut written = Vec::new();
+        for Stray { file, .. } in &mut self.strays {
+            let now = file.node.stat()?;
+            let was = std::mem::replace(&mut file.stat, now);
+            let tracked = self.open.as_ref().and_then(|open| open.stretch.objects.get(&file.id()));
+            let is_saved = tracked.is_some_and(|it| it.saved.is_some() || it.is_redated);
+            if now.nlink > 0 && (now.size, now.mtime) != (was.size, was.mtime) && !is_saved {
+                written.push(file.trail.path());
+            }
+        }
+        Ok(written)
+    }
+
     /// Saves each file that has come back to its name and is still open for writing, as at its opening. `is_open` is as
     /// in [`Cut`](super::Cut). Returns those for which that has failed, each with the cause. They are not tried again.
     #[must_use]

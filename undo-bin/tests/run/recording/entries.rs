@@ -63,6 +63,28 @@ fn writes_are_recorded_again_when_an_open_file_itself_comes_back() {
 }
 
 #[test]
+fn an_open_file_is_followed_to_whichever_name_it_keeps() {
+    for gone in ["f", "g", "h"] {
+        check(&format!(
+            r#"echo old > f; record 'exec 3>> f; ln f g; ln f h; undo-bin mark; undo-bin mark; rm {gone}; undo-bin mark; echo new >&3'
+            same "$(undo-bin log | grep -c 'not recorded')" 0
+            undo-bin undo; same "$(cat * | xargs)" "old old"; undo-bin undo; same "$(cat f g h | uniq)" old"#
+        ));
+    }
+}
+
+#[test]
+fn a_write_to_an_open_file_that_has_kept_only_an_unknown_name_is_named() {
+    for end in ["", "exec 3>&-; sleep 0.7;"] {
+        check(&format!(
+            r#"echo old > f; ln f g
+            record 'exec 3>> f; rm f; echo one >&3; undo-bin mark idle; touch a; undo-bin mark writes; echo two >&3; {end} touch b'
+            log=$(undo-bin log); same "$(echo "$log" | grep -c 'not recorded')" 1; has "$(echo "$log" | head -1)" "not recorded: f""#
+        ));
+    }
+}
+
+#[test]
 fn a_file_that_is_closed_before_it_goes_comes_back_itself() {
     check(
         r#"echo old > f; inode=$(stat -c %i f); record 'echo more >> f; rm f; touch spare'
