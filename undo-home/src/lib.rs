@@ -17,6 +17,7 @@
 //! The items that are hidden from this page are for `undo-tree` and `undo-fs`, which open stores.
 
 mod access;
+mod claim;
 mod detach;
 mod error;
 mod holder;
@@ -48,6 +49,7 @@ use undo_wal::storage::Storage;
 
 use crate::error::unless;
 pub use access::explain_denial;
+pub use claim::Claim;
 pub use detach::{Detached, detach};
 pub use error::{Error, Result};
 pub use holder::holder;

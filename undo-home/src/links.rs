@@ -181,7 +181,7 @@ pub(super) fn say_unfinished(root: &Path) -> bool {
 pub(super) fn remove(folder: &Path) -> Result<()> {
     let names = ALWAYS.iter().chain(&DAEMONS).chain([&UNFINISHED]);
     for path in names.map(|name| folder.join(name)).filter(|path| path.is_symlink()) {
-        std::fs::remove_file(path)?;
+        unless(Errno::NOENT, std::fs::remove_file(path))?;
     }
     unless(Errno::NOENT, std::fs::remove_file(folder.join(GITIGNORE))).map(drop)
 }

@@ -16,8 +16,8 @@ use crate::pointer::{Pointer, TREE};
 use crate::site::{RootDir, Site};
 use crate::sweep::try_lock;
 use crate::{
-    DISCARDED, Error, GITIGNORE, HISTORY, LOG, MARKER, RESCUED, ROOTS_DISCARDED, ROOTS_HISTORY, Result, STASH, idle,
-    is_logs_own, links, owner,
+    Claim, DISCARDED, Error, GITIGNORE, HISTORY, LOG, MARKER, RESCUED, ROOTS_DISCARDED, ROOTS_HISTORY, Result, STASH,
+    idle, is_logs_own, links, owner,
 };
 
 /// The files that every store has.
@@ -25,7 +25,7 @@ const FILES: [&str; 3] = [MARKER, GITIGNORE, TREE];
 /// The directories that are empty in an unused store.
 const FOLDERS: [&str; 7] = [STASH, RESCUED, HISTORY, ROOTS_HISTORY, DISCARDED, ROOTS_DISCARDED, owner::SHARED];
 
-/// Deletes the store of `root`, with its links and the root's xattr, if it is closed and holds nothing: no unfinished or
+/// Deletes the store of `root`, with its links and the root's xattr, if it is closed, unclaimed and holds nothing: no unfinished or
 /// held work, no history or limits on it, and no rescued file. Returns whether it did.
 pub fn remove_unused_store(root: impl AsRef<Path>) -> Result<bool> {
     let root = root.as_ref();
@@ -41,7 +41,7 @@ pub fn hide_links_in_empty_root(root: impl AsRef<Path>) -> Result<()> {
             fs::read_dir(&root.path)?.take(2).flatten().map(|entry| entry.file_name()).eq([crate::STORE_DIR]);
         if is_empty && matches!(root.site(None)?, Site::Outside(_)) {
             links::remove(&root.folder())?;
-            unless(Errno::NOTEMPTY, fs::remove_dir(root.folder()))?;
+            unless(Errno::NOENT, unless(Errno::NOTEMPTY, fs::remove_dir(root.folder())))?;
         }
         Ok(())
     };
@@ -55,6 +55,7 @@ fn remove(root: &RootDir) -> Result<bool> {
         _ => return Ok(false),
     };
     let Some(_lock) = unless(Errno::NOENT, try_lock(&store.join(LOG)))?.flatten() else { return Ok(false) };
+    let Some(_claim) = Claim::of(&root.path)?.map_or(Ok(None), Claim::into_sole)? else { return Ok(false) };
     let disk = Linux::open(&store, Backend::Sync)?;
     let dir = super::top_of(&disk)?;
     // Nothing can be removed from an append-only root.

@@ -4,8 +4,10 @@ use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::process::{Command, ExitStatus};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use undo_fs::{ErrorKind, Options};
+use undo_home::Claim;
+use undo_journal::Spool;
 use undo_recorder::{Error, Recording};
 
 use crate::args::{self, Global, Record};
@@ -13,6 +15,8 @@ use crate::exit::{CANNOT_EXECUTE, DONE, NOT_FOUND, RUN_FAILED};
 use crate::output::{self, note};
 use crate::patterns;
 use crate::root::{self, Root};
+
+const MAX_OPENINGS: usize = 10;
 
 pub(crate) fn record(global: &Global, mut flags: Record) -> u8 {
     if let Some(root) = global.root.as_ref().filter(|_| flags.upkeep) {
@@ -55,9 +59,7 @@ fn execute(global: &Global, mut command: Command, label: &str) -> Result<ExitSta
 fn run(global: &Global, command: Command, label: &str, excluded: &[String]) -> Result<ExitStatus> {
     let root = root::real_path(global)?;
     let is_new = !undo_home::has_store(&root).with_context(|| format!("{root:?}"))?;
-    if is_new {
-        Root::open(global)?;
-    }
+    let claim = claim_store(global, &root)?;
     undo_home::hide_links_in_empty_root(&root)?;
     let recording =
         excluded.iter().fold(Recording::new(&root, label)?, |it, given| it.exclude(patterns::from_root(&root, given)));
@@ -76,14 +78,32 @@ fn run(global: &Global, command: Command, label: &str, excluded: &[String]) -> R
     };
     let status = recording.with_upkeep(upkeep).run(command);
     // A directory in which nothing was recorded does not stay a root.
-    if is_new && global.store.is_none() {
-        let removed = undo_journal::Spool::find(&root)
-            .and_then(|spool| spool.map_or(Ok(()), undo_journal::Spool::remove_if_empty));
-        if let Err(error) = removed.map_err(Into::into).and_then(|()| undo_home::remove_unused_store(&root)) {
-            note(format_args!("cannot tell whether the new store holds anything: {error}"));
-        }
+    if is_new
+        && global.store.is_none()
+        && let Err(error) = remove_if_unused(&root, claim)
+    {
+        note(format_args!("cannot tell whether the new store holds anything: {error}"));
     }
     Ok(status?)
+}
+
+/// Claims the root's store, which it makes if need be.
+fn claim_store(global: &Global, root: &Path) -> Result<Claim> {
+    // Another command can remove a new store again before it is claimed.
+    for _ in 0..MAX_OPENINGS {
+        if let Some(claim) = Claim::of(root).with_context(|| format!("{root:?}"))? {
+            return Ok(claim);
+        }
+        Root::open(global)?;
+    }
+    bail!("the store of {root:?} is another user's, or keeps being removed")
+}
+
+fn remove_if_unused(root: &Path, claim: Claim) -> Result<()> {
+    let Some(sole) = claim.into_sole()? else { return Ok(()) };
+    Spool::find(root)?.map_or(Ok(()), Spool::remove_if_empty)?;
+    drop(sole);
+    Ok(undo_home::remove_unused_store(root).map(drop)?)
 }
 
 /// Makes entries of what has been recorded, and lets old ones expire. Whoever has the store open does that too.
