@@ -70,7 +70,13 @@ impl History {
         passed: &[u64],
     ) -> Result<Vec<u64>> {
         match request.target {
-            Target::Entry(id) => with_its_parts(ledger, named(ledger, id, direction)?),
+            Target::Entry(id) => {
+                let id = named(ledger, id, direction)?;
+                let mut parts = with_its_parts(ledger, id)?;
+                // Paths go back to what that very part found. It may be another program's edit, which no other part has.
+                parts.retain(|&part| part >= id || request.paths.is_empty());
+                Ok(parts)
+            }
             Target::Since(id) if direction == Direction::Undo => {
                 let id = with_its_parts(ledger, id)?.pop().unwrap_or(id);
                 let first = (ledger.row(id)?.kind() != Kind::RolledBack).then_some(id);

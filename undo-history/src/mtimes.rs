@@ -6,6 +6,7 @@
 //! The output of a build keeps its mtime instead, which says what sources it has seen. An undo marks the outputs that
 //! it changes in its own entry, so that a redo knows them too.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use undo_entry::{Facts, When};
@@ -14,11 +15,12 @@ use undo_fs::external::Identity;
 use undo_fs::{FileType, Timestamp, Transaction};
 use undo_table::Table;
 
-use crate::Result;
 use crate::content::have_same_content;
 use crate::draft::{Draft, NodeId, ObjectId, ROOT, path_of};
+use crate::flags::Flags;
 use crate::ledger::Ledger;
 use crate::loaded::{Library, Loaded};
+use crate::{Error, Result};
 
 /// A larger file keeps its mtime: it is no source file, and history recognises it by that mtime.
 const MAX_SIZE: u64 = 4 << 20;
@@ -126,4 +128,76 @@ fn refresh_if_other(
         draft.change_facts(id, |facts| facts.mtime = now)?;
     }
     Ok(())
+}
+
+/// Gives `now` to each file that comes to a path where an entry after `oldest` has had other bytes, unless it is an output.
+/// A build may have seen those bytes, though the path is free by now.
+pub(crate) fn refresh_returning(
+    draft: &mut Draft,
+    disk: &mut Inspector,
+    outputs: &Outputs,
+    (library, ledger, oldest): (&Library, &Ledger, u64),
+    now: Timestamp,
+) -> Result<()> {
+    // The last directory, and its item in each state of a later entry that has it.
+    let mut last: Option<(NodeId, Vec<Listed>)> = None;
+    let (mut superseded, mut built) = (Flags::default(), Flags::default());
+    for id in 0..draft.node_count {
+        let node = draft.node(id)?;
+        let Some((dir, name)) = node.place.as_ref().filter(|_| !node.is_in_place()) else { continue };
+        // What is in a directory that comes back is found from that one.
+        if !draft.node(*dir)?.is_in_place() {
+            continue;
+        } else if last.as_ref().is_none_or(|(known, _)| known != dir) {
+            let path = draft.path(*dir)?;
+            last = Some((*dir, listings(library, ledger, oldest, path.strip_prefix(".").unwrap_or(&path))?));
+        }
+        for (entry, when, dir) in last.iter().flat_map(|(_, listings)| listings) {
+            let mut compare = || {
+                for row in entry.child(*dir, *when, name)?.into_iter().flat_map(|top| entry.top_down(top, *when)) {
+                    let (number, item) = row?;
+                    let had = if *when == When::Before { item.object.before() } else { &item.object.after };
+                    let path = (had.kind == FileType::File).then(|| entry.path(number, *when)).transpose()?.flatten();
+                    let Some(file) = path.map_or(Ok(None), |path| draft.descend(disk, ROOT, &path))? else { continue };
+                    if item.object.is_built {
+                        built.insert(file);
+                    } else if !have_same_content(&draft.facts(file)?, had) {
+                        superseded.insert(file);
+                    }
+                }
+                Ok(())
+            };
+            unless_damaged(compare())?;
+        }
+    }
+    for file in superseded.iter().filter(|&file| !built.has(file)) {
+        let facts = draft.facts(file)?;
+        if facts.kind == FileType::File
+            && facts.size <= MAX_SIZE
+            && !outputs.include(draft, file, [facts.identity; 2])?
+        {
+            draft.change_facts(draft.node(file)?.object, |facts| facts.mtime = now)?;
+        }
+    }
+    Ok(())
+}
+
+/// A directory's item in one state of an entry.
+type Listed = (Arc<Loaded>, When, u32);
+
+fn listings(library: &Library, ledger: &Ledger, oldest: u64, dir: &Path) -> Result<Vec<Listed>> {
+    let mut listings = Vec::new();
+    for (id, _) in ledger.rows().take_while(|&(id, _)| id > oldest) {
+        unless_damaged(library.entry(id).and_then(|entry| {
+            [When::Before, When::After].into_iter().try_for_each(|when| {
+                entry.find(when, dir).map(|item| listings.extend(item.map(|item| (entry.clone(), when, item))))
+            })
+        }))?;
+    }
+    Ok(listings)
+}
+
+/// A damaged entry does not stop the undo of another.
+fn unless_damaged(read: Result<()>) -> Result<()> {
+    read.or_else(|error| if matches!(error, Error::Damaged { .. }) { Ok(()) } else { Err(error) })
 }

@@ -176,7 +176,11 @@ impl History {
         }
         apply::verify(&draft, &disk)?;
         let mut outputs = mtimes::Outputs::of(&library, &ledger, &entries)?;
-        mtimes::refresh(&mut draft, &mut disk, &mut outputs, (!request.keep_mtimes).then(|| archive.now().into()))?;
+        let now = (!request.keep_mtimes).then(|| archive.now().into());
+        mtimes::refresh(&mut draft, &mut disk, &mut outputs, now)?;
+        if let Some(now) = now {
+            mtimes::refresh_returning(&mut draft, &mut disk, &outputs, (&library, &ledger, oldest), now)?;
+        }
         let attached = Attached::of(&draft)?;
         let (counts, changes) = apply::changes(&draft, &attached, request.limit.unwrap_or(MAX_LISTED))?;
         let is_idle = counts == Counts::default() && rescues.is_empty();

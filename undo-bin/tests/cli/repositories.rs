@@ -111,3 +111,23 @@ fn undo_and_redo_keep_to_the_callers_work_tree() {
         undo-bin redo @2; undo-bin undo -- other; test -e ours; test ! -e other/sub/theirs"#,
     );
 }
+
+#[test]
+fn no_head_is_left_on_a_branch_that_is_gone() {
+    for (work, later, conflict) in [
+        ("git branch k", "git checkout -q k", "HEAD has changed"),
+        ("git branch k", "git worktree add -q tree k", "HEAD has changed"),
+        ("git checkout -qb k", "git branch -D main", "main has been removed"),
+    ] {
+        check(&format!("run '{work}'; age; {later}; refused '{conflict}' undo-bin undo; sound"));
+    }
+}
+
+#[test]
+fn a_head_goes_back_to_a_packed_branch_and_to_one_that_had_no_commit_yet() {
+    check(
+        r#"run 'git checkout -qb k'; git pack-refs; undo-bin undo; same "$(git branch --show-current)" main
+        git checkout -q --orphan fresh; age; run 'git commit -qm first'; undo-bin undo
+        same "$(git branch --show-current)" fresh"#,
+    );
+}

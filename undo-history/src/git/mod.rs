@@ -3,6 +3,7 @@
 //! `git gc` deletes what nothing points to. A ref, a reflog or an index that comes back afterwards would leave the
 //! repository corrupt, and no `--force` can bring its objects back.
 
+mod heads;
 mod objects;
 mod pointers;
 
@@ -19,6 +20,7 @@ use crate::ledger::Ledger;
 use crate::loaded::Loaded;
 use crate::take_back::Workbench;
 use crate::{Conflict, Error, Problem, Result};
+pub(crate) use heads::heads_without_branch;
 use objects::ObjectStore;
 pub(crate) use pointers::{points_to_objects, stage_the_same};
 

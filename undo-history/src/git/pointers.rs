@@ -20,7 +20,7 @@ pub(crate) fn points_to_objects(path: &[u8]) -> bool {
     matches!(own, [b"HEAD" | b"index" | b"packed-refs"] | [b"refs" | b"logs", _, ..])
 }
 
-fn read(disk: &Inspector, file: &Content) -> Result<Vec<u8>> {
+pub(super) fn read(disk: &Inspector, file: &Content) -> Result<Vec<u8>> {
     if file.size > MAX_SIZE { Ok(Vec::new()) } else { file.read(disk, 0, file.size as usize) }
 }
 

@@ -145,6 +145,7 @@ impl Step<'_, '_> {
         self.find_strangers()?;
         self.take_out()?;
         self.put_all_back(&with_directories)?;
+        self.check_heads(&repositories)?;
         self.note_restored_in(&repositories)?;
         Ok(self.taken)
     }

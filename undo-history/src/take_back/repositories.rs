@@ -10,12 +10,12 @@ use std::path::Path;
 use undo_entry::{Item, When};
 use undo_fs::FileType;
 
-use super::Step;
-use crate::Result;
+use super::{Step, Workbench};
 use crate::content::Content;
 use crate::draft::NodeId;
 use crate::flags::Flags;
 use crate::git::{self, Restored};
+use crate::{Error, Problem, Result};
 
 /// The names in a git directory that hold the objects, or say which of them are missing on purpose.
 const OBJECT_STORE: [&[u8]; 2] = [b"objects", b"shallow"];
@@ -174,6 +174,33 @@ impl Step<'_, '_> {
             return Ok(false);
         };
         git::stage_the_same(disk, &left, &draft.content(draft.node(node)?.object)?)
+    }
+
+    /// Finds each HEAD that the step leaves on a branch which does not exist: the step has removed the branch that HEAD has
+    /// moved to since, or moved HEAD back to one that has been deleted since. git would show no commits there.
+    pub(super) fn check_heads(&mut self, repositories: &[Repository]) -> Result<()> {
+        for repository in repositories {
+            let Workbench { draft, disk, .. } = &mut *self.bench;
+            for (head, branch) in git::heads_without_branch(draft, disk, repository.node)? {
+                let path = self.bench.draft.path(repository.node)?.join(branch);
+                let is_taken_back = |path: &Path, when| {
+                    let item = self.entry.find(when, path.strip_prefix(".").unwrap_or(path))?;
+                    Ok::<_, Error>(item.is_some_and(|item| self.selected.has(item)))
+                };
+                let (is_restored, is_removed) =
+                    (is_taken_back(&self.bench.draft.path(head)?, When::Before)?, is_taken_back(&path, When::After)?);
+                // If both go back, they are as the entry found them.
+                if is_restored && !is_removed || is_removed && !is_restored && self.is_later_work(head)? {
+                    let problem = if is_removed {
+                        (self.bench.draft.path(head)?, Problem::Changed)
+                    } else {
+                        (path, Problem::Missing)
+                    };
+                    self.bench.conflicts.add(problem.0, problem.1);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Notes the files that now point to objects again, for [`git::check`].

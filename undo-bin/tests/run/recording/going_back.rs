@@ -79,3 +79,15 @@ fn a_stash_of_everything_can_be_popped_after_a_look_at_history() {
         record 'rm -r .undo'; undo-bin log; test -d .undo/log"#
     ));
 }
+
+#[test]
+fn a_build_notices_a_source_that_comes_back_where_another_has_come_and_gone() {
+    for away in ["rm d/s", "mv d/s d/old", "mv d old; mkdir d", "rm -r d; mkdir d"] {
+        check(&format!(
+            r#"needs make --version; printf 'o: d/s\n\tcp d/s o\n' > Makefile; echo o > .undoignore
+            mkdir d; echo 1 | tee d/s > d/other; touch -d @1000 d/*
+            record 'rm d/other; {away}; undo-bin mark; echo 2 > d/s; make'; age
+            undo-bin undo; undo-bin undo; make; same "$(cat o) $(stat -c %Y d/other)" "1 1000""#
+        ));
+    }
+}
