@@ -20,6 +20,7 @@
 //! The recorder has a process group of its own, so it goes on while the command is suspended, and outlives a kill of the job.
 
 mod captions;
+mod descriptors;
 mod filter;
 mod front;
 mod intent;

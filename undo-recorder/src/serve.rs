@@ -12,19 +12,20 @@ use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags};
-use undo_disk::{bytes_of, into_path, path_of};
+use undo_disk::{Identity, bytes_of, into_path, path_of};
 use undo_journal::control::{Recordings, Request};
-use undo_journal::{Change, Cut, Recorder, Unsaved};
+use undo_journal::{Change, Cut, Recorder, Target, Unsaved};
 use undo_trap::call::Call;
 use undo_trap::caller::Caller;
 use undo_trap::credentials::Proc;
 use undo_trap::in_flight::{Flight, InFlight, Names, Watch};
-use undo_trap::processes::{Process, descendants};
+use undo_trap::processes::Process;
 use undo_trap::stat::Stat;
 use undo_trap::sys::{Listener, Notification, Reply};
 use undo_trap::table::Syscall;
 
 use crate::captions::Captions;
+use crate::descriptors;
 use crate::intent::{Intent, Reading, Scope, paths_of};
 use crate::marks::{MARK, RECORDER};
 
@@ -41,8 +42,8 @@ pub(crate) struct Server {
     pub(crate) others: Arc<Mutex<Recordings>>,
     pub(crate) has_others: bool,
     pub(crate) in_flight: InFlight,
-    /// The processes that have opened the store, which keeps their changes in history itself. Each has its pidfd.
-    pub(crate) exempt: HashMap<u32, OwnedFd>,
+    /// The processes that have opened the store, which keeps their changes in history itself. Each has its pidfd and its program.
+    pub(crate) exempt: HashMap<u32, (OwnedFd, Option<Identity>)>,
     /// What the user has been told.
     pub(crate) told: HashSet<String>,
     /// The last call that has been served, and those that had been by the last two ticks.
@@ -156,8 +157,7 @@ impl Server {
                 Ok(()) => return Turn::Again,
                 Err(error) => self.let_through(&change, error),
             },
-            Err(Unsaved::Failed(error)) => self.let_through(&change, error),
-            Err(unsaved) => self.let_through(&change, io::Error::other(unsaved)),
+            Err(unsaved) => self.let_through(&change, unsaved.into()),
             Ok(()) => {}
         }
         self.in_flight.add(&self.proc, Flight { call: *call, uses, changes });
@@ -222,14 +222,17 @@ impl Server {
         let process = self.process_of(thread);
         let pidfd =
             Pid::from_raw(process as i32).and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok());
-        self.exempt.extend(pidfd.map(|pidfd| (process, pidfd)));
+        self.exempt.extend(pidfd.map(|pidfd| (process, (pidfd, program_of(process)))));
     }
 
     fn is_exempt(&mut self, thread: u32) -> bool {
         let is_alive =
             |pidfd: &OwnedFd| poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(0);
-        self.exempt.retain(|_, pidfd| is_alive(pidfd));
-        !self.exempt.is_empty() && self.exempt.contains_key(&self.process_of(thread))
+        self.exempt.retain(|_, (pidfd, _)| is_alive(pidfd));
+        // `undo-bin diff` becomes its pager, which has no store open.
+        let is_same_program =
+            |process| self.exempt.get(&process).is_some_and(|(_, program)| *program == program_of(process));
+        !self.exempt.is_empty() && is_same_program(self.process_of(thread))
     }
 
     /// Tells the user why a setuid program is about to fail.
@@ -272,7 +275,7 @@ impl Server {
     pub(crate) fn end_stretch(&mut self, waiting: &[Notification], next: Next) -> io::Result<()> {
         self.in_flight.await_all(&Watch { proc: &self.proc, waiting })?;
         let open_files = OnceCell::new();
-        let is_open = |inode| open_files.get_or_init(inodes_open_in_command).contains(&inode);
+        let is_open = |inode| open_files.get_or_init(descriptors::open_inodes).contains(&inode);
         let (status, work) = match next {
             Next::Entry => (None, Some(SystemTime::now())),
             Next::Rest => (None, Some(self.captions.work)),
@@ -288,6 +291,7 @@ impl Server {
         ended.unsaved.into_iter().for_each(|path| self.captions.watch(self.scope.root.path().join(path)));
         if status.is_none() {
             self.save_returned(&is_open);
+            self.save_open_beneath(&ended.arrived);
         }
         if next == Next::Entry {
             self.scope.made_elsewhere = HashSet::default();
@@ -332,6 +336,21 @@ impl Server {
         self.recorder.tick(self.captions.news()?).map(|()| self.save_returned(&|_| true))
     }
 
+    /// Saves the files that are open for writing beneath `dirs`, as at their opening.
+    fn save_open_beneath(&mut self, dirs: &[PathBuf]) {
+        let (root, dirs) = (self.scope.root.path().to_owned(), HashSet::from_iter(dirs.iter().map(PathBuf::as_path)));
+        let open = if dirs.is_empty() { HashSet::default() } else { descriptors::files_open_for_writing() };
+        for path in open.iter().flat_map(|path| path.strip_prefix(&root)) {
+            if path.ancestors().any(|dir| dirs.contains(dir)) && !self.scope.exclusions.cover(path, false) {
+                let write =
+                    Change::Write { file: Target { path: path.into(), dir: None }, is_built: false, appends: false };
+                if let Err(unsaved) = self.recorder.before(&write, 0) {
+                    self.let_through(&write, unsaved.into());
+                }
+            }
+        }
+    }
+
     fn name_written_strays(&mut self) -> io::Result<()> {
         self.recorder.written_strays().map(|paths| paths.iter().for_each(|path| self.captions.name_file(path)))
     }
@@ -341,14 +360,6 @@ impl Server {
     }
 }
 
-/// The inode numbers of what the recorder's descendants have open, as far as it may look.
-fn inodes_open_in_command() -> HashSet<u64> {
-    let listings =
-        descendants(std::process::id()).into_iter().flat_map(|it| std::fs::read_dir(format!("/proc/{}/fd", it.pid)));
-    listings
-        .flatten()
-        .flatten()
-        .flat_map(|fd| Stat::following(rustix::fs::CWD, fd.path()))
-        .map(|stat| stat.ino)
-        .collect()
+fn program_of(process: u32) -> Option<Identity> {
+    Stat::following(rustix::fs::CWD, format!("/proc/{process}/exe")).ok().map(|it| it.identity())
 }

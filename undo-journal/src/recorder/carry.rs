@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 use undo_disk::Obj;
+use undo_state::FileType;
 
 use super::Unsaved;
 use super::open::Open;
@@ -19,6 +20,19 @@ use crate::journal::Note;
 fn present_path(file: &Obj, root: &Path) -> io::Result<PathBuf> {
     let link = format!("/proc/self/fd/{}", file.node.descriptor().ok_or(Errno::BADF)?.as_raw_fd());
     Ok(std::fs::read_link(link)?.strip_prefix(root).or(Err(Errno::XDEV))?.into())
+}
+
+impl Open {
+    /// The present paths of the directories that have been moved into the tree.
+    pub(super) fn arrived_dirs(&self) -> io::Result<Vec<PathBuf>> {
+        let (mut finder, mut paths) = (Finder::new(&self.spool.root), Vec::new());
+        for (&id, object) in &self.stretch.objects {
+            if object.has_arrived && object.latest().is_some_and(|it| it.kind == FileType::Dir) {
+                paths.extend(finder.object(&self.stretch, id)?.map(|dir| dir.trail.path()));
+            }
+        }
+        Ok(paths)
+    }
 }
 
 /// The further paths at which the stretch has met `file`, and which it still has.

@@ -125,6 +125,8 @@ pub struct Ended {
     pub leaves_entry: bool,
     /// The files that are still open for writing, and could not be saved for the next.
     pub unsaved: Vec<PathBuf>,
+    /// The directories that have come into the tree whole. It knows nothing of the files that are open beneath them.
+    pub arrived: Vec<PathBuf>,
 }
 
 /// One recording. Its caller serves the command's calls one at a time, and lets none be under way at a cut.
@@ -146,6 +148,12 @@ pub struct Recorder {
     /// What the stretches that have ended have left unsynced.
     unsynced: Unsynced,
     strays: Vec<Stray>,
+}
+
+impl From<Unsaved> for io::Error {
+    fn from(unsaved: Unsaved) -> io::Error {
+        if let Unsaved::Failed(error) = unsaved { error } else { io::Error::other(unsaved) }
+    }
 }
 
 impl Recorder {
@@ -297,7 +305,7 @@ impl Recorder {
     /// Ends the stretch. After an error it goes on.
     pub fn cut(&mut self, Cut { epilogue, next_tag, is_open }: Cut) -> Result<Ended> {
         let (now, mut next, mut unsaved, mut carried) = (SystemTime::now(), None, Vec::new(), Vec::new());
-        let mut leaves_entry = false;
+        let (mut leaves_entry, mut arrived) = (false, Vec::new());
         self.dirs.clear();
         if let Some(mut open) = self.open.take() {
             let carry = |open: &mut Open, file: &Obj| {
@@ -310,6 +318,7 @@ impl Recorder {
                 Ok(())
             };
             let ended = open.seal_all(is_open, carry).and_then(|()| next.as_mut().map_or(Ok(()), Open::write));
+            let ended = ended.and_then(|()| open.arrived_dirs()).map(|dirs| arrived = dirs);
             leaves_entry = !open.stretch.is_void();
             if let Err(error) = ended.and_then(|()| self.end(&mut open, epilogue, now.into())) {
                 carried.into_iter().for_each(|file| open.touch(Key::Object(file)));
@@ -329,7 +338,7 @@ impl Recorder {
             self.spool.dir.node.remove_dir(&spare.trail.name)?;
         }
         self.tag = next_tag.unwrap_or_default();
-        Ok(Ended { leaves_entry, unsaved })
+        Ok(Ended { leaves_entry, unsaved, arrived })
     }
 
     fn end(&mut self, open: &mut Open, epilogue: Vec<u8>, time: Timestamp) -> Result<()> {

@@ -11,6 +11,7 @@ use super::open::{Key, Open};
 use crate::finder::Finder;
 use crate::image;
 use crate::journal::Note;
+use crate::stretch::Tracked;
 
 type Result<T = (), E = Unsaved> = std::result::Result<T, E>;
 
@@ -39,6 +40,8 @@ impl Open {
             (Some(slot), _) => {
                 id.is_none() || id == slot.was || places.is_some_and(|all| all.iter().rev().any(|it| it == place))
             }
+            // All that the command puts in a directory of its own has a slot.
+            (None, _) if self.stretch.objects.get(&place.dir).is_some_and(Tracked::is_made) => id.is_none(),
             (None, _) => self.met.get(place).is_none_or(|&met| Some(met) == id),
         }
     }

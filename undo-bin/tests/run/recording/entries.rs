@@ -251,3 +251,23 @@ fn a_call_that_seems_to_fail_cannot_slip_past_the_making_of_its_name() {
         undo-bin undo; same "$(grep . *)" "$before""#,
     );
 }
+
+#[test]
+fn writes_are_recorded_once_an_open_files_directory_is_moved_in() {
+    for from in ["build", "../out/build"] {
+        check(&format!(
+            r#"mkdir -p {from}/sub; echo build/ > .undoignore
+            record 'exec 3> {from}/sub/f; echo 1 >&3; mv {from} dist; undo-bin mark; echo 2 >&3; undo-bin mark; echo 3 >&3'
+            undo-bin undo; same "$(xargs < dist/sub/f)" "1 2"; undo-bin undo; same "$(cat dist/sub/f)" 1"#
+        ));
+    }
+}
+
+#[test]
+fn what_the_pager_of_a_diff_changes_is_recorded() {
+    check(
+        r#"needs script --version; echo old > saved
+        record 'seq 200 > f; undo-bin mark; GIT_PAGER="tee saved" PAGER="tee saved" script -qec "undo-bin diff --patch @1" /dev/null'
+        has "$(cat saved)" 200; undo-bin undo; same "$(cat saved)" old"#,
+    );
+}

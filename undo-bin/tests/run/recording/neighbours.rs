@@ -85,3 +85,48 @@ fn another_root_beneath_is_left_alone_and_named() {
 f""#,
     );
 }
+
+#[test]
+fn recordings_that_start_together_in_a_new_root_share_its_store() {
+    check(
+        r#"export XDG_STATE_HOME=$PWD/../state
+        for round in $(seq 12); do
+            mkdir ../new$round; cd ../new$round; echo old | tee a > b; pids=
+            for command in 'rm a' true 'rm b' true; do undo-bin --root . record -- $command & pids="$pids $!"; done
+            for pid in $pids; do wait $pid; done
+            undo-bin --root . undo --since @1; same "$(cat a b | xargs)" "old old"
+        done"#,
+    );
+}
+
+#[test]
+fn a_recording_in_a_copy_of_a_root_or_after_its_store_has_gone_has_history() {
+    for (flags, change) in
+        [("", "cp -a . ../copy; cd ../copy"), ("--store .undo", "cp -a . ../copy; cd ../copy"), ("", "rm -r ../state")]
+    {
+        check(&format!(
+            r#"export XDG_STATE_HOME=$PWD/../state; mkdir ../new; cd ../new; echo old > f
+            undo-bin --root . run {flags} -- touch first; {change}
+            undo-bin --root . record -- rm f; undo-bin --root . undo; same "$(cat f)" old"#
+        ));
+    }
+}
+
+#[test]
+fn another_programs_file_in_a_new_directory_is_kept() {
+    for damage in ["rm -r d", "rm d/f", "echo ours > d/f", "echo ours > g; mv g d/f", "mv d ../out"] {
+        check(&format!(
+            r#"beside 'mkdir d'; echo theirs > d/f; go_on '{damage}'; finish
+            same "$(undo-bin cat --before @2 d/f)" theirs; refused "added since" undo-bin undo
+            undo-bin undo @2 -- d; same "$(cat d/f)" theirs"#
+        ));
+    }
+}
+
+#[test]
+fn a_path_goes_back_to_the_edit_that_split_the_work() {
+    check(
+        r#"echo 1 > f; beside 'echo 2 > f'; sealed; echo theirs > f; go_on 'rm f'; finish
+        refused "changed since" undo-bin undo @2; undo-bin undo @2 -- f; same "$(cat f)" theirs"#,
+    );
+}
