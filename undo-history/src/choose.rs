@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use undo_entry::Counts;
+use undo_entry::{Counts, When};
+use undo_fs::FileType;
 use undo_fs::archive::Hashing;
 
+use crate::content::have_same_content;
 use crate::draft::if_reachable;
 use crate::ledger::{Ledger, Row};
 use crate::loaded::Library;
@@ -59,6 +61,28 @@ fn with_its_parts(ledger: &Ledger, id: u64) -> Result<Vec<u64>> {
     Ok(ledger.rows().filter(is_part).map(|(id, _)| id).collect())
 }
 
+/// Whether `paths` are files that the first of `parts` found otherwise than the earlier ones had left them. Those versions are
+/// another program's, and going on to the earlier parts would only conflict with them.
+fn has_found_others_work(library: &Library, parts: &[u64], paths: &[PathBuf]) -> Result<bool> {
+    let [part, earlier @ ..] = parts else { return Ok(false) };
+    let object = |id: u64, when, path: &Path| {
+        let entry = library.entry(id)?;
+        entry.find(when, path)?.map(|item| Ok::<_, Error>(entry.item(item)?.object)).transpose()
+    };
+    for path in paths.iter().filter(|_| !earlier.is_empty()) {
+        let Some(found) = object(*part, When::Before, path)?.filter(|it| it.after.kind != FileType::Dir) else {
+            return Ok(false);
+        };
+        let left = earlier.iter().find_map(|&id| object(id, When::After, path).transpose()).transpose()?;
+        if left.is_some_and(|it| {
+            have_same_content(&it.after, found.before()) && it.after.has_attributes_of(found.before())
+        }) {
+            return Ok(false);
+        }
+    }
+    Ok(!paths.is_empty() && !earlier.is_empty())
+}
+
 impl History {
     /// The entries to take back, newest first. For [`Target::Newest`], the `passed` ones do not count.
     pub(crate) fn choose(
@@ -73,8 +97,10 @@ impl History {
             Target::Entry(id) => {
                 let id = named(ledger, id, direction)?;
                 let mut parts = with_its_parts(ledger, id)?;
-                // Paths go back to what that very part found. It may be another program's edit, which no other part has.
-                parts.retain(|&part| part >= id || request.paths.is_empty());
+                let at = parts.iter().position(|&part| part == id).unwrap_or(0);
+                if has_found_others_work(library, &parts[at..], &request.paths)? {
+                    parts.truncate(at + 1);
+                }
                 Ok(parts)
             }
             Target::Since(id) if direction == Direction::Undo => {

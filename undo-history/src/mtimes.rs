@@ -6,21 +6,20 @@
 //! The output of a build keeps its mtime instead, which says what sources it has seen. An undo marks the outputs that
 //! it changes in its own entry, so that a redo knows them too.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use undo_entry::{Facts, When};
-use undo_fs::archive::Inspector;
+use undo_fs::archive::{Hashing, Inspector};
 use undo_fs::external::Identity;
 use undo_fs::{FileType, Timestamp, Transaction};
 use undo_table::Table;
 
 use crate::content::have_same_content;
-use crate::draft::{Draft, NodeId, ObjectId, ROOT, path_of};
+use crate::draft::{Draft, NodeId, Object, ObjectId, ROOT, if_reachable, path_of};
 use crate::flags::Flags;
 use crate::ledger::Ledger;
 use crate::loaded::{Library, Loaded};
-use crate::{Error, Result};
+use crate::{Error, Kind, Result};
 
 /// A larger file keeps its mtime: it is no source file, and history recognises it by that mtime.
 const MAX_SIZE: u64 = 4 << 20;
@@ -91,7 +90,7 @@ pub(crate) fn refresh(
         };
         let Some((_, found)) = draft.object(node.object)?.on_disk else { continue };
         if node.place.is_some() {
-            refresh_if_other(draft, outputs, node.object, (id, &found), now)?;
+            refresh_if_other(draft, disk, outputs, node.object, (id, &found), now)?;
         }
         if node.is_in_place() {
             continue;
@@ -102,7 +101,7 @@ pub(crate) fn refresh(
         }
         let name = path_of(name);
         if let Some(successor) = last.and_then(|(_, dir)| dir).map_or(Ok(None), |dir| draft.descend(disk, dir, name))? {
-            refresh_if_other(draft, outputs, draft.node(successor)?.object, (id, &found), now)?;
+            refresh_if_other(draft, disk, outputs, draft.node(successor)?.object, (id, &found), now)?;
         }
     }
     Ok(())
@@ -112,6 +111,7 @@ pub(crate) fn refresh(
 /// under `node`. The output of a build is noted instead, and keeps its mtime.
 fn refresh_if_other(
     draft: &mut Draft,
+    disk: &Inspector,
     outputs: &mut Outputs,
     id: ObjectId,
     (node, found): (NodeId, &Facts),
@@ -119,7 +119,7 @@ fn refresh_if_other(
 ) -> Result<()> {
     let object = draft.object(id)?;
     let is_unwritten = !object.is_patched && object.facts.identity == found.identity;
-    if object.facts.kind != FileType::File || is_unwritten || have_same_content(&object.facts, found) {
+    if object.facts.kind != FileType::File || is_unwritten || has_content(draft, disk, id, found)? {
         return Ok(());
     }
     if outputs.include(draft, node, [found.identity, object.facts.identity])? {
@@ -139,37 +139,20 @@ pub(crate) fn refresh_returning(
     (library, ledger, oldest): (&Library, &Ledger, u64),
     now: Timestamp,
 ) -> Result<()> {
-    // The last directory, and its item in each state of a later entry that has it.
-    let mut last: Option<(NodeId, Vec<Listed>)> = None;
-    let (mut superseded, mut built) = (Flags::default(), Flags::default());
-    for id in 0..draft.node_count {
-        let node = draft.node(id)?;
-        let Some((dir, name)) = node.place.as_ref().filter(|_| !node.is_in_place()) else { continue };
-        // What is in a directory that comes back is found from that one.
-        if !draft.node(*dir)?.is_in_place() {
-            continue;
-        } else if last.as_ref().is_none_or(|(known, _)| known != dir) {
-            let path = draft.path(*dir)?;
-            last = Some((*dir, listings(library, ledger, oldest, path.strip_prefix(".").unwrap_or(&path))?));
-        }
-        for (entry, when, dir) in last.iter().flat_map(|(_, listings)| listings) {
-            let mut compare = || {
-                for row in entry.child(*dir, *when, name)?.into_iter().flat_map(|top| entry.top_down(top, *when)) {
-                    let (number, item) = row?;
-                    let had = if *when == When::Before { item.object.before() } else { &item.object.after };
-                    let path = (had.kind == FileType::File).then(|| entry.path(number, *when)).transpose()?.flatten();
-                    let Some(file) = path.map_or(Ok(None), |path| draft.descend(disk, ROOT, &path))? else { continue };
-                    if item.object.is_built {
-                        built.insert(file);
-                    } else if !have_same_content(&draft.facts(file)?, had) {
-                        superseded.insert(file);
-                    }
-                }
-                Ok(())
-            };
-            unless_damaged(compare())?;
+    let mut verdicts = Verdicts::default();
+    // The search ends at a node that has moved, or at an error.
+    if draft.nodes().any(|row| !row.is_ok_and(|(_, node)| node.place.is_none() || node.is_in_place())) {
+        for (id, row) in ledger.rows().take_while(|&(id, _)| id > oldest) {
+            let judged = library.entry(id).and_then(|entry| {
+                let is_work = matches!(row.kind(), Kind::Committed | Kind::RolledBack);
+                verdicts.add(draft, disk, &entry, When::Before, false)?;
+                verdicts.add(draft, disk, &entry, When::After, is_work)
+            });
+            // A damaged entry does not stop the undo of another.
+            judged.or_else(|error| if matches!(error, Error::Damaged { .. }) { Ok(()) } else { Err(error) })?;
         }
     }
+    let Verdicts { superseded, built } = verdicts;
     for file in superseded.iter().filter(|&file| !built.has(file)) {
         let facts = draft.facts(file)?;
         if facts.kind == FileType::File
@@ -182,22 +165,76 @@ pub(crate) fn refresh_returning(
     Ok(())
 }
 
-/// A directory's item in one state of an entry.
-type Listed = (Arc<Loaded>, When, u32);
-
-fn listings(library: &Library, ledger: &Ledger, oldest: u64, dir: &Path) -> Result<Vec<Listed>> {
-    let mut listings = Vec::new();
-    for (id, _) in ledger.rows().take_while(|&(id, _)| id > oldest) {
-        unless_damaged(library.entry(id).and_then(|entry| {
-            [When::Before, When::After].into_iter().try_for_each(|when| {
-                entry.find(when, dir).map(|item| listings.extend(item.map(|item| (entry.clone(), when, item))))
-            })
-        }))?;
-    }
-    Ok(listings)
+/// What later entries show of the nodes that come to a path.
+#[derive(Default)]
+struct Verdicts {
+    /// The path may have had other bytes.
+    superseded: Flags,
+    /// It has had the output of a build.
+    built: Flags,
 }
 
-/// A damaged entry does not stop the undo of another.
-fn unless_damaged(read: Result<()>) -> Result<()> {
-    read.or_else(|error| if matches!(error, Error::Damaged { .. }) { Ok(()) } else { Err(error) })
+impl Verdicts {
+    /// Walks one state of `entry` and the draft side by side. If it `has_moves`, a directory that the entry has moved to a
+    /// path counts as other bytes for all beneath, since the entry does not list what was in it.
+    fn add(
+        &mut self,
+        draft: &mut Draft,
+        disk: &mut Inspector,
+        entry: &Loaded,
+        when: When,
+        has_moves: bool,
+    ) -> Result<()> {
+        let mut dirs = vec![(0, ROOT, false)];
+        while let Some((listed, dir, dir_returns)) = dirs.pop() {
+            for child in entry.manifest.children(listed, when) {
+                let (name, number) = entry.blame(child)?;
+                let found = match dir_returns {
+                    true => draft.child(disk, dir, &name, Hashing::Skip)?,
+                    false => draft.known_child(&(dir, name))?.flatten(),
+                };
+                let Some(id) = found else { continue };
+                let (node, item) = (draft.node(id)?, entry.item(number)?);
+                let had = if when == When::Before { item.object.before() } else { &item.object.after };
+                let returns = dir_returns || !node.is_in_place();
+                if node.is_dir() && item.is_dir() {
+                    let has_come = item.before != item.after && (item.before.is_some() || item.object.is_unlisted);
+                    if returns && has_moves && has_come && had.identity != draft.facts(id)?.identity {
+                        self.supersede_all(draft, disk, id)?;
+                    }
+                    dirs.push((number, id, returns));
+                } else if returns && node.kind == FileType::File && had.kind == FileType::File {
+                    if item.object.is_built {
+                        self.built.insert(id);
+                    } else if !has_content(draft, disk, node.object, had)? {
+                        self.superseded.insert(id);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn supersede_all(&mut self, draft: &mut Draft, disk: &mut Inspector, top: NodeId) -> Result<()> {
+        let mut pending = vec![top];
+        while let Some(id) = pending.pop() {
+            if self.superseded.insert(id) && draft.node(id)?.is_dir() {
+                let mut children = draft.list(disk, id)?;
+                while let Some((_, child)) = draft.next_child(&mut children)? {
+                    pending.push(child);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether object `id` has the bytes of `other`. It may have been loaded without being read.
+fn has_content(draft: &Draft, disk: &Inspector, id: ObjectId, other: &Facts) -> Result<bool> {
+    let Object { on_disk, mut facts, is_patched } = draft.object(id)?;
+    let may_be_copy = !have_same_content(&facts, other) && facts.size == other.size && other.digest.is_some();
+    if let Some((node, _)) = on_disk.filter(|_| may_be_copy && facts.digest.is_none() && !is_patched) {
+        facts.digest = if_reachable(disk.glance(&draft.disk_path(node)?, Hashing::Read))?.and_then(|it| it.digest);
+    }
+    Ok(have_same_content(&facts, other))
 }

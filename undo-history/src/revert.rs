@@ -163,7 +163,8 @@ impl History {
             .try_for_each(|node| bench.conflict_at(node, Problem::Changed))?;
         load_other_links(&mut bench.draft, &mut bench.disk, archive.inspector())?;
         let is_whole = git::check(&mut bench, &ledger);
-        let Workbench { mut draft, mut disk, mut conflicts, rescues, .. } = bench;
+        let Workbench { mut draft, mut disk, mut conflicts, rescues, stranded_heads, .. } = bench;
+        stranded_heads.into_iter().for_each(|(_, (path, problem))| conflicts.add(path, problem));
         draft.settle_links()?;
         apply::files_in_use(&draft, &disk, |path| conflicts.add(path, Problem::InUse))?;
         let mut conflicts = conflicts.into_list(request.force);

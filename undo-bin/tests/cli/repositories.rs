@@ -117,9 +117,10 @@ fn no_head_is_left_on_a_branch_that_is_gone() {
     for (work, later, conflict) in [
         ("git branch k", "git checkout -q k", "HEAD has changed"),
         ("git branch k", "git worktree add -q tree k", "HEAD has changed"),
+        ("git branch k; git pack-refs --all", "git checkout -q k", "HEAD has changed"),
         ("git checkout -qb k", "git branch -D main", "main has been removed"),
     ] {
-        check(&format!("run '{work}'; age; {later}; refused '{conflict}' undo-bin undo; sound"));
+        check(&format!("run '{work}'; age; {later}; refused '{conflict}' undo-bin undo; git rev-parse HEAD"));
     }
 }
 
@@ -129,5 +130,22 @@ fn a_head_goes_back_to_a_packed_branch_and_to_one_that_had_no_commit_yet() {
         r#"run 'git checkout -qb k'; git pack-refs; undo-bin undo; same "$(git branch --show-current)" main
         git checkout -q --orphan fresh; age; run 'git commit -qm first'; undo-bin undo
         same "$(git branch --show-current)" fresh"#,
+    );
+}
+
+#[test]
+fn a_head_goes_to_an_orphan_branch_and_past_one() {
+    check(
+        r#"run 'git checkout -q --orphan pages'; undo-bin undo; undo-bin redo; same "$(git branch --show-current)" pages
+        run 'git checkout -q main'; git branch later; undo-bin undo --since @1; same "$(git branch --show-current)" main"#,
+    );
+}
+
+#[test]
+fn the_first_commits_of_a_repository_are_undone_one_by_one() {
+    check(
+        r#"mkdir new; cp .git/config config; cd new; git init -qb main; cp ../config .git; cd ..; age
+        run 'cd new; git checkout -qb dev; git commit --allow-empty -qm 1'; run 'cd new; git commit --allow-empty -qm 2'; age
+        undo-bin undo; undo-bin undo; same "$(git -C new branch --show-current)" main; undo-bin redo; undo-bin redo"#,
     );
 }

@@ -20,7 +20,7 @@ use crate::ledger::Ledger;
 use crate::loaded::Loaded;
 use crate::take_back::Workbench;
 use crate::{Conflict, Error, Problem, Result};
-pub(crate) use heads::heads_without_branch;
+pub(crate) use heads::{Head, may_have_lost_branch, unborn_heads};
 use objects::ObjectStore;
 pub(crate) use pointers::{points_to_objects, stage_the_same};
 

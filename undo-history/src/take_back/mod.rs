@@ -28,7 +28,7 @@ use undo_ignore::Patterns;
 use crate::conflicts::Conflicts;
 use crate::draft::{Draft, NodeId, ROOT};
 use crate::flags::Flags;
-use crate::git::Restored;
+use crate::git::{Head, Restored};
 use crate::ledger::Ledger;
 use crate::loaded::Loaded;
 use crate::pool::Pool;
@@ -53,6 +53,8 @@ pub(crate) struct Workbench<'d> {
     pub(crate) rescues: Rescues,
     /// The refs, reflogs and indexes that the steps have put back.
     pub(crate) restored_in_git: Vec<Restored>,
+    /// The HEADs that the steps have left on branches which are gone, each with its conflict.
+    pub(crate) stranded_heads: Vec<(Head, (PathBuf, Problem))>,
     removed: Removed,
     excluded: Patterns,
     merges: bool,
@@ -93,6 +95,7 @@ impl<'d> Workbench<'d> {
             conflicts: Conflicts::default(),
             rescues,
             restored_in_git: Vec::new(),
+            stranded_heads: Vec::new(),
             removed,
             excluded,
             merges: request.merge,
@@ -143,9 +146,10 @@ impl Step<'_, '_> {
         self.check_seals()?;
         let with_directories = self.with_their_directories()?;
         self.find_strangers()?;
+        let unborn = self.unborn_heads(&repositories)?;
         self.take_out()?;
         self.put_all_back(&with_directories)?;
-        self.check_heads(&repositories)?;
+        self.check_heads(&repositories, &unborn)?;
         self.note_restored_in(&repositories)?;
         Ok(self.taken)
     }

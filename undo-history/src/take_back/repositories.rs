@@ -14,7 +14,7 @@ use super::{Step, Workbench};
 use crate::content::Content;
 use crate::draft::NodeId;
 use crate::flags::Flags;
-use crate::git::{self, Restored};
+use crate::git::{self, Head, Restored};
 use crate::{Error, Problem, Result};
 
 /// The names in a git directory that hold the objects, or say which of them are missing on purpose.
@@ -176,29 +176,37 @@ impl Step<'_, '_> {
         git::stage_the_same(disk, &left, &draft.content(draft.node(node)?.object)?)
     }
 
-    /// Finds each HEAD that the step leaves on a branch which does not exist: the step has removed the branch that HEAD has
-    /// moved to since, or moved HEAD back to one that has been deleted since. git would show no commits there.
-    pub(super) fn check_heads(&mut self, repositories: &[Repository]) -> Result<()> {
+    /// The HEADs of `repositories` that name a branch which does not exist.
+    pub(super) fn unborn_heads(&mut self, repositories: &[Repository]) -> Result<Vec<Head>> {
+        let (Workbench { draft, disk, .. }, mut heads) = (&mut *self.bench, Vec::new());
         for repository in repositories {
-            let Workbench { draft, disk, .. } = &mut *self.bench;
-            for (head, branch) in git::heads_without_branch(draft, disk, repository.node)? {
-                let path = self.bench.draft.path(repository.node)?.join(branch);
-                let is_taken_back = |path: &Path, when| {
-                    let item = self.entry.find(when, path.strip_prefix(".").unwrap_or(path))?;
-                    Ok::<_, Error>(item.is_some_and(|item| self.selected.has(item)))
-                };
-                let (is_restored, is_removed) =
-                    (is_taken_back(&self.bench.draft.path(head)?, When::Before)?, is_taken_back(&path, When::After)?);
-                // If both go back, they are as the entry found them.
-                if is_restored && !is_removed || is_removed && !is_restored && self.is_later_work(head)? {
-                    let problem = if is_removed {
-                        (self.bench.draft.path(head)?, Problem::Changed)
-                    } else {
-                        (path, Problem::Missing)
-                    };
-                    self.bench.conflicts.add(problem.0, problem.1);
-                }
-            }
+            heads.extend(git::unborn_heads(draft, disk, repository.node)?);
+        }
+        Ok(heads)
+    }
+
+    /// Notes each HEAD that the step has left on a branch which does not exist, though the entry did not find it so. git would
+    /// show no commits there. `before` has the unborn HEADs of before the step.
+    pub(super) fn check_heads(&mut self, repositories: &[Repository], before: &[Head]) -> Result<()> {
+        let after = self.unborn_heads(repositories)?;
+        // A further step can mend what an earlier one has left.
+        self.bench.stranded_heads.retain(|(head, _)| after.contains(head) || !before.contains(head));
+        for head in after.into_iter().filter(|head| !before.contains(head)) {
+            let (top, file) = (self.bench.draft.path(head.repository)?, self.bench.draft.path(head.file)?);
+            let is_taken_back = |path: &Path, when| {
+                let item = self.entry.find(when, path.strip_prefix(".").unwrap_or(path))?;
+                Ok::<_, Error>(item.is_some_and(|item| self.selected.has(item)))
+            };
+            let branch = top.join(&head.branch);
+            let conflict = if !is_taken_back(&file, When::Before)? {
+                self.is_later_work(head.file)?.then_some((file, Problem::Changed))
+            } else if is_taken_back(&branch, When::After)? {
+                None
+            } else {
+                let Workbench { draft, disk, .. } = &mut *self.bench;
+                git::may_have_lost_branch(draft, disk, &head, self.entry.time)?.then_some((branch, Problem::Missing))
+            };
+            self.bench.stranded_heads.extend(conflict.map(|conflict| (head, conflict)));
         }
         Ok(())
     }

@@ -325,13 +325,8 @@ impl Recorder {
                 self.open = Some(open);
                 return Err(next.and_then(|mut next| next.delete().err()).unwrap_or(error));
             }
-            for mut stray in open.strays.drain(..) {
-                // What has been written so far is this stretch's.
-                if let Some(left) = open.stretch.objects.get(&stray.file.id()).and_then(|it| it.left.as_deref()) {
-                    (stray.file.stat.size, stray.file.stat.mtime) = (left.size, left.mtime);
-                }
-                self.strays.push(stray);
-            }
+            self.strays.append(&mut open.strays);
+            self.strays.iter_mut().for_each(|stray| stray.catch_up_with(&open.stretch));
         }
         self.open = next;
         if let Some(spare) = self.spare.take_if(|_| next_tag.is_none()) {

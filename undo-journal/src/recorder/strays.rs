@@ -9,6 +9,7 @@ use undo_disk::{Obj, bytes_of, unless};
 use super::{Change, Recorder, Target, Unsaved};
 use crate::finder::if_visible;
 use crate::image;
+use crate::stretch::Stretch;
 
 pub(super) struct Stray {
     /// Its trail is where it was, and its `stat` is from the last look.
@@ -17,17 +18,29 @@ pub(super) struct Stray {
     pub(super) is_built: bool,
 }
 
+impl Stray {
+    /// What has been written until `stretch` sealed the file is that one's.
+    pub(super) fn catch_up_with(&mut self, stretch: &Stretch) {
+        if let Some(left) = stretch.objects.get(&self.file.id()).and_then(|it| it.left.as_deref()) {
+            (self.file.stat.size, self.file.stat.mtime) = (left.size, left.mtime);
+        }
+    }
+}
+
 impl Recorder {
     /// The last paths of the files that have been written unrecorded since the last call. Such a file may well be in the
     /// tree, under a name that no call has shown.
     pub fn written_strays(&mut self) -> std::io::Result<Vec<PathBuf>> {
         let mut written = Vec::new();
         for Stray { file, .. } in &mut self.strays {
-            let now = file.node.stat()?;
-            let was = std::mem::replace(&mut file.stat, now);
+            let (was, now) = (file.stat, file.node.stat()?);
+            // The stretch may have come to the file by another name. What has been written since then is its own.
             let tracked = self.open.as_ref().and_then(|open| open.stretch.objects.get(&file.id()));
-            let is_saved = tracked.is_some_and(|it| it.saved.is_some() || it.is_redated);
-            if now.nlink > 0 && (now.size, now.mtime) != (was.size, was.mtime) && !is_saved {
+            let found = tracked.filter(|it| it.saved.is_some() || it.is_redated).and_then(|it| it.found.as_deref());
+            if found.is_none() {
+                file.stat = now;
+            }
+            if now.nlink > 0 && found.map_or((now.size, now.mtime), |it| (it.size, it.mtime)) != (was.size, was.mtime) {
                 written.push(file.trail.path());
             }
         }

@@ -75,7 +75,7 @@ fn an_open_file_is_followed_to_whichever_name_it_keeps() {
 
 #[test]
 fn a_write_to_an_open_file_that_has_kept_only_an_unknown_name_is_named() {
-    for end in ["", "exec 3>&-; sleep 0.7;"] {
+    for end in ["", "exec 3>&-; sleep 0.7;", "echo more >> g;"] {
         check(&format!(
             r#"echo old > f; ln f g
             record 'exec 3>> f; rm f; echo one >&3; undo-bin mark idle; touch a; undo-bin mark writes; echo two >&3; {end} touch b'

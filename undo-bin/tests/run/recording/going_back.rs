@@ -91,3 +91,25 @@ fn a_build_notices_a_source_that_comes_back_where_another_has_come_and_gone() {
         ));
     }
 }
+
+#[test]
+fn a_build_notices_sources_that_come_back_where_another_directory_has_been() {
+    for away in ["rm -r d", "mv d old"] {
+        check(&format!(
+            r#"needs make --version; printf 'o: d/s\n\tcp d/s o\n' > Makefile; echo o > .undoignore
+            mkdir d new; echo 1 > d/s; echo 2 > new/s; touch -d @1000 d/s
+            record '{away}; undo-bin mark; mv new d; make'; age
+            undo-bin undo; undo-bin undo; make; same "$(cat o)" 1"#
+        ));
+    }
+}
+
+#[test]
+fn a_file_keeps_its_mtime_where_only_its_copy_has_been() {
+    for undo in ["undo-bin undo --since @1", "undo-bin undo; undo-bin undo; undo-bin redo; undo-bin undo"] {
+        check(&format!(
+            r#"mkdir d; echo 1 > d/s; touch -d @1000 d/s; record 'mv d old; undo-bin mark; cp -r old d'
+            {undo}; same "$(stat -c %Y d/s)" 1000"#
+        ));
+    }
+}

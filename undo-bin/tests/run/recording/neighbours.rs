@@ -118,7 +118,7 @@ fn another_programs_file_in_a_new_directory_is_kept() {
         check(&format!(
             r#"beside 'mkdir d'; echo theirs > d/f; go_on '{damage}'; finish
             same "$(undo-bin cat --before @2 d/f)" theirs; refused "added since" undo-bin undo
-            undo-bin undo @2 -- d; same "$(cat d/f)" theirs"#
+            undo-bin undo @2 -- d/f; same "$(cat d/f)" theirs"#
         ));
     }
 }
@@ -128,5 +128,13 @@ fn a_path_goes_back_to_the_edit_that_split_the_work() {
     check(
         r#"echo 1 > f; beside 'echo 2 > f'; sealed; echo theirs > f; go_on 'rm f'; finish
         refused "changed since" undo-bin undo @2; undo-bin undo @2 -- f; same "$(cat f)" theirs"#,
+    );
+}
+
+#[test]
+fn a_path_goes_back_through_all_parts_of_work_that_nobody_else_has_split() {
+    check(
+        r#"echo 1 > f; record 'echo half > f; mv ../out d; touch d/x; echo done > f'
+        same "$(entries)" "@2 @1"; undo-bin undo @2 -- f; same "$(cat f)" 1"#,
     );
 }
