@@ -133,15 +133,20 @@ impl<R: ResourceManager> Core<R> {
             began = self.now();
             self.append_urgently(xid, Body::UndoBegan(began))?;
         }
-        // I1 holds for undo too: the records that it acts on are durable first. An earlier try may have failed at that.
-        // The last heartbeat is one of them: without it, a recovery would take undo's changes for another program's.
-        // For the same reason undo that is late needs its start time, even if it began promptly.
+        self.flush_for_undo(xid, stopped)?;
+        Ok(time_of(stopped)..time_of(began))
+    }
+
+    /// I1 holds for undo too: the records that it acts on are durable first. An earlier try may have failed at that.
+    ///
+    /// The last heartbeat, from when the transaction `stopped`, is one of them: without it, a recovery would take undo's
+    /// changes for another program's. For the same reason undo that is late needs its start time, even if it began promptly.
+    pub(crate) fn flush_for_undo(&self, xid: Xid, stopped: u64) -> Result<(), R::Error> {
         let is_late = self.now().saturating_sub(stopped) > PROMPT;
         let newest = self.journal.table.lock().txns.get(&xid).and_then(|txn| {
             let start = txn.undo_start.filter(|_| is_late || txn.logged.was_prepared);
             txn.logged.head.max(txn.heartbeat).max(start)
         });
-        newest.map_or(Ok(()), |lsn| self.journal.flush_to(lsn)).map_err(Error::from)?;
-        Ok(time_of(stopped)..time_of(began))
+        Ok(newest.map_or(Ok(()), |lsn| self.journal.flush_to(lsn)).map_err(Error::from)?)
     }
 }

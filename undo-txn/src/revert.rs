@@ -125,8 +125,10 @@ impl<R: ResourceManager> Core<R> {
         let (mut records, mut dirty) = (ChangeCursor::default(), R::Dirty::default());
         while !records.is_finished() {
             let _gate = gate.lock();
-            let unattended = Some(self.journal.logged(xid, |logged| (logged.last_active, logged.undo_began)));
-            let unattended = unattended.map(|(stopped, began)| time_of(stopped)..time_of(began));
+            // There may be no room to log that undo has begun. The records so far have their room.
+            let (stopped, began) = self.journal.logged(xid, |logged| (logged.last_active, logged.undo_began));
+            self.flush_for_undo(xid, stopped)?;
+            let unattended = Some(time_of(stopped)..time_of(began));
             self.with_latch(self.latch.write(), xid, |view| {
                 view.next_changes(&mut records, |key, image| {
                     if view.owner(key)?.is_some_and(|owner| owner.xid == xid) {
