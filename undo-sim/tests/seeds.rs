@@ -62,6 +62,7 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         1_153_417, // Another program's directory with the transaction's work in it, at a name that a writer needs first.
         50_000_016, // A power cut that loses a covered directory, in which an older file had got a link.
         50_160_059, // A file that is cut short under a cover, and moved by another program after the power cut.
+        56_010_046, // A power cut that keeps the rescue of a file, and loses the link for its rollback's entry.
         4_294_975_556, // A block's restore that fails before it has put the mtime back.
         4_294_993_202, // A file that its owner may not read, under a cover that has lapsed long before the power cut.
         4_298_968_194, // A covered change to a file whose earlier move is lost.

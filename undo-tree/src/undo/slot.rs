@@ -116,7 +116,7 @@ impl Restorer<'_> {
                 self.tree.stash(undo.xid, &dir, occupant, Permissions::Lifted, dirty)?
             }
             (Some((occupant, Origin::Foreign)), _) => {
-                self.link_for_redo(occupant, undo, dirty)?;
+                self.link_for_redo(occupant, undo)?;
                 self.rescue_entry(&dir, occupant, dirty)?;
             }
         }
@@ -169,15 +169,18 @@ impl Restorer<'_> {
         Ok(obj.is_dir() && self.tree.log.has_role(obj.id(), self.tree.view.xid(), Role::Traversed)?)
     }
 
-    /// A file that is about to be rescued is part of what a kept rollback displaces, so its entry gets a link too.
-    fn link_for_redo(&self, obj: &Obj, undo: &Undo, dirty: &mut Dirty) -> Result<()> {
+    /// A file that is about to be rescued is part of what a kept rollback displaces, so its entry gets a link too. That is
+    /// made durable first: if a power cut kept only the rescue, undo would not come to the file again.
+    fn link_for_redo(&self, obj: &Obj, undo: &Undo) -> Result<()> {
         let files = self.tree.files;
         let (is_abort, can_be_linked) = (undo.cause() == Cause::Abort, !obj.is_dir());
         let leaves_an_entry = || files.history.is_kept(self.tree);
         if is_abort && can_be_linked && leaves_an_entry()? {
-            let bin = files.bin_for(undo.xid, obj.id(), dirty)?;
+            let mut linked = Dirty::default();
+            let bin = files.bin_for(undo.xid, obj.id(), &mut linked)?;
             // The kernel may refuse a link to another user's file.
             unless(Errno::PERM, bin.add(obj.id(), |name| Ok(bin.0.node.link(name, &*obj.node)?)))?;
+            files.sync(linked)?;
         }
         Ok(())
     }
