@@ -64,12 +64,12 @@ fn with_its_parts(ledger: &Ledger, id: u64) -> Result<Vec<u64>> {
 /// Whether `paths` are files that the first of `parts` found otherwise than the earlier ones had left them. Those versions are
 /// another program's, and going on to the earlier parts would only conflict with them.
 fn has_found_others_work(library: &Library, parts: &[u64], paths: &[PathBuf]) -> Result<bool> {
-    let [part, earlier @ ..] = parts else { return Ok(false) };
+    let Some((part, earlier @ [_, ..])) = parts.split_first() else { return Ok(false) };
     let object = |id: u64, when, path: &Path| {
         let entry = library.entry(id)?;
         entry.find(when, path)?.map(|item| Ok::<_, Error>(entry.item(item)?.object)).transpose()
     };
-    for path in paths.iter().filter(|_| !earlier.is_empty()) {
+    for path in paths {
         let Some(found) = object(*part, When::Before, path)?.filter(|it| it.after.kind != FileType::Dir) else {
             return Ok(false);
         };
@@ -80,7 +80,7 @@ fn has_found_others_work(library: &Library, parts: &[u64], paths: &[PathBuf]) ->
             return Ok(false);
         }
     }
-    Ok(!paths.is_empty() && !earlier.is_empty())
+    Ok(!paths.is_empty())
 }
 
 impl History {

@@ -140,8 +140,7 @@ pub(crate) fn refresh_returning(
     now: Timestamp,
 ) -> Result<()> {
     let mut verdicts = Verdicts::default();
-    // The search ends at a node that has moved, or at an error.
-    if draft.nodes().any(|row| !row.is_ok_and(|(_, node)| node.place.is_none() || node.is_in_place())) {
+    if has_moved_any(draft)? {
         for (id, row) in ledger.rows().take_while(|&(id, _)| id > oldest) {
             let judged = library.entry(id).and_then(|entry| {
                 let is_work = matches!(row.kind(), Kind::Committed | Kind::RolledBack);
@@ -163,6 +162,16 @@ pub(crate) fn refresh_returning(
         }
     }
     Ok(())
+}
+
+fn has_moved_any(draft: &Draft) -> Result<bool> {
+    for row in draft.nodes() {
+        let (_, node) = row?;
+        if node.place.is_some() && !node.is_in_place() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// What later entries show of the nodes that come to a path.
@@ -230,11 +239,12 @@ impl Verdicts {
 }
 
 /// Whether object `id` has the bytes of `other`. It may have been loaded without being read.
-fn has_content(draft: &Draft, disk: &Inspector, id: ObjectId, other: &Facts) -> Result<bool> {
+fn has_content(draft: &mut Draft, disk: &Inspector, id: ObjectId, other: &Facts) -> Result<bool> {
     let Object { on_disk, mut facts, is_patched } = draft.object(id)?;
     let may_be_copy = !have_same_content(&facts, other) && facts.size == other.size && other.digest.is_some();
     if let Some((node, _)) = on_disk.filter(|_| may_be_copy && facts.digest.is_none() && !is_patched) {
         facts.digest = if_reachable(disk.glance(&draft.disk_path(node)?, Hashing::Read))?.and_then(|it| it.digest);
+        draft.change_facts(id, |kept| kept.digest = facts.digest)?;
     }
     Ok(have_same_content(&facts, other))
 }

@@ -37,9 +37,8 @@ pub fn remove_unused_store(root: impl AsRef<Path>) -> Result<bool> {
 /// links back.
 pub fn hide_links_in_empty_root(root: impl AsRef<Path>) -> Result<()> {
     let hide = |root: RootDir| {
-        let is_empty =
-            fs::read_dir(&root.path)?.take(2).flatten().map(|entry| entry.file_name()).eq([crate::STORE_DIR]);
-        if is_empty && matches!(root.site(None)?, Site::Outside(_)) {
+        let names = fs::read_dir(&root.path)?.take(2).map(|entry| Ok(entry?.file_name()));
+        if names.collect::<Result<Vec<_>>>()? == [crate::STORE_DIR] && matches!(root.site(None)?, Site::Outside(_)) {
             links::remove(&root.folder())?;
             unless(Errno::NOENT, unless(Errno::NOTEMPTY, fs::remove_dir(root.folder())))?;
         }

@@ -46,6 +46,12 @@ fn other_names(open: &Open, file: &Obj) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// Whether a lookup has failed because the path leads nowhere by now, or nowhere that is recorded.
+fn is_out_of_reach(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::Unsupported
+        || matches!(Errno::from_io_error(error), Some(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS | Errno::XDEV))
+}
+
 /// Seals a file that is still open for writing in `old`, and saves it for `next`. Both get the same bytes, so a write
 /// that races the cut is in just one of the two entries. Returns whether it could be saved.
 pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<bool> {
@@ -63,7 +69,12 @@ pub(super) fn carry(old: &mut Open, next: &mut Open, file: &Obj) -> io::Result<b
             next.walk(path).and_then(|found| Some(found).filter(|it| it.id() == file.id()).ok_or(Unsaved::NeedsCut))
         };
         // The command may yet remove any one of the file's names, and go on writing.
-        other_names.iter().for_each(|path| _ = find(path));
+        for path in &other_names {
+            match find(path) {
+                Err(Unsaved::Failed(error)) if !is_out_of_reach(&error) => return Err(Unsaved::Failed(error)),
+                _ => {}
+            }
+        }
         let found = find(&file.trail.path()).or_else(|_| find(&present_path(file, &root)?))?;
         next.carried.insert(file.id(), Obj { trail: found.trail, ..file.clone() });
         match &unchanged {
