@@ -210,14 +210,12 @@ impl Restorer<'_> {
         written
     }
 
+    /// Has a system action hold the `present` attributes of `file`, unless the newest one does. A lift of its mode that a
+    /// failure has left in force holds only the mode.
     fn guard_attributes(&self, file: &Obj, present: &Attributes) -> Result<()> {
-        let protected = self.tree.view.system_action();
-        if protected
-            .as_deref()
-            .map(SystemActionImage::decode)
-            .transpose()?
-            .is_none_or(|protected| protected.id != file.id())
-        {
+        let newest = self.tree.view.system_action();
+        let newest = newest.as_deref().map(SystemActionImage::decode).transpose()?;
+        if !newest.is_some_and(|action| action.id == file.id() && action.rest.is_some()) {
             self.tree.begin_system_action(file, present.mode, Some(present.clone()))?;
         }
         Ok(())
