@@ -79,6 +79,7 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         4_985_208_498, // A small batch whose directory is then removed under a cover, and a power cut that loses both records.
         5_003_687_600, // A rollback whose first flush fails on a full disk, long after its changes under a cover.
         5_026_008_640, // A block that is restored after a full disk has stopped the lift of its file's mode.
+        5_031_099_736, // A kill of the process that has recovered from a failed log, with an unreadable file under a cover.
     ];
     seeds.into_iter().try_for_each(|seed| run_seed(seed).map(drop))
 }

@@ -108,7 +108,10 @@ impl Image {
     pub fn restart(&self, crash: Crash, seed: u64) -> Machine {
         let (mut rng, history) = (Rng::with_seed(seed), self.history.clone());
         let mut image = match crash {
-            Crash::Kill => Image { has_lost_power: self.has_lost_power || self.boot.is_none(), ..self.clone() },
+            Crash::Kill => {
+                let may_have_lost_records = self.boot.is_none() || self.log.child(ROOT, undo_wal::FAILED).is_some();
+                Image { has_lost_power: self.has_lost_power || may_have_lost_records, ..self.clone() }
+            }
             Crash::PowerCut { log, tree, doubles } => {
                 let (log, tree) = (self.log.cut(log, false, &mut rng), self.tree.cut(tree, doubles, &mut rng));
                 let untold = self.untold.as_ref().map(|_| BTreeSet::new());
@@ -333,7 +336,8 @@ impl Machine {
         self.lock().image.boot = None;
     }
 
-    /// Whether any crash so far has been a power cut, or a kill that the store cannot tell from one.
+    /// Whether any crash so far has been a power cut, or a kill that the store cannot tell from one: the kernel gives no
+    /// proof, or a write of the log has failed.
     pub(crate) fn has_lost_power(&self) -> bool {
         self.lock().image.has_lost_power
     }
