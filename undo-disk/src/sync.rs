@@ -22,6 +22,8 @@ use crate::{Disk, Handle, Id, Obj};
 const FEW: usize = 32;
 /// Syncing one more object takes about as long as writing this many bytes.
 const BYTES_PER_SYNC: u64 = 256 << 10;
+/// So much counts as unsynced even on an idle machine: the kernel's count lags, and takes in the caller's own metadata.
+const IDLE_BYTES: u64 = 1 << 20;
 
 /// Whether a `syncfs` would now be cheaper than a sync of each of so many `objects`.
 pub fn is_worth_a_syncfs(objects: usize) -> bool {
@@ -210,7 +212,7 @@ impl Syncer {
         let all = own + self.objects.fetch_add(own, Ordering::Relaxed);
         let is_quiet = || {
             disk.syncfs_reports_errors()
-                && disk.unsynced_bytes().is_some_and(|bytes| bytes <= all as u64 * BYTES_PER_SYNC / 4)
+                && disk.unsynced_bytes().is_some_and(|bytes| bytes <= IDLE_BYTES + all as u64 * BYTES_PER_SYNC / 4)
         };
         let synced =
             self.sync_objects(&unsynced, unsynced.everything || own > 0 && all >= disk.several() && is_quiet());

@@ -115,7 +115,8 @@ fn full_syncs_of_commit(files: usize, foreign: u64) -> Outcome<u64> {
 
 #[test]
 fn a_commit_syncs_everything_only_where_that_is_the_cheaper_way() -> Outcome {
-    let (quiet, some, much) = (0, 64 << 20, 768 << 20);
+    // An idle machine's count is not zero.
+    let (quiet, some, much) = (1 << 20, 64 << 20, 768 << 20);
     for (files, foreign, wanted) in [(2, quiet, 0), (10, quiet, 1), (10, some, 0), (600, some, 1), (600, much, 0)] {
         assert_eq!(full_syncs_of_commit(files, foreign)?, wanted, "{files} files beside {foreign} bytes");
     }
