@@ -52,8 +52,6 @@ pub struct Entry {
     pub gid: u32,
     pub size: u64,
     pub mtime: Timestamp,
-    /// Whether the object had further links.
-    pub is_linked: bool,
     /// All of a small file that has no holes.
     pub bytes: Option<Vec<u8>>,
 }

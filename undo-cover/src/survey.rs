@@ -188,7 +188,7 @@ impl<G: Guard> Survey<'_, G> {
             self.visit(&obj, None, descent + 1)?;
         }
         let (mode, uid, gid, size, mtime) = (stat.mode, stat.uid, stat.gid, stat.size, stat.mtime);
-        Ok(Some(Entry { id: obj.id(), mode, uid, gid, size, mtime, is_linked: !obj.is_dir() && stat.nlink > 1, bytes }))
+        Ok(Some(Entry { id: obj.id(), mode, uid, gid, size, mtime, bytes }))
     }
 }
 

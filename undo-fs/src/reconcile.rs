@@ -123,15 +123,17 @@ impl Reconciler<'_> {
         }
         let live = self.lookup(dir, name)?;
         let in_place = live.clone().filter(|live| live.id() == entry.id);
+        let is_unexplained = in_place.is_none() && !self.is_own(Key::Slot(place))?;
         // On btrfs a power cut can leave a file both in its place and in the stash.
         let mut stashed = stash.fetch(xid, entry.id, Bin::find)?;
-        if stashed.is_none() && entry.is_linked && in_place.is_none() {
+        // It can also lose an earlier link in the stash, whatever links the file had when it was covered.
+        if stashed.is_none() && is_unexplained {
             stashed = stash.fetch(xid, entry.id, Bin::search)?;
         }
         let stashed = stashed.map(|(_, old)| dir.entry(name, old.node, old.stat));
         if let Some(old) = &stashed {
             self.planner.lock_intention(entry.id, Role::Moved, place)?;
-            if in_place.is_none() && !self.is_own(Key::Slot(place))? {
+            if is_unexplained {
                 self.log_slot(place, Some(old.id()))?;
             }
         }

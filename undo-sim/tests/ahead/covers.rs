@@ -107,6 +107,29 @@ fn the_older_state_of_a_covered_file_is_rescued_if_another_program_has_taken_it_
     Ok(())
 }
 
+/// The power cut may keep the file's second link in the stash, and lose its first.
+#[test]
+fn a_covered_file_comes_back_if_a_link_that_was_made_since_has_gone_to_the_stash_before_it() -> Outcome {
+    type Call = fn(&mut Transaction) -> undo_fs::Result<()>;
+    let calls: [Call; 2] = [|txn| txn.unlink("d2/f2"), |txn| txn.put("d2/f2", "new")];
+    for call in calls {
+        let (machine, store) = tree(20)?;
+        let (old, mut open) = (machine.snapshot(), under_a_cover(&store)?);
+        open.savepoint("unlinked")?;
+        open.link("d2/f2", "d0/link").and_then(|()| open.rollback_to("unlinked"))?;
+        call(&mut open)?;
+        assert!(!machine.is_log_durable());
+        for seed in 0..50 {
+            let machine = machine.image().restart(Crash::PowerCut { log: 0.0, tree: 0.6, doubles: false }, seed);
+            let store = machine.open(&Options::default())?;
+            check_reads(store.reader(), &old)?;
+            store.drain()?;
+            check_reads(store.reader(), &old)?;
+        }
+    }
+    Ok(())
+}
+
 #[test]
 fn the_older_bytes_of_a_covered_file_that_is_gone_outlast_a_full_disk_in_recovery() -> Outcome {
     let mut left_to_undo = 0;
