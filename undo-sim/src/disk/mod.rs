@@ -151,6 +151,8 @@ struct State {
     frozen: Vec<NodeId>,
     /// The file that another program has open for writing.
     held_open: Option<NodeId>,
+    /// How long each call takes.
+    latency: Duration,
     capture_chance: f32,
     captured: Vec<Image>,
     is_off: bool,
@@ -169,6 +171,7 @@ impl State {
             return Err(Errno::IO.into());
         }
         self.counts.calls += 1;
+        self.image.now += self.latency;
         assert!(self.call_limit != Some(self.counts.calls), "the work takes more calls than its size accounts for");
         if call != Call::Read && self.rng.f32() < self.capture_chance {
             self.captured.push(self.image.clone());
@@ -251,6 +254,7 @@ impl Machine {
             fault,
             frozen,
             held_open: None,
+            latency: Duration::ZERO,
             capture_chance,
             captured,
             is_off,
@@ -319,6 +323,11 @@ impl Machine {
     /// From now on other programs always seem to have so many bytes unsynced.
     pub fn set_foreign_bytes(&self, bytes: u64) {
         self.lock().image.foreign_bytes = Some(bytes);
+    }
+
+    /// From now on each call takes so long.
+    pub fn slow_down(&self, latency: Duration) {
+        self.lock().latency = latency;
     }
 
     /// From now on the store is told to keep few handles open.

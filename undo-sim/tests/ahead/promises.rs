@@ -165,17 +165,34 @@ fn a_batch_that_redo_could_get_wrong_commits_in_the_usual_way() -> Outcome {
 
 #[test]
 fn a_batch_that_fails_is_gone_for_good_unless_it_says_that_its_outcome_is_unknown() -> Outcome {
-    for after in 0..60 {
+    // A fault that lasts also stops the rollback.
+    let faults = |after| [(1, false), (99, false), (99, true)].map(|(times, is_full)| Fault { after, times, is_full });
+    for (fault, seconds) in (0..60).flat_map(faults).flat_map(|fault| [(fault, 0), (fault, 1)]) {
         let (machine, store) = tree(5)?;
-        machine.fail(Some(Fault { after, times: 1, is_full: false }));
+        machine.slow_down(Duration::from_secs(seconds));
+        machine.fail(Some(fault));
         let wanted = match store.apply(&[put("d0/f0", "new")]) {
             Ok(_) => b"new",
             Err(error) if error.kind() == ErrorKind::OutcomeUnknown => continue,
             Err(_) => b"old",
         };
         for crash in Crash::ALL {
-            assert_eq!(recover(&machine, crash, |_| Ok(()))?.1.read("d0/f0")?, wanted, "{after}, {crash:?}");
+            assert_eq!(recover(&machine, crash, |_| Ok(()))?.1.read("d0/f0")?, wanted, "{fault:?}, {crash:?}");
         }
+    }
+    Ok(())
+}
+
+/// Redo would take a torn file with so late a ctime for another program's work.
+#[test]
+fn a_batch_that_has_been_slow_is_forced_before_it_returns() -> Outcome {
+    let (machine, store) = tree(5)?;
+    machine.slow_down(Duration::from_secs(10));
+    store.apply(&[put("d0/f0", "new")])?;
+    for seed in 0..50 {
+        let store = machine.image().restart(Crash::LOSE_HALF, seed).open(&Options::default())?;
+        store.drain()?;
+        assert_eq!((store.read("d0/f0")?, store.rescued()?.len()), (b"new".into(), 0), "seed {seed}");
     }
     Ok(())
 }
