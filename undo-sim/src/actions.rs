@@ -74,7 +74,18 @@ impl Life<'_> {
     /// Checks what each kind of reader sees.
     fn look(&mut self) -> Outcome {
         let (uid, tree) = (self.world.uid, &self.promised.tree);
-        let check = |who: &str, reader, changes| match check_reads_as(uid, reader, &tree.with(changes).snapshot()) {
+        let read = |reader, changes| {
+            let (wanted, faults) = (tree.with(changes).snapshot(), self.machine.counts().faults);
+            // The sync of a lifted mode may be the first to hear of an earlier lost write. The next read must be right.
+            check_reads_as(uid, reader, &wanted).or_else(|cause| {
+                if self.machine.counts().faults > faults && cause.contains("a read failed") {
+                    check_reads_as(uid, reader, &wanted)
+                } else {
+                    Err(cause)
+                }
+            })
+        };
+        let check = |who: &str, reader, changes| match read(reader, changes) {
             // An ordinary user's read may have to lift a mode, which must be logged.
             Err(cause) if self.machine.counts().log_faults > 0 && cause.contains("log") => Ok(()),
             Err(cause) if self.machine.counts().faults > 0 && cause.contains("a failed sync") => Ok(()),

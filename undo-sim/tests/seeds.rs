@@ -76,10 +76,12 @@ fn seeds_that_meet_rare_faults_pass() -> Result<(), Failure> {
         4_375_040_462, // A redo of two names of a symlink, for which the rollback's entry has one link.
         4_455_009_854, // The same for a file that a power cut has left empty.
         4_375_073_350, // A small batch that closes a directory, and then puts a file in it.
+        4_787_127_864, // A cover that is taken after a full disk has stopped the lowering of a lifted mode.
         4_985_208_498, // A small batch whose directory is then removed under a cover, and a power cut that loses both records.
         5_003_687_600, // A rollback whose first flush fails on a full disk, long after its changes under a cover.
         5_026_008_640, // A block that is restored after a full disk has stopped the lift of its file's mode.
         5_031_099_736, // A kill of the process that has recovered from a failed log, with an unreadable file under a cover.
+        5_059_368_296, // A reader that lifts a mode, and whose sync is told of an earlier lost write.
     ];
     seeds.into_iter().try_for_each(|seed| run_seed(seed).map(drop))
 }

@@ -22,6 +22,7 @@ impl<R: ResourceManager> Plan<'_, R> {
     /// Like [`Plan::annotate`], for a `value` that does not count toward the instant-abort threshold either. It stands
     /// until it is replaced or [withdrawn](View::withdraw).
     pub fn log_ahead(&self, key: &[u8], value: Vec<u8>) -> Result<(), R::Error> {
+        self.must_be_mended()?;
         let mut chain = self.chain.borrow_mut();
         let mut change = Change::new(chain.head, Bytes::copy_from_slice(key), value.into());
         (change.litters, change.ahead) = (chain.needs_purge, true);

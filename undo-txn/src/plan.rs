@@ -128,6 +128,7 @@ impl<R: ResourceManager> Plan<'_, R> {
     }
 
     fn log_within(&self, limit: Option<u64>, key: &[u8], image: Option<Vec<u8>>, first: bool) -> Result<(), R::Error> {
+        self.must_be_mended()?;
         let (lock_only, head) = (image.is_none(), self.chain.borrow().head);
         let mut change = Change::new(head, Bytes::copy_from_slice(key), image.unwrap_or_default().into());
         (change.first, change.bare, change.litters) = (first, lock_only, self.chain.borrow().needs_purge);

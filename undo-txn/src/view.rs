@@ -4,6 +4,7 @@
 //! of date before the resource has acted on it.
 
 use std::cell::{Cell, RefCell};
+use std::io;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
@@ -298,6 +299,12 @@ impl<R: ResourceManager> View<'_, R> {
         })
     }
 
+    /// Call it before logging an image. One that is read past a failed system action may hold that action's change.
+    pub(crate) fn must_be_mended(&self) -> Result<(), Error> {
+        let unmended = || io::Error::other("a temporary change could not be taken back");
+        if self.has_failed.get() { Err(unmended().into()) } else { Ok(()) }
+    }
+
     /// Call it before a restore. It fails if that could act on something that an earlier failure has left.
     pub(crate) fn mend(&self) -> Result<(), R::Error> {
         if self.core.has_lost_mark.load(Ordering::Relaxed) {
@@ -336,6 +343,8 @@ impl<R: ResourceManager> View<'_, R> {
     }
 
     /// Undoes the system action that returned `mark`, and all later ones, newest first. A mark of 0 undoes them all.
+    ///
+    /// If it fails within a plan, that plan can log no further image.
     pub fn undo_system_actions(&self, mark: usize) -> Result<(), R::Error> {
         self.undo_back_to(mark).inspect_err(|_| self.has_failed.set(true))
     }
