@@ -79,14 +79,14 @@ fn job_control_works_and_history_does_while_the_job_is_suspended() {
         terminal.enter("", "outer> ");
         terminal.enter(
             &format!("undo-bin record -- {command} -c 'read a; rm conf; expr $a + 2; read b; exit $b'\n40\n"),
-            "42",
+            "42\r\n",
         );
         terminal.enter("\x1a", "Stopped");
         // A `read` that has yet to stop may take one more byte.
         terminal.enter(" undo-bin undo\n", "1 added");
         terminal.enter("fg\n", "exit $b'\r\n");
         terminal.enter("3\n", "outer> ");
-        terminal.enter("expr $? + 50; exit\n", "53");
+        terminal.enter("expr $? + 50; exit\n", "53\r\n");
         assert_eq!((terminal.status(), site.read("conf")), (0, "old\n".into()));
     }
 }
