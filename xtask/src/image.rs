@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use linux_raw_sys::loop_device::{LOOP_GET_STATUS64, LOOP_SET_STATUS64, loop_info64};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 use crate::shell::{Process, Run, cmd, retry};
@@ -101,29 +102,40 @@ impl Image {
             let mut neighbour = File::create(self.mount_point().join("neighbour"))?;
             neighbour.write_all(b"x").and_then(|()| neighbour.sync_all())?;
         }
-        ensure!(self.shut_down()?, "this kernel cannot shut the image down");
-        Ok(())
+        self.shut_down()
     }
 
-    /// Whether the kernel can shut this filesystem down. For btrfs, none before Linux 6.19 can.
-    pub(crate) fn can_lose_power(&self) -> Result<bool> {
-        let is_supported = self.shut_down()?;
-        self.remount().map(|()| is_supported)
-    }
-
-    /// Returns `false` if the filesystem does not know the request.
-    pub(crate) fn shut_down(&self) -> Result<bool> {
+    /// From now on, no write reaches the image.
+    pub(crate) fn shut_down(&self) -> Result<()> {
         let mounted = File::open(self.mount_point())?;
         let device = |file: &File| rustix::fs::fstat(file).map(|stat| stat.st_dev);
         ensure!(device(&mounted)? != device(&File::open(self.0.path())?)?, "the image is not mounted");
         // SAFETY: the request reads one `u32` through the pointer, which is valid for the call.
-        if unsafe { libc::ioctl(mounted.as_raw_fd(), SHUTDOWN, &WITHOUT_FLUSH) } == 0 {
-            return Ok(true);
+        if unsafe { libc::ioctl(mounted.as_raw_fd(), SHUTDOWN, &WITHOUT_FLUSH) } != 0 {
+            let error = std::io::Error::last_os_error();
+            ensure!(error.raw_os_error() == Some(libc::ENOTTY), "cannot shut the image down: {error}");
+            self.shrink_device().context("cannot shrink the image's loop device")?;
         }
-        match std::io::Error::last_os_error() {
-            error if error.raw_os_error() == Some(libc::ENOTTY) => Ok(false),
-            error => Err(error).context("cannot shut the image down"),
-        }
+        let probe = File::create(self.mount_point().join("after-the-cut"));
+        let flushed = probe.and_then(|mut probe| probe.write_all(b"x").and_then(|()| probe.sync_all()));
+        ensure!(flushed.is_err(), "the image still takes writes");
+        Ok(())
+    }
+
+    /// Leaves the loop device one sector, so that all I/O fails. Before Linux 6.19, btrfs has no request to shut down.
+    fn shrink_device(&self) -> Result<()> {
+        let name = cmd!("losetup", "--noheadings", "--output", "NAME", "--associated", &self.1).text()?;
+        let device = File::options().read(true).write(true).open(name.trim())?;
+        // SAFETY: the struct holds only integers, and each request reads or writes one through a valid pointer.
+        let is_done = unsafe {
+            let mut status: loop_info64 = std::mem::zeroed();
+            libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64 as libc::Ioctl, &raw mut status) == 0 && {
+                status.lo_sizelimit = 512;
+                libc::ioctl(device.as_raw_fd(), LOOP_SET_STATUS64 as libc::Ioctl, &raw const status) == 0
+            }
+        };
+        ensure!(is_done, std::io::Error::last_os_error());
+        Ok(())
     }
 }
 

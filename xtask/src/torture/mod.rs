@@ -203,10 +203,6 @@ pub(crate) fn power_cut(args: &PowerCut) -> Result<()> {
     let program = shell::undo_bin()?;
     for filesystem in &args.filesystems {
         let image = Image::new(filesystem, 2 << 30)?;
-        if !image.can_lose_power()? {
-            println!("power-cut: {filesystem} skipped, since this kernel cannot shut it down");
-            continue;
-        }
         let bar = shell::progress(args.cuts);
         moved_file::check(&program, &image).context(filesystem.clone())?;
         let mut load = Load::new(&program, image.mount_point().join("root"), args.seed)?;

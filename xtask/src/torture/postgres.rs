@@ -248,9 +248,7 @@ impl Site {
         reach(&self.cluster.processes()?[..1], Signal::STOP, "T")?;
         let all = self.cluster.processes()?;
         reach(&all, Signal::STOP, "TZ")?;
-        for disk in &self.disks {
-            ensure!(disk.shut_down()?, "it has no shutdown");
-        }
+        self.disks.iter().try_for_each(Image::shut_down)?;
         reach(&all[1..], Signal::KILL, "Z")?;
         self.cluster.stop(Signal::KILL)?;
         self.disks.iter().try_for_each(Image::remount)
