@@ -188,7 +188,7 @@ pub trait Node: Any + Debug + Send + Sync {
         Ok(self.stat()?.size)
     }
 
-    /// The inode flags. For a handle that is not open, they are as of its lookup.
+    /// The inode flags. They may be as of the lookup that found the object.
     fn flags(&self) -> io::Result<Flags> {
         Ok(Flags::default())
     }

@@ -53,7 +53,7 @@ pub(super) struct Object {
     pub(super) mount: Arc<Mount>,
     /// Set by a lookup.
     is_dir: bool,
-    /// Set by a lookup.
+    /// Set by a lookup, and passed on by [`Node::open_for_update`].
     flags: Option<Flags>,
     /// The root's [`STORE_XATTR`] is not listed, so no image holds it and no undo changes it.
     is_root: bool,
@@ -347,7 +347,11 @@ impl Node for Object {
     fn open_for_update(&self) -> io::Result<Option<Handle>> {
         match self.reopen(OFlags::RDWR) {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(None),
-            file => Ok(Some(Object::wrap(file?, true, &self.mount))),
+            file => {
+                let mut opened = Object::new(file?, true, &self.mount);
+                opened.flags = self.flags;
+                Ok(Some(Arc::new(opened)))
+            }
         }
     }
 

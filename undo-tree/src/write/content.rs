@@ -15,6 +15,11 @@ use crate::Result;
 /// How much of a file one batch takes on.
 pub const CHUNK: u64 = 256 << 10;
 
+/// Memory to read a block into. On some AMD processors the kernel takes twice as long to fill a buffer that starts less
+/// than 32 bytes after a page's start, unless it starts with the page.
+#[repr(align(32))]
+struct Buffer([u8; BLOCK as usize]);
+
 fn blocks(range: Range<u64>) -> impl Iterator<Item = u64> {
     (range.start / BLOCK * BLOCK..if range.is_empty() { 0 } else { range.end }).step_by(BLOCK as usize)
 }
@@ -114,14 +119,15 @@ impl Planner<'_> {
     }
 
     pub fn save_blocks(&self, obj: &Obj, reader: &Handle, range: Range<u64>) -> Result<()> {
-        let (mut buffer, is_own) = ([0; BLOCK as usize], |owner: &Owner| owner.xid == self.plan.xid());
+        let Buffer(buffer) = &mut Buffer([0; BLOCK as usize]);
+        let is_own = |owner: &Owner| owner.xid == self.plan.xid();
         // Only a transaction with a command has spans. A block inside a span gets no first image of its own, since it
         // may already hold the command's bytes.
         let limit = if self.undone.is_some() { usize::MAX } else { 0 };
         let spans = self.tree.log.spans(obj.id(), range.clone(), limit, is_own)?;
         blocks(range).try_for_each(|block| {
             let image = || {
-                let len = if block < obj.stat.size { reader.read_at(&mut buffer, block)? } else { 0 };
+                let len = if block < obj.stat.size { reader.read_at(buffer, block)? } else { 0 };
                 let is_zero = buffer[..len].iter().all(|&byte| byte == 0);
                 let is_hole = len == 0 || is_zero && reader.is_hole(block..block + BLOCK)?;
                 let old = (!is_hole).then_some(&buffer[..len]);
