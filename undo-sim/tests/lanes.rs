@@ -122,6 +122,15 @@ fn the_work_of_both_lanes_is_durable_before_the_revert_ends() -> Outcome {
 }
 
 #[test]
+fn one_sync_of_the_filesystem_serves_both_lanes() -> Outcome {
+    let (machine, store, old) = chmods(3000)?;
+    let before = machine.counts().full_syncs;
+    store.drain()?;
+    assert_eq!(machine.counts().full_syncs, before + 1);
+    Ok(check_disk(&machine.image().restart(Crash::LOSE_TREE, 0), &old)?)
+}
+
+#[test]
 fn names_go_back_in_the_order_of_the_log() -> Outcome {
     let machine = Machine::new(0);
     let (store, names) = (machine.open(&Options::default())?, Vec::from_iter((100..300).map(|it| it.to_string())));

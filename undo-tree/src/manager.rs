@@ -78,6 +78,11 @@ impl ResourceManager for Files {
         self.disk.side_by_side(own, other);
     }
 
+    fn sync_both(&self, mut own: Dirty, other: Dirty) -> Result<()> {
+        own.absorb(other);
+        self.sync(own)
+    }
+
     fn run_deferred(&self, dirty: &mut Dirty, go_on: &dyn Fn() -> bool) -> Result<()> {
         match dirty.deferred.take() {
             Some(work) => work.run(self, go_on),

@@ -22,11 +22,15 @@ use crate::revert::{Progress, Slice, cost_of};
 use crate::view::Latch;
 use crate::{ResourceManager, Undo, View};
 
-const LONGEST_STRETCH: usize = 1024;
+/// The first stretch is read before the lanes start, so it is short. Each later one is read beside the one before, and
+/// is longer, since starting and joining a thread takes as long as about a hundred records.
+const FIRST_STRETCH: usize = 512;
+const GROWTH: usize = 4;
+const LONGEST_STRETCH: usize = 8192;
 /// A stretch that is shorter than this fraction of a slice is not worth a thread.
 const LEAST_FRACTION: usize = 128;
 /// The most parts of a stretch.
-const PARTS: usize = 32;
+const PARTS: usize = 128;
 
 struct Record {
     lsn: Lsn,
@@ -77,7 +81,7 @@ impl<R: ResourceManager> Core<R> {
         }
         let is_current = stretch.log_end == Some(self.journal.wal.end());
         if !is_current || stretch.records.first().map(|record| record.lsn) != progress.next {
-            stretch = self.read_stretch(view, log, unattended, progress.next, slice.budget);
+            stretch = self.read_stretch(view, log, unattended, progress.next, slice.budget, FIRST_STRETCH);
         }
         let stretch = stretch.records;
         if stretch.iter().filter(|it| it.undo.is_some()).count() < (self.config.revert_slice / LEAST_FRACTION).max(2) {
@@ -102,9 +106,10 @@ impl<R: ResourceManager> Core<R> {
         };
         let after = stretch.last().and_then(|it| it.prev);
         let budget = slice.budget.saturating_sub(cost_in_lanes(&stretch));
+        let longest = LONGEST_STRETCH.min(GROWTH * stretch.len());
         let (own, other) = (&mut slice.dirty, slice.other_dirty.get_or_insert_default());
         let mut lead = || {
-            slice.next_stretch = self.read_stretch(view, log, unattended, after, budget);
+            slice.next_stretch = self.read_stretch(view, log, unattended, after, budget, longest);
             run(0, own);
         };
         self.resource.side_by_side(&mut lead, &mut || run(1, other));
@@ -128,10 +133,11 @@ impl<R: ResourceManager> Core<R> {
         unattended: &Range<SystemTime>,
         mut next: Option<Lsn>,
         budget: usize,
+        longest: usize,
     ) -> Stretch {
         let (mut records, log_end) = (Vec::new(), Some(self.journal.wal.end()));
         while let Some(lsn) =
-            next.filter(|_| records.len() < budget.saturating_mul(2).min(LONGEST_STRETCH) && !view.is_contended())
+            next.filter(|_| records.len() < budget.saturating_mul(2).min(longest) && !view.is_contended())
             && let Ok((Body::Change(change), prev)) = Journal::follow_link(log, view.xid(), lsn)
         {
             let has_image = change.first && !change.bare;

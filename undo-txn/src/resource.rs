@@ -75,6 +75,11 @@ pub trait ResourceManager: Send + Sync + Sized + 'static {
         own();
     }
 
+    /// [`ResourceManager::sync`] of what two threads have changed side by side. One sync may serve both.
+    fn sync_both(&self, own: Self::Dirty, other: Self::Dirty) -> Result<(), Self::Error> {
+        self.sync(own).and_then(|()| self.sync(other))
+    }
+
     /// Says that readers have just stopped using the before-images of aborted transaction `xid`. That changes what they
     /// see only of a key that `restore` has left unlike its image. No latch is held, and whoever waits for the revert waits
     /// for this too.

@@ -238,7 +238,10 @@ impl<R: ResourceManager> Core<R> {
         if advanced.is_empty() {
             return Ok(());
         }
-        [dirty].into_iter().chain(other).try_for_each(|dirty| self.resource.sync(dirty))?;
+        match other {
+            Some(other) => self.resource.sync_both(dirty, other),
+            None => self.resource.sync(dirty),
+        }?;
         let mut reverted = Vec::new();
         for &(xid, Progress { next, applied }) in advanced {
             // A writer may be restoring the same keys again, and has synced that by the time it leaves the gate.
