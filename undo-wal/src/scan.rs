@@ -47,7 +47,8 @@ impl Scanner {
         let len = len.min(self.segment.len.saturating_sub(self.offset) as usize);
         if (self.offset - self.window_at) as usize + len > self.window.len() {
             // Reads start small, so that one record or a short tail costs one small read.
-            let ahead = (self.window.len() * 4).clamp(SMALLEST_READ, LARGEST_READ);
+            // The old window is freed first, so that the new one can have its memory.
+            let ahead = (std::mem::take(&mut self.window).len() * 4).clamp(SMALLEST_READ, LARGEST_READ);
             self.window = self.segment.read(self.offset, len.max(ahead))?;
             self.window_at = self.offset;
         }
