@@ -1,7 +1,8 @@
-//! Has the linker put the functions of a short command side by side.
+//! Has the linker put the functions that commands run side by side.
 //!
 //! The kernel maps code 64 KiB at a time. Scattered over the program, those functions have it map most of the code, which
-//! takes about a sixth of the time of `run -- true`. A function that `startup.ld` lacks costs only that time.
+//! takes about a sixth of the time of `run -- true`. A busy command, whose every call wakes the supervisor, gains
+//! about 2 per cent. A function that `startup.ld` lacks costs only time.
 
 use std::env::var;
 

@@ -57,7 +57,7 @@ enum Task {
     Prometheus,
     /// Run the examples of the last release's manual against today's code
     Api,
-    /// List anew the functions that the linker puts side by side for a quick start (needs perf)
+    /// List anew the functions of `run` that the linker puts side by side (needs perf)
     Startup,
     /// Pack the program and the crates into target/dist, and check that the crates work by themselves
     Dist,
