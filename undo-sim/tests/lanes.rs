@@ -3,9 +3,12 @@
 mod common;
 
 use std::cell::Cell;
+use std::path::PathBuf;
 
 use undo_fs::{Op, Options, Store, Transaction};
+use undo_history::History;
 use undo_sim::{Crash, Fault, Machine, Snapshot, check_disk, check_reads};
+use undo_txn::Config;
 
 use common::Outcome;
 
@@ -70,7 +73,7 @@ fn a_failure_in_either_lane_leaves_nothing_out() -> Outcome {
 fn chmods(files: usize) -> Outcome<(Machine, Store, Snapshot)> {
     let machine = Machine::new(0);
     let store = machine.open(&Options::default().instant_abort_threshold(0))?;
-    let each = |op: fn(std::path::PathBuf) -> Op| Vec::from_iter((0..files).map(|file| op(file.to_string().into())));
+    let each = |op: fn(PathBuf) -> Op| Vec::from_iter((0..files).map(|file| op(file.to_string().into())));
     store.apply(&each(|path| Op::Put { path, data: Vec::new(), mode: None })).and_then(|_| store.drain())?;
     let (old, mut txn) = (machine.snapshot(), store.begin());
     txn.apply(&each(|path| Op::Chmod { path, mode: 0o600 })).and_then(|_| txn.rollback())?;
@@ -128,6 +131,27 @@ fn one_sync_of_the_filesystem_serves_both_lanes() -> Outcome {
     store.drain()?;
     assert_eq!(machine.counts().full_syncs, before + 1);
     Ok(check_disk(&machine.image().restart(Crash::LOSE_TREE, 0), &old)?)
+}
+
+#[test]
+fn a_slice_of_any_size_leaves_large_work_its_second_thread() -> Outcome {
+    for slice in [64, 8192, 1 << 30] {
+        let (machine, mut config) = (Machine::new(0), Config::default());
+        config.revert_slice = slice;
+        let store = machine.open(&Options::default().config(config))?;
+        let each = |op: fn(PathBuf) -> Op| Vec::from_iter((0..1000).map(|file| op(file.to_string().into())));
+
+        let mut txn = History::new(&store).begin("kept")?;
+        txn.apply(&each(|path| Op::Put { path, data: vec![1], mode: None })).and_then(|()| txn.commit())?;
+        store.drain()?;
+        let after_commit = machine.counts().second_threads;
+        assert!(after_commit > 0, "the commit, with a slice of {slice}");
+
+        let mut txn = store.begin();
+        txn.apply(&each(|path| Op::Chmod { path, mode: 0o600 })).and_then(|()| txn.rollback_and_wait())?;
+        assert!(machine.counts().second_threads > after_commit, "the revert, with a slice of {slice}");
+    }
+    Ok(())
 }
 
 #[test]

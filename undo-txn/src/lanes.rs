@@ -27,7 +27,8 @@ use crate::{ResourceManager, Undo, View};
 const FIRST_STRETCH: usize = 512;
 const GROWTH: usize = 4;
 const LONGEST_STRETCH: usize = 8192;
-/// A stretch that is shorter than this fraction of a slice is not worth a thread.
+/// A shorter stretch is not worth a thread. A small slice lowers that to a fraction of itself, so tests reach the lanes.
+const SHORTEST_STRETCH: usize = 64;
 const LEAST_FRACTION: usize = 128;
 /// The most parts of a stretch.
 const PARTS: usize = 128;
@@ -84,7 +85,8 @@ impl<R: ResourceManager> Core<R> {
             stretch = self.read_stretch(view, log, unattended, progress.next, slice.budget, FIRST_STRETCH);
         }
         let stretch = stretch.records;
-        if stretch.iter().filter(|it| it.undo.is_some()).count() < (self.config.revert_slice / LEAST_FRACTION).max(2) {
+        let shortest = (self.config.revert_slice / LEAST_FRACTION).clamp(2, SHORTEST_STRETCH);
+        if stretch.iter().filter(|it| it.undo.is_some()).count() < shortest {
             return Ok(false);
         }
 

@@ -22,8 +22,10 @@ const STANDARD_LIBRARY: &str = "_R";
 
 /// The symbol of a Rust function, without any suffix that the optimiser has added.
 fn symbol(word: &str) -> Option<&str> {
-    let whole = word.rsplit_once("17h").and_then(|(stem, _)| word.get(..stem.len() + "17h0123456789abcdef".len()));
-    if word.starts_with(STANDARD_LIBRARY) { word.split('.').next() } else { whole.filter(|_| word.starts_with("_ZN")) }
+    match stem(word) {
+        STANDARD_LIBRARY => word.split('.').next().filter(|it| it.starts_with(STANDARD_LIBRARY)),
+        stem => word.get(..stem.len() + "0123456789abcdef".len()),
+    }
 }
 
 /// A symbol up to its first hash. It fits any build, but also every other instance of a generic function.

@@ -22,7 +22,7 @@ pub(super) const MAX_PLAIN: u64 = 32 << 10;
 /// A hold of the latch takes so many of the observer's steps, or fewer if their observations take this many bytes.
 const STEPS: usize = 16;
 const MAX_WEIGHT: usize = 1 << 20;
-/// A second thread is worth its start once the observer has met this part of a revert's slice.
+/// A second thread is worth its start once the observer has met a handful, or this part of a revert's slice.
 const LEAST_PART: usize = 64;
 
 /// The facts of a file, or the file if it could not be read.
@@ -36,7 +36,7 @@ fn examine(disk: &dyn Disk, files: Vec<Obj>) -> impl Iterator<Item = Examined> {
 pub(super) fn advance(observer: &mut Observer, tree: &Tree, chore: &mut (dyn FnMut() + Send)) -> Result<bool> {
     let disk = &*tree.files.disk;
     // Beside another transaction, a reader may have to see that one's before-image of a file.
-    if observer.objects < tree.view.config().revert_slice / LEAST_PART
+    if observer.objects < HANDFUL.min(tree.view.config().revert_slice / LEAST_PART)
         || !disk.has_second_core()
         || !tree.view.is_alone()
     {

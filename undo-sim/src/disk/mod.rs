@@ -77,6 +77,8 @@ pub struct Counts {
     pub flushes: u64,
     /// Syncs of the whole filesystem.
     pub full_syncs: u64,
+    /// Times that a real disk would have started a second thread.
+    pub second_threads: u64,
     /// Calls that were made to fail.
     pub faults: u64,
     /// Those of them that were to write or sync the log's files.

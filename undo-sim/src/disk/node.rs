@@ -87,6 +87,12 @@ impl Disk for Machine {
         self.lock().image.boot
     }
 
+    fn side_by_side(&self, own: &mut dyn FnMut(), other: &mut (dyn FnMut() + Send)) {
+        self.lock().counts.second_threads += 1;
+        own();
+        other();
+    }
+
     fn is_short_of_handles(&self) -> bool {
         self.lock().image.is_short_of_handles
     }
