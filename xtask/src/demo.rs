@@ -51,7 +51,7 @@ fn type_in(program: &Path, dir: &Path, line: &str) -> Result<Option<i32>> {
         .current_dir(dir)
         .env("UNDO_ROOT", dir)
         .env("UNDO_STORE", dir.with_extension("store"));
-    let output = shell.env_remove("UNDO_HISTORY").output()?;
+    let output = shell.output()?;
     String::from_utf8_lossy(&output.stdout).lines().for_each(|line| println!("   {line}"));
     Ok(output.status.code())
 }

@@ -74,8 +74,12 @@ fn main() -> anyhow::Result<()> {
     // SAFETY: no other thread has been started.
     unsafe {
         std::env::set_var("XDG_STATE_HOME", state.path());
-        // The benchmarks' roots lie in the target directory, and must not be taken for parts of this work tree.
+        // Roots in the target directory must not be taken for parts of this work tree.
         std::env::set_var("GIT_CEILING_DIRECTORIES", shell::target_dir());
+        // Tasks undo and forget, and the developer's settings would aim that at their own files.
+        for name in ["UNDO_ROOT", "UNDO_STORE", "UNDO_SOCKET", "UNDO_MOUNT", "UNDO_HISTORY"] {
+            std::env::remove_var(name);
+        }
     }
     match task {
         Task::Demo(args) => demo::run(&args),

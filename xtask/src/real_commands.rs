@@ -147,7 +147,7 @@ struct Site {
 impl Site {
     fn command(&self, dir: &str, script: &str) -> Command {
         let mut command = Command::new("sh");
-        command.args(["-ec", script]).current_dir(self.dir.join(dir)).stdin(Stdio::null()).env_remove("UNDO_ROOT");
+        command.args(["-ec", script]).current_dir(self.dir.join(dir)).stdin(Stdio::null());
         command.env("XDG_CACHE_HOME", &self.dir).env("npm_config_cache", self.dir.join("npm-cache"));
         if let Some(user) = self.user {
             let environment = std::env::var_os("PATH").map(|path| ("PATH", path));

@@ -38,7 +38,9 @@ fn sample(program: &Path, script: &str, events: &str) -> Result<BTreeSet<String>
     let scratch = tempfile::tempdir_in(shell::target_dir())?;
     let [root, samples] = ["root", "samples"].map(|name| scratch.path().join(name));
     std::fs::create_dir(&root)?;
-    cmd!(program, "run", "--store", root.with_extension("store"), "--", "touch", "used").current_dir(&root).text()?;
+    cmd!(program, "run", "--root", ".", "--store", root.with_extension("store"), "--", "touch", "used")
+        .current_dir(&root)
+        .text()?;
     cmd!("perf", "record", "-q", "-e", events, "-o", &samples, "sh", "-ec", script, program)
         .current_dir(&root)
         .text()?;

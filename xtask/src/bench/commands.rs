@@ -104,7 +104,9 @@ fn race(bench: &Bench, name: &'static str, cases: &[Case], floors: bool) -> Resu
     for case in cases {
         // The store lies outside the tree, as it does by default, on whichever filesystem is measured.
         let store = case.root.with_extension("store");
-        cmd!(&bench.program, "run", "--store", store, "--", "touch", "used").current_dir(case.root).text()?;
+        cmd!(&bench.program, "run", "--root", ".", "--store", store, "--", "touch", "used")
+            .current_dir(case.root)
+            .text()?;
         let (is_idle, mut times) = (case.is_idle(), <[Samples; 3]>::default());
         let ways = &[case.beside, Way::Run, Way::Floor][..if floors { 3 } else { 2 }];
         for turn in 0..ways.len() * bench.trials * if is_idle { 20 } else { 1 } {

@@ -57,7 +57,8 @@ pub(super) fn measure(bench: &Bench, scratch: &Path) -> Result<Table> {
     let site = |name: &str, files: usize| {
         let site = Site { bench, root: scratch.join("history").join(name) };
         make_tree(&site.root, files, |_| 0)?;
-        site.undo_bin(EDIT).map(|_| site)
+        // Once it has a store, no later command takes a directory further up for the root.
+        site.undo_bin(&[&["--root", "."], EDIT].concat()).map(|_| site)
     };
 
     let (small, large) = (site("small", 100)?, site("large", 500_000)?);

@@ -56,7 +56,7 @@ pub(super) fn commands(bench: &Bench, scratch: &Path) -> Result<Table> {
     for case in &cases {
         let undo_bin = |command| cmd!(&bench.program, command).current_dir(case.root).text();
         let [mut theirs, mut ours, mut log] = <[Samples; 3]>::default();
-        undo_bin("retention")?;
+        cmd!(&bench.program, "retention", "--root", case.root).text()?;
         for trial in 0..bench.trials {
             theirs.add(time(bench, case, case.beside, 2 * trial)?);
             ours.add(time(bench, case, Way::Record, 2 * trial + 1)?);
@@ -85,7 +85,7 @@ pub(super) fn marks(bench: &Bench, scratch: &Path) -> Result<Table> {
         (trial > 0).then(|| git.add(millis(started)));
     }
 
-    let mut shell = cmd!(&bench.program, "record", "--", "sh")
+    let mut shell = cmd!(&bench.program, "record", "--root", ".", "--", "sh")
         .current_dir(&root)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
