@@ -69,14 +69,18 @@ fn a_failure_in_either_lane_leaves_nothing_out() -> Outcome {
     Ok(())
 }
 
+/// One operation for each of so many files, which are named by their numbers.
+fn each(files: usize, op: fn(PathBuf) -> Op) -> Vec<Op> {
+    Vec::from_iter((0..files).map(|file| op(file.to_string().into())))
+}
+
 /// A store in which the undo of so many chmods is pending, and its committed state.
 fn chmods(files: usize) -> Outcome<(Machine, Store, Snapshot)> {
     let machine = Machine::new(0);
     let store = machine.open(&Options::default().instant_abort_threshold(0))?;
-    let each = |op: fn(PathBuf) -> Op| Vec::from_iter((0..files).map(|file| op(file.to_string().into())));
-    store.apply(&each(|path| Op::Put { path, data: Vec::new(), mode: None })).and_then(|_| store.drain())?;
+    store.apply(&each(files, |path| Op::Put { path, data: Vec::new(), mode: None })).and_then(|_| store.drain())?;
     let (old, mut txn) = (machine.snapshot(), store.begin());
-    txn.apply(&each(|path| Op::Chmod { path, mode: 0o600 })).and_then(|_| txn.rollback())?;
+    txn.apply(&each(files, |path| Op::Chmod { path, mode: 0o600 })).and_then(|_| txn.rollback())?;
     Ok((machine, store, old))
 }
 
@@ -139,16 +143,15 @@ fn a_slice_of_any_size_leaves_large_work_its_second_thread() -> Outcome {
         let (machine, mut config) = (Machine::new(0), Config::default());
         config.revert_slice = slice;
         let store = machine.open(&Options::default().config(config))?;
-        let each = |op: fn(PathBuf) -> Op| Vec::from_iter((0..1000).map(|file| op(file.to_string().into())));
 
         let mut txn = History::new(&store).begin("kept")?;
-        txn.apply(&each(|path| Op::Put { path, data: vec![1], mode: None })).and_then(|()| txn.commit())?;
+        txn.apply(&each(1000, |path| Op::Put { path, data: vec![1], mode: None })).and_then(|()| txn.commit())?;
         store.drain()?;
         let after_commit = machine.counts().second_threads;
         assert!(after_commit > 0, "the commit, with a slice of {slice}");
 
         let mut txn = store.begin();
-        txn.apply(&each(|path| Op::Chmod { path, mode: 0o600 })).and_then(|()| txn.rollback_and_wait())?;
+        txn.apply(&each(1000, |path| Op::Chmod { path, mode: 0o600 })).and_then(|()| txn.rollback_and_wait())?;
         assert!(machine.counts().second_threads > after_commit, "the revert, with a slice of {slice}");
     }
     Ok(())

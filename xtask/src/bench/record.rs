@@ -54,14 +54,13 @@ pub(super) fn commands(bench: &Bench, scratch: &Path) -> Result<Table> {
     let mut table =
         Table::new("record", "Commands under `record` and a sync, and the `log` that then makes the entry", &header);
     for case in &cases {
-        let undo_bin = |command| cmd!(&bench.program, command).current_dir(case.root).text();
         let [mut theirs, mut ours, mut log] = <[Samples; 3]>::default();
         cmd!(&bench.program, "retention", "--root", case.root).text()?;
         for trial in 0..bench.trials {
             theirs.add(time(bench, case, case.beside, 2 * trial)?);
             ours.add(time(bench, case, Way::Record, 2 * trial + 1)?);
             let started = Instant::now();
-            log.add(undo_bin("log").map(|_| millis(started))?);
+            log.add(cmd!(&bench.program, "log").current_dir(case.root).text().map(|_| millis(started))?);
         }
         let beside = if case.beside == Way::Run { "run" } else { "bare" };
         let figures = [theirs.median(), ours.median(), ours.spread(), figure(ours.middle() / theirs.middle())];
